@@ -1,0 +1,82 @@
+"""The devices, by name. A backend's libraries are imported only when it is asked for."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+
+from tandem.backends.protocol import Backend
+from tandem.errors import DeviceError
+
+
+def _numpy(index: int) -> Backend:
+    from tandem.backends.numpy import NumpyBackend
+
+    return NumpyBackend()
+
+
+def _opencl(index: int) -> Backend:
+    from tandem.backends.opencl.runtime import open_device
+
+    return open_device(index)
+
+
+def _cuda(index: int) -> Backend:
+    try:
+        from tandem.backends.cuda.runtime import open_device
+    except ImportError as error:
+        raise DeviceError(f"cuda is absent: it needs an NVIDIA driver and Tandem's `cuda` extra ({error})") from error
+    return open_device(index)
+
+
+def _sim(index: int) -> Backend:
+    from tandem.backends.chip.runtime import SimBackend
+
+    return SimBackend()
+
+
+_FAMILIES: dict[str, Callable[[int], Backend]] = {"numpy": _numpy, "opencl": _opencl, "cuda": _cuda, "sim": _sim}
+_NUMBERED = ("opencl", "cuda")
+FAMILIES = tuple(_FAMILIES)
+
+
+def parse_device(name: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(name))
+    if not match or match[1] not in _FAMILIES or (int(match[2] or 0) and match[1] not in _NUMBERED):
+        raise DeviceError(f"there is no device {name!r}; choose from {', '.join(_FAMILIES)} (see `tandem devices`)")
+    return match[1], int(match[2] or 0)
+
+
+@cache
+def _open(family: str, index: int) -> Backend:
+    return _FAMILIES[family](index)
+
+
+def get_backend(name: str | None = None) -> Backend:
+    """With no name: TANDEM_DEVICE, else the best GPU present, else OpenCL on the CPU."""
+    if name := name or os.environ.get("TANDEM_DEVICE"):
+        return _open(*parse_device(name))
+    return _best()
+
+
+@cache
+def _best() -> Backend:
+    try:
+        return _open("cuda", 0)
+    except DeviceError:
+        return _open("opencl", 0)
+
+
+def survey() -> dict[str, Backend | DeviceError]:
+    """Every device present, and for each family that has none, why."""
+    found: dict[str, Backend | DeviceError] = {}
+    for family in _FAMILIES:
+        for index in range(64 if family in _NUMBERED else 1):
+            try:
+                backend = _open(family, index)
+            except DeviceError as error:
+                if index == 0:
+                    found[family] = error
+                break
+            found[backend.name] = backend
+    return found

@@ -1,0 +1,78 @@
+"""The compile cache on disk.
+
+An entry is one checksummed file that appears atomically, so processes share the cache without locks: two that miss at
+once both compile, and both write the same thing. The cache only ever saves time. An entry that cannot be read is a miss,
+and one that cannot be written is a warning.
+"""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
+
+import platformdirs
+
+from tandem.errors import FileError
+
+CAPACITY = 4 << 30
+"""Bytes. Past it, the entries used longest ago are removed."""
+
+
+class Artifact(Protocol):
+    def save(self, path: Path) -> None: ...
+
+    @classmethod
+    def load(cls, path: Path) -> Self: ...
+
+
+A = TypeVar("A", bound=Artifact)
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("TANDEM_CACHE") or platformdirs.user_cache_dir("tandem"))
+
+
+def cached(kind: type[A], key: object, build: Callable[[], A]) -> A:
+    """`repr(key)` must cover all that `build` depends on, apart from Tandem's own code."""
+    path = cache_directory() / f"{hashlib.sha256(repr((_code_digest(), key)).encode()).hexdigest()}.entry"
+    with suppress(FileError):
+        artifact = kind.load(path)
+        with suppress(OSError):
+            os.utime(path)
+        return artifact
+    artifact = build()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        artifact.save(path)
+        _evict(path.parent)
+    except (OSError, FileError) as error:
+        warnings.warn(f"the compile cache is not saved: {error}; set TANDEM_CACHE to another folder", stacklevel=2)
+    return artifact
+
+
+def _evict(directory: Path) -> None:
+    entries = []
+    for path in directory.glob("*.entry"):
+        with suppress(FileNotFoundError):  # Another process is evicting too.
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    kept = 0
+    for rank, (_, size, path) in enumerate(sorted(entries, reverse=True)):
+        kept += size
+        if rank and kept > CAPACITY:
+            path.unlink(missing_ok=True)
+
+
+@cache
+def _code_digest() -> str:
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for folder in ("compiler", "backends", "isa"):
+        for path in sorted((package / folder).rglob("*")):
+            if path.suffix in (".py", ".cl", ".cuh", ".h"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

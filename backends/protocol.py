@@ -1,0 +1,75 @@
+"""What a backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.graph import Graph
+from tandem.compiler.signature import Signature, Sizes
+from tandem.isa.config import PRESETS, ChipConfig
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: DType = dtypes.float32
+    chip: ChipConfig = PRESETS["base"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures for the latest call. Those that a device does not have are None."""
+
+    compiles: int = 0
+    """Compilations so far, those that the disk cache served included."""
+    launches: int = 0
+    arena_bytes: int = 0
+    live_bytes: int = 0
+    cycles: int | None = None
+    macs: int | None = None
+    utilization: float | None = None
+    busy_cycles: dict[str, int] | None = None
+    """For each unit of the chip."""
+    dram_read_bytes: int | None = None
+    dram_write_bytes: int | None = None
+
+
+class DeviceArray(ABC):
+    """A dense array in a device's memory."""
+
+    device: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def numpy(self) -> Array: ...
+
+
+Stored: TypeAlias = Array | DeviceArray
+
+
+def to_host(array: Stored) -> Array:
+    return array.numpy() if isinstance(array, DeviceArray) else array
+
+
+class Executable(Protocol):
+    @property
+    def signature(self) -> Signature: ...
+
+    def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
+        """The inputs fit the signature. The outputs are the caller's to keep."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    def compile(self, graph: Graph, options: Options) -> Executable: ...
+
+    def place(self, array: Array) -> Stored:
+        """A copy of the array, where programs on this device read it fastest."""

@@ -1,0 +1,78 @@
+"""Element types. They are NumPy's own, with bfloat16 from ml_dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.errors import ProgramError
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+bool_: DType = np.dtype(np.bool_)
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+
+FLOATS = (float16, bfloat16, float32, float64)
+INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+ALL = (bool_, *INTEGERS, *FLOATS)
+
+_SHORT_NAMES = {"fp16": float16, "bf16": bfloat16, "fp32": float32, "fp64": float64}
+
+
+def as_dtype(spec: Any) -> DType:
+    """Takes what NumPy takes, and the names fp16, bf16, fp32 and fp64."""
+    try:
+        dtype = _SHORT_NAMES.get(spec) or np.dtype(spec)
+    except TypeError:
+        raise ProgramError(f"{spec!r} is not an element type") from None
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder()
+    if dtype not in ALL:
+        raise ProgramError(f"element type {dtype} is not supported; use one of {', '.join(map(str, ALL))}")
+    return ALL[ALL.index(dtype)]
+
+
+def arithmetic_type(dtype: DType) -> DType:
+    """Types under 32 bits are for storage: arithmetic widens them, and rounds or wraps its result."""
+    if dtype.itemsize >= 4 or dtype == bool_:
+        return dtype
+    return float32 if dtype in FLOATS else int32
+
+
+def promote(a: DType, b: DType) -> DType:
+    """NumPy's rule within floats and within integers; between the two, the float type stands."""
+    if (a in FLOATS) != (b in FLOATS):
+        return a if a in FLOATS else b
+    return float32 if {a, b} == {float16, bfloat16} else np.promote_types(a, b)
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is a value of `wide`."""
+    return narrow == bool_ or ((wide in FLOATS) == (narrow in FLOATS) and promote(wide, narrow) == wide)
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """A cast. A float becomes an integer by truncation, saturating at 32 or 64 bits, and NaN becomes 0."""
+    with np.errstate(all="ignore"):
+        if array.dtype in FLOATS and dtype in INTEGERS:
+            limits = np.iinfo(arithmetic_type(dtype))
+            exact = np.nan_to_num(array.astype(float64))
+            inside = np.maximum(exact, limits.min).astype(limits.dtype)
+            array = np.where(exact >= limits.max, limits.dtype.type(limits.max), inside)
+        elif dtype.itemsize == 2 and dtype in FLOATS:
+            array = array.astype(float32, copy=False)
+        return array.astype(dtype, copy=False)
+
+
+def first_misfit(array: Array, dtype: DType) -> Any | None:
+    """The first element that an integer or boolean `dtype` cannot hold exactly, if there is one."""
+    if dtype in FLOATS or array.dtype == dtype:
+        return None
+    with np.errstate(invalid="ignore"):
+        lost = array[array.astype(dtype) != array]
+    return lost[0] if lost.size else None

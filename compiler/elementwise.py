@@ -1,0 +1,87 @@
+"""The elementwise functions: for each, the types it takes and its meaning in NumPy."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from tandem.compiler.dtypes import FLOATS, Array, DType, bool_, float32, float64, int32, int64, uint32, uint64
+
+
+class Fn(Enum):
+    NEG = auto()
+    ABS = auto()
+    FLOOR = auto()
+    EXP = auto()
+    LOG = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    TANH = auto()
+    ERF = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    FLOOR_DIV = auto()
+    MAX = auto()
+    MIN = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SELECT = auto()
+
+
+@dataclass(frozen=True)
+class Meaning:
+    arity: int
+    types: tuple[DType, ...]
+    numpy: Callable[..., Array]
+    compares: bool = False
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape)
+
+
+_REAL = (float32, float64)
+_WHOLE = (int32, int64, uint32, uint64)
+NUMBERS = _REAL + _WHOLE
+
+MEANINGS = {
+    Fn.NEG: Meaning(1, NUMBERS, np.negative),
+    Fn.ABS: Meaning(1, NUMBERS, np.abs),
+    Fn.FLOOR: Meaning(1, _REAL, np.floor),
+    Fn.EXP: Meaning(1, _REAL, np.exp),
+    Fn.LOG: Meaning(1, _REAL, np.log),
+    Fn.SQRT: Meaning(1, _REAL, np.sqrt),
+    Fn.RSQRT: Meaning(1, _REAL, lambda x: 1 / np.sqrt(x)),
+    Fn.TANH: Meaning(1, _REAL, np.tanh),
+    Fn.ERF: Meaning(1, _REAL, _erf),
+    Fn.ADD: Meaning(2, NUMBERS, np.add),
+    Fn.SUB: Meaning(2, NUMBERS, np.subtract),
+    Fn.MUL: Meaning(2, NUMBERS, np.multiply),
+    Fn.DIV: Meaning(2, _REAL, np.divide),
+    Fn.FLOOR_DIV: Meaning(2, _WHOLE, np.floor_divide),  # x // 0 is 0; the smallest integer // -1 is itself.
+    Fn.MAX: Meaning(2, NUMBERS, np.maximum),  # NaN wins.
+    Fn.MIN: Meaning(2, NUMBERS, np.minimum),
+    Fn.LT: Meaning(2, NUMBERS, np.less, compares=True),
+    Fn.LE: Meaning(2, NUMBERS, np.less_equal, compares=True),
+    Fn.EQ: Meaning(2, NUMBERS, np.equal, compares=True),
+    Fn.AND: Meaning(2, (*_WHOLE, bool_), np.bitwise_and),
+    Fn.OR: Meaning(2, (*_WHOLE, bool_), np.bitwise_or),
+    Fn.XOR: Meaning(2, (*_WHOLE, bool_), np.bitwise_xor),
+    Fn.SELECT: Meaning(3, (*NUMBERS, bool_), np.where),  # The condition comes first, and is boolean.
+}
+
+REDUCTIONS = {Fn.ADD: np.add, Fn.MAX: np.maximum, Fn.MIN: np.minimum}
+
+
+def identity(fn: Fn, dtype: DType) -> Array:
+    """What a reduction of no elements gives."""
+    low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array({Fn.ADD: 0, Fn.MAX: low, Fn.MIN: high}[fn], dtype)

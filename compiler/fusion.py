@@ -1,0 +1,157 @@
+"""Fusion: decides which tensors are stored, and gathers all other work into the kernels that store them.
+
+The graph is swept once, from its outputs back. A kernel asks for the elements it needs as (node, index) pairs, a view
+passes the request on with another index, and a node that only one kernel asks for, at one index, is computed there. A
+node that cannot be is stored, and opens a kernel of its own.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeAlias
+
+from tandem.compiler import dtypes
+from tandem.compiler.graph import Graph, Node
+from tandem.compiler.kernel import Axis, new_axis
+from tandem.compiler.layout import base_of, merges_axes
+from tandem.compiler.primitives import (
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Gather,
+    Input,
+    Iota,
+    MatMul,
+    Reduce,
+    Shape,
+    View,
+    replace_axis,
+)
+from tandem.compiler.rewrites import uniform_value
+from tandem.compiler.symbolic import Size
+from tandem.compiler.target import Target
+
+Element: TypeAlias = tuple[Node, Shape]
+
+
+class Source(Enum):
+    LOADED = auto()
+    COMPUTED = auto()
+
+
+@dataclass(eq=False)
+class Group:
+    """The work of one kernel: `value`, written to `output` at `store_index`."""
+
+    output: Node
+    store_index: Shape
+    value: Element
+    axes: list[Axis]
+    members: dict[Element, Source] = field(default_factory=dict)
+    """Users before their operands."""
+    column: Axis | None = None
+    """The axis that the group's reductions run along. It need not be among `axes`."""
+    product: Element | None = None
+    operations: int = 0
+    operands: int = 1
+
+    def operands_of(self, element: Element) -> list[Element]:
+        """The elements that a computed member is made from. Those read straight from memory are not among them."""
+        node, index = element
+        match node.op:
+            case Elementwise() | Cast():
+                return [(source, index) for source in node.inputs]
+            case Reduce(_, axis):
+                assert self.column is not None
+                return [(node.inputs[0], (*index[:axis], self.column, *index[axis:]))]
+            case View() if (inner := node.op.source_index(index, node.inputs[0].shape)) is not None:
+                return [(node.inputs[0], inner)]
+        return []
+
+
+def fuse(graph: Graph, target: Target) -> list[Group]:
+    """The groups, in an order they can run in."""
+    stored = set(graph.outputs)
+    requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
+    groups: list[Group] = []
+
+    def compute(group: Group, element: Element) -> None:
+        node = element[0]
+        group.members[element] = Source.COMPUTED
+        group.operations += not isinstance(node.op, View | Constant)
+        group.operands -= uniform_value(node) is None
+        for source, index in group.operands_of(element):
+            group.operands += (group, index) not in requests[source] and uniform_value(source) is None
+            requests[source][group, index] = None
+        if isinstance(node.op, MatMul | Gather) or merges_axes(node):
+            read = [base_of(node)] if merges_axes(node) else [base_of(source) for source in node.inputs]
+            stored.update(read)
+            group.operands += len(read)
+
+    for node in reversed(graph.nodes):
+        asked = list(requests.pop(node, ()))
+        shared = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
+        if shared or (_is_free(node) and not (node in stored and not isinstance(node.op, Constant))):
+            for group, index in asked:
+                compute(group, (node, index))
+            continue
+        for group, index in asked:
+            group.members[node, index] = Source.LOADED
+        if isinstance(node.op, Input | Constant) or not (asked or node in stored):
+            continue
+        for group in reversed(_open(node)):
+            groups.append(group)
+            if isinstance(node.op, Concat):
+                requests[group.value[0]][group, group.value[1]] = None
+            else:
+                _join(node, group, group.store_index)
+                compute(group, group.value)
+    return groups[::-1]
+
+
+def _open(node: Node) -> list[Group]:
+    """The groups that store a node: one, or one for each part of a concatenation."""
+    groups = []
+    start: Size = 0
+    for part in node.inputs if isinstance(node.op, Concat) else [node]:
+        axes = [new_axis(f"i{i}", size) for i, size in enumerate(part.shape)]
+        place = index = tuple(0 if axis.extent == 1 else axis for axis in axes)
+        if isinstance(node.op, Concat):
+            place = replace_axis(index, node.op.axis, start + index[node.op.axis])
+            start += part.shape[node.op.axis]
+        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1]))
+    return groups
+
+
+def _is_free(node: Node) -> bool:
+    """Whether a node costs so little that every kernel that needs it may compute it again."""
+    if isinstance(node.op, Cast):
+        return dtypes.holds(node.dtype, node.inputs[0].dtype)
+    return isinstance(node.op, View | Iota) or uniform_value(node) is not None
+
+
+def _has_room(group: Group, target: Target) -> bool:
+    return group.operations < target.max_operations and group.operands < target.max_operands
+
+
+def _join(node: Node, group: Group, index: Shape) -> bool:
+    """Whether the group can compute this element. If so, it becomes the family of kernel that does."""
+    if not isinstance(node.op, Reduce | MatMul):
+        return not isinstance(node.op, Input | Constant | Concat)
+    positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
+    own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
+    if group.product or len(set(own)) < len(positions):
+        return False
+    others = [axis for axis in group.axes if axis not in own]
+    if isinstance(node.op, MatMul):
+        if others or group.column is not None:
+            return False
+        group.product = (node, index)
+        return True
+    length = node.inputs[0].shape[node.op.axis]
+    column = group.column if group.column is not None else others[0] if others else new_axis("column", length)
+    if column.extent != length or column in own or others not in ([], [column]):
+        return False
+    group.column = column
+    return True

@@ -1,0 +1,262 @@
+"""Kernels: what fusion produces and every target consumes.
+
+A kernel gives the value of one output element as SSA over its axes. It says nothing of tiles, threads or loops: each
+target cuts the axes into tiles as suits it. Its `Load` values, its arithmetic and its one store are the three phases of
+a tile, and nothing ties them together but data. Buffers are numbered slots, so that equal layers share one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, symbols
+
+
+@dataclass(frozen=True, repr=False)
+class Axis(Symbol):
+    """An index that runs from 0 up to `extent`."""
+
+    extent: Size
+
+
+def new_axis(name: str, extent: Size) -> Axis:
+    return Axis(name, extent, max=max(highest(extent) - 1, 0))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Adds `stride` times an index read from a tensor. The index must lie in [-limit, limit)."""
+
+    index: int
+    stride: Size
+    limit: Size
+
+
+@dataclass(frozen=True)
+class Access:
+    """An element of a buffer. The offset is linear in the kernel's axes: a base and one stride for each."""
+
+    slot: int
+    offset: Size
+    lookup: Lookup | None = None
+
+    def stride(self, axis: Axis) -> Size:
+        return coefficient(self.offset, axis)
+
+    def is_contiguous(self, axis: Axis) -> bool:
+        return axis.extent == 1 or self.stride(axis) == 1
+
+    def map_offset(self, change: Callable[[Size], Size]) -> Access:
+        return replace(self, offset=change(self.offset))
+
+
+@dataclass(frozen=True)
+class Literal:
+    dtype: DType
+    bits: bytes
+
+    @property
+    def value(self) -> Array:
+        return np.frombuffer(self.bits, self.dtype).reshape(())
+
+
+@dataclass(frozen=True)
+class Position:
+    """An integer that is linear in the axes."""
+
+    dtype: DType
+    value: Size
+
+
+@dataclass(frozen=True)
+class Load:
+    dtype: DType
+    access: Access
+
+
+@dataclass(frozen=True)
+class Convert:
+    dtype: DType
+    operand: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    dtype: DType
+    fn: Fn
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The reduction of a value along a row kernel's column axis."""
+
+    dtype: DType
+    fn: Fn
+    operand: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sum of products of a contraction kernel."""
+
+    dtype: DType
+
+
+Value: TypeAlias = Literal | Position | Load | Convert | Apply | Fold | Product
+
+
+def operands(value: Value) -> tuple[int, ...]:
+    match value:
+        case Apply():
+            return value.operands
+        case Convert() | Fold():
+            return (value.operand,)
+        case Load(access=Access(lookup=Lookup(index))):
+            return (index,)
+    return ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    slots: tuple[DType, ...]
+    """The element type of each buffer. Slot 0 is the output."""
+    axes: tuple[Axis, ...]
+    """At least two. The last two are the rows and the columns."""
+    body: tuple[Value, ...]
+    """Values refer to earlier ones by position. The last is stored."""
+    store: Access
+
+    @property
+    def rows(self) -> Axis:
+        return self.axes[-2]
+
+    @property
+    def columns(self) -> Axis:
+        return self.axes[-1]
+
+    @property
+    def result(self) -> int:
+        return len(self.body) - 1
+
+    @property
+    def loads(self) -> list[Access]:
+        return [value.access for value in self.body if isinstance(value, Load)]
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    @property
+    def linear_forms(self) -> list[Size]:
+        """Every expression over the axes."""
+        positions = [value.value for value in self.body if isinstance(value, Position)]
+        return [self.store.offset, *(access.offset for access in self.loads), *positions]
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        def changed(value: Value) -> Value:
+            if isinstance(value, Load):
+                return replace(value, access=value.access.map_offset(change))
+            return replace(value, value=change(value.value)) if isinstance(value, Position) else value
+
+        return replace(self, body=tuple(map(changed, self.body)), store=self.store.map_offset(change))
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Every integer that running the kernel involves."""
+        lookups = [access.lookup for access in self.loads if access.lookup]
+        return [
+            *self.linear_forms,
+            *(axis.extent for axis in self.all_axes),
+            *(size for lookup in lookups for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)),
+        ]
+
+    @cached_property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(sorted((s for s in symbols(*self.sizes) if isinstance(s, Dim)), key=lambda dim: dim.name))
+
+    @cached_property
+    def varies(self) -> tuple[frozenset[Axis], ...]:
+        """For each value, the axes it changes along."""
+        result: list[frozenset[Axis]] = []
+        for value in self.body:
+            axes = frozenset[Axis]().union(*(result[i] for i in operands(value)))
+            match value:
+                case Position(value=form) | Load(access=Access(offset=form)):
+                    axes |= symbols(form).intersection(self.axes)  # type: ignore[arg-type]
+                case Fold():
+                    axes -= {self.columns}
+                case Product():
+                    axes = frozenset(self.axes)
+            result.append(axes)
+        return tuple(result)
+
+    def needed(self, targets: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The values to compute, in order, to get the targets from those already known."""
+        wanted = {target for target in targets if target not in known}
+        for i in reversed(range(len(self.body))):
+            if i in wanted:
+                wanted.update(operand for operand in operands(self.body[i]) if operand not in known)
+        return sorted(wanted)
+
+
+@dataclass(frozen=True)
+class MapKernel(Kernel):
+    """Every output element stands alone."""
+
+
+@dataclass(frozen=True)
+class RowKernel(Kernel):
+    """Reductions along the columns, with elementwise work before, between and after them."""
+
+    @property
+    def stores_columns(self) -> bool:
+        """False if the output has one element a row."""
+        return self.store.stride(self.columns) != 0
+
+    @property
+    def passes(self) -> list[list[int]]:
+        """The folds, grouped so that each group takes one sweep along the row."""
+        depth: list[int] = []
+        for value in self.body:
+            depth.append(max((depth[i] for i in operands(value)), default=0) + isinstance(value, Fold))
+        folds = [i for i, value in enumerate(self.body) if isinstance(value, Fold)]
+        return [[i for i in folds if depth[i] == level + 1] for level in range(max(depth))]
+
+
+@dataclass(frozen=True)
+class ContractionKernel(Kernel):
+    """`Product` is the sum over `depth` of lhs times rhs, and the body is its epilogue.
+
+    The lhs does not vary along the columns, nor the rhs along the rows, and each is contiguous along one of its two axes.
+    """
+
+    depth: Axis
+    lhs: Access
+    rhs: Access
+
+    @property
+    def operand_type(self) -> DType:
+        return self.slots[self.lhs.slot]
+
+    @property
+    def product(self) -> int:
+        return next(i for i, value in enumerate(self.body) if isinstance(value, Product))
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, self.depth)
+
+    @property
+    def linear_forms(self) -> list[Size]:
+        return [*super().linear_forms, self.lhs.offset, self.rhs.offset]
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        return replace(super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change))

@@ -1,0 +1,179 @@
+"""Turns a fused group into a kernel: SSA values, buffer slots, and as few axes as its accesses allow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import DType
+from tandem.compiler.fusion import Element, Group, Source
+from tandem.compiler.graph import Node
+from tandem.compiler.kernel import (
+    Access,
+    Apply,
+    Axis,
+    ContractionKernel,
+    Convert,
+    Fold,
+    Kernel,
+    Literal,
+    Load,
+    Lookup,
+    MapKernel,
+    Position,
+    Product,
+    RowKernel,
+    Value,
+    new_axis,
+)
+from tandem.compiler.layout import Layouts, flatten, narrow_constant
+from tandem.compiler.primitives import Cast, Constant, Elementwise, Gather, Iota, MatMul, Reduce, Shape, View
+from tandem.compiler.symbolic import Size, Symbol, coefficient, substitute
+from tandem.compiler.target import Target
+
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernel: Kernel
+    buffers: tuple[Node, ...]
+    """The tensor in each slot."""
+    layers: tuple[str, ...]
+
+
+def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
+    builder = _Builder(group, layouts, target)
+    kernel = builder.build()
+    computed = (node for (node, _), source in reversed(group.members.items()) if source is Source.COMPUTED)
+    layers = [node.layer for node in computed if not isinstance(node.op, View | Constant)] or [group.output.layer]
+    return Lowered(_renamed(kernel), tuple(builder.slots), tuple(filter(None, dict.fromkeys(layers))))
+
+
+class _Builder:
+    def __init__(self, group: Group, layouts: Layouts, target: Target) -> None:
+        self.group, self.layouts, self.target = group, layouts, target
+        self.slots = {group.output: 0}
+        self.body: list[Value] = []
+        self.numbers: dict[Value, int] = {}
+        self.values: dict[Element, int] = {}
+
+    def build(self) -> Kernel:
+        group = self.group
+        for element, source in reversed(group.members.items()):
+            node, index = element
+            if source is Source.LOADED:
+                self.values[element] = self.load(node, flatten(index, self.layouts[node].shape))
+            else:
+                self.values[element] = self.compute(node, index)
+        layout = self.layouts[group.output]
+        body = _pruned(self.body, self.convert(self.values[group.value], layout.dtype))
+        store = Access(0, flatten(group.store_index, layout.shape))
+        if group.product:
+            return self.contraction(body, store, *group.product)
+        if group.column is None:
+            return _padded(_merged(MapKernel(self.slot_types, tuple(group.axes), body, store)))
+        outer = [axis for axis in group.axes if axis != group.column]
+        return _padded(_merged(RowKernel(self.slot_types, (*outer, group.column), body, store), fixed=1))
+
+    def contraction(self, body: tuple[Value, ...], store: Access, node: Node, index: Shape) -> Kernel:
+        a, b = node.inputs
+        *batch, row, column = index
+        depth = new_axis("depth", a.shape[-1])
+        k = 0 if depth.extent == 1 else depth
+        lhs = self.access(*self.layouts.locate(a, (*batch, row, k)))
+        rhs = self.access(*self.layouts.locate(b, (*batch, k, column)))
+        outer = [axis for axis in self.group.axes if axis not in (row, column)]
+        if row == 0 and outer and rhs.stride(outer[-1]) == 0 and lhs.stride(depth) == 1:
+            row = outer.pop()  # A batch of single rows against one matrix is one matrix product.
+        rows = row if isinstance(row, Axis) else new_axis("row", 1)
+        columns = column if isinstance(column, Axis) else new_axis("column", 1)
+        kernel = _merged(ContractionKernel(self.slot_types, (*outer, rows, columns), body, store, depth, lhs, rhs), 1)
+        if store.is_contiguous(columns) or not store.is_contiguous(rows):
+            return kernel
+        swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
+        return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)
+
+    @property
+    def slot_types(self) -> tuple[DType, ...]:
+        return tuple(self.layouts[node].dtype for node in self.slots)
+
+    def compute(self, node: Node, index: Shape) -> int:
+        dtype = self.target.held(node.dtype)
+        operands = tuple(self.values[element] for element in self.group.operands_of((node, index)))
+        match node.op:
+            case Constant(array):
+                return self.add(Literal(dtype, narrow_constant(array, dtype).tobytes()))
+            case Iota(start, step):
+                return self.add(Position(dtype, start + step * index[0]))
+            case Cast():
+                return self.convert(operands[0], dtype)
+            case Elementwise(fn):
+                return self.add(Apply(dtype, fn, operands))
+            case Reduce(fn):
+                return self.add(Fold(dtype, fn, operands[0]))
+            case MatMul():
+                return self.add(Product(dtype))
+            case Gather(axis):
+                return self.gather(node, index, axis)
+        return operands[0] if operands else self.load(*self.layouts.locate(node, index))
+
+    def gather(self, node: Node, index: Shape, axis: int) -> int:
+        table, indices = node.inputs
+        end = axis + len(indices.shape)
+        which = self.load(*self.layouts.locate(indices, index[axis:end]))
+        row = new_axis("looked_up", table.shape[axis])
+        base, offset = self.layouts.locate(table, (*index[:axis], row, *index[end:]))
+        return self.load(base, substitute(offset, {row: 0}), Lookup(which, coefficient(offset, row), row.extent))
+
+    def load(self, node: Node, offset: Size, lookup: Lookup | None = None) -> int:
+        stored = self.add(Load(self.layouts[node].dtype, self.access(node, offset, lookup)))
+        return self.convert(stored, self.target.held(node.dtype))
+
+    def access(self, node: Node, offset: Size, lookup: Lookup | None = None) -> Access:
+        return Access(self.slots.setdefault(node, len(self.slots)), offset, lookup)
+
+    def convert(self, operand: int, dtype: DType) -> int:
+        value = self.body[operand]
+        if isinstance(value, Convert) and dtypes.holds(value.dtype, self.body[value.operand].dtype):
+            operand = value.operand
+        return operand if self.body[operand].dtype == dtype else self.add(Convert(dtype, operand))
+
+    def add(self, value: Value) -> int:
+        if value not in self.numbers:
+            self.numbers[value] = len(self.body)
+            self.body.append(value)
+        return self.numbers[value]
+
+
+def _pruned(body: Sequence[Value], result: int) -> tuple[Value, ...]:
+    """Ends the body at its result. All that can follow it is a widening that the store has undone."""
+    return tuple(body[: result + 1])
+
+
+def _merged(kernel: AnyKernel, fixed: int = 0) -> AnyKernel:
+    """Joins neighbouring axes that every access walks as one. The last `fixed` axes stay as they are."""
+    for i in reversed(range(len(kernel.axes) - fixed - 1)):
+        outer, inner = kernel.axes[i : i + 2]
+        if inner.extent != 1 and all(
+            coefficient(form, outer) == coefficient(form, inner) * inner.extent for form in kernel.linear_forms
+        ):
+            both = new_axis(inner.name, outer.extent * inner.extent)
+            kernel = _substituted(kernel, {outer: 0, inner: both}, (*kernel.axes[:i], both, *kernel.axes[i + 2 :]))
+    return kernel
+
+
+def _padded(kernel: AnyKernel) -> AnyKernel:
+    units = [new_axis(f"unit{i}", 1) for i in range(2 - len(kernel.axes))]
+    return replace(kernel, axes=(*units, *kernel.axes))
+
+
+def _renamed(kernel: Kernel) -> Kernel:
+    """Names the axes by their roles, so that equal kernels compare equal."""
+    names = [*(f"batch{i}" for i in range(len(kernel.axes) - 2)), "row", "column"]
+    axes = tuple(new_axis(name, axis.extent) for name, axis in zip(names, kernel.axes, strict=True))
+    return _substituted(kernel, dict(zip(kernel.axes, axes, strict=True)), axes)
+
+
+def _substituted(kernel: AnyKernel, values: dict[Symbol, Size], axes: tuple[Axis, ...]) -> AnyKernel:
+    return replace(kernel.map_linear_forms(lambda form: substitute(form, values)), axes=axes)

@@ -1,0 +1,237 @@
+"""Simplification: constant folding, common subexpressions and algebra, as a table of small rules.
+
+A rule takes a node whose inputs are already simple and returns a better one, or None. Rules in `RULES` keep every bit
+of the result. Those in `RELAXED` may move it by a rounding, and apply only when the user asks for a 16-bit precision.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.elementwise import Fn, identity
+from tandem.compiler.graph import Graph, Node, apply, topological
+from tandem.compiler.primitives import (
+    Broadcast,
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Gather,
+    Input,
+    Iota,
+    MatMul,
+    Permute,
+    Primitive,
+    Reduce,
+    Reshape,
+    Shape,
+    Slice,
+    View,
+)
+from tandem.compiler.symbolic import product, total
+
+Rule: TypeAlias = Callable[[Node], Node | None]
+RULES: list[Rule] = []
+RELAXED: list[Rule] = []
+
+_SMALL = 1024
+"""A table of so few elements is cheaper to store than to build on the device."""
+
+
+def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
+    rules = RULES if precision == dtypes.float32 else [*RULES, *RELAXED, partial(keep_extremes_finite, precision)]
+    simple = {node: node for node in graph.inputs}
+    shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
+
+    def settle(root: Node) -> Node:
+        """Recurses only into what a rule has just built, never along the graph."""
+        for old in topological([root], simple):
+            node = replace(old, inputs=tuple(simple[source] for source in old.inputs))
+            key = (node.op, node.inputs)
+            if key not in shared:
+                better = next((result for rule in rules if (result := rule(node))), None)
+                shared[key] = node if better is None else settle(better)
+                simple[shared[key]] = shared[key]
+            simple[old] = shared[key]
+        return simple[root]
+
+    return graph.rewrite(settle)
+
+
+def rule(function: Rule) -> Rule:
+    RULES.append(function)
+    return function
+
+
+def relaxed(function: Rule) -> Rule:
+    RELAXED.append(function)
+    return function
+
+
+def uniform_value(node: Node) -> Array | None:
+    """The one value that every element of a node has, where that is plain to see."""
+    if isinstance(node.op, Broadcast):
+        (node,) = node.inputs
+    return node.op.array.reshape(()) if isinstance(node.op, Constant) and node.op.array.size == 1 else None
+
+
+def filled(value: Array, shape: Shape) -> Node:
+    return apply(Broadcast(shape), apply(Constant(value)))
+
+
+def _call(fn: Fn, *inputs: Node) -> Node:
+    return apply(Elementwise(fn), *inputs)
+
+
+@rule
+def empty_result(node: Node) -> Node | None:
+    if 0 in node.shape and not isinstance(node.op, Input) and uniform_value(node) is None:
+        return filled(np.zeros((), node.dtype), node.shape)
+    return None
+
+
+@rule
+def fold_constants(node: Node) -> Node | None:
+    """Folds nothing that would grow. Broadcasts and transposes stay too: as views they cost nothing."""
+    bases = [source.inputs[0] if isinstance(source.op, Broadcast | Permute) else source for source in node.inputs]
+    if not all(isinstance(base.op, Constant) for base in bases):
+        return None
+    if isinstance(node.op, Constant | Input | Broadcast | Permute) or any(x.dims for x in (node, *node.inputs)):
+        return None
+    room = total(product(base.shape) for base in bases) + _SMALL * isinstance(node.op, Iota | Concat | Gather)
+    if product(node.shape) > room:
+        return None
+    with np.errstate(all="ignore"):
+        return apply(Constant(_constant_array(node)))
+
+
+def _constant_array(node: Node) -> Array:
+    return node.op.compute([_constant_array(source) for source in node.inputs], int)
+
+
+@rule
+def drop_identity(node: Node) -> Node | None:
+    match node.op:
+        case Reshape() | Broadcast() | Cast() | Slice(start=0, step=1) if node.type == node.inputs[0].type:
+            return node.inputs[0]
+        case Permute(axes) if list(axes) == sorted(axes):
+            return node.inputs[0]
+        case Concat() if len(node.inputs) == 1:
+            return node.inputs[0]
+    return None
+
+
+@rule
+def merge_views(node: Node) -> Node | None:
+    if not isinstance(node.op, View):
+        return None
+    (source,) = node.inputs
+    match node.op, source.op:
+        case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
+            return apply(node.op, *source.inputs)
+        case Permute(outer), Permute(inner):
+            return apply(Permute(tuple(inner[axis] for axis in outer)), *source.inputs)
+        case Slice(axis, start, step, length), Slice(inner_axis, first, stride) if axis == inner_axis:
+            return apply(Slice(axis, first + start * stride, step * stride, length), *source.inputs)
+        case Slice(_, start, step, length), Iota(first, stride):
+            return apply(Iota(first + start * stride, step * stride, length))
+        case _, Broadcast() if (value := uniform_value(source)) is not None:
+            return filled(value, node.shape)
+    return None
+
+
+@rule
+def merge_casts(node: Node) -> Node | None:
+    """A cast that loses nothing need not happen before another. One that rounds or wraps must."""
+    if isinstance(node.op, Cast) and isinstance((middle := node.inputs[0]).op, Cast):
+        (source,) = middle.inputs
+        if dtypes.holds(middle.dtype, source.dtype):
+            return apply(node.op, source)
+    return None
+
+
+@rule
+def compute_before_broadcast(node: Node) -> Node | None:
+    if not isinstance(node.op, Elementwise | Cast) or not all(isinstance(x.op, Broadcast) for x in node.inputs):
+        return None
+    sources = [source.inputs[0] for source in node.inputs]
+    shape = _covering_shape([source.shape for source in sources])
+    if shape == node.shape:
+        return None
+    return apply(Broadcast(node.shape), apply(node.op, *(apply(Broadcast(shape), source) for source in sources)))
+
+
+def _covering_shape(shapes: Sequence[Shape]) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+
+
+@rule
+def algebra(node: Node) -> Node | None:
+    if not isinstance(node.op, Elementwise):
+        return None
+    values = [None if (value := uniform_value(source)) is None else value.item() for source in node.inputs]
+    first, last = node.inputs[0], node.inputs[-1]
+    whole = node.dtype not in dtypes.FLOATS  # For floats, -0 + 0 is +0.
+    match node.op.fn, values:
+        case Fn.MUL | Fn.DIV | Fn.FLOOR_DIV, [_, 1]:
+            return first
+        case Fn.MUL, [1, _]:
+            return last
+        case Fn.ADD | Fn.SUB | Fn.OR | Fn.XOR, [_, 0] if whole:
+            return first
+        case Fn.ADD | Fn.OR | Fn.XOR, [0, _] if whole:
+            return last
+        case Fn.NEG, _ if first.op == node.op:
+            return first.inputs[0]
+        case Fn.SELECT, [bool(condition), _, _]:
+            return node.inputs[1] if condition else last
+        case Fn.DIV, [_, float(divisor)] if abs(np.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:
+            return _call(Fn.MUL, first, filled(np.array(1 / divisor, node.dtype), node.shape))
+    return None
+
+
+@rule
+def trivial_sums(node: Node) -> Node | None:
+    match node.op:
+        case Reduce(_, axis) if node.inputs[0].shape[axis] == 1:
+            return apply(Reshape(node.shape), *node.inputs)
+        case Reduce(fn, axis) if node.inputs[0].shape[axis] == 0 and node.dtype in dtypes.FLOATS:
+            return filled(identity(fn, node.dtype), node.shape)
+        case MatMul() if node.inputs[0].shape[-1] == 0:
+            return filled(np.zeros((), node.dtype), node.shape)
+    return None
+
+
+@relaxed
+def multiply_by_reciprocal(node: Node) -> Node | None:
+    """A divisor that serves many elements is inverted once."""
+    if node.op != Elementwise(Fn.DIV) or not isinstance(node.inputs[1].op, Broadcast):
+        return None
+    (divisor,) = node.inputs[1].inputs
+    if product(divisor.shape) == product(node.shape):
+        return None
+    if divisor.op == Elementwise(Fn.SQRT):
+        inverse = _call(Fn.RSQRT, *divisor.inputs)
+    else:
+        inverse = _call(Fn.DIV, filled(np.ones((), node.dtype), divisor.shape), divisor)
+    return _call(Fn.MUL, node.inputs[0], apply(Broadcast(node.shape), inverse))
+
+
+def keep_extremes_finite(precision: DType, node: Node) -> Node | None:
+    """Masks use the largest float32 to mean "very large, but no infinity". Stored in 16 bits it would become one."""
+    if not isinstance(node.op, Constant) or node.dtype != dtypes.float32:
+        return None
+    array = node.op.array
+    extreme = np.isfinite(array) & (np.abs(array) > float(ml_dtypes.finfo(dtypes.bfloat16).max))
+    if not extreme.any():
+        return None
+    largest = np.float32(ml_dtypes.finfo(precision).max)
+    return apply(Constant(np.where(extreme, np.copysign(largest, array), array)))

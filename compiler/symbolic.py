@@ -1,0 +1,385 @@
+"""Symbolic integers with value ranges, for shapes, index expressions and memory offsets.
+
+A `Size` is an int or a polynomial over three kinds of atom: symbols, floor quotients and `max(x, 0)`. Every operation
+returns a normal form, so `==` is a proof of equality (though `!=` is no proof of difference), and anything that is
+constant is a plain int.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, lru_cache, reduce
+from typing import NoReturn, TypeAlias
+
+from tandem.errors import ProgramError
+
+
+def _binary(function: Callable[[Size, Size], Size]) -> Callable[[Expr, Size], Size]:
+    def method(self: Expr, other: Size) -> Size:
+        if not isinstance(other, Expr):
+            try:
+                other = operator.index(other)
+            except TypeError:
+                return NotImplemented  # type: ignore[no-any-return]
+        return function(self, other)
+
+    return method
+
+
+class Expr:
+    """A size that is not known until a program runs."""
+
+    __array_priority__ = 1  # NumPy scalars defer to the reflected operators below.
+
+    __add__ = __radd__ = _binary(lambda a, b: from_terms([*terms(a), *terms(b)]))
+    __sub__ = _binary(lambda a, b: a + b * -1)
+    __rsub__ = _binary(lambda a, b: b + a * -1)
+    __mul__ = __rmul__ = _binary(lambda a, b: from_terms((m + n, c * d) for m, c in terms(a) for n, d in terms(b)))
+    __floordiv__ = _binary(lambda a, b: floor_div(a, b))
+    __rfloordiv__ = _binary(lambda a, b: floor_div(b, a))
+    __mod__ = _binary(lambda a, b: a - b * floor_div(a, b))
+    __rmod__ = _binary(lambda a, b: b - a * floor_div(b, a))
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __lt__(self, other: Size) -> bool:
+        return _decide(other - self - 1, f"{self} < {other}")
+
+    def __le__(self, other: Size) -> bool:
+        return _decide(other - self, f"{self} <= {other}")
+
+    def __gt__(self, other: Size) -> bool:
+        return _decide(self - other - 1, f"{self} > {other}")
+
+    def __ge__(self, other: Size) -> bool:
+        return _decide(self - other, f"{self} >= {other}")
+
+    def __bool__(self) -> bool:
+        return self > 0 or self < 0
+
+    def __int__(self) -> NoReturn:
+        raise ProgramError(f"{self} is not known until the program runs; td.asarray(size) makes a tensor of it")
+
+    __float__ = __int__
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+class Atom(Expr):
+    @cached_property
+    def order(self) -> tuple[str, str]:
+        return type(self).__name__, show(self)
+
+
+Size: TypeAlias = int | Expr
+Monomial: TypeAlias = tuple[Atom, ...]
+Term: TypeAlias = tuple[Monomial, int]
+
+
+@dataclass(frozen=True, repr=False)
+class Symbol(Atom):
+    name: str
+    _: KW_ONLY
+    min: int = 0
+    max: int
+
+
+@dataclass(frozen=True, repr=False)
+class Dim(Symbol):
+    """A dynamic dimension. One compilation serves every size from `min` to `max`, both included."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.min, int) and isinstance(self.max, int) and 0 <= self.min <= self.max < 2**62):
+            raise ProgramError(f"dimension {self.name!r} needs integers 0 <= min <= max, not {self.min}:{self.max}")
+
+
+@dataclass(frozen=True, repr=False)
+class Quotient(Atom):
+    """Division that rounds down, and gives 0 where the denominator is 0."""
+
+    numerator: Size
+    denominator: Size
+
+
+@dataclass(frozen=True, repr=False)
+class Excess(Atom):
+    """`max(value, 0)`. Every minimum and maximum is written with it, so that they too have one form."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial(Expr):
+    terms: tuple[Term, ...]
+
+
+def terms(size: Size) -> tuple[Term, ...]:
+    if isinstance(size, Polynomial):
+        return size.terms
+    if isinstance(size, Atom):
+        return (((size,), 1),)
+    return (((), int(size)),) if size else ()
+
+
+def from_terms(summands: Iterable[Term]) -> Size:
+    merged: dict[Monomial, int] = defaultdict(int)
+    for monomial, factor in summands:
+        merged[tuple(sorted(monomial, key=lambda atom: atom.order))] += factor
+    kept = sorted(
+        (term for term in merged.items() if term[1]), key=lambda term: (-len(term[0]), [a.order for a in term[0]])
+    )
+    match kept:
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    return Polynomial(tuple(kept))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result *= size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return from_terms(term for size in sizes for term in terms(size))
+
+
+def floor_div(numerator: Size, denominator: Size) -> Size:
+    if isinstance(denominator, Expr):
+        exact = exact_quotient(numerator, denominator) if lowest(denominator) > 0 else None
+        return _settled(Quotient(numerator, denominator)) if exact is None else exact
+    if denominator <= 0:
+        return floor_div(-numerator, -denominator) if denominator else 0
+    whole = from_terms((m, c // denominator) for m, c in terms(numerator) if not m or c % denominator == 0)
+    rest = numerator - whole * denominator
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(denominator, *(c for m, c in terms(rest) if m))
+    rest = from_terms((m, c // common) for m, c in terms(rest))
+    return whole + _settled(Quotient(rest, denominator // common))
+
+
+def exact_quotient(numerator: Size, denominator: Size) -> Size | None:
+    """The polynomial q with `q * denominator == numerator`, if long division finds one."""
+    if denominator == 0:
+        return None
+    lead, lead_factor = terms(denominator)[0]
+    quotient: Size = 0
+    while numerator != 0:
+        monomial, factor = terms(numerator)[0]
+        if factor % lead_factor or any(monomial.count(atom) < lead.count(atom) for atom in lead):
+            return None
+        left = list(monomial)
+        for atom in lead:
+            left.remove(atom)
+        step = from_terms([(tuple(left), factor // lead_factor)])
+        quotient, numerator = quotient + step, numerator - step * denominator
+    return quotient
+
+
+def ceil_div(numerator: Size, denominator: Size) -> Size:
+    return floor_div(numerator + denominator - 1, denominator)
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return ceil_div(size, multiple) * multiple
+
+
+def is_multiple(size: Size, factor: int) -> bool:
+    return all(c % factor == 0 for _, c in terms(size))
+
+
+def excess(size: Size) -> Size:
+    """`max(size, 0)`."""
+    if highest(size) <= 0:
+        return 0
+    if isinstance(size, int) or lowest(size) >= 0:
+        return size
+    if terms(size)[0][1] < 0:
+        return size + excess(-size)
+    return Excess(size)
+
+
+def maximum(first: Size, *others: Size) -> Size:
+    return reduce(lambda a, b: b + excess(a - b), others, first)
+
+
+def minimum(first: Size, *others: Size) -> Size:
+    return reduce(lambda a, b: a - excess(a - b), others, first)
+
+
+def lowest(size: Size) -> int:
+    return bounds(size)[0]
+
+
+def highest(size: Size) -> int:
+    return bounds(size)[1]
+
+
+@lru_cache(maxsize=1 << 16)
+def bounds(size: Size) -> tuple[int, int]:
+    """An interval that holds every value the size can take."""
+    match size:
+        case int():
+            return size, size
+        case Symbol():
+            return size.min, size.max
+        case Excess(value):
+            return max(lowest(value), 0), max(highest(value), 0)
+        case Quotient(numerator, denominator):
+            low, high = bounds(denominator)
+            divisors = {low, high} | {d for d in (-1, 0, 1) if low <= d <= high}
+            corners = [n // d if d else 0 for n in bounds(numerator) for d in divisors]
+            return min(corners), max(corners)
+    low = high = 0
+    for monomial, factor in terms(size):
+        corners = [factor]
+        for atom in monomial:
+            corners = [a * b for a in (min(corners), max(corners)) for b in bounds(atom)]
+        low, high = low + min(corners), high + max(corners)
+    splits = [(m[0], c) for m, c in terms(size) if len(m) == 1 and isinstance(m[0], Excess)]
+    if 0 < len(splits) <= 3:  # rest + c * max(x, 0) is the larger (or the smaller) of rest and rest + c * x.
+        split, factor = splits[0]
+        assert isinstance(split, Excess)
+        rest = size - split * factor
+        pick = max if factor > 0 else min
+        (low0, high0), (low1, high1) = bounds(rest), bounds(rest + split.value * factor)
+        low, high = max(low, pick(low0, low1)), min(high, pick(high0, high1))
+    return low, high
+
+
+def _settled(atom: Atom) -> Size:
+    low, high = bounds(atom)
+    return low if low == high else atom
+
+
+def _decide(margin: Size, question: str) -> bool:
+    if lowest(margin) < 0 <= highest(margin):
+        raise ProgramError(f"whether {question} depends on a dynamic size; use td.where, or narrow the range")
+    return lowest(margin) >= 0
+
+
+def symbols(*sizes: Size) -> set[Symbol]:
+    found: set[Symbol] = set()
+    for atom in (atom for size in sizes for monomial, _ in terms(size) for atom in monomial):
+        match atom:
+            case Symbol():
+                found.add(atom)
+            case Quotient(numerator, denominator):
+                found |= symbols(numerator, denominator)
+            case Excess(value):
+                found |= symbols(value)
+    return found
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    match size:
+        case int():
+            return size
+        case Symbol():
+            return values.get(size, size)
+        case Quotient(numerator, denominator):
+            return floor_div(substitute(numerator, values), substitute(denominator, values))
+        case Excess(value):
+            return excess(substitute(value, values))
+    return sum(product(substitute(atom, values) for atom in monomial) * factor for monomial, factor in terms(size))
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    result = substitute(size, values)
+    assert isinstance(result, int), f"no value for the symbols of {result}"
+    return result
+
+
+def coefficient(size: Size, symbol: Symbol) -> Size:
+    """How much a size that is linear in `symbol` grows with it."""
+    return from_terms((tuple(a for a in m if a != symbol), c) for m, c in terms(size) if symbol in m)
+
+
+def show_with(size: Size, spell: Callable[[Atom], str]) -> str:
+    """The size as a sum of products, in the infix notation that Python and C share."""
+    text = ""
+    for monomial, factor in sorted(terms(size), key=lambda term: term[1] < 0):
+        factors = [spell(atom) for atom in monomial] + ([str(abs(factor))] if abs(factor) != 1 or not monomial else [])
+        sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
+        text += sign + "*".join(factors)
+    return text or "0"
+
+
+def show(size: Size, names: Mapping[Symbol, str] | None = None) -> str:
+    """Text that `parse` reads back, given `names` that are identifiers."""
+
+    def operand(part: Size) -> str:
+        return show(part, names) if isinstance(part, int | Atom) else f"({show(part, names)})"
+
+    def spell(atom: Atom) -> str:
+        match atom:
+            case Quotient(numerator, denominator):
+                return f"({operand(numerator)} // {operand(denominator)})"
+            case Excess(value):
+                return f"max({show(value, names)}, 0)"
+        assert isinstance(atom, Symbol)
+        return atom.name if names is None else names[atom]
+
+    return show_with(size, spell)
+
+
+_OPERATORS: dict[type[ast.operator], Callable[[Size, Size], Size]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: floor_div,
+}
+
+
+def parse(text: str, names: Mapping[str, Symbol]) -> Size:
+    """Reads integers, names, `+ - * //` and `max`. Raises ValueError for anything else."""
+
+    def read(node: ast.expr) -> Size:
+        match node:
+            case ast.Constant(int(value)):
+                return value
+            case ast.Name(name) if name in names:
+                return names[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -read(operand)
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](read(left), read(right))
+            case ast.Call(ast.Name("max"), [left, right]):
+                return maximum(read(left), read(right))
+        raise ValueError(f"{ast.unparse(node)!r} is not an integer expression over {sorted(names)}")
+
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError(f"{text!r} is not an integer expression") from error
+
+
+def sample_points(dims: Iterable[Symbol]) -> list[dict[Symbol, int]]:
+    """A few assignments that span the ranges, for choices made before the sizes are known. The last is the largest."""
+    dims = list(dims)
+
+    def at(dim: Symbol, share: float) -> int:
+        low = min(max(dim.min, 1), dim.max)
+        return min(round(low ** (1 - share) * dim.max**share), dim.max)
+
+    shares = (0, 0.4, 0.6, 0.8, 1)
+    points = [
+        {dim: at(dim, share if dim == varied else others) for dim in dims}
+        for others in (0, 0.6, 1)
+        for varied in dims
+        for share in shares
+    ]
+    return list({tuple(point.values()): point for point in reversed(points)}.values())[::-1] or [{}]

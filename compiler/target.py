@@ -1,0 +1,36 @@
+"""All that the compiler needs to know of a device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import DType
+from tandem.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    precision: DType = dtypes.float32
+    """The type that float32 weights and activations are stored in."""
+    types: tuple[DType, ...] = dtypes.ALL
+    stand_ins: Mapping[DType, DType] = field(default_factory=dict)
+    """Types that the device holds as narrower ones."""
+    matrix_types: tuple[DType, ...] = dtypes.ALL
+    """Products of other types become a multiplication and a sum."""
+    alignment: int = 256
+    """Every buffer starts at a multiple of this many bytes."""
+    row_alignment: int = 16
+    """The rows of intermediate tensors are padded to a multiple of this many bytes, where that pays."""
+    aligned_operands: tuple[DType, ...] = ()
+    """Matrix operands of these types are read only from rows that are aligned so."""
+    max_operations: int = 64
+    max_operands: int = 12
+    """With `max_operations`, where fusion stops adding to a kernel."""
+
+    def held(self, dtype: DType) -> DType:
+        held = self.stand_ins.get(dtype, dtype)
+        if held not in self.types:
+            offered = ", ".join(map(str, (*self.types, *self.stand_ins)))
+            raise CompileError(f"{self.name} has no {dtype}; cast to one of {offered}")
+        return held

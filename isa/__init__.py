@@ -1,0 +1,1 @@
+"""The contract between compiler and chip: configuration, encodings, arithmetic, assembly and binaries."""

@@ -1,0 +1,109 @@
+"""The chip's configuration. One record drives the compiler and the simulator."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import ConfigError
+from tandem.files import read_text
+
+_POWERS_OF_TWO = {
+    "array": (4, 64),
+    "scratchpad_kib": (8, 16384),
+    "banks": (8, 32),
+    "bus_bytes": (4, 128),
+    "queue_depth": (2, 64),
+    "instruction_words": (256, 65536),
+}
+_LATENCIES = (2, 1024)
+
+
+@dataclass(frozen=True)
+class ChipConfig:
+    array: int = 16
+    """The matrix array has this many rows and columns, and the vector unit as many lanes."""
+    scratchpad_kib: int = 512
+    banks: int = 16
+    bus_bytes: int = 16
+    """Bytes a cycle, each way."""
+    memory_latency: int = 64
+    """Cycles from a request to the reference memory until its first beat, or from a last write until its response."""
+    queue_depth: int = 16
+    """Instructions waiting at each unit."""
+    instruction_words: int = 4096
+    """The size of instruction RAM."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            low, high = _POWERS_OF_TWO.get(name, _LATENCIES)
+            if type(value) is not int or not low <= value <= high or (name in _POWERS_OF_TWO and value & (value - 1)):
+                kind = "a power of two" if name in _POWERS_OF_TWO else "an integer"
+                raise ConfigError(f"impossible chip: {name} must be {kind} from {low} to {high}, not {value!r}")
+        if self.bank_bytes < 4 * (block := 4 * self.array**2):
+            raise ConfigError(
+                f"impossible chip: a bank must hold four {self.array}×{self.array} blocks ({4 * block} bytes), but "
+                f"{self.scratchpad_kib} KiB in {self.banks} banks gives {self.bank_bytes}; enlarge the scratchpad"
+            )
+
+    @property
+    def scratchpad_bytes(self) -> int:
+        return self.scratchpad_kib * 1024
+
+    @property
+    def bank_bytes(self) -> int:
+        return self.scratchpad_bytes // self.banks
+
+    @property
+    def line_bytes(self) -> int:
+        """What a bank reads, and writes, in a cycle: a 32-bit word for each lane."""
+        return 4 * self.array
+
+    @staticmethod
+    def of(source: str | os.PathLike[str] | ChipConfig) -> ChipConfig:
+        """A preset by name, or a TOML file."""
+        if isinstance(source, ChipConfig):
+            return source
+        if str(source) in PRESETS:
+            return PRESETS[str(source)]
+        path = Path(source)
+        if not path.suffix and not path.exists():
+            raise ConfigError(f"there is no chip {str(source)!r}; choose {', '.join(PRESETS)} or a TOML file")
+        try:
+            return ChipConfig.from_fields(tomllib.loads(read_text(path)))
+        except (tomllib.TOMLDecodeError, ConfigError) as error:
+            raise ConfigError(f"{path}: {error}") from error
+
+    @staticmethod
+    def from_fields(given: Mapping[str, Any]) -> ChipConfig:
+        """Fields that are left out come from the preset that `preset` names, or from base."""
+        values = dict(given)
+        preset = values.pop("preset", "base")
+        if not isinstance(preset, str) or preset not in PRESETS:
+            raise ConfigError(f"there is no preset {preset!r}; choose {', '.join(PRESETS)}")
+        known = [field.name for field in fields(ChipConfig)]
+        if unknown := sorted(values.keys() - known):
+            raise ConfigError(f"a chip has no setting {unknown[0]!r}; it has preset, {', '.join(known)}")
+        return replace(PRESETS[preset], **values)
+
+    def require_same(self, actual: ChipConfig, what: str) -> None:
+        """Refuses to put something that was built for this configuration on another."""
+        theirs = asdict(actual)
+        if changes := [f"{k} {v}, not {theirs[k]}" for k, v in asdict(self).items() if v != theirs[k]]:
+            raise ConfigError(f"{what} was compiled for another chip ({'; '.join(changes)}); compile it again")
+
+    def __str__(self) -> str:
+        name = next((name for name, preset in PRESETS.items() if preset == self), "custom")
+        return f"{name}: {self.array}×{self.array} array, {self.scratchpad_kib} KiB, {self.bus_bytes} B/cycle"
+
+
+PRESETS = {
+    "tiny": ChipConfig(array=4, scratchpad_kib=32, bus_bytes=4, memory_latency=16, queue_depth=4, instruction_words=512),
+    "small": ChipConfig(array=8, scratchpad_kib=128, bus_bytes=8, memory_latency=32, queue_depth=8, instruction_words=1024),
+    "base": ChipConfig(),
+    "large": ChipConfig(array=32, scratchpad_kib=2048, bus_bytes=64),
+}

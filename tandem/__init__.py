@@ -1,0 +1,26 @@
+"""Tandem: one tensor compiler for GPUs and for an open accelerator."""
+
+# isort: off
+from tandem.tensor import Tensor as Tensor  # First: it and the functions import each other.
+# isort: on
+
+from tandem.compiler.dtypes import bfloat16 as bfloat16
+from tandem.compiler.dtypes import bool_ as bool  # noqa: F401
+from tandem.compiler.dtypes import float16 as float16
+from tandem.compiler.dtypes import float32 as float32
+from tandem.compiler.dtypes import float64 as float64
+from tandem.compiler.dtypes import int8 as int8
+from tandem.compiler.dtypes import int16 as int16
+from tandem.compiler.dtypes import int32 as int32
+from tandem.compiler.dtypes import int64 as int64
+from tandem.compiler.dtypes import uint8 as uint8
+from tandem.compiler.dtypes import uint16 as uint16
+from tandem.compiler.dtypes import uint32 as uint32
+from tandem.compiler.dtypes import uint64 as uint64
+from tandem.compiler.symbolic import Dim as Dim
+from tandem.errors import TandemError as TandemError
+from tandem.functions import *  # noqa: F403
+from tandem.isa.config import ChipConfig as ChipConfig
+from tandem.model import Model as Model
+from tandem.model import load as load
+from tandem.tracing import jit as jit

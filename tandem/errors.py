@@ -1,0 +1,44 @@
+"""The errors a user can cause. Each message names the cause and, where there is one, the cure."""
+
+
+class TandemError(Exception):
+    """The base of every error that is not a bug in Tandem."""
+
+
+class ProgramError(TandemError):
+    """An operation was given shapes, types or arguments that it cannot take."""
+
+
+class InputError(TandemError):
+    """The values handed to a compiled program do not fit it."""
+
+
+class FileError(TandemError):
+    """A file cannot be read or written, or does not hold what it should."""
+
+
+class ModelError(TandemError):
+    """A model is malformed, or uses something Tandem does not have."""
+
+
+class CompileError(TandemError):
+    """A valid program cannot be compiled for this device."""
+
+
+class DeviceError(TandemError):
+    """A device is absent, or failed."""
+
+
+class ConfigError(TandemError):
+    """A chip configuration or a compiler option is impossible."""
+
+
+class AssemblyError(TandemError):
+    """Assembly text or an instruction's fields are invalid."""
+
+
+class IndexRangeError(InputError):
+    """A tensor was indexed past its end while a program ran."""
+
+    def __init__(self, index: int, limit: int) -> None:
+        super().__init__(f"index {index} is out of range for an axis of size {limit}")

@@ -1,0 +1,69 @@
+"""Reading and writing files, so that a failure is one clear error and never leaves half a file."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tandem.errors import FileError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not UTF-8 text") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the whole new one, even while several processes write it."""
+    draft = path.parent / f".{secrets.token_hex(8)}.part"
+    try:
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str, bytes]) -> None:
+    """Writes a safetensors file of byte arrays, with a JSON header and a checksum over both."""
+    text = json.dumps(header)
+    arrays = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
+    arrays["checksum"] = np.frombuffer(_checksum(text, sections), np.uint8)
+    write_atomically(path, safetensors.numpy.save(arrays, {"tandem": text}))
+
+
+def read_container(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The header and sections that `write_container` stored."""
+    if not path.is_file():
+        raise FileError(f"cannot read {path}: there is no such file")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            text = (file.metadata() or {}).get("tandem")
+            if text is None:
+                raise FileError(f"{path} is a safetensors file, but Tandem did not write it")
+            sections = {name: file.get_tensor(name).tobytes() for name in file.keys()}  # noqa: SIM118
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise FileError(f"{path} is truncated or corrupt ({error}); compile it again") from error
+    if sections.pop("checksum", None) != _checksum(text, sections):
+        raise FileError(f"{path} is corrupt (its checksum does not match); compile it again")
+    return json.loads(text), sections
+
+
+def _checksum(header: str, sections: Mapping[str, bytes]) -> bytes:
+    digest = hashlib.sha256(header.encode())
+    for name, data in sorted(sections.items()):
+        digest.update(f"{name}:{len(data)}:".encode())
+        digest.update(data)
+    return digest.digest()

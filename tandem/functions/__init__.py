@@ -1,0 +1,8 @@
+"""The tensor functions. They follow NumPy and the Python array API standard."""
+
+from tandem.functions.activations import *  # noqa: F403
+from tandem.functions.arithmetic import *  # noqa: F403
+from tandem.functions.creation import *  # noqa: F403
+from tandem.functions.reductions import *  # noqa: F403
+from tandem.functions.shapes import *  # noqa: F403
+from tandem.functions.shapes import index as index

@@ -1,0 +1,92 @@
+"""Making tensors, and changing their type."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tandem.backends import get_backend
+from tandem.compiler import dtypes
+from tandem.compiler.graph import apply
+from tandem.compiler.primitives import Broadcast, Cast, Constant, Iota, Primitive, Reshape, Shape, require
+from tandem.compiler.symbolic import Expr, Size, ceil_div, excess
+from tandem.runner import host_array
+from tandem.tensor import Tensor, is_tracing
+
+__all__ = ["arange", "asarray", "astype", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+
+TensorLike: TypeAlias = Any
+"""A Tensor, a NumPy array, nested lists, a Python number or a dynamic size."""
+
+
+def build(op: Primitive, *inputs: Tensor) -> Tensor:
+    return Tensor(apply(op, *(tensor.node for tensor in inputs)))
+
+
+def as_size(size: Any) -> Size:
+    require(isinstance(size, Expr) or hasattr(size, "__index__"), f"a size must be an integer, not {size!r}")
+    return size if isinstance(size, Expr) else operator.index(size)
+
+
+def as_shape(shape: Size | Iterable[Size]) -> Shape:
+    return tuple(map(as_size, shape)) if isinstance(shape, Iterable) else (as_size(shape),)
+
+
+def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    """Arrays keep their type; Python floats become float32, and Python integers int64."""
+    if isinstance(value, Expr):
+        value = build(Reshape(()), build(Iota(value, 0, 1)))
+    if isinstance(value, Tensor) and device is None:
+        return value if dtype is None else astype(value, dtype)
+    array = host_array(value, "the value")
+    if dtype is not None:
+        array = dtypes.convert(array, dtypes.as_dtype(dtype))
+    elif array.dtype == dtypes.float64 and not hasattr(value, "dtype"):
+        array = dtypes.convert(array, dtypes.float32)
+    if device is not None:
+        backend = get_backend(device)
+        return Tensor.holding(backend.place(np.asarray(array, order="C")), backend.name)
+    array = array.copy()
+    return build(Constant(array)) if is_tracing() or array.ndim == 0 else Tensor.holding(array, None)
+
+
+def astype(x: TensorLike, dtype: Any) -> Tensor:
+    x, dtype = asarray(x), dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else build(Cast(dtype), x)
+
+
+def full(shape: Size | Iterable[Size], fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    return build(Broadcast(as_shape(shape)), asarray(fill_value, dtype))
+
+
+def zeros(shape: Size | Iterable[Size], dtype: Any = dtypes.float32) -> Tensor:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Size | Iterable[Size], dtype: Any = dtypes.float32) -> Tensor:
+    return full(shape, 1, dtype)
+
+
+def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    x = asarray(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def arange(start: Size | float, stop: Size | float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    if stop is None:
+        start, stop = 0, start
+    require(step != 0, "arange needs a step that is not 0")
+    if any(isinstance(bound, float | np.floating) for bound in (start, stop, step)):
+        return asarray(np.arange(float(start), float(stop), step), dtypes.float32 if dtype is None else dtype)
+    first, stride = as_size(start), int(step)
+    span = (as_size(stop) - first) * (1 if stride > 0 else -1)
+    return asarray(build(Iota(first, stride, ceil_div(excess(span), abs(stride)))), dtype)

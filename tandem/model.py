@@ -1,0 +1,121 @@
+"""`td.load`: a model from a file, compiled for a device."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tandem import progress, runner
+from tandem.backends import get_backend
+from tandem.backends.protocol import Executable, Stats
+from tandem.compiler.graph import Graph
+from tandem.compiler.signature import Signature
+from tandem.errors import ConfigError, FileError, InputError
+from tandem.isa.config import ChipConfig
+from tandem.tensor import Tensor
+
+Source: TypeAlias = str | os.PathLike[str]
+"""An ONNX file, a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the Hugging Face hub."""
+Ranges: TypeAlias = Mapping[str, tuple[int, int] | int]
+
+
+class Model:
+    """A compiled model. Call it with its inputs, by name or in order; it returns a dict of its outputs."""
+
+    def __init__(self, executable: Executable, device: str, compiles: int = 1) -> None:
+        self.executable, self.device = executable, device
+        self.stats = Stats(compiles=compiles)
+
+    @property
+    def signature(self) -> Signature:
+        return self.executable.signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        names = [port.name for port in self.signature.inputs]
+        given = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or given.keys() & kwargs.keys():
+            raise InputError(f"the model takes each of {names} once")
+        given |= kwargs
+        if given.keys() != set(names):
+            missing = [f"input {name!r} is missing" for name in names if name not in given]
+            unknown = [f"there is no input {name!r}" for name in given if name not in names]
+            raise InputError(f"{'; '.join(missing + unknown)}. The model takes {names}")
+        arrays = [
+            value.stored() if isinstance(value := given[name], Tensor) else runner.host_array(value, f"input {name!r}")
+            for name in names
+        ]
+        outputs, self.stats = runner.call(self.executable, arrays, self.stats.compiles)
+        ports = self.signature.outputs
+        return {port.name: Tensor.holding(array, self.device) for port, array in zip(ports, outputs, strict=True)}
+
+
+def load(
+    source: Source,
+    *,
+    device: str | None = None,
+    chip: runner.Chip | None = None,
+    dtype: Any = None,
+    dims: Ranges | None = None,
+) -> Model:
+    """Compiles a model, or opens a chip binary.
+
+    `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
+    `(least, greatest)`, or one number to fix it.
+    """
+    path = locate(source)
+    if is_binary(path):
+        return _open_binary(path, device, chip, dtype is not None or bool(dims))
+    backend, options = get_backend(device), runner.make_options(dtype, chip)
+    return Model(backend.compile(import_graph(path, dims), options), backend.name)
+
+
+def is_binary(path: Path) -> bool:
+    return path.suffix.lower() == ".tdm"
+
+
+def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool) -> Model:
+    from tandem.backends.chip.runtime import SimulatedProgram
+    from tandem.isa.binary import Binary
+
+    if device is not None and get_backend(device).name != "sim":
+        raise ConfigError(f"{path} is a chip binary, which runs on sim; for {device}, give the model it came from")
+    if reconfigured:
+        raise ConfigError(f"{path} is already compiled; its dtype and dims change only by compiling the model again")
+    binary = Binary.load(path)
+    if chip is not None:
+        binary.config.require_same(ChipConfig.of(chip), str(path))
+    return Model(SimulatedProgram(binary), "sim", compiles=0)
+
+
+def import_graph(path: Path, dims: Ranges | None = None) -> Graph:
+    from tandem.onnx import import_model, read_model
+
+    ranges = {name: _as_range(name, given) for name, given in (dims or {}).items()}
+    with progress.task(f"Reading {path.name}"):
+        return import_model(read_model(path), ranges)
+
+
+def _as_range(name: str, given: Any) -> tuple[int, int]:
+    match given:
+        case int(size):
+            return size, size
+        case [int(low), int(high)]:
+            return low, high
+    raise ConfigError(f"the range of {name!r} must be (least, greatest) or one integer, not {given!r}")
+
+
+def locate(source: Source) -> Path:
+    """The file that a source names, downloaded first if it is on the hub and not yet in the hub's cache."""
+    if not str(source).startswith("hf:"):
+        return Path(source)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    match str(source).removeprefix("hf:").split("/", 2):
+        case [owner, repository, name]:
+            try:
+                found = try_to_load_from_cache(f"{owner}/{repository}", name)
+                return Path(found if isinstance(found, str) else hf_hub_download(f"{owner}/{repository}", name))
+            except Exception as error:  # The hub's client passes on whatever its HTTP library raises.
+                reason = str(error).strip().partition("\n")[0]
+                raise FileError(f"cannot download {source}: {reason}") from error
+    raise FileError(f"{source} is not of the form hf:OWNER/REPO/FILE")

@@ -1,0 +1,105 @@
+"""Builds a graph from an ONNX model, by running its nodes through the table of operators."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from tandem.compiler.graph import Graph, apply, layer
+from tandem.compiler.primitives import Input, TensorType
+from tandem.compiler.shape_values import ShapeValues
+from tandem.compiler.symbolic import Dim, Size
+from tandem.errors import ConfigError, FileError, ModelError, TandemError
+from tandem.onnx.operators import OPERATORS, OnnxNode, constant, element_type
+from tandem.tensor import Tensor, tracing
+
+DEFAULT_LEADING_RANGE = (1, 32)
+DEFAULT_RANGE = (1, 512)
+"""For a dynamic dimension that is given no range: the first if it is the leading axis of its input, as a batch is."""
+
+_OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise FileError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise FileError(f"{path} is truncated, corrupt or not an ONNX model ({error})") from error
+    if not model.graph.output or not model.opset_import:
+        raise FileError(f"{path} is truncated, corrupt or not an ONNX model (it has no graph or no operator set)")
+    return model
+
+
+def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int]]) -> Graph:
+    """`ranges` gives the least and the greatest size of dynamic dimensions, by name."""
+    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=0)
+    _check_operators(model.graph.node)
+    if model.graph.node and opset < _OLDEST_OPSET:
+        raise ModelError(f"the model has opset {opset}; convert it to opset {_OLDEST_OPSET} or newer")
+    with tracing():
+        values = {proto.name: constant(proto) for proto in model.graph.initializer}
+        dims: dict[str, Size] = {}
+        inputs = [apply(_input(proto, ranges, dims)) for proto in model.graph.input if proto.name not in values]
+        if unknown := sorted(set(ranges) - set(dims)):
+            raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {list(dims) or 'none'}")
+        values |= {node.op.name: Tensor(node) for node in inputs if isinstance(node.op, Input)}
+        shapes = ShapeValues()
+        for proto in model.graph.node:
+            values.update(_run(OnnxNode(proto, opset, shapes), values))
+    names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
+    outputs = tuple(_lookup(values, name, "the model's output").node for name in names)
+    return Graph(tuple(dim for dim in dims.values() if isinstance(dim, Dim)), tuple(inputs), outputs, names)
+
+
+def _check_operators(nodes: Iterable[onnx.NodeProto]) -> None:
+    missing: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        name = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        if name not in OPERATORS:
+            missing[name].append(repr(OnnxNode.label(node)))
+    if missing:
+        rows = (
+            f"\n  {name}: {', '.join(users[:3])}" + f" and {len(users) - 3} more" * (len(users) > 3)
+            for name, users in sorted(missing.items())
+        )
+        raise ModelError("the model uses operators that Tandem does not support, in these nodes:" + "".join(rows))
+
+
+def _input(proto: onnx.ValueInfoProto, ranges: Mapping[str, tuple[int, int]], dims: dict[str, Size]) -> Input:
+    tensor = proto.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise ModelError(f"input {proto.name!r} is not a tensor with a known number of axes")
+    shape: list[Size] = []
+    for axis, size in enumerate(tensor.shape.dim):
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+            continue
+        name = size.dim_param or f"{proto.name}_{axis}"
+        low, high = ranges.get(name, DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)
+        dim = Dim(name, min=low, max=high)
+        shape.append(dims.setdefault(name, low if low == high else dim))
+    return Input(proto.name, TensorType(element_type(tensor.elem_type, f"input {proto.name!r}"), tuple(shape)))
+
+
+def _lookup(values: Mapping[str, Tensor], name: str, user: str) -> Tensor:
+    if name not in values:
+        raise ModelError(f"the model is malformed: {user} needs {name!r}, which nothing before it produces")
+    return values[name]
+
+
+def _run(node: OnnxNode, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    label = OnnxNode.label(node.proto)
+    where = f"{node.proto.op_type} node {label!r}"
+    inputs = [_lookup(values, name, where) if name else None for name in node.proto.input]
+    try:
+        node.check()
+        with layer(label):
+            results = OPERATORS[node.proto.op_type](node, *inputs)
+    except TandemError as error:
+        raise ModelError(f"{where}: {error}") from error
+    return dict(zip(node.proto.output, [results] if isinstance(results, Tensor) else results, strict=False))

@@ -1,0 +1,54 @@
+"""Calls a compiled program with arrays as users have them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tandem.backends.protocol import DeviceArray, Executable, Options, Stats, Stored, to_host
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array
+from tandem.compiler.signature import Port
+from tandem.errors import ConfigError, InputError, ProgramError
+from tandem.isa.config import ChipConfig
+
+Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
+
+_PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
+
+
+def make_options(dtype: Any, chip: Chip | None) -> Options:
+    try:
+        precision = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
+    except ProgramError:
+        precision = dtypes.bool_
+    if precision not in _PRECISIONS:
+        raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16 or fp16")
+    return Options(precision, ChipConfig.of("base" if chip is None else chip))
+
+
+def host_array(value: Any, name: str) -> Array:
+    """A NumPy array of one of Tandem's types."""
+    try:
+        array = np.asarray(value)
+        return array.astype(dtypes.as_dtype(array.dtype), copy=False)
+    except (ValueError, ProgramError) as error:
+        raise InputError(f"{name} is not an array of numbers: {error}") from error
+
+
+def call(executable: Executable, inputs: Sequence[Stored], compiles: int) -> tuple[list[Stored], Stats]:
+    signature = executable.signature
+    sizes = signature.bind([array.shape for array in inputs])
+    outputs, stats = executable.run([_fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes)
+    return outputs, replace(stats, compiles=compiles)
+
+
+def _fit(array: Stored, port: Port) -> Stored:
+    if isinstance(array, DeviceArray) and array.dtype == port.dtype:
+        return array
+    array = to_host(array)
+    if (misfit := dtypes.first_misfit(array, port.dtype)) is not None:
+        raise InputError(f"input {port.name!r} takes {port.dtype}, which cannot hold its value {misfit}")
+    return np.asarray(dtypes.convert(array, port.dtype), order="C")
