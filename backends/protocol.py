@@ -39,7 +39,6 @@ class Stats:
 class DeviceArray(ABC):
     """A dense array in a device's memory."""
 
-    device: str
     dtype: DType
     shape: tuple[int, ...]
 

@@ -7,11 +7,10 @@ node that cannot be is stored, and opens a kernel of its own.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import TypeAlias
 
 from tandem.compiler import dtypes
-from tandem.compiler.graph import Graph, Node
+from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.kernel import Axis, new_axis
 from tandem.compiler.layout import base_of, merges_axes
 from tandem.compiler.primitives import (
@@ -35,11 +34,6 @@ from tandem.compiler.target import Target
 Element: TypeAlias = tuple[Node, Shape]
 
 
-class Source(Enum):
-    LOADED = auto()
-    COMPUTED = auto()
-
-
 @dataclass(eq=False)
 class Group:
     """The work of one kernel: `value`, written to `output` at `store_index`."""
@@ -48,18 +42,23 @@ class Group:
     store_index: Shape
     value: Element
     axes: list[Axis]
-    members: dict[Element, Source] = field(default_factory=dict)
-    """Users before their operands."""
+    computed: set[Element] = field(default_factory=set)
+    """Whatever else these need is loaded."""
     column: Axis | None = None
     """The axis that the group's reductions run along. It need not be among `axes`."""
     product: Element | None = None
     operations: int = 0
     operands: int = 1
 
+    @property
+    def elements(self) -> list[Element]:
+        """In an order that depends only on the work, so that equal layers give equal kernels."""
+        return post_order([self.value], self.operands_of)
+
     def operands_of(self, element: Element) -> list[Element]:
-        """The elements that a computed member is made from. Those read straight from memory are not among them."""
+        """The elements that one is made from. What a gather or a product reads straight from memory is not listed."""
         node, index = element
-        match node.op:
+        match node.op if element in self.computed else None:
             case Elementwise() | Cast():
                 return [(source, index) for source in node.inputs]
             case Reduce(_, axis):
@@ -78,7 +77,7 @@ def fuse(graph: Graph, target: Target) -> list[Group]:
 
     def compute(group: Group, element: Element) -> None:
         node = element[0]
-        group.members[element] = Source.COMPUTED
+        group.computed.add(element)
         group.operations += not isinstance(node.op, View | Constant)
         group.operands -= uniform_value(node) is None
         for source, index in group.operands_of(element):
@@ -91,14 +90,12 @@ def fuse(graph: Graph, target: Target) -> list[Group]:
 
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
-        shared = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
-        if shared or (_is_free(node) and not (node in stored and not isinstance(node.op, Constant))):
+        fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
+        if fits or (_is_free(node) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))
             continue
-        for group, index in asked:
-            group.members[node, index] = Source.LOADED
-        if isinstance(node.op, Input | Constant) or not (asked or node in stored):
+        if isinstance(node.op, Input | Constant):
             continue
         for group in reversed(_open(node)):
             groups.append(group)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from tandem.compiler.dtypes import DType
 from tandem.compiler.primitives import Input, Iota, Primitive, Shape, Slice, TensorType
 from tandem.compiler.symbolic import Dim, Symbol, symbols
+
+T = TypeVar("T")
 
 _layer = ContextVar("layer", default="")
 
@@ -55,20 +58,24 @@ def layer(name: str) -> Iterator[None]:
         _layer.reset(token)
 
 
-def topological(roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they need, each node after its inputs, leaving out those in `done`."""
-    order: list[Node] = []
-    seen: set[Node] = set()
+def post_order(roots: Iterable[T], needs: Callable[[T], Sequence[T]], done: Container[T] = ()) -> list[T]:
+    """The roots and all that they need, each after its needs, leaving out those in `done`. It does not recurse."""
+    order: list[T] = []
+    seen: set[T] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
-        node, expanded = stack.pop()
+        item, expanded = stack.pop()
         if expanded:
-            order.append(node)
-        elif node not in seen and node not in done:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((source, False) for source in reversed(node.inputs))
+            order.append(item)
+        elif item not in seen and item not in done:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend((need, False) for need in reversed(needs(item)))
     return order
+
+
+def topological(roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
+    return post_order(roots, lambda node: node.inputs, done)
 
 
 @dataclass(frozen=True, eq=False)

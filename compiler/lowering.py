@@ -1,12 +1,11 @@
 """Turns a fused group into a kernel: SSA values, buffer slots, and as few axes as its accesses allow."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
-from tandem.compiler.fusion import Element, Group, Source
+from tandem.compiler.fusion import Element, Group
 from tandem.compiler.graph import Node
 from tandem.compiler.kernel import (
     Access,
@@ -45,7 +44,7 @@ class Lowered:
 def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
     builder = _Builder(group, layouts, target)
     kernel = builder.build()
-    computed = (node for (node, _), source in reversed(group.members.items()) if source is Source.COMPUTED)
+    computed = (node for node, index in group.elements if (node, index) in group.computed)
     layers = [node.layer for node in computed if not isinstance(node.op, View | Constant)] or [group.output.layer]
     return Lowered(_renamed(kernel), tuple(builder.slots), tuple(filter(None, dict.fromkeys(layers))))
 
@@ -60,14 +59,14 @@ class _Builder:
 
     def build(self) -> Kernel:
         group = self.group
-        for element, source in reversed(group.members.items()):
-            node, index = element
-            if source is Source.LOADED:
-                self.values[element] = self.load(node, flatten(index, self.layouts[node].shape))
+        for node, index in group.elements:
+            if (node, index) in group.computed:
+                self.values[node, index] = self.compute(node, index)
             else:
-                self.values[element] = self.compute(node, index)
+                self.values[node, index] = self.load(node, flatten(index, self.layouts[node].shape))
         layout = self.layouts[group.output]
-        body = _pruned(self.body, self.convert(self.values[group.value], layout.dtype))
+        result = self.convert(self.values[group.value], layout.dtype)
+        body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.product:
             return self.contraction(body, store, *group.product)
@@ -144,11 +143,6 @@ class _Builder:
             self.numbers[value] = len(self.body)
             self.body.append(value)
         return self.numbers[value]
-
-
-def _pruned(body: Sequence[Value], result: int) -> tuple[Value, ...]:
-    """Ends the body at its result. All that can follow it is a widening that the store has undone."""
-    return tuple(body[: result + 1])
 
 
 def _merged(kernel: AnyKernel, fixed: int = 0) -> AnyKernel:

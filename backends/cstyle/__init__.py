@@ -1,0 +1,1 @@
+"""The C-style renderer and runtime that OpenCL and CUDA share."""

@@ -1,0 +1,1 @@
+"""CUDA: kernels compiled by NVRTC, launched through PyCUDA and replayed as CUDA graphs."""

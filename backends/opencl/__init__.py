@@ -1,0 +1,1 @@
+"""OpenCL, through PyOpenCL, with schedules for CPUs and for GPUs."""

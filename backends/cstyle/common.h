@@ -1,0 +1,56 @@
+// Arithmetic that every dialect shares. The dialect's own prelude comes first.
+
+INLINE float from_bf16(bf16 x) { return bits_to_float((u32)x << 16); }
+
+// Signed arithmetic goes through the unsigned type, so that it wraps.
+#define INTEGER_FUNCTIONS(T, U)                                                   \
+  INLINE T add_##T(T a, T b) { return (T)((U)a + (U)b); }                         \
+  INLINE T sub_##T(T a, T b) { return (T)((U)a - (U)b); }                         \
+  INLINE T mul_##T(T a, T b) { return (T)((U)a * (U)b); }                         \
+  INLINE T mad_##T(T a, T b, T c) { return add_##T(mul_##T(a, b), c); }           \
+  INLINE T neg_##T(T a) { return sub_##T(0, a); }                                 \
+  INLINE T max_##T(T a, T b) { return a > b ? a : b; }                            \
+  INLINE T min_##T(T a, T b) { return a < b ? a : b; }
+#define SIGNED_FUNCTIONS(T, U)                                                    \
+  INTEGER_FUNCTIONS(T, U)                                                         \
+  INLINE T abs_##T(T a) { return a < 0 ? neg_##T(a) : a; }                        \
+  INLINE T floor_div_##T(T a, T b) {                                              \
+    if (b == 0 || b == -1) return mul_##T(a, b);                                  \
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));                            \
+  }
+#define UNSIGNED_FUNCTIONS(T)                                                     \
+  INTEGER_FUNCTIONS(T, T)                                                         \
+  INLINE T abs_##T(T a) { return a; }                                             \
+  INLINE T floor_div_##T(T a, T b) { return b == 0 ? 0 : a / b; }
+#define REAL_FUNCTIONS(T)                                                         \
+  INLINE T add_##T(T a, T b) { return a + b; }                                    \
+  INLINE T mad_##T(T a, T b, T c) { return fma(a, b, c); }                        \
+  INLINE T max_##T(T a, T b) { return (a > b) | (a != a) ? a : b; }               \
+  INLINE T min_##T(T a, T b) { return (a < b) | (a != a) ? a : b; }
+#define LIBRARY_FUNCTIONS(T)                                                      \
+  INLINE T exp_##T(T a) { return exp(a); }                                        \
+  INLINE T erf_##T(T a) { return erf(a); }                                        \
+  INLINE T tanh_##T(T a) { return tanh(a); }
+
+SIGNED_FUNCTIONS(i32, u32)
+SIGNED_FUNCTIONS(i64, u64)
+UNSIGNED_FUNCTIONS(u32)
+UNSIGNED_FUNCTIONS(u64)
+REAL_FUNCTIONS(float)
+#ifndef HAS_FLOAT_FUNCTIONS
+LIBRARY_FUNCTIONS(float)
+#endif
+#ifdef HAS_DOUBLE
+REAL_FUNCTIONS(double)
+LIBRARY_FUNCTIONS(double)
+#endif
+
+// A position in [0, limit). An index out of range gives -1, and the first one is left in `fault` for the host.
+INLINE i64 checked_index(i64 index, i64 limit, GLOBAL i64* fault) {
+  if (index >= -limit && index < limit) return index < 0 ? index + limit : index;
+  if (CLAIM(fault)) {
+    fault[1] = index;
+    fault[2] = limit;
+  }
+  return -1;
+}

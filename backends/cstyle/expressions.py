@@ -1,0 +1,73 @@
+"""C for single values: types, literals, conversions and the elementwise functions."""
+
+import numpy as np
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.elementwise import Fn
+
+TYPE_NAMES = {
+    dtypes.bool_: "u8",
+    dtypes.float16: "fp16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "float",
+    dtypes.float64: "double",
+    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
+}
+
+_ANY_TYPE = {
+    Fn.MAX: "max_{T}({0}, {1})",
+    Fn.MIN: "min_{T}({0}, {1})",
+    Fn.LT: "{0} < {1}",
+    Fn.LE: "{0} <= {1}",
+    Fn.EQ: "{0} == {1}",
+    Fn.AND: "{0} & {1}",
+    Fn.OR: "{0} | {1}",
+    Fn.XOR: "{0} ^ {1}",
+    Fn.SELECT: "{0} ? {1} : {2}",
+}
+_REAL = _ANY_TYPE | {
+    Fn.NEG: "-{0}",
+    Fn.ABS: "fabs({0})",
+    Fn.ADD: "{0} + {1}",
+    Fn.SUB: "{0} - {1}",
+    Fn.MUL: "{0} * {1}",
+    Fn.DIV: "{0} / {1}",
+    **{fn: fn.name.lower() + "({0})" for fn in (Fn.FLOOR, Fn.LOG, Fn.SQRT, Fn.RSQRT)},
+    **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.EXP, Fn.TANH, Fn.ERF)},
+}
+_WHOLE = _ANY_TYPE | {
+    **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.NEG, Fn.ABS)},
+    **{fn: fn.name.lower() + "_{T}({0}, {1})" for fn in (Fn.ADD, Fn.SUB, Fn.MUL, Fn.FLOOR_DIV)},
+}
+
+
+def applied(fn: Fn, dtype: DType, operands: list[str]) -> str:
+    """`dtype` is that of the last operand."""
+    return (_REAL if dtype in dtypes.FLOATS else _WHOLE)[fn].format(*operands, T=TYPE_NAMES[dtype])
+
+
+def converted(text: str, source: DType, target: DType) -> str:
+    if source in (dtypes.float16, dtypes.bfloat16):
+        text, source = f"from_{TYPE_NAMES[source]}({text})", dtypes.float32
+    if source == target:
+        return text
+    if target == dtypes.bool_:
+        return f"{text} != 0"
+    if target in (dtypes.float16, dtypes.bfloat16):
+        return f"to_{TYPE_NAMES[target]}({text})"
+    if source in dtypes.FLOATS and target in dtypes.INTEGERS:
+        text = f"saturate_{TYPE_NAMES[dtypes.arithmetic_type(target)]}({text})"
+    return f"({TYPE_NAMES[target]}){text}"
+
+
+def literal(value: Array) -> str:
+    bits, name = int(value.view(f"u{value.itemsize}")), TYPE_NAMES[value.dtype]
+    suffix = "UL" if value.itemsize == 8 else "U"
+    if value.dtype not in (dtypes.float32, dtypes.float64):
+        plain = value.dtype in dtypes.INTEGERS and abs(int(value)) < 2**31
+        return f"({name}){int(value) if plain else hex(bits) + suffix}"
+    if not np.isfinite(value):
+        return f"bits_to_{name}({bits:#x}{suffix})"
+    text = str(value[()]) + "f" * (value.dtype == dtypes.float32)
+    return f"({text})" if text.startswith("-") else text

@@ -1,0 +1,204 @@
+"""The body of one tile, as C.
+
+A tile function is handed its index (`tile`), its thread (`thread`), scratch memory (`shared`) and its buffers, and
+assumes nothing about the launch. Schedules write its loops; this module writes what goes inside them, a *strip* at a
+time: a few neighbouring columns that one thread loads, then computes, then stores.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from tandem.backends.cstyle.expressions import TYPE_NAMES, applied, converted, literal
+from tandem.compiler.dtypes import DType
+from tandem.compiler.kernel import Access, Apply, Axis, Convert, Kernel, Literal, Load, Position
+from tandem.compiler.symbolic import (
+    Atom,
+    Excess,
+    Quotient,
+    Size,
+    Symbol,
+    bounds,
+    is_multiple,
+    lowest,
+    product,
+    show_with,
+    terms,
+)
+
+_INT32_SAFE = 2**30
+"""Leaves room for the rounding up of extents to whole tiles."""
+
+
+class Schedule(Protocol):
+    """How a kernel is cut into tiles, and a tile among threads. Every schedule is a frozen record."""
+
+    @property
+    def threads(self) -> int: ...
+
+    def shared_bytes(self, kernel: Kernel) -> int: ...
+
+    def tiles(self, kernel: Kernel) -> Size: ...
+
+    def write(self, tile: "Tile") -> None: ...
+
+
+class Tile:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.names: dict[Symbol, str] = {axis: axis.name for axis in kernel.all_axes}
+        self.names |= {dim: f"n{i}" for i, dim in enumerate(kernel.dims)}
+        self.known: dict[int, str] = {i: literal(v.value) for i, v in enumerate(kernel.body) if isinstance(v, Literal)}
+        """C for each value that has been computed in the enclosing scopes."""
+        magnitudes = map(_magnitude, [*kernel.sizes, product(axis.extent for axis in kernel.axes)])
+        self.index = "i32" if max(magnitudes) < _INT32_SAFE else "i64"
+        self._depth = 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def block(self, opening: str | None) -> Iterator[None]:
+        """A scope. With no opening it is a scope for `known` alone."""
+        outer = dict(self.known)
+        if opening is not None:
+            self.line(f"{opening} {{")
+            self._depth += 1
+        yield
+        self.known = outer
+        if opening is not None:
+            self._depth -= 1
+            self.line("}")
+
+    def define(self, name: str, value: str) -> None:
+        self.line(f"const {self.index} {name} = {value};")
+
+    def size(self, size: Size, names: Mapping[Symbol, str] | None = None) -> str:
+        """An expression that is safe as an operand."""
+
+        def spell(atom: Atom) -> str:
+            match atom:
+                case Quotient(numerator, denominator):
+                    a, b = self.size(numerator, names), self.size(denominator, names)
+                    plain = lowest(numerator) >= 0 and lowest(denominator) > 0
+                    return f"({a} / {b})" if plain else f"floor_div_{self.index}({a}, {b})"
+                case Excess(value):
+                    return f"max_{self.index}({self.size(value, names)}, 0)"
+            assert isinstance(atom, Symbol)
+            return (names or {}).get(atom) or self.names[atom]
+
+        text = show_with(size, spell)
+        return text if isinstance(size, Atom) or text.isdigit() else f"({text})"
+
+    def unravel(self, flat: str, axes: Sequence[Axis]) -> None:
+        """Defines the axes from a row-major position among them."""
+        for i, axis in reversed(list(enumerate(axes))):
+            below = product(inner.extent for inner in axes[i + 1 :])
+            quotient = flat if below == 1 else f"{flat} / {self.size(below)}"
+            self.define(axis.name, f"{quotient} % {self.size(axis.extent)}" if i else quotient)
+
+    def address(self, access: Access, names: Mapping[Symbol, str] | None = None) -> str:
+        return f"p{access.slot} + {self.size(access.offset, names)}"
+
+    def slot_type(self, slot: int) -> str:
+        return TYPE_NAMES[self.kernel.slots[slot]]
+
+    def type_of(self, value: int) -> str:
+        return TYPE_NAMES[self.kernel.body[value].dtype]
+
+    def compute_invariants(self, targets: Sequence[int]) -> None:
+        """Computes all that the targets need which is the same along a row."""
+        for i in self.kernel.needed(targets, self.known):
+            if self.kernel.columns not in self.kernel.varies[i]:
+                self._compute(i, {}, None)
+
+    def strip(self, width: int, targets: Sequence[int], use: Callable[[str | None], None]) -> None:
+        """Computes the targets at `column + e` for e below `width`, and calls `use` to write what becomes of them.
+
+        `use` is given the condition under which e lies inside the row, or None if it always does.
+        """
+        kernel, columns = self.kernel, self.kernel.columns
+        self.compute_invariants(targets)
+        whole = is_multiple(columns.extent, width)
+        left = f"{self.size(columns.extent)} - column"
+        self.line(f"const int count = {width if whole else f'min_{self.index}({left}, {width})'};")
+        for i in kernel.needed(targets, self.known):
+            value = kernel.body[i]
+            if isinstance(value, Load) and self._is_run(value.access):
+                self._load_run(i, value, width)
+        with self.block(f"UNROLL for (int e = 0; e < {width}; ++e)"):
+            inside = None if whole else "e < count"
+            for i in kernel.needed(targets, self.known):
+                self._compute(i, {columns: "(column + e)"}, inside)
+            use(inside)
+
+    def store_strip(self, width: int) -> None:
+        kernel, store = self.kernel, self.kernel.store
+        self.line(f"{self.type_of(kernel.result)} result[{width}];")
+        self.strip(width, [kernel.result], lambda inside: self.line(f"result[e] = {self.known[kernel.result]};"))
+        if store.is_contiguous(kernel.columns):
+            aligned = self._aligned(store, kernel.slots[0], width)
+            self.line(f"STORE({width}, {aligned}, {self.address(store)}, result, count);")
+        else:
+            address = self.address(store, {kernel.columns: "(column + e)"})
+            self.line(f"UNROLL for (int e = 0; e < {width}; ++e) if (e < count) *({address}) = result[e];")
+
+    def _is_run(self, access: Access) -> bool:
+        """Whether a strip's elements are neighbours in memory."""
+        columns = self.kernel.columns
+        same_row = access.lookup is None or columns not in self.kernel.varies[access.lookup.index]
+        return access.is_contiguous(columns) and same_row
+
+    def _aligned(self, access: Access, dtype: DType, width: int) -> str:
+        starts = [access.offset - self.kernel.columns * access.stride(self.kernel.columns)]
+        starts += [access.lookup.stride] if access.lookup else []
+        return str(all(is_multiple(start, min(width, 16 // dtype.itemsize)) for start in starts)).lower()
+
+    def _load_run(self, i: int, load: Load, width: int) -> None:
+        address, count = self.address(load.access), "count"
+        if load.access.lookup:
+            address, count = f"{address} + {self._look_up(i, load.access, None)}", f"at{i} < 0 ? 0 : count"
+        self.line(f"{self.type_of(i)} v{i}[{width}];")
+        self.line(f"LOAD({width}, {self._aligned(load.access, load.dtype, width)}, v{i}, {address}, {count});")
+        self.known[i] = f"v{i}[e]"
+
+    def _look_up(self, i: int, access: Access, inside: str | None) -> str:
+        """Defines `at{i}`, which is negative if there is nothing to read, and gives the offset that it adds."""
+        assert access.lookup
+        checked = f"checked_index({self.known[access.lookup.index]}, {self.size(access.lookup.limit)}, fault)"
+        self.define(f"at{i}", f"{inside} ? {checked} : -1" if inside else checked)
+        return f"at{i} * {self.size(access.lookup.stride)}"
+
+    def _compute(self, i: int, names: Mapping[Symbol, str], inside: str | None) -> None:
+        body = self.kernel.body
+        match value := body[i]:
+            case Position():
+                text = self.size(value.value, names)
+            case Convert(dtype, operand):
+                text = converted(self.known[operand], body[operand].dtype, dtype)
+            case Apply(_, fn, operands):
+                text = applied(fn, body[operands[-1]].dtype, [self.known[operand] for operand in operands])
+            case Load(_, access) if access.lookup:
+                text = f"at{i} < 0 ? 0 : *({self.address(access, names)} + {self._look_up(i, access, inside)})"
+            case Load(_, access):
+                text = f"*({self.address(access, names)})"
+                text = f"{inside} ? {text} : 0" if inside else text
+            case _:
+                raise AssertionError(f"the schedule must provide {value}")
+        self.line(f"const {self.type_of(i)} v{i} = {text};")
+        self.known[i] = f"v{i}"
+
+
+def _magnitude(size: Size) -> int:
+    """A bound on every partial sum and product that evaluating a size involves."""
+    largest = total = 0
+    for monomial, factor in terms(size):
+        term = abs(factor)
+        for atom in monomial:
+            term *= max(1, *map(abs, bounds(atom)))
+            if isinstance(atom, Quotient | Excess):
+                parts = (atom.value,) if isinstance(atom, Excess) else (atom.numerator, atom.denominator)
+                largest = max(largest, *map(_magnitude, parts))
+        total += term
+    return max(largest, total)

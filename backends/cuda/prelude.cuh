@@ -1,0 +1,104 @@
+// What generated kernels are written in, for CUDA. It needs no header.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef unsigned short bf16;
+typedef unsigned short fp16;
+
+#define HAS_DOUBLE
+#define INLINE static __device__ __forceinline__
+#define GLOBAL
+#define SHARED
+#define RESTRICT __restrict__
+#define BARRIER() __syncthreads()
+#define UNROLL _Pragma("unroll")
+#define VECTORIZE
+#define CLAIM(flag) (atomicExch((int*)(flag), 1) == 0)
+
+#define bits_to_float __uint_as_float
+#define bits_to_double __longlong_as_double
+#define saturate_i32(x) ((x) != (x) ? 0 : (i32)(x))  // The hardware's conversions saturate.
+#define saturate_i64(x) ((x) != (x) ? 0 : (i64)(x))
+#define saturate_u32(x) ((x) != (x) ? 0 : (u32)(x))
+#define saturate_u64(x) ((x) != (x) ? 0 : (u64)(x))
+
+INLINE bf16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  return pair;
+#else
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+INLINE float from_fp16(fp16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+
+INLINE fp16 to_fp16(float x) {
+  fp16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+  return narrow;
+}
+
+// A strip as one value, so that it moves in accesses of up to 16 bytes.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Strip {
+  T elements[N];
+};
+
+// ALIGNED says that the compiler has proved the address aligned. Otherwise it is tested.
+template <int N, bool ALIGNED, class T>
+INLINE bool moves_whole(const T* address, int count) {
+  return count >= N && (ALIGNED || (u64)address % alignof(Strip<T, N>) == 0);
+}
+
+template <int N, bool ALIGNED, class T>
+INLINE void load_strip(T (&to)[N], const T* from, int count) {
+  if (moves_whole<N, ALIGNED>(from, count)) {
+    const Strip<T, N> strip = *(const Strip<T, N>*)from;
+    UNROLL for (int e = 0; e < N; ++e) to[e] = strip.elements[e];
+  } else {
+    UNROLL for (int e = 0; e < N; ++e) to[e] = e < count ? from[e] : 0;
+  }
+}
+
+template <int N, bool ALIGNED, class T>
+INLINE void store_strip(T* to, const T (&from)[N], int count) {
+  if (moves_whole<N, ALIGNED>(to, count)) {
+    Strip<T, N> strip;
+    UNROLL for (int e = 0; e < N; ++e) strip.elements[e] = from[e];
+    *(Strip<T, N>*)to = strip;
+  } else {
+    UNROLL for (int e = 0; e < N; ++e) if (e < count) to[e] = from[e];
+  }
+}
+
+// Moves the first `count` of a strip's N elements. The rest load as zero.
+#define LOAD(N, aligned, to, from, count) load_strip<N, aligned>(to, from, count)
+#define STORE(N, aligned, to, from, count) store_strip<N, aligned>(to, from, count)
+
+// Combines `value` over each run of `lanes` threads, and gives the result to all of them.
+#define FOLD_LANES(T, combine, value, lanes)                                                      \
+  {                                                                                               \
+    UNROLL for (int gap = (lanes < 32 ? lanes : 32) / 2; gap > 0; gap /= 2)                       \
+      value = combine(value, __shfl_xor_sync(~0u, value, gap));                                   \
+    if (lanes > 32) {                                                                             \
+      T* partial = (T*)shared + thread / lanes * (lanes / 32);                                    \
+      if (thread % 32 == 0) partial[thread % lanes / 32] = value;                                 \
+      BARRIER();                                                                                  \
+      value = partial[0];                                                                         \
+      UNROLL for (int warp = 1; warp < lanes / 32; ++warp) value = combine(value, partial[warp]); \
+      BARRIER();                                                                                  \
+    }                                                                                             \
+  }

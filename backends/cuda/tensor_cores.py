@@ -1,0 +1,65 @@
+"""Contractions of 16-bit floats on tensor cores: the schedule, and the model that chooses among its sizes."""
+
+from dataclasses import dataclass, replace
+
+from tandem.backends.cstyle.contraction import Contraction, operand
+from tandem.backends.cstyle.tile import Tile
+from tandem.compiler import dtypes
+from tandem.compiler.kernel import ContractionKernel, Kernel
+from tandem.compiler.symbolic import Size, ceil_div, highest, is_multiple, maximum, round_up
+
+TYPES = (dtypes.bfloat16, dtypes.float16)
+
+
+@dataclass(frozen=True)
+class TensorCores(Contraction):
+    stages: int
+    """Steps of `depth` that shared memory holds."""
+    warps_down: int
+    warps_across: int
+
+    width = 8
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        return max(2 * self.stages * self.depth * (self.rows + self.columns), 4 * self.rows * (self.columns + 8))
+
+    def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
+        flags, arguments = [], []
+        for name in ("lhs", "rhs"):
+            access, wide = operand(kernel, name)
+            along_depth = access.is_contiguous(kernel.depth) and is_multiple(access.stride(wide), 8)
+            flags.append(along_depth)
+            arguments += [name, tile.size(access.stride(wide if along_depth else kernel.depth))]
+        shape = (self.rows, self.columns, self.depth, self.stages, self.warps_down, self.warps_across)
+        template = ", ".join(str(x).lower() for x in (kernel.operand_type == dtypes.bfloat16, *shape, *flags, tile.index))
+        tile.line(f"tensor_core_tile<{template}>(")
+        tile.line(f"    shared, thread, {', '.join(arguments)}, rows, columns, {tile.size(kernel.depth.extent)});")
+        tile.line("const float* sums = (const float*)shared;")
+        return self.columns + 8
+
+
+_SHAPES = (
+    (TensorCores(128, 128, 64, 3, 2, 2), 1400),
+    (TensorCores(128, 64, 64, 3, 2, 2), 1150),
+    (TensorCores(64, 64, 64, 3, 2, 2), 900),
+    (TensorCores(64, 32, 64, 3, 2, 2), 600),
+)
+"""Each with the multiply-accumulates a cycle that it sustains on one multiprocessor."""
+_TILE_OVERHEAD = 96
+"""Filling the pipeline and the epilogue, as extra depth."""
+
+
+def costed_schedules(kernel: ContractionKernel, processors: int, shared_limit: int) -> list[tuple[TensorCores, Size]]:
+    """Schedules that fit, each with the cycles that its busiest multiprocessor is expected to take."""
+    result = []
+    for schedule, rate in _SHAPES:
+        if highest(kernel.depth.extent) <= 32:
+            schedule = replace(schedule, depth=32, stages=2)
+        if schedule.shared_bytes(kernel) <= shared_limit:
+            work = schedule.rows * schedule.columns * (round_up(kernel.depth.extent, schedule.depth) + _TILE_OVERHEAD)
+            result.append((schedule, maximum(ceil_div(schedule.tiles(kernel), processors), 1) * (work // rate)))
+    return result

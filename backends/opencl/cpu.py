@@ -1,0 +1,62 @@
+"""Schedules for a CPU: a tile is one work-item, which runs plain loops over vector registers."""
+
+from dataclasses import dataclass
+
+from tandem.backends.cstyle.contraction import Contraction, element, operand
+from tandem.backends.cstyle.sweep import Sweep
+from tandem.backends.cstyle.tile import Schedule, Tile
+from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
+from tandem.compiler.symbolic import highest
+
+_TILE_ELEMENTS = 4096
+"""Enough work to hide the cost of starting a tile, and few enough for a row's values to stay in the first-level cache."""
+_VECTOR_BYTES = 32
+"""PoCL reports 64 on AVX-512 processors for which it still compiles to sixteen 32-byte registers."""
+_VECTOR_TYPES = {"i32": "int", "i64": "long", "u32": "uint", "u64": "ulong"}
+
+
+def cpu_schedule(kernel: Kernel) -> Schedule:
+    if isinstance(kernel, ContractionKernel):
+        lanes = _VECTOR_BYTES // kernel.body[kernel.product].dtype.itemsize
+        return Panels(rows=192, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
+    length = max(highest(kernel.columns.extent), 1)
+    streams = isinstance(kernel, RowKernel) and length > _TILE_ELEMENTS
+    return Sweep(1, 1, 1, max(_TILE_ELEMENTS // length, 1), 0 if streams else min(length, _TILE_ELEMENTS))
+
+
+@dataclass(frozen=True)
+class Panels(Contraction):
+    """Packs a narrow panel of the rhs into the first-level cache, then runs the tile's rows past it, a block at a time."""
+
+    block_rows: int
+    """With `columns`, the sums that stay in registers."""
+    lanes: int
+    """Elements in a vector register."""
+
+    threads = 1
+    width = 1
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        return 0
+
+    def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
+        number, vectors = tile.type_of(kernel.product), self.columns // self.lanes
+        vector, depth = f"{_VECTOR_TYPES.get(number, number)}{self.lanes}", tile.size(kernel.depth.extent)
+        down, across = f"UNROLL for (int i = 0; i < {self.block_rows}; ++i)", f"UNROLL for (int j = 0; j < {vectors}; ++j)"
+        tile.line(f"{number} sums[{self.rows * self.columns}] ALIGNED, panel[{self.depth * self.columns}] ALIGNED;")
+        with tile.block(f"for ({tile.index} done = 0; done == 0 || done < {depth}; done += {self.depth})"):
+            tile.line(f"const int deep = min_{tile.index}({depth} - done, {self.depth});")
+            loops = ["for (i64 k = 0; k < deep; ++k)", f"for (i64 c = 0; c < {self.columns}; ++c)"]
+            outer, inner = loops if operand(kernel, "rhs")[0].is_contiguous(kernel.columns) else loops[::-1]
+            packed, value = f"{outer} {inner} panel[k * {self.columns} + c]", element(tile, kernel, "rhs", "c", "done + k")
+            tile.line(f"if (columns == {self.columns}) {packed} = {value};")
+            tile.line(f"else {packed} = c < columns ? {value} : 0;")
+            with tile.block(f"for (int r = 0; r < rows; r += {self.block_rows})"):
+                tile.line(f"{vector}* stored = ({vector}*)sums + r * {vectors};")
+                tile.line(f"{vector} block[{self.block_rows}][{vectors}];")
+                tile.line(f"{down} {across} block[i][j] = done ? stored[i * {vectors} + j] : 0;")
+                with tile.block(f"for (i64 k = 0; k < deep; ++k) {down}"):
+                    tile.line(f"const {number} a = {element(tile, kernel, 'lhs', 'min_i32(r + i, rows - 1)', 'done + k')};")
+                    tile.line(f"{across} block[i][j] += a * (({vector}*)panel)[k * {vectors} + j];")
+                tile.line(f"{down} {across} stored[i * {vectors} + j] = block[i][j];")
+        return self.columns

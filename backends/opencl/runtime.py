@@ -1,0 +1,88 @@
+"""OpenCL devices: buffers, building and launching."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.tools
+
+from tandem.backends.cstyle.module import Manifest, Module
+from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Plan
+from tandem.backends.opencl.dialect import OpenCL
+from tandem.compiler.dtypes import Array
+from tandem.errors import DeviceError
+
+
+@cache
+def _devices() -> list[Any]:
+    """GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    devices = [device for platform in platforms for device in platform.get_devices()]
+    return sorted(devices, key=lambda device: (not device.type & cl.device_type.GPU, -device.max_compute_units))
+
+
+def open_device(index: int) -> "OpenCLDevice":
+    if not _devices():
+        raise DeviceError("opencl is absent: no driver was found; install your GPU's, or PoCL for the CPU")
+    if index >= len(_devices()):
+        raise DeviceError(f"opencl:{index} is absent: the last OpenCL device is opencl:{len(_devices()) - 1}")
+    return OpenCLDevice(f"opencl:{index}" if index else "opencl", _devices()[index])
+
+
+class OpenCLDevice(Device):
+    def __init__(self, name: str, device: Any) -> None:
+        self.name, self._device = name, device
+        is_cpu = bool(device.type & cl.device_type.CPU)
+        kind = "CPU" if is_cpu else "GPU"
+        self.description = f"{device.name.strip()} ({kind}, {device.platform.name}, driver {device.driver_version})"
+        self.dialect = OpenCL(is_cpu, "cl_khr_fp64" in device.extensions)
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        with self.active():
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+            self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self._queue))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.name} failed: {error}") from error
+
+    def build(self, manifest: Manifest) -> tuple[bytes, ...]:
+        return ()  # Drivers keep their own cache of built programs, and PyOpenCL does for those that do not.
+
+    def load(self, module: Module) -> Launcher:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(self._context, module.manifest.source).build(self._options)
+        kernels = {variant.name: cl.Kernel(program, variant.name) for variant in module.manifest.variants}
+
+        def launch(plan: Plan, buffers: Sequence[Buffer]) -> None:
+            for step in plan.steps:
+                kernel, threads = kernels[step.variant.name], step.variant.threads
+                arguments = [part for which, offset in step.buffers for part in (buffers[which], np.int64(offset))]
+                for position, argument in enumerate([*arguments, *map(np.int64, step.dims)]):
+                    kernel.set_arg(position, argument)
+                cl.enqueue_nd_range_kernel(self._queue, kernel, (step.tiles * threads,), (threads,))
+            self._queue.flush()
+
+        return launch
+
+    def allocate(self, size: int) -> Buffer:
+        if size > self._device.max_mem_alloc_size:
+            raise DeviceError(f"a buffer of {size} bytes is over {self.name}'s limit of {self._device.max_mem_alloc_size}")
+        return self._pool.allocate(size)
+
+    def write(self, buffer: Buffer, data: Array) -> None:
+        cl.enqueue_copy(self._queue, buffer, data)
+
+    def read(self, buffer: Buffer, data: Array) -> None:
+        cl.enqueue_copy(self._queue, data, buffer)
