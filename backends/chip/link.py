@@ -1,0 +1,137 @@
+"""From a graph to a binary: each distinct kernel becomes a subroutine, and the main program calls them with base registers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from tandem.backends.chip.banks import allocate
+from tandem.backends.chip.emit import KERNEL_LINK, Emitter
+from tandem.backends.chip.interface import STAND_INS, describe, held_bytes
+from tandem.backends.chip.ir import Op, TooLarge, Variable
+from tandem.backends.chip.overlays import Step, lay_out
+from tandem.backends.chip.pipelining import rotate_loops
+from tandem.backends.chip.recipes import FORMATS
+from tandem.backends.chip.tile_body import slot_address
+from tandem.backends.chip.tiling import tile_kernel
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import DType
+from tandem.compiler.graph import Graph
+from tandem.compiler.kernel import Kernel
+from tandem.compiler.program import Place, Program, Space, compile_graph
+from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, from_terms, highest, round_up, terms
+from tandem.compiler.target import Target
+from tandem.errors import CompileError
+from tandem.isa import binary as abi
+from tandem.isa.binary import Binary
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import WORD_BYTES, Opcode, encode
+
+_WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
+_SHARED_REGISTERS = 12
+"""For parts of addresses that many calls need. They are worked out once, when the program starts."""
+_FENCES = (Op(Opcode.STORE, {"wait": 1}), Op(Opcode.LOAD, {"wait": 1}))
+"""Transfers of nothing, which order a kernel's memory traffic after that of all before it."""
+
+
+def compile_binary(graph: Graph, config: ChipConfig, precision: DType) -> Binary:
+    """Where a fused kernel turns out too large for the chip, the graph is fused again under tighter limits."""
+    target = Target(
+        "the chip",
+        precision,
+        types=tuple(FORMATS),
+        stand_ins=STAND_INS,
+        matrix_types=tuple(dtype for dtype in FORMATS if dtype != dtypes.int32),
+        alignment=abi.ALIGNMENT,
+        row_alignment=config.bus_bytes,
+        max_operands=8,
+    )
+    while True:
+        try:
+            return _link(compile_graph(graph, target), config, precision)
+        except TooLarge as error:
+            if target.max_operations == 1:
+                raise CompileError(f"even one operation of this program needs more {error} than the chip has") from error
+            target = replace(target, max_operations=target.max_operations // 2, max_operands=max(target.max_operands - 1, 4))
+
+
+def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
+    signature = program.signature
+    ports = (*signature.inputs, *signature.outputs)
+    offsets: list[Size] = [0, *accumulate(round_up(held_bytes(port), abi.ALIGNMENT) for port in ports)]
+    workspace = offsets[-1] + program.costs.arena
+    _check_size(program, workspace)
+    registers: dict[Size, int] = {_WEIGHTS: abi.WEIGHTS_REGISTER, _WORKSPACE: abi.WORKSPACE_REGISTER}
+    registers |= {dim: abi.FIRST_DIM_REGISTER + i for i, dim in enumerate(signature.dims)}
+    arena = Variable("arena", max=abi.ADDRESS_SPACE)
+
+    def address(place: Place) -> Size:
+        if place.space in (Space.WEIGHTS, Space.ARENA):
+            return (_WEIGHTS if place.space is Space.WEIGHTS else arena) + place.offset
+        return _WORKSPACE + offsets[place.index + len(signature.inputs) * (place.space is Space.OUTPUT)]
+
+    start = Emitter(config, registers, {})
+    start.compute(_WORKSPACE + offsets[-1], start.register_of(arena))
+    for size in _worth_keeping([address(place) for call in program.calls for place in call.places]):
+        start.compute(size, start.register_of(size))
+    registers = start.registers
+    first_slot = max(registers.values()) + 1
+    steps = [Step(start.words(), None)]
+    for call in program.calls:
+        slots = {slot_address(i): first_slot + i for i in range(len(call.places))}
+        setup = Emitter(config, {**registers, **slots}, {})
+        for place, register in zip(call.places, slots.values(), strict=True):
+            setup.compute(address(place), register)
+        steps.append(Step(setup.words(), call.kernel, call.layers[-1] if call.layers else ""))
+    kernels = dict.fromkeys(call.kernel for call in program.calls)
+    words, notes = lay_out(steps, {kernel: _subroutine(kernel, config, precision, registers) for kernel in kernels}, config)
+    return Binary(config, tuple(words), program.weights, notes=tuple(sorted(notes.items())), **describe(program, offsets, workspace))
+
+
+def _check_size(program: Program, workspace: Size) -> None:
+    needed = len(program.weights) + highest(workspace)
+    longest = max((highest(axis.extent) for call in program.calls for axis in call.kernel.all_axes), default=0)
+    if max(needed + 2**24, longest) > abi.ADDRESS_SPACE:
+        ranges = ", ".join(f"{dim.name} {dim.min}:{dim.max}" for dim in program.signature.dims)
+        raise CompileError(
+            f"the program needs {max(needed, longest) / 2**30:.1f} GiB, and the chip addresses {abi.ADDRESS_SPACE >> 30}"
+            + f"; narrow the ranges ({ranges})" * bool(ranges)
+        )
+
+
+def _parts(size: Size) -> Iterator[Size]:
+    """The parts of a size that take instructions to compute, inner ones first."""
+    for monomial, _ in terms(size):
+        for atom in monomial:
+            if isinstance(atom, Quotient | Excess):
+                yield from _parts(atom.value if isinstance(atom, Excess) else atom.numerator)
+                yield atom
+        if len(monomial) > 1:
+            yield from_terms([(monomial, 1)])
+
+
+def _worth_keeping(addresses: Sequence[Size]) -> list[Size]:
+    counts = Counter(part for address in addresses for part in _parts(address) if not isinstance(part, Symbol))
+    kept = {part for part, count in counts.most_common(_SHARED_REGISTERS) if count > 1}
+    return [part for part in counts if part in kept]
+
+
+def _subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
+    """Tiles are as large as a bank, or as much smaller as it takes for them all to fit."""
+    capacity = config.bank_bytes // 4
+    while True:
+        body = rotate_loops(tile_kernel(kernel, config, capacity, precision), config)
+        try:
+            spots = allocate(body, config)
+            break
+        except TooLarge:
+            if (capacity := capacity // 2) < config.array**2:
+                raise
+    emitter = Emitter(config, registers, spots)
+    for slot in range(len(kernel.slots)):
+        emitter.register_of(slot_address(slot))
+    emitter.block([*_FENCES, *body])
+    emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
+    return emitter.words()
+
+

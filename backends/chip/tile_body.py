@@ -1,0 +1,231 @@
+"""The instructions for one tile of a kernel: its loads, its vector work and its store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.backends.chip import recipes
+from tandem.backends.chip.ir import Op, Scalar, Statement, Tile, Use, Variable
+from tandem.backends.chip.recipes import FORMATS
+from tandem.backends.chip.terms import Computed, Held, Spread, Term, computed, constant, op, shaped
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.elementwise import identity
+from tandem.compiler.graph import post_order
+from tandem.compiler.kernel import Access, Apply, Axis, Convert, Fold, Kernel, Literal, Load, Lookup, Position
+from tandem.compiler.symbolic import Size, coefficient, highest, round_up, symbols
+from tandem.isa.encoding import Format, Lane, Mode, Opcode, Reduction, Sticky
+
+_PITCHES = {"to": Sticky.TO_PITCH, "a": Sticky.A_PITCH, "b": Sticky.B_PITCH, "c": Sticky.C_PITCH}
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of a tile's two axes."""
+
+    axis: Axis
+    step: Size
+    """The most that a tile holds of it. For the columns, this is also the pitch."""
+    count: Size
+    """What this tile holds."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    rows: Side
+    columns: Side
+    capacity: int
+    """Elements in the largest tile."""
+    lanes: int
+    transposable: bool
+    """Whether the rows too come in whole chunks, so that a tile can lie on its side."""
+
+    def along(self, spread: Spread) -> Side:
+        return self.rows if spread is Spread.ROWS else self.columns
+
+    def extent(self, spread: Spread) -> dict[str, Size]:
+        if spread is Spread.BOTH:
+            return {"rows": self.rows.count, "columns": self.columns.count}
+        return {"rows": 1, "columns": self.along(spread).count}
+
+    def tile(self, spread: Spread, format: Format) -> Tile:
+        elements = self.rows.step * self.columns.step if spread is Spread.BOTH else self.along(spread).step
+        return Tile(format, min(highest(round_up(elements, self.lanes)), self.capacity) * format.size)
+
+
+def slot_address(slot: int) -> Variable:
+    return Variable(f"slot{slot}", max=2**31)
+
+
+def address_of(kernel: Kernel, access: Access) -> Size:
+    return slot_address(access.slot) + access.offset * kernel.slots[access.slot].itemsize
+
+
+def block_transfer(opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size) -> Op:
+    """Rows that lie `stride` elements apart in memory, and `pitch` apart in the tile."""
+    fields = {"tile": Use(tile), "address": address, "planes": 1, "rows": rows, "columns": columns}
+    return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
+
+
+def _scalar(value: Array) -> Scalar:
+    return constant(float(value) if value.dtype in dtypes.FLOATS else int(value))
+
+
+class TileBody:
+    """Translates a kernel's values on demand. Loads gather in `front`, and all else in `back`."""
+
+    def __init__(self, kernel: Kernel, geometry: Geometry, precision: DType) -> None:
+        self.kernel, self.geometry, self.precision = kernel, geometry, precision
+        self.front: list[Statement] = []
+        self.back: list[Op] = []
+        self.terms: dict[int, Term] = {}
+        self._held: dict[Term, Held] = {}
+
+    def nested(self) -> TileBody:
+        """A body for an inner loop. It sees what this one has computed, and keeps its own work to itself."""
+        inner = copy(self)
+        inner.front, inner.back, inner.terms, inner._held = [], [], dict(self.terms), dict(self._held)
+        return inner
+
+    def term(self, target: int) -> Term:
+        for i in self.kernel.needed([target], self.terms):
+            self.terms[i] = self._translate(i)
+        return self.terms[target]
+
+    def _translate(self, i: int) -> Term:
+        body = self.kernel.body
+        match value := body[i]:
+            case Literal():
+                return _scalar(value.value)
+            case Position(_, form):
+                return self._position(form)
+            case Convert(dtype, operand):
+                return recipes.convert(self.terms[operand], body[operand].dtype, dtype)
+            case Apply(_, fn, operands):
+                return recipes.recipe(fn, body[operands[-1]].dtype, self.precision)(*(self.terms[x] for x in operands))
+            case Load(dtype, access):
+                return self._load(access, self._spread(i), FORMATS[dtype])
+            case Fold():
+                total = self.start_fold(i)
+                self.fold(i, total)
+                return total
+        raise AssertionError(f"tiling must provide {value}")
+
+    def _spread(self, i: int) -> Spread:
+        varies, geometry = self.kernel.varies[i], self.geometry
+        return Spread((geometry.rows.axis in varies) + 2 * (geometry.columns.axis in varies)) or self._across
+
+    @property
+    def _across(self) -> Spread:
+        """The tile axis that is not the kernel's columns, and so the one that a row kernel's totals lie along."""
+        return Spread.ROWS if self.geometry.columns.axis == self.kernel.columns else Spread.COLUMNS
+
+    def _position(self, form: Size) -> Term:
+        result: Term = Scalar(form)
+        for spread in (Spread.ROWS, Spread.COLUMNS):
+            if (axis := self.geometry.along(spread).axis) in symbols(form):
+                result = op(Lane.IADD, op(Lane.IMUL, computed(Lane.IOTA, (), spread), Scalar(coefficient(form, axis))), result)
+        return result
+
+    def hold(self, root: Term) -> Held | Scalar:
+        """Emits whatever of a term is not yet in the scratchpad."""
+        for term in post_order([root], lambda term: term.operands if isinstance(term, Computed) else (), self._held):
+            if isinstance(term, Computed):
+                result = self._held[term] = Held(self.geometry.tile(term.spread, term.format), term.spread)
+                operands = {name: self._operand(x, term.spread) for name, x in zip("abc", term.operands, strict=False)}
+                fields = {"function": term.function, "to": Use(result.tile), **operands, **self.geometry.extent(term.spread)}
+                self.back.append(self.tile_op(Opcode.VECTOR, fields))
+        return self._held[root] if isinstance(root, Computed) else root
+
+    def _operand(self, term: Term, spread: Spread) -> Use | Scalar:
+        held = self._held[term] if isinstance(term, Computed) else term
+        if isinstance(held, Scalar):
+            return held
+        return Use(held.tile, Mode.TILE if held.spread is spread else Mode.COLUMN if held.spread is Spread.ROWS else Mode.ROW)
+
+    def _tile_of(self, term: Term, spread: Spread, format: Format) -> Tile:
+        held = self.hold(shaped(term, spread, format))
+        assert isinstance(held, Held)
+        return held.tile
+
+    def tile_op(self, opcode: Opcode, fields: Mapping[str, Any], **pitches: Size) -> Op:
+        """An instruction whose whole-tile operands have the geometry's pitch, unless given another."""
+        tiles = [name for name, value in fields.items() if isinstance(value, Use) and value.mode is Mode.TILE]
+        needed = tiles if fields["rows"] != 1 or pitches else []
+        return Op(opcode, fields, {_PITCHES[name]: pitches.get(name, self.geometry.columns.step) for name in needed})
+
+    def start_fold(self, i: int) -> Held:
+        fold, total = self.kernel.body[i], Held(self.geometry.tile(self._across, Format.W32), self._across)
+        assert isinstance(fold, Fold)
+        fields = {"function": Lane.MOVE, "to": Use(total.tile), "a": _scalar(identity(fold.fn, fold.dtype))}
+        self.back.append(Op(Opcode.VECTOR, fields | self.geometry.extent(total.spread)))
+        return total
+
+    def fold(self, i: int, total: Held) -> None:
+        fold = self.kernel.body[i]
+        assert isinstance(fold, Fold)
+        term = self.term(fold.operand)
+        tile = self._tile_of(term, Spread.BOTH, Format.W32 if isinstance(term, Scalar) else term.format)
+        function = Reduction[("F" if fold.dtype in dtypes.FLOATS else "I") + fold.fn.name]
+        fields = {"function": function, "to": Use(total.tile), "a": Use(tile), **self.geometry.extent(Spread.BOTH)}
+        opcode = Opcode.REDUCE_ROWS if total.spread is Spread.ROWS else Opcode.REDUCE_COLUMNS
+        self.back.append(Op(opcode, fields, {Sticky.A_PITCH: self.geometry.columns.step}))
+
+    def store(self, *, whole: bool = True) -> None:
+        """Stores the result: the whole tile, or one element for each of a row kernel's rows."""
+        access, format = self.kernel.store, FORMATS[self.kernel.slots[0]]
+        spread = Spread.BOTH if whole else self._across
+        tile = self._tile_of(self.term(self.kernel.result), spread, format)
+        if sideways := self._lies_sideways(access, spread):
+            tile = self._transposed(tile, self.geometry.rows, self.geometry.columns)
+        self.back.append(self._transfer(Opcode.STORE, tile, access, spread, sideways=sideways))
+
+    def _load(self, access: Access, spread: Spread, format: Format) -> Held:
+        tile = self.geometry.tile(spread, format)
+        if access.lookup:
+            self._gather(tile, access, access.lookup, spread)
+            return Held(tile, spread)
+        sideways = self._lies_sideways(access, spread)
+        self.front.append(self._transfer(Opcode.LOAD, tile, access, spread, sideways=sideways))
+        return Held(self._transposed(tile, self.geometry.columns, self.geometry.rows) if sideways else tile, spread)
+
+    def _lies_sideways(self, access: Access, spread: Spread) -> bool:
+        rows, columns = self.geometry.rows.axis, self.geometry.columns.axis
+        sideways = access.stride(rows) == 1 and not access.is_contiguous(columns)
+        return sideways and spread is Spread.BOTH and self.geometry.transposable
+
+    def _transposed(self, tile: Tile, rows: Side, columns: Side) -> Tile:
+        result = self.geometry.tile(Spread.BOTH, tile.format)
+        fields = {"to": Use(result), "a": Use(tile), "rows": rows.count, "columns": columns.count}
+        self.back.append(self.tile_op(Opcode.TRANSPOSE, fields, to=rows.step, a=columns.step))
+        return result
+
+    def _transfer(self, opcode: Opcode, tile: Tile, access: Access, spread: Spread, *, sideways: bool = False, by_element: bool = False) -> Op:
+        """Whole rows where the access is contiguous; else an element at a time, with the tile's rows as planes."""
+        address = address_of(self.kernel, access)
+        rows, columns = self.geometry.rows, self.geometry.along(spread)
+        if sideways:
+            rows, columns = columns, rows
+        count = rows.count if spread is Spread.BOTH else 1
+        if access.is_contiguous(columns.axis) and not by_element:
+            return block_transfer(opcode, tile, address, count, columns.count, access.stride(rows.axis), columns.step)
+        plane = block_transfer(opcode, tile, address, columns.count, 1, access.stride(columns.axis), 1)
+        strides = {Sticky.DRAM_PLANE: access.stride(rows.axis) * tile.format.size, Sticky.TILE_PLANE: columns.step}
+        return Op(opcode, {**plane.fields, "planes": count}, {**plane.sticky, **(strides if count != 1 else {})})
+
+    def _gather(self, tile: Tile, access: Access, lookup: Lookup, spread: Spread) -> None:
+        """An index serves each row of the transfer, so where that is one element the indices are loaded as a whole tile."""
+        source = self.kernel.body[lookup.index]
+        assert isinstance(source, Load)
+        columns = self.geometry.along(spread)
+        by_row = access.is_contiguous(columns.axis) and columns.axis not in self.kernel.varies[lookup.index]
+        index_spread = Spread.ROWS if by_row else spread
+        indices = self.geometry.tile(index_spread, Format.W32)
+        self.front.append(self._transfer(Opcode.LOAD, indices, source.access, index_spread))
+        load = self._transfer(Opcode.LOAD, tile, access, spread, by_element=not by_row)
+        sticky = {Sticky.INDEX_STRIDE: lookup.stride * tile.format.size, Sticky.INDEX_LIMIT: lookup.limit}
+        sticky |= {} if by_row else {Sticky.INDEX_PLANE: columns.step}
+        self.front.append(Op(Opcode.LOAD, {**load.fields, "indices": Use(indices)}, {**load.sticky, **sticky}))

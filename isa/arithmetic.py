@@ -1,0 +1,238 @@
+"""The chip's arithmetic, to the bit. Values are arrays of 32-bit words.
+
+Floating point is binary32, rounded to nearest even. A subnormal operand counts as zero, a result that is below the
+smallest normal number after rounding becomes a zero of its sign, and every NaN that arithmetic produces is 0x7fc00000.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.isa.encoding import Format, Lane
+from tandem.isa.tables import FRACTION_BITS, Table, interpolate
+
+Words: TypeAlias = NDArray[Any]
+Reals: TypeAlias = NDArray[Any]
+
+STORAGE = {Format.W32: np.uint32, Format.BF16: np.uint16, Format.F16: np.uint16, Format.I8: np.int8, Format.U8: np.uint8}
+
+NAN, INFINITY, SIGN, MAGNITUDE, SMALLEST = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1, 1 << 23))
+ALIGNED_BITS = 17
+"""The magnitude of an integer in the matrix array."""
+_UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
+
+
+def widen(stored: NDArray[Any], format: Format) -> Words:
+    if format is Format.BF16:
+        return stored.astype(np.uint32) << 16
+    if format is Format.F16:
+        return _canonical(stored.view(np.float16).astype(np.float32).view(np.uint32))
+    return stored.astype(np.uint32, copy=False)
+
+
+def narrow(words: Words, format: Format) -> NDArray[Any]:
+    """Floats round to nearest even, subnormals included. Integers keep their low bits."""
+    if format is Format.BF16:
+        words = _canonical(words)
+        words = (words + (0x7FFF + (words >> 16 & 1))) >> 16
+    elif format is Format.F16:
+        return _canonical(words).view(np.float32).astype(np.float16).view(np.uint16)
+    return words.astype(STORAGE[format], copy=False)
+
+
+def _canonical(words: Words) -> Words:
+    magnitude = words & MAGNITUDE
+    return np.where(magnitude > INFINITY, NAN, words) if magnitude.max() > INFINITY else words
+
+
+def _flushed(words: Words) -> Words:
+    if ((words & MAGNITUDE) - 1).min() < SMALLEST - 1:
+        return np.where(words & INFINITY, words, words & SIGN)
+    return words
+
+
+def _real(words: Words) -> Reals:
+    return _flushed(words).view(np.float32).astype(np.float64)
+
+
+def _rounded(exact: Reals) -> Words:
+    words = exact.astype(np.float32).view(np.uint32)
+    if ((words & MAGNITUDE) - 1).min() < SMALLEST:
+        words = np.where(np.abs(exact) < _UNDERFLOW, words & SIGN, words)
+    return _canonical(words)
+
+
+def _fused(product: Reals, addend: Reals) -> Words:
+    """Rounds once. The float64 sum has rounded already, which misleads only where it lands on a float32 tie."""
+    total = product + addend
+    ties = total.view(np.int64) & (2**29 - 1) == 2**28
+    if ties.any():
+        part = total - product
+        lost = (product - (total - part)) + (addend - part)
+        total = np.where(ties & (lost != 0), np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return _rounded(total)
+
+
+def _ordered(words: Words) -> NDArray[Any]:
+    """Turns floats into integers of the same order, with -0 below +0. It is its own inverse."""
+    integers = words.view(np.int32)
+    return integers ^ (integers >> 31 & np.int32(MAGNITUDE))  # type: ignore[no-any-return]
+
+
+def _extreme(choose: Callable[..., Any], a: Words, b: Words) -> Words:
+    chosen = _ordered(choose(_ordered(_flushed(a)), _ordered(_flushed(b)))).view(np.uint32)
+    return np.where(np.maximum(a & MAGNITUDE, b & MAGNITUDE) > INFINITY, NAN, chosen)
+
+
+def _split(a: Words) -> tuple[Reals, NDArray[Any], NDArray[Any]]:
+    """The value, its exponent, and its fraction as the tables take it."""
+    bits = a.astype(np.int64)
+    return _real(a), (bits >> 23 & 255) - 127, (bits & (2**23 - 1)) << (FRACTION_BITS - 23)
+
+
+def _exp2(a: Words) -> Words:
+    x = _real(a)
+    fixed = (np.fmax(np.fmin(x, 200), -200) * 2**FRACTION_BITS).astype(np.int64)
+    result = np.ldexp(interpolate(Table.EXP2, fixed & (2**FRACTION_BITS - 1)), (fixed >> FRACTION_BITS).astype(np.int32))
+    return _rounded(np.where(np.isnan(x), x, result))
+
+
+def _log2(a: Words) -> Words:
+    x, exponent, fraction = _split(a)
+    exponent = exponent + (fraction >> (FRACTION_BITS - 1))
+    result = _fused((np.ldexp(x, -exponent) - 1) * interpolate(Table.LOG2, fraction), exponent.astype(np.float64))
+    return np.where((x > 0) & (x < np.inf), result, _rounded(np.log2(x)))
+
+
+def _recip(a: Words) -> Words:
+    x, exponent, fraction = _split(a)
+    result = np.copysign(np.ldexp(interpolate(Table.RECIP, fraction), -exponent), x)
+    return _rounded(np.where(np.isfinite(x) & (x != 0), result, 1 / x))
+
+
+def _rsqrt(a: Words) -> Words:
+    x, exponent, fraction = _split(a)
+    result = np.ldexp(interpolate(Table.RSQRT_EVEN + (exponent & 1), fraction), -(exponent >> 1))
+    return _rounded(np.where((x > 0) & (x < np.inf), result, 1 / np.sqrt(x)))
+
+
+def _integers(function: Callable[..., Any]) -> Callable[..., Words]:
+    return lambda *words: function(*(word.view(np.int32) for word in words)).astype(np.uint32)
+
+
+def _comparison(function: Callable[..., Any]) -> Callable[..., Words]:
+    return lambda a, b: function(_real(a), _real(b)).astype(np.uint32)
+
+
+_LANES: dict[Lane, Callable[..., Words]] = {
+    Lane.MOVE: lambda a: a,
+    Lane.ITOF: lambda a: a.view(np.int32).astype(np.float32).view(np.uint32),
+    Lane.FTOI: lambda a: np.nan_to_num(_real(a)).clip(-(2**31), 2**31 - 1).astype(np.int32).view(np.uint32),
+    Lane.EXP2: _exp2,
+    Lane.LOG2: _log2,
+    Lane.RECIP: _recip,
+    Lane.RSQRT: _rsqrt,
+    Lane.FADD: lambda a, b: _rounded(_real(a) + _real(b)),
+    Lane.FSUB: lambda a, b: _rounded(_real(a) - _real(b)),
+    Lane.FMUL: lambda a, b: _rounded(_real(a) * _real(b)),
+    Lane.FMAX: lambda a, b: _extreme(np.maximum, a, b),
+    Lane.FMIN: lambda a, b: _extreme(np.minimum, a, b),
+    Lane.FLT: _comparison(np.less),
+    Lane.FLE: _comparison(np.less_equal),
+    Lane.FEQ: _comparison(np.equal),
+    Lane.IADD: np.add,
+    Lane.ISUB: np.subtract,
+    Lane.IMUL: np.multiply,
+    Lane.IMAX: _integers(np.maximum),
+    Lane.IMIN: _integers(np.minimum),
+    Lane.ILT: _integers(np.less),
+    Lane.IEQ: _integers(np.equal),
+    Lane.AND: np.bitwise_and,
+    Lane.OR: np.bitwise_or,
+    Lane.XOR: np.bitwise_xor,
+    Lane.SHL: lambda a, b: a << (b & 31),
+    Lane.SHR: lambda a, b: a >> (b & 31),
+    Lane.SAR: _integers(lambda a, b: a >> (b & 31)),
+    Lane.FMA: lambda a, b, c: _fused(_real(a) * _real(b), _real(c)),
+    Lane.FNMA: lambda a, b, c: _fused(-_real(a) * _real(b), _real(c)),
+    Lane.SELECT: lambda a, b, c: np.where(c, a, b),
+}
+
+
+def lane(function: Lane, *operands: Words) -> Words:
+    """Any function but IOTA, on arrays that broadcast and have at least one axis and one element."""
+    with np.errstate(all="ignore"):
+        return _LANES[function](*operands)
+
+
+def reduce_columns(function: Lane, start: Words, rows: Words) -> Words:
+    """Folds the rows into `start`, from the first to the last."""
+    with np.errstate(all="ignore"):
+        if function is Lane.FADD:
+            sums = np.add.accumulate(_flushed(np.vstack([start, rows])).view(np.float32)).view(np.uint32)
+            if _flushed(sums) is sums:
+                return _canonical(sums[-1])
+            for row in rows:
+                start = _LANES[function](start, row)
+            return start
+        while len(rows) > 1:  # For the other functions the order makes no difference.
+            half = len(rows) // 2
+            rows = np.vstack([_LANES[function](rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+        return _LANES[function](start, rows[0])
+
+
+def reduce_rows(function: Lane, start: Words, rows: Words, lanes: int) -> Words:
+    """Each chunk of `lanes` columns is summed as a tree of neighbours; the chunks then fold into `start` in order."""
+    if function is Lane.FADD:
+        rows = _padded(rows.T, lanes, SIGN)
+        for _ in range(lanes.bit_length() - 1):
+            rows = lane(function, rows[0::2], rows[1::2])
+        return reduce_columns(function, start, rows)
+    return reduce_columns(function, start, rows.T)
+
+
+def _padded(words: Words, multiple: int, fill: Any = 0) -> Words:
+    """With more rows, up to a multiple."""
+    missing = -len(words) % multiple
+    return np.vstack([words, np.full((missing, words.shape[1]), fill, np.uint32)]) if missing else words
+
+
+def _aligned(words: Words, block: int) -> tuple[Reals, int]:
+    """A [depth, n] operand as [blocks, block, n], truncated as the array holds it, and the least unit of any block."""
+    words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
+    exponents = words >> 23 & 255
+    largest = exponents.max(axis=1, keepdims=True)
+    dropped = largest + (24 - ALIGNED_BITS) - exponents
+    kept = (words >> dropped << dropped) * ((dropped < 24) & (exponents != 0))
+    if largest.max() == 255:
+        kept = np.where(largest == 255, NAN, kept)
+    return kept.view(np.float32).astype(np.float64), int((largest - 1).min()) + 1 - 127 - (ALIGNED_BITS - 1)
+
+
+def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
+    """`start + a @ b` in floating point, as an array of `block` rows and columns computes it.
+
+    Each run of `block` along the depth is shifted to its largest exponent and truncated to 18-bit integers. Their dot
+    product is exact, is rounded once, and is added to the sum in order of depth. A run with an infinity or a NaN gives NaN.
+    """
+    with np.errstate(all="ignore"):
+        (left, left_unit), (right, right_unit) = _aligned(a.T, block), _aligned(b, block)
+        blocks = np.matmul(left.transpose(0, 2, 1), right)  # Exact in any order: the terms share a unit, and fit 53 bits.
+        total = np.zeros(blocks.shape[1:], np.uint32) if start is None else start
+        if left_unit + right_unit < -126 or ((total & MAGNITUDE) - 1).min() < 24 * SMALLEST:  # A sum may underflow.
+            for exact in blocks:
+                total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
+            return total
+        sums = total.view(np.float32) + np.float32(0)
+        for rounded in blocks.astype(np.float32):
+            sums += rounded
+        return _canonical(sums.view(np.uint32))
+
+
+def integer_matmul(a: Words, b: Words, start: Words | None) -> Words:
+    """For 8-bit operands. The sum wraps at 32 bits."""
+    exact = a.view(np.int32).astype(np.float64) @ b.view(np.int32).astype(np.float64)
+    words = exact.astype(np.int64).astype(np.uint32)
+    return words if start is None else words + start  # type: ignore[no-any-return]

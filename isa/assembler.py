@@ -1,0 +1,173 @@
+"""Whole programs as text: the assembler, and the disassembler whose output it reads back to the same binary."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import AssemblyError, TandemError
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import WORD_BYTES, decode
+from tandem.isa.syntax import parse_instruction, show_instruction
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_LINE = re.compile(rf'\s*(?:([A-Za-z_]\w*):)?\s*((?:{_STRING}|[^;"])*)(?:;.*)?')
+_DIRECTIVES = {
+    "chip": ("PRESET or FIELD=NUMBER ...", r"(.+)"),
+    "dim": ('REGISTER "NAME" LEAST GREATEST', rf"r(\d+)\s+({_STRING})\s+(\d+)\s+(\d+)"),
+    "input": ('"NAME" DTYPE [SIZE, ...] at OFFSET', rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+)"),
+    "workspace": ("BYTES", r"(.+)"),
+    "note": ('"TEXT"', rf"({_STRING})"),
+    "data": ("HEXADECIMAL BYTES", r"((?:[0-9a-fA-F]{2}\s*)+)"),
+    "data_from": ('"FILE.tdm"', rf"({_STRING})"),
+    "word": ("0xNUMBER", rf"0x([0-9a-fA-F]{{1,{2 * WORD_BYTES}}})"),
+    "arena": ("BYTES", r"(.+)"),
+    "peak": ("BYTES", r"(.+)"),
+    "macs": ("COUNT", r"(.+)"),
+}
+_DIRECTIVES["output"] = _DIRECTIVES["input"]
+_INLINE_DATA = 4096
+"""Larger weights are not spelled out; the text points at the binary that holds them."""
+
+
+def assemble(text: str, folder: Path = Path()) -> Binary:
+    """`folder` is where `.data_from` looks."""
+    assembly = _Assembly(folder)
+    for step in (assembly.read, assembly.encode):
+        for number, line in enumerate(text.splitlines(), 1):
+            try:
+                step(number, line)
+            except (TandemError, json.JSONDecodeError) as error:
+                raise AssemblyError(f"line {number}: {error}") from error
+    if not assembly.words:
+        raise AssemblyError("there are no instructions")
+    lists = {name: tuple(items) for name, items in assembly.lists.items()}
+    return Binary(assembly.config, tuple(assembly.words), bytes(assembly.weights), **lists, **assembly.sizes)
+
+
+class _Assembly:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = ChipConfig()
+        self.words: list[int] = []
+        self.weights = bytearray()
+        self.lists: dict[str, Any] = defaultdict(list)
+        self.sizes: dict[str, Any] = {}
+        self.labels: dict[str, int] = {}
+        self.instructions: dict[int, tuple[int, str]] = {}
+
+    def read(self, number: int, line: str) -> None:
+        if not (match := _LINE.fullmatch(line)):
+            raise AssemblyError("a string is not closed")
+        label, statement = match[1], match[2].strip()
+        if label in self.labels:
+            raise AssemblyError(f"label {label!r} is defined twice")
+        if label:
+            self.labels[label] = len(self.words)
+        if statement.startswith("."):
+            name, *rest = statement[1:].split(maxsplit=1) or [""]
+            if name not in _DIRECTIVES:
+                raise AssemblyError(f"there is no directive .{name}; there is .{', .'.join(_DIRECTIVES)}")
+            usage, pattern = _DIRECTIVES[name]
+            if not (match := re.fullmatch(pattern, "".join(rest))):
+                raise AssemblyError(f"expected .{name} {usage}")
+            self._directive(name, match.groups())
+        elif statement:
+            self.instructions[number] = len(self.words), statement
+            self.words.append(0)
+
+    def _directive(self, name: str, parts: tuple[str, ...]) -> None:
+        match name:
+            case "chip":
+                pairs = (item.rpartition("=") for item in parts[0].split())
+                self.config = ChipConfig.from_fields({k or "preset": int(v) if v.isdecimal() else v for k, _, v in pairs})
+            case "dim":
+                if int(parts[0]) != (expected := FIRST_DIM_REGISTER + len(self.lists["dims"])):
+                    raise AssemblyError(f"the next dimension arrives in r{expected}")
+                self.lists["dims"].append(Dimension(json.loads(parts[1]), int(parts[2]), int(parts[3])))
+            case "input" | "output":
+                self.lists[f"{name}s"].append(Buffer(json.loads(parts[0]), parts[1], _split_sizes(parts[2]), parts[3]))
+            case "peak":
+                self.lists["peaks"].append(parts[0])
+            case "note":
+                self.lists["notes"].append((len(self.words), json.loads(parts[0])))
+            case "data":
+                self.weights += bytes.fromhex(parts[0])
+            case "data_from":
+                self.weights += Binary.load(self.folder / json.loads(parts[0])).weights
+            case "word":
+                self.words.append(int(parts[0], 16))
+            case _:
+                self.sizes[name] = parts[0]
+
+    def encode(self, number: int, line: str) -> None:
+        if number in self.instructions:
+            index, statement = self.instructions[number]
+            self.words[index] = parse_instruction(statement, partial(self._distance, index))
+
+    def _distance(self, index: int, label: str) -> int:
+        if label not in self.labels:
+            raise AssemblyError(f"there is no label {label!r}")
+        return self.labels[label] - index
+
+
+def _split_sizes(text: str) -> tuple[str, ...]:
+    """Splits at the commas that are outside parentheses."""
+    sizes = [""]
+    for piece in text.split(",") if text.strip() else []:
+        sizes[-1] += piece
+        if sizes[-1].count("(") > sizes[-1].count(")"):
+            sizes[-1] += ","
+        else:
+            sizes.append("")
+    return tuple(size.strip() for size in sizes if size)
+
+
+def disassemble(binary: Binary, source: Path | None = None) -> str:
+    """Given the file that the binary came from, large weights are referred to there."""
+    return "".join(f"{line}\n" for line in (*_header(binary, source), "", *_listing(binary)))
+
+
+def _header(binary: Binary, source: Path | None) -> Iterator[str]:
+    yield ".chip " + " ".join(f"{name}={value}" for name, value in asdict(binary.config).items())
+    for register, dim in enumerate(binary.dims, FIRST_DIM_REGISTER):
+        yield f".dim r{register} {json.dumps(dim.name)} {dim.least} {dim.greatest}"
+    for side, buffers in (("input", binary.inputs), ("output", binary.outputs)):
+        for buffer in buffers:
+            yield f".{side} {json.dumps(buffer.name)} {buffer.dtype} [{', '.join(buffer.shape)}] at {buffer.offset}"
+    yield from (f".workspace {binary.workspace}", f".arena {binary.arena}", *(f".peak {peak}" for peak in binary.peaks))
+    yield f".macs {binary.macs}"
+    if source is not None and len(binary.weights) > _INLINE_DATA:
+        yield f".data_from {json.dumps(str(source.resolve()))}  ; {len(binary.weights)} bytes"
+    else:
+        yield from (f".data {binary.weights[i : i + 32].hex(' ', -4)}" for i in range(0, len(binary.weights), 32))
+
+
+def _listing(binary: Binary) -> Iterator[str]:
+    instructions = [decode(word) for word in binary.words]
+    targets = {i + x.target for i, x in enumerate(instructions) if x and hasattr(x, "target")}
+    targets &= set(range(len(instructions)))
+    notes = dict(binary.notes)
+
+    def name(index: int, distance: int) -> str:
+        return f"L{index + distance}" if index + distance in targets else f"{distance:+}"
+
+    for index, (word, instruction) in enumerate(zip(binary.words, instructions, strict=True)):
+        if index in notes:
+            yield f".note {json.dumps(notes[index])}"
+        exact = instruction is not None and _spells_out(show_instruction(instruction), word)
+        text = show_instruction(instruction, partial(name, index)) if instruction and exact else f".word {word:#x}"
+        yield f"{f'L{index}:' * (index in targets):<8}{text}"
+
+
+def _spells_out(text: str, word: int) -> bool:
+    """False for a word with bits set in fields that its instruction ignores."""
+    try:
+        return parse_instruction(text, int) == word
+    except AssemblyError:
+        return False

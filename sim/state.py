@@ -1,0 +1,59 @@
+"""What instructions read and write, and how their fields are resolved against it."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import REGISTERS, Fault, Format, Sticky, signed32
+from tandem.sim.faults import ChipFault
+from tandem.sim.scratchpad import Block, Scratchpad
+from tandem.sim.timing import Scoreboard
+
+_LARGEST_COUNT = 2**20 - 1
+
+
+@dataclass
+class Counters:
+    macs: int = 0
+    read_bytes: int = 0
+    write_bytes: int = 0
+    """Whole bus beats, as the bus carries them."""
+
+
+@dataclass
+class State:
+    config: ChipConfig
+    memory: NDArray[Any]
+    scratchpad: Scratchpad
+    scoreboard: Scoreboard
+    counters: Counters = field(default_factory=Counters)
+    registers: list[int] = field(default_factory=lambda: [0] * REGISTERS)
+    sticky: list[int] = field(default_factory=lambda: [0] * len(Sticky))
+
+    def assign(self, register: int, number: int) -> None:
+        if register:
+            self.registers[register] = signed32(number)
+
+    def value(self, value: SimpleNamespace) -> int:
+        return signed32(self.registers[value.register] + value.immediate)
+
+    def number(self, count: SimpleNamespace) -> int:
+        return self.registers[count.number % REGISTERS] if count.in_register else int(count.number)
+
+    def counts(self, *counts: SimpleNamespace) -> list[int]:
+        """Repeat counts. One that is negative is zero."""
+        numbers = [max(self.number(count), 0) for count in counts]
+        if max(numbers) > _LARGEST_COUNT:
+            raise ChipFault(Fault.ILLEGAL, f"a repeat count of {max(numbers)} is over {_LARGEST_COUNT}")
+        return numbers
+
+    def place(self, place: SimpleNamespace) -> int:
+        line = place.bank * self.config.bank_bytes + place.line * self.config.line_bytes
+        return signed32(line + self.registers[place.base])
+
+    def block(self, place: SimpleNamespace, rows: int, columns: int, pitch: Sticky | None = None) -> Block:
+        format = getattr(place, "format", Format.W32)
+        return self.scratchpad.block(self.place(place), format, rows, columns, 0 if pitch is None else self.sticky[pitch])

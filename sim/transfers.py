@@ -1,0 +1,139 @@
+"""The load and store engines, against the reference memory: independent read and write channels of fixed latency and rate."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.isa.encoding import WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky
+from tandem.sim.faults import ChipFault
+from tandem.sim.state import State
+from tandem.sim.timing import Issue, Unit, spans, transfer_cycles
+
+_MOST_ROWS = 1 << 24
+"""In one transfer. Only one that writes the same bytes over and over can come near it."""
+
+
+@dataclass(frozen=True)
+class _Footprint:
+    """The DRAM bytes of a unit's `number`-th transfer."""
+
+    number: int
+    starts: NDArray[Any]
+    length: int
+    low: int
+    high: int
+
+    def overlaps(self, other: "_Footprint") -> bool:
+        if self.low >= other.high or other.low >= self.high:
+            return False
+        starts = np.sort(self.starts)
+        return bool(
+            (np.searchsorted(starts, other.starts + other.length) > np.searchsorted(starts, other.starts - self.length, "right")).any()
+        )
+
+
+class Engines:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._unordered: tuple[deque[_Footprint], ...] = (deque(), deque())
+        """For each engine, the transfers that the other is not yet sure to come after."""
+
+    def fetch(self, address: int, length: int) -> tuple[bytes, Issue]:
+        """Reads instruction words, at most one a cycle."""
+        config, size = self.state.config, length * WORD_BYTES
+        if address % WORD_BYTES:
+            raise ChipFault(Fault.ALIGNMENT, f"instructions at address {address} do not start on a word")
+        starts = np.array([address % 2**32])
+        beats = int(spans(starts, size, config.bus_bytes)[0])
+        issue = self._issue(Unit.LOAD, (), max(beats, length), beats, starts, size, wait=False)
+        return self.state.memory[starts[0] : starts[0] + size].tobytes(), issue
+
+    def transfer(self, x: Instruction) -> Issue:
+        state, sticky = self.state, self.state.sticky
+        unit = Unit.LOAD if x.opcode is Opcode.LOAD else Unit.STORE
+        planes, rows, columns = state.counts(x.planes, x.rows, x.columns)
+        if not planes * rows * columns:
+            return state.scoreboard.issue(unit, (), 1, wait=x.wait)
+        if planes * rows > _MOST_ROWS:
+            raise ChipFault(Fault.ILLEGAL, f"it moves {planes * rows} rows, and the simulator stops at {_MOST_ROWS}")
+        size, start = x.tile.format.size, state.place(x.tile)
+        plane, row = np.arange(planes)[:, None], np.arange(rows)
+        tile = start + (plane * (sticky[Sticky.TILE_PLANE] % 2**32) + row * (sticky[Sticky.TILE_ROW] % 2**32)) * size
+        dram = state.value(x.address) + plane * sticky[Sticky.DRAM_PLANE] + row * sticky[Sticky.DRAM_ROW]
+        if start % size:
+            raise ChipFault(Fault.ALIGNMENT, f"scratchpad address {start} is not a whole element")
+        banks = [state.scratchpad.bank_of(start, int(tile[-1, -1]) + columns * size)]
+        inside, first, end = self._window(plane, row, columns) if getattr(x, "window", 0) else (None, 0, columns)
+        if x.indices.enabled:
+            dram = dram + self._looked_up(x, planes, rows, inside, banks) * sticky[Sticky.INDEX_STRIDE]
+        cycles = 0
+        if inside is not None:
+            cycles = self._fill(tile, inside, columns * size, first * size, end * size)
+            tile, dram = tile[inside] + first * size, dram[inside] + first * size
+        tile, dram, length = tile.ravel(), dram.ravel() % 2**32, (end - first) * size
+        moving, beats = transfer_cycles(dram, tile, length, state.config)
+        sharing = 2 if unit is Unit.STORE and len(banks) > len(set(banks)) else 1
+        issue = self._issue(unit, banks, (cycles + moving) * sharing, beats, dram, length, wait=x.wait)
+        if dram.size and unit is Unit.LOAD:
+            _runs(state.scratchpad.bytes, length)[tile] = _runs(state.memory, length)[dram]
+        elif dram.size:
+            _runs(state.memory, length)[dram] = _runs(state.scratchpad.bytes, length)[tile]
+        return issue
+
+    def _window(self, plane: NDArray[Any], row: NDArray[Any], columns: int) -> tuple[NDArray[Any], int, int]:
+        """Which rows are read, and which of their columns."""
+        sticky = self.state.sticky
+        first, end = max(sticky[Sticky.FIRST_COLUMN], 0), min(sticky[Sticky.END_COLUMN], columns)
+        planes = (plane >= sticky[Sticky.FIRST_PLANE]) & (plane < sticky[Sticky.END_PLANE])
+        rows = (row >= sticky[Sticky.FIRST_ROW]) & (row < sticky[Sticky.END_ROW])
+        return planes & rows & (first < end), first, max(end, first)
+
+    def _fill(self, tile: NDArray[Any], inside: NDArray[Any], length: int, first: int, end: int) -> int:
+        """Clears the rows. Writing the zeros outside the window takes a cycle a line."""
+        line = self.state.config.line_bytes
+        _runs(self.state.scratchpad.bytes, length)[tile.ravel()] = 0
+        margins = spans(tile, first, line) + spans(tile + end, length - end, line)
+        return int(np.where(inside, margins, spans(tile, length, line)).sum())
+
+    def _looked_up(self, x: Instruction, planes: int, rows: int, inside: Any, banks: list[int]) -> NDArray[Any]:
+        state, limit = self.state, self.state.sticky[Sticky.INDEX_LIMIT]
+        pitch = state.sticky[Sticky.INDEX_PLANE]
+        block = state.scratchpad.block(state.place(x.indices), Format.W32, planes, rows, pitch, lanes=1)
+        banks.append(block.bank)
+        indices = block.elements.view(np.int32).astype(np.int64)
+        stray = (indices < -limit) | (indices >= limit)
+        if (stray := stray if inside is None else stray & inside).any():
+            index = int(indices[stray][0])
+            raise ChipFault(Fault.INDEX, f"index {index} is out of range for a limit of {limit}", (index, limit))
+        return np.where(indices < 0, indices + limit, indices)
+
+    def _issue(
+        self, unit: Unit, banks: Any, cycles: int, beats: int, starts: NDArray[Any], length: int, *, wait: bool
+    ) -> Issue:
+        state = self.state
+        issue = state.scoreboard.issue(unit, banks, max(cycles, 1), wait=wait)
+        if not starts.size or not length:
+            return issue
+        footprint = _Footprint(state.scoreboard.queues[unit].issued, starts, length, starts.min(), starts.max() + length)
+        if footprint.high > state.memory.size:
+            raise ChipFault(Fault.BUS, f"it reaches byte {footprint.high - 1} of a memory of {state.memory.size}")
+        others = self._unordered[1 - unit]
+        while others and others[0].number <= issue.after[1 - unit]:
+            others.popleft()
+        if any(map(footprint.overlaps, others)):
+            earlier = Unit(1 - unit).name.lower()
+            raise ChipFault(Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit")
+        self._unordered[unit].append(footprint)
+        if unit is Unit.LOAD:
+            state.counters.read_bytes += beats * state.config.bus_bytes
+        else:
+            state.counters.write_bytes += beats * state.config.bus_bytes
+        return issue
+
+
+def _runs(memory: NDArray[Any], length: int) -> NDArray[Any]:
+    """A view whose i-th row is the `length` bytes from address i."""
+    return np.ndarray((memory.size - length + 1, length), np.uint8, memory.data, 0, (1, 1))
