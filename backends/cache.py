@@ -17,6 +17,7 @@ from typing import Protocol, Self, TypeVar
 import platformdirs
 
 from tandem.errors import FileError
+from tandem.files import make_folder
 
 CAPACITY = 4 << 30
 """Bytes. Past it, the entries used longest ago are removed."""
@@ -46,7 +47,7 @@ def cached(kind: type[A], key: object, build: Callable[[], A]) -> A:
         return artifact
     artifact = build()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         artifact.save(path)
         _evict(path.parent)
     except (OSError, FileError) as error:

@@ -259,4 +259,6 @@ class ContractionKernel(Kernel):
         return [*super().linear_forms, self.lhs.offset, self.rhs.offset]
 
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
-        return replace(super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change))
+        return replace(
+            super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change)
+        )

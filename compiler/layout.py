@@ -110,7 +110,9 @@ def _weights_and_activations(graph: Graph) -> set[Node]:
         is_matrix = isinstance(node.op, Constant) and sum(size != 1 for size in node.shape) >= 2
         if is_matrix or isinstance(node.op, Input) or data.intersection(node.inputs):
             data.add(node)
-        if isinstance(node.op, Reduce) or (sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)):
+        if isinstance(node.op, Reduce) or (
+            sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)
+        ):
             sums.add(node)
     return data - sums
 

@@ -16,7 +16,13 @@ from tandem.isa.tables import FRACTION_BITS, Table, interpolate
 Words: TypeAlias = NDArray[Any]
 Reals: TypeAlias = NDArray[Any]
 
-STORAGE = {Format.W32: np.uint32, Format.BF16: np.uint16, Format.F16: np.uint16, Format.I8: np.int8, Format.U8: np.uint8}
+STORAGE = {
+    Format.W32: np.uint32,
+    Format.BF16: np.uint16,
+    Format.F16: np.uint16,
+    Format.I8: np.int8,
+    Format.U8: np.uint8,
+}
 
 NAN, INFINITY, SIGN, MAGNITUDE, SMALLEST = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1, 1 << 23))
 ALIGNED_BITS = 17
@@ -95,7 +101,9 @@ def _split(a: Words) -> tuple[Reals, NDArray[Any], NDArray[Any]]:
 def _exp2(a: Words) -> Words:
     x = _real(a)
     fixed = (np.fmax(np.fmin(x, 200), -200) * 2**FRACTION_BITS).astype(np.int64)
-    result = np.ldexp(interpolate(Table.EXP2, fixed & (2**FRACTION_BITS - 1)), (fixed >> FRACTION_BITS).astype(np.int32))
+    result = np.ldexp(
+        interpolate(Table.EXP2, fixed & (2**FRACTION_BITS - 1)), (fixed >> FRACTION_BITS).astype(np.int32)
+    )
     return _rounded(np.where(np.isnan(x), x, result))
 
 
@@ -219,7 +227,9 @@ def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
     """
     with np.errstate(all="ignore"):
         (left, left_unit), (right, right_unit) = _aligned(a.T, block), _aligned(b, block)
-        blocks = np.matmul(left.transpose(0, 2, 1), right)  # Exact in any order: the terms share a unit, and fit 53 bits.
+        blocks = np.matmul(
+            left.transpose(0, 2, 1), right
+        )  # Exact in any order: the terms share a unit, and fit 53 bits.
         total = np.zeros(blocks.shape[1:], np.uint32) if start is None else start
         if left_unit + right_unit < -126 or ((total & MAGNITUDE) - 1).min() < 24 * SMALLEST:  # A sum may underflow.
             for exact in blocks:

@@ -85,7 +85,9 @@ class _Assembly:
         match name:
             case "chip":
                 pairs = (item.rpartition("=") for item in parts[0].split())
-                self.config = ChipConfig.from_fields({k or "preset": int(v) if v.isdecimal() else v for k, _, v in pairs})
+                self.config = ChipConfig.from_fields(
+                    {k or "preset": int(v) if v.isdecimal() else v for k, _, v in pairs}
+                )
             case "dim":
                 if int(parts[0]) != (expected := FIRST_DIM_REGISTER + len(self.lists["dims"])):
                     raise AssemblyError(f"the next dimension arrives in r{expected}")

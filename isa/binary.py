@@ -79,7 +79,9 @@ class Binary:
             )
             return Binary(
                 ChipConfig.from_fields(header["config"]),
-                tuple(int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)),
+                tuple(
+                    int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)
+                ),
                 sections["weights"],
                 tuple(Dimension(**entry) for entry in header["dims"]),
                 inputs,

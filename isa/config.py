@@ -102,8 +102,12 @@ class ChipConfig:
 
 
 PRESETS = {
-    "tiny": ChipConfig(array=4, scratchpad_kib=32, bus_bytes=4, memory_latency=16, queue_depth=4, instruction_words=512),
-    "small": ChipConfig(array=8, scratchpad_kib=128, bus_bytes=8, memory_latency=32, queue_depth=8, instruction_words=1024),
+    "tiny": ChipConfig(
+        array=4, scratchpad_kib=32, bus_bytes=4, memory_latency=16, queue_depth=4, instruction_words=512
+    ),
+    "small": ChipConfig(
+        array=8, scratchpad_kib=128, bus_bytes=8, memory_latency=32, queue_depth=8, instruction_words=1024
+    ),
     "base": ChipConfig(),
     "large": ChipConfig(array=32, scratchpad_kib=2048, bus_bytes=64),
 }

@@ -215,10 +215,17 @@ _FIELDS: dict[Opcode, dict[str, Any]] = {
     Opcode.LOAD: _TRANSFER | {"window": FLAG},
     Opcode.STORE: _TRANSFER,
     Opcode.MATMUL: {
-        **{"to": WORDS, "a": ELEMENTS, "b": ELEMENTS, **_EXTENT, "depth": COUNT, "accumulate": COUNT},
-        **{"a_transposed": FLAG, "b_transposed": FLAG},
+        "to": WORDS, "a": ELEMENTS, "b": ELEMENTS, **_EXTENT, "depth": COUNT, "accumulate": COUNT,
+        "a_transposed": FLAG, "b_transposed": FLAG,
     },
-    Opcode.VECTOR: {"function": Choice(Lane, 6), "to": ELEMENTS, "a": OPERAND, "b": OPERAND, "c": WORD_OPERAND, **_EXTENT},
+    Opcode.VECTOR: {
+        "function": Choice(Lane, 6),
+        "to": ELEMENTS,
+        "a": OPERAND,
+        "b": OPERAND,
+        "c": WORD_OPERAND,
+        **_EXTENT,
+    },
     Opcode.REDUCE_ROWS: _REDUCE,
     Opcode.REDUCE_COLUMNS: _REDUCE,
     Opcode.TRANSPOSE: {"to": ELEMENTS, "a": ELEMENTS, **_EXTENT},
@@ -251,7 +258,9 @@ def limits(shape: Any) -> range:
 
 def _pack(shape: Any, value: Any, path: str) -> int:
     if isinstance(value, Mapping):
-        return sum(_pack(shape[name].shape, item, f"{path}.{name}") << shape[name].offset for name, item in value.items())
+        return sum(
+            _pack(shape[name].shape, item, f"{path}.{name}") << shape[name].offset for name, item in value.items()
+        )
     allowed = limits(shape)
     if not allowed.start <= value < allowed.stop:
         raise AssemblyError(f"{path} must be from {allowed.start} to {allowed.stop - 1}, not {value}")

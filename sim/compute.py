@@ -37,7 +37,9 @@ def matmul(state: State, x: Instruction) -> Issue:
     left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
     start = to.read() if state.number(x.accumulate) else None
     config = state.config
-    to.write(arithmetic.integer_matmul(left, right, start) if whole else arithmetic.matmul(left, right, start, config.array))
+    to.write(
+        arithmetic.integer_matmul(left, right, start) if whole else arithmetic.matmul(left, right, start, config.array)
+    )
     state.counters.macs += rows * columns * depth
     banks = (to.bank, a.bank, b.bank)
     cycles = matmul_cycles(rows, columns, depth, (x.a_transposed, x.b_transposed), config)

@@ -29,7 +29,12 @@ _ALU: dict[Alu, Callable[[int, int], int]] = {
     Alu.SAR: lambda a, b: a >> (b & 31),
     Alu.DIV: lambda a, b: a // b if b else 0,
 }
-_CONDITIONS = {Condition.EQ: operator.eq, Condition.NE: operator.ne, Condition.LT: operator.lt, Condition.GE: operator.ge}
+_CONDITIONS = {
+    Condition.EQ: operator.eq,
+    Condition.NE: operator.ne,
+    Condition.LT: operator.lt,
+    Condition.GE: operator.ge,
+}
 
 
 class Machine:
@@ -77,7 +82,9 @@ class Machine:
                 issue = self.step()
                 if cycle_limit is not None and (issue.retire if issue else self.state.scoreboard.now) > cycle_limit:
                     unit = f"{issue.unit.name.lower()} unit" if issue else "sequencer"
-                    raise CycleLimitError(f"no halt in {cycle_limit} cycles; the {unit} is at word {pc} ({self._text(pc)})")
+                    raise CycleLimitError(
+                        f"no halt in {cycle_limit} cycles; the {unit} is at word {pc} ({self._text(pc)})"
+                    )
                 if self.halted:
                     break
             on_progress()

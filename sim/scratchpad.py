@@ -52,7 +52,9 @@ class Scratchpad:
         size, lanes = format.size, lanes or self.config.array
         pitch = pitch % 2**32 if rows > 1 else 0
         if start % (lanes * size) or pitch % lanes:
-            raise ChipFault(Fault.ALIGNMENT, f"scratchpad address {start} and pitch {pitch} must be whole {lanes}-element chunks")
+            raise ChipFault(
+                Fault.ALIGNMENT, f"scratchpad address {start} and pitch {pitch} must be whole {lanes}-element chunks"
+            )
         end = start + ((rows - 1) * pitch + columns) * size
         bank = self.bank_of(start, end)
         elements = np.ndarray((rows, columns), STORAGE[format], self.bytes.data, start, (pitch * size, size))

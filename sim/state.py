@@ -56,4 +56,6 @@ class State:
 
     def block(self, place: SimpleNamespace, rows: int, columns: int, pitch: Sticky | None = None) -> Block:
         format = getattr(place, "format", Format.W32)
-        return self.scratchpad.block(self.place(place), format, rows, columns, 0 if pitch is None else self.sticky[pitch])
+        return self.scratchpad.block(
+            self.place(place), format, rows, columns, 0 if pitch is None else self.sticky[pitch]
+        )

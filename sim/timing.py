@@ -131,7 +131,9 @@ class Scoreboard:
     def _retired(self, unit: Unit) -> tuple[int, int]:
         """What has retired once the unit's latest instruction has."""
         queue = self.queues[unit]
-        return queue.issued if unit is Unit.LOAD else queue.after[0], queue.issued if unit is Unit.STORE else queue.after[1]
+        return queue.issued if unit is Unit.LOAD else queue.after[
+            0
+        ], queue.issued if unit is Unit.STORE else queue.after[1]
 
     @property
     def drained(self) -> int:

@@ -31,7 +31,10 @@ class _Footprint:
             return False
         starts = np.sort(self.starts)
         return bool(
-            (np.searchsorted(starts, other.starts + other.length) > np.searchsorted(starts, other.starts - self.length, "right")).any()
+            (
+                np.searchsorted(starts, other.starts + other.length)
+                > np.searchsorted(starts, other.starts - self.length, "right")
+            ).any()
         )
 
 
@@ -117,7 +120,9 @@ class Engines:
         issue = state.scoreboard.issue(unit, banks, max(cycles, 1), wait=wait)
         if not starts.size or not length:
             return issue
-        footprint = _Footprint(state.scoreboard.queues[unit].issued, starts, length, starts.min(), starts.max() + length)
+        footprint = _Footprint(
+            state.scoreboard.queues[unit].issued, starts, length, starts.min(), starts.max() + length
+        )
         if footprint.high > state.memory.size:
             raise ChipFault(Fault.BUS, f"it reaches byte {footprint.high - 1} of a memory of {state.memory.size}")
         others = self._unordered[1 - unit]
@@ -125,7 +130,9 @@ class Engines:
             others.popleft()
         if any(map(footprint.overlaps, others)):
             earlier = Unit(1 - unit).name.lower()
-            raise ChipFault(Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit")
+            raise ChipFault(
+                Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit"
+            )
         self._unordered[unit].append(footprint)
         if unit is Unit.LOAD:
             state.counters.read_bytes += beats * state.config.bus_bytes

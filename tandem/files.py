@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,25 @@ def read_text(path: Path) -> str:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is not UTF-8 text") from error
+
+
+def check_destinations(destinations: Iterable[Path | None], sources: Iterable[Path | None]) -> None:
+    """Refuses, before any long work, files that cannot be written or that would replace what the work reads."""
+    taken = {path.resolve() for path in sources if path}
+    for path in filter(None, destinations):
+        if path.is_dir() or not path.parent.is_dir():
+            reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise FileError(f"cannot write {path}: {reason}")
+        if path.resolve() in taken:
+            raise FileError(f"{path} is named twice, and writing it would lose what it holds; choose another name")
+        taken.add(path.resolve())
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot make the folder {path}: {error.strerror}") from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tandem import progress, runner
 from tandem.backends import get_backend
+from tandem.backends.chip.runtime import SimulatedProgram
 from tandem.backends.protocol import Executable, Stats
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError, FileError, InputError
+from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 from tandem.tensor import Tensor
 
@@ -48,6 +52,18 @@ class Model:
         ports = self.signature.outputs
         return {port.name: Tensor.holding(array, self.device) for port, array in zip(ports, outputs, strict=True)}
 
+    def save(self, path: str | os.PathLike[str]) -> Binary:
+        """Writes a model that was compiled for the chip as a .tdm file, which `load` opens without the source."""
+        check_binary_name(Path(path))
+        binary = self._on_chip("be saved as a binary").binary
+        binary.save(Path(path))
+        return binary
+
+    def _on_chip(self, wish: str) -> SimulatedProgram:
+        if not isinstance(self.executable, SimulatedProgram):
+            raise ConfigError(f"only a model on sim can {wish}, and this one is on {self.device}")
+        return self.executable
+
 
 def load(
     source: Source,
@@ -56,27 +72,34 @@ def load(
     chip: runner.Chip | None = None,
     dtype: Any = None,
     dims: Ranges | None = None,
+    cycle_limit: int | None = None,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
-    `(least, greatest)`, or one number to fix it.
+    `(least, greatest)`, or one number to fix it. A run on the chip that passes `cycle_limit` is stopped with an error.
     """
     path = locate(source)
     if is_binary(path):
-        return _open_binary(path, device, chip, dtype is not None or bool(dims))
-    backend, options = get_backend(device), runner.make_options(dtype, chip)
-    return Model(backend.compile(import_graph(path, dims), options), backend.name)
+        model = _open_binary(path, device, chip, dtype is not None or bool(dims))
+    else:
+        backend, options = get_backend(device), runner.make_options(dtype, chip)
+        model = Model(backend.compile(import_graph(path, dims), options), backend.name)
+    if cycle_limit is not None:
+        model._on_chip("have a cycle limit").cycle_limit = cycle_limit
+    return model
 
 
 def is_binary(path: Path) -> bool:
     return path.suffix.lower() == ".tdm"
 
 
-def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool) -> Model:
-    from tandem.backends.chip.runtime import SimulatedProgram
-    from tandem.isa.binary import Binary
+def check_binary_name(path: Path) -> None:
+    if not is_binary(path):
+        raise FileError(f"cannot write {path}: the name of a chip binary ends in .tdm")
 
+
+def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool) -> Model:
     if device is not None and get_backend(device).name != "sim":
         raise ConfigError(f"{path} is a chip binary, which runs on sim; for {device}, give the model it came from")
     if reconfigured:
@@ -97,10 +120,10 @@ def import_graph(path: Path, dims: Ranges | None = None) -> Graph:
 
 def _as_range(name: str, given: Any) -> tuple[int, int]:
     match given:
-        case int(size):
-            return size, size
-        case [int(low), int(high)]:
-            return low, high
+        case int() | np.integer():
+            return int(given), int(given)
+        case [int() | np.integer() as low, int() | np.integer() as high]:
+            return int(low), int(high)
     raise ConfigError(f"the range of {name!r} must be (least, greatest) or one integer, not {given!r}")
 
 

@@ -40,7 +40,9 @@ def _map_nested(function: Callable[[str, Any], Any], tree: Any, path: str) -> An
 
 
 def _is_list_of_numbers(tree: Any) -> bool:
-    return isinstance(tree, list) and all(isinstance(x, int | float | np.number) or _is_list_of_numbers(x) for x in tree)
+    return isinstance(tree, list) and all(
+        isinstance(x, int | float | np.number) or _is_list_of_numbers(x) for x in tree
+    )
 
 
 def _is_tensor(value: Any) -> bool:
@@ -164,7 +166,9 @@ def _check_closed(graph: Graph) -> None:
     inputs = set(graph.inputs)
     for node in graph.nodes:
         if isinstance(node.op, Input) and node not in inputs:
-            raise ProgramError(f"tensor {node.op.name!r} was kept from another function's trace; pass it as an argument")
+            raise ProgramError(
+                f"tensor {node.op.name!r} was kept from another function's trace; pass it as an argument"
+            )
         if loose := sorted(dim.name for dim in node.dims.difference(graph.dims)):
             raise ProgramError(f"dimension {loose[0]!r} is not an axis of any argument; name it in jit's dims")
 

@@ -54,7 +54,10 @@ class Emitter:
             case Let(variable, value):
                 self.compute(value, self.register_of(variable))
             case Loop(loop, body):
-                fields = {"index": self.register_of(loop.index), "tail": 0 if loop.tail is None else self.register_of(loop.tail)}
+                fields = {
+                    "index": self.register_of(loop.index),
+                    "tail": 0 if loop.tail is None else self.register_of(loop.tail),
+                }
                 fields |= {"total": self.value(loop.total), "step": self.value(loop.step)}  # type: ignore[dict-item]
                 with self._skipping(Opcode.LOOP, **fields):
                     top = len(self.code)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from tandem.backends.chip.banks import allocate
@@ -25,7 +25,7 @@ from tandem.errors import CompileError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import WORD_BYTES, Opcode, encode
+from tandem.isa.encoding import Opcode
 
 _WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
 _SHARED_REGISTERS = 12
@@ -51,8 +51,12 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType) -> Binary
             return _link(compile_graph(graph, target), config, precision)
         except TooLarge as error:
             if target.max_operations == 1:
-                raise CompileError(f"even one operation of this program needs more {error} than the chip has") from error
-            target = replace(target, max_operations=target.max_operations // 2, max_operands=max(target.max_operands - 1, 4))
+                raise CompileError(
+                    f"even one operation of this program needs more {error} than the chip has"
+                ) from error
+            target = replace(
+                target, max_operations=target.max_operations // 2, max_operands=max(target.max_operands - 1, 4)
+            )
 
 
 def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
@@ -84,8 +88,16 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
             setup.compute(address(place), register)
         steps.append(Step(setup.words(), call.kernel, call.layers[-1] if call.layers else ""))
     kernels = dict.fromkeys(call.kernel for call in program.calls)
-    words, notes = lay_out(steps, {kernel: _subroutine(kernel, config, precision, registers) for kernel in kernels}, config)
-    return Binary(config, tuple(words), program.weights, notes=tuple(sorted(notes.items())), **describe(program, offsets, workspace))
+    words, notes = lay_out(
+        steps, {kernel: _subroutine(kernel, config, precision, registers) for kernel in kernels}, config
+    )
+    return Binary(
+        config,
+        tuple(words),
+        program.weights,
+        notes=tuple(sorted(notes.items())),
+        **describe(program, offsets, workspace),
+    )
 
 
 def _check_size(program: Program, workspace: Size) -> None:
@@ -133,5 +145,3 @@ def _subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers:
     emitter.block([*_FENCES, *body])
     emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
     return emitter.words()
-
-

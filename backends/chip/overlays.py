@@ -41,14 +41,18 @@ def lay_out(
 class _Layout:
     def __init__(self, subroutines: Mapping[Kernel, list[int]], main_length: int, window: int | None) -> None:
         self.subroutines, self.window = subroutines, window
-        self.starts = dict(zip(subroutines, accumulate(map(len, subroutines.values()), initial=main_length), strict=False))
+        self.starts = dict(
+            zip(subroutines, accumulate(map(len, subroutines.values()), initial=main_length), strict=False)
+        )
         self.words: list[int] = []
         self.notes: dict[int, str] = {}
         self.main_length = main_length
 
     def build(self, steps: Sequence[Step]) -> tuple[list[int], dict[int, str]]:
         words = self.main(steps) + [word for code in self.subroutines.values() for word in code]
-        firsts = {self.starts[step.kernel]: f"kernel of {step.note}" for step in reversed(steps) if step.kernel and step.note}
+        firsts = {
+            self.starts[step.kernel]: f"kernel of {step.note}" for step in reversed(steps) if step.kernel and step.note
+        }
         return words, self.notes | firsts
 
     def main(self, steps: Sequence[Step]) -> list[int]:
@@ -63,7 +67,9 @@ class _Layout:
             entry = self.starts[step.kernel]
             if self.window is not None:
                 if resident != step.kernel:
-                    self._append(self._fetch(entry, len(self.subroutines[step.kernel]), self.window, self._next_pc() + 1))
+                    self._append(
+                        self._fetch(entry, len(self.subroutines[step.kernel]), self.window, self._next_pc() + 1)
+                    )
                 entry, resident = self.window, step.kernel
             self._append(encode(Opcode.CALL, link=KERNEL_LINK, target=entry - self._next_pc()))
         self._append(encode(Opcode.HALT))

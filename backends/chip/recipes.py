@@ -107,14 +107,18 @@ def _erf(x: Term) -> Term:
 
 def _floor_divide(a: Term, b: Term) -> Term:
     """Exact for all of int32: two estimates by the reciprocal leave the quotient within one, and the remainder says which."""
-    reciprocal = op(L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20)  # Estimates err towards zero, so nothing overflows.
+    reciprocal = op(
+        L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20
+    )  # Estimates err towards zero, so nothing overflows.
     quotient: Term = constant(0)
     remainder = a
     for _ in range(2):
         estimate = op(L.FTOI, op(L.FMUL, op(L.ITOF, remainder), reciprocal))
         quotient, remainder = op(L.IADD, estimate, quotient), op(L.ISUB, remainder, op(L.IMUL, estimate, b))
     opposite = op(L.ILT, op(L.XOR, remainder, b), 0)
-    left, size = (op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b))  # Minus the magnitudes, which cannot overflow.
+    left, size = (
+        op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b)
+    )  # Minus the magnitudes, which cannot overflow.
     up = op(L.XOR, op(L.ILT, size, left), 1)
     down = op(L.IADD, op(L.ILT, left, 0), op(L.ILT, left, size))
     return _where(op(L.IEQ, b, 0), 0, _where(opposite, op(L.ISUB, quotient, down), op(L.IADD, quotient, up)))

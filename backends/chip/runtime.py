@@ -43,7 +43,11 @@ class SimulatedProgram:
         self.cycle_limit: int | None = None
         program = _aligned(binary.program)
         self.memory = np.frombuffer(program + _aligned(binary.weights), np.uint8).copy()
-        self._bases = {abi.PROGRAM_REGISTER: 0, abi.WEIGHTS_REGISTER: len(program), abi.WORKSPACE_REGISTER: self.memory.size}
+        self._bases = {
+            abi.PROGRAM_REGISTER: 0,
+            abi.WEIGHTS_REGISTER: len(program),
+            abi.WORKSPACE_REGISTER: self.memory.size,
+        }
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
@@ -104,7 +108,9 @@ class SimulatedProgram:
 
 def _held(port: Port, array: Array) -> Array:
     if (misfit := dtypes.first_misfit(array, held_type(port))) is not None:
-        raise InputError(f"the chip holds {port.dtype} as {held_type(port)}, and {misfit} in input {port.name!r} does not fit")
+        raise InputError(
+            f"the chip holds {port.dtype} as {held_type(port)}, and {misfit} in input {port.name!r} does not fit"
+        )
     return dtypes.convert(array, held_type(port))
 
 

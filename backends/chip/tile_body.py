@@ -64,7 +64,9 @@ def address_of(kernel: Kernel, access: Access) -> Size:
     return slot_address(access.slot) + access.offset * kernel.slots[access.slot].itemsize
 
 
-def block_transfer(opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size) -> Op:
+def block_transfer(
+    opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size
+) -> Op:
     """Rows that lie `stride` elements apart in memory, and `pitch` apart in the tile."""
     fields = {"tile": Use(tile), "address": address, "planes": 1, "rows": rows, "columns": columns}
     return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
@@ -127,7 +129,9 @@ class TileBody:
         result: Term = Scalar(form)
         for spread in (Spread.ROWS, Spread.COLUMNS):
             if (axis := self.geometry.along(spread).axis) in symbols(form):
-                result = op(Lane.IADD, op(Lane.IMUL, computed(Lane.IOTA, (), spread), Scalar(coefficient(form, axis))), result)
+                result = op(
+                    Lane.IADD, op(Lane.IMUL, computed(Lane.IOTA, (), spread), Scalar(coefficient(form, axis))), result
+                )
         return result
 
     def hold(self, root: Term) -> Held | Scalar:
@@ -136,7 +140,12 @@ class TileBody:
             if isinstance(term, Computed):
                 result = self._held[term] = Held(self.geometry.tile(term.spread, term.format), term.spread)
                 operands = {name: self._operand(x, term.spread) for name, x in zip("abc", term.operands, strict=False)}
-                fields = {"function": term.function, "to": Use(result.tile), **operands, **self.geometry.extent(term.spread)}
+                fields = {
+                    "function": term.function,
+                    "to": Use(result.tile),
+                    **operands,
+                    **self.geometry.extent(term.spread),
+                }
                 self.back.append(self.tile_op(Opcode.VECTOR, fields))
         return self._held[root] if isinstance(root, Computed) else root
 
@@ -144,7 +153,9 @@ class TileBody:
         held = self._held[term] if isinstance(term, Computed) else term
         if isinstance(held, Scalar):
             return held
-        return Use(held.tile, Mode.TILE if held.spread is spread else Mode.COLUMN if held.spread is Spread.ROWS else Mode.ROW)
+        return Use(
+            held.tile, Mode.TILE if held.spread is spread else Mode.COLUMN if held.spread is Spread.ROWS else Mode.ROW
+        )
 
     def _tile_of(self, term: Term, spread: Spread, format: Format) -> Tile:
         held = self.hold(shaped(term, spread, format))
@@ -203,7 +214,16 @@ class TileBody:
         self.back.append(self.tile_op(Opcode.TRANSPOSE, fields, to=rows.step, a=columns.step))
         return result
 
-    def _transfer(self, opcode: Opcode, tile: Tile, access: Access, spread: Spread, *, sideways: bool = False, by_element: bool = False) -> Op:
+    def _transfer(
+        self,
+        opcode: Opcode,
+        tile: Tile,
+        access: Access,
+        spread: Spread,
+        *,
+        sideways: bool = False,
+        by_element: bool = False,
+    ) -> Op:
         """Whole rows where the access is contiguous; else an element at a time, with the tile's rows as planes."""
         address = address_of(self.kernel, access)
         rows, columns = self.geometry.rows, self.geometry.along(spread)

@@ -6,7 +6,20 @@ shapes therefore uses the same tiles, at each shape, as one compiled for that sh
 
 from collections.abc import Sequence
 
-from tandem.backends.chip.ir import Let, Loop, Op, Pipeline, Range, Statement, Tile, Use, Variable, When, nest, variable_for
+from tandem.backends.chip.ir import (
+    Let,
+    Loop,
+    Op,
+    Pipeline,
+    Range,
+    Statement,
+    Tile,
+    Use,
+    Variable,
+    When,
+    nest,
+    variable_for,
+)
 from tandem.backends.chip.pipelining import double_buffered
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Held, Spread, constant

@@ -67,7 +67,9 @@ class Contraction(ABC):
                 tile.line(f"const int c = thread % {lanes} * {self.width};")
                 across = "if (c < columns)"
             else:
-                across = f"VECTORIZE for (int c = thread % {lanes} * {self.width}; c < columns; c += {lanes * self.width})"
+                across = (
+                    f"VECTORIZE for (int c = thread % {lanes} * {self.width}; c < columns; c += {lanes * self.width})"
+                )
             with tile.block(across):
                 tile.define("column", "column0 + c")
                 tile.line(f"{tile.type_of(kernel.product)} product[{self.width}];")
@@ -125,7 +127,9 @@ class SharedTiles(Contraction):
                     else:
                         tile.line(f"const int w = (s + thread) % {wide}, k = (s + thread) / {wide};")
                     value = element(tile, kernel, name, "w", "done + k")
-                    tile.line(f"{name}_block[k * {pitches[name]} + w] = w < {limit} && done + k < {depth} ? {value} : 0;")
+                    tile.line(
+                        f"{name}_block[k * {pitches[name]} + w] = w < {limit} && done + k < {depth} ? {value} : 0;"
+                    )
             tile.line("BARRIER();")
             with tile.block(f"UNROLL for (int k = 0; k < {self.depth}; ++k)"):
                 tile.line(f"{number} a[{square}], b[{square}];")

@@ -124,7 +124,9 @@ def _accumulate(tile: Tile, folds: dict[int, Fold], kept: Sequence[int], inside:
     for i in kept:
         tile.line(f"kept{i}[s][e] = {tile.known[i]};")
     for i, fold in folds.items():
-        tile.line(f"{f'if ({inside}) ' if inside else ''}v{i} = {_combine(tile, i, fold)}(v{i}, {tile.known[fold.operand]});")
+        tile.line(
+            f"{f'if ({inside}) ' if inside else ''}v{i} = {_combine(tile, i, fold)}(v{i}, {tile.known[fold.operand]});"
+        )
 
 
 def _needed_again(tile: Tile, targets: Sequence[int], later: Sequence[int]) -> list[int]:

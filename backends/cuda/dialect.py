@@ -28,7 +28,9 @@ class Cuda(Dialect):
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types:
-            return [Candidate(*pair) for pair in tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)]
+            return [
+                Candidate(*pair) for pair in tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
+            ]
         return gpu_candidates(kernel)
 
     def prelude(self) -> str:

@@ -113,11 +113,18 @@ class _Replayer:
         for step in plan.steps:
             variant, pointers = step.variant, (addresses[which] + offset for which, offset in step.buffers)
             self._kernels[variant.name].prepared_async_call(
-                (step.tiles, 1), (variant.threads, 1, 1), self._stream, *pointers, *step.dims, shared_size=variant.shared_bytes
+                (step.tiles, 1),
+                (variant.threads, 1, 1),
+                self._stream,
+                *pointers,
+                *step.dims,
+                shared_size=variant.shared_bytes,
             )
 
     def _capture(self, plan: Plan, addresses: Sequence[int]) -> "_Graph":
-        checked(driver.cuStreamBeginCapture(self._stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        checked(
+            driver.cuStreamBeginCapture(self._stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        )
         try:
             self._launch(plan, addresses)
         finally:

@@ -35,7 +35,9 @@ class TensorCores(Contraction):
             flags.append(along_depth)
             arguments += [name, tile.size(access.stride(wide if along_depth else kernel.depth))]
         shape = (self.rows, self.columns, self.depth, self.stages, self.warps_down, self.warps_across)
-        template = ", ".join(str(x).lower() for x in (kernel.operand_type == dtypes.bfloat16, *shape, *flags, tile.index))
+        template = ", ".join(
+            str(x).lower() for x in (kernel.operand_type == dtypes.bfloat16, *shape, *flags, tile.index)
+        )
         tile.line(f"tensor_core_tile<{template}>(")
         tile.line(f"    shared, thread, {', '.join(arguments)}, rows, columns, {tile.size(kernel.depth.extent)});")
         tile.line("const float* sums = (const float*)shared;")

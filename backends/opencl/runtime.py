@@ -78,7 +78,9 @@ class OpenCLDevice(Device):
 
     def allocate(self, size: int) -> Buffer:
         if size > self._device.max_mem_alloc_size:
-            raise DeviceError(f"a buffer of {size} bytes is over {self.name}'s limit of {self._device.max_mem_alloc_size}")
+            raise DeviceError(
+                f"a buffer of {size} bytes is over {self.name}'s limit of {self._device.max_mem_alloc_size}"
+            )
         return self._pool.allocate(size)
 
     def write(self, buffer: Buffer, data: Array) -> None:

@@ -148,7 +148,9 @@ def pow(x: TensorLike, y: TensorLike) -> Tensor:
     exponent = math.nan if given is None else float(given)
     a, b = broadcast_arrays(*promoted(x, y))
     if a.dtype not in dtypes.FLOATS:
-        require(exponent >= 0, "a power of integers needs a constant exponent that is not negative; cast to float first")
+        require(
+            exponent >= 0, "a power of integers needs a constant exponent that is not negative; cast to float first"
+        )
         return _whole_power(a, int(exponent))
     (a, dtype), (b, _) = widened(a), widened(b)
     if exponent.is_integer() and builtins.abs(exponent) <= 64:

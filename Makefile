@@ -1,0 +1,44 @@
+# Every target sets up what it needs: a virtual environment in .venv, and system packages.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# PyCUDA builds from source, so it is installed where there is both a GPU and a CUDA toolkit.
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && echo ,cuda)
+
+.PHONY: demo test test-full lint benchmarks
+
+demo: .venv/user
+	$(BIN)/tandem demo
+
+test: lint
+	@scripts/system-packages pocl-opencl-icd
+	$(BIN)/pytest -n auto
+
+test-full: test
+	$(BIN)/pytest -n auto -m full
+
+lint: .venv/developer
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/developer
+	$(BIN)/python -m benchmarks.chip
+	$(BIN)/python -m benchmarks.compiler
+	$(BIN)/python -m benchmarks.opencl
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv
+	$(PYTHON) -m venv .venv
+
+.venv/user: pyproject.toml constraints.txt | $(BIN)/pip
+	@command -v ld >/dev/null || scripts/system-packages binutils
+	@echo "Installing Tandem and its Python packages into .venv"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[nvrtc$(CUDA)]'
+	@touch $@
+
+.venv/developer: .venv/user
+	@echo "Installing the test tools into .venv"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,80 @@
+"""A model's inputs and outputs outside Python: .npz files, and seeded inputs where there is no file."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array
+from tandem.compiler.graph import Graph
+from tandem.compiler.primitives import Cast, Gather, Input, View
+from tandem.compiler.signature import Signature
+from tandem.compiler.symbolic import Symbol, lowest
+from tandem.errors import FileError, InputError
+from tandem.files import write_atomically
+
+SEEDED_LEADING_SIZE, SEEDED_SIZE = 1, 128
+"""What a dimension is in seeded inputs, as near as its range allows: the first if it is a leading axis."""
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
+            return {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError, TokenError, ValueError) as error:
+        raise FileError(f"{path} is not an .npz file of numeric arrays, as numpy.savez writes ({error})") from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """The format has no bfloat16, so that is widened to float32."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array)
+    write_atomically(path, data.getvalue())
+
+
+def seeded_inputs(
+    signature: Signature, sizes: Mapping[str, int], limits: Mapping[str, int] | None = None
+) -> dict[str, Array]:
+    """Floats are standard normal. Integers are 0 or 1, which suits masks and any table, unless given a limit."""
+    if unknown := sorted(sizes.keys() - {dim.name for dim in signature.dims}):
+        known = [dim.name for dim in signature.dims]
+        raise InputError(f"the model has no dynamic dimension {unknown[0]!r}; it has {known or 'none'}")
+    leading = {port.shape[0] for port in signature.inputs if port.shape}
+    chosen: dict[Symbol, int] = {}
+    for dim in signature.dims:
+        usual = SEEDED_LEADING_SIZE if dim in leading else SEEDED_SIZE
+        chosen[dim] = sizes.get(dim.name, min(max(usual, dim.min), dim.max))
+    signature.bind([port.shape_at(chosen) for port in signature.inputs])
+    generator = np.random.default_rng(0)
+    inputs = {}
+    for port in signature.inputs:
+        shape, limit = port.shape_at(chosen), (limits or {}).get(port.name, 2)
+        real = port.dtype in dtypes.FLOATS
+        values = generator.standard_normal(shape) if real else generator.integers(limit, size=shape)
+        inputs[port.name] = np.asarray(values).astype(port.dtype)
+    return inputs
+
+
+def index_limits(graph: Graph) -> dict[str, int]:
+    """For each input that indexes tables, the length of the shortest."""
+    limits: dict[str, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Gather):
+            table, indices = node.inputs
+            while isinstance(indices.op, View | Cast):
+                (indices,) = indices.inputs
+            if isinstance(indices.op, Input):
+                length = max(lowest(table.shape[node.op.axis]), 1)
+                limits[indices.op.name] = min(limits.get(indices.op.name, length), length)
+    return limits
