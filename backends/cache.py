@@ -1,8 +1,8 @@
 """The compile cache on disk.
 
 An entry is one checksummed file that appears atomically, so processes share the cache without locks: two that miss at
-once both compile, and both write the same thing. The cache only ever saves time. An entry that cannot be read is a miss,
-and one that cannot be written is a warning.
+once both compile, and both write the same thing. The cache only ever saves time. An entry that cannot be read is a
+miss, and one that cannot be written is a warning.
 """
 
 import hashlib

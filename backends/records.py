@@ -1,4 +1,4 @@
-"""Frozen records as JSON, for the cache. A record's type annotations say how to read it back, so nothing is unpickled."""
+"""Frozen records as JSON, for the cache. Their type annotations say how to read them back, so nothing is unpickled."""
 
 from dataclasses import fields, is_dataclass
 from enum import Enum

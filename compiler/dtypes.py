@@ -44,6 +44,11 @@ def arithmetic_type(dtype: DType) -> DType:
     return float32 if dtype in FLOATS else int32
 
 
+def largest(dtype: DType) -> float:
+    """The largest finite value of a float type."""
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 def promote(a: DType, b: DType) -> DType:
     """NumPy's rule within floats and within integers; between the two, the float type stands."""
     if (a in FLOATS) != (b in FLOATS):

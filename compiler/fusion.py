@@ -64,7 +64,7 @@ class Group:
             case Reduce(_, axis):
                 assert self.column is not None
                 return [(node.inputs[0], (*index[:axis], self.column, *index[axis:]))]
-            case View() if (inner := node.op.source_index(index, node.inputs[0].shape)) is not None:
+            case View() as view if (inner := view.source_index(index, node.inputs[0].shape)) is not None:
                 return [(node.inputs[0], inner)]
         return []
 
@@ -113,7 +113,8 @@ def _open(node: Node) -> list[Group]:
     start: Size = 0
     for part in node.inputs if isinstance(node.op, Concat) else [node]:
         axes = [new_axis(f"i{i}", size) for i, size in enumerate(part.shape)]
-        place = index = tuple(0 if axis.extent == 1 else axis for axis in axes)
+        index: Shape = tuple(0 if axis.extent == 1 else axis for axis in axes)
+        place = index
         if isinstance(node.op, Concat):
             place = replace_axis(index, node.op.axis, start + index[node.op.axis])
             start += part.shape[node.op.axis]

@@ -190,7 +190,7 @@ class Kernel:
             axes = frozenset[Axis]().union(*(result[i] for i in operands(value)))
             match value:
                 case Position(value=form) | Load(access=Access(offset=form)):
-                    axes |= symbols(form).intersection(self.axes)  # type: ignore[arg-type]
+                    axes |= frozenset(self.axes).intersection(symbols(form))
                 case Fold():
                     axes -= {self.columns}
                 case Product():
@@ -235,7 +235,8 @@ class RowKernel(Kernel):
 class ContractionKernel(Kernel):
     """`Product` is the sum over `depth` of lhs times rhs, and the body is its epilogue.
 
-    The lhs does not vary along the columns, nor the rhs along the rows, and each is contiguous along one of its two axes.
+    The lhs does not vary along the columns, nor the rhs along the rows, and each is contiguous along one of its two
+    axes.
     """
 
     depth: Axis

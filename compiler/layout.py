@@ -35,12 +35,12 @@ class Layout:
     shape: Shape
 
     @property
-    def bytes(self) -> Size:
+    def nbytes(self) -> Size:
         return product(self.shape) * self.dtype.itemsize
 
     def pack(self, array: Array) -> bytes:
         stored = np.zeros([int(size) for size in self.shape], self.dtype)
-        stored[(..., *map(slice, array.shape))] = narrow_constant(array, self.dtype)
+        stored[tuple(map(slice, array.shape))] = narrow_constant(array, self.dtype)
         return stored.tobytes()
 
 

@@ -78,7 +78,7 @@ def _plan_memory(signature: Signature, graph: Graph, steps: Sequence[Lowered], l
                 weights += bytes(-len(weights) % align)
             else:
                 lifetimes[node] = (lifetimes.get(node, (time, time))[0], time)
-    packing = pack([Piece(*lifetime, round_up(layouts[node].bytes, align)) for node, lifetime in lifetimes.items()])
+    packing = pack([Piece(*lifetime, round_up(layouts[node].nbytes, align)) for node, lifetime in lifetimes.items()])
     places |= {node: Place(Space.ARENA, offset=offset) for node, offset in zip(lifetimes, packing.offsets, strict=True)}
     calls = tuple(Call(step.kernel, tuple(places[node] for node in step.buffers), step.layers) for step in steps)
     products = (step.kernel for step in steps if isinstance(step.kernel, ContractionKernel))

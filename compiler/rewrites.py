@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tandem.compiler import dtypes
@@ -45,7 +44,9 @@ _SMALL = 1024
 
 
 def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
-    rules = RULES if precision == dtypes.float32 else [*RULES, *RELAXED, partial(keep_extremes_finite, precision)]
+    rules: list[Rule] = (
+        RULES if precision == dtypes.float32 else [*RULES, *RELAXED, partial(keep_extremes_finite, precision)]
+    )
     simple = {node: node for node in graph.inputs}
     shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
 
@@ -230,8 +231,8 @@ def keep_extremes_finite(precision: DType, node: Node) -> Node | None:
     if not isinstance(node.op, Constant) or node.dtype != dtypes.float32:
         return None
     array = node.op.array
-    extreme = np.isfinite(array) & (np.abs(array) > float(ml_dtypes.finfo(dtypes.bfloat16).max))
+    extreme = np.isfinite(array) & (np.abs(array) > dtypes.largest(dtypes.bfloat16))
     if not extreme.any():
         return None
-    largest = np.float32(ml_dtypes.finfo(precision).max)
+    largest = np.float32(dtypes.largest(precision))
     return apply(Constant(np.where(extreme, np.copysign(largest, array), array)))

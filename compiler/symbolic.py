@@ -37,8 +37,8 @@ class Expr:
     __array_priority__ = 1  # NumPy scalars defer to the reflected operators below.
 
     __add__ = __radd__ = _binary(lambda a, b: from_terms([*terms(a), *terms(b)]))
-    __sub__ = _binary(lambda a, b: a + b * -1)
-    __rsub__ = _binary(lambda a, b: b + a * -1)
+    __sub__ = _binary(lambda a, b: total([a, product([b, -1])]))
+    __rsub__ = _binary(lambda a, b: total([b, product([a, -1])]))
     __mul__ = __rmul__ = _binary(lambda a, b: from_terms((m + n, c * d) for m, c in terms(a) for n, d in terms(b)))
     __floordiv__ = _binary(lambda a, b: floor_div(a, b))
     __rfloordiv__ = _binary(lambda a, b: floor_div(b, a))

@@ -2,8 +2,8 @@
 
 Sizes are symbolic, so a packing cannot be a list of numbers. What is fixed at compile time is the order in which the
 pieces fall; each then rests on the highest end among the earlier pieces that it shares a step with. That height is an
-expression in the dims, so the arena follows the actual sizes. Several orders are tried at sample sizes across the ranges,
-and the one whose worst waste is least is kept.
+expression in the dims, so the arena follows the actual sizes. Several orders are tried at sample sizes across the
+ranges, and the one whose worst waste is least is kept.
 """
 
 import random
@@ -138,7 +138,7 @@ def _orders(pieces: Sequence[Piece], sizes: Array) -> Iterator[list[int]]:
     while True:
         rank = {kind: generator.random() for kind in dict.fromkeys(kinds)}
         size = sizes[:, generator.randrange(sizes.shape[1])]
-        yield _by_height(pieces, size, np.lexsort((starts, [rank[kind] for kind in kinds])))
+        yield _by_height(pieces, size, np.lexsort((starts, np.array([rank[kind] for kind in kinds]))))
 
 
 def _by_height(pieces: Sequence[Piece], sizes: Array, order: Array) -> list[int]:

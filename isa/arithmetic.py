@@ -44,7 +44,8 @@ def narrow(words: Words, format: Format) -> NDArray[Any]:
         words = _canonical(words)
         words = (words + (0x7FFF + (words >> 16 & 1))) >> 16
     elif format is Format.F16:
-        return _canonical(words).view(np.float32).astype(np.float16).view(np.uint16)
+        with np.errstate(over="ignore"):
+            return _canonical(words).view(np.float32).astype(np.float16).view(np.uint16)
     return words.astype(STORAGE[format], copy=False)
 
 
@@ -84,7 +85,7 @@ def _fused(product: Reals, addend: Reals) -> Words:
 def _ordered(words: Words) -> NDArray[Any]:
     """Turns floats into integers of the same order, with -0 below +0. It is its own inverse."""
     integers = words.view(np.int32)
-    return integers ^ (integers >> 31 & np.int32(MAGNITUDE))  # type: ignore[no-any-return]
+    return integers ^ (integers >> 31 & np.int32(MAGNITUDE))
 
 
 def _extreme(choose: Callable[..., Any], a: Words, b: Words) -> Words:
@@ -126,6 +127,10 @@ def _rsqrt(a: Words) -> Words:
     return _rounded(np.where((x > 0) & (x < np.inf), result, 1 / np.sqrt(x)))
 
 
+def _select(a: Words, b: Words, condition: Words) -> Words:
+    return np.where(condition, a, b)
+
+
 def _integers(function: Callable[..., Any]) -> Callable[..., Words]:
     return lambda *words: function(*(word.view(np.int32) for word in words)).astype(np.uint32)
 
@@ -165,7 +170,7 @@ _LANES: dict[Lane, Callable[..., Words]] = {
     Lane.SAR: _integers(lambda a, b: a >> (b & 31)),
     Lane.FMA: lambda a, b, c: _fused(_real(a) * _real(b), _real(c)),
     Lane.FNMA: lambda a, b, c: _fused(-_real(a) * _real(b), _real(c)),
-    Lane.SELECT: lambda a, b, c: np.where(c, a, b),
+    Lane.SELECT: _select,
 }
 
 
@@ -223,13 +228,12 @@ def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
     """`start + a @ b` in floating point, as an array of `block` rows and columns computes it.
 
     Each run of `block` along the depth is shifted to its largest exponent and truncated to 18-bit integers. Their dot
-    product is exact, is rounded once, and is added to the sum in order of depth. A run with an infinity or a NaN gives NaN.
+    product is exact, is rounded once, and is added to the sum in order of depth. A run with an infinity or a NaN gives
+    NaN.
     """
     with np.errstate(all="ignore"):
         (left, left_unit), (right, right_unit) = _aligned(a.T, block), _aligned(b, block)
-        blocks = np.matmul(
-            left.transpose(0, 2, 1), right
-        )  # Exact in any order: the terms share a unit, and fit 53 bits.
+        blocks = left.transpose(0, 2, 1) @ right  # Exact in any order: the terms share a unit, and fit 53 bits.
         total = np.zeros(blocks.shape[1:], np.uint32) if start is None else start
         if left_unit + right_unit < -126 or ((total & MAGNITUDE) - 1).min() < 24 * SMALLEST:  # A sum may underflow.
             for exact in blocks:
@@ -245,4 +249,4 @@ def integer_matmul(a: Words, b: Words, start: Words | None) -> Words:
     """For 8-bit operands. The sum wraps at 32 bits."""
     exact = a.view(np.int32).astype(np.float64) @ b.view(np.int32).astype(np.float64)
     words = exact.astype(np.int64).astype(np.uint32)
-    return words if start is None else words + start  # type: ignore[no-any-return]
+    return words if start is None else words + start

@@ -46,7 +46,7 @@ def assemble(text: str, folder: Path = Path()) -> Binary:
                 raise AssemblyError(f"line {number}: {error}") from error
     if not assembly.words:
         raise AssemblyError("there are no instructions")
-    lists = {name: tuple(items) for name, items in assembly.lists.items()}
+    lists: dict[str, Any] = {name: tuple(items) for name, items in assembly.lists.items()}
     return Binary(assembly.config, tuple(assembly.words), bytes(assembly.weights), **lists, **assembly.sizes)
 
 

@@ -1,7 +1,8 @@
 """The .tdm file: a program, its weights, its signature and the chip it was compiled for.
 
 The host puts the program, the weights and a workspace anywhere in memory, and passes their addresses in r1, r2 and r3.
-The sizes of the dynamic dimensions follow from r4. Shapes, offsets and sizes are integer expressions over those registers.
+The sizes of the dynamic dimensions follow from r4. Shapes, offsets and sizes are integer expressions over those
+registers.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The instruction encodings. Each layout is declared once, here; all that reads or writes instructions works from it."""
+"""The instruction encodings. Each layout is declared once, here, for all that reads or writes instructions."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -215,8 +215,14 @@ _FIELDS: dict[Opcode, dict[str, Any]] = {
     Opcode.LOAD: _TRANSFER | {"window": FLAG},
     Opcode.STORE: _TRANSFER,
     Opcode.MATMUL: {
-        "to": WORDS, "a": ELEMENTS, "b": ELEMENTS, **_EXTENT, "depth": COUNT, "accumulate": COUNT,
-        "a_transposed": FLAG, "b_transposed": FLAG,
+        "to": WORDS,
+        "a": ELEMENTS,
+        "b": ELEMENTS,
+        **_EXTENT,
+        "depth": COUNT,
+        "accumulate": COUNT,
+        "a_transposed": FLAG,
+        "b_transposed": FLAG,
     },
     Opcode.VECTOR: {
         "function": Choice(Lane, 6),

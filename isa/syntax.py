@@ -45,7 +45,7 @@ def _show(shape: Any, value: Any) -> str:
     if shape is encoding.WORD_INDEX:
         return str(value)
     if shape is encoding.COUNT:
-        return "r" * value.in_register + str(value.number)
+        return f"r{value.number}" if value.in_register else str(value.number)
     if shape is encoding.VALUE:
         if not value.register:
             return f"{value.immediate % 2**32:#x}" if abs(value.immediate) >= 2**29 else str(value.immediate)

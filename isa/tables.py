@@ -52,7 +52,7 @@ def coefficients() -> NDArray[np.int64]:
     values = np.hstack([_FUNCTIONS[table](points) for table in Table])
     result = np.rint(np.linalg.solve(np.vander(nodes, increasing=True), values) * 2**POINT).astype(np.int64)
     result[0] += _HALF_ULP
-    return result  # type: ignore[no-any-return]
+    return np.asarray(result)
 
 
 def interpolate(table: Any, fraction: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -61,4 +61,4 @@ def interpolate(table: Any, fraction: NDArray[np.int64]) -> NDArray[np.float64]:
     constant, linear, square = (row.take(segment) for row in coefficients())
     value = constant + ((linear + (square * offset >> OFFSET_BITS)) * offset >> OFFSET_BITS)
     truncated = np.asarray(value, np.float64).view(np.int64) & -(1 << 29)
-    return truncated.view(np.float64) * 2.0**-POINT  # type: ignore[no-any-return]
+    return truncated.view(np.float64) * 2.0**-POINT

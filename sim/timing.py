@@ -1,7 +1,7 @@
 """When instructions start and retire.
 
-The sequencer dispatches in order into a queue for each unit. An instruction starts once its unit is free and the previous
-owner of each bank that it names has retired, and from then on it never stalls.
+The sequencer dispatches in order into a queue for each unit. An instruction starts once its unit is free and the
+previous owner of each bank that it names has retired, and from then on it never stalls.
 """
 
 from collections import Counter, deque
@@ -67,7 +67,7 @@ def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:
 
 
 def transfer_cycles(dram: NDArray[Any], tile: NDArray[Any], length: int, config: ChipConfig) -> tuple[int, int]:
-    """The cycles and the bus beats for rows of `length` bytes. A cycle moves bytes up to the next beat or line boundary."""
+    """The cycles and the bus beats for rows of `length` bytes. A cycle ends at a beat's or a line's end."""
     beats, lines = spans(dram, length, config.bus_bytes), spans(tile, length, config.line_bytes)
     in_step = (dram - tile) % min(config.bus_bytes, config.line_bytes) == 0
     return int(np.where(in_step, np.maximum(beats, lines), beats + lines - 1).sum()), int(beats.sum())
@@ -131,9 +131,8 @@ class Scoreboard:
     def _retired(self, unit: Unit) -> tuple[int, int]:
         """What has retired once the unit's latest instruction has."""
         queue = self.queues[unit]
-        return queue.issued if unit is Unit.LOAD else queue.after[
-            0
-        ], queue.issued if unit is Unit.STORE else queue.after[1]
+        loads, stores = queue.after
+        return queue.issued if unit is Unit.LOAD else loads, queue.issued if unit is Unit.STORE else stores
 
     @property
     def drained(self) -> int:

@@ -1,4 +1,4 @@
-"""The load and store engines, against the reference memory: independent read and write channels of fixed latency and rate."""
+"""The load and store engines, against the reference memory: two channels of fixed latency and rate."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -30,12 +30,9 @@ class _Footprint:
         if self.low >= other.high or other.low >= self.high:
             return False
         starts = np.sort(self.starts)
-        return bool(
-            (
-                np.searchsorted(starts, other.starts + other.length)
-                > np.searchsorted(starts, other.starts - self.length, "right")
-            ).any()
-        )
+        begun = np.searchsorted(starts, other.starts + other.length)
+        ended = np.searchsorted(starts, other.starts - self.length, "right")
+        return bool((begun > ended).any())
 
 
 class Engines:

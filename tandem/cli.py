@@ -66,7 +66,8 @@ def devices() -> None:
     """List the devices and the chip presets."""
     found = survey()
     for name, backend in found.items():
-        print(f"{name:<9}{backend if isinstance(backend, DeviceError) else backend.description}")
+        text = str(backend).removeprefix(f"{name} is ") if isinstance(backend, DeviceError) else backend.description
+        print(f"{name:<9}{text}")
     print(f"\nThe default is {get_backend().name}. Chips for sim:", *PRESETS.values(), sep="\n  ")
 
 

@@ -132,7 +132,7 @@ class Tensor:
             )
         backend = get_backend(self.device)
         key = (backend.name, graph.fingerprint)
-        _programs[key] = _programs.pop(key, None) or backend.compile(graph, Options())
+        _programs[key] = _programs.pop(key) if key in _programs else backend.compile(graph, Options())
         (result,), _ = runner.call(_programs[key], [held.array for held in inputs.values()], compiles=1)
         if len(_programs) > _PROGRAMS_KEPT:
             _programs.popitem(last=False)

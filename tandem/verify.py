@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import ml_dtypes
 import numpy as np
 
 from tandem.backends.protocol import Backend, Options
@@ -53,7 +52,7 @@ class Comparison:
 
     def _in_range(self, array: Array) -> Array:
         """A 16-bit precision may replace a mask's huge constant by its own largest number, which is no disagreement."""
-        largest = float(ml_dtypes.finfo(self.options.precision).max)
+        largest = dtypes.largest(self.options.precision)
         if array.dtype != dtypes.float32:
             return array
         return np.where(np.isfinite(array), array.clip(-largest, largest), array)

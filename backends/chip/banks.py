@@ -1,8 +1,8 @@
 """Bank allocation: gives each tile a bank and an offset in it.
 
-Any placement without overlap is correct, since the scoreboard orders whatever shares a bank. Sharing only costs time, in
-two ways, and the allocator weighs both: operands of one instruction take turns at the bank's port, and tiles that belong to
-different units make those units wait for each other.
+Any placement without overlap is correct, since the scoreboard orders whatever shares a bank. Sharing only costs time,
+in two ways, and the allocator weighs both: operands of one instruction take turns at the bank's port, and tiles that
+belong to different units make those units wait for each other.
 """
 
 from collections import defaultdict

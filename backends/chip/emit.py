@@ -1,4 +1,4 @@
-"""Encodes the IR: symbolic sizes become scalar instructions, variables become registers, and loops become hardware loops."""
+"""Encodes the IR: sizes become scalar instructions, variables registers, and loops hardware loops."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The chip backend's own IR: instructions whose numbers are symbolic and whose operands are tiles, in structured loops."""
+"""The chip backend's own IR: instructions with symbolic numbers and tiles for operands, in structured loops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a graph to a binary: each distinct kernel becomes a subroutine, and the main program calls them with base registers."""
+"""From a graph to a binary: each distinct kernel becomes a subroutine, which is called with base registers."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -82,7 +82,7 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
     first_slot = max(registers.values()) + 1
     steps = [Step(start.words(), None)]
     for call in program.calls:
-        slots = {slot_address(i): first_slot + i for i in range(len(call.places))}
+        slots: dict[Size, int] = {slot_address(i): first_slot + i for i in range(len(call.places))}
         setup = Emitter(config, {**registers, **slots}, {})
         for place, register in zip(call.places, slots.values(), strict=True):
             setup.compute(address(place), register)
@@ -106,7 +106,7 @@ def _check_size(program: Program, workspace: Size) -> None:
     if max(needed + 2**24, longest) > abi.ADDRESS_SPACE:
         ranges = ", ".join(f"{dim.name} {dim.min}:{dim.max}" for dim in program.signature.dims)
         raise CompileError(
-            f"the program needs {max(needed, longest) / 2**30:.1f} GiB, and the chip addresses {abi.ADDRESS_SPACE >> 30}"
+            f"the program needs {max(needed, longest) / 2**30:.1f} GiB, and the chip has {abi.ADDRESS_SPACE >> 30}"
             + f"; narrow the ranges ({ranges})" * bool(ranges)
         )
 

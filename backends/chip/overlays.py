@@ -26,8 +26,8 @@ def lay_out(
 ) -> tuple[list[int], dict[int, str]]:
     """The main program, then each subroutine once, with the layers that start at each word.
 
-    If that is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth a piece at
-    a time, and a subroutine is fetched into the rest before it is called.
+    If that is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth a
+    piece at a time, and a subroutine is fetched into the rest before it is called.
     """
     length = sum(len(step.setup) + (step.kernel is not None) for step in steps) + 1
     if length + sum(map(len, subroutines.values())) <= config.instruction_words:

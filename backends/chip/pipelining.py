@@ -1,9 +1,9 @@
 """Software pipelining and double buffering.
 
 Dispatch is in order, so a tile's long run of vector instructions would hold up the loads and products of the next. Each
-loop is therefore rotated: an iteration dispatches the front phase of its own tile, then the back phase of the tile before.
-The back phase works from latched copies of the loop's registers, so it needs no look-ahead through nested, dynamic loops,
-and it is a routine, so that draining the pipeline costs no second copy of it.
+loop is therefore rotated: an iteration dispatches the front phase of its own tile, then the back phase of the tile
+before. The back phase works from latched copies of the loop's registers, so it needs no look-ahead through nested,
+dynamic loops, and it is a routine, so that draining the pipeline costs no second copy of it.
 """
 
 from collections.abc import Sequence, Set

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from tandem.backends.chip.terms import Term, constant, op, shaped, spread_of
 from tandem.compiler import dtypes
@@ -106,29 +107,28 @@ def _erf(x: Term) -> Term:
 
 
 def _floor_divide(a: Term, b: Term) -> Term:
-    """Exact for all of int32: two estimates by the reciprocal leave the quotient within one, and the remainder says which."""
-    reciprocal = op(
-        L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20
-    )  # Estimates err towards zero, so nothing overflows.
+    """Exact for all of int32: two estimates leave the quotient within one, and the remainder says which."""
+    reciprocal = op(L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20)  # Too small, so that nothing overflows.
     quotient: Term = constant(0)
     remainder = a
     for _ in range(2):
         estimate = op(L.FTOI, op(L.FMUL, op(L.ITOF, remainder), reciprocal))
         quotient, remainder = op(L.IADD, estimate, quotient), op(L.ISUB, remainder, op(L.IMUL, estimate, b))
     opposite = op(L.ILT, op(L.XOR, remainder, b), 0)
-    left, size = (
-        op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b)
-    )  # Minus the magnitudes, which cannot overflow.
+    left, size = (op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b))  # Minus the magnitudes always fit.
     up = op(L.XOR, op(L.ILT, size, left), 1)
     down = op(L.IADD, op(L.ILT, left, 0), op(L.ILT, left, size))
     return _where(op(L.IEQ, b, 0), 0, _where(opposite, op(L.ISUB, quotient, down), op(L.IADD, quotient, up)))
 
 
-def _direct(pairs: dict[Fn, L]) -> dict[Fn, Callable[..., Term]]:
+Recipes: TypeAlias = dict[Fn, Callable[..., Term]]
+
+
+def _direct(pairs: dict[Fn, L]) -> Recipes:
     return {fn: partial(op, lane) for fn, lane in pairs.items()} | {Fn.SELECT: _where}
 
 
-_REAL = _direct(
+_REAL: Recipes = _direct(
     {Fn.ADD: L.FADD, Fn.SUB: L.FSUB, Fn.MUL: L.FMUL, Fn.MAX: L.FMAX, Fn.MIN: L.FMIN}
     | {Fn.LT: L.FLT, Fn.LE: L.FLE, Fn.EQ: L.FEQ, Fn.RSQRT: L.RSQRT}
 ) | {
@@ -142,12 +142,12 @@ _REAL = _direct(
     Fn.ERF: _erf,
     Fn.DIV: _divide,
 }
-_QUICK = _REAL | {
+_QUICK: Recipes = _REAL | {
     Fn.ERF: partial(_erf_from_tail, coefficients=(-1.6272713, -0.9236007, -0.13662426, 0.019126713)),
     Fn.DIV: _quick_divide,
 }
 """For a 16-bit precision, whose own rounding is far coarser: erf is within 2e-5, and a reciprocal is not refined."""
-_WHOLE = _direct(
+_WHOLE: Recipes = _direct(
     {Fn.ADD: L.IADD, Fn.SUB: L.ISUB, Fn.MUL: L.IMUL, Fn.MAX: L.IMAX, Fn.MIN: L.IMIN}
     | {Fn.LT: L.ILT, Fn.EQ: L.IEQ, Fn.AND: L.AND, Fn.OR: L.OR, Fn.XOR: L.XOR}
 ) | {

@@ -1,4 +1,4 @@
-"""Vector work as expressions, before it is instructions. Equal terms are one object, and constants fold as they are built."""
+"""Vector work as expressions, before it is instructions. Equal terms are one object, and constants fold."""
 
 from __future__ import annotations
 

@@ -237,7 +237,7 @@ class TileBody:
         return Op(opcode, {**plane.fields, "planes": count}, {**plane.sticky, **(strides if count != 1 else {})})
 
     def _gather(self, tile: Tile, access: Access, lookup: Lookup, spread: Spread) -> None:
-        """An index serves each row of the transfer, so where that is one element the indices are loaded as a whole tile."""
+        """An index serves a row of the transfer, so where a row is one element the indices fill a whole tile."""
         source = self.kernel.body[lookup.index]
         assert isinstance(source, Load)
         columns = self.geometry.along(spread)

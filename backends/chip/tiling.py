@@ -1,14 +1,13 @@
 """One generator for each family of kernel: it cuts the axes into tiles that fit a bank, and writes the loops over them.
 
-Tile sizes are expressions in the dynamic dimensions, worked out by the chip when the kernel starts. A binary for a range of
-shapes therefore uses the same tiles, at each shape, as one compiled for that shape alone.
+Tile sizes are expressions in the dynamic dimensions, worked out by the chip when the kernel starts. A binary for a
+range of shapes therefore uses the same tiles, at each shape, as one compiled for that shape alone.
 """
 
 from collections.abc import Sequence
 
 from tandem.backends.chip.ir import (
     Let,
-    Loop,
     Op,
     Pipeline,
     Range,
@@ -171,7 +170,7 @@ class _Tiler:
         phase, steps = double_buffered("operands", [load_a, load_b, multiply], {a.tile, b.tile}, self.config)
         self.lets.append(Let(phase, 0))
         body = TileBody(kernel, geometry, self.precision)
-        body.front.append(Loop(*self.ranges(depth), [*steps, Let(phase, self.config.bank_bytes - phase)]))
+        body.front += nest(self.ranges(depth), [*steps, Let(phase, self.config.bank_bytes - phase)])
         if lowest(kernel.depth.extent) == 0:
             clear = body.tile_op(Opcode.VECTOR, {"function": Lane.MOVE, "to": sums, "a": constant(0), **extent})
             body.front.append(When(1 - kernel.depth.extent, [clear]))

@@ -1,7 +1,7 @@
 """What every contraction schedule shares, and the one that runs on any GPU with any element type.
 
-A tile works out a block of sums in fast memory, however it likes. Its epilogue then reads them back in strips, so that the
-fused work and the store are written once, and move whole vectors.
+A tile works out a block of sums in fast memory, however it likes. Its epilogue then reads them back in strips, so that
+the fused work and the store are written once, and move whole vectors.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""The generator for map and row kernels: threads sweep along rows, once for each group of reductions and once to store."""
+"""The generator for map and row kernels: threads sweep along rows for each group of reductions, then to store."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ class Sweep:
     """Rows one after another."""
     strips: int = 0
     """Strips for each lane. A map kernel's longer rows are cut into several tiles. A row kernel's rows must fit, and
-    what one sweep computes stays in registers for the next; with 0 they may be of any length, and it is computed again."""
+    what one sweep computes stays in registers for the next; with 0 they may be any length, and it is recomputed."""
 
     @property
     def threads(self) -> int:

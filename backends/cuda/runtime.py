@@ -32,7 +32,7 @@ def open_device(index: int) -> "CudaDevice":
 
 
 class CudaDevice(Device):
-    """Works in the device's primary context, which other CUDA libraries in the process share, on a stream of its own."""
+    """Works in the device's primary context, which it shares with other CUDA libraries, on a stream of its own."""
 
     dialect: Cuda
 

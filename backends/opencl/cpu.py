@@ -9,7 +9,7 @@ from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
 from tandem.compiler.symbolic import highest
 
 _TILE_ELEMENTS = 4096
-"""Enough work to hide the cost of starting a tile, and few enough for a row's values to stay in the first-level cache."""
+"""Enough work to hide the cost of starting a tile, and few enough for a row to stay in the first-level cache."""
 _VECTOR_BYTES = 32
 """PoCL reports 64 on AVX-512 processors for which it still compiles to sixteen 32-byte registers."""
 _VECTOR_TYPES = {"i32": "int", "i64": "long", "u32": "uint", "u64": "ulong"}
@@ -26,7 +26,7 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
 
 @dataclass(frozen=True)
 class Panels(Contraction):
-    """Packs a narrow panel of the rhs into the first-level cache, then runs the tile's rows past it, a block at a time."""
+    """Packs a narrow panel of the rhs into the first-level cache, then runs blocks of the tile's rows past it."""
 
     block_rows: int
     """With `columns`, the sums that stay in registers."""

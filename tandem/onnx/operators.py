@@ -59,7 +59,7 @@ class OnnxNode:
 
     def ints(self, name: str, tensor: Tensor | None) -> list[int] | None:
         """A list that older opsets give as an attribute, and newer ones as an input."""
-        return self.get(name) if tensor is None else [int(size) for size in self.sizes(tensor)]  # type: ignore[no-any-return]
+        return self.get(name) if tensor is None else [int(size) for size in self.sizes(tensor)]
 
 
 def element_type(code: int, user: str) -> DType:

@@ -1,0 +1,121 @@
+"""Cases that tensor compilers are known to get wrong."""
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.errors import IndexRangeError, ProgramError
+from tests.support import assert_close, run
+
+INT_MIN = -(2**31)
+
+
+@pytest.mark.parametrize(("length", "total"), [(6, 21), (48, 1176)])
+def test_sum_of_any_length(device, length, total):
+    assert run(device, td.sum, np.arange(1, length + 1, dtype=np.float32)) == total
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_idle_lanes_do_not_join_a_maximum(device, dtype):
+    assert run(device, td.max, -np.arange(1, 12, dtype=dtype)) == -1
+
+
+def test_empty_tensors(device):
+    sums, mean = run(device, lambda x: (td.sum(x, axis=1), td.mean(x)), np.zeros((1, 0), np.float32))
+    assert sums.tolist() == [0]
+    assert np.isnan(mean)
+
+
+def test_a_dynamic_size_of_zero(device):
+    dims = {"x": {0: td.Dim("n", max=8)}}
+    doubled, sums, mean = run(device, lambda x: (x * 2, x.sum(0), x.mean()), np.zeros((0, 3), np.float32), dims=dims)
+    assert doubled.shape == (0, 3)
+    assert sums.tolist() == [0, 0, 0]
+    assert np.isnan(mean)
+
+
+def test_integer_division(device):
+    a, b = np.int32([1, -1, -7, INT_MIN, 5]), np.int32([2, 2, 3, -1, 0])
+    quotients, remainders = run(device, lambda a, b: (a // b, a % b), a, b)
+    assert quotients.tolist() == [0, -1, -3, INT_MIN, 0]
+    assert remainders.tolist() == [1, 1, 2, 0, 0]
+
+
+def test_narrow_floats_are_summed_in_float32(device):
+    assert run(device, td.mean, np.float16([60000, 60000])) == 60000
+
+
+def test_narrowing_happens_inside_a_fused_kernel(device):
+    assert run(device, lambda x: x.astype(td.float16).astype(td.float32) + 1, np.float32([65536])) == np.inf
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_mask_constant_makes_no_nan(device, precision, rng):
+    def attend(x, mask):
+        return td.softmax(x @ x.mT + (1 - mask[:, None, :]) * -3.4028235e38) @ x
+
+    x, mask = rng.standard_normal((3, 4, 8), np.float32), np.float32([[1, 1, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]])
+    result = run(device, attend, x, mask, dtype=precision)
+    assert np.isfinite(result).all()
+    weights = np.exp(x[0] @ x[0, :2].T)
+    assert_close(result[0], weights / weights.sum(1, keepdims=True) @ x[0, :2], 3e-2)
+
+
+def test_argmax_takes_the_first_of_ties_and_nan(device):
+    assert run(device, td.argmax, np.float32([1, 4, 4, 2])) == 1
+    assert run(device, td.argmax, np.float32([np.nan, 4.6])) == 0
+
+
+def test_a_fully_masked_attention_row_is_zeros(device):
+    attend = lambda x, mask: td.softmax(td.where(mask, x @ x.T, -np.inf)) @ x  # noqa: E731
+    result = run(device, attend, np.float32([[1, 2], [3, 4]]), np.array([[False, False], [True, False]]))
+    assert result.tolist() == [[0, 0], [1, 2]]
+
+
+def test_an_index_out_of_range_is_an_error_and_harms_nothing(device):
+    table = np.arange(30522 * 2, dtype=np.float32).reshape(-1, 2)
+    look_up = td.jit(lambda table, ids: table[ids], device=device)
+    for stray in (40000, -30523):
+        with pytest.raises(IndexRangeError, match=f"index {stray} is out of range for an axis of size 30522"):
+            look_up(table, np.array([3, stray]))
+    assert look_up(table, np.array([3, -1])).tolist() == [[6, 7], [61042, 61043]]
+
+
+def test_a_shifted_copy_reads_the_old_values(device):
+    assert run(device, lambda x: td.concat([x[:1], x[:-1]]), np.int32([1, 2, 3, 4])).tolist() == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
+@pytest.mark.full
+def test_offsets_past_32_bits(device):
+    x = np.zeros((16385, 131072), np.uint8)
+    x[16384, :3] = 1, 2, 3
+    try:
+        assert run(device, lambda x, rows: x[rows, :3] + x[-1, :3], x, np.array([16384])).tolist() == [[2, 4, 6]]
+    except td.TandemError as error:
+        assert "a buffer of 2147614720 bytes is over" in str(error)  # PoCL allows a quarter of the machine's memory.
+
+
+def test_one_compilation_serves_every_batch(device, rng):
+    f = td.jit(lambda x, w: td.sum(td.tanh(x @ w), axis=1), device=device, dims={"x": {0: td.Dim("n", max=64)}})
+    w = rng.standard_normal((5, 7), np.float32)
+    for batch in (1, 2, 3, 7, 33):
+        x = rng.standard_normal((batch, 5), np.float32)
+        assert_close(f(x, w), np.tanh(x.astype(np.float64) @ w).sum(1), 1e-4)
+    assert f.stats.compiles == 1
+
+
+def test_a_python_branch_on_a_traced_value_names_the_cure():
+    with pytest.raises(ProgramError, match=r"td\.cond"):
+        run("numpy", lambda x: x if x.sum() > 0 else -x, np.ones(3))
+
+
+def test_inputs_as_users_have_them(device):
+    clean = np.arange(12, dtype=np.float32).reshape(3, 4)
+    read_only = clean.copy()
+    read_only.flags.writeable = False
+    forms = [np.asfortranarray(clean), np.repeat(clean, 2, 1)[:, ::2], clean[::-1].copy()[::-1], read_only]
+    forms += [clean.astype(np.float64), clean.astype(">f4"), clean.tolist(), td.asarray(clean, device="numpy")]
+    f = td.jit(lambda x: x @ x.T + 1, device=device)
+    for form in forms:
+        np.testing.assert_array_equal(f(form), clean @ clean.T + 1)

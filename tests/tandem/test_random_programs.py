@@ -1,0 +1,140 @@
+"""Random programs on every device, against the same steps in NumPy float64.
+
+A step reads sizes from its operands alone, so that one list of steps serves traced tensors and arrays of any size.
+"""
+
+import random
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.compiler.symbolic import highest
+from tests.support import assert_close
+
+N, M = td.Dim("n", max=37), td.Dim("m", min=1, max=9)
+SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, N, N, M] * 3]
+POINTS = [(0, 1), (1, 9), (16, 2), (37, 5)]
+MOST_ELEMENTS = 60_000
+
+
+def elementwise(choose, x, other):
+    return choose(
+        [
+            lambda xp, x, y: xp.tanh(x),
+            lambda xp, x, y: xp.exp(-xp.abs(x)),
+            lambda xp, x, y: x + y,
+            lambda xp, x, y: x * xp.tanh(y),
+            lambda xp, x, y: xp.maximum(x, y) - 0.5,
+            lambda xp, x, y: x / (1 + y * y),
+            lambda xp, x, y: xp.where(xp.arange(x.shape[-1]) % 3 == 0, x, -x) if x.ndim else x,
+        ]
+    )
+
+
+def view(choose, x, other):
+    axis, order = choose(range(max(x.ndim, 1))), choose.permutation(x.ndim)
+    window = slice(choose([None, 1, 2, -3]), choose([None, None, -1, 4]), choose([1, 1, 2, 3, -1, -2]))
+    return choose(
+        [
+            lambda xp, x, y: xp.permute_dims(x, order),
+            lambda xp, x, y: x[(slice(None),) * axis + (window,)],
+            lambda xp, x, y: xp.expand_dims(x, axis),
+            lambda xp, x, y: x.reshape((*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])),
+            lambda xp, x, y: x.reshape(x.shape[::-1]),
+            lambda xp, x, y: xp.broadcast_to(x, (*y.shape[:1], *x.shape)),
+            lambda xp, x, y: xp.concat([x, xp.tanh(x), x[(slice(None),) * axis + (window,)]], axis),
+            lambda xp, x, y: xp.take(x, xp.arange(x.shape[axis]) // 2, axis),
+        ]
+    )
+
+
+def reduction(choose, x, other):
+    axis, keep = choose([*range(x.ndim), None]), choose([False, True])
+    peak = lambda xp, x: np.max(x, axis, keepdims=keep, initial=-np.inf) if xp is np else td.max(x, axis, keepdims=keep)  # noqa: E731
+    return choose(
+        [
+            lambda xp, x, y: xp.sum(x, axis, keepdims=keep) / 4,
+            lambda xp, x, y: xp.maximum(peak(xp, x), -3),
+            lambda xp, x, y: x / (1 + xp.sum(x * x, axis, keepdims=True)),
+        ]
+    )
+
+
+def product(choose, x, other):
+    return choose(
+        [
+            lambda xp, x, y: x @ y / 4,
+            lambda xp, x, y: x @ y.mT / 4,
+            lambda xp, x, y: x.mT @ y / 4,
+            lambda xp, x, y: xp.tanh(x) @ x.mT / 4,
+        ]
+    )
+
+
+class Chooser(random.Random):
+    __call__ = random.Random.choice
+
+    def permutation(self, length):
+        return self.sample(range(length), length)
+
+
+class RandomProgram:
+    def __init__(self, seed):
+        self.choose = choose = Chooser(seed)
+        sizes = [choose(SIZES) for _ in range(3)]
+        self.shapes = [tuple(choose(sizes) for _ in range(choose([1, 2, 2, 3]))) for _ in range(3)]
+        self.steps = []
+
+    def trace(self, a, b, c):
+        """Steps that do not fit their operands are drawn again."""
+        choose, values = self.choose, [a, b, c]
+        while len(self.steps) < 9:
+            i, j = choose([-1, -1, -2, choose(range(len(values)))]), choose(range(len(values)))
+            step = choose([elementwise, view, view, reduction, product, product])(choose, values[i], values[j])
+            try:
+                result = step(td, values[i], values[j])
+            except (td.TandemError, IndexError):
+                continue
+            if highest(result.size) <= MOST_ELEMENTS and result.ndim <= 5:
+                self.steps.append((step, i, j))
+                values.append(result)
+        return values[-1], values[-3], values[-6]
+
+    def expected(self, *inputs):
+        values = [x.astype(np.float64) for x in inputs]
+        for step, i, j in self.steps:
+            values.append(np.asarray(step(np, values[i], values[j])))
+        return values[-1], values[-3], values[-6]
+
+
+def check(seed, device, tolerance, **options):
+    program, rng = RandomProgram(seed), np.random.default_rng(seed)
+    axes = [{axis: size for axis, size in enumerate(shape) if size in (N, M)} for shape in program.shapes]
+    compiled = td.jit(program.trace, device=device, dims=dict(zip("abc", axes, strict=True)), **options)
+    for n, m in POINTS if any(axes) else POINTS[:1]:
+        inputs = [rng.standard_normal([{N: n, M: m}.get(x, x) for x in shape], np.float32) for shape in program.shapes]
+        results = compiled(*inputs)
+        for actual, expected in zip(results, program.expected(*inputs), strict=True):
+            assert_close(actual, expected, tolerance, f"n={n} m={m}")
+    assert compiled.stats.compiles == 1
+
+
+def seeds(quick, full):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(quick, full))]
+
+
+@pytest.mark.parametrize("seed", seeds(20, 150))
+def test_in_fp32(device, seed):
+    check(seed, device, 1e-3 if device == "sim" else 1e-4)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 50))
+def test_in_bf16(device, seed):
+    check(1000 + seed, device, 0.1, dtype="bf16")
+
+
+@pytest.mark.parametrize("chip", ["tiny", "small", "large"])
+@pytest.mark.parametrize("seed", seeds(10, 100))
+def test_on_other_chips(chip, seed):
+    check(2000 + seed, "sim", 1e-3, chip=chip)
