@@ -1,7 +1,7 @@
 """CUDA devices: buffers, launching, and replay as a CUDA graph."""
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import RLock
@@ -48,7 +48,7 @@ class CudaDevice(Device):
         self._context, self._lock = device.retain_primary_context(), RLock()
         with self.active():
             self.stream = cuda.Stream()
-            self._pool = cuda.DeviceMemoryPool()
+            self._spare: dict[int, list[Any]] = defaultdict(list)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -68,7 +68,16 @@ class CudaDevice(Device):
         return _Replayer(module, self.stream)
 
     def allocate(self, size: int) -> Buffer:
-        return self._pool.allocate(size)
+        """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""
+        size += -size % max(1 << size.bit_length() >> 4, 512)
+        if not (spare := self._spare[size]):
+            try:
+                spare.append(cuda.mem_alloc(size))
+            except cuda.MemoryError:
+                for others in self._spare.values():
+                    others.clear()
+                spare.append(cuda.mem_alloc(size))
+        return _Lease(spare.pop(), spare)
 
     def write(self, buffer: Buffer, data: Array) -> None:
         cuda.memcpy_htod_async(int(buffer), data, self.stream)  # Pageable memory is staged before this returns.
@@ -76,6 +85,17 @@ class CudaDevice(Device):
     def read(self, buffer: Buffer, data: Array) -> None:
         cuda.memcpy_dtoh_async(data, int(buffer), self.stream)
         self.stream.synchronize()
+
+
+class _Lease:
+    def __init__(self, memory: Any, pool: list[Any]) -> None:
+        self._memory, self._pool = memory, pool
+
+    def __int__(self) -> int:
+        return int(self._memory)
+
+    def __del__(self) -> None:
+        self._pool.append(self._memory)
 
 
 class _Replayer:
