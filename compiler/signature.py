@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from tandem.compiler.dtypes import DType
@@ -43,6 +44,13 @@ class Signature:
 
     def bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The size of each dim, given the shapes of the inputs."""
+        return self._bindings(tuple(shapes))
+
+    @cached_property
+    def _bindings(self) -> Callable[[Sequence[tuple[int, ...]]], Sizes]:
+        return lru_cache(maxsize=256)(self._bind)
+
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[Symbol, int] = {}
         witness: dict[Symbol, str] = {}
         for port, shape in zip(self.inputs, shapes, strict=True):

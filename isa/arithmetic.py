@@ -4,7 +4,9 @@ Floating point is binary32, rounded to nearest even. A subnormal operand counts 
 smallest normal number after rounding becomes a zero of its sign, and every NaN that arithmetic produces is 0x7fc00000.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,9 +26,10 @@ STORAGE = {
     Format.U8: np.uint8,
 }
 
-NAN, INFINITY, SIGN, MAGNITUDE, SMALLEST = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1, 1 << 23))
+NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1))
 ALIGNED_BITS = 17
 """The magnitude of an integer in the matrix array."""
+_SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 
@@ -50,14 +53,18 @@ def narrow(words: Words, format: Format) -> NDArray[Any]:
 
 
 def _canonical(words: Words) -> Words:
-    magnitude = words & MAGNITUDE
-    return np.where(magnitude > INFINITY, NAN, words) if magnitude.max() > INFINITY else words
+    reals = words.view(np.float32)
+    return np.where(np.isnan(reals), NAN, words) if math.isnan(reals.item(reals.argmax())) else words
+
+
+def _least(words: Words) -> int:
+    """The bits of the least magnitude that is not zero. Rare cases are told by it, so it takes just two quick passes."""
+    negated = words * _MINUS_TWO
+    return int(2**32 - negated.item(negated.argmax())) // 2
 
 
 def _flushed(words: Words) -> Words:
-    if ((words & MAGNITUDE) - 1).min() < SMALLEST - 1:
-        return np.where(words & INFINITY, words, words & SIGN)
-    return words
+    return np.where(words & INFINITY, words, words & SIGN) if _least(words) < _SMALLEST else words
 
 
 def _real(words: Words) -> Reals:
@@ -66,9 +73,19 @@ def _real(words: Words) -> Reals:
 
 def _rounded(exact: Reals) -> Words:
     words = exact.astype(np.float32).view(np.uint32)
-    if ((words & MAGNITUDE) - 1).min() < SMALLEST:
+    if _least(words) <= _SMALLEST:
         words = np.where(np.abs(exact) < _UNDERFLOW, words & SIGN, words)
     return _canonical(words)
+
+
+def _basic(function: Callable[..., Reals]) -> Callable[[Words, Words], Words]:
+    """The host's own float32 operation gives the same bits, unless its result is near underflow."""
+
+    def run(a: Words, b: Words) -> Words:
+        words = function(_flushed(a).view(np.float32), _flushed(b).view(np.float32)).view(np.uint32)
+        return _canonical(words) if _least(words) > _SMALLEST else _rounded(function(_real(a), _real(b)))
+
+    return run
 
 
 def _fused(product: Reals, addend: Reals) -> Words:
@@ -88,9 +105,10 @@ def _ordered(words: Words) -> NDArray[Any]:
     return integers ^ (integers >> 31 & np.int32(MAGNITUDE))
 
 
-def _extreme(choose: Callable[..., Any], a: Words, b: Words) -> Words:
-    chosen = _ordered(choose(_ordered(_flushed(a)), _ordered(_flushed(b)))).view(np.uint32)
-    return np.where(np.maximum(a & MAGNITUDE, b & MAGNITUDE) > INFINITY, NAN, chosen)
+def _extreme(choose: np.ufunc, stack: Words) -> Words:
+    """Along the first axis."""
+    chosen = _ordered(choose.reduce(_ordered(_flushed(stack)))).view(np.uint32)
+    return np.where(np.isnan(stack.view(np.float32)).any(axis=0), NAN, chosen)
 
 
 def _split(a: Words) -> tuple[Reals, NDArray[Any], NDArray[Any]]:
@@ -147,11 +165,11 @@ _LANES: dict[Lane, Callable[..., Words]] = {
     Lane.LOG2: _log2,
     Lane.RECIP: _recip,
     Lane.RSQRT: _rsqrt,
-    Lane.FADD: lambda a, b: _rounded(_real(a) + _real(b)),
-    Lane.FSUB: lambda a, b: _rounded(_real(a) - _real(b)),
-    Lane.FMUL: lambda a, b: _rounded(_real(a) * _real(b)),
-    Lane.FMAX: lambda a, b: _extreme(np.maximum, a, b),
-    Lane.FMIN: lambda a, b: _extreme(np.minimum, a, b),
+    Lane.FADD: _basic(np.add),
+    Lane.FSUB: _basic(np.subtract),
+    Lane.FMUL: _basic(np.multiply),
+    Lane.FMAX: lambda a, b: _extreme(np.maximum, np.array(np.broadcast_arrays(a, b))),
+    Lane.FMIN: lambda a, b: _extreme(np.minimum, np.array(np.broadcast_arrays(a, b))),
     Lane.FLT: _comparison(np.less),
     Lane.FLE: _comparison(np.less_equal),
     Lane.FEQ: _comparison(np.equal),
@@ -182,18 +200,15 @@ def lane(function: Lane, *operands: Words) -> Words:
 
 def reduce_columns(function: Lane, start: Words, rows: Words) -> Words:
     """Folds the rows into `start`, from the first to the last."""
+    stack = np.vstack([start, rows])
     with np.errstate(all="ignore"):
-        if function is Lane.FADD:
-            sums = np.add.accumulate(_flushed(np.vstack([start, rows])).view(np.float32)).view(np.uint32)
-            if _flushed(sums) is sums:
-                return _canonical(sums[-1])
-            for row in rows:
-                start = _LANES[function](start, row)
-            return start
-        while len(rows) > 1:  # For the other functions the order makes no difference.
-            half = len(rows) // 2
-            rows = np.vstack([_LANES[function](rows[:half], rows[half : 2 * half]), rows[2 * half :]])
-        return _LANES[function](start, rows[0])
+        if function in (Lane.FMAX, Lane.FMIN):
+            return _extreme(np.maximum if function is Lane.FMAX else np.minimum, stack)
+        if function is not Lane.FADD:
+            combine = {Lane.IADD: np.add, Lane.IMAX: np.maximum, Lane.IMIN: np.minimum}[function]
+            return np.asarray(combine.reduce(stack.view(np.int32)), np.uint32)
+        sums = np.add.accumulate(_flushed(stack).view(np.float32)).view(np.uint32)
+        return _canonical(sums[-1]) if _least(sums) >= _SMALLEST else reduce(_LANES[function], stack)
 
 
 def reduce_rows(function: Lane, start: Words, rows: Words, lanes: int) -> Words:
@@ -212,16 +227,17 @@ def _padded(words: Words, multiple: int, fill: Any = 0) -> Words:
     return np.vstack([words, np.full((missing, words.shape[1]), fill, np.uint32)]) if missing else words
 
 
-def _aligned(words: Words, block: int) -> tuple[Reals, int]:
+def _aligned(words: Words, block: int) -> tuple[Reals, float]:
     """A [depth, n] operand as [blocks, block, n], truncated as the array holds it, and the least unit of any block."""
     words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
-    exponents = words >> 23 & 255
-    largest = exponents.max(axis=1, keepdims=True)
-    dropped = largest + (24 - ALIGNED_BITS) - exponents
-    kept = (words >> dropped << dropped) * ((dropped < 24) & (exponents != 0))
-    if largest.max() == 255:
-        kept = np.where(largest == 255, NAN, kept)
-    return kept.view(np.float32).astype(np.float64), int((largest - 1).min()) + 1 - 127 - (ALIGNED_BITS - 1)
+    powers = (words & INFINITY).max(axis=1, keepdims=True).view(np.float32)
+    units = np.where(powers == 0, 1, powers).astype(np.float64) * 2.0 ** (1 - ALIGNED_BITS)
+    least = units.item(units.argmin())
+    values = (words if least >= 2.0**-126 else _flushed(words)).view(np.float32).astype(np.float64)
+    values *= 1 / units
+    np.trunc(values, out=values)
+    values *= units  # With an infinite unit, the whole block becomes NaN.
+    return values, least
 
 
 def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
@@ -235,7 +251,7 @@ def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
         (left, left_unit), (right, right_unit) = _aligned(a.T, block), _aligned(b, block)
         blocks = left.transpose(0, 2, 1) @ right  # Exact in any order: the terms share a unit, and fit 53 bits.
         total = np.zeros(blocks.shape[1:], np.uint32) if start is None else start
-        if left_unit + right_unit < -126 or ((total & MAGNITUDE) - 1).min() < 24 * SMALLEST:  # A sum may underflow.
+        if left_unit * right_unit < 2.0**-126 or _least(total) <= 24 * _SMALLEST:  # A sum may underflow.
             for exact in blocks:
                 total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
             return total

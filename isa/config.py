@@ -6,6 +6,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +51,15 @@ class ChipConfig:
                 f"{self.scratchpad_kib} KiB in {self.banks} banks gives {self.bank_bytes}; enlarge the scratchpad"
             )
 
-    @property
+    @cached_property
     def scratchpad_bytes(self) -> int:
         return self.scratchpad_kib * 1024
 
-    @property
+    @cached_property
     def bank_bytes(self) -> int:
         return self.scratchpad_bytes // self.banks
 
-    @property
+    @cached_property
     def line_bytes(self) -> int:
         """What a bank reads, and writes, in a cycle: a 32-bit word for each lane."""
         return 4 * self.array

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -96,7 +96,7 @@ class Lane(IntEnum):
     FNMA = 49
     SELECT = 50
 
-    @property
+    @cached_property
     def arity(self) -> int:
         return 3 if self >= 48 else 2 if self >= 16 else min(self, 1)
 
@@ -121,7 +121,7 @@ class Format(IntEnum):
     I8 = 3
     U8 = 4
 
-    @property
+    @cached_property
     def size(self) -> int:
         return (4, 2, 2, 1, 1)[self]
 

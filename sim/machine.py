@@ -44,6 +44,19 @@ class Machine:
         self.config = config
         self.scratchpad = Scratchpad(config)
         self.ram: list[Instruction | None] = [None] * config.instruction_words
+        self._scalar: dict[Opcode, Callable[[Instruction], None]] = {
+            Opcode.HALT: self._halt,
+            Opcode.ALU: self._alu,
+            Opcode.MAD: self._mad,
+            Opcode.BRANCH: self._branch,
+            Opcode.CALL: self._call,
+            Opcode.RETURN: self._return,
+            Opcode.LOOP: self._loop,
+            Opcode.NEXT: self._loop,
+            Opcode.SET: self._set,
+            Opcode.PEEK: self._peek,
+            Opcode.FETCH: self._overlay,
+        }
         self.halted = True
         self.trace: list[tuple[int, Issue]] | None = None
         """Set it to a list to collect the address and the timing of every instruction that goes to a unit."""
@@ -96,7 +109,7 @@ class Machine:
             if not 0 <= pc < len(self.ram) or (x := self.ram[pc]) is None:
                 raise ChipFault(Fault.ILLEGAL, "there is no instruction there")
             if (unit := self._units.get(x.opcode)) is None:
-                self._sequence(x)
+                self._scalar[x.opcode](x)
                 return None
             issue = self._record(unit(x))
         except ChipFault as fault:
@@ -105,44 +118,58 @@ class Machine:
         self.pc += 1
         return issue
 
-    def _sequence(self, x: Instruction) -> None:
-        state, board = self.state, self.state.scoreboard
-        cycles, target = 1, None
-        match x.opcode:
-            case Opcode.SET:
-                state.sticky[x.function] = state.value(x.a)
-            case Opcode.ALU:
-                state.assign(x.to, _ALU[x.function](state.value(x.a), state.value(x.b)))
-                cycles = timing.DIV_CYCLES if x.function is Alu.DIV else 1
-            case Opcode.MAD:
-                state.assign(x.to, state.value(x.a) * state.value(x.b) + state.value(x.c))
-                cycles = timing.MAD_CYCLES
-            case Opcode.LOOP | Opcode.NEXT:
-                total, step = state.value(x.total), state.value(x.step)
-                index = 0 if x.opcode is Opcode.LOOP else state.registers[x.index] + step
-                state.assign(x.index, index)
-                state.assign(x.tail, min(step, total - index))
-                cycles = timing.LOOP_CYCLES
-                target = self.pc + x.target if (index < total) == (x.opcode is Opcode.NEXT) else None
-            case Opcode.BRANCH:
-                target = self.pc + x.target if _CONDITIONS[x.function](state.value(x.a), state.value(x.b)) else None
-            case Opcode.CALL:
-                state.assign(x.link, self.pc + 1)
-                target = self.pc + x.target
-            case Opcode.RETURN:
-                target = state.value(x.a)
-            case Opcode.PEEK:
-                block = self.scratchpad.block(state.place(x.word), Format.W32, 1, 1, lanes=1)
-                state.assign(x.to, int(block.elements[0, 0]))
-                board.now, cycles = max(board.now, board.owners[block.bank][0]), timing.PEEK_CYCLES
-            case Opcode.FETCH:
-                self._fetch(state.value(x.address), state.value(x.length), x.first)
-                self.pc = x.resume
-                return
-            case Opcode.HALT:
-                self.halted = True
-        board.now += cycles if target is None else cycles + timing.JUMP_CYCLES
+    def _advance(self, cycles: int, target: int | None = None) -> None:
+        self.state.scoreboard.now += cycles if target is None else cycles + timing.JUMP_CYCLES
         self.pc = self.pc + 1 if target is None else target
+
+    def _set(self, x: Instruction) -> None:
+        self.state.sticky[x.function] = self.state.value(x.a)
+        self._advance(1)
+
+    def _alu(self, x: Instruction) -> None:
+        state = self.state
+        state.assign(x.to, _ALU[x.function](state.value(x.a), state.value(x.b)))
+        self._advance(timing.DIV_CYCLES if x.function is Alu.DIV else 1)
+
+    def _mad(self, x: Instruction) -> None:
+        state = self.state
+        state.assign(x.to, state.value(x.a) * state.value(x.b) + state.value(x.c))
+        self._advance(timing.MAD_CYCLES)
+
+    def _loop(self, x: Instruction) -> None:
+        """LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
+        state, again = self.state, x.opcode is Opcode.NEXT
+        total, step = state.value(x.total), state.value(x.step)
+        index = state.registers[x.index] + step if again else 0
+        state.assign(x.index, index)
+        state.assign(x.tail, min(step, total - index))
+        self._advance(timing.LOOP_CYCLES, self.pc + x.target if (index < total) == again else None)
+
+    def _branch(self, x: Instruction) -> None:
+        taken = _CONDITIONS[x.function](self.state.value(x.a), self.state.value(x.b))
+        self._advance(1, self.pc + x.target if taken else None)
+
+    def _call(self, x: Instruction) -> None:
+        self.state.assign(x.link, self.pc + 1)
+        self._advance(1, self.pc + x.target)
+
+    def _return(self, x: Instruction) -> None:
+        self._advance(1, self.state.value(x.a))
+
+    def _peek(self, x: Instruction) -> None:
+        state, board = self.state, self.state.scoreboard
+        block = self.scratchpad.block(state.place(x.word), Format.W32, 1, 1, lanes=1)
+        state.assign(x.to, int(block.elements[0, 0]))
+        board.now = max(board.now, board.owners[block.bank][0])
+        self._advance(timing.PEEK_CYCLES)
+
+    def _overlay(self, x: Instruction) -> None:
+        self._fetch(self.state.value(x.address), self.state.value(x.length), x.first)
+        self.pc = x.resume
+
+    def _halt(self, x: Instruction) -> None:
+        self.halted = True
+        self._advance(1)
 
     def _fetch(self, address: int, length: int, first: int) -> None:
         if not 0 <= length <= len(self.ram) - first:

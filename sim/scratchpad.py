@@ -1,6 +1,7 @@
 """The banked scratchpad, and the rules that an operand in it must keep."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,10 @@ class Block:
 
     def require_apart(self, source: "Block", *, or_same: bool = False) -> None:
         """The hardware streams, so it may write a destination while it still reads a source."""
-        same = self.start == source.start and self.elements.strides == source.elements.strides
-        same = same and self.elements.shape == source.elements.shape
-        if self.start < source.end and source.start < self.end and not (same and or_same):
+        if self.start >= source.end or source.start >= self.end:
+            return
+        mine, theirs = ((block.start, block.elements.shape, block.elements.strides) for block in (self, source))
+        if not or_same or mine != theirs:
             raise ChipFault(Fault.OVERLAP, "its destination partly overlaps a source")
 
 
@@ -40,6 +42,7 @@ class Scratchpad:
     def __init__(self, config: ChipConfig) -> None:
         self.config = config
         self.bytes = np.zeros(config.scratchpad_bytes, np.uint8)
+        self.block = lru_cache(maxsize=4096)(self._block)
 
     def bank_of(self, start: int, end: int) -> int:
         bank = start // self.config.bank_bytes
@@ -47,7 +50,7 @@ class Scratchpad:
             raise ChipFault(Fault.BANK, f"scratchpad bytes {start} to {end} do not lie within one bank")
         return bank
 
-    def block(self, start: int, format: Format, rows: int, columns: int, pitch: int = 0, *, lanes: int = 0) -> Block:
+    def _block(self, start: int, format: Format, rows: int, columns: int, pitch: int = 0, *, lanes: int = 0) -> Block:
         """`pitch` is in elements. The start and the pitch must be multiples of `lanes` elements, by default a chunk."""
         size, lanes = format.size, lanes or self.config.array
         pitch = pitch % 2**32 if rows > 1 else 0

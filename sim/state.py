@@ -38,7 +38,8 @@ class State:
             self.registers[register] = signed32(number)
 
     def value(self, value: SimpleNamespace) -> int:
-        return signed32(self.registers[value.register] + value.immediate)
+        number: int = value.immediate
+        return signed32(self.registers[value.register] + number) if value.register else number
 
     def number(self, count: SimpleNamespace) -> int:
         return self.registers[count.number % REGISTERS] if count.in_register else int(count.number)

@@ -4,11 +4,12 @@ The sequencer dispatches in order into a queue for each unit. An instruction sta
 previous owner of each bank that it names has retired, and from then on it never stalls.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +48,7 @@ def chunks(count: int, config: ChipConfig) -> int:
 
 def port_sharing(banks: Sequence[int]) -> int:
     """A bank has one read port, so operands that share one take turns."""
-    return max(Counter(banks).values(), default=1)
+    return max(map(banks.count, banks), default=1)
 
 
 def matmul_cycles(rows: int, columns: int, depth: int, transposes: tuple[bool, bool], config: ChipConfig) -> int:
@@ -68,19 +69,29 @@ def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:
 
 def transfer_cycles(dram: NDArray[Any], tile: NDArray[Any], length: int, config: ChipConfig) -> tuple[int, int]:
     """The cycles and the bus beats for rows of `length` bytes. A cycle ends at a beat's or a line's end."""
+    return _transfer_cycles(dram.astype(np.uint8).tobytes(), tile.astype(np.uint8).tobytes(), length, config)
+
+
+@lru_cache(maxsize=1024)
+def _transfer_cycles(dram_phases: bytes, tile_phases: bytes, length: int, config: ChipConfig) -> tuple[int, int]:
+    """Only the low byte of an address matters, so a loop's transfers soon repeat."""
+    dram, tile = (np.frombuffer(phases, np.uint8).astype(np.int64) for phases in (dram_phases, tile_phases))
     beats, lines = spans(dram, length, config.bus_bytes), spans(tile, length, config.line_bytes)
     in_step = (dram - tile) % min(config.bus_bytes, config.line_bytes) == 0
     return int(np.where(in_step, np.maximum(beats, lines), beats + lines - 1).sum()), int(beats.sum())
 
 
-@dataclass(frozen=True)
-class Issue:
+class Issue(NamedTuple):
     unit: Unit
     dispatch: int
     start: int
     retire: int
     after: tuple[int, int]
     """How many loads, and how many stores, have retired before it starts, whatever the memory's timing."""
+
+
+_Retirement: TypeAlias = tuple[int, int, int]
+"""When an instruction retires, and how many loads and stores are then sure to have."""
 
 
 @dataclass
@@ -99,40 +110,40 @@ class Scoreboard:
     now: int = 0
     """The cycle in which the sequencer takes its next instruction."""
     queues: list[_Queue] = field(init=False)
-    owners: list[tuple[int, tuple[int, int]]] = field(init=False)
-    """For each bank, when its last owner retires, and the loads and stores that have then retired."""
+    owners: list[_Retirement] = field(init=False)
+    """That of each bank's last owner."""
 
     def __post_init__(self) -> None:
         depth = self.config.queue_depth
         self.queues = [_Queue(deque([-1] * depth, maxlen=depth)) for _ in Unit]
-        self.owners = [(0, (0, 0))] * self.config.banks
+        self.owners = [(0, 0, 0)] * self.config.banks
         self._latencies = [latency(unit, self.config) for unit in Unit]
 
     def issue(self, unit: Unit, banks: Sequence[int], occupancy: int, *, wait: bool = False) -> Issue:
         """With `wait`, a load waits for all earlier stores, and a store for all earlier loads."""
         queue = self.queues[unit]
         dispatch = max(self.now, queue.starts[0] + 1)
-        needs = [(queue.free, queue.after), *(self.owners[bank] for bank in banks)]
+        needs = [(max(dispatch + 1, queue.free), *queue.after), *map(self.owners.__getitem__, banks)]
         if wait:
             other = Unit(1 - unit)
-            needs.append((self.queues[other].retire, self._retired(other)))
-        start = max(dispatch + 1, *(time for time, _ in needs))
-        queue.after = max(after[0] for _, after in needs), max(after[1] for _, after in needs)
+            needs.append(self._latest(other))
+        start, loads, stores = map(max, zip(*needs, strict=True))
+        queue.after = loads, stores
         queue.starts.append(start)
         queue.free = start + occupancy
         queue.retire = queue.free + self._latencies[unit]
         queue.issued += 1
         queue.busy += occupancy
+        latest = self._latest(unit)
         for bank in banks:
-            self.owners[bank] = queue.retire, self._retired(unit)
+            self.owners[bank] = latest
         self.now = dispatch + 1
         return Issue(unit, dispatch, start, queue.retire, queue.after)
 
-    def _retired(self, unit: Unit) -> tuple[int, int]:
-        """What has retired once the unit's latest instruction has."""
+    def _latest(self, unit: Unit) -> _Retirement:
         queue = self.queues[unit]
         loads, stores = queue.after
-        return queue.issued if unit is Unit.LOAD else loads, queue.issued if unit is Unit.STORE else stores
+        return queue.retire, queue.issued if unit is Unit.LOAD else loads, queue.issued if unit is Unit.STORE else stores
 
     @property
     def drained(self) -> int:

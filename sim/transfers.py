@@ -1,8 +1,8 @@
 """The load and store engines, against the reference memory: two channels of fixed latency and rate."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,7 @@ _MOST_ROWS = 1 << 24
 """In one transfer. Only one that writes the same bytes over and over can come near it."""
 
 
-@dataclass(frozen=True)
-class _Footprint:
+class _Footprint(NamedTuple):
     """The DRAM bytes of a unit's `number`-th transfer."""
 
     number: int
@@ -38,6 +37,7 @@ class _Footprint:
 class Engines:
     def __init__(self, state: State) -> None:
         self.state = state
+        self._tile_runs, self._dram_runs = (cache(partial(_runs, x)) for x in (state.scratchpad.bytes, state.memory))
         self._unordered: tuple[deque[_Footprint], ...] = (deque(), deque())
         """For each engine, the transfers that the other is not yet sure to come after."""
 
@@ -60,41 +60,41 @@ class Engines:
         if planes * rows > _MOST_ROWS:
             raise ChipFault(Fault.ILLEGAL, f"it moves {planes * rows} rows, and the simulator stops at {_MOST_ROWS}")
         size, start = x.tile.format.size, state.place(x.tile)
-        plane, row = np.arange(planes)[:, None], np.arange(rows)
-        tile = start + (plane * (sticky[Sticky.TILE_PLANE] % 2**32) + row * (sticky[Sticky.TILE_ROW] % 2**32)) * size
-        dram = state.value(x.address) + plane * sticky[Sticky.DRAM_PLANE] + row * sticky[Sticky.DRAM_ROW]
+        pitches = sticky[Sticky.TILE_PLANE] % 2**32 * size, sticky[Sticky.TILE_ROW] % 2**32 * size
+        tile = start + _grid(planes, rows, *pitches)
+        dram = state.value(x.address) + _grid(planes, rows, sticky[Sticky.DRAM_PLANE], sticky[Sticky.DRAM_ROW])
         if start % size:
             raise ChipFault(Fault.ALIGNMENT, f"scratchpad address {start} is not a whole element")
         banks = [state.scratchpad.bank_of(start, int(tile[-1, -1]) + columns * size)]
-        inside, first, end = self._window(plane, row, columns) if getattr(x, "window", 0) else (None, 0, columns)
+        inside, first, end = self._window(planes, rows, columns) if getattr(x, "window", 0) else (None, 0, columns)
         if x.indices.enabled:
             dram = dram + self._looked_up(x, planes, rows, inside, banks) * sticky[Sticky.INDEX_STRIDE]
         cycles = 0
         if inside is not None:
             cycles = self._fill(tile, inside, columns * size, first * size, end * size)
             tile, dram = tile[inside] + first * size, dram[inside] + first * size
-        tile, dram, length = tile.ravel(), dram.ravel() % 2**32, (end - first) * size
+        tile, dram, length = tile.ravel(), dram.ravel() & (2**32 - 1), (end - first) * size
         moving, beats = transfer_cycles(dram, tile, length, state.config)
         sharing = 2 if unit is Unit.STORE and len(banks) > len(set(banks)) else 1
         issue = self._issue(unit, banks, (cycles + moving) * sharing, beats, dram, length, wait=x.wait)
         if dram.size and unit is Unit.LOAD:
-            _runs(state.scratchpad.bytes, length)[tile] = _runs(state.memory, length)[dram]
+            self._tile_runs(length)[tile] = self._dram_runs(length)[dram]
         elif dram.size:
-            _runs(state.memory, length)[dram] = _runs(state.scratchpad.bytes, length)[tile]
+            self._dram_runs(length)[dram] = self._tile_runs(length)[tile]
         return issue
 
-    def _window(self, plane: NDArray[Any], row: NDArray[Any], columns: int) -> tuple[NDArray[Any], int, int]:
+    def _window(self, planes: int, rows: int, columns: int) -> tuple[NDArray[Any], int, int]:
         """Which rows are read, and which of their columns."""
-        sticky = self.state.sticky
+        sticky, plane, row = self.state.sticky, np.arange(planes)[:, None], np.arange(rows)
         first, end = max(sticky[Sticky.FIRST_COLUMN], 0), min(sticky[Sticky.END_COLUMN], columns)
-        planes = (plane >= sticky[Sticky.FIRST_PLANE]) & (plane < sticky[Sticky.END_PLANE])
-        rows = (row >= sticky[Sticky.FIRST_ROW]) & (row < sticky[Sticky.END_ROW])
-        return planes & rows & (first < end), first, max(end, first)
+        in_planes = (plane >= sticky[Sticky.FIRST_PLANE]) & (plane < sticky[Sticky.END_PLANE])
+        in_rows = (row >= sticky[Sticky.FIRST_ROW]) & (row < sticky[Sticky.END_ROW])
+        return in_planes & in_rows & (first < end), first, max(end, first)
 
     def _fill(self, tile: NDArray[Any], inside: NDArray[Any], length: int, first: int, end: int) -> int:
         """Clears the rows. Writing the zeros outside the window takes a cycle a line."""
         line = self.state.config.line_bytes
-        _runs(self.state.scratchpad.bytes, length)[tile.ravel()] = 0
+        self._tile_runs(length)[tile.ravel()] = bytes(length)
         margins = spans(tile, first, line) + spans(tile + end, length - end, line)
         return int(np.where(inside, margins, spans(tile, length, line)).sum())
 
@@ -117,9 +117,8 @@ class Engines:
         issue = state.scoreboard.issue(unit, banks, max(cycles, 1), wait=wait)
         if not starts.size or not length:
             return issue
-        footprint = _Footprint(
-            state.scoreboard.queues[unit].issued, starts, length, starts.min(), starts.max() + length
-        )
+        low, high = starts.item(starts.argmin()), starts.item(starts.argmax()) + length
+        footprint = _Footprint(state.scoreboard.queues[unit].issued, starts, length, low, high)
         if footprint.high > state.memory.size:
             raise ChipFault(Fault.BUS, f"it reaches byte {footprint.high - 1} of a memory of {state.memory.size}")
         others = self._unordered[1 - unit]
@@ -138,6 +137,11 @@ class Engines:
         return issue
 
 
+@lru_cache(maxsize=64)
+def _grid(planes: int, rows: int, plane_stride: int, row_stride: int) -> NDArray[Any]:
+    return np.arange(planes)[:, None] * plane_stride + np.arange(rows) * row_stride
+
+
 def _runs(memory: NDArray[Any], length: int) -> NDArray[Any]:
-    """A view whose i-th row is the `length` bytes from address i."""
-    return np.ndarray((memory.size - length + 1, length), np.uint8, memory.data, 0, (1, 1))
+    """A view whose i-th element is the `length` bytes from address i."""
+    return np.ndarray(memory.size - length + 1, (np.void, length), memory.data, 0, (1,))

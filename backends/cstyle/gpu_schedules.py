@@ -7,7 +7,7 @@ from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
 from tandem.compiler.symbolic import ceil_div, excess, highest, lowest, product
 
 _THREADS = 128
-_ROW_CLASSES = ((32, 4), (512, 16), (1024, 32), (4096, 128), (8192, 256))
+_ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
 
 

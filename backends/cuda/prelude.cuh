@@ -65,7 +65,14 @@ INLINE bool moves_whole(const T* address, int count) {
 
 template <int N, bool ALIGNED, class T>
 INLINE void load_strip(T (&to)[N], const T* from, int count) {
-  if (moves_whole<N, ALIGNED>(from, count)) {
+  if (ALIGNED) {  // Buffers end on a boundary too, so an access that starts inside one lies inside it.
+    constexpr int PART = alignof(Strip<T, N>) / sizeof(T);
+    UNROLL for (int first = 0; first < N; first += PART) {
+      Strip<T, PART> part = {};
+      if (first < count) part = *(const Strip<T, PART>*)(from + first);
+      UNROLL for (int e = 0; e < PART; ++e) to[first + e] = part.elements[e];
+    }
+  } else if (moves_whole<N, false>(from, count)) {
     const Strip<T, N> strip = *(const Strip<T, N>*)from;
     UNROLL for (int e = 0; e < N; ++e) to[e] = strip.elements[e];
   } else {
@@ -84,7 +91,7 @@ INLINE void store_strip(T* to, const T (&from)[N], int count) {
   }
 }
 
-// Moves the first `count` of a strip's N elements. The rest load as zero.
+// Moves the first `count` of a strip's N elements. What the rest load as is unspecified.
 #define LOAD(N, aligned, to, from, count) load_strip<N, aligned>(to, from, count)
 #define STORE(N, aligned, to, from, count) store_strip<N, aligned>(to, from, count)
 

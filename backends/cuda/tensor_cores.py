@@ -6,7 +6,7 @@ from tandem.backends.cstyle.contraction import Contraction, operand
 from tandem.backends.cstyle.tile import Tile
 from tandem.compiler import dtypes
 from tandem.compiler.kernel import ContractionKernel, Kernel
-from tandem.compiler.symbolic import Size, ceil_div, highest, is_multiple, maximum, round_up
+from tandem.compiler.symbolic import Size, ceil_div, highest, is_multiple, round_up
 
 TYPES = (dtypes.bfloat16, dtypes.float16)
 
@@ -45,23 +45,25 @@ class TensorCores(Contraction):
 
 
 _SHAPES = (
-    (TensorCores(128, 128, 64, 3, 2, 2), 1400),
-    (TensorCores(128, 64, 64, 3, 2, 2), 1150),
-    (TensorCores(64, 64, 64, 3, 2, 2), 900),
-    (TensorCores(64, 32, 64, 3, 2, 2), 600),
+    (TensorCores(128, 256, 64, 3, 2, 4), 1080, 200),
+    (TensorCores(128, 128, 64, 3, 2, 2), 960, 150),
+    (TensorCores(128, 64, 64, 3, 2, 2), 870, 150),
+    (TensorCores(64, 64, 64, 3, 2, 2), 670, 100),
+    (TensorCores(64, 32, 64, 3, 2, 2), 480, 110),
+    (TensorCores(32, 32, 64, 6, 2, 2), 335, 75),
 )
-"""Each with the multiply-accumulates a cycle that it sustains on one multiprocessor."""
-_TILE_OVERHEAD = 96
-"""Filling the pipeline and the epilogue, as extra depth."""
+"""Each with two figures fitted on an H100: the multiply-accumulates a cycle that it sustains on a multiprocessor, and
+the time to fill its pipeline and to run an epilogue, as extra depth."""
 
 
 def costed_schedules(kernel: ContractionKernel, processors: int, shared_limit: int) -> list[tuple[TensorCores, Size]]:
     """Schedules that fit, each with the cycles that its busiest multiprocessor is expected to take."""
     result = []
-    for schedule, rate in _SHAPES:
+    for schedule, rate, overhead in _SHAPES:
         if highest(kernel.depth.extent) <= 32:
             schedule = replace(schedule, depth=32, stages=2)
         if schedule.shared_bytes(kernel) <= shared_limit:
-            work = schedule.rows * schedule.columns * (round_up(kernel.depth.extent, schedule.depth) + _TILE_OVERHEAD)
-            result.append((schedule, maximum(ceil_div(schedule.tiles(kernel), processors), 1) * (work // rate)))
+            work = schedule.rows * schedule.columns * (round_up(kernel.depth.extent, schedule.depth) + overhead)
+            thirds = 3 * ceil_div(schedule.tiles(kernel), processors) + 1  # The last tile has none to hide its waits.
+            result.append((schedule, thirds * (work // (3 * rate))))
     return result
