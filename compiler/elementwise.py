@@ -83,5 +83,7 @@ REDUCTIONS = {Fn.ADD: np.add, Fn.MAX: np.maximum, Fn.MIN: np.minimum}
 
 def identity(fn: Fn, dtype: DType) -> Array:
     """What a reduction of no elements gives."""
+    if dtype == bool_:
+        return np.array(fn is Fn.MIN)
     low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.array({Fn.ADD: 0, Fn.MAX: low, Fn.MIN: high}[fn], dtype)

@@ -58,7 +58,7 @@ def _canonical(words: Words) -> Words:
 
 
 def _least(words: Words) -> int:
-    """The bits of the least magnitude that is not zero. Rare cases are told by it, so it takes just two quick passes."""
+    """The bits of the least magnitude that is not zero. It finds the rare cases, in just two quick passes."""
     negated = words * _MINUS_TWO
     return int(2**32 - negated.item(negated.argmax())) // 2
 

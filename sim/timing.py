@@ -143,7 +143,11 @@ class Scoreboard:
     def _latest(self, unit: Unit) -> _Retirement:
         queue = self.queues[unit]
         loads, stores = queue.after
-        return queue.retire, queue.issued if unit is Unit.LOAD else loads, queue.issued if unit is Unit.STORE else stores
+        return (
+            queue.retire,
+            queue.issued if unit is Unit.LOAD else loads,
+            queue.issued if unit is Unit.STORE else stores,
+        )
 
     @property
     def drained(self) -> int:

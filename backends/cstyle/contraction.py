@@ -82,7 +82,11 @@ def element(tile: Tile, kernel: ContractionKernel, name: str, wide: str, deep: s
     """An element of `lhs` or `rhs`, in the type of the sums. `wide` is its row or its column within the tile."""
     access, axis = operand(kernel, name)
     offset = f"({wide}) * {tile.size(access.stride(axis))} + ({deep}) * {tile.size(access.stride(kernel.depth))}"
-    return converted(f"{name}[{offset}]", kernel.operand_type, dtypes.arithmetic_type(kernel.operand_type))
+    return widened(kernel, f"{name}[{offset}]")
+
+
+def widened(kernel: ContractionKernel, text: str) -> str:
+    return converted(text, kernel.operand_type, dtypes.arithmetic_type(kernel.operand_type))
 
 
 def operand(kernel: ContractionKernel, name: str) -> tuple[Access, Axis]:

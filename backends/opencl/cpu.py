@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.contraction import Contraction, element, operand
+from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
 from tandem.backends.cstyle.sweep import Sweep
 from tandem.backends.cstyle.tile import Schedule, Tile
 from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
@@ -42,29 +42,26 @@ class Panels(Contraction):
     def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
         number, vectors = tile.type_of(kernel.product), self.columns // self.lanes
         vector, depth = f"{_VECTOR_TYPES.get(number, number)}{self.lanes}", tile.size(kernel.depth.extent)
-        down, across = (
-            f"UNROLL for (int i = 0; i < {self.block_rows}; ++i)",
-            f"UNROLL for (int j = 0; j < {vectors}; ++j)",
-        )
+        down = f"UNROLL for (int i = 0; i < {self.block_rows}; ++i)"
+        across = f"UNROLL for (int j = 0; j < {vectors}; ++j)"
         tile.line(f"{number} sums[{self.rows * self.columns}] ALIGNED, panel[{self.depth * self.columns}] ALIGNED;")
         with tile.block(f"for ({tile.index} done = 0; done == 0 || done < {depth}; done += {self.depth})"):
             tile.line(f"const int deep = min_{tile.index}({depth} - done, {self.depth});")
             loops = ["for (i64 k = 0; k < deep; ++k)", f"for (i64 c = 0; c < {self.columns}; ++c)"]
             outer, inner = loops if operand(kernel, "rhs")[0].is_contiguous(kernel.columns) else loops[::-1]
-            packed, value = (
-                f"{outer} {inner} panel[k * {self.columns} + c]",
-                element(tile, kernel, "rhs", "c", "done + k"),
-            )
+            packed = f"{outer} {inner} panel[k * {self.columns} + c]"
+            value = element(tile, kernel, "rhs", "c", "done + k")
             tile.line(f"if (columns == {self.columns}) {packed} = {value};")
             tile.line(f"else {packed} = c < columns ? {value} : 0;")
             with tile.block(f"for (int r = 0; r < rows; r += {self.block_rows})"):
                 tile.line(f"{vector}* stored = ({vector}*)sums + r * {vectors};")
                 tile.line(f"{vector} block[{self.block_rows}][{vectors}];")
                 tile.line(f"{down} {across} block[i][j] = done ? stored[i * {vectors} + j] : 0;")
+                row_stride, depth_stride = (tile.size(kernel.lhs.stride(axis)) for axis in (kernel.rows, kernel.depth))
+                tile.line(f"GLOBAL const {tile.slot_type(kernel.lhs.slot)}* runs[{self.block_rows}];")
+                tile.line(f"{down} runs[i] = lhs + min_i32(r + i, rows - 1) * {row_stride} + done * {depth_stride};")
                 with tile.block(f"for (i64 k = 0; k < deep; ++k) {down}"):
-                    tile.line(
-                        f"const {number} a = {element(tile, kernel, 'lhs', 'min_i32(r + i, rows - 1)', 'done + k')};"
-                    )
+                    tile.line(f"const {number} a = {widened(kernel, f'runs[i][k * {depth_stride}]')};")
                     tile.line(f"{across} block[i][j] += a * (({vector}*)panel)[k * {vectors} + j];")
                 tile.line(f"{down} {across} stored[i * {vectors} + j] = block[i][j];")
         return self.columns

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from tandem.compiler import dtypes
-from tandem.compiler.elementwise import Fn
-from tandem.compiler.primitives import Reduce, require
+from tandem.compiler.elementwise import Fn, identity
+from tandem.compiler.primitives import Elementwise, Reduce, require
 from tandem.compiler.symbolic import Size, excess, lowest, product
 from tandem.functions.arithmetic import isnan, sqrt, square, where, widened
-from tandem.functions.creation import TensorLike, arange, asarray, astype, build
+from tandem.functions.creation import TensorLike, arange, asarray, astype, build, full_like
 from tandem.functions.shapes import as_axes, as_axis, reshape
 from tandem.tensor import Tensor
 
@@ -43,7 +43,10 @@ def sum(x: TensorLike, axis: Axes = None, *, dtype: Any = None, keepdims: bool =
 
 def _in_arithmetic_type(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     wide = dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype)
-    return astype(_reduce(fn, astype(x, wide), axis, keepdims), x.dtype)
+    result = _reduce(fn, astype(x, wide), axis, keepdims)
+    if fn is not Fn.ADD and wide != x.dtype and wide not in dtypes.FLOATS and lowest(_count(x, axis)) == 0:
+        result = build(Elementwise(fn), result, full_like(result, identity(fn, x.dtype), wide))
+    return astype(result, x.dtype)
 
 
 def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -1,8 +1,9 @@
 """Builds a graph from an ONNX model, by running its nodes through the table of operators."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableSequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -19,13 +20,14 @@ DEFAULT_LEADING_RANGE = (1, 32)
 DEFAULT_RANGE = (1, 512)
 """For a dynamic dimension that is given no range: the first if it is the leading axis of its input, as a batch is."""
 
-_OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        _check_names(model.graph)
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
     except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
@@ -35,12 +37,23 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def _check_names(message: Any) -> None:
+    """Where a string is not UTF-8, protobuf raises nothing and hands over bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in ("doc_string", "metadata_props"):
+            continue
+        value = getattr(message, field.name)
+        for item in value if isinstance(value, MutableSequence) else [value] * message.HasField(field.name):
+            if isinstance(item, bytes):
+                raise ValueError(f"the name {item[:40]!r} is not text")
+            if not isinstance(item, str):
+                _check_names(item)
+
+
 def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int]]) -> Graph:
     """`ranges` gives the least and the greatest size of dynamic dimensions, by name."""
     opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=0)
     _check_operators(model.graph.node)
-    if model.graph.node and opset < _OLDEST_OPSET:
-        raise ModelError(f"the model has opset {opset}; convert it to opset {_OLDEST_OPSET} or newer")
     with tracing():
         values = {proto.name: constant(proto) for proto in model.graph.initializer}
         dims: dict[str, Size] = {}

@@ -26,6 +26,8 @@ from tandem.functions.creation import build
 from tandem.functions.shapes import as_axis, broadcast_shapes, pick, slice_axis
 from tandem.tensor import Tensor
 
+_OLDEST_OPSET = 7
+
 
 @dataclass(frozen=True)
 class OnnxNode:
@@ -45,6 +47,8 @@ class OnnxNode:
             onnx.checker.check_node(self.proto, context)
         except onnx.checker.ValidationError as error:
             raise ModelError(str(error).splitlines()[0]) from error
+        if self.opset < onnx.defs.get_schema(self.proto.op_type, max(self.opset, _OLDEST_OPSET)).since_version:
+            raise ModelError(f"its form in opset {self.opset} is not supported; convert to {_OLDEST_OPSET} or newer")
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -233,8 +237,9 @@ def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
 
 @operator("Gemm")
 def _gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    result = ((a.T if node.get("transA") else a) @ (b.T if node.get("transB") else b)) * node.get("alpha", 1)
-    return td.astype(result if c is None else result + c * node.get("beta", 1), a.dtype)
+    a, b = a.mT if node.get("transA") and a.ndim > 1 else a, b.T if node.get("transB") else b
+    result, beta = a @ b * node.get("alpha", 1), node.get("beta", 1)
+    return td.astype(result if c is None or beta == 0 else result + c * beta, a.dtype)
 
 
 @operator("LayerNormalization")

@@ -26,6 +26,11 @@ def test_empty_tensors(device):
     assert np.isnan(mean)
 
 
+def test_extremes_of_no_narrow_integers(device):
+    results = run(device, lambda x: (x.max(), x.min(), (x > 0).max(), (x > 0).min()), np.zeros(0, np.int8))
+    assert results == [-128, 127, False, True]
+
+
 def test_a_dynamic_size_of_zero(device):
     dims = {"x": {0: td.Dim("n", max=8)}}
     doubled, sums, mean = run(device, lambda x: (x * 2, x.sum(0), x.mean()), np.zeros((0, 3), np.float32), dims=dims)

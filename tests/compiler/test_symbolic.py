@@ -1,0 +1,65 @@
+"""The symbolic algebra, against plain integers."""
+
+import operator
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.compiler.symbolic import Dim, bounds, evaluate, exact_quotient, floor_div, maximum, minimum, parse, show
+from tandem.errors import ProgramError
+
+A, B, C = DIMS = Dim("a", max=9), Dim("b", min=1, max=40), Dim("c", min=3, max=5)
+OPERATIONS = [
+    (operator.add, operator.add),
+    (operator.sub, operator.sub),
+    (operator.mul, operator.mul),
+    (floor_div, lambda a, b: a // b if b else 0),
+    (maximum, max),
+    (minimum, min),
+]
+trees = st.recursive(
+    st.sampled_from(DIMS) | st.integers(-9, 17),
+    lambda tree: st.tuples(st.sampled_from(OPERATIONS), tree, tree),
+    max_leaves=9,
+)
+points = st.fixed_dictionaries({dim: st.integers(dim.min, dim.max) for dim in DIMS})
+
+
+def symbolic(tree):
+    return tree[0][0](*map(symbolic, tree[1:])) if isinstance(tree, tuple) else tree
+
+
+def plain(tree, point):
+    return tree[0][1](*(plain(x, point) for x in tree[1:])) if isinstance(tree, tuple) else point.get(tree, tree)
+
+
+@settings(max_examples=1000)
+@given(trees, points)
+def test_a_size_keeps_its_value_its_bounds_and_its_text(tree, point):
+    size, value = symbolic(tree), plain(tree, point)
+    assert evaluate(size, point) == value
+    assert bounds(size)[0] <= value <= bounds(size)[1]
+    assert evaluate(parse(show(size), {dim.name: dim for dim in DIMS}), point) == value
+
+
+def test_equal_sizes_have_one_form():
+    assert (A + B) * (A - B) == A * A - B * B
+    assert (8 * A + 3) // 4 == 2 * A
+    assert (A * B) // B == A
+    assert minimum(B, 512) == B
+    assert maximum(A, B) == maximum(B, A)
+    assert exact_quotient(6 * A * B + 3 * B, 3 * B) == 2 * A + 1
+    assert exact_quotient(A, 2) is None
+
+
+def test_a_comparison_is_answered_only_if_the_ranges_settle_it():
+    assert C < 6
+    with pytest.raises(ProgramError, match="depends on a dynamic size"):
+        bool(A < B)
+
+
+@pytest.mark.parametrize("text", ["__import__('os')", "a ** 9", "z", "1.5", "a +"])
+def test_only_integer_expressions_parse(text):
+    with pytest.raises(ValueError, match="not an integer expression"):
+        parse(text, {"a": A})

@@ -1,0 +1,142 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tandem.backends.chip import recipes
+from tandem.cli import main
+from tandem.compiler.elementwise import Fn
+from tests.support import assert_close, small_encoder
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+INPUTS = {"ids": np.array([[3, 4, 49], [0, 7, 7]]), "mask": np.array([[1, 1, 1], [1, 0, 0]])}
+
+
+@pytest.fixture
+def tandem(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds m.onnx and in.npz. Returns what it printed, or its message if it fails."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_encoder(), "m.onnx")
+    np.savez("in.npz", **INPUTS)
+
+    def run(command, *, fails=False):
+        monkeypatch.setattr(sys, "argv", ["tandem", *command.split()])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        assert bool(caught.value.code) == fails, caught.value.code
+        printed = capsys.readouterr().out
+        return caught.value.code if fails else printed
+
+    return run
+
+
+def test_a_binary_runs_without_its_model(tandem):
+    expected = onnxruntime.InferenceSession("m.onnx").run(None, INPUTS)[0]
+    assert "'batch' has the default range 1:32" in tandem("compile m.onnx -o m.tdm --chip small --dim length=1:64")
+    Path("m.onnx").unlink()
+    assert "utilization" in tandem("run m.tdm --input in.npz --output out.npz --report r.json")
+    assert_close(np.load("out.npz")["y"], expected, 1e-3)
+    report = json.loads(Path("r.json").read_text())
+    assert (report["launches"], report["macs"]) == (1, 6 * 24 * 37)
+    assert report["utilization"] == report["macs"] / 64 / report["cycles"]
+
+
+def test_seeded_inputs(tandem):
+    assert "'y' float32[1, 9, 37]" in tandem("run m.onnx --device opencl --size length=9")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "mark"), [("cuda", "kernels.cu", "__global__"), ("opencl", "kernels.cl", "__kernel")]
+)
+def test_sources_need_no_gpu(tandem, family, name, mark):
+    tandem(f"compile m.onnx --device {family} -o out")
+    assert mark in Path("out", name).read_text()
+
+
+def test_a_listing_assembles_to_the_same_file(tandem):
+    tandem("compile m.onnx -o m.tdm --dtype bf16")
+    Path("m.s").write_text(tandem("disasm m.tdm"))
+    tandem("asm m.s -o again.tdm")
+    assert Path("again.tdm").read_bytes() == Path("m.tdm").read_bytes()
+
+
+def test_verify_names_the_first_layer_that_differs(tandem, monkeypatch, tmp_path):
+    assert "sim and opencl agree" in tandem("verify m.onnx --device sim --against opencl")
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(recipes._REAL, Fn.MUL, recipes._REAL[Fn.ADD])
+    assert "first at layer 'mask'" in tandem("verify m.onnx --device sim", fails=True)
+
+
+def test_devices(tandem):
+    assert {"numpy", "opencl", "cuda", "sim"} <= {line.partition(" ")[0] for line in tandem("devices").splitlines()}
+
+
+def test_the_demo(tandem):
+    printed = tandem("demo")
+    assert "the same ranking" in printed
+    assert printed.index("systolic") < printed.index("The cat")
+
+
+def test_the_examples(tandem, capsys):
+    tandem(f"asm {EXAMPLES / 'scale.s'} -o scale.tdm")
+    np.savez("x.npz", x=np.arange(2345))
+    tandem("run scale.tdm --input x.npz -o y.npz")
+    np.testing.assert_array_equal(np.load("y.npz")["y"], 2.5 * np.arange(2345))
+    assert runpy.run_path(str(EXAMPLES / "attention.py"))["error"] < 2e-2
+    assert "1 compilation" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("compile short.onnx -o out.tdm", "short.onnx is truncated, corrupt or not an ONNX model"),
+        ("compile none.onnx -o out.tdm", "cannot read none.onnx"),
+        ("compile m.onnx -o out.tdm --chip bad.toml", "impossible chip: array must be"),
+        ("compile m.onnx -o out.tdm --chip huge", "there is no chip 'huge'"),
+        ("compile m.onnx -o out.tdm --dim length=9:3", "needs integers 0 <= min <= max"),
+        ("compile m.onnx -o out.tdm --dim length", "--dim takes NAME=MIN:MAX"),
+        ("compile m.onnx -o out.tdm --dtype fp7", "not a precision"),
+        ("compile m.onnx -o none/out.tdm", "there is no folder none"),
+        ("compile hf:owner -o out.tdm", "hf:OWNER/REPO/FILE"),
+        ("run short.tdm -o out.npz", "short.tdm is truncated or corrupt"),
+        ("run flipped.tdm -o out.npz", "checksum does not match"),
+        ("disasm m.onnx", "m.onnx is"),
+        ("run m.tdm -o out.npz --input half.npz", "input 'mask' is missing"),
+        ("run m.tdm -o out.npz --input flat.npz", "input 'ids' has shape [6]"),
+        ("run m.tdm -o out.npz --input stray.npz", "index 50 is out of range"),
+        ("run m.tdm -o out.npz --input objects.npz", "not an .npz file of numeric arrays"),
+        ("run m.tdm -o out.npz --input m.onnx", "not an .npz file"),
+        ("run m.tdm -o out.npz --size length=513", "outside the compiled range 1:512"),
+        ("run m.tdm -o in.npz --input in.npz", "named twice"),
+        ("run m.tdm -o out.npz --cycle-limit 900", "no halt in 900 cycles"),
+        ("run m.tdm -o out.npz --chip tiny", "compiled for another chip"),
+        ("run m.onnx -o out.npz --device cuda:63", "is absent"),
+        ("asm bad.toml -o out.tdm", "bad.toml: line 1"),
+    ],
+)
+def test_a_failure_is_one_message_and_changes_no_file(tandem, command, message):
+    tandem("compile m.onnx -o m.tdm")
+    binary = Path("m.tdm").read_bytes()
+    Path("short.onnx").write_bytes(Path("m.onnx").read_bytes()[:3000])
+    Path("short.tdm").write_bytes(binary[:-1])
+    Path("flipped.tdm").write_bytes(binary[:-9] + bytes([binary[-9] ^ 1]) + binary[-8:])
+    Path("bad.toml").write_text("array = 7")
+    Path("out.tdm").write_text("an earlier result")
+    np.savez("half.npz", ids=INPUTS["ids"])
+    np.savez("flat.npz", **INPUTS | {"ids": INPUTS["ids"].ravel()})
+    np.savez("stray.npz", **INPUTS | {"ids": INPUTS["ids"] + 1})
+    np.savez("objects.npz", ids=np.array([None]))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in tandem(command, fails=True)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_error_has_no_traceback():
+    result = subprocess.run([sys.executable, "-m", "tandem", "run", "none.tdm"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "tandem: cannot read none.tdm: there is no such file\n")
