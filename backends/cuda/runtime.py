@@ -4,6 +4,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from threading import RLock
 from typing import Any
 
@@ -48,7 +49,8 @@ class CudaDevice(Device):
         self._context, self._lock = device.retain_primary_context(), RLock()
         with self.active():
             self.stream = cuda.Stream()
-            self._spare: dict[int, list[Any]] = defaultdict(list)
+        self._spare: dict[int, list[Any]] = defaultdict(list)
+        self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -65,7 +67,7 @@ class CudaDevice(Device):
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)
 
     def load(self, module: Module) -> Launcher:
-        return _Replayer(module, self.stream)
+        return _Replayer(module.manifest, map(self._loaded, module.binaries), self.stream)
 
     def allocate(self, size: int) -> Buffer:
         """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""
@@ -105,14 +107,13 @@ class _Replayer:
     seen its kernels are simply launched; the second time they are captured.
     """
 
-    def __init__(self, module: Module, stream: Any) -> None:
+    def __init__(self, manifest: Manifest, modules: Iterator[Any], stream: Any) -> None:
         self._stream = stream
         self._graphs: OrderedDict[tuple[Plan, tuple[int, ...]], _Graph | None] = OrderedDict()
         self._kernels = {}
-        binaries = iter(module.binaries)
-        for function in module.manifest.functions:
+        for function in manifest.functions:
             for variant in function.variants:
-                kernel = cuda.module_from_buffer(next(binaries)).get_function(variant.name)
+                kernel = next(modules).get_function(variant.name)
                 kernel.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
                 kernel.prepare("P" * (function.slots + function.checks_indices) + "q" * len(function.dims))
                 self._kernels[variant.name] = kernel

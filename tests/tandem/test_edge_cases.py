@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tandem as td
+from tandem.backends import get_backend
 from tandem.errors import IndexRangeError, ProgramError
 from tests.support import assert_close, run
 
@@ -93,12 +94,11 @@ def test_a_shifted_copy_reads_the_old_values(device):
 @pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
 @pytest.mark.full
 def test_offsets_past_32_bits(device):
+    if device == "opencl" and get_backend(device).dialect.is_cpu:
+        pytest.skip("a buffer of 2 GiB needs a GPU")
     x = np.zeros((16385, 131072), np.uint8)
     x[16384, :3] = 1, 2, 3
-    try:
-        assert run(device, lambda x, rows: x[rows, :3] + x[-1, :3], x, np.array([16384])).tolist() == [[2, 4, 6]]
-    except td.TandemError as error:
-        assert "a buffer of 2147614720 bytes is over" in str(error)  # PoCL allows a quarter of the machine's memory.
+    assert run(device, lambda x, rows: x[rows, :3] + x[-1, :3], x, np.array([16384])).tolist() == [[2, 4, 6]]
 
 
 def test_one_compilation_serves_every_batch(device, rng):

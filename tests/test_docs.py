@@ -1,0 +1,30 @@
+"""The parts of the manual that list what the code has."""
+
+import re
+from pathlib import Path
+
+import tandem as td
+from tandem.isa.manual import manual
+from tandem.onnx.operators import OPERATORS
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def test_the_encodings_are_current():
+    assert page("docs/encoding.md") == manual()
+
+
+def test_every_operator_and_function_is_listed():
+    assert OPERATORS.keys() <= set(re.findall(r"\w+", page("docs/models.md")))
+    functions = {name for name, value in vars(td).items() if getattr(value, "__module__", "").startswith("tandem.func")}
+    assert functions <= set(re.findall(r"\w+", page("docs/python.md")))
+
+
+def test_links_lead_somewhere():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text(encoding="utf-8")):
+            assert (path.parent / link).exists(), f"{path.name}: {link}"
