@@ -7,7 +7,7 @@ smallest normal number after rounding becomes a zero of its sign, and every NaN 
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,8 @@ NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31
 ALIGNED_BITS = 17
 """The magnitude of an integer in the matrix array."""
 _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
+_UNITS = np.array([1, *(2.0 ** (exponent - 126 - ALIGNED_BITS) for exponent in range(1, 255)), np.inf])
+"""What the last of those bits is worth, for each exponent that a run's largest element can have."""
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 
@@ -118,12 +120,12 @@ def _split(a: Words) -> tuple[Reals, NDArray[Any], NDArray[Any]]:
 
 
 def _exp2(a: Words) -> Words:
-    x = _real(a)
-    fixed = (np.fmax(np.fmin(x, 200), -200) * 2**FRACTION_BITS).astype(np.int64)
-    result = np.ldexp(
-        interpolate(Table.EXP2, fixed & (2**FRACTION_BITS - 1)), (fixed >> FRACTION_BITS).astype(np.int32)
-    )
-    return _rounded(np.where(np.isnan(x), x, result))
+    x = a.view(np.float32)
+    fixed = (x.clip(-200, 200) * 2**FRACTION_BITS).astype(np.int64)
+    result = interpolate(Table.EXP2, fixed & (2**FRACTION_BITS - 1))
+    exponents = result.view(np.int64)
+    exponents += fixed >> FRACTION_BITS << 52
+    return np.where(np.isnan(x), NAN, _rounded(result))
 
 
 def _log2(a: Words) -> Words:
@@ -192,10 +194,10 @@ _LANES: dict[Lane, Callable[..., Words]] = {
 }
 
 
+@np.errstate(all="ignore")
 def lane(function: Lane, *operands: Words) -> Words:
     """Any function but IOTA, on arrays that broadcast and have at least one axis and one element."""
-    with np.errstate(all="ignore"):
-        return _LANES[function](*operands)
+    return _LANES[function](*operands)
 
 
 def reduce_columns(function: Lane, start: Words, rows: Words) -> Words:
@@ -214,7 +216,7 @@ def reduce_columns(function: Lane, start: Words, rows: Words) -> Words:
 def reduce_rows(function: Lane, start: Words, rows: Words, lanes: int) -> Words:
     """Each chunk of `lanes` columns is summed as a tree of neighbours; the chunks then fold into `start` in order."""
     if function is Lane.FADD:
-        rows = _padded(rows.T, lanes, SIGN)
+        rows = np.ascontiguousarray(_padded(rows.T, lanes, SIGN))
         for _ in range(lanes.bit_length() - 1):
             rows = lane(function, rows[0::2], rows[1::2])
         return reduce_columns(function, start, rows)
@@ -227,38 +229,45 @@ def _padded(words: Words, multiple: int, fill: Any = 0) -> Words:
     return np.vstack([words, np.full((missing, words.shape[1]), fill, np.uint32)]) if missing else words
 
 
-def _aligned(words: Words, block: int) -> tuple[Reals, float]:
-    """A [depth, n] operand as [blocks, block, n], truncated as the array holds it, and the least unit of any block."""
+class Aligned(NamedTuple):
+    """An operand as the matrix array holds it."""
+
+    values: Reals
+    """[runs, block, n]."""
+    unit: float
+    """The least of any run."""
+
+
+@np.errstate(all="ignore")
+def align(words: Words, block: int) -> Aligned:
+    """Each run of `block` down a [depth, n] operand is shifted to its largest exponent and truncated to 18 bits."""
     words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
-    powers = (words & INFINITY).max(axis=1, keepdims=True).view(np.float32)
-    units = np.where(powers == 0, 1, powers).astype(np.float64) * 2.0 ** (1 - ALIGNED_BITS)
+    units = _UNITS.take(np.maximum.reduce(words & INFINITY, axis=1, keepdims=True) >> 23)
     least = units.item(units.argmin())
     values = (words if least >= 2.0**-126 else _flushed(words)).view(np.float32).astype(np.float64)
     values *= 1 / units
     np.trunc(values, out=values)
     values *= units  # With an infinite unit, the whole block becomes NaN.
-    return values, least
+    return Aligned(values, least)
 
 
-def matmul(a: Words, b: Words, start: Words | None, block: int) -> Words:
-    """`start + a @ b` in floating point, as an array of `block` rows and columns computes it.
+@np.errstate(all="ignore")
+def matmul(a: Aligned, b: Aligned, start: Words | None) -> Words:
+    """`start + a.T @ b` in floating point.
 
-    Each run of `block` along the depth is shifted to its largest exponent and truncated to 18-bit integers. Their dot
-    product is exact, is rounded once, and is added to the sum in order of depth. A run with an infinity or a NaN gives
-    NaN.
+    The dot product of two runs is exact, is rounded once, and is added to the sum in order of depth. A run with an
+    infinity or a NaN gives NaN.
     """
-    with np.errstate(all="ignore"):
-        (left, left_unit), (right, right_unit) = _aligned(a.T, block), _aligned(b, block)
-        blocks = left.transpose(0, 2, 1) @ right  # Exact in any order: the terms share a unit, and fit 53 bits.
-        total = np.zeros(blocks.shape[1:], np.uint32) if start is None else start
-        if left_unit * right_unit < 2.0**-126 or _least(total) <= 24 * _SMALLEST:  # A sum may underflow.
-            for exact in blocks:
-                total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
-            return total
-        sums = total.view(np.float32) + np.float32(0)
-        for rounded in blocks.astype(np.float32):
-            sums += rounded
-        return _canonical(sums.view(np.uint32))
+    runs = a.values.mT @ b.values  # Exact in any order: the terms share a unit, and fit 53 bits.
+    total = np.zeros((a.values.shape[2], b.values.shape[2]), np.uint32) if start is None else start
+    if a.unit * b.unit < 2.0**-126 or _least(total) <= 24 * _SMALLEST:  # A sum may underflow.
+        for exact in runs:
+            total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
+        return total
+    sums = total.view(np.float32) + np.float32(0)
+    for exact in runs:
+        sums += exact.astype(np.float32)
+    return _canonical(sums.view(np.uint32))
 
 
 def integer_matmul(a: Words, b: Words, start: Words | None) -> Words:

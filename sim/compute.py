@@ -1,5 +1,6 @@
 """The matrix and vector units. An instruction with a count of zero names no bank, and takes one cycle."""
 
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +23,13 @@ def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) 
     return block
 
 
+@lru_cache(maxsize=32)
+def _aligned(data: bytes, format: Format, shape: tuple[int, ...], transposed: bool, block: int) -> arithmetic.Aligned:
+    """A tiled product meets each operand tile many times."""
+    stored = np.frombuffer(data, arithmetic.STORAGE[format]).reshape(shape)
+    return arithmetic.align(arithmetic.widen(stored.T.copy() if transposed else stored, format), block)
+
+
 def matmul(state: State, x: Instruction) -> Issue:
     whole = x.a.format in _INTEGERS
     if whole != (x.b.format in _INTEGERS):
@@ -34,12 +42,14 @@ def matmul(state: State, x: Instruction) -> Issue:
     b = state.block(x.b, *((columns, depth) if x.b_transposed else (depth, columns)), Sticky.B_PITCH)
     to.require_apart(a)
     to.require_apart(b)
-    left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
-    start = to.read() if state.number(x.accumulate) else None
-    config = state.config
-    to.write(
-        arithmetic.integer_matmul(left, right, start) if whole else arithmetic.matmul(left, right, start, config.array)
-    )
+    start, config = to.read() if state.number(x.accumulate) else None, state.config
+    if whole:
+        left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
+        to.write(arithmetic.integer_matmul(left, right, start))
+    else:
+        lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, config.array)
+        rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, config.array)
+        to.write(arithmetic.matmul(lhs, rhs, start))
     state.counters.macs += rows * columns * depth
     banks = (to.bank, a.bank, b.bank)
     cycles = matmul_cycles(rows, columns, depth, (x.a_transposed, x.b_transposed), config)

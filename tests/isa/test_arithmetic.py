@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tandem.isa import arithmetic
-from tandem.isa.arithmetic import lane
+from tandem.isa.arithmetic import align, lane, matmul
 from tandem.isa.encoding import Format, Lane
 
 NAN, MINUS_ZERO = 0x7FC00000, 0x80000000
@@ -97,7 +97,7 @@ def aligned(run):
 def test_the_array_sums_aligned_blocks_in_order(block, exponents, rng):
     a, b = random_words(rng, (3, 37), exponents), random_words(rng, (37, 5), exponents if exponents[0] else (200, 220))
     start = random_words(rng, (3, 5), exponents)
-    result = arithmetic.matmul(a, b, start, block).view(np.float32)
+    result = matmul(align(a.T, block), align(b, block), start).view(np.float32)
     for (i, j), actual in np.ndenumerate(result):
         total = exact(int(start[i, j]))
         for k in range(0, 37, block):
@@ -108,7 +108,7 @@ def test_the_array_sums_aligned_blocks_in_order(block, exponents, rng):
 
 def test_the_price_of_aligned_blocks():
     def dot(a, b):
-        return arithmetic.matmul(words([a]), words([b]).T, None, 16).item()
+        return matmul(align(words([a]).T, 16), align(words([b]).T, 16), None).item()
 
     assert dot([1e6, 1], [0, 1]) == 0
     assert dot([np.inf, 1], [1, 1]) == NAN
