@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable
 from functools import cache
 
@@ -37,7 +38,6 @@ def _sim(index: int) -> Backend:
 
 _FAMILIES: dict[str, Callable[[int], Backend]] = {"numpy": _numpy, "opencl": _opencl, "cuda": _cuda, "sim": _sim}
 _NUMBERED = ("opencl", "cuda")
-FAMILIES = tuple(_FAMILIES)
 
 
 def parse_device(name: str) -> tuple[str, int]:
@@ -63,8 +63,11 @@ def get_backend(name: str | None = None) -> Backend:
 def _best() -> Backend:
     try:
         return _open("cuda", 0)
-    except DeviceError:
-        return _open("opencl", 0)
+    except DeviceError as error:
+        fallback = _open("opencl", 0)
+        if "NVIDIA" in fallback.description:
+            warnings.warn(f"using OpenCL, which is slower on this GPU, because {error}", stacklevel=2)
+        return fallback
 
 
 def survey() -> dict[str, Backend | DeviceError]:

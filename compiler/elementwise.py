@@ -25,6 +25,7 @@ class Fn(Enum):
     MUL = auto()
     DIV = auto()
     FLOOR_DIV = auto()
+    FMOD = auto()
     MAX = auto()
     MIN = auto()
     LT = auto()
@@ -67,6 +68,7 @@ MEANINGS = {
     Fn.MUL: Meaning(2, NUMBERS, np.multiply),
     Fn.DIV: Meaning(2, _REAL, np.divide),
     Fn.FLOOR_DIV: Meaning(2, _WHOLE, np.floor_divide),  # x // 0 is 0; the smallest integer // -1 is itself.
+    Fn.FMOD: Meaning(2, _REAL, np.fmod),
     Fn.MAX: Meaning(2, NUMBERS, np.maximum),  # NaN wins.
     Fn.MIN: Meaning(2, NUMBERS, np.minimum),
     Fn.LT: Meaning(2, NUMBERS, np.less, compares=True),

@@ -78,7 +78,7 @@ def topological(roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]
     return post_order(roots, lambda node: node.inputs, done)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A closed function: every value in it comes from its inputs, and every size from its dims.
 
@@ -113,6 +113,9 @@ class Graph:
             lines.append(f"{name}: {node.type} = {node.op}{operands}" + f"  # {node.layer!r}" * bool(node.layer))
         lines += [f"output {name!r} {names[node]}" for name, node in zip(self.output_names, self.outputs, strict=True)]
         return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"Graph({self.fingerprint})"
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,28 +1,25 @@
-"""How a tensor lies in memory if it is stored, and the copies that a target needs where a view will not do."""
+"""How a tensor lies in memory if it is stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.kernel import Access, new_axis
+from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import (
     Broadcast,
-    Cast,
     Constant,
     Elementwise,
     Input,
     MatMul,
-    Permute,
     Reduce,
     Reshape,
     Shape,
     View,
 )
-from tandem.compiler.symbolic import Size, highest, is_multiple, product, round_up, symbols, total
+from tandem.compiler.symbolic import Size, highest, product, round_up, total
 from tandem.compiler.target import Target
 from tandem.errors import CompileError
 
@@ -76,7 +73,7 @@ class Layouts:
         self._external = {*graph.inputs, *graph.outputs}
         self._dense = self._external | {node.inputs[0] for node in graph.nodes if merges_axes(node)}
         self._operands = {base_of(x) for node in graph.nodes if isinstance(node.op, MatMul) for x in node.inputs}
-        self._narrow = (_weights_and_activations(graph) | self._operands) - self._external
+        self._narrow = (_weights_and_activations(graph) - _extremes(graph, target) | self._operands) - self._external
 
     def __getitem__(self, node: Node) -> Layout:
         dtype = self._target.held(node.dtype)
@@ -117,82 +114,16 @@ def _weights_and_activations(graph: Graph) -> set[Node]:
     return data - sums
 
 
-def insert_copies(graph: Graph, target: Target) -> Graph:
-    """Gives each output a tensor of its own, and each matrix product operands that the target can read in place."""
-    graph = _separate_outputs(graph.rewrite(lambda node: _expand_product(node, target)))
-    layouts = Layouts(graph, target)
-    unreadable = {
-        (position, side)
-        for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, MatMul))
-        for side in (0, 1)
-        if not _is_readable(node.inputs[side], layouts, target)
-    }
-    positions = iter(range(len(graph.nodes)))
-    copies: dict[Node, Node] = {}
-
-    def copied(operand: Node) -> Node:
-        if operand not in copies:
-            source = operand.inputs[0] if isinstance(operand.op, Broadcast) else operand
-            if source.shape[-2:] != operand.shape[-2:]:
-                source = operand
-            if source not in copies:
-                copies[source] = _copy(source)
-            if source is not operand:
-                copies[operand] = apply(operand.op, copies[source])
-        return copies[operand]
-
-    def fix(node: Node) -> Node:
-        if not isinstance(node.op, MatMul):
-            return node
-        position = next(positions)
-        inputs = (copied(x) if (position, side) in unreadable else x for side, x in enumerate(node.inputs))
-        return replace(node, inputs=tuple(inputs))
-
-    return graph.rewrite(fix)
-
-
-def _copy(node: Node) -> Node:
-    """Constants are copied now. Anything else gets a cast to its own type, which fusion will store."""
-    chain = [node]
-    while isinstance(chain[-1].op, Permute | Reshape):
-        chain.append(chain[-1].inputs[0])
-    if not isinstance(chain[-1].op, Constant) or symbols(*node.shape):
-        return apply(Cast(node.dtype), node)
-    arrays: list[Array] = []
-    for step in reversed(chain):
-        arrays = [step.op.compute(arrays, int)]
-    return apply(Constant(*arrays))
-
-
-def _separate_outputs(graph: Graph) -> Graph:
-    """An output's buffer is dense, so a final reshape changes only its declared shape, and is dropped."""
-    outputs: dict[Node, None] = {}
-    for node in graph.outputs:
-        if isinstance(node.op, Reshape):
-            (node,) = node.inputs
-        taken = node in outputs or isinstance(node.op, Input | Constant)
-        outputs[apply(Cast(node.dtype), node) if taken else node] = None
-    return replace(graph, outputs=tuple(outputs))
-
-
-def _is_readable(operand: Node, layouts: Layouts, target: Target) -> bool:
-    axes = [new_axis(f"i{i}", size) for i, size in enumerate(operand.shape)]
-    base, offset = layouts.locate(operand, tuple(0 if axis.extent == 1 else axis for axis in axes))
-    held, stored = target.held(operand.dtype), layouts[base].dtype
-    if stored != (target.precision if held == dtypes.float32 else held):
-        return False
-    access = Access(0, offset)
-    step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
-    return any(
-        access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in axes[-2:]
-    )
-
-
-def _expand_product(node: Node, target: Target) -> Node:
-    if not isinstance(node.op, MatMul) or target.held(node.inputs[0].dtype) in target.matrix_types:
-        return node
-    a, b = (apply(Cast(node.dtype), x) for x in node.inputs)
-    *batch, m, k, n = (*a.shape, b.shape[-1])
-    a = apply(Broadcast((*batch, m, k, n)), apply(Reshape((*batch, m, k, 1)), a))
-    b = apply(Broadcast((*batch, m, k, n)), apply(Reshape((*batch, 1, k, n)), b))
-    return apply(Reduce(Fn.ADD, len(batch) + 1), apply(Elementwise(Fn.MUL), a, b))
+def _extremes(graph: Graph, target: Target) -> set[Node]:
+    """What may hold a constant too large for the precision, as masks do. Stored in 16 bits it would be infinite."""
+    found: set[Node] = set()
+    limit = dtypes.largest(target.precision)
+    for node in graph.nodes if target.precision != dtypes.float32 else ():
+        match node.op:
+            case Constant(array) if node.dtype == dtypes.float32 and np.isfinite(array[np.abs(array) > limit]).any():
+                found.add(node)
+            case MatMul() | Elementwise(Fn.EXP | Fn.TANH | Fn.ERF):
+                pass
+            case _ if node.dtype in dtypes.FLOATS and found.intersection(node.inputs):
+                found.add(node)
+    return found

@@ -133,6 +133,11 @@ class Cast(Primitive):
 
 
 @dataclass(frozen=True)
+class Copy(Cast):
+    """The same values in a tensor of their own, which has its own layout."""
+
+
+@dataclass(frozen=True)
 class Reduce(Primitive):
     fn: Fn
     axis: int

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tandem.compiler.copies import insert_copies
 from tandem.compiler.fusion import fuse
 from tandem.compiler.graph import Graph, Node, verify
 from tandem.compiler.kernel import ContractionKernel, Kernel
-from tandem.compiler.layout import Layouts, insert_copies
+from tandem.compiler.layout import Layouts
 from tandem.compiler.lowering import Lowered, lower
 from tandem.compiler.primitives import Constant
 from tandem.compiler.rewrites import simplify

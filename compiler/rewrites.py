@@ -6,7 +6,6 @@ of the result. Those in `RELAXED` may move it by a rounding, and apply only when
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -44,9 +43,7 @@ _SMALL = 1024
 
 
 def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
-    rules: list[Rule] = (
-        RULES if precision == dtypes.float32 else [*RULES, *RELAXED, partial(keep_extremes_finite, precision)]
-    )
+    rules = RULES if precision == dtypes.float32 else [*RULES, *RELAXED]
     simple = {node: node for node in graph.inputs}
     shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
 
@@ -224,15 +221,3 @@ def multiply_by_reciprocal(node: Node) -> Node | None:
     else:
         inverse = _call(Fn.DIV, filled(np.ones((), node.dtype), divisor.shape), divisor)
     return _call(Fn.MUL, node.inputs[0], apply(Broadcast(node.shape), inverse))
-
-
-def keep_extremes_finite(precision: DType, node: Node) -> Node | None:
-    """Masks use the largest float32 to mean "very large, but no infinity". Stored in 16 bits it would become one."""
-    if not isinstance(node.op, Constant) or node.dtype != dtypes.float32:
-        return None
-    array = node.op.array
-    extreme = np.isfinite(array) & (np.abs(array) > dtypes.largest(dtypes.bfloat16))
-    if not extreme.any():
-        return None
-    largest = np.float32(dtypes.largest(precision))
-    return apply(Constant(np.where(extreme, np.copysign(largest, array), array)))

@@ -331,7 +331,7 @@ def show(size: Size, names: Mapping[Symbol, str] | None = None) -> str:
             case Excess(value):
                 return f"max({show(value, names)}, 0)"
         assert isinstance(atom, Symbol)
-        return atom.name if names is None else names[atom]
+        return names[atom] if names is not None else atom.name if atom.name.isidentifier() else repr(atom.name)
 
     return show_with(size, spell)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tandem.isa.encoding import WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky
 from tandem.sim.faults import ChipFault
+from tandem.sim.scratchpad import Block
 from tandem.sim.state import State
 from tandem.sim.timing import Issue, Unit, spans, transfer_cycles
 
@@ -65,10 +66,18 @@ class Engines:
         dram = state.value(x.address) + _grid(planes, rows, sticky[Sticky.DRAM_PLANE], sticky[Sticky.DRAM_ROW])
         if start % size:
             raise ChipFault(Fault.ALIGNMENT, f"scratchpad address {start} is not a whole element")
-        banks = [state.scratchpad.bank_of(start, int(tile[-1, -1]) + columns * size)]
+        stop = int(tile[-1, -1]) + columns * size
+        banks = [state.scratchpad.bank_of(start, stop)]
         inside, first, end = self._window(planes, rows, columns) if getattr(x, "window", 0) else (None, 0, columns)
+        if unit is Unit.LOAD and _rows_overlap(planes, rows, *pitches, columns * size):
+            raise ChipFault(Fault.OVERLAP, "the rows of its destination overlap")
         if x.indices.enabled:
-            dram = dram + self._looked_up(x, planes, rows, inside, banks) * sticky[Sticky.INDEX_STRIDE]
+            pitch = sticky[Sticky.INDEX_PLANE]
+            indices = state.scratchpad.block(state.place(x.indices), Format.W32, planes, rows, pitch, lanes=1)
+            if unit is Unit.LOAD and indices.start < stop and start < indices.end:
+                raise ChipFault(Fault.OVERLAP, "its destination overlaps its indices")
+            banks.append(indices.bank)
+            dram = dram + self._looked_up(indices, inside) * sticky[Sticky.INDEX_STRIDE]
         cycles = 0
         if inside is not None:
             cycles = self._fill(tile, inside, columns * size, first * size, end * size)
@@ -98,11 +107,8 @@ class Engines:
         margins = spans(tile, first, line) + spans(tile + end, length - end, line)
         return int(np.where(inside, margins, spans(tile, length, line)).sum())
 
-    def _looked_up(self, x: Instruction, planes: int, rows: int, inside: Any, banks: list[int]) -> NDArray[Any]:
-        state, limit = self.state, self.state.sticky[Sticky.INDEX_LIMIT]
-        pitch = state.sticky[Sticky.INDEX_PLANE]
-        block = state.scratchpad.block(state.place(x.indices), Format.W32, planes, rows, pitch, lanes=1)
-        banks.append(block.bank)
+    def _looked_up(self, block: Block, inside: Any) -> NDArray[Any]:
+        limit = self.state.sticky[Sticky.INDEX_LIMIT]
         indices = block.elements.view(np.int32).astype(np.int64)
         stray = (indices < -limit) | (indices >= limit)
         if (stray := stray if inside is None else stray & inside).any():
@@ -140,6 +146,11 @@ class Engines:
 @lru_cache(maxsize=64)
 def _grid(planes: int, rows: int, plane_stride: int, row_stride: int) -> NDArray[Any]:
     return np.arange(planes)[:, None] * plane_stride + np.arange(rows) * row_stride
+
+
+@lru_cache(maxsize=256)
+def _rows_overlap(planes: int, rows: int, plane_stride: int, row_stride: int, length: int) -> bool:
+    return bool((np.diff(np.sort(_grid(planes, rows, plane_stride, row_stride), axis=None)) < length).any())
 
 
 def _runs(memory: NDArray[Any], length: int) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -25,14 +26,21 @@ def read_text(path: Path) -> str:
 
 def check_destinations(destinations: Iterable[Path | None], sources: Iterable[Path | None]) -> None:
     """Refuses, before any long work, files that cannot be written or that would replace what the work reads."""
-    taken = {path.resolve() for path in sources if path}
+    taken = {Path(os.path.realpath(path)) for path in sources if path}
     for path in filter(None, destinations):
-        if path.is_dir() or not path.parent.is_dir():
-            reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise FileError(f"cannot write {path}: {reason}")
-        if path.resolve() in taken:
+        if (target := _target(path)) in taken:
             raise FileError(f"{path} is named twice, and writing it would lose what it holds; choose another name")
-        taken.add(path.resolve())
+        taken.add(target)
+
+
+def _target(path: Path) -> Path:
+    """The file that writing to `path` replaces. A link is followed, and only an ordinary file may be replaced."""
+    target = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise FileError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not an ordinary file'}")
+    if not target.parent.is_dir():
+        raise FileError(f"cannot write {path}: there is no folder {(target if path.is_symlink() else path).parent}")
+    return target
 
 
 def make_folder(path: Path) -> None:
@@ -44,11 +52,12 @@ def make_folder(path: Path) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old file or the whole new one, even while several processes write it."""
-    draft = path.parent / f".{secrets.token_hex(8)}.part"
+    target = _target(path)
+    draft = target.parent / f".{secrets.token_hex(8)}.part"
     try:
         try:
             draft.write_bytes(data)
-            draft.replace(path)
+            draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -132,6 +132,9 @@ class Jitted:
             return _Leaf(len(arrays) - 1)
 
         arguments = {name: _map_nested(take, value, name) for name, value in bound.arguments.items()}
+        for path in self._dims:
+            if "." in path and all(op.name != path for op in inputs):
+                raise InputError(f"dims names {path!r}, but the tensors are {[op.name for op in inputs]}")
         return arguments, tuple(inputs), arrays
 
     def _shape(self, path: str, shape: tuple[int, ...]) -> Iterator[Size]:

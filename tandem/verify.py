@@ -48,14 +48,7 @@ class Comparison:
 
     def _outputs(self, backend: Backend) -> dict[str, Array]:
         model = Model(backend.compile(self.graph, self.options), backend.name)
-        return {name: self._in_range(tensor.numpy()) for name, tensor in model(**self.inputs).items()}
-
-    def _in_range(self, array: Array) -> Array:
-        """A 16-bit precision may replace a mask's huge constant by its own largest number, which is no disagreement."""
-        largest = dtypes.largest(self.options.precision)
-        if array.dtype != dtypes.float32:
-            return array
-        return np.where(np.isfinite(array), array.clip(-largest, largest), array)
+        return {name: tensor.numpy() for name, tensor in model(**self.inputs).items()}
 
     def first_differing_layer(self, tolerance: float) -> str:
         """Bisects over the layers, running the model up to one and comparing every tensor that is then alive.

@@ -82,6 +82,17 @@ def _floor(x: Term) -> Term:
     return _where(op(L.FLT, _magnitude(x), 2.0**23), below, x)
 
 
+def _fmod(a: Term, b: Term) -> Term:
+    """Each round takes 20 bits off the quotient, exactly. What three rounds do not finish is NaN."""
+    rest, size = _magnitude(a), _magnitude(b)
+    for scale in (2.0**40, 2.0**20, 1.0):
+        step = op(L.FMUL, size, scale)
+        nearest = op(L.ITOF, op(L.FTOI, op(L.FMIN, op(L.FMA, rest, op(L.RECIP, step), 0.5), 2.0**20)))
+        left = op(L.FNMA, nearest, step, rest)
+        rest = _where(op(L.FLT, rest, step), rest, _where(op(L.FLT, left, 0.0), op(L.FADD, left, step), left))
+    return _where(op(L.FLT, rest, size), _with_sign(rest, a), math.nan)
+
+
 def _exp(x: Term) -> Term:
     return op(L.EXP2, op(L.FMUL, x, math.log2(math.e)))
 
@@ -141,6 +152,7 @@ _REAL: Recipes = _direct(
     Fn.TANH: _tanh,
     Fn.ERF: _erf,
     Fn.DIV: _divide,
+    Fn.FMOD: _fmod,
 }
 _QUICK: Recipes = _REAL | {
     Fn.ERF: partial(_erf_from_tail, coefficients=(-1.6272713, -0.9236007, -0.13662426, 0.019126713)),

@@ -15,7 +15,7 @@ from tandem.isa.encoding import Format, Lane
 
 
 class Spread(Flag):
-    """The axes of a tile that a value changes along. One that changes along one is kept as a vector."""
+    """The axes of a tile that a value changes along. One that changes along fewer than both is kept as a vector."""
 
     NONE = 0
     ROWS = 1
@@ -84,7 +84,7 @@ def op(function: Lane, *given: Term | float) -> Term:
     spread = Spread.NONE
     for operand in operands:
         spread |= spread_of(operand)
-    return computed(function, tuple(operands), spread or Spread.ROWS)
+    return computed(function, tuple(operands), spread)
 
 
 def shaped(term: Term, spread: Spread, format: Format) -> Term:
@@ -92,7 +92,7 @@ def shaped(term: Term, spread: Spread, format: Format) -> Term:
     if isinstance(term, Scalar) and not spread:
         if (words := _words(term)) is not None:
             return _scalar(arithmetic.widen(arithmetic.narrow(words, format), format))
-        return term if format is Format.W32 else computed(Lane.MOVE, (term,), Spread.ROWS, format)
+        return term if format is Format.W32 else computed(Lane.MOVE, (term,), spread, format)
     if not isinstance(term, Scalar) and (term.spread, term.format) == (spread, format):
         return term
     if isinstance(term, Computed) and term.format is Format.W32 and term.function is not Lane.IOTA:

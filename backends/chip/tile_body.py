@@ -138,14 +138,10 @@ class TileBody:
         """Emits whatever of a term is not yet in the scratchpad."""
         for term in post_order([root], lambda term: term.operands if isinstance(term, Computed) else (), self._held):
             if isinstance(term, Computed):
-                result = self._held[term] = Held(self.geometry.tile(term.spread, term.format), term.spread)
-                operands = {name: self._operand(x, term.spread) for name, x in zip("abc", term.operands, strict=False)}
-                fields = {
-                    "function": term.function,
-                    "to": Use(result.tile),
-                    **operands,
-                    **self.geometry.extent(term.spread),
-                }
+                spread = term.spread or self._across
+                result = self._held[term] = Held(self.geometry.tile(spread, term.format), spread)
+                operands = {name: self._operand(x, spread) for name, x in zip("abc", term.operands, strict=False)}
+                fields = {"function": term.function, "to": Use(result.tile), **operands, **self.geometry.extent(spread)}
                 self.back.append(self.tile_op(Opcode.VECTOR, fields))
         return self._held[root] if isinstance(root, Computed) else root
 
@@ -153,9 +149,10 @@ class TileBody:
         held = self._held[term] if isinstance(term, Computed) else term
         if isinstance(held, Scalar):
             return held
-        return Use(
-            held.tile, Mode.TILE if held.spread is spread else Mode.COLUMN if held.spread is Spread.ROWS else Mode.ROW
-        )
+        if held.spread is spread:
+            return Use(held.tile)
+        # A vector is one row, so COLUMN also serves one from a vector along the other axis whose elements are equal.
+        return Use(held.tile, Mode.ROW if (held.spread, spread) == (Spread.COLUMNS, Spread.BOTH) else Mode.COLUMN)
 
     def _tile_of(self, term: Term, spread: Spread, format: Format) -> Tile:
         held = self.hold(shaped(term, spread, format))
@@ -244,7 +241,10 @@ class TileBody:
         by_row = access.is_contiguous(columns.axis) and columns.axis not in self.kernel.varies[lookup.index]
         index_spread = Spread.ROWS if by_row else spread
         indices = self.geometry.tile(index_spread, Format.W32)
-        self.front.append(self._transfer(Opcode.LOAD, indices, source.access, index_spread))
+        if by_row and spread is not Spread.BOTH:
+            self.front.append(block_transfer(Opcode.LOAD, indices, address_of(self.kernel, source.access), 1, 1, 0, 0))
+        else:
+            self.front.append(self._transfer(Opcode.LOAD, indices, source.access, index_spread))
         load = self._transfer(Opcode.LOAD, tile, access, spread, by_element=not by_row)
         sticky = {Sticky.INDEX_STRIDE: lookup.stride * tile.format.size, Sticky.INDEX_LIMIT: lookup.limit}
         sticky |= {} if by_row else {Sticky.INDEX_PLANE: columns.step}

@@ -33,6 +33,7 @@ _REAL = _ANY_TYPE | {
     Fn.SUB: "{0} - {1}",
     Fn.MUL: "{0} * {1}",
     Fn.DIV: "{0} / {1}",
+    Fn.FMOD: "fmod({0}, {1})",
     **{fn: fn.name.lower() + "({0})" for fn in (Fn.FLOOR, Fn.LOG, Fn.SQRT, Fn.RSQRT)},
     **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.EXP, Fn.TANH, Fn.ERF)},
 }

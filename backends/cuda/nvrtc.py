@@ -7,14 +7,14 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tandem.backends.cstyle.module import Manifest
-from tandem.errors import CompileError
+from tandem.errors import CompileError, DeviceError
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a cuda-bindings call, which returns its status first."""
     status, *values = result
     if status != 0:
-        raise RuntimeError(status.name)
+        raise DeviceError(f"cuda failed: {status.name}")
     return values[0] if values else None
 
 

@@ -166,7 +166,9 @@ def floor_divide(x: TensorLike, y: TensorLike) -> Tensor:
     if a.dtype not in dtypes.FLOATS:
         return _call(Fn.FLOOR_DIV, a, b)
     (a, dtype), (b, _) = widened(a), widened(b)
-    return astype(floor(a / b), dtype)
+    rest = _call(Fn.FMOD, a, b)
+    whole = floor((a - rest) / b + 0.5)  # The quotient is a whole number, but for rounding.
+    return astype(where(b == 0, a / b, where(_opposed(rest, b), whole - 1, whole)), dtype)
 
 
 def remainder(x: TensorLike, y: TensorLike) -> Tensor:
@@ -175,7 +177,12 @@ def remainder(x: TensorLike, y: TensorLike) -> Tensor:
     if a.dtype not in dtypes.FLOATS:
         return where(b == 0, b, a - a // b * b)
     (a, dtype), (b, _) = widened(a), widened(b)
-    return astype(a - a // b * b, dtype)
+    rest = _call(Fn.FMOD, a, b)
+    return astype(where(_opposed(rest, b), rest + b, rest), dtype)
+
+
+def _opposed(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
 
 def pow(x: TensorLike, y: TensorLike) -> Tensor:

@@ -39,6 +39,12 @@ def test_programs_that_differ_in_one_constant_do_not_share_an_entry(device, fold
     assert len(list(folder.iterdir())) == 2
 
 
+def test_a_dimension_named_like_an_expression_is_not_that_expression():
+    dims = {"x": {0: td.Dim("n", max=9)}, "y": {0: td.Dim("n + 1", max=9)}}
+    assert len(run("sim", lambda x, y: td.arange(x.shape[0] + 1), X, np.ones(7), dims=dims)) == 4
+    assert len(run("sim", lambda x, y: td.arange(y.shape[0]), X, np.ones(7), dims=dims)) == 7
+
+
 def test_processes_share_the_cache(folder):
     script = """
 import tandem as td

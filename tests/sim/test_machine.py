@@ -136,6 +136,8 @@ def test_a_window_is_filled_with_zeros_and_rows_scatter_by_index():
         ("vector.move [b16], r0, 1, 1", Fault.BANK),
         ("vector.move [b0+r4], r0, 1, 1", Fault.ALIGNMENT),
         ("vector.move [b0+1], [b0], 1, 32", Fault.OVERLAP),
+        ("load [b1], r3+64, 1, 2, 4", Fault.OVERLAP),
+        ("load [b1], r3+64, 1, 1, 4, indices=[b1]", Fault.OVERLAP),
         ("load [b0], r3+100000, 1, 1, 1", Fault.BUS),
         ("load [b1], r3, 1, 1, 1", Fault.ORDER),
         ("load [b1], r3+64, 1, 1, 1, indices=[b2]", Fault.INDEX),

@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -45,6 +46,16 @@ def test_a_binary_runs_without_its_model(tandem):
     report = json.loads(Path("r.json").read_text())
     assert (report["launches"], report["macs"]) == (1, 6 * 24 * 37)
     assert report["utilization"] == report["macs"] / 64 / report["cycles"]
+
+
+def test_only_an_ordinary_file_is_replaced(tandem):
+    os.mkfifo("pipe")
+    assert "not an ordinary file" in tandem("run m.onnx --device numpy --report pipe", fails=True)
+    assert Path("pipe").is_fifo()
+    Path("link.json").symlink_to("r.json")
+    tandem("run m.onnx --device numpy --report link.json")
+    assert Path("link.json").is_symlink()
+    assert "launches" in json.loads(Path("r.json").read_text())
 
 
 def test_seeded_inputs(tandem):

@@ -67,6 +67,17 @@ def test_a_mask_constant_makes_no_nan(device, precision, rng):
     assert_close(result[0], weights / weights.sum(1, keepdims=True) @ x[0, :2], 3e-2)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_huge_constant_keeps_its_value(device, precision):
+    def function(x):
+        masked = td.where(x > 0, x, -1e30) * 2
+        return td.clip(x * 1000, None, 3.4028235e38), masked + masked.T
+
+    clipped, doubled = run(device, function, np.float32([[1000, 1], [1, -1]]), dtype=precision)
+    assert clipped[0, 0] == 1e6
+    assert doubled[1, 1] == pytest.approx(-4e30, rel=1e-2)
+
+
 def test_argmax_takes_the_first_of_ties_and_nan(device):
     assert run(device, td.argmax, np.float32([1, 4, 4, 2])) == 1
     assert run(device, td.argmax, np.float32([np.nan, 4.6])) == 0

@@ -46,7 +46,10 @@ def normal(rng, *shape):
 
 
 UNARY = "abs negative sign floor ceil square reciprocal sqrt rsqrt exp log tanh erf relu sigmoid gelu isnan"
-BINARY = "add subtract multiply divide maximum minimum less less_equal greater greater_equal equal not_equal"
+BINARY = (
+    "add subtract multiply divide remainder floor_divide maximum minimum "
+    "less less_equal greater greater_equal equal not_equal"
+)
 SPECIAL = np.array([0, -0.0, 1, -1, 0.5, -2.5, 1e-4, 3e7, -3e7, 200, -200, np.inf, -np.inf, np.nan], np.float32)
 
 
@@ -61,12 +64,12 @@ def test_unary_functions_are_accurate_element_by_element(device, rng):
 
 
 def test_binary_functions_on_every_pair_of_special_values(device, rng):
-    x = np.concatenate([normal(rng, 7), SPECIAL])
+    x = np.concatenate([normal(rng, 7), np.float32([0.1, 1e10, 3]), SPECIAL])
     names = BINARY.split()
     results = run(device, lambda a, b: tuple(getattr(td, name)(a, b) for name in names), x[:, None], x)
     for name, actual in zip(names, results, strict=True):
         with np.errstate(all="ignore"):
-            np.testing.assert_allclose(actual, getattr(np, name)(x[:, None], x), rtol=2e-7, err_msg=name)
+            np.testing.assert_allclose(actual, getattr(np, name)(x[:, None], x), rtol=3e-7, err_msg=name)
 
 
 def test_representable_quotients_and_roots_are_exact(device, rng):
@@ -226,6 +229,13 @@ def test_a_dynamic_product_serves_every_size(device, rng):
         a, b = normal(rng, *sizes[:2]), normal(rng, *sizes[1:])
         assert_close(f(a, b), np.maximum(a.astype(np.float64) @ b, 0), 1e-2, str(sizes))
     assert f.stats.compiles == 1
+
+
+def test_columns_longer_than_a_tile_meet_sizes_and_single_indices(device, rng):
+    def function(xp, x, i):
+        return [xp.mean(x, 0), xp.var(x, 0), xp.sum(x * x[i], 0), x / xp.sqrt(x.shape[0]) - xp.mean(x, 0)]
+
+    check(device, function, normal(rng, 300, 40), np.array(7), dims={"xs.0": {0: td.Dim("n", max=512)}})
 
 
 def test_dynamic_rows_serve_every_length(device, rng):

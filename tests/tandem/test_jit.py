@@ -100,6 +100,8 @@ def test_wrong_options_say_why():
         td.jit(td.exp, device="opencl:40")(X)
     with pytest.raises(ConfigError, match="not a precision"):
         td.jit(td.exp, dtype="int8")
+    with pytest.raises(InputError, match=r"dims names 'x\.idz', but the tensors are \['x\.ids'\]"):
+        td.jit(lambda x: x["ids"], dims={"x.idz": {0: N}})({"ids": X})
     with pytest.raises(ProgramError, match="dims names 'y'"):
         td.jit(td.exp, dims={"y": {0: N}})
 

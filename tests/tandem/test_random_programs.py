@@ -12,10 +12,10 @@ import tandem as td
 from tandem.compiler.symbolic import highest
 from tests.support import assert_close
 
-N, M = td.Dim("n", max=37), td.Dim("m", min=1, max=9)
-SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, N, N, M] * 3]
-POINTS = [(0, 1), (1, 9), (16, 2), (37, 5)]
-MOST_ELEMENTS = 60_000
+N, M = td.Dim("n", max=300), td.Dim("m", min=1, max=9)
+SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, 130, N, N, M] * 3]
+POINTS = [(0, 1), (1, 9), (16, 2), (37, 5), (300, 3)]
+MOST_ELEMENTS = 200_000
 
 
 def elementwise(choose, x, other):
@@ -27,6 +27,9 @@ def elementwise(choose, x, other):
             lambda xp, x, y: x * xp.tanh(y),
             lambda xp, x, y: xp.maximum(x, y) - 0.5,
             lambda xp, x, y: x / (1 + y * y),
+            lambda xp, x, y: x / (x.shape[0] + 1) + 1 / xp.sqrt(y.shape[-1] + 2),
+            lambda xp, x, y: x * xp.tanh(xp.take(xp.concat([x, xp.ones((1, *x.shape[1:]))]), x.shape[0] // 2, 0)),
+            lambda xp, x, y: x + np.cos(np.arange(int(x.shape[-1]), dtype=np.float32)),
             lambda xp, x, y: xp.where(xp.arange(x.shape[-1]) % 3 == 0, x, -x) if x.ndim else x,
         ]
     )
@@ -55,6 +58,7 @@ def reduction(choose, x, other):
     return choose(
         [
             lambda xp, x, y: xp.sum(x, axis, keepdims=keep) / 4,
+            lambda xp, x, y: xp.sum(x, axis, keepdims=keep) / (x.size + 1),
             lambda xp, x, y: xp.maximum(peak(xp, x), -3),
             lambda xp, x, y: x / (1 + xp.sum(x * x, axis, keepdims=True)),
         ]
@@ -67,6 +71,7 @@ def product(choose, x, other):
             lambda xp, x, y: x @ y / 4,
             lambda xp, x, y: x @ y.mT / 4,
             lambda xp, x, y: x.mT @ y / 4,
+            lambda xp, x, y: x @ np.cos(np.arange(int(x.shape[-1]) * 7, dtype=np.float32)).reshape(-1, 7) / 4,
             lambda xp, x, y: xp.tanh(x) @ x.mT / 4,
         ]
     )
