@@ -21,6 +21,8 @@ from tandem.errors import ProgramError
 
 def _binary(function: Callable[[Size, Size], Size]) -> Callable[[Expr, Size], Size]:
     def method(self: Expr, other: Size) -> Size:
+        if isinstance(other, float):
+            int(self)  # Raises the error that names the cure.
         if not isinstance(other, Expr):
             try:
                 other = operator.index(other)
@@ -44,6 +46,8 @@ class Expr:
     __rfloordiv__ = _binary(lambda a, b: floor_div(b, a))
     __mod__ = _binary(lambda a, b: a - b * floor_div(a, b))
     __rmod__ = _binary(lambda a, b: b - a * floor_div(b, a))
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _binary(lambda a, b: int(a))
 
     def __neg__(self) -> Size:
         return self * -1

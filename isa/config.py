@@ -75,7 +75,9 @@ class ChipConfig:
         if not path.suffix and not path.exists():
             raise ConfigError(f"there is no chip {str(source)!r}; choose {', '.join(PRESETS)} or a TOML file")
         try:
-            return ChipConfig.from_fields(tomllib.loads(read_text(path)))
+            if not (settings := tomllib.loads(read_text(path))):
+                raise ConfigError("it has no settings")
+            return ChipConfig.from_fields(settings)
         except (tomllib.TOMLDecodeError, ConfigError) as error:
             raise ConfigError(f"{path}: {error}") from error
 

@@ -23,7 +23,7 @@ from tandem.isa.assembler import assemble, disassemble
 from tandem.isa.binary import Binary
 from tandem.isa.config import PRESETS
 from tandem.model import check_binary_name, import_graph, is_binary, load, locate
-from tandem.runner import make_options
+from tandem.runner import device_for, make_options
 from tandem.verify import Comparison, default_tolerance
 
 app = typer.Typer(
@@ -45,6 +45,7 @@ Sizes = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A di
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with progress.shown():
             app(prog_name="tandem")
@@ -146,7 +147,9 @@ def verify(
 ) -> None:
     """Run a model on two devices. If they disagree, name the first layer that does."""
     options, ranges, given = make_options(dtype, chip), _ranges(dim), _given_inputs(input, size)
-    tested, reference = get_backend(device), get_backend(against)
+    tested, reference = get_backend(device_for(device, chip)), get_backend(against)
+    if tested is reference:
+        raise ConfigError(f"--device and --against are both {tested.name}")
     graph = import_graph(_uncompiled(model, "verify"), ranges)
     _print_ranges(Signature.of(graph), ranges)
     inputs = _seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
@@ -181,7 +184,8 @@ def asm(
 @app.command()
 def disasm(binary: Annotated[str, typer.Argument(help="A .tdm file.")]) -> None:
     """Print a chip binary as text that `asm` reads back."""
-    path = locate(binary)
+    if not is_binary(path := locate(binary)):
+        raise ConfigError(f"disasm takes a chip binary, whose name ends in .tdm; `tandem compile {binary}` makes one")
     print(disassemble(Binary.load(path), path), end="")
 
 
@@ -191,9 +195,10 @@ def _uncompiled(source: str, command: str) -> Path:
     return path
 
 
-def _ranges(options: list[str] | None) -> dict[str, tuple[int, int]]:
-    matches = _named(options, r"(\d{1,19})(?::(\d{1,19}))?", "--dim takes NAME=MIN:MAX, such as sequence_length=1:512")
-    return {name: (int(match[2]), int(match[3] or match[2])) for name, match in matches.items()}
+def _ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:
+    pattern = r"(?:(\d{1,19})(?::(\d{1,19}))?|([^\W\d][^=:]*))"
+    matches = _named(options, pattern, "--dim takes NAME=MIN:MAX, such as sequence_length=1:512, or NAME=OTHER")
+    return {name: match[4] or (int(match[2]), int(match[3] or match[2])) for name, match in matches.items()}
 
 
 def _named(options: list[str] | None, pattern: str, usage: str) -> dict[str, re.Match[str]]:

@@ -13,6 +13,7 @@ from tandem.backends.chip.runtime import SimulatedProgram
 from tandem.backends.protocol import Executable, Stats
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
+from tandem.compiler.symbolic import Dim
 from tandem.errors import ConfigError, FileError, InputError
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
@@ -20,7 +21,7 @@ from tandem.tensor import Tensor
 
 Source: TypeAlias = str | os.PathLike[str]
 """An ONNX file, a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the Hugging Face hub."""
-Ranges: TypeAlias = Mapping[str, tuple[int, int] | int]
+Ranges: TypeAlias = Mapping[str, tuple[int, int] | int | Dim | str]
 
 
 class Model:
@@ -77,13 +78,14 @@ def load(
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
-    `(least, greatest)`, or one number to fix it. A run on the chip that passes `cycle_limit` is stopped with an error.
+    `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
+    chip that passes `cycle_limit` is stopped with an error.
     """
     path = locate(source)
     if is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
-        backend, options = get_backend(device), runner.make_options(dtype, chip)
+        backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip)
         model = Model(backend.compile(import_graph(path, dims), options), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit
@@ -113,18 +115,26 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
 def import_graph(path: Path, dims: Ranges | None = None) -> Graph:
     from tandem.onnx import import_model, read_model
 
-    ranges = {name: _as_range(name, given) for name, given in (dims or {}).items()}
+    ranges: dict[str, tuple[int, int] | str] = {}
+    firsts: dict[Dim, str] = {}
+    for name, given in (dims or {}).items():
+        shared = isinstance(given, Dim) and firsts.setdefault(given, name) != name
+        ranges[name] = firsts[given] if isinstance(given, Dim) and shared else _as_range(name, given)
     with progress.task(f"Reading {path.name}"):
         return import_model(read_model(path), ranges)
 
 
-def _as_range(name: str, given: Any) -> tuple[int, int]:
+def _as_range(name: str, given: Any) -> tuple[int, int] | str:
     match given:
+        case str():
+            return given
+        case Dim():
+            return given.min, given.max
         case int() | np.integer():
             return int(given), int(given)
         case [int() | np.integer() as low, int() | np.integer() as high]:
             return int(low), int(high)
-    raise ConfigError(f"the range of {name!r} must be (least, greatest) or one integer, not {given!r}")
+    raise ConfigError(f"the range of {name!r} must be (least, greatest), one integer or a name, not {given!r}")
 
 
 def locate(source: Source) -> Path:

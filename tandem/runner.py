@@ -19,6 +19,11 @@ Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
 _PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 
 
+def device_for(device: str | None, chip: Chip | None) -> str | None:
+    """Whoever names a chip and no device means the chip."""
+    return "sim" if device is None and chip is not None else device
+
+
 def make_options(dtype: Any, chip: Chip | None) -> Options:
     try:
         precision = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)

@@ -128,7 +128,8 @@ class Tensor:
         if any(isinstance(node.op, Input) and node not in inputs for node in graph.nodes):
             raise ProgramError(
                 "a traced tensor has no value until the compiled function runs, so Python cannot read it or branch on "
-                "it. Choose between values with td.where; a branch that runs on the device is td.cond's job"
+                "it. Call td's functions and not NumPy's, and choose between values with td.where (there is no td.cond "
+                "yet)"
             )
         backend = get_backend(self.device)
         key = (backend.name, graph.fingerprint)

@@ -76,7 +76,7 @@ class Jitted:
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
-        self._function, self._device, self._dims = function, device, dims
+        self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
         self._options = runner.make_options(dtype, chip)
         self._parameters = inspect.signature(function)
         self._compiled: dict[Hashable, tuple[Trace, Executable]] = {}

@@ -93,7 +93,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         sizes = set(column) - {1}
         if len(sizes) > 1:
             dynamic = any(isinstance(size, Expr) for size in sizes)
-            hint = "; the sizes must be equal over the whole range of each dynamic dimension" * dynamic
+            hint = "; the sizes must always be equal, so give equal axes one td.Dim, or --dim NAME=OTHER" * dynamic
             raise ProgramError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast{hint}")
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)

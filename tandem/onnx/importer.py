@@ -50,23 +50,22 @@ def _check_names(message: Any) -> None:
                 _check_names(item)
 
 
-def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int]]) -> Graph:
-    """`ranges` gives the least and the greatest size of dynamic dimensions, by name."""
+def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int] | str]) -> Graph:
+    """`ranges` gives the least and the greatest size of dynamic dimensions, or the name of an equal one."""
     opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=0)
     _check_operators(model.graph.node)
     with tracing():
         values = {proto.name: constant(proto) for proto in model.graph.initializer}
         dims: dict[str, Size] = {}
         inputs = [apply(_input(proto, ranges, dims)) for proto in model.graph.input if proto.name not in values]
-        if unknown := sorted(set(ranges) - set(dims)):
-            raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {list(dims) or 'none'}")
+        _check_ranges(ranges, list(dims))
         values |= {node.op.name: Tensor(node) for node in inputs if isinstance(node.op, Input)}
         shapes = ShapeValues()
         for proto in model.graph.node:
             values.update(_run(OnnxNode(proto, opset, shapes), values))
     names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
     outputs = tuple(_lookup(values, name, "the model's output").node for name in names)
-    return Graph(tuple(dim for dim in dims.values() if isinstance(dim, Dim)), tuple(inputs), outputs, names)
+    return Graph(tuple({dim: None for dim in dims.values() if isinstance(dim, Dim)}), tuple(inputs), outputs, names)
 
 
 def _check_operators(nodes: Iterable[onnx.NodeProto]) -> None:
@@ -83,7 +82,15 @@ def _check_operators(nodes: Iterable[onnx.NodeProto]) -> None:
         raise ModelError("the model uses operators that Tandem does not support, in these nodes:" + "".join(rows))
 
 
-def _input(proto: onnx.ValueInfoProto, ranges: Mapping[str, tuple[int, int]], dims: dict[str, Size]) -> Input:
+def _check_ranges(ranges: Mapping[str, tuple[int, int] | str], names: list[str]) -> None:
+    others = [other for other in ranges.values() if isinstance(other, str)]
+    if unknown := sorted({*ranges, *others} - set(names)):
+        raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {names or 'none'}")
+    if chained := [other for other in others if isinstance(ranges.get(other), str)]:
+        raise ConfigError(f"dimension {chained[0]!r} stands for another, so no dimension can stand for it")
+
+
+def _input(proto: onnx.ValueInfoProto, ranges: Mapping[str, tuple[int, int] | str], dims: dict[str, Size]) -> Input:
     tensor = proto.type.tensor_type
     if not tensor.HasField("shape"):
         raise ModelError(f"input {proto.name!r} is not a tensor with a known number of axes")
@@ -93,8 +100,11 @@ def _input(proto: onnx.ValueInfoProto, ranges: Mapping[str, tuple[int, int]], di
             shape.append(size.dim_value)
             continue
         name = size.dim_param or f"{proto.name}_{axis}"
-        low, high = ranges.get(name, DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)
-        dim = Dim(name, min=low, max=high)
+        chief = other if isinstance(other := ranges.get(name), str) else name
+        default = DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE
+        low, high = given if isinstance(given := ranges.get(chief), tuple) else default
+        equals = (dim for dim in dims.values() if isinstance(dim, Dim) and dim.name == chief)
+        dim = next(equals, Dim(chief, min=low, max=high))
         shape.append(dims.setdefault(name, low if low == high else dim))
     return Input(proto.name, TensorType(element_type(tensor.elem_type, f"input {proto.name!r}"), tuple(shape)))
 

@@ -58,6 +58,10 @@ def test_only_an_ordinary_file_is_replaced(tandem):
     assert "launches" in json.loads(Path("r.json").read_text())
 
 
+def test_a_chip_implies_its_device(tandem):
+    assert "sim and numpy agree" in tandem("verify m.onnx --chip tiny --size length=5")
+
+
 def test_seeded_inputs(tandem):
     assert "'y' float32[1, 9, 37]" in tandem("run m.onnx --device opencl --size length=9")
 
@@ -117,7 +121,6 @@ def test_the_examples(tandem, capsys):
         ("compile hf:owner -o out.tdm", "hf:OWNER/REPO/FILE"),
         ("run short.tdm -o out.npz", "short.tdm is truncated or corrupt"),
         ("run flipped.tdm -o out.npz", "checksum does not match"),
-        ("disasm m.onnx", "m.onnx is"),
         ("run m.tdm -o out.npz --input half.npz", "input 'mask' is missing"),
         ("run m.tdm -o out.npz --input flat.npz", "input 'ids' has shape [6]"),
         ("run m.tdm -o out.npz --input stray.npz", "index 50 is out of range"),
@@ -128,6 +131,9 @@ def test_the_examples(tandem, capsys):
         ("run m.tdm -o out.npz --cycle-limit 900", "no halt in 900 cycles"),
         ("run m.tdm -o out.npz --chip tiny", "compiled for another chip"),
         ("run m.onnx -o out.npz --device cuda:63", "is absent"),
+        ("run m.onnx --dim batch=size", "no dynamic dimension 'size'"),
+        ("verify m.onnx --device numpy", "both numpy"),
+        ("disasm m.onnx", "takes a chip binary"),
         ("asm bad.toml -o out.tdm", "bad.toml: line 1"),
     ],
 )

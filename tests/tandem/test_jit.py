@@ -80,7 +80,7 @@ def test_sizes_are_checked(shapes, message):
     ("function", "message"),
     [
         (lambda x: x @ x, "inner sizes must be equal"),
-        (lambda x: x + X, "whole range of each dynamic dimension"),
+        (lambda x: x + X, "must always be equal"),
         (lambda x: x.reshape(-1, 2), "cannot reshape"),
         (lambda x: x.sum(2), "axis 2 is out of range"),
         (lambda x: x[:, 3], "index 3 is out of range"),
@@ -109,3 +109,9 @@ def test_wrong_options_say_why():
 def test_the_environment_sets_the_default_device(monkeypatch):
     monkeypatch.setenv("TANDEM_DEVICE", "sim")
     assert td.jit(td.exp)(X).device == "sim"
+
+
+@pytest.mark.parametrize("scale", [lambda n: n**0.5, lambda n: 1 / n, lambda n: 0.5 * n])
+def test_real_arithmetic_on_a_size_names_its_cure(scale):
+    with pytest.raises(ProgramError, match=r"td\.asarray"):
+        td.jit(lambda x: x * scale(x.shape[0]), device="numpy", dims={"x": {0: N}})(X)
