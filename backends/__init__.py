@@ -31,12 +31,31 @@ def _cuda(index: int) -> Backend:
 
 
 def _sim(index: int) -> Backend:
-    from tandem.backends.chip.runtime import SimBackend
+    from tandem.backends.chip.runtime import ChipBackend
+    from tandem.sim.machine import Machine
 
-    return SimBackend()
+    return ChipBackend("sim", "the chip, simulated bit for bit and cycle for cycle", Machine)
 
 
-_FAMILIES: dict[str, Callable[[int], Backend]] = {"numpy": _numpy, "opencl": _opencl, "cuda": _cuda, "sim": _sim}
+def _rtl(index: int) -> Backend:
+    from tandem.backends.chip.runtime import ChipBackend
+    from tandem.backends.chip.verilated import open_chip
+    from tandem.rtl.verilator import version
+
+    try:
+        return ChipBackend("rtl", f"the chip's Verilog, under {version()}", open_chip)
+    except DeviceError as error:
+        raise DeviceError(f"rtl is absent: it needs Verilator 5, make and g++ ({error})") from error
+
+
+_FAMILIES: dict[str, Callable[[int], Backend]] = {
+    "numpy": _numpy,
+    "opencl": _opencl,
+    "cuda": _cuda,
+    "sim": _sim,
+    "rtl": _rtl,
+}
+CHIPS = ("sim", "rtl")
 _NUMBERED = ("opencl", "cuda")
 
 

@@ -37,9 +37,11 @@ def cache_directory() -> Path:
     return Path(os.environ.get("TANDEM_CACHE") or platformdirs.user_cache_dir("tandem"))
 
 
-def cached(kind: type[A], key: object, build: Callable[[], A]) -> A:
-    """`repr(key)` must cover all that `build` depends on, apart from Tandem's own code."""
-    path = cache_directory() / f"{hashlib.sha256(repr((_code_digest(), key)).encode()).hexdigest()}.entry"
+def cached(
+    kind: type[A], key: object, build: Callable[[], A], packages: tuple[str, ...] = ("compiler", "backends", "isa")
+) -> A:
+    """`repr(key)` must cover all that `build` depends on, apart from the code of these packages of Tandem."""
+    path = cache_directory() / f"{hashlib.sha256(repr((_code_digest(packages), key)).encode()).hexdigest()}.entry"
     with suppress(FileError):
         artifact = kind.load(path)
         with suppress(OSError):
@@ -69,11 +71,11 @@ def _evict(directory: Path) -> None:
 
 
 @cache
-def _code_digest() -> str:
+def _code_digest(packages: tuple[str, ...]) -> str:
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
-    for folder in ("compiler", "backends", "isa"):
+    for folder in packages:
         for path in sorted((package / folder).rglob("*")):
-            if path.suffix in (".py", ".cl", ".cuh", ".h"):
+            if path.suffix in (".py", ".cl", ".cuh", ".h", ".cpp", ".vlt"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -31,7 +31,9 @@ class Stats:
     macs: int | None = None
     utilization: float | None = None
     busy_cycles: dict[str, int] | None = None
-    """For each unit of the chip."""
+    blocked_cycles: dict[str, int] | None = None
+    idle_cycles: dict[str, int] | None = None
+    """For each unit of the chip. The three add up to `cycles`."""
     dram_read_bytes: int | None = None
     dram_write_bytes: int | None = None
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.isa.encoding import Format, Lane
+from tandem.isa.encoding import ALIGNED_BITS, Format, Lane
 from tandem.isa.tables import FRACTION_BITS, Table, interpolate
 
 Words: TypeAlias = NDArray[Any]
@@ -27,11 +27,9 @@ STORAGE = {
 }
 
 NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1))
-ALIGNED_BITS = 17
-"""The magnitude of an integer in the matrix array."""
 _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
 _UNITS = np.array([1, *(2.0 ** (exponent - 126 - ALIGNED_BITS) for exponent in range(1, 255)), np.inf])
-"""What the last of those bits is worth, for each exponent that a run's largest element can have."""
+"""What the last bit of an integer in the array is worth, for each exponent that a run's largest element can have."""
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 

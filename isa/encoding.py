@@ -15,6 +15,8 @@ WORD_BYTES = 16
 OPCODE_BITS = 5
 REGISTERS = 64
 """r0 is always zero."""
+ALIGNED_BITS = 17
+"""The magnitude of an integer in the matrix array."""
 
 
 class Opcode(IntEnum):
@@ -38,6 +40,27 @@ class Opcode(IntEnum):
     REDUCE_ROWS = 21
     REDUCE_COLUMNS = 22
     TRANSPOSE = 23
+
+
+class Unit(IntEnum):
+    LOAD = 0
+    STORE = 1
+    MATRIX = 2
+    VECTOR = 3
+
+
+UNITS = {
+    Opcode.PEEK: Unit.VECTOR,
+    Opcode.FETCH: Unit.LOAD,
+    Opcode.LOAD: Unit.LOAD,
+    Opcode.STORE: Unit.STORE,
+    Opcode.MATMUL: Unit.MATRIX,
+    Opcode.VECTOR: Unit.VECTOR,
+    Opcode.REDUCE_ROWS: Unit.VECTOR,
+    Opcode.REDUCE_COLUMNS: Unit.VECTOR,
+    Opcode.TRANSPOSE: Unit.VECTOR,
+}
+"""Where instructions go. The sequencer runs the others itself."""
 
 
 class Alu(IntEnum):

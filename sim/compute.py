@@ -7,11 +7,11 @@ import numpy as np
 
 from tandem.isa import arithmetic
 from tandem.isa.arithmetic import Words
-from tandem.isa.encoding import Fault, Format, Instruction, Lane, Mode, Opcode, Sticky
-from tandem.sim.faults import ChipFault
+from tandem.isa.encoding import Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
+from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block
 from tandem.sim.state import State
-from tandem.sim.timing import ACCUMULATE_CYCLES, Issue, Unit, chunks, matmul_cycles, port_sharing
+from tandem.sim.timing import VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cycles, port_sharing
 
 _INTEGERS = (Format.I8, Format.U8)
 
@@ -50,9 +50,8 @@ def matmul(state: State, x: Instruction) -> Issue:
         lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, config.array)
         rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, config.array)
         to.write(arithmetic.matmul(lhs, rhs, start))
-    state.counters.macs += rows * columns * depth
     banks = (to.bank, a.bank, b.bank)
-    cycles = matmul_cycles(rows, columns, depth, (x.a_transposed, x.b_transposed), config)
+    cycles = matmul_cycles(rows, columns, depth, x.a_transposed, config)
     return state.scoreboard.issue(Unit.MATRIX, banks, cycles * port_sharing(banks))
 
 
@@ -77,6 +76,12 @@ def vector(state: State, x: Instruction) -> Issue:
     return state.scoreboard.issue(Unit.VECTOR, (to.bank, *banks), cycles)
 
 
+def peek(state: State, x: Instruction) -> Issue:
+    block = state.block(x.word, 1, 1)
+    state.assign(x.to, int(block.elements[0, 0]))
+    return state.scoreboard.issue(Unit.VECTOR, (block.bank,), 1)
+
+
 def reduce(state: State, x: Instruction) -> Issue:
     rows, columns = state.counts(x.rows, x.columns)
     if not rows * columns:
@@ -87,10 +92,10 @@ def reduce(state: State, x: Instruction) -> Issue:
     to.require_apart(a)
     if along_rows:
         to.write(arithmetic.reduce_rows(function, to.read()[0], a.read(), config.array))
-        cycles = chunks(columns, config) * max(rows, ACCUMULATE_CYCLES)
+        cycles = chunks(columns, config) * max(rows, VECTOR_ACCUMULATE_CYCLES)
     else:
         to.write(arithmetic.reduce_columns(function, to.read()[0], a.read()))
-        cycles = rows * max(chunks(columns, config), ACCUMULATE_CYCLES)
+        cycles = rows * max(chunks(columns, config), VECTOR_ACCUMULATE_CYCLES)
     banks = (to.bank, a.bank)
     return state.scoreboard.issue(Unit.VECTOR, banks, cycles * port_sharing(banks))
 

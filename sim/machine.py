@@ -1,20 +1,18 @@
 """The sequencer, and the chip as a host sees it: start it, step or run it, and read its counters."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import WORD_BYTES, Alu, Condition, Fault, Format, Instruction, Opcode, decode
-from tandem.isa.syntax import show_instruction
+from tandem.isa.encoding import WORD_BYTES, Alu, Condition, Fault, Instruction, Opcode, Unit, decode
+from tandem.isa.faults import ChipFault, CycleLimitError, describe
+from tandem.isa.host import Counters, HostMemory, Launch, Span, Trace
+from tandem.isa.registers import COUNTERS
 from tandem.sim import compute, timing
-from tandem.sim.faults import ChipFault, CycleLimitError
 from tandem.sim.scratchpad import Scratchpad
 from tandem.sim.state import State
-from tandem.sim.timing import Issue, Scoreboard, Unit
+from tandem.sim.timing import Issue, Scoreboard
 from tandem.sim.transfers import Engines
 
 _ALU: dict[Alu, Callable[[int, int], int]] = {
@@ -37,10 +35,11 @@ _CONDITIONS = {
 }
 
 
-class Machine:
-    """One chip. Its scratchpad and instruction RAM keep their contents from run to run, as the hardware's do."""
+class Machine(HostMemory):
+    """A `host.Chip`. Its scratchpad and instruction RAM keep their contents from run to run, as the hardware's do."""
 
     def __init__(self, config: ChipConfig) -> None:
+        super().__init__()
         self.config = config
         self.scratchpad = Scratchpad(config)
         self.ram: list[Instruction | None] = [None] * config.instruction_words
@@ -58,14 +57,12 @@ class Machine:
             Opcode.FETCH: self._overlay,
         }
         self.halted = True
-        self.trace: list[tuple[int, Issue]] | None = None
-        """Set it to a list to collect the address and the timing of every instruction that goes to a unit."""
 
-    def start(self, memory: NDArray[Any], program: int, length: int, arguments: Mapping[int, int]) -> None:
-        """Begins a run: fetches as many of the `length` words at `program` as fit, and goes to the first."""
-        state = self.state = State(self.config, memory, self.scratchpad, Scoreboard(self.config))
+    def start(self, launch: Launch, trace: Trace | None = None) -> None:
+        """Begins a run: fetches as much of the program as fits, and goes to its first word."""
+        state = self.state = State(self.config, self.memory, self.scratchpad, Scoreboard(self.config))
         self._engines = Engines(state)
-        for register, number in arguments.items():
+        for register, number in launch.arguments.items():
             state.assign(register, number)
         self._units: dict[Opcode, Callable[[Instruction], Issue]] = {
             Opcode.LOAD: self._engines.transfer,
@@ -76,31 +73,34 @@ class Machine:
             Opcode.REDUCE_COLUMNS: partial(compute.reduce, state),
             Opcode.TRANSPOSE: partial(compute.transpose, state),
         }
-        self.halted, self.pc = False, 0
-        self._fetch(program, min(length, len(self.ram)), 0)
+        self.halted, self.pc, self._trace = False, 0, trace
+        self._fetch(launch.program, min(launch.length, len(self.ram)), 0)
 
-    @property
-    def cycles(self) -> int:
-        """Until all that has been dispatched retires."""
-        return self.state.scoreboard.drained
-
-    @property
-    def busy_cycles(self) -> dict[str, int]:
-        return {unit.name.lower(): self.state.scoreboard.queues[unit].busy for unit in Unit}
-
-    def run(self, cycle_limit: int | None = None, on_progress: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
+    ) -> Counters:
+        self.start(launch, trace)
+        board, limit = self.state.scoreboard, launch.cycle_limit
         while not self.halted:
             for _ in range(1024):
                 pc = self.pc
                 issue = self.step()
-                if cycle_limit is not None and (issue.retire if issue else self.state.scoreboard.now) > cycle_limit:
-                    unit = f"{issue.unit.name.lower()} unit" if issue else "sequencer"
-                    raise CycleLimitError(
-                        f"no halt in {cycle_limit} cycles; the {unit} is at word {pc} ({self._text(pc)})"
-                    )
+                if limit is not None and (issue.retire if issue else board.now) > limit:
+                    raise CycleLimitError(limit, issue.unit if issue else None, pc, self._text(pc))
                 if self.halted:
                     break
-            on_progress()
+            report(board.queues[Unit.MATRIX].busy)
+        return self.counters()
+
+    def counters(self) -> Counters:
+        """As they will stand once all that has been dispatched retires."""
+        board = self.state.scoreboard
+        cycles, busy, blocked = board.drained, [q.busy for q in board.queues], [q.blocked for q in board.queues]
+        idle = [cycles - a - b for a, b in zip(busy, blocked, strict=True)]
+        return dict(zip(COUNTERS, [cycles, *self.state.traffic, *busy, *blocked, *idle], strict=True))
+
+    def scalars(self) -> list[int]:
+        return list(self.state.registers)
 
     def step(self) -> Issue | None:
         """Executes one instruction. Returns its timing if it went to a unit."""
@@ -157,11 +157,8 @@ class Machine:
         self._advance(1, self.state.value(x.a))
 
     def _peek(self, x: Instruction) -> None:
-        state, board = self.state, self.state.scoreboard
-        block = self.scratchpad.block(state.place(x.word), Format.W32, 1, 1, lanes=1)
-        state.assign(x.to, int(block.elements[0, 0]))
-        board.now = max(board.now, board.owners[block.bank][0])
-        self._advance(timing.PEEK_CYCLES)
+        self.state.scoreboard.now = self._record(compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES
+        self._advance(1)
 
     def _overlay(self, x: Instruction) -> None:
         self._fetch(self.state.value(x.address), self.state.value(x.length), x.first)
@@ -177,13 +174,12 @@ class Machine:
         data, issue = self._engines.fetch(address, length)
         words = (int.from_bytes(data[i : i + WORD_BYTES], "little") for i in range(0, len(data), WORD_BYTES))
         self.ram[first : first + length] = map(decode, words)
-        self.state.scoreboard.now = self._record(issue).retire + timing.JUMP_CYCLES
+        self.state.scoreboard.now = self._record(issue).retire + timing.JUMP_CYCLES + timing.DISPATCH_CYCLES
 
     def _record(self, issue: Issue) -> Issue:
-        if self.trace is not None:
-            self.trace.append((self.pc, issue))
+        if self._trace is not None:
+            self._trace.setdefault(issue.unit, []).append(Span(self.pc, issue.start, issue.retire))
         return issue
 
     def _text(self, pc: int) -> str:
-        instruction = self.ram[pc] if 0 <= pc < len(self.ram) else None
-        return " ".join(show_instruction(instruction).split()) if instruction else "not an instruction"
+        return describe(self.ram[pc] if 0 <= pc < len(self.ram) else None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tandem.isa.arithmetic import STORAGE, Words, narrow, widen
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Fault, Format
-from tandem.sim.faults import ChipFault
+from tandem.isa.faults import ChipFault
 
 
 @dataclass(frozen=True)

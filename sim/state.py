@@ -8,19 +8,9 @@ from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTERS, Fault, Format, Sticky, signed32
-from tandem.sim.faults import ChipFault
+from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block, Scratchpad
 from tandem.sim.timing import Scoreboard
-
-_LARGEST_COUNT = 2**20 - 1
-
-
-@dataclass
-class Counters:
-    macs: int = 0
-    read_bytes: int = 0
-    write_bytes: int = 0
-    """Whole bus beats, as the bus carries them."""
 
 
 @dataclass
@@ -29,7 +19,8 @@ class State:
     memory: NDArray[Any]
     scratchpad: Scratchpad
     scoreboard: Scoreboard
-    counters: Counters = field(default_factory=Counters)
+    traffic: list[int] = field(default_factory=lambda: [0, 0])
+    """The bytes read and the bytes written, in whole bus beats."""
     registers: list[int] = field(default_factory=lambda: [0] * REGISTERS)
     sticky: list[int] = field(default_factory=lambda: [0] * len(Sticky))
 
@@ -47,8 +38,8 @@ class State:
     def counts(self, *counts: SimpleNamespace) -> list[int]:
         """Repeat counts. One that is negative is zero."""
         numbers = [max(self.number(count), 0) for count in counts]
-        if max(numbers) > _LARGEST_COUNT:
-            raise ChipFault(Fault.ILLEGAL, f"a repeat count of {max(numbers)} is over {_LARGEST_COUNT}")
+        if max(numbers) > (most := self.config.bank_bytes):
+            raise ChipFault(Fault.ILLEGAL, f"a repeat count of {max(numbers)} is over {most}, the bytes in a bank")
         return numbers
 
     def place(self, place: SimpleNamespace) -> int:

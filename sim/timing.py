@@ -7,7 +7,6 @@ previous owner of each bank that it names has retired, and from then on it never
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,22 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
-
-
-class Unit(IntEnum):
-    LOAD = 0
-    STORE = 1
-    MATRIX = 2
-    VECTOR = 3
-
+from tandem.isa.encoding import Unit
 
 MAD_CYCLES = 3
 DIV_CYCLES = 34
-LOOP_CYCLES = 2
-PEEK_CYCLES = 3
-JUMP_CYCLES = 2
-"""Added whenever the next instruction is not the following word."""
-ACCUMULATE_CYCLES = 8
+LOOP_CYCLES = 3
+JUMP_CYCLES = 3
+"""Added to every jump that is taken."""
+DISPATCH_CYCLES = 4
+"""From the sequencer to the queues. It shows only at the start, and where the sequencer waits for a unit."""
+TRANSFER_LEAD = 9
+"""From the start of a transfer to its first piece."""
+MATRIX_ACCUMULATE_CYCLES, VECTOR_ACCUMULATE_CYCLES = 11, 14
 """From reading a sum in a bank until its successor can be read there. Passes over sums are never shorter."""
 
 
@@ -38,8 +33,10 @@ def latency(unit: Unit, config: ChipConfig) -> int:
     """From an instruction's last cycle in its unit until it retires."""
     levels = config.array.bit_length() - 1
     if unit is Unit.MATRIX:
-        return 12 + levels
-    return 10 + 3 * levels if unit is Unit.VECTOR else config.memory_latency + 6
+        return 18 + 2 * ((levels + 1) // 2)
+    if unit is Unit.VECTOR:
+        return 14 + 4 * levels
+    return config.memory_latency + (4 if unit is Unit.LOAD else 8)
 
 
 def chunks(count: int, config: ChipConfig) -> int:
@@ -51,15 +48,14 @@ def port_sharing(banks: Sequence[int]) -> int:
     return max(map(banks.count, banks), default=1)
 
 
-def matmul_cycles(rows: int, columns: int, depth: int, transposes: tuple[bool, bool], config: ChipConfig) -> int:
+def matmul_cycles(rows: int, columns: int, depth: int, a_transposed: bool, config: ChipConfig) -> int:
     """Each block of b is held in the array while the rows of a stream past, and the next is loaded behind it.
 
-    The array wants both operands a run of depth at a time. One that lies the other way goes through a transposer.
+    Both operands go through a transposer, which turns only whole blocks.
     """
-    a_transposed, b_transposed = transposes
-    streamed = chunks(rows, config) * config.array if a_transposed else rows
-    lead = config.array * (2 if a_transposed or not b_transposed else 1)
-    return lead + chunks(columns, config) * chunks(depth, config) * max(streamed, config.array, ACCUMULATE_CYCLES)
+    streamed = max(rows, config.array, MATRIX_ACCUMULATE_CYCLES)
+    streamed = chunks(streamed, config) * config.array if a_transposed else streamed
+    return 2 * config.array + chunks(columns, config) * chunks(depth, config) * streamed
 
 
 def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:
@@ -97,25 +93,27 @@ _Retirement: TypeAlias = tuple[int, int, int]
 @dataclass
 class _Queue:
     starts: deque[int]
+    retirements: deque[int]
+    """Of as many instructions as may be in progress."""
     free: int = 0
-    retire: int = 0
     issued: int = 0
     busy: int = 0
+    blocked: int = 0
     after: tuple[int, int] = (0, 0)
 
 
 @dataclass
 class Scoreboard:
     config: ChipConfig
-    now: int = 0
-    """The cycle in which the sequencer takes its next instruction."""
+    now: int = DISPATCH_CYCLES + 1
+    """The first cycle in which the next instruction can be dispatched."""
     queues: list[_Queue] = field(init=False)
     owners: list[_Retirement] = field(init=False)
     """That of each bank's last owner."""
 
     def __post_init__(self) -> None:
-        depth = self.config.queue_depth
-        self.queues = [_Queue(deque([-1] * depth, maxlen=depth)) for _ in Unit]
+        depth, banks = self.config.queue_depth, self.config.banks
+        self.queues = [_Queue(deque([-1] * depth, depth), deque([0] * banks, banks)) for _ in Unit]
         self.owners = [(0, 0, 0)] * self.config.banks
         self._latencies = [latency(unit, self.config) for unit in Unit]
 
@@ -123,7 +121,8 @@ class Scoreboard:
         """With `wait`, a load waits for all earlier stores, and a store for all earlier loads."""
         queue = self.queues[unit]
         dispatch = max(self.now, queue.starts[0] + 1)
-        needs = [(max(dispatch + 1, queue.free), *queue.after), *map(self.owners.__getitem__, banks)]
+        due = max(dispatch + 1, queue.free)
+        needs = [(max(due, queue.retirements[0]), *queue.after), *map(self.owners.__getitem__, banks)]
         if wait:
             other = Unit(1 - unit)
             needs.append(self._latest(other))
@@ -131,24 +130,25 @@ class Scoreboard:
         queue.after = loads, stores
         queue.starts.append(start)
         queue.free = start + occupancy
-        queue.retire = queue.free + self._latencies[unit]
+        queue.retirements.append(retire := queue.free + self._latencies[unit])
+        queue.blocked += start - due
         queue.issued += 1
         queue.busy += occupancy
         latest = self._latest(unit)
         for bank in banks:
             self.owners[bank] = latest
         self.now = dispatch + 1
-        return Issue(unit, dispatch, start, queue.retire, queue.after)
+        return Issue(unit, dispatch, start, retire, queue.after)
 
     def _latest(self, unit: Unit) -> _Retirement:
         queue = self.queues[unit]
         loads, stores = queue.after
         return (
-            queue.retire,
+            queue.retirements[-1],
             queue.issued if unit is Unit.LOAD else loads,
             queue.issued if unit is Unit.STORE else stores,
         )
 
     @property
     def drained(self) -> int:
-        return max(self.now, *(queue.retire for queue in self.queues))
+        return max(self.now, *(queue.retirements[-1] for queue in self.queues))

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.isa.encoding import WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky
-from tandem.sim.faults import ChipFault
+from tandem.isa.encoding import WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky, Unit
+from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block
 from tandem.sim.state import State
-from tandem.sim.timing import Issue, Unit, spans, transfer_cycles
+from tandem.sim.timing import TRANSFER_LEAD, Issue, spans, transfer_cycles
 
 _MOST_ROWS = 1 << 24
 """In one transfer. Only one that writes the same bytes over and over can come near it."""
@@ -57,7 +57,7 @@ class Engines:
         unit = Unit.LOAD if x.opcode is Opcode.LOAD else Unit.STORE
         planes, rows, columns = state.counts(x.planes, x.rows, x.columns)
         if not planes * rows * columns:
-            return state.scoreboard.issue(unit, (), 1, wait=x.wait)
+            return state.scoreboard.issue(unit, (), TRANSFER_LEAD + 1, wait=x.wait)
         if planes * rows > _MOST_ROWS:
             raise ChipFault(Fault.ILLEGAL, f"it moves {planes * rows} rows, and the simulator stops at {_MOST_ROWS}")
         size, start = x.tile.format.size, state.place(x.tile)
@@ -84,8 +84,9 @@ class Engines:
             tile, dram = tile[inside] + first * size, dram[inside] + first * size
         tile, dram, length = tile.ravel(), dram.ravel() & (2**32 - 1), (end - first) * size
         moving, beats = transfer_cycles(dram, tile, length, state.config)
-        sharing = 2 if unit is Unit.STORE and len(banks) > len(set(banks)) else 1
-        issue = self._issue(unit, banks, (cycles + moving) * sharing, beats, dram, length, wait=x.wait)
+        if unit is Unit.STORE and len(banks) > len(set(banks)):  # Each row waits for the port, to read its index.
+            cycles += (planes * rows - 1) * TRANSFER_LEAD
+        issue = self._issue(unit, banks, cycles + moving, beats, dram, length, wait=x.wait)
         if dram.size and unit is Unit.LOAD:
             self._tile_runs(length)[tile] = self._dram_runs(length)[dram]
         elif dram.size:
@@ -120,7 +121,7 @@ class Engines:
         self, unit: Unit, banks: Any, cycles: int, beats: int, starts: NDArray[Any], length: int, *, wait: bool
     ) -> Issue:
         state = self.state
-        issue = state.scoreboard.issue(unit, banks, max(cycles, 1), wait=wait)
+        issue = state.scoreboard.issue(unit, banks, TRANSFER_LEAD + max(cycles, 1), wait=wait)
         if not starts.size or not length:
             return issue
         low, high = starts.item(starts.argmin()), starts.item(starts.argmax()) + length
@@ -136,10 +137,7 @@ class Engines:
                 Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit"
             )
         self._unordered[unit].append(footprint)
-        if unit is Unit.LOAD:
-            state.counters.read_bytes += beats * state.config.bus_bytes
-        else:
-            state.counters.write_bytes += beats * state.config.bus_bytes
+        state.traffic[unit] += beats * state.config.bus_bytes
         return issue
 
 

@@ -4,6 +4,7 @@
 from tandem.tensor import Tensor as Tensor  # First: it and the functions import each other.
 # isort: on
 
+from tandem.backends.chip.verilated import Waveform as Waveform
 from tandem.compiler.dtypes import bfloat16 as bfloat16
 from tandem.compiler.dtypes import bool_ as bool  # noqa: F401
 from tandem.compiler.dtypes import float16 as float16

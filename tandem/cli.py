@@ -12,8 +12,10 @@ import typer
 
 from tandem import progress
 from tandem.arrays import index_limits, read_arrays, seeded_inputs, write_arrays
-from tandem.backends import get_backend, parse_device, survey
+from tandem.backends import CHIPS, get_backend, parse_device, survey
 from tandem.backends.chip.interface import Interface
+from tandem.backends.chip.runtime import ChipBackend
+from tandem.backends.chip.verilated import Waveform
 from tandem.backends.export import dialect_for, export_sources
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
@@ -22,9 +24,9 @@ from tandem.files import check_destinations, read_text, write_atomically
 from tandem.isa.assembler import assemble, disassemble
 from tandem.isa.binary import Binary
 from tandem.isa.config import PRESETS
-from tandem.model import check_binary_name, import_graph, is_binary, load, locate
+from tandem.model import Ranges, check_binary_name, import_graph, is_binary, load, locate
 from tandem.runner import device_for, make_options
-from tandem.verify import Comparison, default_tolerance
+from tandem.verify import ChipComparison, Comparison, default_tolerance, differs_in_bits
 
 app = typer.Typer(
     help="One tensor compiler for GPUs and for an open accelerator.",
@@ -34,7 +36,7 @@ app = typer.Typer(
 )
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:OWNER/REPO/FILE, or a .tdm binary.")]
-Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda or sim. By default the best GPU, else OpenCL.")]
+Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
 Precision = Annotated[str | None, typer.Option(help="Of weights and activations: fp32 (the default), bf16 or fp16.")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
@@ -69,7 +71,7 @@ def devices() -> None:
     for name, backend in found.items():
         text = str(backend).removeprefix(f"{name} is ") if isinstance(backend, DeviceError) else backend.description
         print(f"{name:<9}{text}")
-    print(f"\nThe default is {get_backend().name}. Chips for sim:", *PRESETS.values(), sep="\n  ")
+    print(f"\nThe default is {get_backend().name}. Chips for sim and rtl:", *PRESETS.values(), sep="\n  ")
 
 
 @app.command("compile")
@@ -83,10 +85,10 @@ def compile_model(
 ) -> None:
     """Compile a model to a chip binary, or to CUDA or OpenCL sources. It needs no GPU."""
     options, ranges, path = make_options(dtype, chip), _ranges(dim), _uncompiled(model, "compile")
-    if parse_device(device)[0] == "sim":
+    if parse_device(device)[0] in CHIPS:
         check_binary_name(output)
         check_destinations([output], [path])
-        compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges)
+        compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
         _print_ranges(compiled.signature, ranges)
         _print_binary(compiled.save(output), output)
     else:
@@ -110,12 +112,15 @@ def run(
     dim: Dims = None,
     size: Sizes = None,
     cycle_limit: Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")] = None,
+    waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
+    waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
 ) -> None:
     """Run a model, and print its statistics."""
     ranges, path = _ranges(dim), locate(model)
-    check_destinations([output, report], [path, input])
+    check_destinations([output, report, waveform], [path, input])
     given = _given_inputs(input, size)
-    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit)
+    waves = _waveform(waveform, waveform_cycles)
+    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves)
     if not is_binary(path):
         _print_ranges(compiled.signature, ranges)
     inputs = _seeded(compiled.signature, size) if given is None else given
@@ -145,12 +150,17 @@ def verify(
     dim: Dims = None,
     size: Sizes = None,
 ) -> None:
-    """Run a model on two devices. If they disagree, name the first layer that does."""
+    """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
     options, ranges, given = make_options(dtype, chip), _ranges(dim), _given_inputs(input, size)
-    tested, reference = get_backend(device_for(device, chip)), get_backend(against)
+    tested = get_backend(device or ("sim" if against == "rtl" else device_for(None, chip)))
+    reference = get_backend(against)
     if tested is reference:
         raise ConfigError(f"--device and --against are both {tested.name}")
-    graph = import_graph(_uncompiled(model, "verify"), ranges)
+    if isinstance(tested, ChipBackend) and isinstance(reference, ChipBackend):
+        if tolerance is not None:
+            raise ConfigError("sim and rtl are compared bit for bit, with no --tolerance")
+        return _verify_chips(locate(model), (tested, reference), chip, dtype, ranges, given, size)
+    graph = import_graph(_uncompiled(model, f"verify on {tested.name} and {reference.name}"), ranges)
     _print_ranges(Signature.of(graph), ranges)
     inputs = _seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
     limit = default_tolerance(options, tested.name, reference.name) if tolerance is None else tolerance
@@ -162,6 +172,70 @@ def verify(
         layer = comparison.first_differing_layer(limit)
         sys.exit(f"{tested.name} and {reference.name} differ by more than {limit:g}, first at layer {layer!r}")
     print(f"{tested.name} and {reference.name} agree within {limit:g}")
+    return None
+
+
+def _verify_chips(
+    path: Path,
+    backends: tuple[ChipBackend, ChipBackend],
+    chip: str | None,
+    dtype: str | None,
+    ranges: Ranges,
+    given: dict[str, Array] | None,
+    size: list[str] | None,
+) -> None:
+    compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
+    graph = None if is_binary(path) else import_graph(path, ranges)
+    if graph:
+        _print_ranges(compiled.signature, ranges)
+    inputs = _seeded(compiled.signature, size, graph and index_limits(graph)) if given is None else given
+    comparison = ChipComparison(compiled.binary, inputs, *backends)
+    names, differences = " and ".join(comparison.names), []
+    if timing := comparison.timing_difference():
+        differences.append(f"{names} differ in time, first at {timing}")
+    if outputs := comparison.differing_outputs():
+        layers = graph and Comparison(graph, inputs, *backends, make_options(dtype, chip), differs_in_bits)
+        where = f", first at layer {layers.first_differing_layer(0)!r}" if layers else ""
+        differences.append(f"{names} differ in the bits of {', '.join(map(repr, outputs))}{where}")
+    if differences:
+        sys.exit("\n".join(differences))
+    print(f"{names} agree on every output bit, on {comparison.stats[0]['cycles']:,} cycles,")
+    print(f"and on when each of {comparison.instructions:,} instructions starts and retires")
+
+
+@app.command()
+def verilog(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A folder.")],
+    chip: Chip = None,
+) -> None:
+    """Write the chip as Verilog."""
+    from tandem.rtl.export import export_core
+
+    config = make_options(None, chip).chip
+    with progress.task("Generating Verilog"):
+        written = export_core(config, output)
+    print(f"Wrote chip {config}", *written, sep="\n  ")
+
+
+@app.command()
+def synth(
+    chip: Annotated[str, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file.")] = "tiny",
+    route: Annotated[bool, typer.Option(help="Also place and route, which gives the clock.")] = True,
+    mhz: Annotated[float, typer.Option(min=1, help="The clock to aim for. Missing it is an error.")] = 50,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the netlist and logs.")] = None,
+) -> None:
+    """Synthesise the chip for an ECP5-85F, and print its size and its clock."""
+    from tandem.rtl.synthesis import PART, synthesize
+
+    config = make_options(None, chip).chip
+    report = synthesize(config, megahertz=mhz if route else None, logs=output)
+    print(f"Chip {config}, on an {PART}")
+    for name, used in report.used.items():
+        print(f"  {name:<12}{used:>8,} of {report.available[name]:,}")
+    if report.megahertz is not None:
+        print(f"  {'clock':<12}{report.megahertz:>8.1f} MHz")
+        if report.megahertz < mhz:
+            sys.exit(f"tandem: the clock misses {mhz:g} MHz; with --output, nextpnr's log shows the critical path")
 
 
 @app.command()
@@ -193,6 +267,14 @@ def _uncompiled(source: str, command: str) -> Path:
     if is_binary(path := locate(source)):
         raise ConfigError(f"{path} is a chip binary; {command} needs the model that it was compiled from")
     return path
+
+
+def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:
+    if cycles is None:
+        return path and Waveform(path)
+    if not path or not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
+        raise ConfigError("--waveform-cycles takes FIRST:LAST, such as 5000:6000, and needs --waveform")
+    return Waveform(path, int(match[1]), int(match[2]))
 
 
 def _ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +51,24 @@ def make_folder(path: Path) -> None:
         raise FileError(f"cannot make the folder {path}: {error.strerror}") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the whole new one, even while several processes write it."""
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a file to write in place of `path`. Readers see the old file or the whole new one, never a part."""
     target = _target(path)
     draft = target.parent / f".{secrets.token_hex(8)}.part"
     try:
         try:
-            draft.write_bytes(data)
+            yield draft
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with drafting(path) as draft:
+        draft.write_bytes(data)
 
 
 def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str, bytes]) -> None:

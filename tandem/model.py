@@ -9,12 +9,14 @@ import numpy as np
 
 from tandem import progress, runner
 from tandem.backends import get_backend
-from tandem.backends.chip.runtime import SimulatedProgram
+from tandem.backends.chip.runtime import ChipBackend, ChipProgram
+from tandem.backends.chip.verilated import Waveform
 from tandem.backends.protocol import Executable, Stats
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
 from tandem.compiler.symbolic import Dim
 from tandem.errors import ConfigError, FileError, InputError
+from tandem.files import check_destinations
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 from tandem.tensor import Tensor
@@ -53,6 +55,10 @@ class Model:
         ports = self.signature.outputs
         return {port.name: Tensor.holding(array, self.device) for port, array in zip(ports, outputs, strict=True)}
 
+    @property
+    def binary(self) -> Binary:
+        return self._on_chip("have a binary").binary
+
     def save(self, path: str | os.PathLike[str]) -> Binary:
         """Writes a model that was compiled for the chip as a .tdm file, which `load` opens without the source."""
         check_binary_name(Path(path))
@@ -60,9 +66,9 @@ class Model:
         binary.save(Path(path))
         return binary
 
-    def _on_chip(self, wish: str) -> SimulatedProgram:
-        if not isinstance(self.executable, SimulatedProgram):
-            raise ConfigError(f"only a model on sim can {wish}, and this one is on {self.device}")
+    def _on_chip(self, wish: str) -> ChipProgram:
+        if not isinstance(self.executable, ChipProgram):
+            raise ConfigError(f"only a model on sim or rtl can {wish}, and this one is on {self.device}")
         return self.executable
 
 
@@ -74,6 +80,7 @@ def load(
     dtype: Any = None,
     dims: Ranges | None = None,
     cycle_limit: int | None = None,
+    waveform: Waveform | None = None,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
@@ -82,6 +89,10 @@ def load(
     chip that passes `cycle_limit` is stopped with an error.
     """
     path = locate(source)
+    if waveform is not None:
+        if (device := device or "rtl") != "rtl":
+            raise ConfigError(f"only rtl can write a waveform, and the device is {device}")
+        check_destinations([Path(waveform.path)], [path])
     if is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
@@ -89,6 +100,8 @@ def load(
         model = Model(backend.compile(import_graph(path, dims), options), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit
+    if waveform is not None:
+        model._on_chip("write a waveform").open_chip = waveform.open_chip
     return model
 
 
@@ -102,14 +115,16 @@ def check_binary_name(path: Path) -> None:
 
 
 def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool) -> Model:
-    if device is not None and get_backend(device).name != "sim":
-        raise ConfigError(f"{path} is a chip binary, which runs on sim; for {device}, give the model it came from")
+    if not isinstance(backend := get_backend(device or "sim"), ChipBackend):
+        raise ConfigError(
+            f"{path} is a chip binary, which runs on sim or rtl; for {device}, give the model it came from"
+        )
     if reconfigured:
         raise ConfigError(f"{path} is already compiled; its dtype and dims change only by compiling the model again")
     binary = Binary.load(path)
     if chip is not None:
         binary.config.require_same(ChipConfig.of(chip), str(path))
-    return Model(SimulatedProgram(binary), "sim", compiles=0)
+    return Model(ChipProgram(binary, backend.open_chip), backend.name, compiles=0)
 
 
 def import_graph(path: Path, dims: Ranges | None = None) -> Graph:

@@ -1,24 +1,34 @@
 """Runs a model on two devices, and where they disagree finds the first layer that does."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
+from tandem.backends import CHIPS
+from tandem.backends.chip.lockstep import Divergence, first_divergence, instruction_at
+from tandem.backends.chip.runtime import ChipBackend, ChipProgram
 from tandem.backends.protocol import Backend, Options
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Constant, Input
+from tandem.isa.binary import Binary
+from tandem.isa.host import Trace
 from tandem.model import Model
+from tandem.sim.machine import Machine
 
 
 def default_tolerance(options: Options, *devices: str) -> float:
     if options.precision != dtypes.float32:
         return 2e-2
-    return 1e-3 if "sim" in devices else 1e-4
+    return 1e-3 if set(devices) & set(CHIPS) else 1e-4
+
+
+def differs_in_bits(actual: Array, expected: Array) -> float:
+    return float(actual.tobytes() != expected.tobytes())
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -40,11 +50,12 @@ class Comparison:
     device: Backend
     reference: Backend
     options: Options
+    measure: Callable[[Array, Array], float] = relative_error
 
     def errors(self) -> dict[str, float]:
-        """The relative error of each output."""
+        """Of each output."""
         actual, expected = self._outputs(self.device), self._outputs(self.reference)
-        return {name: relative_error(actual[name], expected[name]) for name in expected}
+        return {name: self.measure(actual[name], expected[name]) for name in expected}
 
     def _outputs(self, backend: Backend) -> dict[str, Array]:
         model = Model(backend.compile(self.graph, self.options), backend.name)
@@ -66,3 +77,44 @@ class Comparison:
 
         end = [*ends, len(nodes)][bisect_left(ends, True, key=differs)]
         return nodes[end - 1].layer if nodes else ""
+
+
+class ChipComparison:
+    """One binary on two chips, which must agree in every bit and every cycle."""
+
+    def __init__(self, binary: Binary, inputs: Mapping[str, Array], *backends: ChipBackend) -> None:
+        self.binary, self.inputs, self.names = binary, inputs, [backend.name for backend in backends]
+        self.traces, self.outputs, self.stats = [], [], []
+        for backend in backends:
+            model = Model(program := ChipProgram(binary, backend.open_chip), backend.name)
+            program.trace = Trace()
+            self.outputs.append({name: tensor.numpy() for name, tensor in model(**inputs).items()})
+            self.traces.append(program.trace)
+            self.stats.append(asdict(model.stats))
+
+    @property
+    def instructions(self) -> int:
+        return sum(map(len, self.traces[0].values()))
+
+    def differing_outputs(self) -> list[str]:
+        ours, theirs = self.outputs
+        return [name for name in ours if differs_in_bits(ours[name], theirs[name])]
+
+    def timing_difference(self) -> str | None:
+        if divergence := first_divergence(*self.traces):
+            times = (
+                f"on {name} "
+                + (f"word {x.pc} starts at {x.start:,} and retires at {x.retire:,}" if x else "it is absent")
+                for name, x in zip(self.names, divergence.spans, strict=True)
+            )
+            unit, text = divergence.unit.name.lower(), self._instruction(divergence)
+            return f"instruction {divergence.number:,} of the {unit} unit ({text}): {'; '.join(times)}"
+        ours, theirs = self.stats
+        return next((f"{name}: {ours[name]} and {theirs[name]}" for name in ours if ours[name] != theirs[name]), None)
+
+    def _instruction(self, divergence: Divergence) -> str:
+        machine = Machine(self.binary.config)
+        program = ChipProgram(self.binary, lambda _: machine)
+        arrays = [self.inputs[port.name] for port in program.signature.inputs]
+        launch = program.prepare(arrays, program.signature.bind([array.shape for array in arrays]))
+        return instruction_at(divergence, machine, launch)

@@ -1,8 +1,9 @@
-"""The host's side of a run on the simulated chip: it lays out memory, starts the chip once, and reads the results."""
+"""The host's side of a run on the chip: it lays out memory, starts the chip once, and reads the results."""
 
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,9 +20,11 @@ from tandem.compiler.symbolic import Size, evaluate
 from tandem.errors import FileError, IndexRangeError, InputError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
-from tandem.isa.encoding import Fault
-from tandem.sim.faults import ChipFault
-from tandem.sim.machine import Machine
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Fault, Unit
+from tandem.isa.faults import ChipFault
+from tandem.isa.host import Chip, Counters, Launch, Trace
+from tandem.isa.registers import ACTIVITIES
 
 
 def build_binary(graph: Graph, options: Options) -> Binary:
@@ -32,77 +35,90 @@ def build_binary(graph: Graph, options: Options) -> Binary:
     return cached(Binary, (graph.fingerprint, options), build)
 
 
-def _aligned(data: bytes) -> bytes:
-    return data + bytes(-len(data) % abi.ALIGNMENT)
+def _aligned(size: int) -> int:
+    return size + -size % abi.ALIGNMENT
 
 
-class SimulatedProgram:
-    def __init__(self, binary: Binary) -> None:
-        self.binary, self.interface, self.machine = binary, Interface.of(binary), Machine(binary.config)
+class ChipProgram:
+    """A binary on a chip of its own, which is opened at the first run."""
+
+    def __init__(self, binary: Binary, open_chip: Callable[[ChipConfig], Chip]) -> None:
+        self.binary, self.interface, self.open_chip = binary, Interface.of(binary), open_chip
         self.signature = self.interface.signature
         self.cycle_limit: int | None = None
-        program = _aligned(binary.program)
-        self.memory = np.frombuffer(program + _aligned(binary.weights), np.uint8).copy()
-        self._bases = {
-            abi.PROGRAM_REGISTER: 0,
-            abi.WEIGHTS_REGISTER: len(program),
-            abi.WORKSPACE_REGISTER: self.memory.size,
-        }
+        self.trace: Trace | None = None
+        """Set it to a dict to collect when each instruction of the latest run started and retired."""
+        self._weights = _aligned(len(binary.program))
+        self.workspace = self._weights + _aligned(len(binary.weights))
+        """Its address."""
         self._lock = threading.Lock()
 
+    @cached_property
+    def chip(self) -> Chip:
+        chip = self.open_chip(self.binary.config)
+        self.binary.config.require_same(chip.config, "the binary")
+        chip.resize(self.workspace)
+        chip.write(0, self.binary.program)
+        chip.write(self._weights, self.binary.weights)
+        return chip
+
     def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
-        interface, known = self.interface, partial(evaluate, values=sizes)
         with self._lock:
-            memory = self._memory_for(known(interface.workspace))
-            for port, offset, array in zip(self.signature.inputs, interface.input_offsets, inputs, strict=True):
-                self._buffer(memory, port, offset, sizes)[...] = _held(port, to_host(array))
-            dims = {i: sizes[dim] for i, dim in enumerate(self.signature.dims, abi.FIRST_DIM_REGISTER)}
-            self.machine.start(memory, 0, len(self.binary.words), self._bases | dims)
-            self._wait(known(interface.costs.macs))
-            outputs = zip(self.signature.outputs, interface.output_offsets, strict=True)
-            results: list[Stored] = [self._buffer(memory, port, at, sizes).astype(port.dtype) for port, at in outputs]
-            return results, self._stats(sizes)
+            counters = self._wait(self.prepare(inputs, sizes), evaluate(self.interface.costs.macs, sizes))
+            results: list[Stored] = []
+            for port, offset in zip(self.signature.outputs, self.interface.output_offsets, strict=True):
+                data = self.chip.read(*self._buffer(port, offset, sizes))
+                results.append(np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype))
+            return results, self._stats(counters, sizes)
 
-    def _memory_for(self, workspace: int) -> Array:
-        """Exactly as much as this run needs, so that a stray access is a bus error."""
-        size = self._bases[abi.WORKSPACE_REGISTER] + workspace
-        if workspace < 0 or size > abi.ADDRESS_SPACE:
+    def prepare(self, inputs: Sequence[Stored], sizes: Sizes) -> Launch:
+        """Puts the inputs in memory."""
+        workspace = evaluate(self.interface.workspace, sizes)
+        if workspace < 0 or self.workspace + workspace > abi.ADDRESS_SPACE:
             raise FileError(f"the binary asks for a workspace of {workspace} bytes, which the chip cannot address")
-        if size > self.memory.size:
-            kept, self.memory = self.memory[: size - workspace], np.zeros(size, np.uint8)
-            self.memory[: kept.size] = kept
-        return self.memory[:size]
+        self.chip.resize(self.workspace + _aligned(workspace))
+        for port, offset, array in zip(self.signature.inputs, self.interface.input_offsets, inputs, strict=True):
+            self.chip.write(self._buffer(port, offset, sizes)[0], _held(port, to_host(array)).tobytes())
+        bases = {abi.PROGRAM_REGISTER: 0, abi.WEIGHTS_REGISTER: self._weights, abi.WORKSPACE_REGISTER: self.workspace}
+        dims = {i: sizes[dim] for i, dim in enumerate(self.signature.dims, abi.FIRST_DIM_REGISTER)}
+        return Launch(0, len(self.binary.words), bases | dims, self.cycle_limit)
 
-    def _buffer(self, memory: Array, port: Port, offset: Size, sizes: Sizes) -> Array:
-        workspace = memory[self._bases[abi.WORKSPACE_REGISTER] :]
-        start, length, shape = evaluate(offset, sizes), evaluate(held_bytes(port), sizes), port.shape_at(sizes)
-        if min(start, *shape, 0) < 0 or start + length > workspace.size:
-            raise FileError(f"the binary puts {port.name!r} outside its workspace of {workspace.size} bytes")
-        return workspace[start : start + length].view(held_type(port)).reshape(shape)
+    def _buffer(self, port: Port, offset: Size, sizes: Sizes) -> tuple[int, int]:
+        """Its address and its size."""
+        start, length, workspace = map(
+            partial(evaluate, values=sizes), (offset, held_bytes(port), self.interface.workspace)
+        )
+        if min(start, *port.shape_at(sizes), 0) < 0 or start + length > workspace:
+            raise FileError(f"the binary puts {port.name!r} outside its workspace of {workspace} bytes")
+        return self.workspace + start, length
 
-    def _wait(self, macs: int) -> None:
-        machine = self.machine
-        with progress.task("Simulating", macs or None) as report:
+    def _wait(self, launch: Launch, macs: int) -> Counters:
+        if self.trace is not None:
+            self.trace.clear()
+        with progress.task("Running on the chip", macs // self.binary.config.array**2 or None) as report:
             try:
-                machine.run(self.cycle_limit, lambda: report(machine.state.counters.macs))
+                return self.chip.run(launch, report, self.trace)
             except ChipFault as fault:
                 if fault.fault is Fault.INDEX:
                     raise IndexRangeError(*fault.operands) from fault
                 raise
 
-    def _stats(self, sizes: Sizes) -> Stats:
-        costs, machine = self.interface.costs, self.machine
+    def _stats(self, counters: Counters, sizes: Sizes) -> Stats:
+        costs, units = self.interface.costs, [unit.name.lower() for unit in Unit]
         macs = evaluate(costs.macs, sizes)
+        busy, blocked, idle = ({unit: counters[f"{unit}_{activity}"] for unit in units} for activity in ACTIVITIES)
         return Stats(
             launches=1,
             arena_bytes=evaluate(costs.arena, sizes),
             live_bytes=costs.live_bytes(sizes),
-            cycles=machine.cycles,
+            cycles=counters["cycles"],
             macs=macs,
-            utilization=macs / (machine.cycles * machine.config.array**2),
-            busy_cycles=machine.busy_cycles,
-            dram_read_bytes=machine.state.counters.read_bytes,
-            dram_write_bytes=machine.state.counters.write_bytes,
+            utilization=macs / (counters["cycles"] * self.binary.config.array**2),
+            busy_cycles=busy,
+            blocked_cycles=blocked,
+            idle_cycles=idle,
+            dram_read_bytes=counters["read_bytes"],
+            dram_write_bytes=counters["write_bytes"],
         )
 
 
@@ -114,12 +130,14 @@ def _held(port: Port, array: Array) -> Array:
     return dtypes.convert(array, held_type(port))
 
 
-class SimBackend:
-    name = "sim"
-    description = "the chip, simulated bit for bit and cycle for cycle"
+@dataclass(frozen=True)
+class ChipBackend:
+    name: str
+    description: str
+    open_chip: Callable[[ChipConfig], Chip]
 
-    def compile(self, graph: Graph, options: Options) -> SimulatedProgram:
-        return SimulatedProgram(build_binary(graph, options))
+    def compile(self, graph: Graph, options: Options) -> ChipProgram:
+        return ChipProgram(build_binary(graph, options), self.open_chip)
 
     def place(self, array: Array) -> Stored:
         return array.copy()

@@ -5,7 +5,7 @@ import pytest
 
 from tandem.isa.assembler import assemble
 from tandem.isa.encoding import Fault
-from tandem.sim.faults import ChipFault, CycleLimitError
+from tandem.isa.faults import ChipFault, CycleLimitError
 from tandem.sim.machine import Machine
 
 DATA = 4096

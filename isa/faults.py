@@ -1,7 +1,8 @@
 """How a program stops when it goes wrong."""
 
 from tandem.errors import TandemError
-from tandem.isa.encoding import Fault
+from tandem.isa.encoding import Fault, Instruction, Unit
+from tandem.isa.syntax import show_instruction
 
 
 class ChipFault(TandemError):
@@ -19,3 +20,11 @@ class ChipFault(TandemError):
 
 class CycleLimitError(TandemError):
     """A program ran for longer than it was allowed to."""
+
+    def __init__(self, limit: int, unit: Unit | None, pc: int, instruction: str) -> None:
+        place = "sequencer" if unit is None else f"{unit.name.lower()} unit"
+        super().__init__(f"no halt in {limit} cycles; the {place} is at word {pc} ({instruction})")
+
+
+def describe(instruction: Instruction | None) -> str:
+    return " ".join(show_instruction(instruction).split()) if instruction else "not an instruction"

@@ -1,0 +1,70 @@
+"""The chip as a host program sees it, whether it is the simulator, the RTL or a board."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Unit
+
+Counters: TypeAlias = dict[str, int]
+"""By the names in `registers.COUNTERS`."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: int
+    """Its address in memory."""
+    length: int
+    """In words."""
+    arguments: Mapping[int, int]
+    """By register. The others start at zero."""
+    cycle_limit: int | None = None
+
+
+class Span(NamedTuple):
+    """When an instruction was in its unit."""
+
+    pc: int
+    start: int
+    retire: int
+
+
+Trace: TypeAlias = dict[Unit, list[Span]]
+
+
+class Chip(Protocol):
+    config: ChipConfig
+
+    def resize(self, size: int) -> None:
+        """Makes memory this many bytes, a multiple of `binary.ALIGNMENT`. What both sizes hold is kept."""
+
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def read(self, address: int, size: int) -> bytes: ...
+
+    def run(self, launch: Launch, report: Callable[[int], None] = ..., trace: Trace | None = None) -> Counters:
+        """Runs a program until it halts. `report` is told now and then how many cycles the matrix unit has worked."""
+
+    def scalars(self) -> list[int]:
+        """The registers, as the latest run left them."""
+
+
+class HostMemory:
+    """The memory of a simulated chip. It is exactly as large as asked, so that a stray access is a bus error."""
+
+    def __init__(self) -> None:
+        self.memory = self._store = np.zeros(0, np.uint8)
+
+    def resize(self, size: int) -> None:
+        if size > self._store.size:
+            self._store = np.concatenate([self.memory, np.zeros(size - self.memory.size, np.uint8)])
+        self.memory = self._store[:size]
+
+    def write(self, address: int, data: bytes) -> None:
+        self.memory[address : address + len(data)] = np.frombuffer(data, np.uint8)
+
+    def read(self, address: int, size: int) -> bytes:
+        return self.memory[address : address + size].tobytes()

@@ -1,0 +1,87 @@
+"""The registers through which a host drives the chip, over AXI4-Lite."""
+
+from dataclasses import asdict
+from enum import IntEnum, IntFlag
+
+from amaranth.lib import data
+
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Unit
+
+ADDRESS_BITS = 9
+IDENTITY = int.from_bytes(b"TDM1", "big")
+
+
+class Register(IntEnum):
+    """Byte addresses. Those at the end are the first of several."""
+
+    ID = 0x00
+    CONFIG = 0x04
+    CONTROL = 0x08
+    STATUS = 0x0C
+    PROGRAM = 0x10
+    LENGTH = 0x14
+    PC = 0x18
+    FAULT_PC = 0x1C
+    FAULT_INDEX = 0x20
+    FAULT_LIMIT = 0x24
+    INSPECT = 0x28
+    INSTRUCTION = 0x30
+    UNIT_PC = 0x40
+    COUNTERS = 0x80
+    SCALARS = 0x100
+
+
+MEANINGS = {
+    Register.ID: f"`0x{IDENTITY:08x}`",
+    Register.CONFIG: "the configuration",
+    Register.CONTROL: "write only: start, stop, or acknowledge the interrupt",
+    Register.STATUS: "how the chip stands",
+    Register.PROGRAM: "writable: the program's address in memory",
+    Register.LENGTH: "writable: its length in words",
+    Register.PC: "the word that the sequencer last reached",
+    Register.FAULT_PC: "the word that faulted",
+    Register.FAULT_INDEX: "after an index fault, the index",
+    Register.FAULT_LIMIT: "and its limit",
+    Register.INSPECT: "writable: a word of instruction RAM",
+    Register.INSTRUCTION: "four registers: that word, while the chip is idle",
+    Register.UNIT_PC: "for each of load, store, matrix and vector: its oldest instruction in progress, or all ones",
+    Register.COUNTERS: "the counters, each as a low and a high register",
+    Register.SCALARS: "r0 to r63, writable while the chip is idle",
+}
+
+
+class Control(IntFlag):
+    START = 1
+    STOP = 2
+    ACKNOWLEDGE = 4
+
+
+STATUS = data.StructLayout({"running": 1, "interrupt": 1, "fault": 3})
+CONFIG = data.StructLayout(
+    {
+        "array": 3,
+        "scratchpad_kib": 4,
+        "banks": 3,
+        "bus_bytes": 3,
+        "queue_depth": 3,
+        "instruction_words": 5,
+        "memory_latency": 11,
+    }
+)
+"""Each field but the latency holds a base-2 logarithm."""
+
+ACTIVITIES = ("busy", "blocked", "idle")
+"""In each cycle a unit is working, or has an instruction that may not start, or has none."""
+COUNTERS = ("cycles", "read_bytes", "write_bytes", *(f"{u.name.lower()}_{what}" for what in ACTIVITIES for u in Unit))
+COUNTER_BITS = 48
+
+
+def config_word(config: ChipConfig) -> int:
+    fields = {name: n if name == "memory_latency" else n.bit_length() - 1 for name, n in asdict(config).items()}
+    return int(CONFIG.const(fields).as_bits())
+
+
+def config_of(word: int) -> ChipConfig:
+    fields = CONFIG.from_bits(word)
+    return ChipConfig(**{name: fields[name] if name == "memory_latency" else 1 << fields[name] for name, _ in CONFIG})

@@ -1,0 +1,4 @@
+"""The chip as synthesisable Amaranth components, and the means to run it.
+
+It shares encodings and tables with the simulator, and no formulas: every cycle count here comes out of a pipeline.
+"""

@@ -1,0 +1,123 @@
+"""A lane's functions of two and three operands, and the tree that reduces a chunk by one of them."""
+
+from typing import Any
+
+from amaranth.hdl import Cat, Module, Mux
+from amaranth.lib.wiring import In, Out
+
+from tandem.isa.encoding import Lane
+from tandem.rtl import floats
+from tandem.rtl.block import Block, Cell
+from tandem.rtl.logic import Value, among, choose, log2, pairs, wire
+from tandem.rtl.pipeline import Pipeline, delay
+
+_FUSED = (Lane.FADD, Lane.FSUB, Lane.FMUL, Lane.FMA, Lane.FNMA)
+_IDENTITIES = {
+    Lane.FADD: floats.SIGN,
+    Lane.FMAX: floats.SIGN | floats.INFINITY,
+    Lane.FMIN: floats.INFINITY,
+    Lane.IMAX: 2**31,
+    Lane.IMIN: 2**31 - 1,
+}
+
+
+class Alu(Cell):
+    """One element a cycle. Floating-point sums and products share a fused multiply-add. Other functions pass `a` on."""
+
+    latency = 3 + floats.ADD_CYCLES
+
+    def __init__(self) -> None:
+        super().__init__({"function": In(6), "a": In(32), "b": In(32), "c": In(32), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        function, a, b = self.function, self.a, self.b
+        p = Pipeline(m, function=function, a=a, b=b)
+        addends = {Lane.FADD: b, Lane.FSUB: b ^ floats.SIGN, Lane.FMUL: floats.SIGN}
+        p.step(
+            x=floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA)))),
+            y=floats.unpack(m, wire(m, Mux(among(function, Lane.FADD, Lane.FSUB), floats.ONE, b))),
+            addend=choose(m, function, addends, self.c),
+            low_product=(a * b)[:32],
+            order=_order(m, function, a, b),
+        )
+        a, b, (less, equal, nan) = p.a, p.b, p.order
+        zeros = ~(a[23:31] | b[23:31]).any()
+        results: dict[Any, Value] = {
+            **_reductions(a, b, p.order),
+            Lane.FLT: less & ~zeros & ~nan,
+            Lane.FLE: (less | equal | zeros) & ~nan,
+            Lane.FEQ: (equal | zeros) & ~nan,
+            Lane.ISUB: (a - b)[:32],
+            Lane.IMUL: p.low_product,
+            Lane.ILT: less,
+            Lane.IEQ: equal,
+            Lane.AND: a & b,
+            Lane.OR: a | b,
+            Lane.XOR: a ^ b,
+            Lane.SHL: (a << b[:5])[:32],
+            (Lane.SHR, Lane.SAR): (Cat(a, a[31] & (p.function == Lane.SAR)).as_signed() >> b[:5])[:32],
+            Lane.SELECT: Mux(p.addend.any(), a, b),
+        }
+        plain = choose(m, p.function, results, a)
+        p.step(plain=plain, fused=among(p.function, *_FUSED), product=floats.multiply(m, p.x, p.y))
+        p.after(floats.ADD_CYCLES, total=floats.add(m, p.product, floats.unpack(m, p.addend)))
+        p.step(result=Mux(p.fused, floats.pack(m, p.total), p.plain))
+        m.d.comb += self.result.eq(p.result)
+        assert p.depth == self.latency
+
+
+class Combiner(Cell):
+    """A node of the tree: one pair a cycle."""
+
+    latency = floats.ADD_CYCLES + 1
+
+    def __init__(self) -> None:
+        super().__init__({"function": In(6), "a": In(32), "b": In(32), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        p = Pipeline(m, function=self.function, a=self.a, b=self.b)
+        total = floats.add(m, floats.unpack(m, self.a), floats.unpack(m, self.b))
+        p.step(order=_order(m, self.function, self.a, self.b))
+        p.put(plain=choose(m, p.function, _reductions(p.a, p.b, p.order)), adds=p.function == Lane.FADD)
+        p.after(floats.ADD_CYCLES - 1)
+        p.step(result=Mux(p.adds, floats.pack(m, total), p.plain))
+        m.d.comb += self.result.eq(p.result)
+        assert p.depth == self.latency
+
+
+class Tree(Block):
+    """Reduces the lanes in `mask` as a tree of neighbours, a chunk a cycle."""
+
+    def __init__(self, lanes: int) -> None:
+        self.latency = Combiner.latency * log2(lanes)
+        super().__init__({"function": In(6), "mask": In(lanes), "words": In(32).array(lanes), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        function, identity = self.function, choose(m, self.function, _IDENTITIES)
+        words = [Mux(present, word, identity) for present, word in zip(self.mask, self.words, strict=True)]
+        while len(words) > 1:
+            words = pairs(lambda a, b: Combiner().drive(m, function=function, a=a, b=b).result, words)  # noqa: B023
+            function = delay(m, function, Combiner.latency if len(words) > 1 else 0)
+        m.d.comb += self.result.eq(words[0])
+
+
+def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:
+    """Whether a is less than b, whether they are equal, and whether either is NaN. -0 is less than +0."""
+    real = wire(m, among(function, Lane.FMAX, Lane.FMIN, Lane.FLT, Lane.FLE, Lane.FEQ))
+    x, y = (wire(m, Mux(real, _flushed(w) ^ w[31].replicate(31), w).as_signed()) for w in (a, b))
+    return [x < y, x == y, floats.is_nan(a) | floats.is_nan(b)]
+
+
+def _flushed(word: Value) -> Value:
+    return Cat(Mux(word[23:31].any(), word[:31], 0), word[31])
+
+
+def _reductions(a: Value, b: Value, order: list[Value]) -> dict[Lane, Value]:
+    less, _, nan = order
+    return {
+        Lane.FMAX: Mux(nan, floats.NAN, Mux(less, _flushed(b), _flushed(a))),
+        Lane.FMIN: Mux(nan, floats.NAN, Mux(less, _flushed(a), _flushed(b))),
+        Lane.IADD: (a + b)[:32],
+        Lane.IMAX: Mux(less, b, a),
+        Lane.IMIN: Mux(less, a, b),
+    }

@@ -1,0 +1,82 @@
+"""The matrix array's arithmetic: runs of floats become integers, whose dot product is exact and is rounded once."""
+
+from amaranth.hdl import Cat, Module, Mux, signed
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from tandem.isa.encoding import ALIGNED_BITS
+from tandem.rtl import floats
+from tandem.rtl.block import Cell, assign
+from tandem.rtl.logic import Value, wire
+from tandem.rtl.pipeline import Pipeline, delay, tree_cycles
+
+_UNIT = floats.BIAS + ALIGNED_BITS - 1
+"""A run's integers count in units of 2 to the power of its exponent less this."""
+
+
+def run_signature(lanes: int) -> wiring.Signature:
+    """An exponent of 255 stands for a run that holds an infinity or a NaN."""
+    return wiring.Signature({"exponent": Out(8), "values": Out(signed(ALIGNED_BITS + 1)).array(lanes)})
+
+
+class Aligner(Cell):
+    """Shifts the floats in `mask` to their largest exponent, and zeroes the rest. Integers pass. A run a cycle."""
+
+    def __init__(self, lanes: int) -> None:
+        self.latency = tree_cycles(lanes) + 2
+        ports = {"integers": In(1), "mask": In(lanes), "words": In(32).array(lanes)}
+        super().__init__(ports | {"run": Out(run_signature(lanes))})
+
+    def build(self, m: Module) -> None:
+        words = [wire(m, Mux(present, word, 0)) for present, word in zip(self.mask, self.words, strict=True)]
+        p = Pipeline(m, integers=self.integers, words=words)
+        p.tree("exponent", lambda a, b: wire(m, Mux(a < b, b, a)), [word[23:31] for word in words])
+        magnitudes = []
+        for word in p.words:
+            distance, significand = wire(m, p.exponent - word[23:31]), Cat(word[24 - ALIGNED_BITS : 23], 1)
+            shifted = Mux(distance[5:].any() | ~word[23:31].any(), 0, significand >> distance[:5])
+            magnitudes.append(Mux(p.integers, word[: ALIGNED_BITS + 1], shifted))
+        p.step(magnitudes=magnitudes, negative=[word[31] & ~p.integers for word in p.words])
+        p.step(values=[Mux(sign, -x, x)[: len(x)] for sign, x in zip(p.negative, p.magnitudes, strict=True)])
+        assign(m, self.run, exponent=p.exponent, values=p.values)
+        assert p.depth == self.latency
+
+
+class Column(Cell):
+    """One column of the array: each cycle, the dot product of `row` and the weights, added to `start`.
+
+    `load` takes `weights` into the shadow registers, and `swap` makes those the weights from the next cycle on.
+    `start` is due `lead` cycles after its row.
+    """
+
+    def __init__(self, lanes: int) -> None:
+        self.lead = 1 + tree_cycles(lanes) + floats.NORMALIZE_CYCLES + 1
+        self.latency = self.lead + floats.ADD_CYCLES + 1
+        runs = dict.fromkeys(("row", "weights"), In(run_signature(lanes)))
+        super().__init__(
+            runs | dict.fromkeys(("load", "swap", "integers"), In(1)) | {"start": In(32), "total": Out(32)}
+        )
+
+    def build(self, m: Module) -> None:
+        shadow = delay(m, [self.weights.exponent, *self.weights.values], enable=self.load, name="shadow")
+        exponent, *weights = delay(m, shadow, enable=self.swap, name="weight")
+        p = Pipeline(m, integers=self.integers)
+        p.step(
+            products=[a * b for a, b in zip(self.row.values, weights, strict=True)],
+            exponent=exponent + self.row.exponent - 2 * _UNIT,
+            nan=exponent.all() | self.row.exponent.all(),
+        )
+        p.tree("dot", _sum, [product[: 2 * ALIGNED_BITS + 1].as_signed() for product in p.products])
+        p.put(whole=p.dot[:32])
+        p.after(floats.NORMALIZE_CYCLES, real=floats.from_integer(m, p.dot, p.exponent))
+        rounded = floats.pack(m, p.real._replace(nan=p.nan))
+        p.step(term=Mux(rounded[23:31].any(), rounded, 0))
+        assert p.depth == self.lead
+        p.put(whole=(p.whole + self.start)[:32])
+        p.after(floats.ADD_CYCLES, real=floats.add(m, floats.unpack(m, p.term), floats.unpack(m, self.start)))
+        p.step(total=Mux(p.integers, p.whole, floats.pack(m, p.real)))
+        m.d.comb += self.total.eq(p.total)
+
+
+def _sum(a: Value, b: Value) -> Value:
+    return a + b

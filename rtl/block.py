@@ -1,0 +1,76 @@
+"""The base of every component, and its conversion to Verilog."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from amaranth import hdl
+from amaranth.back import verilog
+from amaranth.hdl import ClockSignal, Instance, Module, ResetSignal
+from amaranth.lib import wiring
+
+from tandem.rtl.logic import Value
+
+
+class Block(wiring.Component):  # type: ignore[misc]
+    def elaborate(self, platform: Any) -> Any:
+        self.build(m := Module())
+        return m
+
+    def build(self, m: Module) -> None:
+        raise NotImplementedError
+
+    def drive(self, m: Module, **inputs: Any) -> Any:
+        """Adds this block to a module and connects these inputs. A list goes to an array of ports."""
+        name = _snake_case(type(self).__name__)
+        setattr(
+            m.submodules, next(f"{name}_{i}" for i in range(2**16) if not hasattr(m.submodules, f"{name}_{i}")), self
+        )
+        assign(m, self, **inputs)
+        return self
+
+
+class Cell(Block):
+    """A block with many copies. The Verilog has one module for them all, so they must be alike within a design."""
+
+    def elaborate(self, platform: Any) -> Any:
+        if not isinstance(platform, _Library) or platform.converting is self:
+            return super().elaborate(platform)
+        name = f"{platform.prefix}_{_snake_case(type(self).__name__)}"
+        platform.cells.setdefault(name, self)
+        ports = (("i" if member.flow is wiring.In else "o", label, value) for label, member, value in _ports(self))
+        return Instance(name, ("i", "clk", ClockSignal()), ("i", "rst", ResetSignal()), *ports)
+
+
+def assign(m: Module, interface: Any, **values: Any) -> None:
+    for name, value in values.items():
+        port = getattr(interface, name)
+        connections = zip(port, value, strict=True) if isinstance(port, list) else [(port, value)]
+        m.d.comb += [to.eq(source) for to, source in connections]
+
+
+@dataclass
+class _Library:
+    prefix: str
+    converting: Block
+    cells: dict[str, Block] = field(default_factory=dict)
+
+
+def to_verilog(top: Block, name: str) -> str:
+    """Ports are named by their paths, joined with underscores. `rst` is synchronous and active high."""
+    library, modules = _Library(name, top, {name: top}), list[str]()
+    while len(modules) < len(library.cells):
+        label, library.converting = list(library.cells.items())[len(modules)]
+        ports = [(port, value, None) for port, _, value in _ports(library.converting)]
+        modules.append(verilog.convert(library.converting, name=label, platform=library, ports=ports, emit_src=False))
+    return "\n".join(modules)
+
+
+def _ports(block: Block) -> Iterator[tuple[str, wiring.Member, Value]]:
+    for path, member, value in block.signature.flatten(block):
+        yield "_".join(map(str, path)), member, hdl.Value.cast(value)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()

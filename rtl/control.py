@@ -1,0 +1,91 @@
+"""The registers that a host sees."""
+
+from amaranth.hdl import Cat, Module, Mux, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from tandem.isa import registers
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Unit
+from tandem.isa.registers import Control, Register
+from tandem.rtl import axi
+from tandem.rtl.block import Block, assign
+from tandem.rtl.logic import Value, choose, log2, record, split, wire
+from tandem.rtl.scoreboard import PROGRESS
+from tandem.rtl.sequencer import HOST_ACCESS
+
+OUTCOME = wiring.Signature(
+    dict.fromkeys(("running", "finishing", "read_beat", "write_beat"), Out(1))
+    | dict.fromkeys(("pc", "index", "limit"), Out(32))
+    | {"fault": Out(3)}
+)
+"""How a run is going. `finishing` marks its last cycle; `pc`, `index` and `limit` describe its fault."""
+
+
+class ControlRegisters(Block):
+    """An AXI4-Lite slave, one access at a time in each direction. Writes are of whole words."""
+
+    def __init__(self, config: ChipConfig) -> None:
+        self.config = config
+        ports = {"bus": In(axi.lite(registers.ADDRESS_BITS)), "sequencer": Out(HOST_ACCESS), "run": In(OUTCOME)}
+        ports["progress"] = In(PROGRESS).array(len(Unit))
+        super().__init__(ports | dict.fromkeys(("start", "stop", "interrupt"), Out(1)))
+
+    def build(self, m: Module) -> None:
+        self._writes(m)
+        bus, run, sequencer = self.bus, self.run, self.sequencer
+        status = record(m, registers.STATUS, running=run.running, interrupt=self.interrupt, fault=run.fault)
+        contents = {
+            Register.ID: [registers.IDENTITY],
+            Register.CONFIG: [registers.config_word(self.config)],
+            Register.STATUS: [Cat(status)],
+            Register.PROGRAM: [sequencer.program],
+            Register.LENGTH: [sequencer.length],
+            Register.PC: [sequencer.pc],
+            Register.FAULT_PC: [run.pc],
+            Register.FAULT_INDEX: [run.index],
+            Register.FAULT_LIMIT: [run.limit],
+            Register.INSPECT: [sequencer.inspect],
+            Register.INSTRUCTION: split(sequencer.instruction, 32),
+            Register.UNIT_PC: [Mux(unit.in_progress, unit.pc, 2**32 - 1) for unit in self.progress],
+            Register.COUNTERS: [half for counter in self._counters(m) for half in split(counter, 32)],
+        }
+        words = {first // 4 + i: word for first, group in contents.items() for i, word in enumerate(group)}
+        address = Signal(registers.ADDRESS_BITS)
+        m.d.comb += sequencer.read_register.eq(address[2:])
+        word = Mux(address >= Register.SCALARS, sequencer.read_data, choose(m, address[2:], words))
+        m.d.sync += [address.eq(bus.araddr), bus.arready.eq(bus.arvalid & ~bus.arready & ~bus.rvalid)]
+        m.d.sync += bus.rvalid.eq(bus.arready | bus.rvalid & ~bus.rready)
+        with m.If(bus.arready):
+            m.d.sync += bus.rdata.eq(word)
+
+    def _writes(self, m: Module) -> None:
+        bus, sequencer, taking = self.bus, self.sequencer, Signal()
+        address, word = Signal(registers.ADDRESS_BITS), Signal(32)
+        m.d.sync += [
+            taking.eq(bus.awvalid & bus.wvalid & ~taking & ~bus.bvalid),
+            address.eq(bus.awaddr),
+            word.eq(bus.wdata),
+        ]
+        m.d.sync += bus.bvalid.eq(taking | bus.bvalid & ~bus.bready)
+        assign(m, bus, awready=taking, wready=taking)
+        to_scalar = taking & (address >= Register.SCALARS) & ~self.run.running
+        assign(m, sequencer, running=self.run.running, write=to_scalar, write_register=address[2:], write_data=word)
+        for register in (Register.PROGRAM, Register.LENGTH, Register.INSPECT):
+            with m.If(taking & (address == register)):
+                m.d.sync += getattr(sequencer, register.name.lower()).eq(word)
+        control = wire(m, Mux(taking & (address == Register.CONTROL), word, 0))
+        start, stop, acknowledge = (control[log2(bit)] for bit in Control)
+        assign(m, self, start=start & ~self.run.running, stop=stop)
+        m.d.sync += self.interrupt.eq(self.run.finishing | self.interrupt & ~self.start & ~acknowledge)
+
+    def _counters(self, m: Module) -> list[Value]:
+        run, beat = self.run, self.config.bus_bytes
+        events = [getattr(unit, activity) for activity in registers.ACTIVITIES for unit in self.progress]
+        counters = []
+        for name, event in zip(registers.COUNTERS, [1, run.read_beat, run.write_beat, *events], strict=True):
+            counter, happened = Signal(registers.COUNTER_BITS, name=name), Signal()
+            m.d.sync += happened.eq(event & run.running & ~run.finishing)
+            m.d.sync += counter.eq(Mux(self.start, 0, counter + happened * (beat if name.endswith("bytes") else 1)))
+            counters.append(counter)
+        return counters

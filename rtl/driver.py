@@ -1,0 +1,126 @@
+"""The host's driver. It needs only reads and writes of registers and memory, so it serves a simulation or a board."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from tandem.errors import DeviceError
+from tandem.isa import registers
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import REGISTERS, WORD_BYTES, Fault, Unit, decode, signed32
+from tandem.isa.faults import ChipFault, CycleLimitError, describe
+from tandem.isa.host import Counters, Launch, Trace
+from tandem.isa.registers import Control, Register
+
+_POLL_CYCLES = 20_000
+_CAUSES = {
+    Fault.ILLEGAL: "it is no instruction, or has fields or counts that are not allowed",
+    Fault.BANK: "an operand does not lie within one bank",
+    Fault.ALIGNMENT: "an address or a pitch is not aligned",
+    Fault.BUS: "memory answered with an error",
+    Fault.INDEX: "an index is out of range",
+}
+
+
+class Port(Protocol):
+    """The way to one chip and its memory."""
+
+    def read_register(self, address: int) -> int: ...
+
+    def write_register(self, address: int, word: int) -> None: ...
+
+    def resize(self, size: int) -> None:
+        """Provides this many bytes of memory from address 0, and keeps what they held."""
+
+    def read(self, address: int, size: int) -> bytes: ...
+
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def wait(self, cycles: int) -> None:
+        """Returns when the interrupt is high, or after about this many cycles."""
+
+    def watch(self, trace: Trace | None) -> None:
+        """Until the next call, adds what the core's trace port shows to `trace`."""
+
+
+class Driver:
+    """A `host.Chip`. Its configuration is what the chip itself reports."""
+
+    def __init__(self, port: Port) -> None:
+        self.port = port
+        if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
+            raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
+        self.config: ChipConfig = registers.config_of(port.read_register(Register.CONFIG))
+
+    def resize(self, size: int) -> None:
+        self.port.resize(size)
+
+    def write(self, address: int, data: bytes) -> None:
+        self.port.write(address, data)
+
+    def read(self, address: int, size: int) -> bytes:
+        return self.port.read(address, size)
+
+    def scalars(self) -> list[int]:
+        return [signed32(word) for word in self._words(Register.SCALARS, REGISTERS)]
+
+    def run(
+        self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
+    ) -> Counters:
+        port, limit = self.port, launch.cycle_limit
+        self._stop()  # An earlier run may have been interrupted.
+        for register in range(1, REGISTERS):
+            port.write_register(Register.SCALARS + 4 * register, launch.arguments.get(register, 0) % 2**32)
+        port.write_register(Register.PROGRAM, launch.program)
+        port.write_register(Register.LENGTH, launch.length)
+        port.watch(trace)
+        port.write_register(Register.CONTROL, Control.START)
+        while self._status("running"):
+            left = _POLL_CYCLES if limit is None else limit + 1 - self._counter("cycles")
+            if left <= 0:
+                break
+            port.wait(min(left, _POLL_CYCLES))
+            report(self._counter("matrix_busy"))
+        if limit is not None and self._counter("cycles") > limit:
+            raise self._overrun(limit)
+        port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
+        if code := self._status("fault"):
+            raise self._fault(Fault(code))
+        return {name: self._counter(name) for name in registers.COUNTERS}
+
+    def _stop(self) -> None:
+        while self._status("running"):
+            self.port.write_register(Register.CONTROL, Control.STOP)
+            self.port.wait(_POLL_CYCLES)
+        self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
+
+    def _overrun(self, limit: int) -> CycleLimitError:
+        working = [
+            (unit, pc) for unit, pc in zip(Unit, self._words(Register.UNIT_PC, len(Unit)), strict=True) if pc < 2**16
+        ]
+        unit, pc = working[0] if working else (None, self.port.read_register(Register.PC))
+        self._stop()
+        return CycleLimitError(limit, unit, pc, self._instruction(pc))
+
+    def _fault(self, code: Fault) -> ChipFault:
+        pc, index, limit = map(signed32, self._words(Register.FAULT_PC, 3))
+        fault = ChipFault(code, _CAUSES[code], (index, limit) if code is Fault.INDEX else ())
+        fault.pc, fault.instruction = pc, self._instruction(pc)
+        return fault
+
+    def _instruction(self, pc: int) -> str:
+        if not 0 <= pc < self.config.instruction_words:
+            return describe(None)
+        self.port.write_register(Register.INSPECT, pc)
+        parts = self._words(Register.INSTRUCTION, WORD_BYTES // 4)
+        return describe(decode(sum(part << 32 * i for i, part in enumerate(parts))))
+
+    def _status(self, field: str) -> int:
+        return int(registers.STATUS.from_bits(self.port.read_register(Register.STATUS))[field])
+
+    def _counter(self, name: str) -> int:
+        """The high half is read first, so that a counter that is running is never overstated."""
+        address = Register.COUNTERS + 8 * registers.COUNTERS.index(name)
+        return self.port.read_register(address + 4) << 32 | self.port.read_register(address)
+
+    def _words(self, first: int, count: int) -> list[int]:
+        return [self.port.read_register(first + 4 * i) for i in range(count)]

@@ -1,0 +1,83 @@
+"""Combinational idioms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+from amaranth import hdl
+from amaranth.hdl import Cat, Const, Module, Mux, Shape, Signal
+from amaranth.lib import data
+
+Value: TypeAlias = Any
+"""An Amaranth value, or a view of one."""
+
+
+def wire(m: Module, value: Value) -> Value:
+    """Amaranth builds an expression anew for each use, so one that has several gets a wire."""
+    signal = Signal.like(value, src_loc_at=1)
+    m.d.comb += signal.eq(value)
+    return signal
+
+
+def fit(value: Value, width: int) -> Value:
+    """Cut or extended to a width."""
+    value = hdl.Value.cast(value)
+    padding = value[-1] if value.shape().signed else Const(0, 1)
+    return Cat(value[:width], padding.replicate(max(width - len(value), 0)))
+
+
+def record(m: Module, layout: data.StructLayout, **fields: Value) -> Value:
+    """Fields that are left out are zero."""
+    assert fields.keys() <= layout.members.keys(), fields.keys() - layout.members.keys()
+    signal = Signal(layout, src_loc_at=1)
+    m.d.comb += signal.eq(Cat(fit(fields.get(name, 0), Shape.cast(field.shape).width) for name, field in layout))
+    return signal
+
+
+def choose(m: Module, selector: Value, cases: Mapping[Any, Value], default: Value = 0) -> Value:
+    """A key is a number or a tuple of numbers."""
+    result = Signal(reduce(lambda a, b: Mux(0, a, b), cases.values(), hdl.Value.cast(default)).shape(), src_loc_at=1)
+    with m.Switch(selector):
+        for key, value in cases.items():
+            with m.Case(*map(int, key if isinstance(key, tuple) else [key])):
+                m.d.comb += result.eq(value)
+        with m.Default():
+            m.d.comb += result.eq(default)
+    return result
+
+
+def pick(m: Module, index: Value, values: Sequence[Value]) -> Value:
+    return choose(m, index, dict(enumerate(values[:-1])), values[-1])
+
+
+def among(value: Value, *numbers: int) -> Value:
+    return value.matches(*map(int, numbers))
+
+
+def least(m: Module, a: Value, b: Value) -> Value:
+    return wire(m, Mux(a < b, a, b))
+
+
+def pairs(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> list[Value]:
+    """One level of a tree of neighbours."""
+    return [combine(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
+
+
+def split(value: Value, width: int) -> list[Value]:
+    return [value[i : i + width] for i in range(0, len(value), width)]
+
+
+def rotated(m: Module, value: Value, distance: Value, unit: int) -> Value:
+    """Towards the low end, by `distance` units of so many bits. The number of units is a power of two."""
+    for i in range(log2(len(value) // unit)):
+        value = wire(m, Mux(distance[i], value.rotate_right(unit << i), value))
+    return value
+
+
+def below(count: Value, width: int) -> Value:
+    """A mask of the first `count` bits."""
+    return Mux(count >= width, 2**width - 1, ~(Const(2**width - 1) << count[: log2(width)])[:width])
+
+
+def log2(power: int) -> int:
+    return power.bit_length() - 1
