@@ -5,17 +5,19 @@ BIN := .venv/bin
 # PyCUDA builds from source, so it is installed where there is both a GPU and a CUDA toolkit.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && echo ,cuda)
 
-.PHONY: demo test test-full lint benchmarks
+.PHONY: demo test test-full lint benchmarks system
 
 demo: .venv/user
 	$(BIN)/tandem demo
 
-test: lint
-	@scripts/system-packages pocl-opencl-icd
+test: lint system
 	$(BIN)/pytest -n auto
 
 test-full: test
 	$(BIN)/pytest -n auto -m full
+
+system:
+	@scripts/system-packages pocl-opencl-icd iverilog verilator g++
 
 lint: .venv/developer
 	$(BIN)/ruff check
@@ -23,10 +25,11 @@ lint: .venv/developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/developer
+benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.chip
 	$(BIN)/python -m benchmarks.compiler
 	$(BIN)/python -m benchmarks.opencl
+	$(BIN)/python -m benchmarks.rtl
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv

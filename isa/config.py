@@ -1,4 +1,4 @@
-"""The chip's configuration. One record drives the compiler and the simulator."""
+"""The chip's configuration. One record drives the compiler, the simulator and the RTL."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class ChipConfig:
 
 PRESETS = {
     "tiny": ChipConfig(
-        array=4, scratchpad_kib=32, bus_bytes=4, memory_latency=16, queue_depth=4, instruction_words=512
+        array=4, scratchpad_kib=32, banks=8, bus_bytes=4, memory_latency=16, queue_depth=4, instruction_words=512
     ),
     "small": ChipConfig(
         array=8, scratchpad_kib=128, bus_bytes=8, memory_latency=32, queue_depth=8, instruction_words=1024

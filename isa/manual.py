@@ -1,10 +1,10 @@
-"""The tables of docs/encoding.md, from the layouts. Run `python -m tandem.isa.manual > docs/encoding.md`."""
+"""The tables of docs/encoding.md, from the layouts and the register map. Run `python -m tandem.isa.manual > docs/encoding.md`."""
 
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
-from tandem.isa import encoding
+from tandem.isa import encoding, registers
 from tandem.isa.encoding import LAYOUTS, Choice
 
 _KINDS = ("VALUE", "COUNT", "WORDS", "ELEMENTS", "OPERAND", "WORD_OPERAND", "INDICES")
@@ -13,7 +13,9 @@ _INTRODUCTION = """\
 
 An instruction is a little-endian word of 128 bits. Fields are listed from bit 0 up, each with its width or its kind,
 and the bits above them are ignored. [isa.md](isa.md) says what they mean.
-`python -m tandem.isa.manual` writes this page from `isa/encoding.py`.
+`python -m tandem.isa.manual` writes this page from `isa/encoding.py` and `isa/registers.py`.
+
+## Instructions
 """
 
 
@@ -40,6 +42,18 @@ def _lines() -> Iterator[str]:
     for name, kind in vars(encoding).items():
         if isinstance(kind, type) and issubclass(kind, IntEnum) and kind not in (IntEnum, encoding.Opcode):
             yield f"| {name} | {', '.join(f'{member.name.lower()} {member.value}' for member in kind)} |"
+    yield from _register_map()
+
+
+def _register_map() -> Iterator[str]:
+    yield "\n## Registers\n\nEach has 32 bits. [fpga.md](fpga.md#the-host) says how a host uses them.\n"
+    yield "| address | register | holds |\n|---|---|---|"
+    yield from (f"| 0x{x.value:03x} | {x.name.lower()} | {meaning} |" for x, meaning in registers.MEANINGS.items())
+    yield "\n| register | fields |\n|---|---|"
+    yield f"| config | {_fields(registers.CONFIG)}; all but the latency are base-2 logarithms |"
+    yield f"| control | {', '.join(f'`{name.lower()}` 1' for name in registers.Control.__members__)} |"
+    yield f"| status | {_fields(registers.STATUS)} (Fault, or 0) |"
+    yield f"| counters | {', '.join(f'`{name}`' for name in registers.COUNTERS)}; {registers.COUNTER_BITS} bits each |"
 
 
 def manual() -> str:

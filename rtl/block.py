@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from amaranth import hdl
 from amaranth.back import verilog
 from amaranth.hdl import ClockSignal, Instance, Module, ResetSignal
+from amaranth.hdl._ir import PortDirection
 from amaranth.lib import wiring
 
 from tandem.rtl.logic import Value
+
+_DIRECTIONS = {wiring.In: PortDirection.Input, wiring.Out: PortDirection.Output}
 
 
 class Block(wiring.Component):  # type: ignore[misc]
@@ -23,10 +27,8 @@ class Block(wiring.Component):  # type: ignore[misc]
 
     def drive(self, m: Module, **inputs: Any) -> Any:
         """Adds this block to a module and connects these inputs. A list goes to an array of ports."""
-        name = _snake_case(type(self).__name__)
-        setattr(
-            m.submodules, next(f"{name}_{i}" for i in range(2**16) if not hasattr(m.submodules, f"{name}_{i}")), self
-        )
+        names = (f"{_snake_case(type(self).__name__)}_{i}" for i in count())
+        m.submodules[next(name for name in names if not hasattr(m.submodules, name))] = self
         assign(m, self, **inputs)
         return self
 
@@ -62,7 +64,7 @@ def to_verilog(top: Block, name: str) -> str:
     library, modules = _Library(name, top, {name: top}), list[str]()
     while len(modules) < len(library.cells):
         label, library.converting = list(library.cells.items())[len(modules)]
-        ports = [(port, value, None) for port, _, value in _ports(library.converting)]
+        ports = [(port, value, _DIRECTIONS[member.flow]) for port, member, value in _ports(library.converting)]
         modules.append(verilog.convert(library.converting, name=label, platform=library, ports=ports, emit_src=False))
     return "\n".join(modules)
 

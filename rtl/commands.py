@@ -75,3 +75,9 @@ def unit_port(command: StructLayout) -> wiring.Signature:
     pulses for each instruction, in order, when another that starts in the next cycle is sure to see its results.
     """
     return wiring.Signature({"start": Out(1), "command": Out(command), "ready": In(1), "done": In(1), "fault": In(3)})
+
+
+def dispatch_port(layouts: Layouts) -> wiring.Signature:
+    """`units` has a bit for the unit that is to take its command. `ends` marks a halt or a fault instead."""
+    commands = {name: Out(getattr(layouts, name)) for name in ("transfer", "matrix", "vector", "claim")}
+    return wiring.Signature(commands | {"units": Out(len(Unit)), "ends": Out(1), "fault": Out(3), "pc": Out(32)})

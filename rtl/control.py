@@ -74,8 +74,8 @@ class ControlRegisters(Block):
         for register in (Register.PROGRAM, Register.LENGTH, Register.INSPECT):
             with m.If(taking & (address == register)):
                 m.d.sync += getattr(sequencer, register.name.lower()).eq(word)
-        control = wire(m, Mux(taking & (address == Register.CONTROL), word, 0))
-        start, stop, acknowledge = (control[log2(bit)] for bit in Control)
+        bits = wire(m, Mux(taking & (address == Register.CONTROL), word, 0))
+        start, stop, acknowledge = (bits[log2(bit)] for bit in Control)
         assign(m, self, start=start & ~self.run.running, stop=stop)
         m.d.sync += self.interrupt.eq(self.run.finishing | self.interrupt & ~self.start & ~acknowledge)
 

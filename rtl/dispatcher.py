@@ -4,13 +4,12 @@ from functools import reduce
 from itertools import combinations
 
 from amaranth.hdl import Cat, Module, Mux, Signal, signed
-from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import UNITS, WORD_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky, Unit
+from tandem.isa.encoding import UNITS, WORD_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
 from tandem.rtl.block import Block, assign
-from tandem.rtl.commands import Job, Layouts
+from tandem.rtl.commands import Job, Layouts, dispatch_port
 from tandem.rtl.decoder import Fields, number_port
 from tandem.rtl.extents import CHECK_CYCLES, REDUCTIONS, TRANSFERS, Counts, Extent, check, extents, reach
 from tandem.rtl.logic import Value, among, choose, least, log2, record, wire
@@ -32,12 +31,6 @@ _JOBS = {
     Opcode.TRANSPOSE: Job.TRANSPOSE,
     Opcode.PEEK: Job.PEEK,
 }
-
-
-def dispatch_port(layouts: Layouts) -> wiring.Signature:
-    """`units` has a bit for the unit that is to take its command. `ends` marks a halt or a fault instead."""
-    commands = {name: Out(getattr(layouts, name)) for name in ("transfer", "matrix", "vector", "claim")}
-    return wiring.Signature(commands | {"units": Out(len(Unit)), "ends": Out(1), "fault": Out(3), "pc": Out(32)})
 
 
 class Dispatcher(Block):

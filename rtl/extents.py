@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from amaranth.hdl import Cat, Const, Module, Mux
+from amaranth.hdl import Cat, Module, Mux
 
 from tandem.isa.encoding import Fault, Format, Lane, Mode, Opcode, Sticky
 from tandem.rtl.commands import Layouts
@@ -84,7 +84,7 @@ def extents(
             choose(m, fields.opcode, {key: shape[i] for key, shape in cases.items()}) for i in range(len(Shape()))
         )
         format = wire(m, fit(fields[name, "format"] | (fields["tile", "format"] if name == "to" else 0), 3))
-        scale = choose(m, format, {x: x.size.bit_length() - 1 for x in Format})
+        scale = wire(m, Cat(among(format, *(x for x in Format if x.size == size)) for size in (2, 4)))
         found.append(Extent(used, operands[place_port(name)].as_unsigned(), format, scale, *size))
     return found
 
@@ -95,8 +95,8 @@ def reach(m: Module, layouts: Layouts, rows: Value, pitch: Value) -> Value:
     return Cat(span[: layouts.byte], span[layouts.byte :].any() | (rows > 1) & pitch[layouts.byte :].any())
 
 
-def check(m: Module, layouts: Layouts, x: Extent, chunked: Value, further: Value = Const(0)) -> Value:
-    """The operand's fault, if any. It is in whole chunks if `chunked`, and ends `further` elements past its last row."""
+def check(m: Module, layouts: Layouts, x: Extent, chunked: Value, further: Value = 0) -> Value:
+    """The operand's fault, if any. It is in whole chunks if `chunked`, and its planes reach `further` elements."""
     p, lanes = Pipeline(m, used=x.used, scale=x.scale, offset=x.address[: layouts.byte]), 1 << layouts.lane
     unit = Mux(chunked, lanes, 1) << x.scale
     p.step(

@@ -4,6 +4,8 @@ A bank serves instructions like a shop with a ticket machine. An instruction tak
 it is dispatched, starts once all of them are being served, and moves them on when it retires.
 """
 
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from amaranth.hdl import Cat, Module, Mux, Signal
@@ -14,15 +16,75 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 from tandem.rtl.block import Block, assign
-from tandem.rtl.commands import OPERANDS, Layouts, unit_port
-from tandem.rtl.dispatcher import dispatch_port
+from tandem.rtl.commands import OPERANDS, Layouts, dispatch_port, unit_port
 from tandem.rtl.logic import Value, pick, record, split, wire
 
-ENGINES = (Unit.LOAD, Unit.STORE)
 PROGRESS = wiring.Signature(
     dict.fromkeys(("started", "retiring", "busy", "blocked", "idle", "in_progress"), Out(1)) | {"pc": Out(16)}
 )
 """One unit in this cycle. `pc` is its oldest instruction that has started and not retired."""
+_ORDER = wiring.Signature({"dispatched": Out(32), "retired": Out(32)})
+"""How many instructions an engine has had, modulo 2³²."""
+
+
+def _ticket_bits(config: ChipConfig) -> int:
+    return (len(Unit) * config.queue_depth + 1).bit_length()
+
+
+class Queue(Block):
+    """One unit's instructions, from dispatch to retirement. As many as there are banks may be in progress.
+
+    An engine's queue also obeys the wait bit, by `other`, and keeps the first fault since `clear`.
+    """
+
+    def __init__(self, config: ChipConfig, unit: Unit) -> None:
+        self.config, self.layouts, self.is_engine = config, Layouts(config), unit in (Unit.LOAD, Unit.STORE)
+        command, ticket = self.layouts.commands[unit], _ticket_bits(config)
+        entry = {"command": In(command), "claim": In(self.layouts.claim), "tickets": In(OPERANDS * ticket)}
+        banks = {"serving": In(ticket).array(config.banks), "released": Out(config.banks)}
+        ports = {"push": In(1), "room": Out(1), "empty": Out(1), "unit": Out(unit_port(command))}
+        if self.is_engine:
+            fault = data.StructLayout({"code": 3, "pc": self.layouts.pc, "number": 32, "others": 32})
+            ports |= {"own": Out(_ORDER), "other": In(_ORDER), "clear": In(1), "fault": Out(fault)}
+        super().__init__(entry | banks | ports | {"progress": Out(PROGRESS)})
+
+    def build(self, m: Module) -> None:
+        unit, layouts, start = self.unit, self.layouts, self.unit.start
+        entry = {"command": self.command, "claim": self.claim, "tickets": self.tickets}
+        earlier = {"others": self.other.dispatched} if self.is_engine else {}
+        waiting, head = _fifo(m, "waiting", self.config.queue_depth, self.push, start, **entry, **earlier)
+        earlier = {name: head[name] for name in earlier}
+        entry = {"pc": head.claim.pc, "banks": _mask(layouts, head.claim), **earlier}
+        running, oldest = _fifo(m, "running", self.config.banks, start, unit.done, **entry)
+
+        banks, tickets = split(head.claim.banks, layouts.bank), split(head.tickets, len(self.serving[0]))
+        served = Cat(pick(m, bank, self.serving) == ticket for bank, ticket in zip(banks, tickets, strict=True))
+        allowed = (served | ~head.claim.named).all()
+        if self.is_engine:
+            allowed &= ~head.claim.wait | ~(self.other.retired - head.others)[31]
+            self._count(m, self.push & waiting.w_rdy, oldest)
+        assign(m, unit, start=waiting.r_rdy & unit.ready & running.w_rdy & allowed, command=head.command)
+        released = Mux(unit.done, oldest.banks, 0)
+        assign(m, self, room=waiting.w_rdy, empty=~waiting.r_rdy & ~running.r_rdy, released=released)
+        assign(
+            m,
+            self.progress,
+            started=start,
+            retiring=unit.done,
+            busy=start | ~unit.ready,
+            blocked=unit.ready & waiting.r_rdy & ~start,
+            idle=unit.ready & ~waiting.r_rdy,
+            in_progress=running.r_rdy,
+            pc=oldest.pc,
+        )
+
+    def _count(self, m: Module, dispatched: Value, oldest: Value) -> None:
+        own, unit = self.own, self.unit
+        m.d.sync += [own.dispatched.eq(own.dispatched + dispatched), own.retired.eq(own.retired + unit.done)]
+        with m.If(self.clear):
+            m.d.sync += self.fault.code.eq(0)
+        with m.Elif(unit.done & (self.fault.code == 0)):
+            m.d.sync += self.fault.eq(Cat(unit.fault, oldest.pc, own.retired, oldest.others))
 
 
 class Scoreboard(Block):
@@ -36,81 +98,42 @@ class Scoreboard(Block):
         super().__init__(units | ports | faults | {"progress": Out(PROGRESS).array(len(Unit))})
 
     def build(self, m: Module) -> None:
-        config, layouts, dispatch = self.config, self.layouts, self.dispatch
-        ticket = (len(Unit) * config.queue_depth + 1).bit_length()
-        taken, serving = ([Signal(ticket, name=f"{x}_{i}") for i in range(config.banks)] for x in ("taken", "serving"))
-        dispatched, retired = ({unit: Signal(32, name=x) for unit in ENGINES} for x in ("dispatched", "retired"))
-        tickets = wire(m, Cat(pick(m, bank, taken) for bank in split(dispatch.claim.banks, layouts.bank)))
-        commands = dict(
-            zip(Unit, (dispatch.transfer, dispatch.transfer, dispatch.matrix, dispatch.vector), strict=True)
-        )
-        pushes, waiting, released, faults = [], [], Signal(0), []
-        for unit in Unit:
-            name, other = unit.name.lower(), Unit(unit ^ 1)
-            port, order = getattr(self, name), {"others": 32 * (unit in ENGINES)}
-            entry = {"command": layouts.commands[unit], "claim": layouts.claim, "tickets": OPERANDS * ticket, **order}
-            queue, head = _fifo(m, f"{name}_queue", entry, config.queue_depth)
-            flight, oldest = _fifo(
-                m, f"{name}_flight", {"pc": layouts.pc, "banks": config.banks, **order}, config.banks
-            )
-            fields = {"claim": dispatch.claim, "tickets": tickets, "others": dispatched.get(other, 0)}
-            assign(
-                m, queue, w_en=dispatch.units[unit], w_data=record(m, head.shape(), command=commands[unit], **fields)
-            )
-            pushes.append(wire(m, queue.w_en & queue.w_rdy))
+        dispatch, bits, banks = self.dispatch, _ticket_bits(self.config), range(self.config.banks)
+        taken, serving = ([Signal(bits, name=f"{name}_{bank}") for bank in banks] for name in ("taken", "serving"))
+        tickets = wire(m, Cat(pick(m, bank, taken) for bank in split(dispatch.claim.banks, self.layouts.bank)))
+        load, store, *_ = queues = [Queue(self.config, unit) for unit in Unit]
+        commands = (dispatch.transfer, dispatch.transfer, dispatch.matrix, dispatch.vector)
+        for unit, queue, command in zip(Unit, queues, commands, strict=True):
+            queue.drive(m, push=dispatch.units[unit], command=command, claim=dispatch.claim, tickets=tickets)
+            assign(m, queue, serving=serving)
+            wiring.connect(m, queue.unit, wiring.flipped(getattr(self, unit.name.lower())))
+            wiring.connect(m, queue.progress, wiring.flipped(self.progress[unit]))
+        for engine, other in ((load, store), (store, load)):
+            wiring.connect(m, engine.own, other.other)
+            assign(m, engine, clear=self.clear)
 
-            claims = zip(
-                head.claim.named, split(head.claim.banks, layouts.bank), split(head.tickets, ticket), strict=True
-            )
-            allowed = Cat(~named | (pick(m, bank, serving) == number) for named, bank, number in claims).all()
-            if unit in ENGINES:
-                allowed &= ~head.claim.wait | ~(retired[other] - head.others)[31]
-                m.d.sync += [
-                    dispatched[unit].eq(dispatched[unit] + pushes[-1]),
-                    retired[unit].eq(retired[unit] + port.done),
-                ]
-                faults.append(self._first_fault(m, port, oldest, retired[unit]))
-            start = wire(m, queue.r_rdy & port.ready & flight.w_rdy & allowed)
-            assign(m, port, start=start, command=head.command)
-            assign(m, queue, r_en=start)
-            leaving = record(m, oldest.shape(), pc=head.claim.pc, banks=self._mask(head.claim), others=head.others)
-            assign(m, flight, w_en=start, w_data=leaving, r_en=port.done)
-            released |= Mux(port.done, oldest.banks, 0)
-            waiting += [queue.r_rdy, flight.r_rdy]
-            activity = {
-                "busy": start | ~port.ready,
-                "blocked": port.ready & queue.r_rdy & ~start,
-                "idle": port.ready & ~queue.r_rdy,
-            }
-            oldest_fields = {"in_progress": flight.r_rdy, "pc": oldest.pc}
-            assign(m, self.progress[unit], started=start, retiring=port.done, **activity, **oldest_fields)
-
-        claimed, released = wire(m, Mux(Cat(pushes).any(), self._mask(dispatch.claim), 0)), wire(m, released)
+        room = wire(m, Cat(queue.room for queue in queues))
+        claimed = wire(m, Mux((dispatch.units & room).any(), _mask(self.layouts, dispatch.claim), 0))
+        released = wire(m, reduce(or_, (queue.released for queue in queues)))
         for counters, steps in ((taken, claimed), (serving, released)):
             m.d.sync += [counter.eq(counter + step) for counter, step in zip(counters, steps, strict=True)]
-        assign(m, self, full=(dispatch.units & ~Cat(pushes)).any(), empty=~Cat(waiting).any())
-        self._report(m, *faults)
+        assign(m, self, full=(dispatch.units & ~room).any(), empty=Cat(queue.empty for queue in queues).all())
 
-    def _mask(self, claim: Value) -> Value:
-        banks = zip(claim.named, split(claim.banks, self.layouts.bank), strict=True)
-        a, b, c, d = (named << bank for named, bank in banks)
-        return a | b | c | d
-
-    def _first_fault(self, m: Module, port: Any, oldest: Value, number: Value) -> Value:
-        fault = Signal(data.StructLayout({"code": 3, "pc": self.layouts.pc, "number": 32, "others": 32}))
-        with m.If(self.clear):
-            m.d.sync += fault.code.eq(0)
-        with m.Elif(port.done & (fault.code == 0)):
-            m.d.sync += fault.eq(Cat(port.fault, oldest.pc, number, oldest.others))
-        return fault
-
-    def _report(self, m: Module, load: Value, store: Value) -> None:
-        in_store = wire(m, store.code.any() & (~load.code.any() | (store.number - load.others)[31]))
-        assign(m, self, fault=Mux(in_store, store.code, load.code), fault_pc=Mux(in_store, store.pc, load.pc))
-        assign(m, self, fault_in_store=in_store)
+        store_is_older = (store.fault.number - load.fault.others)[31]
+        in_store = wire(m, store.fault.code.any() & (~load.fault.code.any() | store_is_older))
+        code, pc = (Mux(in_store, store.fault[name], load.fault[name]) for name in ("code", "pc"))
+        assign(m, self, fault=code, fault_pc=pc, fault_in_store=in_store)
 
 
-def _fifo(m: Module, name: str, fields: dict[str, Any], depth: int) -> tuple[Any, Value]:
-    layout = data.StructLayout(fields)
+def _mask(layouts: Layouts, claim: Value) -> Value:
+    return reduce(
+        or_, (named << bank for named, bank in zip(claim.named, split(claim.banks, layouts.bank), strict=True))
+    )
+
+
+def _fifo(m: Module, name: str, depth: int, push: Value, pop: Value, **fields: Value) -> tuple[Any, Value]:
+    """Returns it, and the fields at its head."""
+    layout = data.StructLayout({field: value.shape() for field, value in fields.items()})
     m.submodules[name] = fifo = SyncFIFO(width=layout.size, depth=depth)
+    assign(m, fifo, w_en=push, w_data=record(m, layout, **fields), r_en=pop)
     return fifo, data.View(layout, fifo.r_data)

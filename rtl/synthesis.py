@@ -58,7 +58,12 @@ def synthesize(config: ChipConfig, *, megahertz: float | None, logs: Path | None
     with _workshop(logs) as folder:
         with progress.task("Synthesising with Yosys"):
             (folder / "tandem.v").write_text(to_verilog(Pins(config), "tandem"))
-            _run("yosys", folder, "-p", "read_verilog tandem.v; synth_ecp5 -top tandem -json netlist.json")
+            _run(
+                "yosys",
+                folder,
+                "-p",
+                "read_verilog tandem.v; synth_ecp5 -nowidelut -cmp2softlogic -top tandem -json netlist.json",
+            )
         with progress.task("Packing with nextpnr"):
             report = _nextpnr(folder, "--pack-only")
         if megahertz is None:

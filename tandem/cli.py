@@ -188,7 +188,7 @@ def _verify_chips(
     graph = None if is_binary(path) else import_graph(path, ranges)
     if graph:
         _print_ranges(compiled.signature, ranges)
-    inputs = _seeded(compiled.signature, size, graph and index_limits(graph)) if given is None else given
+    inputs = _seeded(compiled.signature, size, index_limits(graph) if graph else None) if given is None else given
     comparison = ChipComparison(compiled.binary, inputs, *backends)
     names, differences = " and ".join(comparison.names), []
     if timing := comparison.timing_difference():
@@ -271,7 +271,7 @@ def _uncompiled(source: str, command: str) -> Path:
 
 def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:
     if cycles is None:
-        return path and Waveform(path)
+        return Waveform(path) if path else None
     if not path or not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
         raise ConfigError("--waveform-cycles takes FIRST:LAST, such as 5000:6000, and needs --waveform")
     return Waveform(path, int(match[1]), int(match[2]))

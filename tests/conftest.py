@@ -1,10 +1,12 @@
 import numpy as np
+import onnx
 import pytest
 from hypothesis import settings
 
 from tandem.backends import get_backend
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.errors import DeviceError
+from tests.support import small_encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,3 +41,9 @@ def device(request, monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    onnx.save(small_encoder(), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tandem import progress
@@ -48,7 +49,7 @@ class Waveform:
 class _RecordingDriver(Driver):
     def __init__(self, port: VerilatedPort, waveform: Waveform) -> None:
         super().__init__(port)
-        self._recording = lambda: port.recording(Path(waveform.path), waveform.first, waveform.last)
+        self._recording = partial(port.recording, Path(waveform.path), waveform.first, waveform.last)
 
     def run(
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None

@@ -3,13 +3,12 @@
 from dataclasses import asdict, replace
 
 import numpy as np
-import onnx
 import pytest
 
 import tandem as td
 from tandem.errors import CompileError, ConfigError, InputError
 from tandem.isa.config import PRESETS
-from tests.support import assert_close, run, small_encoder
+from tests.support import assert_close, run
 
 ROWS, COLUMNS = td.Dim("rows", min=1, max=100), td.Dim("columns", min=1, max=100)
 
@@ -38,12 +37,6 @@ def test_tails(preset, rng):
             assert_close(actual, expected, 1e-4, str(x.shape))
 
 
-@pytest.fixture
-def encoder(tmp_path):
-    onnx.save(small_encoder(), tmp_path / "m.onnx")
-    return tmp_path / "m.onnx"
-
-
 def tokens(rng, *shape):
     return {"ids": rng.integers(50, size=shape), "mask": rng.integers(2, size=shape)}
 
@@ -52,8 +45,8 @@ def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
     model, inputs = td.load(encoder, device="sim", dtype="bf16"), tokens(rng, 3, 11)
     clean, cycles, program = model(**inputs)["y"].numpy(), model.stats.cycles, model.executable
     model(**tokens(rng, 5, 40))
-    program.machine.scratchpad.bytes[:] = 0xFF
-    program.memory[len(program.binary.program) + len(program.binary.weights) + 128 :] = 0xFF
+    program.chip.scratchpad.bytes[:] = 0xFF
+    program.chip.memory[program.workspace :] = 0xFF
     for _ in range(2):
         np.testing.assert_array_equal(model(**inputs)["y"], clean)
         assert model.stats.cycles == cycles

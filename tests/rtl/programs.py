@@ -2,25 +2,40 @@
 
 A program is a chain of scenes, each fetched by the one before. A scene sets the sticky registers and then runs random
 instructions in a loop. Operands fall in random banks, so every kind of hazard comes up by chance. Many operands are
-freshly loaded and many results stored, and the last scene stores the whole scratchpad.
+freshly loaded and many results stored, and the last scene stores the whole scratchpad. In a `parallel` scene each unit
+mostly keeps to banks of its own, so that all four work at once.
 """
 
 import random
 from dataclasses import dataclass
+from itertools import cycle, pairwise
 
 import ml_dtypes
 import numpy as np
 
-from tandem.isa.encoding import WORD_BYTES, Alu, Condition, Format, Lane, Mode, Opcode, Reduction, Sticky, encode
+from tandem.isa.encoding import (
+    UNITS,
+    WORD_BYTES,
+    Alu,
+    Condition,
+    Format,
+    Lane,
+    Mode,
+    Opcode,
+    Reduction,
+    Sticky,
+    Unit,
+    encode,
+)
 from tandem.isa.host import Launch
 from tests.rtl.numbers import EDGES, hard_words
 
 POOL = 1 << 16
 """Bytes in each region of memory. The regions come first, then the results, then the program."""
-REGIONS = ("words", "bf16", "f16", "hard", "spiked", "tiny", "indices", "shared")
+REGIONS = ("words", "bf16", "f16", "hard", "spiked", "tiny", "indices", "shared", "sink")
 LIMIT = 5
 """Of the indices."""
-COUNTS, BASES, SCRATCH = range(10, 18), range(20, 24), range(40, 56)
+COUNTS, BASES, SPARE, SCRATCH = range(10, 18), range(20, 24), range(24, 30), range(40, 56)
 INDEX, TAIL, RESULTS, LINK = 30, 31, 32, 63
 TRIPS = 3
 
@@ -45,14 +60,14 @@ class Spot:
 class Generator:
     def __init__(self, config, seed):
         self.config, self.random, self.rng = config, random.Random(seed), np.random.default_rng(seed)
-        self.result_bytes, self.code = 0, []
+        self.result_bytes, self.code, self.unit, self.spare = 0, [], Unit.LOAD, cycle(SPARE)
         self.most = 2 * config.array + 3
 
-    def program(self, scenes):
+    def program(self, scenes, *, dump=True):
         """The memory image, and the launch."""
-        parts = [self.scene() for _ in range(scenes)] + [self.ending()]
+        parts = [self.scene() for _ in range(scenes)] + [self.ending() if dump else [encode(Opcode.HALT)]]
         address, words = len(REGIONS) * POOL + self.result_bytes + -self.result_bytes % 128, []
-        for part, following in zip(parts, parts[1:], strict=False):
+        for part, following in pairwise(parts):
             words += part
             length = len(following) + (following is not parts[-1])
             first = self.random.randint(0, self.config.instruction_words - length)
@@ -75,6 +90,7 @@ class Generator:
             "tiny": words * np.float32(2.0) ** rng.choice([-63, -125], count // 256).repeat(256).astype(np.float32),
             "indices": rng.integers(-LIMIT, LIMIT, count, np.int32),
             "shared": hard_words(rng, count),
+            "sink": words,
         }
         return b"".join(regions[name].tobytes() for name in REGIONS)
 
@@ -93,7 +109,7 @@ class Generator:
 
     def scene(self):
         r, lanes, line = self.random, self.config.array, self.config.line_bytes
-        row = r.randint(1, 3 * lanes)
+        row, self.parallel = r.randint(1, 3 * lanes), self.chance(0.3)
         self.sticky = {
             Sticky.TO_PITCH: lanes * r.randint(1, 3),
             **{x: lanes * r.choice([0, 1, 2, 3, 3]) for x in (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)},
@@ -153,7 +169,7 @@ class Generator:
             self.matmul: 5,
             self.reduce: 3,
             self.transpose: 1.5,
-            self.transfer: 7,
+            self.transfer: 20 if self.parallel else 7,
             self.long_row: 0.2,
         }
         kinds |= {self.scalar: 8, self.branch: 1.2, self.call: 0.4, self.peek: 0.3}
@@ -214,6 +230,8 @@ class Generator:
         unit = (unit or config.array) * format.size
         for _ in range(8 if size <= config.bank_bytes else 0):
             bank = r.choice(near).bank if near and self.chance(0.3) else r.randrange(config.banks)
+            if self.parallel and self.chance(0.97):
+                bank += self.unit - bank % len(Unit)
             last = (config.bank_bytes - size) // unit
             offset = r.randint(0, min(last, 12 * config.array**2 // unit)) * self.chance(0.8)
             spot = Spot(bank, unit * r.choice([offset, offset, last - offset]), size, format)
@@ -228,9 +246,8 @@ class Generator:
         for register, number in options:
             if (spot.start - number) % line == 0 and 0 <= (spot.start - number) // line < 512:
                 return fields | {"line": (spot.start - number) // line, "base": register}
-        self.spare = 24 + (getattr(self, "spare", 24) - 23) % 6
-        self.assign(self.spare, spot.start)
-        return fields | {"base": self.spare}
+        self.assign(register := next(self.spare), spot.start)
+        return fields | {"base": register}
 
     def whole(self, opcode, spot, address):
         """Moves all that a spot spans, as one row."""
@@ -242,7 +259,7 @@ class Generator:
         self.emit(opcode, tile=self.place(spot), address=address, planes=one, rows=one, columns=elements)
 
     def fill(self, spot, region=None):
-        if region or self.chance(0.45):
+        if region or self.chance(0.03 if self.parallel else 0.45):
             kinds = {Format.BF16: ["bf16", "bf16", "spiked"], Format.F16: ["f16", "f16", "hard"]}
             region = region or self.random.choice(kinds.get(spot.format, ["words", "words", "spiked", "hard", "tiny"]))
             if spot.bytes > POOL // 2:
@@ -250,7 +267,7 @@ class Generator:
             self.whole(Opcode.LOAD, spot, value(REGIONS.index(region) * POOL + 4 * self.random.randrange(POOL // 8)))
 
     def show(self, spot):
-        if self.chance(0.6):
+        if self.chance(0.05 if self.parallel else 0.6):
             self.whole(Opcode.STORE, spot, value(self.result_bytes - self.before, RESULTS))
             self.result_bytes += spot.bytes
 
@@ -258,6 +275,7 @@ class Generator:
         return self.random.choice([Format.W32] * 4 + list(Format))
 
     def vector(self):
+        self.unit = Unit.VECTOR
         function, sticky = self.random.choice(list(Lane)), self.sticky
         (rows, down), (columns, across) = self.count(self.most), self.count(sticky[Sticky.TO_PITCH])
         to, sources, fields = self.spot(self.format(), down, across, sticky[Sticky.TO_PITCH]), [], {}
@@ -282,6 +300,7 @@ class Generator:
         self.show(to)
 
     def matmul(self):
+        self.unit = Unit.MATRIX
         r, sticky = self.random, self.sticky
         (rows, m), (columns, n), (depth, k) = map(self.count, (self.most, sticky[Sticky.TO_PITCH], self.most))
         formats = r.choices([Format.I8, Format.U8] if self.chance(0.2) else [Format.W32, Format.BF16, Format.F16], k=2)
@@ -298,6 +317,7 @@ class Generator:
         self.show(to)
 
     def reduce(self):
+        self.unit = Unit.VECTOR
         opcode = self.random.choice([Opcode.REDUCE_ROWS, Opcode.REDUCE_COLUMNS])
         long = self.chance(0.1) * 15 * self.config.array
         (rows, down), (columns, across) = self.count(3 if long else max(self.most, 18)), self.count(long + self.most)
@@ -310,6 +330,7 @@ class Generator:
         self.show(to)
 
     def transpose(self):
+        self.unit = Unit.VECTOR
         (rows, down), (columns, across) = self.count(self.sticky[Sticky.TO_PITCH]), self.count(self.most)
         to = self.spot(self.format(), across, down, self.sticky[Sticky.TO_PITCH])
         a = self.spot(self.format(), down, across, self.sticky[Sticky.A_PITCH], apart=[to], near=[to])
@@ -320,6 +341,7 @@ class Generator:
     def transfer(self):
         """Loads and stores that share a region of memory wait for each other."""
         r, sticky, opcode = self.random, self.sticky, self.random.choice([Opcode.LOAD, Opcode.STORE])
+        self.unit = UNITS[opcode]
         row, plane = sticky[Sticky.TILE_ROW], sticky[Sticky.TILE_PLANE]
         (planes, deep), (rows, down), (columns, across) = self.count(3), self.count(plane // row), self.count(row)
         tile, fields = self.spot(self.format(), deep, (down - 1) * row + across, plane, unit=1), {}
@@ -329,7 +351,8 @@ class Generator:
             fields["indices"] = self.place(indices, words=True) | {"enabled": 1}
         if opcode is Opcode.LOAD:
             fields["window"] = self.chance(0.4)
-        region = "shared" if opcode is Opcode.STORE or self.chance(0.3) else r.choice(REGIONS[:6])
+        region = "sink" if opcode is Opcode.STORE else r.choice(REGIONS[:6])
+        region = "shared" if self.chance(0.05 if self.parallel else 0.6) else region
         address = value(REGIONS.index(region) * POOL + POOL // 2 + r.randint(-9000, 9000), r.choice([0, INDEX]))
         counts = {"planes": planes, "rows": rows, "columns": columns}
         self.emit(opcode, tile=self.place(tile), address=address, **counts, **fields, wait=region == "shared")

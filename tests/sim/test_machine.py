@@ -1,15 +1,19 @@
 """Hand-written programs, with their cycles counted on paper."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
 from tandem.isa.assembler import assemble
 from tandem.isa.encoding import Fault
 from tandem.isa.faults import ChipFault, CycleLimitError
+from tandem.isa.host import Launch
 from tandem.sim.machine import Machine
 
 DATA = 4096
 """Where r3 points."""
+Run = namedtuple("Run", "memory scalars counters trace")
 
 
 def execute(text, data=(), **registers):
@@ -18,16 +22,17 @@ def execute(text, data=(), **registers):
     raw = np.asarray(data).reshape(-1).view(np.uint8)
     memory[DATA : DATA + raw.size] = raw
     machine = Machine(binary.config)
-    machine.trace = []
-    machine.start(memory, 0, len(binary.words), {3: DATA} | {int(name[1:]): n for name, n in registers.items()})
-    machine.run(cycle_limit=100_000)
-    return machine, memory[DATA:]
+    machine.resize(memory.size)
+    machine.write(0, memory.tobytes())
+    arguments = {3: DATA} | {int(name[1:]): n for name, n in registers.items()}
+    counters = machine.run(Launch(0, len(binary.words), arguments, cycle_limit=100_000), trace=(trace := {}))
+    return Run(machine.memory[DATA:], machine.scalars(), counters, trace)
 
 
-def times(machine):
-    """The start and the retirement of each instruction, counted from the cycle in which the first is taken."""
-    (_, fetch), *rest = machine.trace
-    return [(issue.start - fetch.retire - 2, issue.retire - fetch.retire - 2) for _, issue in rest]
+def times(run):
+    """The start and the retirement of each instruction, counted from the cycle in which the first is dispatched."""
+    fetch, *rest = sorted(span for spans in run.trace.values() for span in spans)
+    return [(span.start - fetch.retire - 7, span.retire - fetch.retire - 7) for span in rest]
 
 
 def test_a_small_product_counted_on_paper(rng):
@@ -42,16 +47,17 @@ def test_a_small_product_counted_on_paper(rng):
         store [b2], r3+2048, 1, 1, 256
         halt
     """
-    machine, memory = execute(text, operands)
-    np.testing.assert_array_equal(memory[2048:3072].view(np.float32).reshape(16, 16), a @ b)
-    beats, memory_latency, product, matrix_latency = 1024 // 16, 64 + 6, 32 + 16, 16
-    loaded = 4 + 2 * beats + memory_latency
+    run = execute(text, operands)
+    np.testing.assert_array_equal(run.memory[2048:3072].view(np.float32).reshape(16, 16), a @ b)
+    moving, load_latency, store_latency, product, matrix_latency = 9 + 1024 // 16, 64 + 4, 64 + 8, 32 + 16, 22
+    loaded = 4 + 2 * moving + load_latency
     multiplied = loaded + product + matrix_latency
-    stored = multiplied + beats + memory_latency
-    assert times(machine) == [(4, loaded - beats), (4 + beats, loaded), (loaded, multiplied), (multiplied, stored)]
-    assert machine.cycles == (1 + 8 + memory_latency + 2) + stored  # The fetch of eight words comes first.
-    assert machine.busy_cycles == {"load": 8 + 2 * beats, "store": beats, "matrix": product, "vector": 0}
-    assert (machine.state.counters.read_bytes, machine.state.counters.write_bytes) == (8 * 16 + 2048, 1024)
+    stored = multiplied + moving + store_latency
+    assert times(run) == [(4, loaded - moving), (4 + moving, loaded), (loaded, multiplied), (multiplied, stored)]
+    assert run.counters["cycles"] == (6 + 9 + 8 + load_latency + 7) + stored  # The fetch of eight words comes first.
+    busy = [run.counters[f"{unit}_busy"] for unit in ("load", "store", "matrix", "vector")]
+    assert busy == [9 + 8 + 2 * moving, moving, product, 0]
+    assert (run.counters["read_bytes"], run.counters["write_bytes"]) == (8 * 16 + 2048, 1024)
 
 
 def test_only_a_shared_bank_makes_an_instruction_wait_or_take_turns():
@@ -61,24 +67,24 @@ def test_only_a_shared_bank_makes_an_instruction_wait_or_take_turns():
         vector.fadd [b2], [b1], [b1+10], 1, 160
         halt
     """
-    assert times(execute(text)[0]) == [(1, 33), (11, 43), (43, 85)]
+    assert times(execute(text)) == [(1, 41), (11, 51), (51, 101)]
 
 
 def test_a_full_queue_holds_up_the_sequencer():
     text = ".chip queue_depth=2\n" + "vector.move [b0], r0, 1, 16\n" * 4 + "load [b1], r3, 1, 1, 4\nhalt"
-    assert [start for start, _ in times(execute(text)[0])] == [1, 24, 47, 70, 27]
+    assert [start for start, _ in times(execute(text))] == [1, 32, 63, 94, 35]
 
 
 def test_a_misaligned_row_takes_another_beat():
-    assert [execute(f"load [b0], r3+{skew}, 1, 1, 8\nhalt")[0].state.counters.read_bytes - 32 for skew in (0, 4)] == [
+    assert [execute(f"load [b0], r3+{skew}, 1, 1, 8\nhalt").counters["read_bytes"] - 32 for skew in (0, 4)] == [
         32,
         48,
     ]
 
 
 def test_a_count_in_a_register_costs_nothing_more():
-    fixed, dynamic = (execute(f"vector.iota [b0], 1, {count}\nhalt", r4=500)[0] for count in ("500", "r4"))
-    assert fixed.cycles == dynamic.cycles
+    fixed, dynamic = (execute(f"vector.iota [b0], 1, {count}\nhalt", r4=500) for count in ("500", "r4"))
+    assert fixed.counters == dynamic.counters
 
 
 @pytest.mark.parametrize(("total", "trips", "tail"), [(0, 0, 0), (-3, 0, 0), (1, 1, 1), (8, 1, 8), (21, 3, 5)])
@@ -90,7 +96,7 @@ def test_a_hardware_loop_gives_its_tail_and_skips_no_trips(total, trips, tail):
                next r5, r6, r4, 8, again
         done:  halt
     """
-    assert execute(text, r4=total)[0].state.registers[7:9] == [trips, tail]
+    assert execute(text, r4=total).scalars[7:9] == [trips, tail]
 
 
 def test_a_branch_on_a_value_in_the_scratchpad():
@@ -103,7 +109,7 @@ def test_a_branch_on_a_value_in_the_scratchpad():
         triple: mad r4, r4, 3, 0
                 return r63
     """
-    assert execute(text, np.int32([5]))[0].state.registers[4] == 135
+    assert execute(text, np.int32([5])).scalars[4] == 135
 
 
 def test_a_window_is_filled_with_zeros_and_rows_scatter_by_index():
@@ -124,7 +130,7 @@ def test_a_window_is_filled_with_zeros_and_rows_scatter_by_index():
         store [b0], r3+64, 1, 3, 4, indices=[b1]
         halt
     """
-    _, memory = execute(text, np.int32([1, 2, 3, 4, 1, -1, 0]))
+    memory = execute(text, np.int32([1, 2, 3, 4, 1, -1, 0])).memory
     assert memory[64:112].view(np.int32).reshape(3, 4).tolist() == [[0, 3, 4, 0], [0, 0, 0, 0], [0, 1, 2, 0]]
 
 
@@ -150,7 +156,7 @@ def test_a_fault_names_its_instruction(text, fault):
 
 
 def test_a_wait_bit_orders_memory():
-    (_, stored), (loading, _) = times(execute("store [b0], r3, 1, 1, 1\nload [b1], r3, 1, 1, 1, wait\nhalt")[0])
+    (_, stored), (loading, _) = times(execute("store [b0], r3, 1, 1, 1\nload [b1], r3, 1, 1, 1, wait\nhalt"))
     assert loading == stored
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 from tandem.backends.chip import recipes
 from tandem.cli import main
 from tandem.compiler.elementwise import Fn
+from tandem.isa import arithmetic
+from tandem.isa.encoding import Lane
 from tests.support import assert_close, small_encoder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -60,6 +63,37 @@ def test_only_an_ordinary_file_is_replaced(tandem):
 
 def test_a_chip_implies_its_device(tandem):
     assert "sim and numpy agree" in tandem("verify m.onnx --chip tiny --size length=5")
+
+
+def test_sim_and_rtl_agree_on_a_binary(tandem):
+    tandem("compile m.onnx -o m.tdm --chip tiny")
+    assert "sim and rtl agree on every output bit" in tandem("verify m.tdm --against rtl --input in.npz")
+
+
+def test_verify_names_the_first_instruction_whose_time_differs(tandem, monkeypatch):
+    monkeypatch.setattr("tandem.sim.compute.VECTOR_ACCUMULATE_CYCLES", 15)
+    message = tandem("verify m.onnx --device sim --against rtl --chip tiny --input in.npz", fails=True)
+    assert re.fullmatch(
+        r"sim and rtl differ in time, first at instruction \d+ of the vector unit \(reduce_rows.*", message
+    )
+
+
+def test_verify_names_the_first_layer_whose_bits_differ(tandem, monkeypatch):
+    exp2 = arithmetic._LANES[Lane.EXP2]
+    monkeypatch.setitem(arithmetic._LANES, Lane.EXP2, lambda a: exp2(a) ^ 1)
+    message = tandem("verify m.onnx --against rtl --chip tiny --input in.npz", fails=True)
+    assert message == "sim and rtl differ in the bits of 'y', first at layer 'softmax'"
+
+
+@pytest.mark.full
+def test_a_waveform_holds_its_window_even_if_the_run_fails(tandem):
+    command = "run m.onnx --chip tiny --input in.npz --waveform w.vcd --waveform-cycles 100:120"
+    for limit in ("", " --cycle-limit 500"):
+        tandem(command + limit, fails=bool(limit))
+        text = Path("w.vcd").read_text()
+        assert [int(time) for time in re.findall(r"(?m)^#(\d+)", text)] == list(range(200, 242))
+        assert "m_axi_araddr" in text
+        Path("w.vcd").unlink()
 
 
 def test_seeded_inputs(tandem):
@@ -132,6 +166,9 @@ def test_the_examples(tandem, capsys):
         ("run m.tdm -o out.npz --chip tiny", "compiled for another chip"),
         ("run m.onnx -o out.npz --device cuda:63", "is absent"),
         ("run m.onnx --dim batch=size", "no dynamic dimension 'size'"),
+        ("run m.tdm --device sim --waveform w.vcd", "only rtl can write a waveform"),
+        ("run m.tdm --waveform w.vcd --waveform-cycles 9:3", "first <= last"),
+        ("verilog --chip bad.toml -o out", "impossible chip"),
         ("verify m.onnx --device numpy", "both numpy"),
         ("disasm m.onnx", "takes a chip binary"),
         ("asm bad.toml -o out.tdm", "bad.toml: line 1"),

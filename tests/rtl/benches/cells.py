@@ -1,0 +1,75 @@
+"""The datapath's cells, against the ISA's arithmetic."""
+
+import cocotb
+import numpy as np
+from common import CONFIG, begin, cycle, get, stream
+
+from tandem.isa import arithmetic
+from tandem.isa.encoding import Format, Lane, Reduction
+from tandem.rtl.alu import Alu, Tree
+from tandem.rtl.unary import FUNCTIONS, Unary
+from tests.rtl.numbers import hard_operands, hard_words
+
+SAMPLES = 200
+rng = np.random.default_rng(0)
+
+
+@cocotb.test()
+async def alu(dut):
+    await begin(dut, "function", "a", "b", "c")
+    for function in (x for x in Lane if x.arity and x not in FUNCTIONS):
+        a, b, c = operands = hard_operands(rng, SAMPLES)
+        (result,) = await stream(dut, Alu.latency, ["result"], function=[function] * SAMPLES, a=a, b=b, c=c)
+        np.testing.assert_array_equal(result, arithmetic.lane(function, *operands[: function.arity]), function.name)
+
+
+@cocotb.test()
+async def unary(dut):
+    await begin(dut, "function", "a")
+    for function in FUNCTIONS:
+        a = hard_words(rng, SAMPLES)
+        outputs = await stream(dut, Unary.latency, ["result", "factor", "addend"], function=[function] * SAMPLES, a=a)
+        result = arithmetic.lane(Lane.FMA, *outputs.copy()) if function is Lane.LOG2 else outputs[0]
+        np.testing.assert_array_equal(result, arithmetic.lane(function, a), function.name)
+
+
+@cocotb.test()
+async def tree(dut):
+    await begin(dut, "function", mask=0b0111, words=[0] * 4)
+    for function in Reduction:
+        words = hard_words(rng, 4 * SAMPLES).reshape(-1, 4)
+        (result,) = await stream(dut, Tree(4).latency, ["result"], function=[function] * SAMPLES, words=words)
+        a, b, c, _ = words.T.copy()
+        expected = arithmetic.lane(Lane(function), arithmetic.lane(Lane(function), a, b), c)
+        np.testing.assert_array_equal(result, expected, function.name)
+
+
+@cocotb.test()
+async def widener(dut):
+    await begin(dut, "format", "stored", en=1)
+    for format in Format:
+        stored = hard_words(rng, SAMPLES) >> rng.integers(24, size=SAMPLES, dtype=np.uint32)
+        (word,) = await stream(dut, 1, ["word"], format=[format] * SAMPLES, stored=stored)
+        np.testing.assert_array_equal(word, arithmetic.widen(stored.astype(arithmetic.STORAGE[format]), format))
+
+
+@cocotb.test()
+async def narrower(dut):
+    await begin(dut, "format", "word")
+    for format in Format:
+        word = hard_words(rng, SAMPLES)
+        (stored,) = await stream(dut, 1, ["stored"], format=[format] * SAMPLES, word=word)
+        np.testing.assert_array_equal(stored.astype(arithmetic.STORAGE[format]), arithmetic.narrow(word, format))
+
+
+@cocotb.test()
+async def turner(dut):
+    lanes = CONFIG.array
+    await begin(dut, "write", "read", "crosswise", "clear", words=[0] * lanes)
+    for crosswise in (0, 1):
+        blocks, seen = hard_words(rng, 3 * lanes**2).reshape(3, lanes, lanes), []
+        for step in range(4 * lanes + 1):
+            flags = {"write": step < 3 * lanes, "read": lanes <= step < 4 * lanes, "clear": step == 4 * lanes}
+            await cycle(dut, **flags, crosswise=crosswise, words=blocks[step // lanes % 3, step % lanes])
+            seen += [get(dut, f"turned_{lane}") for lane in range(lanes) if step > lanes]
+        np.testing.assert_array_equal(np.reshape(seen, blocks.shape), blocks.mT if crosswise else blocks)

@@ -1,0 +1,75 @@
+"""A simulator that notes which opcodes and modes it has put to work."""
+
+from collections import Counter
+
+from amaranth.hdl import Shape
+
+from tandem.isa import encoding
+from tandem.isa.encoding import LAYOUTS, UNITS, Choice, Mode, Opcode, Unit
+from tandem.sim.machine import Machine
+
+COUNTS = ("planes", "rows", "columns", "depth")
+
+
+def modes(shape, path=()):
+    """Every field that is a flag or a choice, with each value that it can have."""
+    for name, member in shape.members.items():
+        if isinstance(member, Choice) and name != "opcode":
+            yield from (((*path, name), choice) for choice in member.choices)
+        elif member == encoding.FLAG:
+            yield from (((*path, name), flag) for flag in (0, 1))
+        elif not isinstance(member, Shape | Choice):
+            yield from modes(member, (*path, name))
+
+
+MODES = {opcode: list(modes(layout)) for opcode, layout in LAYOUTS.items()}
+EVERYTHING = {
+    *((opcode.name,) for opcode in Opcode),
+    *((opcode.name, ".".join(path), value) for opcode, listed in MODES.items() for path, value in listed),
+    *((opcode.name, "empty") for opcode in UNITS if "rows" in LAYOUTS[opcode].members),
+    *((opcode.name, "jumps", flag) for opcode in (Opcode.BRANCH, Opcode.LOOP, Opcode.NEXT) for flag in (False, True)),
+    *((opcode.name, "operands in one bank", n) for opcode in (Opcode.MATMUL, Opcode.VECTOR) for n in (1, 2, 3)),
+}
+
+
+class CoveringMachine(Machine):
+    def __init__(self, config):
+        super().__init__(config)
+        self.covered, self.executed = set(), Counter()
+
+    def step(self):
+        x, pc = self.ram[self.pc], self.pc
+        self.covered |= {(x.opcode.name, *what) for what in self._features(x)}
+        issue = super().step()
+        self.covered.add((x.opcode.name, "jumps", self.pc != pc + 1))
+        self.executed["tensor" if issue else "scalar"] += 1
+        return issue
+
+    def _features(self, x):
+        if any(self.state.number(getattr(x, name)) < 1 for name in COUNTS if hasattr(x, name)):
+            yield ("empty",)
+            return
+        yield ()
+        idle = "abc"[x.function.arity :] if x.opcode is Opcode.VECTOR else ""
+        for path, _ in MODES[x.opcode]:
+            field = x
+            for name in path:
+                parent, field = field, getattr(field, name)
+            unread = name == "format" and getattr(parent, "mode", None) is Mode.SCALAR
+            if not unread and path[0] not in tuple(idle):
+                yield ".".join(path), field
+        if x.opcode in (Opcode.MATMUL, Opcode.VECTOR):
+            read = [x.to, x.a, x.b] if x.opcode is Opcode.MATMUL else [x.a, x.b, x.c][: x.function.arity]
+            places = [self.state.place(y) for y in read if getattr(y, "mode", None) is not Mode.SCALAR]
+            yield (
+                "operands in one bank",
+                max(Counter(at // self.config.bank_bytes for at in places).values(), default=1),
+            )
+
+
+def cycles_with_every_unit_at_work(trace):
+    common = None
+    for unit in Unit:
+        cycles = {cycle for span in trace[unit] for cycle in range(span.start, span.retire)}
+        common = cycles if common is None else common & cycles
+    return len(common)

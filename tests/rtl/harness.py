@@ -1,0 +1,58 @@
+"""Runs a program on the simulator and on the RTL, and compares all that can be seen."""
+
+import numpy as np
+import pytest
+
+from tandem.backends.chip.lockstep import first_divergence
+from tandem.backends.chip.verilated import open_chip
+from tandem.isa.assembler import assemble
+from tandem.isa.config import PRESETS, ChipConfig
+from tandem.isa.faults import ChipFault
+from tandem.isa.host import Launch
+from tandem.sim.machine import Machine
+
+TINY = PRESETS["tiny"]
+ODD = ChipConfig(
+    array=8, scratchpad_kib=64, banks=32, bus_bytes=64, memory_latency=3, queue_depth=2, instruction_words=256
+)
+"""Unlike any preset: its bus is wider than a line."""
+DATA = 8192
+"""Where r3 points."""
+
+
+def chips(config):
+    return Machine(config), open_chip(config)
+
+
+def assembled(text, data=b"", size=1 << 17, **registers):
+    """A memory image and a launch."""
+    binary = assemble(text)
+    image = (binary.program.ljust(DATA, b"\0") + bytes(data)).ljust(size, b"\0")
+    arguments = {3: DATA} | {int(name[1:]): number for name, number in registers.items()}
+    return image, Launch(0, len(binary.words), arguments, cycle_limit=10**7)
+
+
+def execute(chip, image, launch, trace=None):
+    chip.resize(len(image))
+    chip.write(0, image)
+    counters = chip.run(launch, trace=trace)
+    return counters, np.frombuffer(chip.read(0, len(image)), np.uint8)
+
+
+def assert_agree(sim, rtl, image, launch):
+    """Returns the trace, the counters and the memory."""
+    traces = {}, {}
+    (counters, memory), (rtl_counters, rtl_memory) = (
+        execute(chip, image, launch, trace) for chip, trace in zip((sim, rtl), traces, strict=True)
+    )
+    assert first_divergence(*traces) is None, first_divergence(*traces)
+    assert not (differing := np.flatnonzero(memory != rtl_memory)).size, f"bytes {differing} differ"
+    assert rtl.scalars() == sim.scalars()
+    assert rtl_counters == counters
+    return traces[1], rtl_counters, rtl_memory
+
+
+def fault_of(chip, image, launch):
+    with pytest.raises(ChipFault) as caught:
+        execute(chip, image, launch)
+    return caught.value.fault, caught.value.pc, caught.value.instruction, caught.value.operands

@@ -1,0 +1,114 @@
+"""The RTL against the simulator: memory, registers, counters, and when each instruction starts and retires."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tandem.rtl
+from tandem.backends.chip.verilated import open_chip
+from tandem.errors import TandemError
+from tandem.isa.config import PRESETS
+from tandem.isa.encoding import Format, Lane, Reduction
+from tandem.rtl.driver import Driver
+from tandem.rtl.verilator import Simulation, VerilatedPort
+from tests.rtl.coverage import EVERYTHING, CoveringMachine, cycles_with_every_unit_at_work
+from tests.rtl.harness import ODD, TINY, assembled, assert_agree, chips
+from tests.rtl.numbers import hard_operands
+from tests.rtl.programs import Generator
+
+full = pytest.mark.full
+
+
+def compare_random_programs(rtl, instructions):
+    sim, seed, overlap = CoveringMachine(rtl.config), 0, 0
+    while sim.executed.total() < instructions:
+        trace, *_ = assert_agree(sim, rtl, *Generator(rtl.config, seed).program(scenes=8))
+        seed, overlap = seed + 1, overlap + cycles_with_every_unit_at_work(trace)
+    return sim, overlap
+
+
+@pytest.mark.parametrize(
+    ("config", "instructions"),
+    [
+        pytest.param(TINY, 20_000, id="quick"),
+        pytest.param(TINY, 100_000, id="tiny", marks=full),
+        pytest.param(PRESETS["small"], 50_000, id="small", marks=full),
+        pytest.param(PRESETS["base"], 30_000, id="base", marks=full),
+        pytest.param(ODD, 50_000, id="odd", marks=full),
+    ],
+)
+def test_random_programs(config, instructions):
+    sim, overlap = compare_random_programs(open_chip(config), instructions)
+    print(f"{dict(sim.executed)}; {len(EVERYTHING)} opcodes and modes; {overlap} cycles with all four units at work")
+    assert sim.executed["tensor"] >= sim.executed["scalar"]
+    assert not EVERYTHING - sim.covered
+    assert overlap > 1000
+
+
+@pytest.mark.parametrize("samples", [1 << 13, pytest.param(1 << 19, marks=full)])
+def test_arithmetic_on_hard_numbers(samples, rng):
+    narrowed = [f"vector.move {x.name.lower()}[b3], [b0], 1, 512" for x in Format if x is not Format.W32]
+    widened = [f"vector.move [b3], {x.name.lower()}[b0], 1, 512" for x in Format if x is not Format.W32]
+    lanes = [f"vector.{x.name.lower()} [b3], {'[b0], [b1], [b2], '[: 6 * x.arity]}1, 512" for x in Lane]
+    trees = [f"reduce_rows.{x.name.lower()} [b3], [b0], 128, 4" for x in Reduction]
+    for instruction in [*narrowed, *widened, *lanes, *trees, "matmul [b3], [b0], [b1], 128, 4, 4, 1"]:
+        text = f"""
+                   set.to_pitch 4
+                   set.a_pitch 4
+                   set.b_pitch 4
+                   loop r5, r0, {4 * samples}, 2048, done
+            again: alu.add r6, r5, r3
+                   load [b0], r6, 1, 1, 512
+                   load [b1], r6+{4 * samples}, 1, 1, 512
+                   load [b2], r6+{8 * samples}, 1, 1, 512
+                   vector.move [b3], [b2], 1, 512
+                   {instruction}
+                   store [b3], r6, 1, 1, 512
+                   next r5, r0, {4 * samples}, 2048, again
+            done:  halt
+        """
+        assert_agree(*chips(TINY), *assembled(text, np.array(hard_operands(rng, samples)).tobytes()))
+
+
+PLANTED = {
+    "ties round up": ("floats", "(value[: dropped - 1].any() | value[dropped])", "1"),
+    "no sticky bit": ("floats", "value[1 << i :] | value[: 1 << i].any()", "value[1 << i :]"),
+    "subnormal halves are lost": (
+        "formats",
+        "Mux(exponent.any(), normal, subnormal)",
+        "Mux(exponent.any(), normal, 0)",
+    ),
+    "the wait bit is ignored": ("scoreboard", "allowed &= ~head.claim.wait |", "allowed &= 1 |"),
+    "stale lanes enter the array": ("array", "Mux(present, word, 0)", "word"),
+    "no bypass of registers": ("sequencer", "(number == to) & (to != 0)", "0"),
+    "division truncates": ("scalar", "Mux(numerator < 0, ~numerator, numerator)", "abs(numerator)"),
+    "a window is a row too long": ("rows", "(row < x.end_row)", "(row <= x.end_row)"),
+    "strobes outlive their beat": ("engines", "Mux(whole, 0, strobes) | mask", "strobes | mask"),
+    "loads take a cycle more": ("engines", '"ar", 1 + self', '"ar", 2 + self'),
+    "three operands share two turns": ("dispatcher", ".any(), 3, 2)", ".any(), 2, 2)"),
+    "a counter misses idle cycles": ("scoreboard", "idle=unit.ready & ~waiting.r_rdy", "idle=self.empty"),
+}
+GENERATE = """
+import sys, tandem.rtl
+tandem.rtl.__path__[:] = sys.argv[1:]
+from tandem.rtl.export import core_verilog
+print(core_verilog(tandem.ChipConfig.of("tiny")))
+"""
+
+
+@full
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(fault, tmp_path):
+    module, right, wrong = PLANTED[fault]
+    source = Path(shutil.copytree(tandem.rtl.__path__[0], tmp_path / "rtl"), f"{module}.py")
+    assert source.read_text().count(right) == 1
+    source.write_text(source.read_text().replace(right, wrong))
+    verilog = subprocess.check_output([sys.executable, "-c", GENERATE, source.parent], text=True)
+    rtl = Driver(VerilatedPort(Simulation.build(verilog, TINY)))
+    with pytest.raises((AssertionError, TandemError)) as caught:
+        compare_random_programs(rtl, 20_000)
+    print(f"{fault}: {str(caught.value)[:200]}")

@@ -1,0 +1,64 @@
+"""Runs the cocotb benches."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tandem.rtl import verilator
+from tandem.rtl.alu import Alu, Tree
+from tandem.rtl.bench import run_bench
+from tandem.rtl.core import Core
+from tandem.rtl.dispatcher import Dispatcher
+from tandem.rtl.engines import LoadEngine, StoreEngine
+from tandem.rtl.formats import Narrower, Widener
+from tandem.rtl.matrix import MatrixUnit
+from tandem.rtl.scoreboard import Scoreboard
+from tandem.rtl.scratchpad import Scratchpad
+from tandem.rtl.sequencer import Sequencer
+from tandem.rtl.turner import Turner
+from tandem.rtl.unary import Unary
+from tandem.rtl.vector import VectorUnit
+from tests.rtl.harness import TINY
+
+HERE = Path(__file__).parent
+BLOCKS = {
+    "cells.alu": Alu,
+    "cells.unary": Unary,
+    "cells.tree": lambda: Tree(4),
+    "cells.widener": Widener,
+    "cells.narrower": Narrower,
+    "cells.turner": lambda: Turner(4),
+    "units.matrix": lambda: MatrixUnit(TINY),
+    "units.vector": lambda: VectorUnit(TINY),
+    "units.load": lambda: LoadEngine(TINY),
+    "units.store": lambda: StoreEngine(TINY),
+    "ordering.sequencer": lambda: Sequencer(TINY),
+    "ordering.dispatcher": lambda: Dispatcher(TINY),
+    "ordering.scoreboard": lambda: Scoreboard(TINY),
+    "ordering.scratchpad": lambda: Scratchpad(TINY, readers=2, writers=1),
+    "whole.stalls": lambda: Core(TINY),
+    "whole.faults": lambda: Core(TINY),
+    "whole.many_stalls": lambda: Core(TINY),
+}
+COCOTB_NEEDS = (5, 36)
+"""Of Verilator."""
+
+
+def simulators():
+    version = tuple(map(int, re.search(r"(\d+)\.(\d+)", verilator.version()).groups()))
+    return ["icarus", *[pytest.param("verilator", marks=pytest.mark.full)] * (version >= COCOTB_NEEDS)]
+
+
+@pytest.mark.parametrize("simulator", simulators())
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * ("many" in x)) for x in BLOCKS])
+def test_bench(name, simulator, tmp_path):
+    bench = HERE / "benches" / f"{name.partition('.')[0]}.py"
+    run_bench(BLOCKS[name](), bench, tmp_path, simulator=simulator, only=f"^{name}$")
+
+
+def test_the_example(tmp_path):
+    example = HERE.parents[1] / "examples" / "rtl_bench.py"
+    assert "PASS=1 FAIL=0" in subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)

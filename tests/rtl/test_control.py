@@ -1,0 +1,156 @@
+"""Faults, limits and counters, as the host sees them on the RTL."""
+
+import random
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.chip.verilated import open_chip
+from tandem.errors import ConfigError
+from tandem.isa import registers
+from tandem.isa.assembler import assemble
+from tandem.isa.config import PRESETS
+from tandem.isa.encoding import UNITS, Fault, Opcode, Sticky, Unit, encode
+from tandem.isa.faults import ChipFault, CycleLimitError
+from tests.rtl.harness import DATA, ODD, TINY, assembled, assert_agree, chips, execute, fault_of
+from tests.rtl.programs import Generator, value
+
+FAULTY = {
+    ".word 0x0": (Fault.ILLEGAL, 0),
+    "return 100000": (Fault.ILLEGAL, 100000),
+    "return -1": (Fault.ILLEGAL, -1),
+    "vector.iota [b0], 1, r5": (Fault.ILLEGAL, 0),
+    "matmul [b0], i8[b1], [b2], 1, 1, 1, 0": (Fault.ILLEGAL, 0),
+    "fetch 0, 2, 511, 0": (Fault.ILLEGAL, 0),
+    "fetch 8, 1, 0, 0": (Fault.ALIGNMENT, 0),
+    "fetch 0x100000, 1, 9, 9": (Fault.BUS, 0),
+    "vector.move [b0+255], r0, 1, 5": (Fault.BANK, 0),
+    "load [b8], r3, 1, 1, 1": (Fault.BANK, 0),
+    "peek r9, [b0+r4]": (Fault.ALIGNMENT, 0),
+    "load [b0], r3+0x100000, 1, 1, 1": (Fault.BUS, 0),
+    "store [b0], 0x1fffc, 1, 1, 2": (Fault.BUS, 0),
+    "load [b1], r3, 1, 1, 1\nstore [b0], -4, 1, 1, 1, indices=[b1]": (Fault.INDEX, 1),
+    "store [b0], -4, 1, 1, 900\nload [b1], -4, 1, 1, 1\n.word 0x0": (Fault.BUS, 0),
+    "load [b0], -4, 1, 1, 900\nstore [b1], -4, 1, 1, 1\nagain: call r0, again": (Fault.BUS, 0),
+    ".word 0x0\nload [b1], -4, 1, 1, 1": (Fault.ILLEGAL, 0),
+}
+"""Each program's fault, and its word. Of several, the oldest is reported even if it is found last."""
+
+
+@pytest.mark.parametrize("text", FAULTY)
+def test_a_fault_is_the_simulators_and_the_chip_runs_again(text):
+    sim, rtl = chips(TINY)
+    program = assembled(f"{text}\nhalt", np.int32([77]).tobytes(), r4=4, r5=5000)
+    assert fault_of(rtl, *program) == fault_of(sim, *program)
+    assert fault_of(rtl, *program)[:2] == FAULTY[text]
+    clear = "\n".join(f"vector.iota [b{bank}], 1, r4" for bank in range(TINY.banks))
+    assert_agree(sim, rtl, *assembled(f"{clear}\nhalt", r4=TINY.bank_bytes // 4))
+    assert_agree(sim, rtl, *Generator(TINY, 0).program(scenes=1))
+
+
+@pytest.mark.parametrize(("config", "words"), [(TINY, 2000), pytest.param(ODD, 20000, marks=pytest.mark.full)])
+def test_any_word_faults_or_runs_as_in_the_simulator(config, words):
+    r, (sim, rtl), seen = random.Random(0), chips(config), set()
+    size, lanes = config.bank_bytes, config.array
+    numbers = [0, 0, 0, 1, 1, 2, 3, lanes, lanes, 4 * lanes, 16 * lanes, size // 4, size - 4 * lanes, size, size + 1]
+    numbers += [-1, -4 * lanes, -size, 2**16, 2**30, -(2**31)]
+    clear = "\n".join(f"vector.move [b{bank}], r0, 1, r4" for bank in range(config.banks))
+    clearing = assembled(f"{clear}\nhalt", size=DATA, r4=size // 4)
+    for _ in range(words):
+        sparse = r.getrandbits(128) & r.getrandbits(128) & r.getrandbits(128) & r.choice([-1, r.getrandbits(128)])
+        word = sparse >> 5 << 5 | r.choice([x for x in [*UNITS, 11, 31] if x != Opcode.FETCH])
+        setting = [encode(Opcode.SET, function=name, a=value(r.choice(numbers))) for name in Sticky]
+        text = "\n".join(f".word {x:#x}" for x in (*setting, word, encode(Opcode.HALT)))
+        image, launch = assembled(
+            text, r.randbytes(1024), size=2 * DATA, **{f"r{i}": r.choice(numbers) for i in range(1, 64)}
+        )
+        launch = replace(launch, cycle_limit=20_000)
+        try:
+            execute(sim, image, launch)
+        except CycleLimitError:
+            pass
+        except ChipFault as fault:
+            if fault.fault not in (Fault.OVERLAP, Fault.ORDER) and "simulator" not in fault.detail:
+                assert_same_fault(rtl, fault, image, launch)
+                seen.add(fault.fault)
+        else:
+            assert_agree(sim, rtl, image, launch)
+            seen.add(None)
+            continue
+        assert_agree(sim, rtl, *clearing)  # The two scratchpads may now differ.
+    assert seen >= {None, Fault.ILLEGAL, Fault.BANK, Fault.ALIGNMENT, Fault.BUS}
+
+
+def assert_same_fault(rtl, fault, image, launch):
+    """The RTL finds a bus error only on the bus, so it may run out of cycles first."""
+    with suppress(*[CycleLimitError] * (fault.fault in (Fault.BUS, Fault.INDEX))):
+        assert fault_of(rtl, image, launch) == (fault.fault, fault.pc, fault.instruction, fault.operands)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vector.iota [b0], 1, {}",
+        "matmul [b0], [b1], [b2], 1, 4, {}, 0",
+        "reduce_rows.fadd [b0], [b1], {}, 3",
+        "load [b0], r3, 1, 1, {}",
+        "store [b0], r3, {}, 1, 1",
+    ],
+)
+def test_a_count_in_a_register_costs_at_most_a_cycle_more(text):
+    """Even where the instruction before has just computed it."""
+    rtl = open_chip(TINY)
+    fixed, dynamic = (execute(rtl, *assembled(f"alu.add r4, 90, 7\n{text.format(n)}\nhalt"))[0] for n in (97, "r4"))
+    assert 97 / 4 < fixed["cycles"] <= dynamic["cycles"] <= fixed["cycles"] + 1
+
+
+def test_a_small_product_counted_on_paper(rng):
+    a, b = operands = rng.integers(-9, 9, (2, 4, 4)).astype(np.float32)
+    text = """
+        set.to_pitch 4
+        set.a_pitch 4
+        set.b_pitch 4
+        load [b0], r3, 1, 1, 16
+        load [b1], r3+64, 1, 1, 16
+        matmul [b2], [b0], [b1], 4, 4, 4, 0
+        store [b2], r3+128, 1, 1, 16
+        halt
+    """
+    counters, memory = execute(open_chip(TINY), *assembled(text, operands.tobytes()))
+    np.testing.assert_array_equal(memory[DATA + 128 :][:64].view(np.float32).reshape(4, 4), a @ b)
+    lead, load_latency, store_latency, product, matrix_latency = 9, 16 + 4, 16 + 8, 2 * 4 + 11, 20
+    fetched = 6 + (lead + 8 * 4) + load_latency
+    loaded = fetched + 7 + 3 + 1 + 2 * (lead + 16) + load_latency
+    assert counters["cycles"] == loaded + product + matrix_latency + (lead + 16) + store_latency
+    assert (counters["read_bytes"], counters["write_bytes"]) == (8 * 16 + 2 * 64, 64)
+    assert (counters["matrix_busy"], counters["store_busy"], counters["vector_busy"]) == (product, lead + 16, 0)
+    for unit in Unit:
+        assert sum(counters[f"{unit.name.lower()}_{x}"] for x in registers.ACTIVITIES) == counters["cycles"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "alu.add r4, 0, 0\nagain: vector.iota [b0], 1, 1000\ncall r0, again",
+            r"vector unit is at word 1 \(vector.iota",
+        ),
+        ("alu.add r4, 0, 0\nagain: call r0, again", r"sequencer is at word 1 \(call"),
+    ],
+)
+def test_a_cycle_limit_ends_a_hang(text, message):
+    sim, rtl = chips(TINY)
+    image, launch = assembled(text)
+    with pytest.raises(CycleLimitError, match=message):
+        execute(rtl, image, replace(launch, cycle_limit=30_000))
+    assert_agree(sim, rtl, *assembled("vector.iota [b0], 1, 9\nstore [b0], r3, 1, 1, 9\nhalt"))
+
+
+def test_a_binary_for_another_chip_is_refused_by_its_registers():
+    assert all(registers.config_of(registers.config_word(config)) == config for config in (*PRESETS.values(), ODD))
+    program = ChipProgram(assemble(".chip tiny queue_depth=8\nhalt"), lambda _: open_chip(TINY))
+    with pytest.raises(ConfigError, match=r"another chip \(queue_depth 8, not 4\)"):
+        program.run([], {})

@@ -1,0 +1,125 @@
+"""Compiled programs and the commands on the device `rtl`, and the Verilog that users take away."""
+
+import re
+import subprocess
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.backends.chip.verilated import open_chip
+from tandem.errors import IndexRangeError
+from tandem.isa.config import PRESETS
+from tandem.rtl.export import core_verilog, export_core
+from tandem.rtl.synthesis import synthesize
+from tests.rtl.harness import TINY, assembled, execute
+from tests.support import MINILM
+
+full = pytest.mark.full
+ARRAYS = ["tiny", *(pytest.param(name, marks=full) for name in ("small", "base", "large"))]
+ROWS, COLUMNS = td.Dim("rows", min=1, max=100), td.Dim("columns", min=1, max=100)
+
+
+def on_both(function, **options):
+    """Compiles for sim and for rtl. The result takes arguments, and checks that bits and statistics agree."""
+    sim, rtl = (td.jit(function, device=device, **options) for device in ("sim", "rtl"))
+
+    def check(*arguments):
+        results = [x.numpy() for x in rtl(*arguments)]
+        assert [x.tobytes() for x in results] == [x.numpy().tobytes() for x in sim(*arguments)]
+        assert rtl.stats == sim.stats
+        return results
+
+    return check
+
+
+@pytest.mark.parametrize("chip", ARRAYS)
+def test_every_row_count_to_past_the_pipeline_depth(chip, rng):
+    f, lanes = on_both(lambda a, b: (a @ b, a.sum(0), a.sum(1)), chip=chip, dims={"a": {0: ROWS}}), PRESETS[chip].array
+    b = rng.integers(-9, 9, (2 * lanes + 1, lanes + 1)).astype(np.float32)
+    for rows in range(1, 41):
+        a = rng.integers(-9, 9, (rows, len(b))).astype(np.float32)
+        for actual, expected in zip(f(a, b), (a @ b, a.sum(0), a.sum(1)), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("chip", ARRAYS[:3])
+def test_tails(chip, rng):
+    def function(x):
+        picked = x[td.arange(x.shape[0]) // 2]
+        return (
+            x @ x.T,
+            x.T @ x,
+            x.T * 2,
+            td.max(x, 0),
+            td.argmax(x, 1),
+            picked,
+            td.softmax(x),
+            td.layer_norm(td.gelu(x)),
+        )
+
+    f, lanes = on_both(function, chip=chip, dims={"x": {0: ROWS, 1: COLUMNS}}), PRESETS[chip].array
+    sizes = (1, 2, lanes - 1, lanes, lanes + 1)
+    for x in (rng.standard_normal((rows, columns), np.float32) for rows in sizes for columns in sizes):
+        np.testing.assert_allclose(f(x)[0], x @ x.T, atol=1e-2)
+
+
+def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
+    model = td.load(encoder, device="rtl", chip="tiny", dtype="bf16")
+    inputs = {"ids": rng.integers(50, size=(2, 7)), "mask": rng.integers(2, size=(2, 7))}
+    clean, stats, program = model(**inputs)["y"].numpy(), model.stats, model.executable
+    kept = program.chip.read(0, program.workspace)
+    soiling = "\n".join(f"load [b{bank}], r3, 1, 1, r4" for bank in range(TINY.banks))
+    execute(program.chip, *assembled(f"{soiling}\nhalt", b"\xff" * TINY.bank_bytes, r4=TINY.bank_bytes // 4))
+    program.chip.write(0, kept.ljust(1 << 17, b"\xff"))
+    for _ in range(2):
+        np.testing.assert_array_equal(model(**inputs)["y"], clean)
+        assert model.stats == stats
+
+
+def test_an_index_out_of_range_is_named():
+    with pytest.raises(IndexRangeError, match="index 40000 is out of range for an axis of size 5"):
+        td.jit(lambda x, i: x[i], device="rtl", chip="tiny")(np.ones((5, 3), np.float32), np.array([1, 40000]))
+
+
+@full
+@pytest.mark.parametrize("field", asdict(TINY))
+def test_every_setting_changes_the_verilog_and_the_cycles(field, rng):
+    def function(x):
+        return td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1]), x.sum(0), td.tanh(x.T) / x[0, :40]
+
+    chips, x = (TINY, replace(TINY, **{field: 2 * getattr(TINY, field)})), rng.standard_normal((40, 50), np.float32)
+    assert len({re.sub(r"(?m)^//.*", "", core_verilog(chip)) for chip in chips}) == 2
+    assert open_chip(chips[1]).config == chips[1]
+    f, g = (td.jit(function, device="rtl", chip=chip) for chip in chips)
+    np.testing.assert_allclose(f(x)[0], g(x)[0], atol=1e-2)
+    assert f.stats.cycles != g.stats.cycles
+
+
+@full
+def test_minilm_from_one_binary_at_two_lengths(tmp_path, rng):
+    td.load(MINILM, device="sim", dtype="bf16", dims={"batch_size": (1, 8)}).save(tmp_path / "m.tdm")
+    sim, rtl = (td.load(tmp_path / "m.tdm", device=device) for device in ("sim", "rtl"))
+    for length in (7, 33):
+        ids = rng.integers(1000, 30000, (1, length))
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
+        assert len({model(**inputs)["last_hidden_state"].numpy().tobytes() for model in (sim, rtl)}) == 1
+        assert rtl.stats == sim.stats
+
+
+@pytest.mark.parametrize("chip", ["tiny", pytest.param("base", marks=full)])
+def test_the_verilog_passes_lint(chip, tmp_path):
+    source, waivers = export_core(PRESETS[chip], tmp_path)
+    command = ["verilator", "--lint-only", "-Wall", "--top-module", "tandem", waivers, source]
+    lint = subprocess.run(command, capture_output=True, text=True)
+    assert (lint.returncode, lint.stderr) == (0, "")
+    assert re.search(r"output\s+m_axi_arid;", source.read_text())
+
+
+@full
+def test_tiny_fits_an_ecp5_with_its_memories_and_multipliers_in_blocks():
+    report = synthesize(TINY, megahertz=None)
+    assert all(used <= report.available[name] for name, used in report.used.items())
+    assert report.used["block RAMs"] >= TINY.banks * TINY.line_bytes // 4
+    assert report.used["DSPs"] >= TINY.array**2
