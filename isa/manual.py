@@ -1,8 +1,10 @@
-"""The tables of docs/encoding.md, from the layouts and the register map. Run `python -m tandem.isa.manual > docs/encoding.md`."""
+"""The tables of docs/encoding.md. Run `python -m tandem.isa.manual > docs/encoding.md`."""
 
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
+
+from amaranth.hdl import Shape
 
 from tandem.isa import encoding, registers
 from tandem.isa.encoding import LAYOUTS, Choice
@@ -24,6 +26,7 @@ def _kind(shape: Any) -> str:
         return f"{shape.size} ({shape.choices.__name__})"
     if hasattr(shape, "members"):
         return next(name.lower() for name in _KINDS if getattr(encoding, name) is shape)
+    shape = Shape.cast(shape)
     return f"{shape.width}{' signed' * shape.signed}"
 
 

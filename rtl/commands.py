@@ -40,12 +40,12 @@ class Layouts:
         self.location = StructLayout({"bank": self.bank, "address": self.quarter, "format": 3, "scale": 2})
         self.operand = StructLayout({"first": self.location, "pitch": self.quarter})
         self.source = StructLayout({"operand": self.operand, "mode": 2, "used": 1, "scalar": 32})
-        extent = {"empty": 1, "turns": 2, "rows": self.count, "columns": self.count}
+        extent = {"empty": 1, "turns": 2, "last_row": self.count, "last_column": self.count}
         self.matrix = StructLayout(
             extent
             | dict.fromkeys(("to", "a", "b"), self.operand)
             | dict.fromkeys(("accumulate", "a_transposed", "b_transposed"), 1)
-            | {"depth": self.count}
+            | {"last_depth": self.count}
         )
         self.vector = StructLayout(
             extent | {"job": 3, "function": 6, "to": self.operand} | dict.fromkeys("abc", self.source)
@@ -55,7 +55,7 @@ class Layouts:
             | dict.fromkeys(("bank", "index_bank"), self.bank)
             | dict.fromkeys(("dram", "dram_row", "dram_plane", "index_stride", "index_limit"), 32)
             | dict.fromkeys(("tile_row", "tile_plane", "index", "index_plane"), self.byte)
-            | dict.fromkeys(("planes", "rows", "first_plane", "end_plane", "first_row", "end_row"), self.count)
+            | dict.fromkeys(("last_plane", "last_row", "first_plane", "end_plane", "first_row", "end_row"), self.count)
             | dict.fromkeys(("tile", "length", "first_byte", "end_byte"), self.length)
         )
         self.commands = {

@@ -28,7 +28,7 @@ def piece_layout(config: ChipConfig) -> data.StructLayout:
 class Cutter(Block):
     """Cuts a piece in each cycle that has `room`, and delivers it in the next, with the burst if it `opens` one.
 
-    `row_cut` and `all_cut` pulse in the cycle of a row's, and of the command's, last cut.
+    `row_cut` and `all_cut` pulse with a row's, and with the command's, last piece.
     """
 
     def __init__(self, config: ChipConfig) -> None:
@@ -46,13 +46,13 @@ class Cutter(Block):
         most = wire(m, Mux(run.blank, to_line, least(m, to_line, to_beat)))
         cut, ends = wire(m, run.valid & self.room), wire(m, run.left <= most)
         size = wire(m, Mux(ends, run.left, most)[: len(self.piece.size)])
-        assign(m, self, row_cut=cut & ends & run.ends_row, all_cut=cut & ends & run.last)
         with m.If(cut):
             m.d.sync += [run.dram.eq(run.dram + most), run.tile.eq(run.tile + most), run.left.eq(run.left - most)]
             m.d.sync += run.fresh.eq(0)
         self._next_run(m, run, ~run.valid | cut & ends)
         p.step(valid=cut, run=run, size=size, ends=ends, ends_beat=ends | (most == to_beat), bank=x.bank, fetch=x.fetch)
 
+        assign(m, self, row_cut=p.valid & p.ends & p.run.ends_row, all_cut=p.valid & p.ends & p.run.last)
         run, beat, page = p.run, log2(config.bus_bytes), min(axi.PAGE_BYTES, axi.MOST_BEATS * config.bus_bytes)
         in_page = run.dram[: log2(page)]
         piece = record(

@@ -131,8 +131,8 @@ class Dispatcher(Block):
             index=indices.address,
             index_plane=indices.pitch.shift_left(2),
             dram=p.dram,
-            planes=p.counts.planes,
-            rows=p.counts.rows,
+            last_plane=p.counts.planes - 1,
+            last_row=p.counts.rows - 1,
             length=Mux(fetch, code_length, Mux(p.empty, 0, tile.columns << tile.scale)),
             first_byte=least(m, first, end) << tile.scale,
             end_byte=Mux(fetch, code_length, Mux(p.empty, 0, end << tile.scale)),
@@ -144,8 +144,8 @@ class Dispatcher(Block):
         operands = {name: self._operand(m, x) for name, x in zip(("to", "a", "b"), p.slots, strict=False)}
         flags = dict(zip(("accumulate", "a_transposed", "b_transposed"), p.flags, strict=True))
         _, rows, columns, depth = p.counts
-        extent = {"empty": p.empty, "turns": turns, "rows": rows, "columns": columns, "depth": depth}
-        return record(m, self.layouts.matrix, **operands, **flags, **extent)
+        extent = {"last_row": rows - 1, "last_column": columns - 1, "last_depth": depth - 1}
+        return record(m, self.layouts.matrix, empty=p.empty, turns=turns, **operands, **flags, **extent)
 
     def _vector(self, m: Module, p: Pipeline, turns: Value) -> Value:
         """A reduction reads its totals as c."""
@@ -161,8 +161,8 @@ class Dispatcher(Block):
             self.layouts.vector,
             empty=p.empty,
             turns=turns,
-            rows=p.counts.rows,
-            columns=p.counts.columns,
+            last_row=p.counts.rows - 1,
+            last_column=p.counts.columns - 1,
             job=choose(m, p.opcode, _JOBS, Job.MAP),
             function=Mux(among(p.opcode, Opcode.TRANSPOSE, Opcode.PEEK), Lane.MOVE, p.function),
             to=self._operand(m, to),

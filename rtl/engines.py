@@ -26,7 +26,7 @@ from tandem.rtl.rows import Rows
 from tandem.rtl.sequencer import code_port
 
 _CHANNEL_DEPTH = 16
-_IN_TRANSIT = 2
+_IN_TRANSIT = 3
 """Pieces that the cutter may still deliver after it was last told of room."""
 
 
@@ -74,7 +74,7 @@ class _Engine(Block):
         request |= {"size": log2(self.config.bus_bytes), "cache": axi.BUFFERABLE_MODIFIABLE}
         assign(m, self.bus, **{channel + name: value for name, value in request.items()})
         line = WaitingLine(cutter.piece.shape(), wait).drive(m, push=cutter.valid, entry=cutter.piece)
-        cutter.drive(m, command=x, room=room & line.room & (bursts.level <= _CHANNEL_DEPTH - _IN_TRANSIT))
+        cutter.drive(m, command=x, room=delay(m, room & line.room & (bursts.level <= _CHANNEL_DEPTH - _IN_TRANSIT)))
         return cutter, line.due
 
     def _retire(self, m: Module, due: Any, uses_bus: Value, answered: Value, response: Value) -> Value:

@@ -6,8 +6,7 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.encoding import Format
 from tandem.rtl import floats
 from tandem.rtl.block import Cell
-from tandem.rtl.floats import Real
-from tandem.rtl.logic import Value, choose, fit, wire
+from tandem.rtl.logic import Value, choose, fit, leading_one, wire
 
 _HALF_OFFSET = floats.BIAS - 15
 """From a float16's exponent to a float32's."""
@@ -49,8 +48,8 @@ class Narrower(Cell):
 
 def _from_half(m: Module, half: Value) -> Value:
     fraction, exponent = half[:10], half[10:15]
-    tiny = floats.shift_up(m, Real(0, Const(_HALF_OFFSET), fraction), reversed(range(4)))
-    subnormal = Mux(fraction.any(), Cat(Const(0, 14), tiny.significand[:-1], tiny.exponent[:8]), 0)
+    normalized = (Cat(Const(0, 23 - i), fraction[:i], Const(_HALF_OFFSET - 9 + i, 8)) for i in range(10))
+    subnormal = choose(m, fraction, {leading_one(10, i): word for i, word in enumerate(normalized)})
     normal = Cat(Const(0, 13), fraction, Mux(exponent.all(), 255, exponent + _HALF_OFFSET))
     return Mux(exponent.all() & fraction.any(), floats.NAN, Cat(Mux(exponent.any(), normal, subnormal), half[15]))
 

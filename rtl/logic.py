@@ -10,6 +10,8 @@ from amaranth.lib import data
 
 Value: TypeAlias = Any
 """An Amaranth value, or a view of one."""
+BLOCK_RAM = {"ram_style": "block", "no_rw_check": 1}
+"""The attributes of a memory in which no read wants the bytes that are being written."""
 
 
 def wire(m: Module, value: Value) -> Value:
@@ -35,15 +37,20 @@ def record(m: Module, layout: data.StructLayout, **fields: Value) -> Value:
 
 
 def choose(m: Module, selector: Value, cases: Mapping[Any, Value], default: Value = 0) -> Value:
-    """A key is a number or a tuple of numbers."""
+    """A key is a number, a pattern or a tuple of them."""
     result = Signal(reduce(lambda a, b: Mux(0, a, b), cases.values(), hdl.Value.cast(default)).shape(), src_loc_at=1)
     with m.Switch(selector):
         for key, value in cases.items():
-            with m.Case(*map(int, key if isinstance(key, tuple) else [key])):
+            with m.Case(*(x if isinstance(x, str) else int(x) for x in (key if isinstance(key, tuple) else [key]))):
                 m.d.comb += result.eq(value)
         with m.Default():
             m.d.comb += result.eq(default)
     return result
+
+
+def leading_one(width: int, position: int) -> str:
+    """A key for `choose`."""
+    return "1".rjust(width - position, "0").ljust(width, "-")
 
 
 def pick(m: Module, index: Value, values: Sequence[Value]) -> Value:

@@ -20,8 +20,8 @@ from tandem.rtl import floats, operands, scratchpad
 from tandem.rtl.array import Aligner, Column
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Layouts, unit_port
-from tandem.rtl.logic import Value, among, below, wire
-from tandem.rtl.operands import Reader, Writer, locate
+from tandem.rtl.logic import Value, among, wire
+from tandem.rtl.operands import Reader, Writer, lanes_within, locate
 from tandem.rtl.pipeline import Pipeline, delay
 from tandem.rtl.turner import Turner
 from tandem.rtl.walker import Walker
@@ -84,11 +84,11 @@ class MatrixUnit(Block):
         x, count, step = walker.command, self.layouts.count, walker.step
         first = _Position(walker.walking, Signal(count), Signal(count - bits), Signal(count - bits))
         pass_end = (
-            (first.row >= x.rows - 1)
+            (first.row >= x.last_row)
             & (first.row >= max(lanes, _ACCUMULATE_CYCLES) - 1)
             & (first.row[:bits].all() | ~x.a_transposed)
         )
-        ends = [wire(m, pass_end), first.run == (x.depth - 1) >> bits, first.chunk == (x.columns - 1) >> bits]
+        ends = [wire(m, pass_end), first.run == x.last_depth[bits:], first.chunk == x.last_column[bits:]]
         walker.loop(first[1:], ends, flush=Mux(x.empty, 0, 2 * lanes))
         second = delay(m, first, lanes, enable=step, name="second")
         third = delay(m, second, lanes, enable=step, name="third")
@@ -102,19 +102,19 @@ class MatrixUnit(Block):
             b_in=step & reading_b,
             b_out=step & second.valid & (second.row < lanes),
             turn_b=~x.b_transposed,
-            b_mask=below(wire(m, x.depth - (second.run << bits)), lanes),
+            b_mask=lanes_within(m, x.last_depth, second.run, lanes),
             column=second.row[:bits],
             a_at=locate(m, x.a, a_row, Mux(x.a_transposed, second.row[bits:], second.run)),
             read_a=second.valid & walker.turn(0, lag),
             a_in=step & second.valid,
             a_out=step & third.valid,
             turn_a=x.a_transposed,
-            a_mask=below(wire(m, x.depth - (third.run << bits)), lanes),
+            a_mask=lanes_within(m, x.last_depth, third.run, lanes),
             swap=step & third.valid & (third.row == 0),
             to_at=locate(m, x.to, third.row, third.chunk),
-            write=step & third.valid & (third.row < x.rows),
+            write=step & third.valid & (third.row <= x.last_row),
             accumulate=x.accumulate | third.run.any(),
-            mask=below(wire(m, x.columns - (third.chunk << bits)), lanes),
+            mask=lanes_within(m, x.last_column, third.chunk, lanes),
             integers=among(x.a.first.format, Format.I8, Format.U8),
             final=walker.final,
         )

@@ -8,7 +8,7 @@ from tandem.rtl import scratchpad
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Layouts
 from tandem.rtl.formats import Narrower, Widener
-from tandem.rtl.logic import Value, pick, record, split, wire
+from tandem.rtl.logic import Value, below, log2, pick, record, split, wire
 from tandem.rtl.pipeline import Pipeline, delay
 
 READ_CYCLES = scratchpad.READ_CYCLES + 1
@@ -19,6 +19,12 @@ def locate(m: Module, operand: Value, row: Value, chunk: Value) -> Value:
     first, bits = operand.first, len(operand.pitch)
     address = first.address + row[:bits] * operand.pitch + (chunk << first.scale)
     return record(m, first.shape(), bank=first.bank, address=address, format=first.format, scale=first.scale)
+
+
+def lanes_within(m: Module, last: Value, chunk: Value, lanes: int) -> Value:
+    """Which lanes of a chunk hold elements, in a row that reaches that chunk and whose last element is `last`."""
+    bits = log2(lanes)
+    return wire(m, Mux(chunk == last[bits:], below(wire(m, last[:bits] + 1), lanes), 2**lanes - 1))
 
 
 class Reader(Block):

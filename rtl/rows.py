@@ -21,7 +21,7 @@ def row_stream(layouts: Layouts) -> stream.Signature:
 
 
 class Rows(Block):
-    """A row a cycle, from the cycle after `start`. `finished` pulses as each row's last piece is cut.
+    """A row a cycle, from the cycle after `start`. `finished` pulses as each row's last piece is delivered.
 
     With `one_by_one`, a row's index is not read until then, which leaves the bank's port free for the row's data.
     `stray_index` and `stray_limit` tell of the first index that was out of range since `clear`.
@@ -38,8 +38,8 @@ class Rows(Block):
         x, layouts, p = self.command, self.layouts, Pipeline(m)
         walking, ahead, plane, row = Signal(), Signal(range(_AHEAD + 1)), Signal(layouts.count), Signal(layouts.count)
         step = wire(m, walking & Mux(self.one_by_one, ahead == 0, ahead < _AHEAD))
-        plane_end = wire(m, x.empty | (row == x.rows - 1))
-        last = wire(m, x.empty | plane_end & (plane == x.planes - 1))
+        plane_end = wire(m, x.empty | (row == x.last_row))
+        last = wire(m, x.empty | plane_end & (plane == x.last_plane))
         m.d.sync += [walking.eq(self.start | walking & ~(step & last)), ahead.eq(ahead + step - self.finished)]
 
         def strided(by_plane: Value, by_row: Value, bits: int, offsets: tuple[Value, Value] | None = None) -> Value:

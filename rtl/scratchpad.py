@@ -14,7 +14,7 @@ from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
 from tandem.rtl.block import Block, Cell, assign
-from tandem.rtl.logic import Value, log2, pick, wire
+from tandem.rtl.logic import BLOCK_RAM, Value, log2, pick, wire
 from tandem.rtl.pipeline import delay
 
 READ_CYCLES = 3
@@ -35,7 +35,7 @@ def write_port(config: ChipConfig) -> wiring.Signature:
 
 
 class Bank(Cell):
-    """A read and a write of one line each cycle. Reads take two cycles, and never want the bytes being written."""
+    """A read and a write of one line each cycle. Reads take two cycles."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.lines, width = config.bank_bytes // config.line_bytes, 8 * config.line_bytes
@@ -43,8 +43,7 @@ class Bank(Cell):
         super().__init__(ports | {"write": In(width // 8), "write_line": In(range(self.lines)), "data": In(width)})
 
     def build(self, m: Module) -> None:
-        attributes = {"ram_style": "block", "no_rw_check": 1}
-        m.submodules.lines = memory = Memory(shape=len(self.data), depth=self.lines, init=[], attrs=attributes)
+        m.submodules.lines = memory = Memory(shape=len(self.data), depth=self.lines, init=[], attrs=BLOCK_RAM)
         assign(m, memory.write_port(granularity=8), en=self.write, addr=self.write_line, data=self.data)
         assign(m, port := memory.read_port(), en=self.read, addr=self.read_line)
         m.d.comb += self.read_data.eq(delay(m, port.data))

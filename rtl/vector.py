@@ -17,8 +17,8 @@ from tandem.rtl import operands, scratchpad, unary
 from tandem.rtl.alu import Alu, Tree
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Job, Layouts, unit_port
-from tandem.rtl.logic import Value, among, below, pick, wire
-from tandem.rtl.operands import Reader, Writer, locate
+from tandem.rtl.logic import Value, among, pick, wire
+from tandem.rtl.operands import Reader, Writer, lanes_within, locate
 from tandem.rtl.pipeline import Pipeline, delay
 from tandem.rtl.turner import Turner
 from tandem.rtl.unary import Unary
@@ -85,7 +85,7 @@ class VectorUnit(Block):
         by_rows, turning = wire(m, x.job == Job.REDUCE_ROWS), wire(m, x.job == Job.TRANSPOSE)
         down = by_rows | turning
         row, chunk = wire(m, Mux(down, inner, outer)), wire(m, Mux(down, outer, inner))
-        last_row, last_chunk = wire(m, x.rows - 1), wire(m, (x.columns - 1) >> bits)
+        last_row, last_chunk = x.last_row, x.last_column[bits:]
         inner_end = (
             (inner >= Mux(down, last_row, last_chunk))
             & ((inner >= _ACCUMULATE_CYCLES - 1) | ~among(x.job, Job.REDUCE_ROWS, Job.REDUCE_COLUMNS))
@@ -97,10 +97,10 @@ class VectorUnit(Block):
         turn_in = wire(m, walker.walking & turning)
         turn_out, old_row, old_chunk = delay(m, [turn_in, row, chunk], lanes, enable=walker.step)
         inside = wire(m, walker.walking & (row <= last_row) & (chunk <= last_chunk))
-        present = wire(m, below(wire(m, x.columns - (chunk << bits)), lanes))
+        present = lanes_within(m, x.last_column, chunk, lanes)
         to_row = wire(m, Mux(turning, Cat(old_row[:bits], old_chunk), row))
         to_chunk = wire(m, Mux(turning, old_row[bits:], Mux(by_rows, row[bits:], chunk)))
-        turned_mask = below(wire(m, x.rows - (old_row[bits:] << bits)), lanes)
+        turned_mask = lanes_within(m, last_row, old_row[bits:], lanes)
         for name in "abc":
             source = x[name]
             along = wire(m, Mux(source.mode == Mode.COLUMN, row[bits:], chunk))
@@ -113,7 +113,7 @@ class VectorUnit(Block):
             read_c=inside & x.c.used & walker.step,
             turn_in=turn_in & walker.step,
             turn_out=turn_out & walker.step,
-            write=walker.step & Mux(turning, turn_out & (to_row < x.columns), inside & (x.job != Job.PEEK)),
+            write=walker.step & Mux(turning, turn_out & (to_row <= x.last_column), inside & (x.job != Job.PEEK)),
             to_at=locate(m, x.to, to_row, to_chunk),
             mask=Mux(turning, turned_mask, Mux(by_rows, 1 << row[:bits], present)),
             present=present,

@@ -23,7 +23,7 @@ JUMP_CYCLES = 3
 """Added to every jump that is taken."""
 DISPATCH_CYCLES = 4
 """From the sequencer to the queues. It shows only at the start, and where the sequencer waits for a unit."""
-TRANSFER_LEAD = 9
+TRANSFER_LEAD = 10
 """From the start of a transfer to its first piece."""
 MATRIX_ACCUMULATE_CYCLES, VECTOR_ACCUMULATE_CYCLES = 11, 14
 """From reading a sum in a bank until its successor can be read there. Passes over sums are never shorter."""
@@ -36,7 +36,7 @@ def latency(unit: Unit, config: ChipConfig) -> int:
         return 18 + 2 * ((levels + 1) // 2)
     if unit is Unit.VECTOR:
         return 14 + 4 * levels
-    return config.memory_latency + (4 if unit is Unit.LOAD else 8)
+    return config.memory_latency + (3 if unit is Unit.LOAD else 7)
 
 
 def chunks(count: int, config: ChipConfig) -> int:

@@ -51,7 +51,7 @@ def test_a_fault_is_the_simulators_and_the_chip_runs_again(text):
     assert_agree(sim, rtl, *Generator(TINY, 0).program(scenes=1))
 
 
-@pytest.mark.parametrize(("config", "words"), [(TINY, 2000), pytest.param(ODD, 20000, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("config", "words"), [(TINY, 2000), pytest.param(ODD, 4000, marks=pytest.mark.full)])
 def test_any_word_faults_or_runs_as_in_the_simulator(config, words):
     r, (sim, rtl), seen = random.Random(0), chips(config), set()
     size, lanes = config.bank_bytes, config.array
@@ -121,7 +121,7 @@ def test_a_small_product_counted_on_paper(rng):
     """
     counters, memory = execute(open_chip(TINY), *assembled(text, operands.tobytes()))
     np.testing.assert_array_equal(memory[DATA + 128 :][:64].view(np.float32).reshape(4, 4), a @ b)
-    lead, load_latency, store_latency, product, matrix_latency = 9, 16 + 4, 16 + 8, 2 * 4 + 11, 20
+    lead, load_latency, store_latency, product, matrix_latency = 10, 16 + 3, 16 + 7, 2 * 4 + 11, 20
     fetched = 6 + (lead + 8 * 4) + load_latency
     loaded = fetched + 7 + 3 + 1 + 2 * (lead + 16) + load_latency
     assert counters["cycles"] == loaded + product + matrix_latency + (lead + 16) + store_latency

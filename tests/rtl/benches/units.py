@@ -28,7 +28,9 @@ async def matrix(dut):
         a, b, to = pad.words(1, rows, 9, 12), pad.words(1, 9, 5, 8), pad.words(0, rows, 5, 8)
         expected = arithmetic.matmul(arithmetic.align(a.T, 4), arithmetic.align(b, 4), to.copy())
         operands = {"to": operand(0, 8), "a": operand(1, 12), "b": operand(1, 8)}
-        await command(dut, LAYOUTS.matrix, **operands, rows=rows, columns=5, depth=9, turns=2, accumulate=1)
+        await command(
+            dut, LAYOUTS.matrix, **operands, last_row=rows - 1, last_column=4, last_depth=8, turns=2, accumulate=1
+        )
         np.testing.assert_array_equal(to, expected)
 
 
@@ -40,7 +42,7 @@ async def vector(dut):
         return {"operand": operand(bank, pitch), "mode": mode, "used": 1}
 
     for rows, columns in [(1, 1), (3, 4), (5, 7), (15, 5)]:
-        common = {"rows": rows, "columns": columns, "turns": 1, "a": source(1, 8)}
+        common = {"last_row": rows - 1, "last_column": columns - 1, "turns": 1, "a": source(1, 8)}
         a, b, c = pad.words(1, rows, columns, 8), pad.words(2, 1, columns, 8), pad.words(3, 1, rows, 16).T
         others = {"b": source(2, 0, Mode.ROW), "c": source(3, 0, Mode.COLUMN)}
         await command(dut, LAYOUTS.vector, **common, **others, job=Job.MAP, function=Lane.FMA, to=operand(0, 8))
@@ -57,7 +59,7 @@ async def vector(dut):
 
 
 def rows_of(length, **fields):
-    whole = {"planes": 1, "rows": 3, "end_plane": 1, "end_row": 3, "length": length, "end_byte": length}
+    whole = {"last_row": 2, "end_plane": 1, "end_row": 3, "length": length, "end_byte": length}
     return whole | {"bank": 2, "tile": 5, "tile_row": 600, "dram": 4090, "dram_row": 1501} | fields
 
 
