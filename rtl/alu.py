@@ -86,19 +86,23 @@ class Combiner(Cell):
 
 
 class Tree(Block):
-    """Reduces the lanes in `mask` as a tree of neighbours, a chunk a cycle."""
+    """Reduces a chunk a cycle, as a tree of neighbours."""
 
     def __init__(self, lanes: int) -> None:
         self.latency = Combiner.latency * log2(lanes)
-        super().__init__({"function": In(6), "mask": In(lanes), "words": In(32).array(lanes), "result": Out(32)})
+        super().__init__({"function": In(6), "words": In(32).array(lanes), "result": Out(32)})
 
     def build(self, m: Module) -> None:
-        function, identity = self.function, choose(m, self.function, _IDENTITIES)
-        words = [Mux(present, word, identity) for present, word in zip(self.mask, self.words, strict=True)]
+        function, words = self.function, list(self.words)
         while len(words) > 1:
             words = pairs(lambda a, b: Combiner().drive(m, function=function, a=a, b=b).result, words)  # noqa: B023
             function = delay(m, function, Combiner.latency if len(words) > 1 else 0)
         m.d.comb += self.result.eq(words[0])
+
+
+def identity(m: Module, function: Value) -> Value:
+    """The word that changes nothing in a reduction."""
+    return choose(m, function, _IDENTITIES)
 
 
 def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:

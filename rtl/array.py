@@ -1,5 +1,7 @@
 """The matrix array's arithmetic: runs of floats become integers, whose dot product is exact and is rounded once."""
 
+from functools import partial
+
 from amaranth.hdl import Cat, Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
@@ -7,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.encoding import ALIGNED_BITS
 from tandem.rtl import floats
 from tandem.rtl.block import Cell, assign
-from tandem.rtl.logic import Value, wire
+from tandem.rtl.logic import Value, greatest, wire
 from tandem.rtl.pipeline import Pipeline, delay, tree_cycles
 
 _UNIT = floats.BIAS + ALIGNED_BITS - 1
@@ -30,7 +32,7 @@ class Aligner(Cell):
     def build(self, m: Module) -> None:
         words = [wire(m, Mux(present, word, 0)) for present, word in zip(self.mask, self.words, strict=True)]
         p = Pipeline(m, integers=self.integers, words=words)
-        p.tree("exponent", lambda a, b: wire(m, Mux(a < b, b, a)), [word[23:31] for word in words])
+        p.tree("exponent", partial(greatest, m), [word[23:31] for word in words])
         magnitudes = []
         for word in p.words:
             distance, significand = wire(m, p.exponent - word[23:31]), Cat(word[24 - ALIGNED_BITS : 23], 1)

@@ -41,10 +41,13 @@ class Cutter(Block):
         x, config, p = self.command, self.config, Pipeline(m)
         flags = dict.fromkeys(("valid", "fresh", "blank", "stray", "ends_row", "last"), 1)
         run = Signal(data.StructLayout({"dram": 32, "tile": len(x.tile), "left": len(x.length)} | flags))
-        to_line = Mux(x.fetch, _until(run.tile, WORD_BYTES), _until(run.tile, config.line_bytes))
+        lines = (WORD_BYTES, config.line_bytes)
+        to_line = Mux(x.fetch, *(_until(run.tile, line) for line in lines))
         to_beat = wire(m, _until(run.dram, config.bus_bytes))
         most = wire(m, Mux(run.blank, to_line, least(m, to_line, to_beat)))
-        cut, ends = wire(m, run.valid & self.room), wire(m, run.left <= most)
+        in_line = Mux(x.fetch, *(_fits(run.tile, run.left, line) for line in lines))
+        ends = wire(m, in_line & (run.blank | _fits(run.dram, run.left, config.bus_bytes)))  # left <= most, but sooner.
+        cut = wire(m, run.valid & self.room)
         size = wire(m, Mux(ends, run.left, most)[: len(self.piece.size)])
         with m.If(cut):
             m.d.sync += [run.dram.eq(run.dram + most), run.tile.eq(run.tile + most), run.left.eq(run.left - most)]
@@ -86,6 +89,11 @@ class Cutter(Block):
             m.d.sync += run.eq(following)
         with m.If(wanted & self.rows.valid):
             m.d.sync += at.eq(Mux(ends_row, 0, end))
+
+
+def _fits(address: Value, size: Value, boundary: int) -> Value:
+    bits = log2(boundary)
+    return ~size[bits + 1 :].any() & (address[:bits] + size[: bits + 1] <= boundary)
 
 
 def _until(address: Value, boundary: int) -> Value:

@@ -53,16 +53,21 @@ class Fields:
     def legal(self) -> Value:
         return choose(self._m, self.opcode, {opcode: Cat(_checks(view)).all() for opcode, view in self._views.items()})
 
-    def operands(self, config: ChipConfig) -> tuple[list[Value], list[Value]]:
-        """For each port, a register, and a number to add to it."""
-        registers: list[dict[Opcode, Value]] = [{} for _ in range(PORTS)]
-        addends: list[dict[Opcode, Value]] = [{} for _ in range(PORTS)]
+    def registers(self, config: ChipConfig) -> list[Value]:
+        """The register that each port reads."""
+        return [choose(self._m, self.opcode, {key: x[0] for key, x in port.items()}) for port in self._ports(config)]
+
+    def addends(self, config: ChipConfig) -> list[Value]:
+        """What each port adds to its register."""
+        return [choose(self._m, self.opcode, {key: x[1] for key, x in port.items()}) for port in self._ports(config)]
+
+    def _ports(self, config: ChipConfig) -> list[dict[Opcode, tuple[Value, Value]]]:
+        ports: list[dict[Opcode, tuple[Value, Value]]] = [{} for _ in range(PORTS)]
         for opcode, view in self._views.items():
             for port, register, addend in _operands(view, config):
-                assert opcode not in registers[port]
-                registers[port][opcode], addends[port][opcode] = register, addend
-        numbers, sums = ([choose(self._m, self.opcode, cases) for cases in part] for part in (registers, addends))
-        return numbers, sums
+                assert opcode not in ports[port]
+                ports[port][opcode] = register, addend
+        return ports
 
 
 def _members(shape: Any) -> Any:

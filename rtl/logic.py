@@ -65,6 +65,10 @@ def least(m: Module, a: Value, b: Value) -> Value:
     return wire(m, Mux(a < b, a, b))
 
 
+def greatest(m: Module, a: Value, b: Value) -> Value:
+    return wire(m, Mux(a < b, b, a))
+
+
 def pairs(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> list[Value]:
     """One level of a tree of neighbours."""
     return [combine(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]

@@ -20,7 +20,7 @@ from tandem.rtl import floats, operands, scratchpad
 from tandem.rtl.array import Aligner, Column
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Layouts, unit_port
-from tandem.rtl.logic import Value, among, wire
+from tandem.rtl.logic import Value, among, greatest, wire
 from tandem.rtl.operands import Reader, Writer, lanes_within, locate
 from tandem.rtl.pipeline import Pipeline, delay
 from tandem.rtl.turner import Turner
@@ -83,13 +83,7 @@ class MatrixUnit(Block):
         walker, lanes, bits = Walker(m, self.unit), self.config.array, self.layouts.lane
         x, count, step = walker.command, self.layouts.count, walker.step
         first = _Position(walker.walking, Signal(count), Signal(count - bits), Signal(count - bits))
-        pass_end = (
-            (first.row >= x.last_row)
-            & (first.row >= max(lanes, _ACCUMULATE_CYCLES) - 1)
-            & (first.row[:bits].all() | ~x.a_transposed)
-        )
-        ends = [wire(m, pass_end), first.run == x.last_depth[bits:], first.chunk == x.last_column[bits:]]
-        walker.loop(first[1:], ends, flush=Mux(x.empty, 0, 2 * lanes))
+        walker.loop(first[1:], self._lasts(m, self.unit.command), flush=Mux(x.empty, 0, 2 * lanes))
         second = delay(m, first, lanes, enable=step, name="second")
         third = delay(m, second, lanes, enable=step, name="third")
 
@@ -118,6 +112,12 @@ class MatrixUnit(Block):
             integers=among(x.a.first.format, Format.I8, Format.U8),
             final=walker.final,
         )
+
+    def _lasts(self, m: Module, x: Value) -> list[Value]:
+        """A pass is long enough to load the next block and to write its sums, and turns whole blocks of a."""
+        lanes, bits = self.config.array, self.layouts.lane
+        row = greatest(m, x.last_row, max(lanes, _ACCUMULATE_CYCLES) - 1) | Mux(x.a_transposed, lanes - 1, 0)
+        return [row, x.last_depth[bits:], x.last_column[bits:]]
 
     def _read(self, m: Module, port: int, en: Value, at: Value) -> list[Value]:
         reader = Reader(self.config, words_only=port == 2).drive(m, en=en, at=at)

@@ -64,11 +64,12 @@ class Sequencer(Block):
         assign(m, fetched := ram.read_port(), addr=Mux(host.running, next_pc, host.inspect), en=advance)
         pc, word = delay(m, next_pc, enable=advance, name="decode_pc"), fetched.data
 
-        pc, word, numbers, addends = delay(m, [pc, word, *Fields(m, word).operands(self.config)], enable=advance)
+        pc, word, numbers = delay(m, [pc, word, Fields(m, word).registers(self.config)], enable=advance)
         pc, word = wire(m, Mux(booting, 0, pc)), wire(m, Mux(booting, encode(Opcode.FETCH), word))
         fields = Fields(m, word)
         legal = wire(m, fields.legal() & (pc < words))
-        read = [pc, word, legal, plan(m, fields, pc, legal), self._read(m, unit, numbers, addends, booting)]
+        operands = self._read(m, unit, numbers, fields.addends(self.config), booting)
+        read = [pc, word, legal, plan(m, fields, pc, legal), operands]
         pc, word, legal, planned, operands = delay(m, read, enable=advance, name="execute")
 
         answers = {"peeked": self.peeked, "word": self.word, "fetched": self.code.done}

@@ -14,10 +14,10 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Lane, Mode
 from tandem.rtl import operands, scratchpad, unary
-from tandem.rtl.alu import Alu, Tree
+from tandem.rtl.alu import Alu, Tree, identity
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Job, Layouts, unit_port
-from tandem.rtl.logic import Value, among, pick, wire
+from tandem.rtl.logic import Value, among, choose, greatest, pick, wire
 from tandem.rtl.operands import Reader, Writer, lanes_within, locate
 from tandem.rtl.pipeline import Pipeline, delay
 from tandem.rtl.turner import Turner
@@ -46,8 +46,9 @@ class VectorUnit(Block):
 
         turner = Turner(len(a)).drive(m, words=a, write=p.turn_in, read=p.turn_out, crosswise=1, clear=p.final)
         columns = [Mux(p.iota, p.chunk << self.layouts.lane | lane, x) for lane, x in enumerate(a)]
-        p.step(a=_spread(m, columns, p.a_mode, p.a_scalar, p.lane), b=_spread(m, b, p.b_mode, p.b_scalar, p.lane))
-        tree.drive(m, function=p.function, mask=p.present, words=p.a)
+        a = _spread(m, columns, p.a_mode, p.a_scalar, p.lane, absent=~p.present)
+        p.step(a=a, b=_spread(m, b, p.b_mode, p.b_scalar, p.lane))
+        tree.drive(m, function=p.function, words=p.a)
         unaries = [Unary().drive(m, function=p.function, a=word) for word in p.a]
         totals, finished = (delay(m, tree.result, middle - tree.latency), middle - Unary.latency)
         results, factors, addends = (
@@ -86,13 +87,7 @@ class VectorUnit(Block):
         down = by_rows | turning
         row, chunk = wire(m, Mux(down, inner, outer)), wire(m, Mux(down, outer, inner))
         last_row, last_chunk = x.last_row, x.last_column[bits:]
-        inner_end = (
-            (inner >= Mux(down, last_row, last_chunk))
-            & ((inner >= _ACCUMULATE_CYCLES - 1) | ~among(x.job, Job.REDUCE_ROWS, Job.REDUCE_COLUMNS))
-            & (inner[:bits].all() | ~turning)
-        )
-        ends = [wire(m, inner_end), outer == Mux(down, last_chunk, last_row)]
-        walker.loop([inner, outer], ends, flush=Mux(turning, lanes, 0))
+        walker.loop([inner, outer], self._lasts(m, self.unit.command), flush=Mux(turning, lanes, 0))
 
         turn_in = wire(m, walker.walking & turning)
         turn_out, old_row, old_chunk = delay(m, [turn_in, row, chunk], lanes, enable=walker.step)
@@ -106,6 +101,7 @@ class VectorUnit(Block):
             along = wire(m, Mux(source.mode == Mode.COLUMN, row[bits:], chunk))
             at = locate(m, source.operand, row, along)
             p.put(**{f"{name}_at": at, f"{name}_mode": source.mode, f"{name}_scalar": source.scalar})
+        p.put(a_scalar=Mux(x.job == Job.MAP, x.a.scalar, identity(m, x.function)))
         second = x.a.used & (x.a.operand.first.bank == x.b.operand.first.bank)
         p.step(
             read_a=inside & x.a.used & walker.turn(0, lag),
@@ -125,14 +121,24 @@ class VectorUnit(Block):
             final=walker.final,
         )
 
+    def _lasts(self, m: Module, x: Value) -> list[Value]:
+        """A reduction's inner loop is long enough to write its totals, and a transpose turns whole blocks."""
+        row, chunk, fewest = x.last_row, x.last_column[self.layouts.lane :], _ACCUMULATE_CYCLES - 1
+        inner = {
+            Job.REDUCE_ROWS: greatest(m, row, fewest),
+            Job.REDUCE_COLUMNS: greatest(m, chunk, fewest),
+            Job.TRANSPOSE: row | self.config.array - 1,
+        }
+        return [choose(m, x.job, inner, chunk), Mux(among(x.job, Job.REDUCE_ROWS, Job.TRANSPOSE), chunk, row)]
+
     def _read(self, m: Module, port: int, en: Value, at: Value) -> list[Value]:
         reader = Reader(self.config, words_only=port == 2).drive(m, en=en, at=at)
         wiring.connect(m, reader.port, wiring.flipped(self.reads[port]))
         return list(reader.words)
 
 
-def _spread(m: Module, words: list[Value], mode: Value, scalar: Value, lane: Value) -> list[Value]:
-    """The chunk, or one word in every lane."""
-    single = wire(m, Mux(mode == Mode.SCALAR, scalar, pick(m, lane, words)))
-    repeated = wire(m, among(mode, Mode.SCALAR, Mode.COLUMN))
-    return [Mux(repeated, single, word) for word in words]
+def _spread(m: Module, words: list[Value], mode: Value, scalar: Value, lane: Value, absent: Value = 0) -> list[Value]:
+    """The chunk, with the scalar in the `absent` lanes, or one word in every lane."""
+    single = wire(m, Mux(mode == Mode.COLUMN, pick(m, lane, words), scalar))
+    replaced = wire(m, among(mode, Mode.SCALAR, Mode.COLUMN).replicate(len(words)) | absent)
+    return [Mux(bit, single, word) for bit, word in zip(replaced, words, strict=True)]

@@ -23,10 +23,14 @@ class Walker:
         self.final = Signal()
         """The last cycle of the command."""
 
-    def loop(self, indices: Sequence[Value], ends: Sequence[Value], flush: Value) -> None:
-        """Counts the indices, innermost first, each until its end holds. `flush` more steps follow."""
+    def loop(self, indices: Sequence[Value], lasts: Sequence[Value], flush: Value) -> None:
+        """Counts the indices, innermost first, each from 0 to its last. `flush` more steps follow.
+
+        `lasts` are of the command that is on offer at the port, which keeps them out of the path to `ready`.
+        """
         m, port, carry = self._m, self._port, self.step & self.walking
-        for index, end in zip(indices, ends, strict=True):
+        for index, last in zip(indices, delay(m, list(lasts), enable=port.ready, name="last"), strict=True):
+            end = wire(m, index == last)
             with m.If(carry):
                 m.d.sync += index.eq(Mux(end, 0, index + 1))
             carry = wire(m, carry & end)

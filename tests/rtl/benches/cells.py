@@ -35,12 +35,12 @@ async def unary(dut):
 
 @cocotb.test()
 async def tree(dut):
-    await begin(dut, "function", mask=0b0111, words=[0] * 4)
+    await begin(dut, "function", words=[0] * 4)
     for function in Reduction:
         words = hard_words(rng, 4 * SAMPLES).reshape(-1, 4)
         (result,) = await stream(dut, Tree(4).latency, ["result"], function=[function] * SAMPLES, words=words)
-        a, b, c, _ = words.T.copy()
-        expected = arithmetic.lane(Lane(function), arithmetic.lane(Lane(function), a, b), c)
+        a, b, c, d = words.T.copy()
+        expected = arithmetic.lane(Lane(function), *(arithmetic.lane(Lane(function), *x) for x in ((a, b), (c, d))))
         np.testing.assert_array_equal(result, expected, function.name)
 
 

@@ -51,7 +51,7 @@ async def dispatcher(dut):
             await cycle(dut, issue_valid=0)
         command = LAYOUTS.vector.from_bits(get(dut, "dispatch_vector"))
         assert (get(dut, "dispatch_fault"), get(dut, "dispatch_units")) == (fault, 0 if fault else 1 << Unit.VECTOR)
-        assert (command.turns, command.columns, command.b.operand.first.bank) == (turns, 5, b // size)
+        assert (command.turns, command.last_column, command.b.operand.first.bank) == (turns, 4, b // size)
 
 
 @cocotb.test()

@@ -1,0 +1,30 @@
+"""The command line. Each command parses its options, calls the library and prints."""
+
+import sys
+
+import typer
+
+from tandem import progress
+from tandem.cli.chip import asm, disasm, synth, verilog
+from tandem.cli.comparing import verify
+from tandem.cli.models import compile_model, demo, devices, run
+from tandem.errors import TandemError
+
+app = typer.Typer(
+    help="One tensor compiler for GPUs and for an open accelerator.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for _command in (demo, devices, compile_model, run, verify, asm, disasm, verilog, synth):
+    app.command("compile" if _command is compile_model else None)(_command)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        with progress.shown():
+            app(prog_name="tandem")
+    except (TandemError, MemoryError) as error:
+        message = str(error) or "out of memory"  # It may quote a model's names, which must not drive the terminal.
+        sys.exit("tandem: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))

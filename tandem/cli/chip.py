@@ -1,0 +1,75 @@
+"""The commands for the chip's assembly language and its hardware."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tandem import progress
+from tandem.backends.chip.interface import Interface
+from tandem.cli.options import Chip
+from tandem.cli.printing import print_binary
+from tandem.errors import AssemblyError, ConfigError
+from tandem.files import check_destinations, read_text
+from tandem.isa.assembler import assemble, disassemble
+from tandem.isa.binary import Binary
+from tandem.isa.config import PRESETS
+from tandem.model import check_binary_name, is_binary, locate
+from tandem.runner import make_options
+
+
+def asm(
+    source: Annotated[Path, typer.Argument(help="Assembly text.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .tdm file.")],
+) -> None:
+    """Assemble a program into a chip binary."""
+    check_binary_name(output)
+    check_destinations([output], [source])
+    try:
+        binary = assemble(read_text(source), source.parent)
+    except AssemblyError as error:
+        raise AssemblyError(f"{source}: {error}") from error
+    Interface.of(binary)  # Refuses a signature that no host could serve.
+    binary.save(output)
+    print_binary(binary, output)
+
+
+def disasm(binary: Annotated[str, typer.Argument(help="A .tdm file.")]) -> None:
+    """Print a chip binary as text that `asm` reads back."""
+    if not is_binary(path := locate(binary)):
+        raise ConfigError(f"disasm takes a chip binary, whose name ends in .tdm; `tandem compile {binary}` makes one")
+    print(disassemble(Binary.load(path), path), end="")
+
+
+def verilog(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A folder.")],
+    chip: Chip = None,
+) -> None:
+    """Write the chip as Verilog."""
+    from tandem.rtl.export import export_core
+
+    config = make_options(None, chip).chip
+    with progress.task("Generating Verilog"):
+        written = export_core(config, output)
+    print(f"Wrote chip {config}", *written, sep="\n  ")
+
+
+def synth(
+    chip: Annotated[str, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file.")] = "tiny",
+    route: Annotated[bool, typer.Option(help="Also place and route, which gives the clock.")] = True,
+    mhz: Annotated[float, typer.Option(min=1, help="The clock to aim for. Missing it is an error.")] = 50,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the netlist and logs.")] = None,
+) -> None:
+    """Synthesise the chip for an ECP5-85F, and print its size and its clock."""
+    from tandem.rtl.synthesis import PART, synthesize
+
+    config = make_options(None, chip).chip
+    report = synthesize(config, megahertz=mhz if route else None, logs=output)
+    print(f"Chip {config}, on an {PART}")
+    for name, used in report.used.items():
+        print(f"  {name:<12}{used:>8,} of {report.available[name]:,}")
+    if report.megahertz is not None:
+        print(f"  {'clock':<12}{report.megahertz:>8.1f} MHz")
+        if report.megahertz < mhz:
+            sys.exit(f"tandem: the clock misses {mhz:g} MHz; with --output, nextpnr's log shows the critical path")

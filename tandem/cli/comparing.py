@@ -1,0 +1,97 @@
+"""The command that compares two devices."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tandem.arrays import index_limits
+from tandem.backends import get_backend
+from tandem.backends.chip.runtime import ChipBackend
+from tandem.cli.options import (
+    Chip,
+    Device,
+    Dims,
+    Inputs,
+    Precision,
+    Sizes,
+    Source,
+    given_inputs,
+    parse_ranges,
+    seeded,
+    uncompiled,
+)
+from tandem.cli.printing import print_ranges
+from tandem.compiler.dtypes import Array
+from tandem.compiler.signature import Signature
+from tandem.errors import ConfigError
+from tandem.model import Ranges, import_graph, is_binary, load, locate
+from tandem.runner import device_for, make_options
+from tandem.verify import ChipComparison, Comparison, default_tolerance, differs_in_bits
+
+
+def verify(
+    model: Source,
+    device: Device = None,
+    against: Annotated[str, typer.Option(help="The device to compare with.")] = "numpy",
+    input: Inputs = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Relative L2. By default 1e-4; with sim 1e-3; in 16 bits 2e-2.")
+    ] = None,
+    chip: Chip = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+) -> None:
+    """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
+    options, ranges, given = make_options(dtype, chip), parse_ranges(dim), given_inputs(input, size)
+    tested = get_backend(device or ("sim" if against == "rtl" else device_for(None, chip)))
+    reference = get_backend(against)
+    if tested is reference:
+        raise ConfigError(f"--device and --against are both {tested.name}")
+    if isinstance(tested, ChipBackend) and isinstance(reference, ChipBackend):
+        if tolerance is not None:
+            raise ConfigError("sim and rtl are compared bit for bit, with no --tolerance")
+        return _verify_chips(locate(model), (tested, reference), chip, dtype, ranges, given, size)
+    graph = import_graph(uncompiled(model, f"verify on {tested.name} and {reference.name}"), ranges)
+    print_ranges(Signature.of(graph), ranges)
+    inputs = seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
+    limit = default_tolerance(options, tested.name, reference.name) if tolerance is None else tolerance
+    comparison = Comparison(graph, inputs, tested, reference, options)
+    errors = comparison.errors()
+    for name, error in errors.items():
+        print(f"Output {name!r} has a relative error of {error:.1e}")
+    if max(errors.values()) > limit:
+        layer = comparison.first_differing_layer(limit)
+        sys.exit(f"{tested.name} and {reference.name} differ by more than {limit:g}, first at layer {layer!r}")
+    print(f"{tested.name} and {reference.name} agree within {limit:g}")
+    return None
+
+
+def _verify_chips(
+    path: Path,
+    backends: tuple[ChipBackend, ChipBackend],
+    chip: str | None,
+    dtype: str | None,
+    ranges: Ranges,
+    given: dict[str, Array] | None,
+    size: list[str] | None,
+) -> None:
+    compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
+    graph = None if is_binary(path) else import_graph(path, ranges)
+    if graph:
+        print_ranges(compiled.signature, ranges)
+    inputs = seeded(compiled.signature, size, index_limits(graph) if graph else None) if given is None else given
+    comparison = ChipComparison(compiled.binary, inputs, *backends)
+    names, differences = " and ".join(comparison.names), []
+    if timing := comparison.timing_difference():
+        differences.append(f"{names} differ in time, first at {timing}")
+    if outputs := comparison.differing_outputs():
+        layers = graph and Comparison(graph, inputs, *backends, make_options(dtype, chip), differs_in_bits)
+        where = f", first at layer {layers.first_differing_layer(0)!r}" if layers else ""
+        differences.append(f"{names} differ in the bits of {', '.join(map(repr, outputs))}{where}")
+    if differences:
+        sys.exit("\n".join(differences))
+    print(f"{names} agree on every output bit, on {comparison.stats[0]['cycles']:,} cycles,")
+    print(f"and on when each of {comparison.instructions:,} instructions starts and retires")

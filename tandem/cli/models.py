@@ -1,0 +1,119 @@
+"""The commands that compile and run models."""
+
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tandem import progress
+from tandem.arrays import write_arrays
+from tandem.backends import CHIPS, get_backend, parse_device, survey
+from tandem.backends.chip.verilated import Waveform
+from tandem.backends.export import dialect_for, export_sources
+from tandem.cli.options import (
+    Chip,
+    Device,
+    Dims,
+    Inputs,
+    Precision,
+    Sizes,
+    Source,
+    given_inputs,
+    parse_ranges,
+    seeded,
+    uncompiled,
+)
+from tandem.cli.printing import print_arrays, print_binary, print_ranges
+from tandem.compiler.signature import Signature
+from tandem.errors import ConfigError, DeviceError
+from tandem.files import check_destinations, write_atomically
+from tandem.isa.config import PRESETS
+from tandem.model import check_binary_name, import_graph, is_binary, load, locate
+from tandem.runner import make_options
+
+
+def demo() -> None:
+    """Rank sentences with a pretrained encoder, on the simulated chip and on the best GPU backend."""
+    from tandem.demo import run_demo
+
+    run_demo()
+
+
+def devices() -> None:
+    """List the devices and the chip presets."""
+    found = survey()
+    for name, backend in found.items():
+        text = str(backend).removeprefix(f"{name} is ") if isinstance(backend, DeviceError) else backend.description
+        print(f"{name:<9}{text}")
+    print(f"\nThe default is {get_backend().name}. Chips for sim and rtl:", *PRESETS.values(), sep="\n  ")
+
+
+def compile_model(
+    model: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .tdm file, or a folder for sources.")],
+    device: Annotated[str, typer.Option(help="sim for a chip binary; cuda or opencl for sources.")] = "sim",
+    chip: Chip = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+) -> None:
+    """Compile a model to a chip binary, or to CUDA or OpenCL sources. It needs no GPU."""
+    options, ranges, path = make_options(dtype, chip), parse_ranges(dim), uncompiled(model, "compile")
+    if parse_device(device)[0] in CHIPS:
+        check_binary_name(output)
+        check_destinations([output], [path])
+        compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
+        print_ranges(compiled.signature, ranges)
+        print_binary(compiled.save(output), output)
+    else:
+        dialect, description = dialect_for(device)
+        graph = import_graph(path, ranges)
+        print_ranges(Signature.of(graph), ranges)
+        with progress.task("Generating sources"):
+            written = export_sources(graph, dialect, options.precision, output)
+        print(f"Wrote sources for {description}:", *written, sep="\n  ")
+
+
+def run(
+    model: Source,
+    device: Device = None,
+    input: Inputs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file for the outputs.")] = None,
+    report: Annotated[Path | None, typer.Option(help="A JSON file for the statistics.")] = None,
+    chip: Chip = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+    cycle_limit: Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")] = None,
+    waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
+    waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
+) -> None:
+    """Run a model, and print its statistics."""
+    ranges, path = parse_ranges(dim), locate(model)
+    check_destinations([output, report, waveform], [path, input])
+    given = given_inputs(input, size)
+    waves = _waveform(waveform, waveform_cycles)
+    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves)
+    if not is_binary(path):
+        print_ranges(compiled.signature, ranges)
+    inputs = seeded(compiled.signature, size) if given is None else given
+    outputs = {name: tensor.numpy() for name, tensor in compiled(**inputs).items()}
+    stats = {name: value for name, value in asdict(compiled.stats).items() if value is not None}
+    if output:
+        write_arrays(output, outputs)
+    if report:
+        write_atomically(report, f"{json.dumps(stats, indent=2)}\n".encode())
+    print_arrays(f"Outputs on {compiled.device}", outputs)
+    for name, value in stats.items():
+        text = ", ".join(f"{unit} {count:,}" for unit, count in value.items()) if isinstance(value, dict) else None
+        print(f"{name:<18}{text or format(value, '.1%' if isinstance(value, float) else ',')}")
+
+
+def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:
+    if cycles is None:
+        return Waveform(path) if path else None
+    if not path or not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
+        raise ConfigError("--waveform-cycles takes FIRST:LAST, such as 5000:6000, and needs --waveform")
+    return Waveform(path, int(match[1]), int(match[2]))
