@@ -8,6 +8,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && e
 .PHONY: demo test test-full lint benchmarks system
 
 demo: .venv/user
+	@! $(BIN)/tandem devices | grep -q '^opencl *absent' || scripts/system-packages pocl-opencl-icd
 	$(BIN)/tandem demo
 
 test: lint system

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,26 @@ def _devices() -> list[Any]:
     return sorted(devices, key=lambda device: (not device.type & cl.device_type.GPU, -device.max_compute_units))
 
 
+@cache
+def _compiles(device: Any) -> bool:
+    """PoCL offers a device even on a processor that is too new for its compiler."""
+    try:
+        cl.Program(cl.Context([device]), "kernel void nothing() {}").build(["-w"])
+    except cl.Error:
+        return False
+    return True
+
+
 def open_device(index: int) -> "OpenCLDevice":
-    if not _devices():
-        raise DeviceError("opencl is absent: no driver was found; install your GPU's, or PoCL for the CPU")
-    if index >= len(_devices()):
-        raise DeviceError(f"opencl:{index} is absent: the last OpenCL device is opencl:{len(_devices()) - 1}")
-    return OpenCLDevice(f"opencl:{index}" if index else "opencl", _devices()[index])
+    devices = list(islice(filter(_compiles, _devices()), index + 1))
+    if not devices:
+        raise DeviceError(
+            "opencl is absent: no driver compiles for this machine; "
+            "install your GPU's, or for the CPU your system's PoCL (on Debian, pocl-opencl-icd)"
+        )
+    if index >= len(devices):
+        raise DeviceError(f"opencl:{index} is absent: the last OpenCL device is opencl:{len(devices) - 1}")
+    return OpenCLDevice(f"opencl:{index}" if index else "opencl", devices[index])
 
 
 class OpenCLDevice(Device):

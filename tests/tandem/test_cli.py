@@ -194,3 +194,10 @@ def test_a_failure_is_one_message_and_changes_no_file(tandem, command, message):
 def test_an_error_has_no_traceback():
     result = subprocess.run([sys.executable, "-m", "tandem", "run", "none.tdm"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "tandem: cannot read none.tdm: there is no such file\n")
+
+
+def test_a_driver_that_compiles_nothing_is_not_offered(monkeypatch):
+    command = [sys.executable, "-m", "tandem", "devices"]
+    assert "Portable Computing Language" in subprocess.check_output(command, text=True)
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-no-such-option")
+    assert "Portable Computing Language" not in subprocess.check_output(command, text=True)
