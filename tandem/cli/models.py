@@ -48,7 +48,11 @@ def devices() -> None:
     for name, backend in found.items():
         text = str(backend).removeprefix(f"{name} is ") if isinstance(backend, DeviceError) else backend.description
         print(f"{name:<9}{text}")
-    print(f"\nThe default is {get_backend().name}. Chips for sim and rtl:", *PRESETS.values(), sep="\n  ")
+    try:
+        default = f"The default is {get_backend().name}."
+    except DeviceError:
+        default = "The default device is absent, so give --device."
+    print(f"\n{default} Chips for sim and rtl:", *PRESETS.values(), sep="\n  ")
 
 
 def compile_model(
