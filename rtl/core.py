@@ -58,7 +58,10 @@ class Core(Block):
             (sequencer.issue, dispatcher.issue),
             (dispatcher.dispatch, board.dispatch),
             (load.code, sequencer.code),
-            *((getattr(board, name), getattr(m.submodules, name).unit) for name in (u.name.lower() for u in Unit)),
+            (board.load, load.unit),
+            (board.store, store.unit),
+            (board.matrix, matrix.unit),
+            (board.vector, vector.unit),
             *zip(board.progress, control.progress, strict=True),
             *zip(reads + writes, scratchpad.reads + scratchpad.writes, strict=True),
         ]:

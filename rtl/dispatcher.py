@@ -43,8 +43,8 @@ class Dispatcher(Block):
     def build(self, m: Module) -> None:
         p, layouts = self._resolve(m), self.layouts
         slots = [x._replace(used=x.used & ~p.empty) for x in p.slots]
-        planes = reach(m, layouts, p.counts.planes, p.tile_plane)
-        faults = [check(m, layouts, x, ~p.moves, *[Mux(p.moves, planes, 0)] * (x is slots[0])) for x in slots]
+        planes = Mux(p.moves, reach(m, layouts, p.counts.planes, p.tile_plane), 0)
+        faults = [check(m, layouts, slots[0], ~p.moves, planes), *(check(m, layouts, x, ~p.moves) for x in slots[1:])]
         banks = [x.address[layouts.byte :][: layouts.bank] for x in slots]
         reads = [slots[0].used & p.reads_to, *(x.used for x in slots[1:])]
         shared = Cat(a & b & (i == j) for (a, i), (b, j) in combinations(zip(reads, banks, strict=True), 2))

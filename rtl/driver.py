@@ -12,6 +12,8 @@ from tandem.isa.host import Counters, Launch, Trace
 from tandem.isa.registers import Control, Register
 
 _POLL_CYCLES = 20_000
+_DRAIN_CYCLES = 1_000_000
+"""How long what was dispatched may take to retire after a stop."""
 _CAUSES = {
     Fault.ILLEGAL: "it is no instruction, or has fields or counts that are not allowed",
     Fault.BANK: "an operand does not lie within one bank",
@@ -52,9 +54,11 @@ class Driver:
         self.config: ChipConfig = registers.config_of(port.read_register(Register.CONFIG))
 
     def resize(self, size: int) -> None:
+        self._require_idle()
         self.port.resize(size)
 
     def write(self, address: int, data: bytes) -> None:
+        self._require_idle()
         self.port.write(address, data)
 
     def read(self, address: int, size: int) -> bytes:
@@ -67,7 +71,7 @@ class Driver:
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
     ) -> Counters:
         port, limit = self.port, launch.cycle_limit
-        self._stop()  # An earlier run may have been interrupted.
+        self._require_idle()
         for register in range(1, REGISTERS):
             port.write_register(Register.SCALARS + 4 * register, launch.arguments.get(register, 0) % 2**32)
         port.write_register(Register.PROGRAM, launch.program)
@@ -87,19 +91,30 @@ class Driver:
             raise self._fault(Fault(code))
         return {name: self._counter(name) for name in registers.COUNTERS}
 
-    def _stop(self) -> None:
-        while self._status("running"):
+    def _require_idle(self) -> None:
+        """A run that was interrupted may still have stores to make."""
+        if not self._stop():
+            raise DeviceError(
+                f"the chip's last run did not stop in {_DRAIN_CYCLES:,} cycles: its memory does not answer, "
+                "or an instruction is that long; reset the chip, or load the model again"
+            )
+
+    def _stop(self) -> bool:
+        """Returns whether the chip is now idle."""
+        for _ in range(_DRAIN_CYCLES // _POLL_CYCLES):
+            if not self._status("running"):
+                self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
+                return True
             self.port.write_register(Register.CONTROL, Control.STOP)
             self.port.wait(_POLL_CYCLES)
-        self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
+        return False
 
     def _overrun(self, limit: int) -> CycleLimitError:
         working = [
             (unit, pc) for unit, pc in zip(Unit, self._words(Register.UNIT_PC, len(Unit)), strict=True) if pc < 2**16
         ]
         unit, pc = working[0] if working else (None, self.port.read_register(Register.PC))
-        self._stop()
-        return CycleLimitError(limit, unit, pc, self._instruction(pc))
+        return CycleLimitError(limit, unit, pc, self._instruction(pc) if self._stop() else "which does not end")
 
     def _fault(self, code: Fault) -> ChipFault:
         pc, index, limit = map(signed32, self._words(Register.FAULT_PC, 3))

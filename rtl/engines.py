@@ -101,8 +101,10 @@ class LoadEngine(_Engine):
         _, due = self._cut(m, "ar", 1 + self.config.memory_latency)
         piece = due.payload
         m.d.comb += bus.rready.eq(due.valid & ~piece.blank & piece.ends_beat)
+        leaves, failed = self._retire(m, due, ~piece.blank, bus.rvalid, bus.rresp), Signal()
+        m.d.sync += failed.eq(~self.clear & (failed | leaves & (piece.stray | ~piece.blank & bus.rresp[1])))
         p.step(
-            valid=self._retire(m, due, ~piece.blank, bus.rvalid, bus.rresp),
+            valid=leaves,
             piece=piece,
             beat=Mux(piece.blank, 0, bus.rdata),
             offset=Mux(piece.fetch, piece.tile[: log2(WORD_BYTES)], piece.tile[: log2(line)]),
@@ -111,8 +113,8 @@ class LoadEngine(_Engine):
         moved, mask = _move(m, p.beat, piece.lane, p.offset, piece.size, line)
         writes, fetches = p.valid & ~piece.fetch & piece.size.any(), p.valid & piece.fetch
         assign(m, self.write, en=writes, bank=piece.bank, line=piece.tile[log2(line) :], data=moved, mask=mask)
-        code = {"address": piece.tile[log2(WORD_BYTES) :], "data": moved, "mask": Mux(fetches, Cat(mask[::4]), 0)}
-        assign(m, self.code, **code, done=fetches & piece.last)
+        words = Mux(fetches & ~failed, Cat(mask[::4]), 0)  # So that the host can still read the load that faulted.
+        assign(m, self.code, address=piece.tile[log2(WORD_BYTES) :], data=moved, mask=words, done=fetches & piece.last)
 
 
 class StoreEngine(_Engine):

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "Vtandem.h"
@@ -14,15 +15,21 @@
 namespace {
 
 constexpr int UNITS = 4;
-constexpr uint8_t OKAY = 0, DECODE_ERROR = 3;
+constexpr uint8_t OKAY = 0, SLAVE_ERROR = 2, DECODE_ERROR = 3;
 
 struct Burst {
   uint64_t due, address;
   int beats;
   uint8_t response;
+
+  Burst(uint64_t due, uint64_t address, int beats)
+      : due(due), address(address), beats(beats) {
+    response = address % 4096 + beats * BUS_BYTES > 4096 ? SLAVE_ERROR : OKAY;
+  }
 };
 
 // Two independent channels, each a beat a cycle, that take any number of requests and answer after a fixed time.
+// A burst that breaks AXI's rules, by crossing 4 KiB or with a wrong wlast, is answered with an error.
 struct Memory {
   uint8_t* bytes = nullptr;
   uint64_t size = 0;
@@ -36,7 +43,7 @@ struct Memory {
     if ((core.m_axi_rvalid = !reads.empty() && reads.front().due <= now)) {
       const Burst& burst = reads.front();
       if (holds(burst.address)) std::memcpy(&core.m_axi_rdata, bytes + burst.address, BUS_BYTES);
-      core.m_axi_rresp = holds(burst.address) ? OKAY : DECODE_ERROR;
+      core.m_axi_rresp = holds(burst.address) ? burst.response : DECODE_ERROR;
       core.m_axi_rlast = burst.beats == 1;
     }
     if ((core.m_axi_bvalid = !responses.empty() && responses.front().due <= now))
@@ -47,8 +54,8 @@ struct Memory {
     if (core.m_axi_rvalid && core.m_axi_rready) advance(reads);
     if (core.m_axi_bvalid && core.m_axi_bready) responses.pop_front();
     if (core.m_axi_wvalid && core.m_axi_wready) write_beat(core, now);
-    if (core.m_axi_arvalid) reads.push_back({now + MEMORY_LATENCY, core.m_axi_araddr, core.m_axi_arlen + 1, OKAY});
-    if (core.m_axi_awvalid) writes.push_back({0, core.m_axi_awaddr, core.m_axi_awlen + 1, OKAY});
+    if (core.m_axi_arvalid) reads.emplace_back(now + MEMORY_LATENCY, core.m_axi_araddr, core.m_axi_arlen + 1);
+    if (core.m_axi_awvalid) writes.emplace_back(0, core.m_axi_awaddr, core.m_axi_awlen + 1);
   }
 
   void write_beat(const Vtandem& core, uint64_t now) {
@@ -58,7 +65,9 @@ struct Memory {
     if (!holds(burst.address)) burst.response = DECODE_ERROR;
     for (int i = 0; i < BUS_BYTES && holds(burst.address); i++)
       if (strobes[i / 8] >> i % 8 & 1) bytes[burst.address + i] = data[i];
-    if (burst.beats == 1) responses.push_back({now + MEMORY_LATENCY, 0, 0, burst.response});
+    if (core.m_axi_wlast != (burst.beats == 1)) burst.response = SLAVE_ERROR;
+    burst.due = now + MEMORY_LATENCY;
+    if (burst.beats == 1) responses.push_back(burst);
     advance(writes);
   }
 
@@ -78,7 +87,7 @@ struct Bench {
   std::deque<uint64_t> starts[UNITS];
   std::vector<uint64_t> spans;  // Four numbers each: unit, word, start, retirement.
 #if VM_TRACE
-  VerilatedVcdC waves;
+  std::unique_ptr<VerilatedVcdC> waves;  // One for each recording, since its time cannot go back.
   uint64_t first = 0, last = 0;
 #endif
 
@@ -100,7 +109,7 @@ struct Bench {
     core.clk = level;
     core.eval();
 #if VM_TRACE
-    if (core.trace_counting && first <= cycle && cycle <= last && waves.isOpen()) waves.dump(2 * cycle + !level);
+    if (core.trace_counting && first <= cycle && cycle <= last && waves) waves->dump(2 * cycle + !level);
 #endif
   }
 
@@ -122,7 +131,6 @@ Bench* bench_open() {
   auto* bench = new Bench;
 #if VM_TRACE
   bench->context.traceEverOn(true);
-  bench->core.trace(&bench->waves, 99);
 #endif
   bench->core.rst = 1;
   bench->tick(bench->core.rst);
@@ -175,11 +183,13 @@ uint64_t bench_spans(Bench* bench, uint64_t* into) {
 #if VM_TRACE
 // Records these cycles of the next run. A null path ends the recording.
 bool bench_record(Bench* bench, const char* path, uint64_t first, uint64_t last) {
-  bench->waves.close();
+  bench->waves.reset(path ? new VerilatedVcdC : nullptr);
+  if (!path) return false;
   bench->first = first;
   bench->last = last;
-  if (path) bench->waves.open(path);
-  return bench->waves.isOpen();
+  bench->core.trace(bench->waves.get(), 99);
+  bench->waves->open(path);
+  return bench->waves->isOpen();
 }
 #endif
 }

@@ -57,12 +57,12 @@ def synthesize(config: ChipConfig, *, megahertz: float | None, logs: Path | None
         raise DeviceError("synthesis needs Yosys and nextpnr; install Tandem with its `synth` extra")
     with _workshop(logs) as folder:
         with progress.task("Synthesising with Yosys"):
-            (folder / "tandem.v").write_text(to_verilog(Pins(config), "tandem"))
+            (folder / "pins.v").write_text(to_verilog(Pins(config), "pins"))
             _run(
                 "yosys",
                 folder,
                 "-p",
-                "read_verilog tandem.v; synth_ecp5 -nowidelut -cmp2softlogic -top tandem -json netlist.json",
+                "read_verilog pins.v; synth_ecp5 -nowidelut -cmp2softlogic -top pins -json netlist.json",
             )
         with progress.task("Packing with nextpnr"):
             report = _nextpnr(folder, "--pack-only")

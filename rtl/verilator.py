@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tandem.errors import FileError
+from tandem.errors import DeviceError, FileError
 from tandem.files import drafting, read_container, write_container
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
@@ -55,7 +55,6 @@ class Simulation:
             command = ["verilator", "--cc", "--exe", "--build", "-j", str(os.cpu_count()), "--top-module", "tandem"]
             command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "-Wno-fatal", "-Wno-lint", "-Wno-style"]
             command += ["-CFLAGS", defines, "-LDFLAGS", "-shared", "-MAKEFLAGS", "OPT_FAST=-O1", "-o", "tandem.so"]
-            command += os.environ.get("XV", "").split()
             run_tool([*command, *["--trace"] * waveforms, "tandem.v", _HARNESS.name], Path(folder))
             return cls(Path(folder, "obj_dir", "tandem.so").read_bytes())
 
@@ -74,7 +73,12 @@ class VerilatedPort(HostMemory):
         super().__init__()
         with TemporaryDirectory() as folder:
             Path(folder, "tandem.so").write_bytes(simulation.library)
-            self._library = ctypes.CDLL(str(Path(folder, "tandem.so")))
+            try:
+                self._library = ctypes.CDLL(str(Path(folder, "tandem.so")))
+            except OSError as error:
+                raise DeviceError(
+                    f"cannot load the RTL's build; TMPDIR must allow programs to run ({error})"
+                ) from error
         self._library.bench_open.restype = c_void_p
         self._bench, self._trace = c_void_p(self._library.bench_open()), Trace()
         weakref.finalize(self, self._library.bench_close, self._bench)

@@ -97,7 +97,7 @@ class Machine(HostMemory):
         board = self.state.scoreboard
         cycles, busy, blocked = board.drained, [q.busy for q in board.queues], [q.blocked for q in board.queues]
         idle = [cycles - a - b for a, b in zip(busy, blocked, strict=True)]
-        return dict(zip(COUNTERS, [cycles, *self.state.traffic, *busy, *blocked, *idle], strict=True))
+        return dict(zip(COUNTERS, [cycles, *self.state.traffic.values(), *busy, *blocked, *idle], strict=True))
 
     def scalars(self) -> list[int]:
         return list(self.state.registers)

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import REGISTERS, Fault, Format, Sticky, signed32
+from tandem.isa.encoding import REGISTERS, Fault, Format, Sticky, Unit, signed32
 from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block, Scratchpad
 from tandem.sim.timing import Scoreboard
@@ -19,8 +19,8 @@ class State:
     memory: NDArray[Any]
     scratchpad: Scratchpad
     scoreboard: Scoreboard
-    traffic: list[int] = field(default_factory=lambda: [0, 0])
-    """The bytes read and the bytes written, in whole bus beats."""
+    traffic: dict[Unit, int] = field(default_factory=lambda: {Unit.LOAD: 0, Unit.STORE: 0})
+    """The bytes that each engine has moved, in whole bus beats."""
     registers: list[int] = field(default_factory=lambda: [0] * REGISTERS)
     sticky: list[int] = field(default_factory=lambda: [0] * len(Sticky))
 

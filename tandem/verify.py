@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Constant, Input
+from tandem.errors import IndexRangeError, TandemError
 from tandem.isa.binary import Binary
+from tandem.isa.faults import ChipFault, CycleLimitError
 from tandem.isa.host import Trace
 from tandem.model import Model
 from tandem.sim.machine import Machine
@@ -80,24 +83,33 @@ class Comparison:
 
 
 class ChipComparison:
-    """One binary on two chips, which must agree in every bit and every cycle."""
+    """One binary on two chips, which must agree in every bit and every cycle. The first is the reference."""
 
-    def __init__(self, binary: Binary, inputs: Mapping[str, Array], *backends: ChipBackend) -> None:
-        self.binary, self.inputs, self.names = binary, inputs, [backend.name for backend in backends]
-        self.traces, self.outputs, self.stats = [], [], []
-        for backend in backends:
-            model = Model(program := ChipProgram(binary, backend.open_chip), backend.name)
-            program.trace = Trace()
-            self.outputs.append({name: tensor.numpy() for name, tensor in model(**inputs).items()})
-            self.traces.append(program.trace)
-            self.stats.append(asdict(model.stats))
+    def __init__(self, binary: Binary, inputs: Mapping[str, Array], reference: ChipBackend, other: ChipBackend) -> None:
+        self.binary, self.inputs, self.names = binary, inputs, [reference.name, other.name]
+        self.traces = Trace(), Trace()
+        self.outputs: list[dict[str, Array]] = []
+        self.stats: list[dict[str, Any]] = []
+        self.failure: TandemError | None = None
+        """Why the other chip stopped, if it did not halt."""
+        self._run(reference, self.traces[0], None)
+        try:
+            self._run(other, self.traces[1], 2 * self.stats[0]["cycles"])
+        except (ChipFault, CycleLimitError, IndexRangeError) as error:
+            self.failure = error
+
+    def _run(self, backend: ChipBackend, trace: Trace, cycle_limit: int | None) -> None:
+        model = Model(program := ChipProgram(self.binary, backend.open_chip), backend.name)
+        program.trace, program.cycle_limit = trace, cycle_limit
+        self.outputs.append({name: tensor.numpy() for name, tensor in model(**self.inputs).items()})
+        self.stats.append(asdict(model.stats))
 
     @property
     def instructions(self) -> int:
         return sum(map(len, self.traces[0].values()))
 
     def differing_outputs(self) -> list[str]:
-        ours, theirs = self.outputs
+        ours, theirs = self.outputs[0], self.outputs[-1]
         return [name for name in ours if differs_in_bits(ours[name], theirs[name])]
 
     def timing_difference(self) -> str | None:
@@ -109,7 +121,7 @@ class ChipComparison:
             )
             unit, text = divergence.unit.name.lower(), self._instruction(divergence)
             return f"instruction {divergence.number:,} of the {unit} unit ({text}): {'; '.join(times)}"
-        ours, theirs = self.stats
+        ours, theirs = self.stats[0], self.stats[-1]
         return next((f"{name}: {ours[name]} and {theirs[name]}" for name in ours if ours[name] != theirs[name]), None)
 
     def _instruction(self, divergence: Divergence) -> str:

@@ -11,7 +11,7 @@ from tests.support import small_encoder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim"]
+DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
 
 
 @pytest.fixture(scope="session", autouse=True)

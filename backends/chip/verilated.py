@@ -1,6 +1,7 @@
 """The device `rtl`: the chip's Verilog under Verilator, built once for each configuration."""
 
 import os
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ def simulation(config: ChipConfig, *, waveforms: bool = False) -> Simulation:
         with progress.task("Building the RTL with Verilator, once for this chip"):
             return Simulation.build(core_verilog(config), config, waveforms=waveforms)
 
-    return cached(Simulation, (config, waveforms, verilator.version()), build, ("isa", "rtl"))
+    return cached(Simulation, (config, waveforms, verilator.version(), platform.machine()), build, ("isa", "rtl"))
 
 
 def open_chip(config: ChipConfig) -> Chip:

@@ -53,7 +53,8 @@ def verify(
     if isinstance(tested, ChipBackend) and isinstance(reference, ChipBackend):
         if tolerance is not None:
             raise ConfigError("sim and rtl are compared bit for bit, with no --tolerance")
-        return _verify_chips(locate(model), (tested, reference), chip, dtype, ranges, given, size)
+        chips = (tested, reference) if tested.name == "sim" else (reference, tested)
+        return _verify_chips(locate(model), chips, chip, dtype, ranges, given, size)
     graph = import_graph(uncompiled(model, f"verify on {tested.name} and {reference.name}"), ranges)
     print_ranges(Signature.of(graph), ranges)
     inputs = seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
@@ -85,6 +86,8 @@ def _verify_chips(
     inputs = seeded(compiled.signature, size, index_limits(graph) if graph else None) if given is None else given
     comparison = ChipComparison(compiled.binary, inputs, *backends)
     names, differences = " and ".join(comparison.names), []
+    if comparison.failure:
+        differences.append(f"On {comparison.names[1]} alone, {comparison.failure}")
     if timing := comparison.timing_difference():
         differences.append(f"{names} differ in time, first at {timing}")
     if outputs := comparison.differing_outputs():

@@ -67,9 +67,8 @@ class CoveringMachine(Machine):
             )
 
 
-def cycles_with_every_unit_at_work(trace):
-    common = None
-    for unit in Unit:
-        cycles = {cycle for span in trace[unit] for cycle in range(span.start, span.retire)}
-        common = cycles if common is None else common & cycles
-    return len(common)
+def overlapping_instructions(trace):
+    """How many are in progress in some cycle in which all four units are at work."""
+    cycles = {span: range(span.start, span.retire) for unit in Unit for span in trace[unit]}
+    common = set.intersection(*({cycle for span in trace[unit] for cycle in cycles[span]} for unit in Unit))
+    return sum(not common.isdisjoint(span) for span in cycles.values())

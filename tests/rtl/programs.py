@@ -2,12 +2,13 @@
 
 A program is a chain of scenes, each fetched by the one before. A scene sets the sticky registers and then runs random
 instructions in a loop. Operands fall in random banks, so every kind of hazard comes up by chance. Many operands are
-freshly loaded and many results stored, and the last scene stores the whole scratchpad. In a `parallel` scene each unit
-mostly keeps to banks of its own, so that all four work at once.
+freshly loaded and many results stored, and the last scene stores the whole scratchpad. In a `parallel` scene the units
+take turns and mostly keep to banks of their own, so that all four work at once.
 """
 
 import random
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, pairwise
 
 import ml_dtypes
@@ -61,7 +62,7 @@ class Generator:
     def __init__(self, config, seed):
         self.config, self.random, self.rng = config, random.Random(seed), np.random.default_rng(seed)
         self.result_bytes, self.code, self.unit, self.spare = 0, [], Unit.LOAD, cycle(SPARE)
-        self.most = 2 * config.array + 3
+        self.most, self.turns = 2 * config.array + 3, cycle(range(7))
 
     def program(self, scenes, *, dump=True):
         """The memory image, and the launch."""
@@ -109,7 +110,7 @@ class Generator:
 
     def scene(self):
         r, lanes, line = self.random, self.config.array, self.config.line_bytes
-        row, self.parallel = r.randint(1, 3 * lanes), self.chance(0.3)
+        row, self.parallel = r.randint(1, 3 * lanes), self.chance(0.65)
         self.sticky = {
             Sticky.TO_PITCH: lanes * r.randint(1, 3),
             **{x: lanes * r.choice([0, 1, 2, 3, 3]) for x in (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)},
@@ -169,10 +170,14 @@ class Generator:
             self.matmul: 5,
             self.reduce: 3,
             self.transpose: 1.5,
-            self.transfer: 20 if self.parallel else 7,
+            self.transfer: 7,
             self.long_row: 0.2,
         }
         kinds |= {self.scalar: 8, self.branch: 1.2, self.call: 0.4, self.peek: 0.3}
+        if self.parallel and self.chance(0.98):
+            load, store = (partial(self.transfer, opcode) for opcode in (Opcode.LOAD, Opcode.STORE))
+            vector = {kind: kinds[kind] for kind in (self.vector, self.reduce, self.transpose)}
+            kinds = [{self.matmul: 1}, *[{load: 1}, {store: 1}, vector] * 2][next(self.turns)]
         start = len(self.code)
         try:
             self.random.choices(list(kinds), kinds.values())[0]()
@@ -230,7 +235,7 @@ class Generator:
         unit = (unit or config.array) * format.size
         for _ in range(8 if size <= config.bank_bytes else 0):
             bank = r.choice(near).bank if near and self.chance(0.3) else r.randrange(config.banks)
-            if self.parallel and self.chance(0.97):
+            if self.parallel and self.chance(0.995):
                 bank += self.unit - bank % len(Unit)
             last = (config.bank_bytes - size) // unit
             offset = r.randint(0, min(last, 12 * config.array**2 // unit)) * self.chance(0.8)
@@ -259,7 +264,7 @@ class Generator:
         self.emit(opcode, tile=self.place(spot), address=address, planes=one, rows=one, columns=elements)
 
     def fill(self, spot, region=None):
-        if region or self.chance(0.03 if self.parallel else 0.45):
+        if region or self.chance(0.01 if self.parallel else 0.45):
             kinds = {Format.BF16: ["bf16", "bf16", "spiked"], Format.F16: ["f16", "f16", "hard"]}
             region = region or self.random.choice(kinds.get(spot.format, ["words", "words", "spiked", "hard", "tiny"]))
             if spot.bytes > POOL // 2:
@@ -267,7 +272,7 @@ class Generator:
             self.whole(Opcode.LOAD, spot, value(REGIONS.index(region) * POOL + 4 * self.random.randrange(POOL // 8)))
 
     def show(self, spot):
-        if self.chance(0.05 if self.parallel else 0.6):
+        if self.chance(0.02 if self.parallel else 0.6):
             self.whole(Opcode.STORE, spot, value(self.result_bytes - self.before, RESULTS))
             self.result_bytes += spot.bytes
 
@@ -338,9 +343,9 @@ class Generator:
         self.emit(Opcode.TRANSPOSE, to=self.place(to), a=self.place(a), rows=rows, columns=columns)
         self.show(to)
 
-    def transfer(self):
+    def transfer(self, opcode=None):
         """Loads and stores that share a region of memory wait for each other."""
-        r, sticky, opcode = self.random, self.sticky, self.random.choice([Opcode.LOAD, Opcode.STORE])
+        r, sticky, opcode = self.random, self.sticky, opcode or self.random.choice([Opcode.LOAD, Opcode.STORE])
         self.unit = UNITS[opcode]
         row, plane = sticky[Sticky.TILE_ROW], sticky[Sticky.TILE_PLANE]
         (planes, deep), (rows, down), (columns, across) = self.count(3), self.count(plane // row), self.count(row)
@@ -352,7 +357,7 @@ class Generator:
         if opcode is Opcode.LOAD:
             fields["window"] = self.chance(0.4)
         region = "sink" if opcode is Opcode.STORE else r.choice(REGIONS[:6])
-        region = "shared" if self.chance(0.05 if self.parallel else 0.6) else region
+        region = "shared" if self.chance(0.02 if self.parallel else 0.6) else region
         address = value(REGIONS.index(region) * POOL + POOL // 2 + r.randint(-9000, 9000), r.choice([0, INDEX]))
         counts = {"planes": planes, "rows": rows, "columns": columns}
         self.emit(opcode, tile=self.place(tile), address=address, **counts, **fields, wait=region == "shared")

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,10 @@ from tandem.errors import TandemError
 from tandem.isa.config import PRESETS
 from tandem.isa.encoding import Format, Lane, Reduction
 from tandem.rtl.driver import Driver
+from tandem.rtl.export import core_verilog
 from tandem.rtl.verilator import Simulation, VerilatedPort
-from tests.rtl.coverage import EVERYTHING, CoveringMachine, cycles_with_every_unit_at_work
-from tests.rtl.harness import ODD, TINY, assembled, assert_agree, chips
+from tests.rtl.coverage import EVERYTHING, CoveringMachine, overlapping_instructions
+from tests.rtl.harness import ODD, TINY, assembled, assert_agree, chips, execute
 from tests.rtl.numbers import hard_operands
 from tests.rtl.programs import Generator
 
@@ -27,7 +29,7 @@ def compare_random_programs(rtl, instructions):
     sim, seed, overlap = CoveringMachine(rtl.config), 0, 0
     while sim.executed.total() < instructions:
         trace, *_ = assert_agree(sim, rtl, *Generator(rtl.config, seed).program(scenes=8))
-        seed, overlap = seed + 1, overlap + cycles_with_every_unit_at_work(trace)
+        seed, overlap = seed + 1, overlap + overlapping_instructions(trace)
     return sim, overlap
 
 
@@ -43,10 +45,10 @@ def compare_random_programs(rtl, instructions):
 )
 def test_random_programs(config, instructions):
     sim, overlap = compare_random_programs(open_chip(config), instructions)
-    print(f"{dict(sim.executed)}; {len(EVERYTHING)} opcodes and modes; {overlap} cycles with all four units at work")
+    print(f"{dict(sim.executed)}; {len(EVERYTHING)} opcodes and modes; {overlap} with all four units at work")
     assert sim.executed["tensor"] >= sim.executed["scalar"]
     assert not EVERYTHING - sim.covered
-    assert overlap > 1000
+    assert overlap >= sim.executed["tensor"] / 3
 
 
 @pytest.mark.parametrize("samples", [1 << 13, pytest.param(1 << 19, marks=full)])
@@ -72,6 +74,16 @@ def test_arithmetic_on_hard_numbers(samples, rng):
             done:  halt
         """
         assert_agree(*chips(TINY), *assembled(text, np.array(hard_operands(rng, samples)).tobytes()))
+
+
+@full
+def test_the_engines_wait_no_longer_than_the_reference_memory():
+    """A memory that is one cycle slower shows at once."""
+    slower = Simulation.build(core_verilog(TINY), replace(TINY, memory_latency=TINY.memory_latency + 1))
+    both = open_chip(TINY), Driver(VerilatedPort(slower))
+    for text in ("load [b0], r3, 1, 1, 1\nhalt", "store [b0], r3, 1, 1, 1\nhalt"):
+        usual, delayed = (execute(chip, *assembled(text))[0]["cycles"] for chip in both)
+        assert delayed == usual + 2  # One for the fetch.
 
 
 PLANTED = {

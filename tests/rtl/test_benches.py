@@ -21,7 +21,7 @@ from tandem.rtl.sequencer import Sequencer
 from tandem.rtl.turner import Turner
 from tandem.rtl.unary import Unary
 from tandem.rtl.vector import VectorUnit
-from tests.rtl.harness import TINY
+from tests.rtl.harness import ODD, TINY
 
 HERE = Path(__file__).parent
 BLOCKS = {
@@ -41,7 +41,6 @@ BLOCKS = {
     "ordering.scratchpad": lambda: Scratchpad(TINY, readers=2, writers=1),
     "whole.stalls": lambda: Core(TINY),
     "whole.faults": lambda: Core(TINY),
-    "whole.many_stalls": lambda: Core(TINY),
 }
 COCOTB_NEEDS = (5, 36)
 """Of Verilator."""
@@ -53,10 +52,17 @@ def simulators():
 
 
 @pytest.mark.parametrize("simulator", simulators())
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * ("many" in x)) for x in BLOCKS])
+@pytest.mark.parametrize("name", BLOCKS)
 def test_bench(name, simulator, tmp_path):
     bench = HERE / "benches" / f"{name.partition('.')[0]}.py"
     run_bench(BLOCKS[name](), bench, tmp_path, simulator=simulator, only=f"^{name}$")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("simulator", simulators())
+@pytest.mark.parametrize("config", [TINY, ODD], ids=["tiny", "odd"])
+def test_many_stalls(config, simulator, tmp_path):
+    run_bench(Core(config), HERE / "benches" / "whole.py", tmp_path, simulator=simulator, only="many_stalls")
 
 
 def test_the_example(tmp_path):

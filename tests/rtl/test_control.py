@@ -1,7 +1,6 @@
 """Faults, limits and counters, as the host sees them on the RTL."""
 
 import random
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.verilated import open_chip
-from tandem.errors import ConfigError
+from tandem.errors import ConfigError, DeviceError
 from tandem.isa import registers
 from tandem.isa.assembler import assemble
 from tandem.isa.config import PRESETS
@@ -26,7 +25,8 @@ FAULTY = {
     "matmul [b0], i8[b1], [b2], 1, 1, 1, 0": (Fault.ILLEGAL, 0),
     "fetch 0, 2, 511, 0": (Fault.ILLEGAL, 0),
     "fetch 8, 1, 0, 0": (Fault.ALIGNMENT, 0),
-    "fetch 0x100000, 1, 9, 9": (Fault.BUS, 0),
+    "fetch 0x100000, 1, 0, 0": (Fault.BUS, 0),
+    "load [b0], -4, 1, 1, 1\nfetch 32, 1, 0, 0": (Fault.BUS, 0),
     "vector.move [b0+255], r0, 1, 5": (Fault.BANK, 0),
     "load [b8], r3, 1, 1, 1": (Fault.BANK, 0),
     "peek r9, [b0+r4]": (Fault.ALIGNMENT, 0),
@@ -85,9 +85,9 @@ def test_any_word_faults_or_runs_as_in_the_simulator(config, words):
 
 
 def assert_same_fault(rtl, fault, image, launch):
-    """The RTL finds a bus error only on the bus, so it may run out of cycles first."""
-    with suppress(*[CycleLimitError] * (fault.fault in (Fault.BUS, Fault.INDEX))):
-        assert fault_of(rtl, image, launch) == (fault.fault, fault.pc, fault.instruction, fault.operands)
+    """The RTL reports a transfer's fault when it retires, which may take many cycles."""
+    found = fault_of(rtl, image, replace(launch, cycle_limit=10**8))
+    assert found == (fault.fault, fault.pc, fault.instruction, fault.operands)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,27 @@ def test_a_cycle_limit_ends_a_hang(text, message):
     with pytest.raises(CycleLimitError, match=message):
         execute(rtl, image, replace(launch, cycle_limit=30_000))
     assert_agree(sim, rtl, *assembled("vector.iota [b0], 1, 9\nstore [b0], r3, 1, 1, 9\nhalt"))
+
+
+def test_a_cycle_limit_ends_an_instruction_that_does_not():
+    rtl, (image, launch) = open_chip(TINY), assembled("store [b0], r3, r4, r4, 1\nhalt", r4=TINY.bank_bytes)
+    with pytest.raises(CycleLimitError, match=r"store unit is at word 0 \(which does not end"):
+        execute(rtl, image, replace(launch, cycle_limit=1000))
+    with pytest.raises(DeviceError, match="last run did not stop in 1,000,000 cycles"):
+        execute(rtl, image, launch)
+
+
+def test_an_interrupted_run_does_not_store_into_the_next():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    sim, rtl = chips(TINY)
+    image, launch = assembled("again: store [b0], r3, 1, 1, 1000\ncall r0, again")
+    rtl.resize(len(image))
+    rtl.write(0, image)
+    with pytest.raises(KeyboardInterrupt):
+        rtl.run(launch, interrupt)
+    assert_agree(sim, rtl, *assembled("halt", b"\x01" * 4000))
 
 
 def test_a_binary_for_another_chip_is_refused_by_its_registers():

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import tandem as td
-from tandem.backends.chip.verilated import open_chip
+from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.chip.verilated import Waveform, open_chip
 from tandem.errors import IndexRangeError
+from tandem.isa.assembler import assemble
 from tandem.isa.config import PRESETS
 from tandem.rtl.export import core_verilog, export_core
 from tandem.rtl.synthesis import synthesize
@@ -76,6 +78,14 @@ def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
     for _ in range(2):
         np.testing.assert_array_equal(model(**inputs)["y"], clean)
         assert model.stats == stats
+
+
+@full
+def test_each_run_writes_its_waveform(tmp_path):
+    program = ChipProgram(assemble(".chip tiny\nhalt"), Waveform(tmp_path / "w.vcd", 5, 9).open_chip)
+    for _ in range(2):
+        program.run([], {})
+        assert re.findall(r"(?m)^#(\d+)", (tmp_path / "w.vcd").read_text()) == list(map(str, range(10, 20)))
 
 
 def test_an_index_out_of_range_is_named():

@@ -78,6 +78,12 @@ def test_verify_names_the_first_instruction_whose_time_differs(tandem, monkeypat
     )
 
 
+def test_verify_stops_an_rtl_that_takes_too_long(tandem, monkeypatch):
+    monkeypatch.setattr("tandem.sim.timing.Scoreboard.drained", 1000)
+    message = tandem("verify m.onnx --device rtl --against sim --chip tiny --input in.npz", fails=True)
+    assert re.match(r"On rtl alone, no halt in 2000 cycles.*\nsim and rtl differ in time", message)
+
+
 def test_verify_names_the_first_layer_whose_bits_differ(tandem, monkeypatch):
     exp2 = arithmetic._LANES[Lane.EXP2]
     monkeypatch.setitem(arithmetic._LANES, Lane.EXP2, lambda a: exp2(a) ^ 1)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tandem as td
+from tandem.backends import CHIPS
 from tests.support import assert_close, relative_l2, run
 
 
@@ -38,7 +39,7 @@ def check(device, function, *arrays, tolerance=None, **options):
         expected = function(ORACLE, *wide)
     actual = run(device, lambda *xs: tuple(function(td, *xs)), *arrays, **options)
     for i, pair in enumerate(zip(actual, expected, strict=True)):
-        assert_close(*pair, tolerance or (1e-4 if device == "sim" else 1e-5), f"result {i}")
+        assert_close(*pair, tolerance or (1e-4 if device in CHIPS else 1e-5), f"result {i}")
 
 
 def normal(rng, *shape):
@@ -98,7 +99,7 @@ def test_integer_arithmetic_wraps_as_numpy_does(device, dtype, rng):
     edges = np.array([0, 1, 2, 3, 7, limits.max, limits.min, limits.max - 1, -1, -2], object).clip(limits.min)
     spread = rng.integers(limits.min, limits.max, 24, dtype) >> rng.integers(limits.bits, size=24).astype(dtype)
     x = np.concatenate([edges.astype(dtype), spread])
-    if device != "sim" or dtype in (td.int8, td.uint8, td.int32):
+    if device not in CHIPS or dtype in (td.int8, td.uint8, td.int32):
         check(device, function, x[:, None], x)
     else:
         with pytest.raises(td.TandemError, match=r"the chip (has no|holds int64 as int32)"):
@@ -129,7 +130,7 @@ def test_casts_to_integers_saturate(device):
 
 def test_float64_keeps_its_digits_where_the_device_has_it(device, rng):
     function = lambda xp, x: [xp.sum(xp.tanh(x @ x.T) / 3, axis=0)]  # noqa: E731
-    check(device, function, rng.standard_normal((9, 5)), tolerance=1e-4 if device == "sim" else 1e-13)
+    check(device, function, rng.standard_normal((9, 5)), tolerance=1e-4 if device in CHIPS else 1e-13)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), None])

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import tandem as td
-from tandem.backends import survey
+from tandem.backends import CHIPS, survey
 from tandem.isa.config import PRESETS
 from tandem.model import locate
 from tests.support import MINILM, relative_l2
@@ -33,7 +33,7 @@ def error_of(model, batch, length):
 
 
 def bound(device, precision):
-    return 2e-2 if precision == "bf16" else 1e-3 if device == "sim" else 1e-4
+    return 2e-2 if precision == "bf16" else 1e-3 if device in CHIPS else 1e-4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tandem as td
+from tandem.backends import CHIPS
 from tandem.compiler.symbolic import highest
 from tests.support import assert_close
 
@@ -131,7 +132,7 @@ def seeds(quick, full):
 
 @pytest.mark.parametrize("seed", seeds(20, 150))
 def test_in_fp32(device, seed):
-    check(seed, device, 1e-3 if device == "sim" else 1e-4)
+    check(seed, device, 1e-3 if device in CHIPS else 1e-4)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 50))

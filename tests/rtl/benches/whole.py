@@ -4,13 +4,14 @@ import cocotb
 import numpy as np
 from cocotb.task import bridge
 
-from tandem.rtl.bench import CocotbPort, reset
+from tandem.rtl.bench import PERIOD_NS, CocotbPort, reset
 from tandem.rtl.driver import Driver
 from tandem.sim.machine import Machine
 from tests.rtl.harness import TINY, assembled, execute, fault_of
 from tests.rtl.programs import Generator
 
 SMALL = "load [b0], r3+1, 1, 1, 9\nvector.exp2 [b1], [b0], 1, 9\nstore [b1], r3+99, 1, 1, 9\nhalt"
+patient = cocotb.test(timeout_time=300_000 * PERIOD_NS, timeout_unit="ns")
 
 
 def assert_same_bits(sim, rtl, image, launch):
@@ -30,24 +31,24 @@ async def with_driver(dut, stalls, function):
 
 async def random_programs(dut, seeds, scenes):
     def compare(rtl):
-        sim = Machine(TINY)
+        sim = Machine(rtl.config)
         for seed in seeds:
-            assert assert_same_bits(sim, rtl, *Generator(TINY, seed).program(scenes, dump=False)) > 0
+            assert assert_same_bits(sim, rtl, *Generator(rtl.config, seed).program(scenes, dump=False)) > 0
 
     await with_driver(dut, 0.3, compare)
 
 
-@cocotb.test()
+@patient
 async def stalls(dut):
     await random_programs(dut, [0], scenes=1)
 
 
-@cocotb.test()
+@patient
 async def many_stalls(dut):
     await random_programs(dut, [1, 2, 3], scenes=2)
 
 
-@cocotb.test()
+@patient
 async def faults(dut):
     def compare(rtl):
         sim, data = Machine(TINY), np.linspace(-3, 3, 10, dtype=np.float32).tobytes()
