@@ -22,7 +22,10 @@ _IDENTITIES = {
 
 
 class Alu(Cell):
-    """One element a cycle. Floating-point sums and products share a fused multiply-add. Other functions pass `a` on."""
+    """One element a cycle. A function that is not its own passes `a` on.
+
+    Floating-point sums and products share a fused multiply-add, and integer products its multiplier.
+    """
 
     latency = 3 + floats.ADD_CYCLES
 
@@ -33,11 +36,13 @@ class Alu(Cell):
         function, a, b = self.function, self.a, self.b
         p = Pipeline(m, function=function, a=a, b=b)
         addends = {Lane.FADD: b, Lane.FSUB: b ^ floats.SIGN, Lane.FMUL: floats.SIGN}
+        x = floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA))))
+        y = floats.unpack(m, wire(m, Mux(among(function, Lane.FADD, Lane.FSUB), floats.ONE, b)))
+        p.put(multiplies=wire(m, function == Lane.IMUL))
         p.step(
-            x=floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA)))),
-            y=floats.unpack(m, wire(m, Mux(among(function, Lane.FADD, Lane.FSUB), floats.ONE, b))),
+            x=x._replace(significand=Mux(p.multiplies, a, x.significand)),
+            y=y._replace(significand=Mux(p.multiplies, b, y.significand)),
             addend=choose(m, function, addends, self.c),
-            low_product=(a * b)[:32],
             order=_order(m, function, a, b),
         )
         a, b, (less, equal, nan) = p.a, p.b, p.order
@@ -48,7 +53,6 @@ class Alu(Cell):
             Lane.FLE: (less | equal | zeros) & ~nan,
             Lane.FEQ: (equal | zeros) & ~nan,
             Lane.ISUB: (a - b)[:32],
-            Lane.IMUL: p.low_product,
             Lane.ILT: less,
             Lane.IEQ: equal,
             Lane.AND: a & b,
@@ -58,8 +62,10 @@ class Alu(Cell):
             (Lane.SHR, Lane.SAR): (Cat(a, a[31] & (p.function == Lane.SAR)).as_signed() >> b[:5])[:32],
             Lane.SELECT: Mux(p.addend.any(), a, b),
         }
-        plain = choose(m, p.function, results, a)
-        p.step(plain=plain, fused=among(p.function, *_FUSED), product=floats.multiply(m, p.x, p.y))
+        plain, product = choose(m, p.function, results, a), floats.multiply(m, p.x, p.y)
+        product = product._replace(significand=product.significand[:48])
+        p.step(plain=plain, fused=among(p.function, *_FUSED), product=product)
+        p.put(plain=Mux(p.multiplies, p.product.significand[:32], p.plain))
         p.after(floats.ADD_CYCLES, total=floats.add(m, p.product, floats.unpack(m, p.addend)))
         p.step(result=Mux(p.fused, floats.pack(m, p.total), p.plain))
         m.d.comb += self.result.eq(p.result)

@@ -76,6 +76,7 @@ class ScalarUnit(Block):
 
         less, equal = wire(m, a < b), wire(m, a == b)
         holds = choose(m, x.function[:2], {Condition.EQ: equal, Condition.NE: ~equal, Condition.LT: less}, ~less)
+        computed = wire(m, x.single | due | x.peeks & self.peeked)
         slow = Mux(
             x.multiplies, product, Mux(x.divides, quotient, Mux(x.calls, x.link, Mux(x.peeks, self.word, index)))
         )
@@ -83,11 +84,11 @@ class ScalarUnit(Block):
             m,
             self,
             first=self.valid & first,
-            ends=x.single | due | x.peeks & self.peeked | x.fetches & self.fetched,
+            ends=computed | x.fetches & self.fetched,
             jumps=x.calls | x.returns | x.fetches | x.branches & holds | x.loops & ((left > 0) == x.again),
             target=Mux(x.returns, a, x.target),
             result=Mux(x.simple, _simple(m, x.function, a, b, less), Mux(x.loops & ~counting, tail, slow)),
-            register=Mux(self.valid, Mux(self.ends, x.to, Mux(counting, x.index, 0)), 0),
+            register=Mux(self.valid, Mux(computed, x.to, Mux(counting, x.index, 0)), 0),
         )
 
 

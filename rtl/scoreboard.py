@@ -18,6 +18,7 @@ from tandem.isa.encoding import Unit
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import OPERANDS, Layouts, dispatch_port, unit_port
 from tandem.rtl.logic import Value, pick, record, split, wire
+from tandem.rtl.pipeline import delay
 
 PROGRESS = wiring.Signature(
     dict.fromkeys(("started", "retiring", "busy", "blocked", "idle", "in_progress"), Out(1)) | {"pc": Out(16)}
@@ -50,9 +51,10 @@ class Queue(Block):
 
     def build(self, m: Module) -> None:
         unit, layouts, start = self.unit, self.layouts, self.unit.start
-        entry = {"command": self.command, "claim": self.claim, "tickets": self.tickets}
+        entry, depth = {"claim": self.claim, "tickets": self.tickets}, self.config.queue_depth
         earlier = {"others": self.other.dispatched} if self.is_engine else {}
-        waiting, head = _fifo(m, "waiting", self.config.queue_depth, self.push, start, **entry, **earlier)
+        waiting, head = _fifo(m, "waiting", depth, self.push, start, **entry, **earlier)
+        _, offered = _fifo(m, "commands", depth, self.push, start, command=self.command)  # It can lie near the unit.
         earlier = {name: head[name] for name in earlier}
         entry = {"pc": head.claim.pc, "banks": _mask(layouts, head.claim), **earlier}
         running, oldest = _fifo(m, "running", self.config.banks, start, unit.done, **entry)
@@ -63,7 +65,7 @@ class Queue(Block):
         if self.is_engine:
             allowed &= ~head.claim.wait | ~(self.other.retired - head.others)[31]
             self._count(m, self.push & waiting.w_rdy, oldest)
-        assign(m, unit, start=waiting.r_rdy & unit.ready & running.w_rdy & allowed, command=head.command)
+        assign(m, unit, start=waiting.r_rdy & unit.ready & running.w_rdy & allowed, command=offered.command)
         released = Mux(unit.done, oldest.banks, 0)
         assign(m, self, room=waiting.w_rdy, empty=~waiting.r_rdy & ~running.r_rdy, released=released)
         assign(
@@ -119,7 +121,7 @@ class Scoreboard(Block):
             m.d.sync += [counter.eq(counter + step) for counter, step in zip(counters, steps, strict=True)]
         assign(m, self, full=(dispatch.units & ~room).any(), empty=Cat(queue.empty for queue in queues).all())
 
-        store_is_older = (store.fault.number - load.fault.others)[31]
+        store_is_older = delay(m, (store.fault.number - load.fault.others)[31])
         in_store = wire(m, store.fault.code.any() & (~load.fault.code.any() | store_is_older))
         code, pc = (Mux(in_store, store.fault[name], load.fault[name]) for name in ("code", "pc"))
         assign(m, self, fault=code, fault_pc=pc, fault_in_store=in_store)
