@@ -186,6 +186,8 @@ class Generator:
 
     def operand(self):
         r = self.random
+        if self.chance(0.25):  # So that operands are often equal, or divide each other.
+            return value(r.randint(-4, 4))
         immediate = r.choice([0, 0, r.randint(-40, 40), r.getrandbits(32), int(r.choice(EDGES)), 2**31])
         return value(immediate, r.choice([0, INDEX, *SCRATCH[:4], r.choice(SCRATCH)]))
 

@@ -97,7 +97,7 @@ PLANTED = {
     "the wait bit is ignored": ("scoreboard", "allowed &= ~head.claim.wait |", "allowed &= 1 |"),
     "stale lanes enter the array": ("array", "Mux(present, word, 0)", "word"),
     "no bypass of registers": ("sequencer", "(number == unit.plan.to)", "0"),
-    "division truncates": ("scalar", "Mux(numerator < 0, ~numerator, numerator)", "abs(numerator)"),
+    "exact quotients are low": ("scalar", "Mux(numerator < 0, ~numerator, numerator)", "abs(numerator)"),
     "a window is a row too long": ("rows", "(row < x.end_row)", "(row <= x.end_row)"),
     "strobes outlive their beat": ("engines", "Mux(whole, 0, strobes) | mask", "strobes | mask"),
     "loads take a cycle more": ("engines", '"ar", 1 + self', '"ar", 2 + self'),
