@@ -15,6 +15,9 @@ from amaranth.lib import wiring
 from tandem.rtl.logic import Value
 
 _DIRECTIONS = {wiring.In: PortDirection.Input, wiring.Out: PortDirection.Output}
+_ZEROED_MEMORY = re.compile(r"initial begin\n(?: +(\w+)\[(\d+)\] = \d+'[dh]0+;\n)++ +end")
+_ZEROING_LOOP = r"initial begin : \1_zeros\n    integer i;\n    for (i = 0; i <= \2; i = i + 1) \1[i] = 0;\n  end"
+"""Yosys writes a statement for each row, and for large memories Verilator's C++ then takes gigabytes to compile."""
 
 
 class Block(wiring.Component):  # type: ignore[misc]
@@ -66,7 +69,7 @@ def to_verilog(top: Block, name: str) -> str:
         label, library.converting = list(library.cells.items())[len(modules)]
         ports = [(port, value, _DIRECTIONS[member.flow]) for port, member, value in _ports(library.converting)]
         modules.append(verilog.convert(library.converting, name=label, platform=library, ports=ports, emit_src=False))
-    return "\n".join(modules)
+    return _ZEROED_MEMORY.sub(_ZEROING_LOOP, "\n".join(modules))
 
 
 def _ports(block: Block) -> Iterator[tuple[str, wiring.Member, Value]]:

@@ -13,7 +13,9 @@ from tandem.backends.chip.verilated import Waveform, open_chip
 from tandem.errors import IndexRangeError
 from tandem.isa.assembler import assemble
 from tandem.isa.config import PRESETS
+from tandem.rtl.block import to_verilog
 from tandem.rtl.export import core_verilog, export_core
+from tandem.rtl.scratchpad import Bank
 from tandem.rtl.synthesis import synthesize
 from tests.rtl.harness import TINY, assembled, execute
 from tests.support import MINILM
@@ -125,6 +127,11 @@ def test_the_verilog_passes_lint(chip, tmp_path):
     lint = subprocess.run(command, capture_output=True, text=True)
     assert (lint.returncode, lint.stderr) == (0, "")
     assert re.search(r"output\s+m_axi_arid;", source.read_text())
+
+
+def test_the_verilog_of_a_memory_does_not_grow_with_it():
+    small, large = (to_verilog(Bank(replace(TINY, scratchpad_kib=size)), "bank") for size in (32, 2048))
+    assert small.count("\n") == large.count("\n")
 
 
 @full
