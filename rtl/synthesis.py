@@ -73,7 +73,8 @@ def synthesize(config: ChipConfig, *, megahertz: float | None, logs: Path | None
         ]:
             raise ConfigError(f"this chip does not fit an {PART}: it needs {', '.join(lacking)}; try --no-route")
         with progress.task("Placing and routing with nextpnr"):
-            return _nextpnr(folder, "--freq", str(megahertz), "--timing-allow-fail")
+            # The default placer leaves 40% more wire, which the router cannot untangle on a part this full.
+            return _nextpnr(folder, "--placer", "static", "--freq", str(megahertz), "--timing-allow-fail")
 
 
 @contextmanager
