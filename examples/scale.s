@@ -1,6 +1,6 @@
 ; y = 2.5 * x, for any length up to a million, a thousand elements at a time.
 ;   tandem asm examples/scale.s -o scale.tdm && tandem run scale.tdm --size n=5000
-.chip base
+.chip tiny
 .dim r4 "n" 0 1000000
 .input "x" float32 [r4] at 0
 .output "y" float32 [r4] at 4*r4

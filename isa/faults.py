@@ -15,15 +15,21 @@ class ChipFault(TandemError):
         self.instruction = ""
 
     def __str__(self) -> str:
-        return f"the chip stopped with a {self.fault.name} fault at word {self.pc} ({self.instruction}): {self.detail}"
+        kind = f"{'an' if self.fault.name[0] in 'AEIOU' else 'a'} {self.fault.name} fault"
+        return f"the chip stopped with {kind} at word {self.pc} ({self.instruction}): {self.detail}"
 
 
 class CycleLimitError(TandemError):
     """A program ran for longer than it was allowed to."""
 
-    def __init__(self, limit: int, unit: Unit | None, pc: int, instruction: str) -> None:
-        place = "sequencer" if unit is None else f"{unit.name.lower()} unit"
-        super().__init__(f"no halt in {limit} cycles; the {place} is at word {pc} ({instruction})")
+    FETCHING = "the chip is still fetching its program"
+
+    def __init__(self, limit: int, state: str) -> None:
+        super().__init__(f"no halt by cycle {limit}; {state}")
+
+
+def position(unit: Unit | None, pc: int, instruction: str) -> str:
+    return f"the {'sequencer' if unit is None else f'{unit.name.lower()} unit'} is at word {pc} ({instruction})"
 
 
 def describe(instruction: Instruction | None) -> str:

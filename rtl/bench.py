@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,19 @@ from cocotb_tools.runner import get_runner
 from cocotbext.axi import AxiBus, AxiLiteBus, AxiLiteMaster, AxiSlave
 
 from tandem.errors import DeviceError
+from tandem.files import make_folder
 from tandem.isa.host import HostMemory, Trace
 from tandem.rtl.block import Block, to_verilog
 
 PERIOD_NS = 20
+warnings.filterwarnings("ignore", category=DeprecationWarning, module="cocotbext")  # It still supports cocotb 1.
 _BUILD_OPTIONS = {"icarus": ["-g2005"], "verilator": ["-Wno-fatal", "-Wno-lint", "-Wno-style"]}
 """As SystemVerilog, Icarus leaves unknown any logic whose inputs have never changed."""
 
 
 def run_bench(block: Block, bench: Path, folder: Path, *, simulator: str = "icarus", only: str | None = None) -> None:
     """Runs the cocotb tests of a Python file, or those whose names match `only`. It builds in `folder`."""
+    make_folder(folder)
     (source := folder / "tandem.v").write_text(to_verilog(block, "tandem"))
     runner, common = get_runner(simulator), {"hdl_toplevel": "tandem", "build_dir": folder, "timescale": ("1ns", "1ns")}
     runner.build(sources=[source], build_args=_BUILD_OPTIONS[simulator], **common)

@@ -7,7 +7,7 @@ from tandem.errors import DeviceError
 from tandem.isa import registers
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTERS, WORD_BYTES, Fault, Unit, decode, signed32
-from tandem.isa.faults import ChipFault, CycleLimitError, describe
+from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
 from tandem.isa.host import Counters, Launch, Trace
 from tandem.isa.registers import Control, Register
 
@@ -84,8 +84,10 @@ class Driver:
                 break
             port.wait(min(left, _POLL_CYCLES))
             report(self._counter("matrix_busy"))
-        if limit is not None and self._counter("cycles") > limit:
-            raise self._overrun(limit)
+        if not (cycles := self._counter("cycles")):
+            raise DeviceError("the chip did not start: it has counted no cycle since `start` was written")
+        if limit is not None and cycles > limit:
+            raise CycleLimitError(limit, self._interrupt(launch))
         port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
         if code := self._status("fault"):
             raise self._fault(Fault(code))
@@ -109,12 +111,20 @@ class Driver:
             self.port.wait(_POLL_CYCLES)
         return False
 
-    def _overrun(self, limit: int) -> CycleLimitError:
+    def _interrupt(self, launch: Launch) -> str:
+        """Stops the chip, and says where it was. Reading that takes a few cycles, in which it goes on."""
         working = [
             (unit, pc) for unit, pc in zip(Unit, self._words(Register.UNIT_PC, len(Unit)), strict=True) if pc < 2**16
         ]
         unit, pc = working[0] if working else (None, self.port.read_register(Register.PC))
-        return CycleLimitError(limit, unit, pc, self._instruction(pc) if self._stop() else "which does not end")
+        if not self._status("running"):
+            return f"the run took {self._counter('cycles')} cycles"
+        if not self._stop():  # Instruction RAM cannot be read.
+            return position(unit, pc, f"still at work {_DRAIN_CYCLES:,} cycles later")
+        program_bytes = min(launch.length, self.config.instruction_words) * WORD_BYTES
+        if pc == 0 and unit is Unit.LOAD and self._counter("read_bytes") < program_bytes + self.config.bus_bytes:
+            return CycleLimitError.FETCHING
+        return position(unit, pc, self._instruction(pc))
 
     def _fault(self, code: Fault) -> ChipFault:
         pc, index, limit = map(signed32, self._words(Register.FAULT_PC, 3))

@@ -6,7 +6,7 @@ from functools import partial
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, Alu, Condition, Fault, Instruction, Opcode, Unit, decode
-from tandem.isa.faults import ChipFault, CycleLimitError, describe
+from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
 from tandem.isa.host import Counters, HostMemory, Launch, Span, Trace
 from tandem.isa.registers import COUNTERS
 from tandem.sim import compute, timing
@@ -81,12 +81,14 @@ class Machine(HostMemory):
     ) -> Counters:
         self.start(launch, trace)
         board, limit = self.state.scoreboard, launch.cycle_limit
+        if limit is not None and board.now > limit:
+            raise CycleLimitError(limit, CycleLimitError.FETCHING)
         while not self.halted:
             for _ in range(1024):
                 pc = self.pc
                 issue = self.step()
                 if limit is not None and (issue.retire if issue else board.now) > limit:
-                    raise CycleLimitError(limit, issue.unit if issue else None, pc, self._text(pc))
+                    raise CycleLimitError(limit, position(issue.unit if issue else None, pc, self._text(pc)))
                 if self.halted:
                     break
             report(board.queues[Unit.MATRIX].busy)

@@ -46,7 +46,9 @@ class Scratchpad:
 
     def bank_of(self, start: int, end: int) -> int:
         bank = start // self.config.bank_bytes
-        if not 0 <= bank < self.config.banks or end > (bank + 1) * self.config.bank_bytes:
+        if not 0 <= bank < self.config.banks:
+            raise ChipFault(Fault.BANK, f"there is no bank {bank}; the chip has {self.config.banks}")
+        if end > (bank + 1) * self.config.bank_bytes:
             raise ChipFault(Fault.BANK, f"scratchpad bytes {start} to {end} do not lie within one bank")
         return bank
 

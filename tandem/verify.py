@@ -16,12 +16,14 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Constant, Input
-from tandem.errors import IndexRangeError, TandemError
+from tandem.errors import IndexRangeError, InputError, TandemError
 from tandem.isa.binary import Binary
 from tandem.isa.faults import ChipFault, CycleLimitError
 from tandem.isa.host import Trace
 from tandem.model import Model
 from tandem.sim.machine import Machine
+
+_STOPS = (ChipFault, CycleLimitError, IndexRangeError)
 
 
 def default_tolerance(options: Options, *devices: str) -> float:
@@ -85,17 +87,27 @@ class Comparison:
 class ChipComparison:
     """One binary on two chips, which must agree in every bit and every cycle. The first is the reference."""
 
-    def __init__(self, binary: Binary, inputs: Mapping[str, Array], reference: ChipBackend, other: ChipBackend) -> None:
+    def __init__(
+        self,
+        binary: Binary,
+        inputs: Mapping[str, Array],
+        reference: ChipBackend,
+        other: ChipBackend,
+        cycle_limit: int | None = None,
+    ) -> None:
         self.binary, self.inputs, self.names = binary, inputs, [reference.name, other.name]
         self.traces = Trace(), Trace()
         self.outputs: list[dict[str, Array]] = []
         self.stats: list[dict[str, Any]] = []
         self.failure: TandemError | None = None
         """Why the other chip stopped, if it did not halt."""
-        self._run(reference, self.traces[0], None)
+        try:
+            self._run(reference, self.traces[0], cycle_limit)
+        except _STOPS as error:
+            raise InputError(f"nothing was compared, since on {reference.name} {error}") from error
         try:
             self._run(other, self.traces[1], 2 * self.stats[0]["cycles"])
-        except (ChipFault, CycleLimitError, IndexRangeError) as error:
+        except _STOPS as error:
             self.failure = error
 
     def _run(self, backend: ChipBackend, trace: Trace, cycle_limit: int | None) -> None:
@@ -111,6 +123,13 @@ class ChipComparison:
     def differing_outputs(self) -> list[str]:
         ours, theirs = self.outputs[0], self.outputs[-1]
         return [name for name in ours if differs_in_bits(ours[name], theirs[name])]
+
+    def bit_difference(self, name: str) -> str:
+        arrays = [outputs[name] for outputs in self.outputs]
+        bits = [array.view(f"u{array.itemsize}") for array in arrays]
+        first = tuple((places := np.argwhere(bits[0] != bits[1]))[0].tolist())
+        values = (f"{x[first]} ({y[first]:#x}) on {z}" for x, y, z in zip(arrays, bits, self.names, strict=True))
+        return f"{name!r}: {len(places):,} of {arrays[0].size:,} elements; {list(first)} is {' and '.join(values)}"
 
     def timing_difference(self) -> str | None:
         if divergence := first_divergence(*self.traces):

@@ -42,6 +42,8 @@ class Waveform:
     def __post_init__(self) -> None:
         if not 0 <= self.first <= self.last < 2**63:
             raise ConfigError(f"a waveform needs cycles 0 <= first <= last, not {self.first}:{self.last}")
+        if Path(self.path).suffix != ".vcd":
+            raise ConfigError(f"a waveform is written as VCD, so its name must end in .vcd, unlike {self.path}")
 
     def open_chip(self, config: ChipConfig) -> Chip:
         return _RecordingDriver(VerilatedPort(simulation(config, waveforms=True)), self)

@@ -11,7 +11,7 @@ from tandem.backends import get_backend
 from tandem.backends.chip.runtime import ChipBackend
 from tandem.cli.options import (
     Chip,
-    Device,
+    CycleLimit,
     Dims,
     Inputs,
     Precision,
@@ -33,7 +33,7 @@ from tandem.verify import ChipComparison, Comparison, default_tolerance, differs
 
 def verify(
     model: Source,
-    device: Device = None,
+    device: Annotated[str | None, typer.Option(help="By default the best GPU, or sim if against rtl.")] = None,
     against: Annotated[str, typer.Option(help="The device to compare with.")] = "numpy",
     input: Inputs = None,
     tolerance: Annotated[
@@ -43,6 +43,7 @@ def verify(
     dtype: Precision = None,
     dim: Dims = None,
     size: Sizes = None,
+    cycle_limit: CycleLimit = None,
 ) -> None:
     """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
     options, ranges, given = make_options(dtype, chip), parse_ranges(dim), given_inputs(input, size)
@@ -54,7 +55,9 @@ def verify(
         if tolerance is not None:
             raise ConfigError("sim and rtl are compared bit for bit, with no --tolerance")
         chips = (tested, reference) if tested.name == "sim" else (reference, tested)
-        return _verify_chips(locate(model), chips, chip, dtype, ranges, given, size)
+        return _verify_chips(locate(model), chips, chip, dtype, ranges, given, size, cycle_limit)
+    if cycle_limit is not None:
+        raise ConfigError("--cycle-limit is for comparing sim with rtl")
     graph = import_graph(uncompiled(model, f"verify on {tested.name} and {reference.name}"), ranges)
     print_ranges(Signature.of(graph), ranges)
     inputs = seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
@@ -78,13 +81,14 @@ def _verify_chips(
     ranges: Ranges,
     given: dict[str, Array] | None,
     size: list[str] | None,
+    cycle_limit: int | None,
 ) -> None:
     compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
     graph = None if is_binary(path) else import_graph(path, ranges)
     if graph:
         print_ranges(compiled.signature, ranges)
     inputs = seeded(compiled.signature, size, index_limits(graph) if graph else None) if given is None else given
-    comparison = ChipComparison(compiled.binary, inputs, *backends)
+    comparison = ChipComparison(compiled.binary, inputs, *backends, cycle_limit)
     names, differences = " and ".join(comparison.names), []
     if comparison.failure:
         differences.append(f"On {comparison.names[1]} alone, {comparison.failure}")
@@ -94,6 +98,7 @@ def _verify_chips(
         layers = graph and Comparison(graph, inputs, *backends, make_options(dtype, chip), differs_in_bits)
         where = f", first at layer {layers.first_differing_layer(0)!r}" if layers else ""
         differences.append(f"{names} differ in the bits of {', '.join(map(repr, outputs))}{where}")
+        differences += [f"  {comparison.bit_difference(name)}" for name in outputs]
     if differences:
         sys.exit("\n".join(differences))
     print(f"{names} agree on every output bit, on {comparison.stats[0]['cycles']:,} cycles,")

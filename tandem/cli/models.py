@@ -15,6 +15,7 @@ from tandem.backends.chip.verilated import Waveform
 from tandem.backends.export import dialect_for, export_sources
 from tandem.cli.options import (
     Chip,
+    CycleLimit,
     Device,
     Dims,
     Inputs,
@@ -90,7 +91,7 @@ def run(
     dtype: Precision = None,
     dim: Dims = None,
     size: Sizes = None,
-    cycle_limit: Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")] = None,
+    cycle_limit: CycleLimit = None,
     waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
     waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
 ) -> None:
@@ -113,11 +114,17 @@ def run(
     for name, value in stats.items():
         text = ", ".join(f"{unit} {count:,}" for unit, count in value.items()) if isinstance(value, dict) else None
         print(f"{name:<18}{text or format(value, '.1%' if isinstance(value, float) else ',')}")
+    if waves:
+        last = min(waves.last, stats["cycles"] - 1)
+        held = f"cycles {waves.first} to {last}" if waves.first <= last else "nothing: the run ended before its window"
+        print(f"{waveform} holds {held}")
 
 
 def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:
     if cycles is None:
         return Waveform(path) if path else None
-    if not path or not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
-        raise ConfigError("--waveform-cycles takes FIRST:LAST, such as 5000:6000, and needs --waveform")
+    if not path:
+        raise ConfigError("--waveform-cycles needs --waveform")
+    if not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
+        raise ConfigError(f"--waveform-cycles takes FIRST:LAST, such as 5000:6000, not {cycles!r}")
     return Waveform(path, int(match[1]), int(match[2]))

@@ -23,6 +23,7 @@ Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="Th
 Inputs = Annotated[
     Path | None, typer.Option(help="An .npz file with an array for each input. By default, seeded ones.")
 ]
+CycleLimit = Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")]
 Sizes = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A dimension's size in seeded inputs.")]
 
 

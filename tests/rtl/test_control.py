@@ -149,9 +149,29 @@ def test_a_cycle_limit_ends_a_hang(text, message):
     assert_agree(sim, rtl, *assembled("vector.iota [b0], 1, 9\nstore [b0], r3, 1, 1, 9\nhalt"))
 
 
-def test_a_cycle_limit_ends_an_instruction_that_does_not():
+def test_a_cycle_limit_at_either_end_of_a_run():
+    image, launch = assembled("load [b0], r3, 1, 1, 900\n" + "alu.add r4, 0, 0\n" * 100 + "halt")
+    for chip in chips(TINY):
+        with pytest.raises(CycleLimitError, match="still fetching its program"):
+            execute(chip, image, replace(launch, cycle_limit=200))
+        with pytest.raises(CycleLimitError, match=r"load unit is at word 0 \(load"):
+            execute(chip, image, replace(launch, cycle_limit=900))
+    cycles = execute(chip, image, launch)[0]["cycles"]
+    execute(chip, image, replace(launch, cycle_limit=cycles))
+    with pytest.raises(CycleLimitError, match=f"the run took {cycles} cycles"):
+        execute(chip, image, replace(launch, cycle_limit=cycles - 1))
+
+
+def test_a_chip_that_does_not_start_is_named(monkeypatch):
+    rtl = open_chip(TINY)
+    monkeypatch.setattr(rtl.port, "write_register", lambda address, word: None)
+    with pytest.raises(DeviceError, match="did not start"):
+        execute(rtl, *assembled("halt"))
+
+
+def test_a_cycle_limit_ends_a_very_long_instruction():
     rtl, (image, launch) = open_chip(TINY), assembled("store [b0], r3, r4, r4, 1\nhalt", r4=TINY.bank_bytes)
-    with pytest.raises(CycleLimitError, match=r"store unit is at word 0 \(which does not end"):
+    with pytest.raises(CycleLimitError, match=r"store unit is at word 0 \(still at work"):
         execute(rtl, image, replace(launch, cycle_limit=1000))
     with pytest.raises(DeviceError, match="last run did not stop in 1,000,000 cycles"):
         execute(rtl, image, launch)

@@ -81,14 +81,15 @@ def test_verify_names_the_first_instruction_whose_time_differs(tandem, monkeypat
 def test_verify_stops_an_rtl_that_takes_too_long(tandem, monkeypatch):
     monkeypatch.setattr("tandem.sim.timing.Scoreboard.drained", 1000)
     message = tandem("verify m.onnx --device rtl --against sim --chip tiny --input in.npz", fails=True)
-    assert re.match(r"On rtl alone, no halt in 2000 cycles.*\nsim and rtl differ in time", message)
+    assert re.match(r"On rtl alone, no halt by cycle 2000.*\nsim and rtl differ in time", message)
 
 
 def test_verify_names_the_first_layer_whose_bits_differ(tandem, monkeypatch):
     exp2 = arithmetic._LANES[Lane.EXP2]
     monkeypatch.setitem(arithmetic._LANES, Lane.EXP2, lambda a: exp2(a) ^ 1)
     message = tandem("verify m.onnx --against rtl --chip tiny --input in.npz", fails=True)
-    assert message == "sim and rtl differ in the bits of 'y', first at layer 'softmax'"
+    assert message.startswith("sim and rtl differ in the bits of 'y', first at layer 'softmax'\n")
+    assert re.search(r"'y': \d+ of \d+ elements; \[0.*\] is \S+ \(0x\w+\) on sim and \S+ \(0x\w+\) on rtl", message)
 
 
 @pytest.mark.full
@@ -168,7 +169,9 @@ def test_the_examples(tandem, capsys):
         ("run m.tdm -o out.npz --input m.onnx", "not an .npz file"),
         ("run m.tdm -o out.npz --size length=513", "outside the compiled range 1:512"),
         ("run m.tdm -o in.npz --input in.npz", "named twice"),
-        ("run m.tdm -o out.npz --cycle-limit 900", "no halt in 900 cycles"),
+        ("run m.tdm -o out.npz --cycle-limit 900", "no halt by cycle 900"),
+        ("verify m.tdm --against rtl --cycle-limit 900", "since on sim no halt by cycle 900"),
+        ("run m.tdm --waveform w.fst", "must end in .vcd"),
         ("run m.tdm -o out.npz --chip tiny", "compiled for another chip"),
         ("run m.onnx -o out.npz --device cuda:63", "is absent"),
         ("run m.onnx --dim batch=size", "no dynamic dimension 'size'"),
