@@ -15,7 +15,7 @@ test: lint system
 	$(BIN)/pytest -n auto
 
 test-full: test
-	$(BIN)/pytest -n auto -m full
+	$(BIN)/pytest -n auto --dist worksteal -m full
 
 system:
 	@scripts/system-packages pocl-opencl-icd iverilog verilator g++
