@@ -37,7 +37,10 @@ class Block(wiring.Component):  # type: ignore[misc]
 
 
 class Cell(Block):
-    """A block with many copies. The Verilog has one module for them all, so they must be alike within a design."""
+    """A block with many copies. The Verilog has one module for them all, so they must be alike within a design.
+
+    Synthesis is told to keep the copies apart. It would otherwise share their decoding, across the whole die.
+    """
 
     def elaborate(self, platform: Any) -> Any:
         if not isinstance(platform, _Library) or platform.converting is self:
@@ -45,7 +48,7 @@ class Cell(Block):
         name = f"{platform.prefix}_{_snake_case(type(self).__name__)}"
         platform.cells.setdefault(name, self)
         ports = (("i" if member.flow is wiring.In else "o", label, value) for label, member, value in _ports(self))
-        return Instance(name, ("i", "clk", ClockSignal()), ("i", "rst", ResetSignal()), *ports)
+        return Instance(name, *ports, i_clk=ClockSignal(), i_rst=ResetSignal(), a_keep_hierarchy="yes")
 
 
 def assign(m: Module, interface: Any, **values: Any) -> None:

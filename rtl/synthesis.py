@@ -51,7 +51,9 @@ class Report:
     """After routing."""
 
 
-def synthesize(config: ChipConfig, *, megahertz: float | None, logs: Path | None = None) -> Report:
+def synthesize(
+    config: ChipConfig, *, megahertz: float | None, seed: int | None = None, logs: Path | None = None
+) -> Report:
     """With a clock to aim for, the design is also placed and routed. `logs` gets the netlist and the tools' logs."""
     if not all(map(find_spec, _TOOLS.values())):
         raise DeviceError("synthesis needs Yosys and nextpnr; install Tandem with its `synth` extra")
@@ -74,7 +76,8 @@ def synthesize(config: ChipConfig, *, megahertz: float | None, logs: Path | None
             raise ConfigError(f"this chip does not fit an {PART}: it needs {', '.join(lacking)}; try --no-route")
         with progress.task("Placing and routing with nextpnr"):
             # The default placer leaves 40% more wire, which the router cannot untangle on a part this full.
-            return _nextpnr(folder, "--placer", "static", "--freq", str(megahertz), "--timing-allow-fail")
+            placement = ["--placer", "static", *([] if seed is None else ["--seed", str(seed)])]
+            return _nextpnr(folder, *placement, "--freq", str(megahertz), "--timing-allow-fail")
 
 
 @contextmanager

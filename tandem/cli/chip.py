@@ -59,17 +59,18 @@ def synth(
     chip: Annotated[str, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file.")] = "tiny",
     route: Annotated[bool, typer.Option(help="Also place and route, which gives the clock.")] = True,
     mhz: Annotated[float, typer.Option(min=1, help="The clock to aim for. Missing it is an error.")] = 50,
+    seed: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Gives another placement.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the netlist and logs.")] = None,
 ) -> None:
     """Synthesise the chip for an ECP5-85F, and print its size and its clock."""
     from tandem.rtl.synthesis import PART, synthesize
 
     config = make_options(None, chip).chip
-    report = synthesize(config, megahertz=mhz if route else None, logs=output)
+    report = synthesize(config, megahertz=mhz if route else None, seed=seed, logs=output)
     print(f"Chip {config}, on an {PART}")
     for name, used in report.used.items():
         print(f"  {name:<12}{used:>8,} of {report.available[name]:,}")
     if report.megahertz is not None:
         print(f"  {'clock':<12}{report.megahertz:>8.1f} MHz")
         if report.megahertz < mhz:
-            sys.exit(f"tandem: the clock misses {mhz:g} MHz; with --output, nextpnr's log shows the critical path")
+            sys.exit(f"tandem: the clock misses {mhz:g} MHz; try a --seed, or see the critical path with --output")
