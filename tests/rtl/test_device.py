@@ -101,7 +101,9 @@ def test_every_setting_changes_the_verilog_and_the_cycles(field, rng):
     def function(x):
         return td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1]), x.sum(0), td.tanh(x.T) / x[0, :40]
 
-    chips, x = (TINY, replace(TINY, **{field: 2 * getattr(TINY, field)})), rng.standard_normal((40, 50), np.float32)
+    ample = field in ("queue_depth", "instruction_words")  # Tiny has all of these that the function can use.
+    other = getattr(TINY, field) // 2 if ample else getattr(TINY, field) * 2
+    chips, x = (TINY, replace(TINY, **{field: other})), rng.standard_normal((40, 50), np.float32)
     assert len({re.sub(r"(?m)^//.*", "", core_verilog(chip)) for chip in chips}) == 2
     assert open_chip(chips[1]).config == chips[1]
     f, g = (td.jit(function, device="rtl", chip=chip) for chip in chips)
