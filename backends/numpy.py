@@ -1,17 +1,19 @@
 """The reference: NumPy on the graph just as it was built, so that it checks every pass and shares code with none."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from tandem.backends.protocol import Options, Stats, Stored, to_host
-from tandem.compiler import dtypes
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.compiler import control, dtypes
 from tandem.compiler.dtypes import Array, DType
-from tandem.compiler.graph import Graph
+from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import MatMul
 from tandem.compiler.signature import Signature, Sizes
-from tandem.compiler.symbolic import evaluate
+from tandem.compiler.symbolic import Symbol, evaluate
+from tandem.errors import RunError
 
 
 class Interpreter:
@@ -20,25 +22,54 @@ class Interpreter:
     def __init__(self, graph: Graph, precision: DType = dtypes.float32) -> None:
         self.graph, self.precision = graph, precision
         self.signature = Signature.of(graph)
-        self._last_user = {source: node for node in graph.nodes for source in node.inputs}
-        for output in graph.outputs:
-            self._last_user.pop(output, None)
+        self._last_users = cache(_last_users)
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
-        values = dict(zip(self.graph.inputs, map(to_host, inputs), strict=True))
-        known = partial(evaluate, values=sizes)
-        for node in self.graph.nodes:
-            if node in values:
-                continue
-            operands = [values[source] for source in node.inputs]
-            if isinstance(node.op, MatMul) and node.inputs[0].dtype == dtypes.float32:
-                operands = [dtypes.convert(operand, self.precision) for operand in operands]
-            with np.errstate(all="ignore"):
-                values[node] = np.asarray(node.op.compute(operands, known))
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+        with np.errstate(all="ignore"):
+            outputs = self._outputs(self.graph, list(map(to_host, inputs)), sizes, host)
+        return [np.array(output, order="C") for output in outputs], Stats()
+
+    def _outputs(self, graph: Graph, inputs: Sequence[Array], outer: Sizes, host: Host) -> list[Array]:
+        values, sizes, last_users = dict(zip(graph.inputs, inputs, strict=True)), dict(outer), self._last_users(graph)
+        for node in graph.nodes:
+            if node not in values:
+                values[node] = self._value(node, [values[source] for source in node.inputs], sizes, host)
             for source in node.inputs:
-                if self._last_user.get(source) is node:
+                if last_users.get(source) is node:
                     values.pop(source, None)
-        return [np.array(values[node], order="C") for node in self.graph.outputs], Stats()
+        return [values[node] for node in graph.outputs]
+
+    def _value(self, node: Node, operands: list[Array], sizes: dict[Symbol, int], host: Host) -> Any:
+        match node.op:
+            case control.Call((region,)):
+                return self._outputs(region, operands, sizes, host)
+            case control.Match(arms):
+                return self._outputs(arms[int(operands[0])], operands[1:], sizes, host)
+            case control.Loop((body,)):
+                while operands[0] > 0:
+                    operands[: node.op.carried] = self._outputs(body, operands, sizes, host)
+                return operands
+            case control.Measure(symbol):
+                sizes[symbol] = int(operands[0])
+                return None
+            case control.Check(message):
+                if operands[0]:
+                    raise RunError(message)
+                return None
+            case control.Feed(channel):
+                return host.feed(channel)
+            case control.Receive(channel):
+                return host.receive(channel, [np.array(operand) for operand in operands])
+            case control.Custom():
+                return operands
+            case MatMul() if node.inputs[0].dtype == dtypes.float32:
+                operands = [dtypes.convert(operand, self.precision) for operand in operands]
+        return np.asarray(node.op.compute(operands, partial(evaluate, values=sizes)))
+
+
+def _last_users(graph: Graph) -> dict[Node, Node]:
+    outputs = set(graph.outputs)
+    return {source: node for node in graph.nodes for source in node.inputs if source not in outputs}
 
 
 class NumpyBackend:

@@ -9,6 +9,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature, Sizes
+from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
 
 
@@ -55,11 +56,26 @@ def to_host(array: Stored) -> Array:
     return array.numpy() if isinstance(array, DeviceArray) else array
 
 
+class Host:
+    """The other end of a program's feeders and receivers. This one has none."""
+
+    def feed(self, channel: int) -> Sequence[Array]:
+        """Dense arrays of the channel's types."""
+        raise InputError("the program reads a feeder, so it runs only as the function that it was compiled from")
+
+    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
+        """The arrays are the host's to keep."""
+        raise InputError("the program has a receiver, so it runs only as the function that it was compiled from")
+
+
+NO_HOST = Host()
+
+
 class Executable(Protocol):
     @property
     def signature(self) -> Signature: ...
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = ...) -> tuple[list[Stored], Stats]:
         """The inputs fit the signature. The outputs are the caller's to keep."""
 
 

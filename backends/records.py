@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 import numpy as np
 
 from tandem.compiler.dtypes import as_dtype
+from tandem.compiler.steps import Steer, Step
 from tandem.compiler.symbolic import Dim, Expr, Size, Symbol, parse, show, symbols
 
 Record = TypeVar("Record")
@@ -22,7 +23,8 @@ def encode(record: object) -> dict[str, Any]:
                 names.setdefault(dim, f"d{len(names)}")
             return show(value, names)
         if is_dataclass(value):
-            return {field.name: write(getattr(value, field.name)) for field in fields(value)}
+            tag = {"step": type(value).__name__} if isinstance(value, Step) else {}
+            return tag | {field.name: write(getattr(value, field.name)) for field in fields(value)}
         if isinstance(value, tuple):
             return [write(item) for item in value]
         return value.name if isinstance(value, Enum | np.dtype) else value
@@ -33,10 +35,13 @@ def encode(record: object) -> dict[str, Any]:
 def decode(kind: type[Record], data: dict[str, Any]) -> Record:
     dims = {key: Dim(name, min=low, max=high) for key, (name, low, high) in data["dims"].items()}
     read_size, hints = cache(lambda text: parse(text, dims)), cache(get_type_hints)
+    steps = {step.__name__: step for step in (*Step.__subclasses__(), *Steer.__subclasses__())}
 
     def read(kind: Any, value: Any) -> Any:
         if kind in (Size, Dim):
             return read_size(str(value))
+        if kind is Step:
+            kind = steps[value["step"]]
         if is_dataclass(kind) and isinstance(kind, type):
             return kind(**{name: read(hint, value[name]) for name, hint in hints(kind).items()})
         if get_origin(kind) is tuple:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tandem.compiler import dtypes
+from tandem.compiler.control import Loop, Receive
 from tandem.compiler.dtypes import Array
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node, apply
@@ -16,6 +17,7 @@ from tandem.compiler.primitives import (
     Elementwise,
     Input,
     MatMul,
+    Overwrite,
     Permute,
     Reduce,
     Reshape,
@@ -25,8 +27,8 @@ from tandem.compiler.target import Target
 
 
 def insert_copies(graph: Graph, target: Target) -> Graph:
-    """Gives each output a tensor of its own, and each matrix product operands that the target can read in place."""
-    graph = _separate_outputs(graph.rewrite(lambda node: _expand_product(node, target)))
+    """Gives outputs and whatever is overwritten tensors of their own, and products operands that they can read."""
+    graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_product(node, target))))
     layouts = Layouts(graph, target)
     unreadable = {
         (position, side)
@@ -69,6 +71,19 @@ def _copy(node: Node) -> Node:
     for step in reversed(chain):
         arrays = [step.op.compute(arrays, int)]
     return apply(Constant(*arrays))
+
+
+def _own_operands(node: Node) -> Node:
+    match node.op:
+        case Overwrite():
+            count = 1
+        case Loop():
+            count = node.op.carried
+        case Receive():
+            count = len(node.inputs)
+        case _:
+            return node
+    return replace(node, inputs=(*(apply(Copy(x.dtype), x) for x in node.inputs[:count]), *node.inputs[count:]))
 
 
 def _separate_outputs(graph: Graph) -> Graph:

@@ -20,9 +20,13 @@ class Fn(Enum):
     RSQRT = auto()
     TANH = auto()
     ERF = auto()
+    SIN = auto()
+    COS = auto()
+    ATAN = auto()
     ADD = auto()
     SUB = auto()
     MUL = auto()
+    SCALE = auto()
     DIV = auto()
     FLOOR_DIV = auto()
     FMOD = auto()
@@ -34,6 +38,8 @@ class Fn(Enum):
     AND = auto()
     OR = auto()
     XOR = auto()
+    SHL = auto()
+    SHR = auto()
     SELECT = auto()
 
 
@@ -63,9 +69,13 @@ MEANINGS = {
     Fn.RSQRT: Meaning(1, _REAL, lambda x: 1 / np.sqrt(x)),
     Fn.TANH: Meaning(1, _REAL, np.tanh),
     Fn.ERF: Meaning(1, _REAL, _erf),
+    Fn.SIN: Meaning(1, _REAL, np.sin),
+    Fn.COS: Meaning(1, _REAL, np.cos),
+    Fn.ATAN: Meaning(1, _REAL, np.arctan),
     Fn.ADD: Meaning(2, NUMBERS, np.add),
     Fn.SUB: Meaning(2, NUMBERS, np.subtract),
     Fn.MUL: Meaning(2, NUMBERS, np.multiply),
+    Fn.SCALE: Meaning(2, _REAL, lambda a, b: np.where(a == 0, a, a * b)),  # A first factor of 0 wins even over NaN.
     Fn.DIV: Meaning(2, _REAL, np.divide),
     Fn.FLOOR_DIV: Meaning(2, _WHOLE, np.floor_divide),  # x // 0 is 0; the smallest integer // -1 is itself.
     Fn.FMOD: Meaning(2, _REAL, np.fmod),
@@ -77,6 +87,8 @@ MEANINGS = {
     Fn.AND: Meaning(2, (*_WHOLE, bool_), np.bitwise_and),
     Fn.OR: Meaning(2, (*_WHOLE, bool_), np.bitwise_or),
     Fn.XOR: Meaning(2, (*_WHOLE, bool_), np.bitwise_xor),
+    Fn.SHL: Meaning(2, _WHOLE, np.left_shift),  # Whoever builds a shift keeps its count below the type's width.
+    Fn.SHR: Meaning(2, _WHOLE, np.right_shift),
     Fn.SELECT: Meaning(3, (*NUMBERS, bool_), np.where),  # The condition comes first, and is boolean.
 }
 

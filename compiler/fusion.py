@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tandem.compiler import dtypes
+from tandem.compiler.control import Result
 from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.kernel import Axis, new_axis
 from tandem.compiler.layout import base_of, merges_axes
 from tandem.compiler.primitives import (
     Cast,
+    Compound,
     Concat,
     Constant,
     Elementwise,
@@ -22,8 +24,11 @@ from tandem.compiler.primitives import (
     Input,
     Iota,
     MatMul,
+    Overwrite,
     Reduce,
+    Scatter,
     Shape,
+    Update,
     View,
     replace_axis,
 )
@@ -69,11 +74,11 @@ class Group:
         return []
 
 
-def fuse(graph: Graph, target: Target) -> list[Group]:
-    """The groups, in an order they can run in."""
+def fuse(graph: Graph, target: Target) -> list[Group | Node]:
+    """The groups and the compound nodes, in an order they can run in."""
     stored = set(graph.outputs)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
-    groups: list[Group] = []
+    groups: list[Group | Node] = []
 
     def compute(group: Group, element: Element) -> None:
         node = element[0]
@@ -95,11 +100,17 @@ def fuse(graph: Graph, target: Target) -> list[Group]:
             for group, index in asked:
                 compute(group, (node, index))
             continue
-        if isinstance(node.op, Input | Constant):
+        if isinstance(node.op, Input | Constant | Result):
             continue
+        if isinstance(node.op, Compound):
+            stored.update(node.inputs)
+            groups.append(node)
+            continue
+        if isinstance(node.op, Overwrite):
+            stored.update([node.inputs[0], *map(base_of, node.inputs[1:-1])])
         for group in reversed(_open(node)):
             groups.append(group)
-            if isinstance(node.op, Concat):
+            if isinstance(node.op, Concat | Overwrite):
                 requests[group.value[0]][group, group.value[1]] = None
             else:
                 _join(node, group, group.store_index)
@@ -108,16 +119,21 @@ def fuse(graph: Graph, target: Target) -> list[Group]:
 
 
 def _open(node: Node) -> list[Group]:
-    """The groups that store a node: one, or one for each part of a concatenation."""
+    """The groups that store a node: one, or one for each part that it writes."""
     groups = []
     start: Size = 0
-    for part in node.inputs if isinstance(node.op, Concat) else [node]:
+    parts = (
+        node.inputs if isinstance(node.op, Concat) else node.inputs[-1:] if isinstance(node.op, Overwrite) else [node]
+    )
+    for part in parts:
         axes = [new_axis(f"i{i}", size) for i, size in enumerate(part.shape)]
         index: Shape = tuple(0 if axis.extent == 1 else axis for axis in axes)
         place = index
         if isinstance(node.op, Concat):
             place = replace_axis(index, node.op.axis, start + index[node.op.axis])
             start += part.shape[node.op.axis]
+        elif isinstance(node.op, Update):
+            place = node.op.place(index)
         groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1]))
     return groups
 
@@ -136,10 +152,10 @@ def _has_room(group: Group, target: Target) -> bool:
 def _join(node: Node, group: Group, index: Shape) -> bool:
     """Whether the group can compute this element. If so, it becomes the family of kernel that does."""
     if not isinstance(node.op, Reduce | MatMul):
-        return not isinstance(node.op, Input | Constant | Concat)
+        return not isinstance(node.op, Input | Constant | Concat | Overwrite | Result)
     positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
     own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
-    if group.product or len(set(own)) < len(positions):
+    if group.product or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
         return False
     others = [axis for axis in group.axes if axis not in own]
     if isinstance(node.op, MatMul):

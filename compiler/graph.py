@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -11,8 +11,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from tandem.compiler.dtypes import DType
-from tandem.compiler.primitives import Input, Iota, Primitive, Shape, Slice, TensorType
-from tandem.compiler.symbolic import Dim, Symbol, symbols
+from tandem.compiler.measured import Measured
+from tandem.compiler.primitives import Input, Primitive, Shape, TensorType
+from tandem.compiler.symbolic import Symbol, symbols
 
 T = TypeVar("T")
 
@@ -37,8 +38,13 @@ class Node:
 
     @property
     def dims(self) -> set[Symbol]:
-        """The dynamic dimensions that the node depends on directly."""
-        return symbols(*self.shape, self.op.start if isinstance(self.op, Iota | Slice) else 0)
+        """The dynamic and measured sizes that the node depends on directly."""
+        return symbols(*self.shape, *self.op.sizes)
+
+    def over(self, new: Mapping[Node, Node]) -> Node:
+        """The node with other inputs."""
+        inputs = tuple(new[source] for source in self.inputs)
+        return self if inputs == self.inputs else Node(self.op, inputs, self.type, self.layer)
 
     def __repr__(self) -> str:
         return f"<{self.op}: {self.type}>"
@@ -86,28 +92,47 @@ class Graph:
     need, so dead code disappears whenever one is built.
     """
 
-    dims: tuple[Dim, ...]
+    dims: tuple[Symbol, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     output_names: tuple[str, ...]
+    effects: tuple[Node, ...] = ()
+    """The nodes that have one, in the order they were made. A size is therefore measured before anything uses it."""
+
+    @staticmethod
+    def region(inputs: Iterable[Node], outputs: Iterable[Node], effects: Iterable[Node] = ()) -> Graph:
+        """A graph whose dims are all the sizes that it uses and does not measure itself."""
+        inputs, outputs, effects = tuple(inputs), tuple(outputs), tuple(effects)
+        free = {symbol for node in topological([*inputs, *effects, *outputs]) for symbol in node.dims}
+        dims = sorted(free - _measured_by(effects), key=lambda symbol: symbol.name)
+        return Graph(tuple(dims), inputs, outputs, tuple(map(str, range(len(outputs)))), effects)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return topological(self.outputs)
+        return topological([*self.effects, *self.outputs])
 
-    def rewrite(self, rule: Callable[[Node], Node]) -> Graph:
-        """Replaces each node by `rule(node)`, inputs first. The rule sees its node over the replaced inputs."""
-        new = {node: node for node in self.inputs}
+    def rewrite(self, rule: Callable[[Node], Node], arguments: Iterable[Node] | None = None) -> Graph:
+        """Replaces each node by `rule(node)`, inputs first. The rule sees its node over the replaced inputs.
+
+        With `arguments` in place of its inputs, the result's outputs and effects belong to the graph around them.
+        """
+        new = dict(zip(self.inputs, self.inputs if arguments is None else arguments, strict=True))
         for node in self.nodes:
             if node not in new:
-                inputs = tuple(new[source] for source in node.inputs)
                 with layer(node.layer):
-                    new[node] = rule(node if inputs == node.inputs else replace(node, inputs=inputs))
-        return replace(self, outputs=tuple(new[node] for node in self.outputs))
+                    new[node] = rule(node.over(new))
+        inputs, outputs, effects = (tuple(map(new.__getitem__, x)) for x in (self.inputs, self.outputs, self.effects))
+        return replace(self, inputs=inputs, outputs=outputs, effects=effects)
+
+    def inlined(self, arguments: Iterable[Node]) -> Graph:
+        return self.rewrite(lambda node: node, arguments)
 
     def __str__(self) -> str:
         names = {node: f"%{i}" for i, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
-        lines = [f"dim {dim.name!r} {dim.min}:{dim.max}" for dim in self.dims]
+        sizes = (*self.dims, *sorted(_measured_by(self.effects), key=lambda symbol: symbol.name))
+        lines = [
+            f"dim {x.name!r} {x.min}:{x.max}" + (f" <= {x.limit}" if isinstance(x, Measured) else "") for x in sizes
+        ]
         for node, name in names.items():
             operands = "".join(f" {names[source]}" for source in node.inputs)
             lines.append(f"{name}: {node.type} = {node.op}{operands}" + f"  # {node.layer!r}" * bool(node.layer))
@@ -122,9 +147,14 @@ class Graph:
         return hashlib.sha256(str(self).encode()).hexdigest()
 
 
+def _measured_by(effects: Iterable[Node]) -> set[Symbol]:
+    return {node.op.symbol for node in effects if hasattr(node.op, "symbol")}
+
+
 def verify(graph: Graph) -> None:
     """Checks what every pass may assume. A failure is a bug in whatever built the graph."""
-    inputs, dims = set(graph.inputs), set(graph.dims)
+    inputs, dims = set(graph.inputs), set(graph.dims) | _measured_by(graph.effects)
+    assert [node for node in graph.nodes if node.op.has_effect] == list(graph.effects), "an effect is out of its turn"
     assert len(graph.outputs) == len(graph.output_names), "each output needs one name"
     assert len({dim.name for dim in dims}) == len(graph.dims), "two dims share a name"
     for node in graph.nodes:

@@ -7,7 +7,7 @@ a tile, and nothing ties them together but data. Buffers are numbered slots, so 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeAlias
@@ -16,6 +16,7 @@ import numpy as np
 
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
+from tandem.compiler.measured import Measured, measured
 from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, symbols
 
 
@@ -151,6 +152,22 @@ class Kernel:
         return [value.access for value in self.body if isinstance(value, Load)]
 
     @property
+    def lookups(self) -> list[Lookup]:
+        return [access.lookup for access in (self.store, *self.loads) if access.lookup]
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.body == (Load(self.slots[0], self.store),)
+
+    def reading_in_place(self, slots: Set[int]) -> Self:
+        """The kernel, given that these slots are all the output's buffer."""
+        body = (
+            replace(x, access=replace(x.access, slot=0)) if isinstance(x, Load) and x.access.slot in slots else x
+            for x in self.body
+        )
+        return replace(self, body=tuple(body)) if len(slots) > 1 else self
+
+    @property
     def all_axes(self) -> tuple[Axis, ...]:
         return self.axes
 
@@ -171,16 +188,19 @@ class Kernel:
     @property
     def sizes(self) -> list[Size]:
         """Every integer that running the kernel involves."""
-        lookups = [access.lookup for access in self.loads if access.lookup]
         return [
             *self.linear_forms,
             *(axis.extent for axis in self.all_axes),
-            *(size for lookup in lookups for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)),
+            *(size for lookup in self.lookups for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)),
         ]
 
     @cached_property
     def dims(self) -> tuple[Dim, ...]:
         return tuple(sorted((s for s in symbols(*self.sizes) if isinstance(s, Dim)), key=lambda dim: dim.name))
+
+    @cached_property
+    def measured(self) -> tuple[Measured, ...]:
+        return measured(*self.sizes)
 
     @cached_property
     def varies(self) -> tuple[frozenset[Axis], ...]:
@@ -210,6 +230,20 @@ class Kernel:
 @dataclass(frozen=True)
 class MapKernel(Kernel):
     """Every output element stands alone."""
+
+
+def copy_kernel(dtype: DType, elements: Size) -> MapKernel:
+    column = new_axis("column", elements)
+    return MapKernel((dtype, dtype), (new_axis("row", 1), column), (Load(dtype, Access(1, column)),), Access(0, column))
+
+
+@dataclass(frozen=True)
+class ScatterKernel(Kernel):
+    """Its store looks up one index for each row. Rows with equal indices take effect in order."""
+
+    @property
+    def accumulates(self) -> bool:
+        return any(access.slot == 0 for access in self.loads)
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.compiler import dtypes
+from tandem.compiler.control import Result
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import (
     Broadcast,
+    Compound,
     Constant,
     Elementwise,
     Input,
     MatMul,
+    Overwrite,
     Reduce,
     Reshape,
     Shape,
@@ -71,6 +74,11 @@ class Layouts:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target = target
         self._external = {*graph.inputs, *graph.outputs}
+        for node in graph.nodes:
+            if isinstance(node.op, Compound):
+                self._external.update(node.inputs)
+            elif isinstance(node.op, Overwrite | Result):
+                self._external.update((node, node.inputs[0]))
         self._dense = self._external | {node.inputs[0] for node in graph.nodes if merges_axes(node)}
         self._operands = {base_of(x) for node in graph.nodes if isinstance(node.op, MatMul) for x in node.inputs}
         self._narrow = (_weights_and_activations(graph) - _extremes(graph, target) | self._operands) - self._external
@@ -105,7 +113,7 @@ def _weights_and_activations(graph: Graph) -> set[Node]:
         if node.dtype not in dtypes.FLOATS:
             continue
         is_matrix = isinstance(node.op, Constant) and sum(size != 1 for size in node.shape) >= 2
-        if is_matrix or isinstance(node.op, Input) or data.intersection(node.inputs):
+        if is_matrix or isinstance(node.op, Input | Result) or data.intersection(node.inputs):
             data.add(node)
         if isinstance(node.op, Reduce) or (
             sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
+from tandem.compiler.elementwise import Fn
 from tandem.compiler.fusion import Element, Group
 from tandem.compiler.graph import Node
 from tandem.compiler.kernel import (
@@ -22,12 +23,25 @@ from tandem.compiler.kernel import (
     Position,
     Product,
     RowKernel,
+    ScatterKernel,
     Value,
     new_axis,
 )
 from tandem.compiler.layout import Layouts, flatten, narrow_constant
-from tandem.compiler.primitives import Cast, Constant, Elementwise, Gather, Iota, MatMul, Reduce, Shape, View
-from tandem.compiler.symbolic import Size, Symbol, coefficient, substitute
+from tandem.compiler.primitives import (
+    Cast,
+    Constant,
+    Elementwise,
+    Gather,
+    Iota,
+    MatMul,
+    Reduce,
+    Scatter,
+    Shape,
+    View,
+    replace_axis,
+)
+from tandem.compiler.symbolic import Size, Symbol, coefficient, product, substitute
 from tandem.compiler.target import Target
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -59,6 +73,7 @@ class _Builder:
 
     def build(self) -> Kernel:
         group = self.group
+        lookup = self.scattering(group.output.op) if isinstance(group.output.op, Scatter) else None
         for node, index in group.elements:
             if (node, index) in group.computed:
                 self.values[node, index] = self.compute(node, index)
@@ -67,6 +82,8 @@ class _Builder:
         layout = self.layouts[group.output]
         result = self.convert(self.values[group.value], layout.dtype)
         body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
+        if isinstance(group.output.op, Scatter):
+            return self.scatter(group.output.op, lookup, body)
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.product:
             return self.contraction(body, store, *group.product)
@@ -74,6 +91,21 @@ class _Builder:
             return _padded(_merged(MapKernel(self.slot_types, tuple(group.axes), body, store)))
         outer = [axis for axis in group.axes if axis != group.column]
         return _padded(_merged(RowKernel(self.slot_types, (*outer, group.column), body, store), fixed=1))
+
+    def scattering(self, op: Scatter) -> Lookup:
+        output = self.group.output
+        which = self.load(*self.layouts.locate(output.inputs[1], (self.group.store_index[op.axis],)))
+        return Lookup(which, product(output.shape[op.axis + 1 :]), output.shape[op.axis])
+
+    def scatter(self, op: Scatter, lookup: Lookup | None, body: tuple[Value, ...]) -> Kernel:
+        group, row, dtype = self.group, self.group.store_index[op.axis], body[-1].dtype
+        store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), lookup)
+        if op.adds:
+            body += (Load(dtype, store), Apply(dtype, Fn.ADD, (len(body), len(body) - 1)))
+        rows = row if isinstance(row, Axis) else new_axis("row", 1)
+        others = tuple(axis for axis in group.axes if axis != rows) or (new_axis("column", 1),)
+        kernel = _merged(ScatterKernel(self.slot_types, others, body, store))
+        return replace(kernel, axes=(*kernel.axes[:-1], rows, kernel.axes[-1]))
 
     def contraction(self, body: tuple[Value, ...], store: Access, node: Node, index: Shape) -> Kernel:
         a, b = node.inputs

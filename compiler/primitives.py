@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -39,12 +39,34 @@ def replace_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 
 class Primitive(ABC):
+    has_effect = False
+    """Whether the node must run, once and in its turn, even if nothing uses it."""
+
+    @property
+    def sizes(self) -> Shape:
+        """Those among its parameters that its type does not show."""
+        return ()
+
     @abstractmethod
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         """The result's type. Raises ProgramError if the inputs do not fit."""
 
     @abstractmethod
     def compute(self, inputs: Sequence[Array], known: Known) -> Array: ...
+
+
+class Compound(Primitive):
+    """A primitive with any number of values. Its node's own type means nothing."""
+
+    @abstractmethod
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]: ...
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        self.results(inputs)
+        return TensorType(dtypes.bool_, ())
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        raise AssertionError(f"{self} needs an interpreter")
 
 
 @dataclass(frozen=True)
@@ -94,6 +116,10 @@ class Iota(Primitive):
     start: Size
     step: int
     length: Size
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.start,)
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return TensorType(dtypes.int64, (self.length,))
@@ -174,6 +200,8 @@ class Gather(Primitive):
     """`numpy.take`: a negative index counts from the end, and one out of range is an error."""
 
     axis: int
+    site: str = field(default="", compare=False, repr=False)
+    """The line of the user's program to blame."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         table, indices = inputs
@@ -183,10 +211,72 @@ class Gather(Primitive):
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         table, indices = inputs
-        limit = table.shape[self.axis]
-        if (stray := indices[(indices < -limit) | (indices >= limit)]).size:
-            raise IndexRangeError(stray[0], limit)
-        return np.asarray(np.take(table, indices, self.axis), table.dtype)
+        return np.asarray(np.take(table, _checked(indices, table.shape[self.axis]), self.axis), table.dtype)
+
+
+def _checked(indices: Array, limit: int) -> Array:
+    if (stray := indices[(indices < -limit) | (indices >= limit)]).size:
+        raise IndexRangeError(stray[0], limit)
+    return indices
+
+
+class Overwrite(Primitive):
+    """Its first operand with some elements changed. The compiler changes them in place where that is safe."""
+
+
+@dataclass(frozen=True)
+class Scatter(Overwrite):
+    """Writes or adds the last operand where a gather with the second, a vector, would read. The last write wins."""
+
+    axis: int
+    adds: bool
+    site: str = field(default="", compare=False, repr=False)
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        table, indices, values = inputs
+        fits = len(indices.shape) == 1 and values == Gather(self.axis).infer([table, indices])
+        require(fits and (table.dtype in NUMBERS or not self.adds), f"cannot scatter {values} into {table}")
+        return table
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        result, indices, values = np.array(inputs[0]), inputs[1], inputs[2]
+        where = (*[slice(None)] * self.axis, _checked(indices, result.shape[self.axis]))
+        if self.adds:
+            np.add.at(result, where, values)  # type: ignore[arg-type]
+        else:
+            result[where] = values
+        return result
+
+
+@dataclass(frozen=True)
+class Update(Overwrite):
+    """Writes the second operand at `start + step * i` along each axis. Whoever builds one keeps that in range."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+
+    @staticmethod
+    def along(axis: int, rank: int, start: Size, step: int = 1) -> "Update":
+        return Update(replace_axis((0,) * rank, axis, start), tuple(step if i == axis else 1 for i in range(rank)))
+
+    @property
+    def sizes(self) -> Shape:
+        return self.starts
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        whole, part = inputs
+        fits = whole.dtype == part.dtype and len(whole.shape) == len(part.shape) == len(self.starts)
+        require(fits, f"cannot write {part} into {whole}")
+        return whole
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        result, part = np.array(inputs[0]), inputs[1]
+        axes = zip(self.starts, self.steps, part.shape, strict=True)
+        result[np.ix_(*(Iota(*axis).compute((), known) for axis in axes))] = part
+        return result
+
+    def place(self, index: Shape) -> Shape:
+        return tuple(start + step * i for start, step, i in zip(self.starts, self.steps, index, strict=True))
 
 
 @dataclass(frozen=True)
@@ -284,6 +374,10 @@ class Slice(View):
     step: int
     length: Size
 
+    @property
+    def sizes(self) -> Shape:
+        return (self.start,)
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (x,) = inputs
         last = self.start + self.step * (self.length - 1)
@@ -296,3 +390,25 @@ class Slice(View):
 
     def source_index(self, index: Shape, source: Shape) -> Shape:
         return replace_axis(index, self.axis, self.start + self.step * index[self.axis])
+
+
+@dataclass(frozen=True)
+class Window(View):
+    """Turns an axis into two, of `size` and `count`: element [k, i] is the source's `k * dilation + i * step`."""
+
+    axis: int
+    size: int
+    dilation: int
+    count: Size
+    step: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType(inputs[0].dtype, replace_axis(inputs[0].shape, self.axis, self.size, self.count))
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        places = np.add.outer(np.arange(self.size) * self.dilation, np.arange(known(self.count)) * self.step)
+        return np.asarray(np.take(inputs[0], places, self.axis))
+
+    def source_index(self, index: Shape, source: Shape) -> Shape:
+        within, which = index[self.axis : self.axis + 2]
+        return (*index[: self.axis], within * self.dilation + which * self.step, *index[self.axis + 2 :])

@@ -1,62 +1,164 @@
-"""The compiler's pipeline, and its result: a list of kernel calls over planned memory."""
+"""The compiler's pipeline, and its result: a tree of steps over planned memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from tandem.compiler import control
 from tandem.compiler.copies import insert_copies
-from tandem.compiler.fusion import fuse
-from tandem.compiler.graph import Graph, Node, verify
-from tandem.compiler.kernel import ContractionKernel, Kernel
-from tandem.compiler.layout import Layouts
-from tandem.compiler.lowering import Lowered, lower
-from tandem.compiler.primitives import Constant
+from tandem.compiler.graph import Graph, Node, apply, verify
+from tandem.compiler.kernel import ContractionKernel, copy_kernel
+from tandem.compiler.layout import Layout, Layouts
+from tandem.compiler.lowering import Lowered
+from tandem.compiler.measured import Measured, ceiling, measured, only_measured
+from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
-from tandem.compiler.signature import Costs, Signature
-from tandem.compiler.symbolic import Size, product, round_up, total
+from tandem.compiler.signature import Costs, Port, Signature
+from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
+from tandem.compiler.storage import Storages
+from tandem.compiler.symbolic import Size, excess, maximum, product, round_up, total
 from tandem.compiler.target import Target
+from tandem.compiler.tasks import Task, in_order, make_tasks
 from tandem.compiler.tetris import Piece, pack
-
-
-class Space(Enum):
-    INPUT = auto()
-    OUTPUT = auto()
-    WEIGHTS = auto()
-    ARENA = auto()
-
-
-@dataclass(frozen=True)
-class Place:
-    space: Space
-    index: int = 0
-    """Which input or output."""
-    offset: Size = 0
-    """Bytes into the weights or the arena."""
-
-
-@dataclass(frozen=True)
-class Call:
-    kernel: Kernel
-    places: tuple[Place, ...]
-    """Where each of the kernel's slots lies."""
-    layers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Program:
     signature: Signature
-    calls: tuple[Call, ...]
+    steps: tuple[Step, ...]
     weights: bytes
     costs: Costs
 
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(step for step in walk(self.steps) if isinstance(step, Call))
+
 
 def compile_graph(graph: Graph, target: Target) -> Program:
-    signature = Signature.of(graph)
-    graph = _checked(simplify(_checked(graph), target.precision))
-    graph = _checked(insert_copies(graph, target))
-    layouts = Layouts(graph, target)
-    steps = [lower(group, layouts, target) for group in fuse(graph, target) if 0 not in group.value[0].shape]
-    return _plan_memory(signature, graph, steps, layouts, target.alignment)
+    compiler = _Compiler(target)
+    block = _Block(compiler, graph, looped=False)
+    costs = Costs(block.packing.size, block.packing.peaks, _macs(block.steps))
+    return Program(Signature.of(graph), block.steps, bytes(compiler.weights), costs)
+
+
+class _Compiler:
+    """What the regions of one program share."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.weights = target, bytearray()
+        self._constants: dict[tuple[Constant, Layout], Place] = {}
+        self._blocks: dict[tuple[str, bool], _Block] = {}
+
+    def constant(self, op: Constant, layout: Layout) -> Place:
+        if (op, layout) not in self._constants:
+            self._constants[op, layout] = Place(Space.WEIGHTS, offset=len(self.weights))
+            self.weights += layout.pack(op.array)
+            self.weights += bytes(-len(self.weights) % self.target.alignment)
+        return self._constants[op, layout]
+
+    def blocks(self, node: Node) -> Iterator["_Block"]:
+        for region in node.op.regions if isinstance(node.op, control.Flow) else ():
+            if (key := (region.fingerprint, isinstance(node.op, control.Loop))) not in self._blocks:
+                self._blocks[key] = _Block(self, region, looped=key[1])
+            yield self._blocks[key]
+
+
+class _Block:
+    """One graph, compiled against places of its own. The words of its `free` sizes follow its inputs.
+
+    A loop's body has no outputs: it leaves them in its inputs' places.
+    """
+
+    def __init__(self, compiler: _Compiler, graph: Graph, *, looped: bool) -> None:
+        self._compiler, target = compiler, compiler.target
+        self.free = only_measured(graph.dims)
+        graph = _checked(simplify(_checked(graph), target.precision))
+        graph = _checked(insert_copies(graph, target))
+        layouts = Layouts(graph, target)
+        self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}
+        inputs = (*graph.inputs, *self._words.values())
+        self._words |= {x.op.symbol: x.inputs[0] for x in graph.effects if isinstance(x.op, control.Measure)}
+        successors = dict(zip(graph.outputs, graph.inputs, strict=False)) if looped else {}
+        tasks = in_order(make_tasks(graph, layouts, target, self._words), successors)
+        storages = Storages(tasks, inputs, graph.outputs, successors, layouts)
+        self._plan_memory(tasks, storages, inputs, () if looped else graph.outputs, layouts)
+        steps = [step for task in tasks for step in self._steps(task)]
+        for output, replaced in successors.items():
+            kernel = copy_kernel(layouts[output].dtype, product(output.shape))
+            steps += self._calls([Lowered(kernel, (replaced, output), ())])
+        self.steps = tuple(steps)
+
+    def _plan_memory(
+        self,
+        tasks: Sequence[Task],
+        storages: Storages,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        layouts: Layouts,
+    ) -> None:
+        """A region's arena is one more piece of the arena around it."""
+        places = {storages.of[node]: Place(Space.INPUT, i) for i, node in enumerate(inputs)}
+        places |= {storages.of[node]: Place(Space.OUTPUT, i) for i, node in enumerate(outputs)}
+        pieces: dict[object, Piece] = {}
+        for node, storage in storages.of.items():
+            if isinstance(node.op, Constant):
+                places[storage] = self._compiler.constant(node.op, layouts[node])
+            elif storage not in places and storage not in pieces:
+                size = round_up(excess(ceiling(layouts[node].nbytes)), self._compiler.target.alignment)
+                pieces[storage] = Piece(storage.first, storage.last, size)
+        for time, task in enumerate(tasks):
+            if arenas := [block.packing.size for block in self._compiler.blocks(task.node)]:
+                pieces[task] = Piece(time, time, maximum(*arenas))
+        self.packing = pack(list(pieces.values()))
+        self._offsets = dict(zip(pieces, self.packing.offsets, strict=True))
+        self._places: Mapping[Node, Place] = {
+            node: places.get(storage) or Place(Space.ARENA, offset=self._offsets[storage])
+            for node, storage in storages.of.items()
+        }
+        self._storages = storages
+
+    def _places_of(self, nodes: Sequence[Node], sizes: Sequence[Measured] = ()) -> tuple[Place, ...]:
+        return tuple(self._places[node] for node in (*nodes, *(self._words[size] for size in sizes)))
+
+    def _calls(self, kernels: Sequence[Lowered]) -> Iterator[Step]:
+        for lowered in kernels:
+            kernel, storages = lowered.kernel, [self._storages.of[node] for node in lowered.buffers]
+            kernel = kernel.reading_in_place({slot for slot, storage in enumerate(storages) if storage is storages[0]})
+            if not kernel.changes_nothing:
+                yield Call(self._places_of(lowered.buffers, kernel.measured), kernel, lowered.layers)
+
+    def _steps(self, task: Task) -> Sequence[Step]:
+        node = task.node
+        match node.op:
+            case control.Call():
+                return self._bodies(task, node.inputs)[0]
+            case control.Match():
+                return [Branch(self._places_of(node.inputs[:1]), self._bodies(task, node.inputs[1:]))]
+            case control.Loop(_, most, counted):
+                count = most if counted and most is not None and not measured(most) else -1
+                return [Repeat(self._places_of(node.inputs[:1]), self._bodies(task, node.inputs), count)]
+            case control.Check(message):
+                return [Fail(self._places_of(node.inputs), message)]
+            case control.Feed(channel) | control.Receive(channel):
+                tensors = node.inputs or task.writes
+                ports = tuple(Port(f"item {i}", x.dtype, x.shape) for i, x in enumerate(tensors))
+                return [Exchange(self._places_of(tensors), isinstance(node.op, control.Feed), channel, ports)]
+        return list(self._calls(task.kernels))
+
+    def _bodies(self, task: Task, operands: Sequence[Node]) -> tuple[tuple[Step, ...], ...]:
+        return tuple(
+            block.placed(self._places_of(operands, block.free), self._places_of(task.writes), self._offsets[task])
+            for block in self._compiler.blocks(task.node)
+        )
+
+    def placed(self, inputs: Sequence[Place], outputs: Sequence[Place], arena: Size) -> tuple[Step, ...]:
+        """The steps, within the block that runs this one."""
+
+        def moved(place: Place) -> Place:
+            if place.space in (Space.INPUT, Space.OUTPUT):
+                return (inputs if place.space is Space.INPUT else outputs)[place.index]
+            return replace(place, offset=arena + place.offset) if place.space is Space.ARENA else place
+
+        return map_steps(self.steps, lambda step: replace(step, places=tuple(map(moved, step.places))))
 
 
 def _checked(graph: Graph) -> Graph:
@@ -64,24 +166,15 @@ def _checked(graph: Graph) -> Graph:
     return graph
 
 
-def _plan_memory(signature: Signature, graph: Graph, steps: Sequence[Lowered], layouts: Layouts, align: int) -> Program:
-    places = {node: Place(Space.INPUT, i) for i, node in enumerate(graph.inputs)}
-    places |= {node: Place(Space.OUTPUT, i) for i, node in enumerate(graph.outputs)}
-    weights = bytearray()
-    lifetimes: dict[Node, tuple[int, int]] = {}
-    for time, step in enumerate(steps):
-        for node in step.buffers:
-            if node in places:
-                continue
-            if isinstance(node.op, Constant):
-                places[node] = Place(Space.WEIGHTS, offset=len(weights))
-                weights += layouts[node].pack(node.op.array)
-                weights += bytes(-len(weights) % align)
-            else:
-                lifetimes[node] = (lifetimes.get(node, (time, time))[0], time)
-    packing = pack([Piece(*lifetime, round_up(layouts[node].nbytes, align)) for node, lifetime in lifetimes.items()])
-    places |= {node: Place(Space.ARENA, offset=offset) for node, offset in zip(lifetimes, packing.offsets, strict=True)}
-    calls = tuple(Call(step.kernel, tuple(places[node] for node in step.buffers), step.layers) for step in steps)
-    products = (step.kernel for step in steps if isinstance(step.kernel, ContractionKernel))
-    macs = total(product(axis.extent for axis in kernel.all_axes) for kernel in products)
-    return Program(signature, calls, bytes(weights), Costs(packing.size, packing.peaks, macs))
+def _macs(steps: Sequence[Step]) -> Size:
+    """-1 where the count depends on data."""
+    counts = []
+    for step in steps:
+        match step:
+            case Call(kernel=ContractionKernel() as kernel):
+                counts.append(product(axis.extent for axis in kernel.all_axes))
+            case Branch(_, bodies):
+                counts.append(arms.pop() if len(arms := set(map(_macs, bodies))) == 1 else -1)
+            case Repeat(_, (body,), count) if (each := _macs(body)) != 0:
+                counts.append(-1 if -1 in (each, count) else each * count)
+    return -1 if -1 in counts or measured(*counts) else total(counts)

@@ -11,12 +11,15 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem.compiler import dtypes
+from tandem.compiler.control import Custom, Loop, Match, Result
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn, identity
 from tandem.compiler.graph import Graph, Node, apply, topological
+from tandem.compiler.layout import base_of
 from tandem.compiler.primitives import (
     Broadcast,
     Cast,
+    Compound,
     Concat,
     Constant,
     Elementwise,
@@ -24,12 +27,14 @@ from tandem.compiler.primitives import (
     Input,
     Iota,
     MatMul,
+    Overwrite,
     Permute,
     Primitive,
     Reduce,
     Reshape,
     Shape,
     Slice,
+    Update,
     View,
 )
 from tandem.compiler.symbolic import product, total
@@ -50,7 +55,11 @@ def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
     def settle(root: Node) -> Node:
         """Recurses only into what a rule has just built, never along the graph."""
         for old in topological([root], simple):
-            node = replace(old, inputs=tuple(simple[source] for source in old.inputs))
+            node = old.over(simple)
+            if isinstance(node.op, Compound):
+                simple[old] = node = _with_constants_inside(node)
+                simple[node] = node
+                continue
             key = (node.op, node.inputs)
             if key not in shared:
                 better = next((result for rule in rules if (result := rule(node))), None)
@@ -60,6 +69,21 @@ def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
         return simple[root]
 
     return graph.rewrite(settle)
+
+
+def _with_constants_inside(node: Node) -> Node:
+    """Moves the constants that a loop or a branch reads into its regions, where they fold and have their layout."""
+    if not isinstance(node.op, Loop | Match):
+        return node
+    first, operands = node.op.carried if isinstance(node.op, Loop) else 0, node.inputs[node.op.steering :]
+    moved = {i for i, x in enumerate(operands) if i >= first and isinstance(base_of(x).op, Constant | Iota)}
+
+    def inside(region: Graph) -> Graph:
+        region = region.inlined(operands[i] if i in moved else x for i, x in enumerate(region.inputs))
+        return Graph.region((x for i, x in enumerate(region.inputs) if i not in moved), region.outputs, region.effects)
+
+    kept = (x for i, x in enumerate(node.inputs, -node.op.steering) if i not in moved)
+    return replace(node, op=node.op.map_regions(inside), inputs=tuple(kept)) if moved else node
 
 
 def rule(function: Rule) -> Rule:
@@ -85,6 +109,13 @@ def filled(value: Array, shape: Shape) -> Node:
 
 def _call(fn: Fn, *inputs: Node) -> Node:
     return apply(Elementwise(fn), *inputs)
+
+
+@rule
+def drop_custom_gradient(node: Node) -> Node | None:
+    if isinstance(node.op, Result) and isinstance(node.inputs[0].op, Custom):
+        return node.inputs[0].inputs[node.op.index]
+    return None
 
 
 @rule
@@ -122,6 +153,10 @@ def drop_identity(node: Node) -> Node | None:
             return node.inputs[0]
         case Concat() if len(node.inputs) == 1:
             return node.inputs[0]
+        case Overwrite() if 0 in node.inputs[-1].shape:
+            return node.inputs[0]
+        case Update(starts, steps) if node.type == node.inputs[1].type and {*starts} <= {0} and {*steps} <= {1}:
+            return node.inputs[1]
     return None
 
 
@@ -179,6 +214,8 @@ def algebra(node: Node) -> Node | None:
     first, last = node.inputs[0], node.inputs[-1]
     whole = node.dtype not in dtypes.FLOATS  # For floats, -0 + 0 is +0.
     match node.op.fn, values:
+        case Fn.SCALE, [a, b] if a or (b is not None and np.isfinite(b)):
+            return _call(Fn.MUL, first, last)
         case Fn.MUL | Fn.DIV | Fn.FLOOR_DIV, [_, 1]:
             return first
         case Fn.MUL, [1, _]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tandem.compiler.control import Custom, Result
 from tandem.compiler.dtypes import FLOATS, INTEGERS, Array, bool_, int32
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, topological
@@ -33,21 +34,26 @@ class ShapeValues:
     """Interprets a graph over arrays whose elements may be symbolic, and remembers each node it has met."""
 
     def __init__(self) -> None:
-        self._values: dict[Node, Array] = {}
+        self._values: dict[Node, Any] = {}
 
     def __call__(self, root: Node) -> Array:
         for node in topological([root], self._values):
+            if isinstance(node.op, Custom):
+                self._values[node] = [self._values[source] for source in node.inputs]
+                continue
             value = np.asarray(_compute(node, [self._values[source] for source in node.inputs]))
             symbolic = value.dtype == object and any(isinstance(item, Expr) for item in value.flat)
             self._values[node] = value if symbolic else value.astype(node.dtype, copy=False)
-        return self._values[root]
+        return np.asarray(self._values[root])
 
 
 def _compute(node: Node, inputs: list[Array]) -> Any:
-    symbolic = [value.dtype == object for value in inputs]
+    symbolic = [isinstance(value, np.ndarray) and value.dtype == object for value in inputs]
     match node.op:
         case Input(name):
             raise ProgramError(f"it needs a constant or a size, but its value depends on the data in input {name!r}")
+        case Result():
+            return node.op.compute(inputs, int)
         case Iota(start, step, length):
             return np.array([start + step * i for i in range(int(length))], object)
         case op if not any(symbolic):

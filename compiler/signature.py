@@ -40,7 +40,7 @@ class Signature:
     def of(graph: Graph) -> Signature:
         inputs = (Port(x.op.name, x.dtype, x.shape) for x in graph.inputs if isinstance(x.op, Input))
         outputs = (Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
-        return Signature(graph.dims, tuple(inputs), tuple(outputs))
+        return Signature(tuple(dim for dim in graph.dims if isinstance(dim, Dim)), tuple(inputs), tuple(outputs))
 
     def bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The size of each dim, given the shapes of the inputs."""
@@ -86,7 +86,7 @@ class Costs:
     peaks: tuple[Size, ...]
     """The largest is the most bytes of the arena that are alive at one time."""
     macs: Size
-    """The multiply-accumulates of the program's matrix products, with no padding."""
+    """The multiply-accumulates of the program's matrix products, with no padding; -1 if data decide them."""
 
     def live_bytes(self, sizes: Sizes) -> int:
         return max(evaluate(peak, sizes) for peak in self.peaks)

@@ -24,7 +24,7 @@ class Target:
     """The rows of intermediate tensors are padded to a multiple of this many bytes, where that pays."""
     aligned_operands: tuple[DType, ...] = ()
     """Matrix operands of these types are read only from rows that are aligned so."""
-    max_operations: int = 64
+    max_operations: int = 192
     max_operands: int = 12
     """With `max_operations`, where fusion stops adding to a kernel."""
 

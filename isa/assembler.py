@@ -3,14 +3,14 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import AssemblyError, TandemError
-from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, decode
 from tandem.isa.syntax import parse_instruction, show_instruction
@@ -29,8 +29,10 @@ _DIRECTIVES = {
     "arena": ("BYTES", r"(.+)"),
     "peak": ("BYTES", r"(.+)"),
     "macs": ("COUNT", r"(.+)"),
+    "mailbox": ("OFFSET", r"(.+)"),
+    "request": ('feed "CHANNEL", receive "CHANNEL" or fail "MESSAGE"', rf"(feed|receive|fail)\s+({_STRING})"),
 }
-_DIRECTIVES["output"] = _DIRECTIVES["input"]
+_DIRECTIVES["output"] = _DIRECTIVES["item"] = _DIRECTIVES["input"]
 _INLINE_DATA = 4096
 """Larger weights are not spelled out; the text points at the binary that holds them."""
 
@@ -93,7 +95,13 @@ class _Assembly:
                     raise AssemblyError(f"the next dimension arrives in r{expected}")
                 self.lists["dims"].append(Dimension(json.loads(parts[1]), int(parts[2]), int(parts[3])))
             case "input" | "output":
-                self.lists[f"{name}s"].append(Buffer(json.loads(parts[0]), parts[1], _split_sizes(parts[2]), parts[3]))
+                self.lists[f"{name}s"].append(_buffer(*parts))
+            case "request":
+                self.lists["requests"].append(Request(parts[0], json.loads(parts[1])))
+            case "item":
+                if not (requests := self.lists["requests"]):
+                    raise AssemblyError("an .item belongs to the .request before it, and there is none")
+                requests[-1] = replace(requests[-1], buffers=(*requests[-1].buffers, _buffer(*parts)))
             case "peak":
                 self.lists["peaks"].append(parts[0])
             case "note":
@@ -118,6 +126,14 @@ class _Assembly:
         return self.labels[label] - index
 
 
+def _buffer(name: str, dtype: str, sizes: str, offset: str) -> Buffer:
+    return Buffer(json.loads(name), dtype, _split_sizes(sizes), offset)
+
+
+def _declared(directive: str, buffers: Iterable[Buffer]) -> Iterator[str]:
+    return (f".{directive} {json.dumps(x.name)} {x.dtype} [{', '.join(x.shape)}] at {x.offset}" for x in buffers)
+
+
 def _split_sizes(text: str) -> tuple[str, ...]:
     """Splits at the commas that are outside parentheses."""
     sizes = [""]
@@ -139,9 +155,11 @@ def _header(binary: Binary, source: Path | None) -> Iterator[str]:
     yield ".chip " + " ".join(f"{name}={value}" for name, value in asdict(binary.config).items())
     for register, dim in enumerate(binary.dims, FIRST_DIM_REGISTER):
         yield f".dim r{register} {json.dumps(dim.name)} {dim.least} {dim.greatest}"
-    for side, buffers in (("input", binary.inputs), ("output", binary.outputs)):
-        for buffer in buffers:
-            yield f".{side} {json.dumps(buffer.name)} {buffer.dtype} [{', '.join(buffer.shape)}] at {buffer.offset}"
+    yield from (*_declared("input", binary.inputs), *_declared("output", binary.outputs))
+    if binary.requests or binary.mailbox != "0":
+        yield f".mailbox {binary.mailbox}"
+    for request in binary.requests:
+        yield from (f".request {request.kind} {json.dumps(request.subject)}", *_declared("item", request.buffers))
     yield from (f".workspace {binary.workspace}", f".arena {binary.arena}", *(f".peak {peak}" for peak in binary.peaks))
     yield f".macs {binary.macs}"
     if source is not None and len(binary.weights) > _INLINE_DATA:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tandem.errors import ConfigError, FileError
 from tandem.files import read_container, write_container
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no mailbox and no requests."""
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4
 ADDRESS_SPACE = 1 << 31
 ALIGNMENT = 128
@@ -40,6 +42,17 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Request:
+    """What a program asks of its host by writing this request's number, counted from 1, in the mailbox."""
+
+    kind: str
+    """`feed` to fill the buffers, `receive` to read them, or `fail` to end the run."""
+    subject: str
+    """The channel's number, or the error's message."""
+    buffers: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True)
 class Binary:
     config: ChipConfig
     words: tuple[int, ...]
@@ -55,6 +68,9 @@ class Binary:
     """These three feed the statistics alone."""
     notes: tuple[tuple[int, str], ...] = ()
     """The layers that start at some of the words."""
+    mailbox: str = "0"
+    """Its offset in the workspace."""
+    requests: tuple[Request, ...] = ()
 
     @property
     def program(self) -> bytes:
@@ -70,14 +86,12 @@ class Binary:
         header, sections = read_container(path)
         if header.get("format") != "tdm":
             raise FileError(f"{path} is not a chip binary")
-        if header.get("version") != FORMAT_VERSION:
+        if header.get("version") not in range(1, FORMAT_VERSION + 1):
             raise FileError(f"{path} has format version {header.get('version')}, which needs a newer Tandem")
         try:
             program = sections["program"]
-            inputs, outputs = (
-                tuple(Buffer(**{**entry, "shape": tuple(entry["shape"])}) for entry in header[side])
-                for side in ("inputs", "outputs")
-            )
+            if header["version"] == 1:
+                header |= {"mailbox": "0", "requests": []}
             return Binary(
                 ChipConfig.from_fields(header["config"]),
                 tuple(
@@ -85,13 +99,19 @@ class Binary:
                 ),
                 sections["weights"],
                 tuple(Dimension(**entry) for entry in header["dims"]),
-                inputs,
-                outputs,
+                _buffers(header["inputs"]),
+                _buffers(header["outputs"]),
                 header["workspace"],
                 header["arena"],
                 tuple(header["peaks"]),
                 header["macs"],
                 tuple((index, text) for index, text in header["notes"]),
+                header["mailbox"],
+                tuple(Request(**{**entry, "buffers": _buffers(entry["buffers"])}) for entry in header["requests"]),
             )
         except (KeyError, TypeError, ValueError, ConfigError) as error:
             raise FileError(f"{path} is not a well-formed chip binary ({error})") from error
+
+
+def _buffers(entries: list[dict[str, Any]]) -> tuple[Buffer, ...]:
+    return tuple(Buffer(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries)

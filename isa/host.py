@@ -13,6 +13,25 @@ Counters: TypeAlias = dict[str, int]
 """By the names in `registers.COUNTERS`."""
 
 
+class Memory(Protocol):
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def read(self, address: int, size: int) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """A word of memory in which a running program leaves the number of a request, and waits for it to be cleared."""
+
+    address: int
+    serve: Callable[[int, Memory], None]
+
+    def attend(self, memory: Memory) -> None:
+        if request := int.from_bytes(memory.read(self.address, 4), "little"):
+            self.serve(request, memory)
+            memory.write(self.address, bytes(4))
+
+
 @dataclass(frozen=True)
 class Launch:
     program: int
@@ -22,6 +41,7 @@ class Launch:
     arguments: Mapping[int, int]
     """By register. The others start at zero."""
     cycle_limit: int | None = None
+    mailbox: Mailbox | None = None
 
 
 class Span(NamedTuple):
@@ -35,15 +55,11 @@ class Span(NamedTuple):
 Trace: TypeAlias = dict[Unit, list[Span]]
 
 
-class Chip(Protocol):
+class Chip(Memory, Protocol):
     config: ChipConfig
 
     def resize(self, size: int) -> None:
         """Makes memory this many bytes, a multiple of `binary.ALIGNMENT`. What both sizes hold is kept."""
-
-    def write(self, address: int, data: bytes) -> None: ...
-
-    def read(self, address: int, size: int) -> bytes: ...
 
     def run(self, launch: Launch, report: Callable[[int], None] = ..., trace: Trace | None = None) -> Counters:
         """Runs a program until it halts. `report` is told now and then how many cycles the matrix unit has worked."""

@@ -22,6 +22,8 @@ from tandem.isa.host import HostMemory, Trace
 from tandem.rtl.block import Block, to_verilog
 
 PERIOD_NS = 20
+_MAILBOX_CYCLES = 200
+"""How often a mailbox is looked at."""
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="cocotbext")  # It still supports cocotb 1.
 _BUILD_OPTIONS = {"icarus": ["-g2005"], "verilator": ["-Wno-fatal", "-Wno-lint", "-Wno-style"]}
 """As SystemVerilog, Icarus leaves unknown any logic whose inputs have never changed."""
@@ -75,10 +77,11 @@ class CocotbPort(HostMemory):
     def write_register(self, address: int, word: int) -> None:
         resume(self._host.write_dword)(address, word)
 
-    def wait(self, cycles: int) -> None:
+    def wait(self, cycles: int, mailbox: int | None = None) -> None:
         async def wait() -> None:
             if not self._dut.irq.value:
-                await First(RisingEdge(self._dut.irq), Timer(cycles * PERIOD_NS, "ns"))
+                patience = cycles if mailbox is None else min(cycles, _MAILBOX_CYCLES)
+                await First(RisingEdge(self._dut.irq), Timer(patience * PERIOD_NS, "ns"))
 
         resume(wait)()
 

@@ -8,7 +8,7 @@ from tandem.isa import registers
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTERS, WORD_BYTES, Fault, Unit, decode, signed32
 from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
-from tandem.isa.host import Counters, Launch, Trace
+from tandem.isa.host import Counters, Launch, Mailbox, Trace
 from tandem.isa.registers import Control, Register
 
 _POLL_CYCLES = 20_000
@@ -37,8 +37,8 @@ class Port(Protocol):
 
     def write(self, address: int, data: bytes) -> None: ...
 
-    def wait(self, cycles: int) -> None:
-        """Returns when the interrupt is high, or after about this many cycles."""
+    def wait(self, cycles: int, mailbox: int | None = None) -> None:
+        """Returns when the interrupt is high or the word at `mailbox` is not zero, or after about this many cycles."""
 
     def watch(self, trace: Trace | None) -> None:
         """Until the next call, adds what the core's trace port shows to `trace`."""
@@ -49,6 +49,7 @@ class Driver:
 
     def __init__(self, port: Port) -> None:
         self.port = port
+        self._mailbox: Mailbox | None = None
         if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
             raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
         self.config: ChipConfig = registers.config_of(port.read_register(Register.CONFIG))
@@ -78,12 +79,16 @@ class Driver:
         port.write_register(Register.LENGTH, launch.length)
         port.watch(trace)
         port.write_register(Register.CONTROL, Control.START)
-        while self._status("running"):
-            left = _POLL_CYCLES if limit is None else limit + 1 - self._counter("cycles")
-            if left <= 0:
-                break
-            port.wait(min(left, _POLL_CYCLES))
-            report(self._counter("matrix_busy"))
+        self._mailbox = launch.mailbox
+        try:
+            while self._status("running"):
+                left = _POLL_CYCLES if limit is None else limit + 1 - self._counter("cycles")
+                if left <= 0:
+                    break
+                port.wait(min(left, _POLL_CYCLES), launch.mailbox.address if launch.mailbox else None)
+                report(self._counter("matrix_busy"))
+        finally:
+            self._mailbox = None
         if not (cycles := self._counter("cycles")):
             raise DeviceError("the chip did not start: it has counted no cycle since `start` was written")
         if limit is not None and cycles > limit:
@@ -140,12 +145,18 @@ class Driver:
         return describe(decode(sum(part << 32 * i for i, part in enumerate(parts))))
 
     def _status(self, field: str) -> int:
-        return int(registers.STATUS.from_bits(self.port.read_register(Register.STATUS))[field])
+        return int(registers.STATUS.from_bits(self._read(Register.STATUS))[field])
 
     def _counter(self, name: str) -> int:
         """The high half is read first, so that a counter that is running is never overstated."""
         address = Register.COUNTERS + 8 * registers.COUNTERS.index(name)
-        return self.port.read_register(address + 4) << 32 | self.port.read_register(address)
+        return self._read(address + 4) << 32 | self._read(address)
+
+    def _read(self, register: int) -> int:
+        """Reading takes fewer cycles than a program needs to look in its mailbox, so it never has to look twice."""
+        if self._mailbox:
+            self._mailbox.attend(self.port)
+        return self.port.read_register(register)
 
     def _words(self, first: int, count: int) -> list[int]:
         return [self.port.read_register(first + 4 * i) for i in range(count)]

@@ -164,8 +164,8 @@ void bench_write(Bench* bench, uint32_t address, uint32_t word) {
   for (core.s_axi_awvalid = core.s_axi_wvalid = 0; !bench->tick(core.s_axi_bvalid);) {}
 }
 
-void bench_wait(Bench* bench, uint64_t cycles) {
-  while (cycles-- && !bench->tick(bench->core.irq)) {}
+void bench_wait(Bench* bench, uint64_t cycles, const uint32_t* mailbox) {
+  while (cycles-- && !(mailbox && *mailbox) && !bench->tick(bench->core.irq)) {}
 }
 
 void bench_watch(Bench* bench, bool watching) { bench->watching = watching; }

@@ -28,7 +28,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "bench_attach": (None, c_void_p, c_uint64),
     "bench_read": (c_uint32, c_uint32),
     "bench_write": (None, c_uint32, c_uint32),
-    "bench_wait": (None, c_uint64),
+    "bench_wait": (None, c_uint64, c_void_p),
     "bench_watch": (None, c_bool),
     "bench_spans": (c_uint64, c_void_p),
     "bench_record": (c_bool, c_char_p, c_uint64, c_uint64),
@@ -100,8 +100,8 @@ class VerilatedPort(HostMemory):
         super().resize(size)
         self._call("bench_attach", self.memory.ctypes.data, size)
 
-    def wait(self, cycles: int) -> None:
-        self._call("bench_wait", cycles)
+    def wait(self, cycles: int, mailbox: int | None = None) -> None:
+        self._call("bench_wait", cycles, None if mailbox is None else self.memory[mailbox:].ctypes.data)
 
     def watch(self, trace: Trace | None) -> None:
         self._trace = Trace() if trace is None else trace

@@ -66,14 +66,14 @@ class Machine(HostMemory):
             state.assign(register, number)
         self._units: dict[Opcode, Callable[[Instruction], Issue]] = {
             Opcode.LOAD: self._engines.transfer,
-            Opcode.STORE: self._engines.transfer,
+            Opcode.STORE: self._store_tile,
             Opcode.MATMUL: partial(compute.matmul, state),
             Opcode.VECTOR: partial(compute.vector, state),
             Opcode.REDUCE_ROWS: partial(compute.reduce, state),
             Opcode.REDUCE_COLUMNS: partial(compute.reduce, state),
             Opcode.TRANSPOSE: partial(compute.transpose, state),
         }
-        self.halted, self.pc, self._trace = False, 0, trace
+        self.halted, self.pc, self._trace, self._mailbox = False, 0, trace, launch.mailbox
         self._fetch(launch.program, min(launch.length, len(self.ram)), 0)
 
     def run(
@@ -123,6 +123,13 @@ class Machine(HostMemory):
     def _advance(self, cycles: int, target: int | None = None) -> None:
         self.state.scoreboard.now += cycles if target is None else cycles + timing.JUMP_CYCLES
         self.pc = self.pc + 1 if target is None else target
+
+    def _store_tile(self, x: Instruction) -> Issue:
+        """The reference host answers a request at once: the clock stands while it works."""
+        issue = self._engines.transfer(x)
+        if self._mailbox:
+            self._mailbox.attend(self)
+        return issue
 
     def _set(self, x: Instruction) -> None:
         self.state.sticky[x.function] = self.state.value(x.a)

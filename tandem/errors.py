@@ -37,8 +37,13 @@ class AssemblyError(TandemError):
     """Assembly text or an instruction's fields are invalid."""
 
 
+class RunError(TandemError):
+    """A running program met a case that it cannot go on from."""
+
+
 class IndexRangeError(InputError):
     """A tensor was indexed past its end while a program ran."""
 
     def __init__(self, index: int, limit: int) -> None:
+        self.limit = limit
         super().__init__(f"index {index} is out of range for an axis of size {limit}")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tandem.backends.protocol import DeviceArray, Executable, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, DeviceArray, Executable, Host, Options, Stats, Stored, to_host
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Port
@@ -43,10 +43,12 @@ def host_array(value: Any, name: str) -> Array:
         raise InputError(f"{name} is not an array of numbers: {error}") from error
 
 
-def call(executable: Executable, inputs: Sequence[Stored], compiles: int) -> tuple[list[Stored], Stats]:
+def call(
+    executable: Executable, inputs: Sequence[Stored], compiles: int, host: Host = NO_HOST
+) -> tuple[list[Stored], Stats]:
     signature = executable.signature
     sizes = signature.bind([array.shape for array in inputs])
-    outputs, stats = executable.run([_fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes)
+    outputs, stats = executable.run([_fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes, host)
     return outputs, replace(stats, compiles=compiles)
 
 

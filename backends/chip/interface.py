@@ -1,6 +1,6 @@
 """A program's signature and costs, to and from the text that a binary holds them as."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +9,10 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType, as_dtype
 from tandem.compiler.program import Program
 from tandem.compiler.signature import Costs, Port, Signature
+from tandem.compiler.steps import Exchange, Fail
 from tandem.compiler.symbolic import Dim, Size, Symbol, parse, show
 from tandem.errors import FileError, ProgramError
-from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request
 from tandem.isa.encoding import REGISTERS
 
 STAND_INS: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dtypes.float32}
@@ -25,15 +26,24 @@ def held_bytes(port: Port) -> Size:
     return port.elements * held_type(port).itemsize
 
 
-def describe(program: Program, offsets: Sequence[Size], workspace: Size) -> dict[str, Any]:
-    """The fields of a `Binary` that `Interface.of` reads. `offsets` are those of the inputs, then of the outputs."""
+def describe(
+    program: Program, offsets: Sequence[Size], workspace: Size, requests: Mapping[Exchange | Fail, Sequence[Size]]
+) -> dict[str, Any]:
+    """The fields of a `Binary` that `Interface.of` reads. `offsets` are those of the inputs, outputs and mailbox."""
     signature, costs = program.signature, program.costs
     names: dict[Symbol, str] = {dim: f"r{i}" for i, dim in enumerate(signature.dims, FIRST_DIM_REGISTER)}
     text = partial(show, names=names)
-    buffers = tuple(
-        Buffer(port.name, port.dtype.name, tuple(map(text, port.shape)), text(offset))
-        for port, offset in zip((*signature.inputs, *signature.outputs), offsets, strict=False)
-    )
+
+    def buffers_at(ports: Sequence[Port], starts: Sequence[Size]) -> tuple[Buffer, ...]:
+        pairs = zip(ports, starts, strict=False)
+        return tuple(Buffer(x.name, x.dtype.name, tuple(map(text, x.shape)), text(start)) for x, start in pairs)
+
+    def request(step: Exchange | Fail) -> Request:
+        if isinstance(step, Fail):
+            return Request("fail", step.message)
+        return Request("feed" if step.feeds else "receive", str(step.channel), buffers_at(step.ports, requests[step]))
+
+    buffers = buffers_at((*signature.inputs, *signature.outputs), offsets)
     return {
         "dims": tuple(Dimension(dim.name, dim.min, dim.max) for dim in signature.dims),
         "inputs": buffers[: len(signature.inputs)],
@@ -42,6 +52,8 @@ def describe(program: Program, offsets: Sequence[Size], workspace: Size) -> dict
         "arena": text(costs.arena),
         "peaks": tuple(map(text, costs.peaks)),
         "macs": text(costs.macs),
+        "mailbox": text(offsets[len(buffers)] if requests else 0),
+        "requests": tuple(map(request, requests)),
     }
 
 
@@ -52,16 +64,22 @@ class Interface:
     input_offsets: tuple[Size, ...]
     output_offsets: tuple[Size, ...]
     workspace: Size
+    mailbox: Size
+    requests: tuple[tuple[tuple[Port, Size], ...], ...]
+    """The buffers of each, with their offsets."""
 
     @staticmethod
     def of(binary: Binary) -> "Interface":
         try:
             dims = tuple(Dim(dim.name, min=dim.least, max=dim.greatest) for dim in binary.dims)
             size = partial(parse, names={f"r{i}": dim for i, dim in enumerate(dims, FIRST_DIM_REGISTER)})
-            inputs, outputs = (
-                tuple(Port(buffer.name, as_dtype(buffer.dtype), tuple(map(size, buffer.shape))) for buffer in side)
-                for side in (binary.inputs, binary.outputs)
-            )
+
+            def port_of(buffer: Buffer) -> Port:
+                return Port(buffer.name, as_dtype(buffer.dtype), tuple(map(size, buffer.shape)))
+
+            inputs, outputs = (tuple(map(port_of, side)) for side in (binary.inputs, binary.outputs))
+            if any(request.kind != "fail" and not request.subject.isdecimal() for request in binary.requests):
+                raise ValueError("a request's channel is not a number")
             if unset := [dim.name for dim in dims if all(dim not in port.shape for port in inputs)]:
                 raise ValueError(f"dimension {unset[0]!r} is not an axis of any input")
             if FIRST_DIM_REGISTER + len(dims) > REGISTERS:
@@ -72,6 +90,8 @@ class Interface:
                 tuple(size(buffer.offset) for buffer in binary.inputs),
                 tuple(size(buffer.offset) for buffer in binary.outputs),
                 size(binary.workspace),
+                size(binary.mailbox),
+                tuple(tuple((port_of(x), size(x.offset)) for x in request.buffers) for request in binary.requests),
             )
         except (ValueError, ProgramError) as error:
             raise FileError(f"the binary's signature is not valid: {error}") from error

@@ -9,17 +9,18 @@ from tandem.backends.chip.banks import allocate
 from tandem.backends.chip.emit import KERNEL_LINK, Emitter
 from tandem.backends.chip.interface import STAND_INS, describe, held_bytes
 from tandem.backends.chip.ir import Op, TooLarge, Variable
-from tandem.backends.chip.overlays import Step, lay_out
+from tandem.backends.chip.main_program import MainProgram, parameters
+from tandem.backends.chip.overlays import Code, lay_out
 from tandem.backends.chip.pipelining import rotate_loops
 from tandem.backends.chip.recipes import FORMATS
-from tandem.backends.chip.tile_body import slot_address
 from tandem.backends.chip.tiling import tile_kernel
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.kernel import Kernel
-from tandem.compiler.program import Place, Program, Space, compile_graph
-from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, from_terms, highest, round_up, terms
+from tandem.compiler.program import Program, compile_graph
+from tandem.compiler.steps import Exchange, Fail, Place, Space, walk
+from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, from_terms, highest, round_up, substitute, terms
 from tandem.compiler.target import Target
 from tandem.errors import CompileError
 from tandem.isa import binary as abi
@@ -63,6 +64,8 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
     signature = program.signature
     ports = (*signature.inputs, *signature.outputs)
     offsets: list[Size] = [0, *accumulate(round_up(held_bytes(port), abi.ALIGNMENT) for port in ports)]
+    asks = any(isinstance(step, Exchange | Fail) for step in walk(program.steps))
+    offsets.append(offsets[-1] + abi.ALIGNMENT * asks)  # The mailbox, and then the arena.
     workspace = offsets[-1] + program.costs.arena
     _check_size(program, workspace)
     registers: dict[Size, int] = {_WEIGHTS: abi.WEIGHTS_REGISTER, _WORKSPACE: abi.WORKSPACE_REGISTER}
@@ -78,26 +81,17 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
     start.compute(_WORKSPACE + offsets[-1], start.register_of(arena))
     for size in _worth_keeping([address(place) for call in program.calls for place in call.places]):
         start.compute(size, start.register_of(size))
-    registers = start.registers
-    first_slot = max(registers.values()) + 1
-    steps = [Step(start.words(), None)]
-    for call in program.calls:
-        slots: dict[Size, int] = {slot_address(i): first_slot + i for i in range(len(call.places))}
-        setup = Emitter(config, {**registers, **slots}, {})
-        for place, register in zip(call.places, slots.values(), strict=True):
-            setup.compute(address(place), register)
-        steps.append(Step(setup.words(), call.kernel, call.layers[-1] if call.layers else ""))
+    main = MainProgram(config, start.registers, address, _WORKSPACE + offsets[-2])
+    parts = [Code(start.words()), *main.parts(program.steps)]
     kernels = dict.fromkeys(call.kernel for call in program.calls)
-    words, notes = lay_out(
-        steps, {kernel: _subroutine(kernel, config, precision, registers) for kernel in kernels}, config
-    )
-    return Binary(
-        config,
-        tuple(words),
-        program.weights,
-        notes=tuple(sorted(notes.items())),
-        **describe(program, offsets, workspace),
-    )
+    subroutines = {kernel: _subroutine(kernel, config, precision, start.registers) for kernel in kernels}
+    words, notes = lay_out(parts, subroutines, config)
+
+    def in_workspace(place: Place) -> Size:
+        return substitute(address(place), {arena: offsets[-1], _WORKSPACE: 0})
+
+    fields = describe(program, offsets, workspace, {x: list(map(in_workspace, x.places)) for x in main.requests})
+    return Binary(config, tuple(words), program.weights, notes=tuple(sorted(notes.items())), **fields)
 
 
 def _check_size(program: Program, workspace: Size) -> None:
@@ -140,8 +134,8 @@ def _subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers:
             if (capacity := capacity // 2) < config.array**2:
                 raise
     emitter = Emitter(config, registers, spots)
-    for slot in range(len(kernel.slots)):
-        emitter.register_of(slot_address(slot))
+    for parameter in parameters(kernel):
+        emitter.register_of(parameter)
     emitter.block([*_FENCES, *body])
     emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
     return emitter.words()

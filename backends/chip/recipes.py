@@ -117,6 +117,30 @@ def _erf(x: Term) -> Term:
     return _where(op(L.FLT, _magnitude(x), 0.25), near, _erf_from_tail(x, tail))
 
 
+def _sine(x: Term, quarter_turns: int = 0) -> Term:
+    """Whole quarter turns come off in three exact steps. From 2²² on that is not enough, and the result is NaN."""
+    shifted = op(L.FMA, x, 2 / math.pi, 1.5 * 2**23)  # Its low bits count the turns.
+    turns, quadrant = op(L.FSUB, shifted, 1.5 * 2**23), op(L.IADD, shifted, quarter_turns)
+    rest = x
+    for part in (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15):
+        rest = op(L.FNMA, turns, part, rest)
+    square = op(L.FMUL, rest, rest)
+    sine = op(L.FMUL, _polynomial(square, [(-1) ** i / math.factorial(2 * i + 1) for i in range(5)]), rest)
+    cosine = _polynomial(square, [(-1) ** i / math.factorial(2 * i) for i in range(6)])
+    result = op(L.XOR, _where(op(L.AND, quadrant, 1), cosine, sine), op(L.SHL, op(L.AND, quadrant, 2), 30))
+    return _where(op(L.FLT, _magnitude(x), 2.0**22), result, math.nan)
+
+
+def _atan(x: Term) -> Term:
+    """The series, around whichever of 0, 1 and infinity is within an eighth of a half turn."""
+    size = _magnitude(x)
+    middle, far = op(L.FLT, math.sqrt(2) - 1, size), op(L.FLT, math.sqrt(2) + 1, size)
+    above = _where(far, -1.0, _where(middle, op(L.FSUB, size, 1.0), size))
+    small = op(L.FMUL, above, op(L.RECIP, _where(far, size, _where(middle, op(L.FADD, size, 1.0), 1.0))))
+    series = _polynomial(op(L.FMUL, small, small), [(-1) ** i / (2 * i + 1) for i in range(9)])
+    return _with_sign(op(L.FMA, series, small, _where(far, math.pi / 2, _where(middle, math.pi / 4, 0.0))), x)
+
+
 def _floor_divide(a: Term, b: Term) -> Term:
     """Exact for all of int32: two estimates leave the quotient within one, and the remainder says which."""
     reciprocal = op(L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20)  # Too small, so that nothing overflows.
@@ -151,6 +175,10 @@ _REAL: Recipes = _direct(
     Fn.SQRT: _sqrt,
     Fn.TANH: _tanh,
     Fn.ERF: _erf,
+    Fn.SIN: _sine,
+    Fn.COS: partial(_sine, quarter_turns=1),
+    Fn.ATAN: _atan,
+    Fn.SCALE: lambda a, b: _where(op(L.FEQ, a, 0.0), a, op(L.FMUL, a, b)),
     Fn.DIV: _divide,
     Fn.FMOD: _fmod,
 }
@@ -161,7 +189,7 @@ _QUICK: Recipes = _REAL | {
 """For a 16-bit precision, whose own rounding is far coarser: erf is within 2e-5, and a reciprocal is not refined."""
 _WHOLE: Recipes = _direct(
     {Fn.ADD: L.IADD, Fn.SUB: L.ISUB, Fn.MUL: L.IMUL, Fn.MAX: L.IMAX, Fn.MIN: L.IMIN}
-    | {Fn.LT: L.ILT, Fn.EQ: L.IEQ, Fn.AND: L.AND, Fn.OR: L.OR, Fn.XOR: L.XOR}
+    | {Fn.LT: L.ILT, Fn.EQ: L.IEQ, Fn.AND: L.AND, Fn.OR: L.OR, Fn.XOR: L.XOR, Fn.SHL: L.SHL, Fn.SHR: L.SAR}
 ) | {
     Fn.NEG: lambda x: op(L.ISUB, 0, x),
     Fn.ABS: lambda x: op(L.IMAX, x, op(L.ISUB, 0, x)),

@@ -11,20 +11,22 @@ from tandem import progress
 from tandem.backends.cache import cached
 from tandem.backends.chip.interface import Interface, held_bytes, held_type
 from tandem.backends.chip.link import compile_binary
-from tandem.backends.protocol import Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Port, Sizes
 from tandem.compiler.symbolic import Size, evaluate
-from tandem.errors import FileError, IndexRangeError, InputError
+from tandem.errors import FileError, IndexRangeError, InputError, RunError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Fault, Unit
 from tandem.isa.faults import ChipFault
-from tandem.isa.host import Chip, Counters, Launch, Trace
+from tandem.isa.host import Chip, Counters, Launch, Mailbox, Memory, Trace
 from tandem.isa.registers import ACTIVITIES
+
+_MAILBOX = Port("the mailbox", dtypes.int32, ())
 
 
 def build_binary(graph: Graph, options: Options) -> Binary:
@@ -62,26 +64,47 @@ class ChipProgram:
         chip.write(self._weights, self.binary.weights)
         return chip
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
         with self._lock:
-            counters = self._wait(self.prepare(inputs, sizes), evaluate(self.interface.costs.macs, sizes))
-            results: list[Stored] = []
-            for port, offset in zip(self.signature.outputs, self.interface.output_offsets, strict=True):
-                data = self.chip.read(*self._buffer(port, offset, sizes))
-                results.append(np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype))
-            return results, self._stats(counters, sizes)
+            counters = self._wait(self.prepare(inputs, sizes, host), max(evaluate(self.interface.costs.macs, sizes), 0))
+            outputs = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
+            return [self._read(self.chip, *output, sizes) for output in outputs], self._stats(counters, sizes)
 
-    def prepare(self, inputs: Sequence[Stored], sizes: Sizes) -> Launch:
+    def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
         """Puts the inputs in memory."""
         workspace = evaluate(self.interface.workspace, sizes)
         if workspace < 0 or self.workspace + workspace > abi.ADDRESS_SPACE:
             raise FileError(f"the binary asks for a workspace of {workspace} bytes, which the chip cannot address")
         self.chip.resize(self.workspace + _aligned(workspace))
         for port, offset, array in zip(self.signature.inputs, self.interface.input_offsets, inputs, strict=True):
-            self.chip.write(self._buffer(port, offset, sizes)[0], _held(port, to_host(array)).tobytes())
+            self._write(self.chip, port, offset, sizes, to_host(array))
         bases = {abi.PROGRAM_REGISTER: 0, abi.WEIGHTS_REGISTER: self._weights, abi.WORKSPACE_REGISTER: self.workspace}
         dims = {i: sizes[dim] for i, dim in enumerate(self.signature.dims, abi.FIRST_DIM_REGISTER)}
-        return Launch(0, len(self.binary.words), bases | dims, self.cycle_limit)
+        mailbox = None
+        if self.binary.requests:
+            address, length = self._buffer(_MAILBOX, self.interface.mailbox, sizes)
+            self.chip.write(address, bytes(length))
+            mailbox = Mailbox(address, partial(self._serve, host, sizes))
+        return Launch(0, len(self.binary.words), bases | dims, self.cycle_limit, mailbox)
+
+    def _serve(self, host: Host, sizes: Sizes, number: int, memory: Memory) -> None:
+        if number > len(self.binary.requests):
+            raise FileError(f"the program makes request {number}, which its binary does not declare")
+        request, buffers = self.binary.requests[number - 1], self.interface.requests[number - 1]
+        if request.kind == "feed":
+            for buffer, array in zip(buffers, host.feed(int(request.subject)), strict=True):
+                self._write(memory, *buffer, sizes, array)
+        elif request.kind == "receive":
+            host.receive(int(request.subject), [self._read(memory, *buffer, sizes) for buffer in buffers])
+        else:
+            raise RunError(request.subject)
+
+    def _write(self, memory: Memory, port: Port, offset: Size, sizes: Sizes, array: Array) -> None:
+        memory.write(self._buffer(port, offset, sizes)[0], _held(port, array).tobytes())
+
+    def _read(self, memory: Memory, port: Port, offset: Size, sizes: Sizes) -> Array:
+        data = memory.read(*self._buffer(port, offset, sizes))
+        return np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype)
 
     def _buffer(self, port: Port, offset: Size, sizes: Sizes) -> tuple[int, int]:
         """Its address and its size."""
@@ -112,8 +135,8 @@ class ChipProgram:
             arena_bytes=evaluate(costs.arena, sizes),
             live_bytes=costs.live_bytes(sizes),
             cycles=counters["cycles"],
-            macs=macs,
-            utilization=macs / (counters["cycles"] * self.binary.config.array**2),
+            macs=None if macs < 0 else macs,
+            utilization=None if macs < 0 else macs / (counters["cycles"] * self.binary.config.array**2),
             busy_cycles=busy,
             blocked_cycles=blocked,
             idle_cycles=idle,

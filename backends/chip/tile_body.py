@@ -109,7 +109,11 @@ class TileBody:
             case Apply(_, fn, operands):
                 return recipes.recipe(fn, body[operands[-1]].dtype, self.precision)(*(self.terms[x] for x in operands))
             case Load(dtype, access):
-                return self._load(access, self._spread(i), FORMATS[dtype])
+                return self._load(
+                    access,
+                    Spread.BOTH if access == self.kernel.store and access.lookup else self._spread(i),
+                    FORMATS[dtype],
+                )
             case Fold():
                 total = self.start_fold(i)
                 self.fold(i, total)
@@ -187,6 +191,9 @@ class TileBody:
         access, format = self.kernel.store, FORMATS[self.kernel.slots[0]]
         spread = Spread.BOTH if whole else self._across
         tile = self._tile_of(self.term(self.kernel.result), spread, format)
+        if access.lookup:
+            self.back += self._indexed(Opcode.STORE, tile, access, access.lookup, spread)
+            return
         if sideways := self._lies_sideways(access, spread):
             tile = self._transposed(tile, self.geometry.rows, self.geometry.columns)
         self.back.append(self._transfer(Opcode.STORE, tile, access, spread, sideways=sideways))
@@ -194,7 +201,7 @@ class TileBody:
     def _load(self, access: Access, spread: Spread, format: Format) -> Held:
         tile = self.geometry.tile(spread, format)
         if access.lookup:
-            self._gather(tile, access, access.lookup, spread)
+            self.front += self._indexed(Opcode.LOAD, tile, access, access.lookup, spread)
             return Held(tile, spread)
         sideways = self._lies_sideways(access, spread)
         self.front.append(self._transfer(Opcode.LOAD, tile, access, spread, sideways=sideways))
@@ -233,8 +240,11 @@ class TileBody:
         strides = {Sticky.DRAM_PLANE: access.stride(rows.axis) * tile.format.size, Sticky.TILE_PLANE: columns.step}
         return Op(opcode, {**plane.fields, "planes": count}, {**plane.sticky, **(strides if count != 1 else {})})
 
-    def _gather(self, tile: Tile, access: Access, lookup: Lookup, spread: Spread) -> None:
-        """An index serves a row of the transfer, so where a row is one element the indices fill a whole tile."""
+    def _indexed(self, opcode: Opcode, tile: Tile, access: Access, lookup: Lookup, spread: Spread) -> list[Op]:
+        """A load of the indices, then the transfer.
+
+        An index serves a row of the transfer, so where a row is one element the indices fill a whole tile.
+        """
         source = self.kernel.body[lookup.index]
         assert isinstance(source, Load)
         columns = self.geometry.along(spread)
@@ -242,10 +252,11 @@ class TileBody:
         index_spread = Spread.ROWS if by_row else spread
         indices = self.geometry.tile(index_spread, Format.W32)
         if by_row and spread is not Spread.BOTH:
-            self.front.append(block_transfer(Opcode.LOAD, indices, address_of(self.kernel, source.access), 1, 1, 0, 0))
+            fetch = block_transfer(Opcode.LOAD, indices, address_of(self.kernel, source.access), 1, 1, 0, 0)
         else:
-            self.front.append(self._transfer(Opcode.LOAD, indices, source.access, index_spread))
-        load = self._transfer(Opcode.LOAD, tile, access, spread, by_element=not by_row)
+            fetch = self._transfer(Opcode.LOAD, indices, source.access, index_spread)
+        move = self._transfer(opcode, tile, access, spread, by_element=not by_row)
         sticky = {Sticky.INDEX_STRIDE: lookup.stride * tile.format.size, Sticky.INDEX_LIMIT: lookup.limit}
         sticky |= {} if by_row else {Sticky.INDEX_PLANE: columns.step}
-        self.front.append(Op(Opcode.LOAD, {**load.fields, "indices": Use(indices)}, {**load.sticky, **sticky}))
+        fields = {**move.fields, "indices": Use(indices), "wait": opcode is Opcode.LOAD and access.slot == 0}
+        return [fetch, Op(opcode, fields, {**move.sticky, **sticky})]

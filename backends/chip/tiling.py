@@ -5,6 +5,7 @@ range of shapes therefore uses the same tiles, at each shape, as one compiled fo
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tandem.backends.chip.ir import (
     Let,
@@ -24,7 +25,7 @@ from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Held, Spread, constant
 from tandem.backends.chip.tile_body import Geometry, Side, TileBody, address_of, block_transfer
 from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel, RowKernel, operands
+from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel, RowKernel, ScatterKernel, operands
 from tandem.compiler.symbolic import Size, highest, lowest, maximum, minimum, round_up
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format, Lane, Opcode, Sticky
@@ -38,6 +39,8 @@ def tile_kernel(kernel: Kernel, config: ChipConfig, capacity: int, precision: DT
     tiler = _Tiler(kernel, config, capacity, precision)
     if isinstance(kernel, ContractionKernel):
         body = tiler.contraction(kernel)
+    elif isinstance(kernel, ScatterKernel):
+        body = tiler.scatter(kernel)
     else:
         body = tiler.row(kernel) if isinstance(kernel, RowKernel) else tiler.map()
     return [*tiler.lets, *body]
@@ -97,6 +100,16 @@ class _Tiler:
         body = TileBody(self.kernel, geometry, self.precision)
         body.store()
         return self.whole_tiles(body)
+
+    def scatter(self, kernel: ScatterKernel) -> list[Statement]:
+        """A sum takes a row at a time, and each waits for the one before, since two may have one index."""
+        geometry = self.geometry(kernel.rows, kernel.columns, self.capacity)
+        if kernel.accumulates:
+            geometry = replace(geometry, rows=Side(kernel.rows, 1, 1))
+        body = TileBody(kernel, geometry, self.precision)
+        body.store()
+        ranges = [*self.outer_ranges(geometry), *self.ranges(geometry.rows, geometry.columns)]
+        return list(nest(ranges, [*body.front, *body.back]))
 
     def row(self, kernel: RowKernel) -> list[Statement]:
         *outer, reduced = kernel.axes

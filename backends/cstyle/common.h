@@ -7,6 +7,7 @@ INLINE float from_bf16(bf16 x) { return bits_to_float((u32)x << 16); }
   INLINE T add_##T(T a, T b) { return (T)((U)a + (U)b); }                         \
   INLINE T sub_##T(T a, T b) { return (T)((U)a - (U)b); }                         \
   INLINE T mul_##T(T a, T b) { return (T)((U)a * (U)b); }                         \
+  INLINE T shl_##T(T a, T b) { return (T)((U)a << b); }                           \
   INLINE T mad_##T(T a, T b, T c) { return add_##T(mul_##T(a, b), c); }           \
   INLINE T neg_##T(T a) { return sub_##T(0, a); }                                 \
   INLINE T max_##T(T a, T b) { return a > b ? a : b; }                            \

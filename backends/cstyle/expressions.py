@@ -32,14 +32,16 @@ _REAL = _ANY_TYPE | {
     Fn.ADD: "{0} + {1}",
     Fn.SUB: "{0} - {1}",
     Fn.MUL: "{0} * {1}",
+    Fn.SCALE: "{0} == 0 ? {0} : {0} * {1}",
     Fn.DIV: "{0} / {1}",
     Fn.FMOD: "fmod({0}, {1})",
-    **{fn: fn.name.lower() + "({0})" for fn in (Fn.FLOOR, Fn.LOG, Fn.SQRT, Fn.RSQRT)},
+    **{fn: fn.name.lower() + "({0})" for fn in (Fn.FLOOR, Fn.LOG, Fn.SQRT, Fn.RSQRT, Fn.SIN, Fn.COS, Fn.ATAN)},
     **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.EXP, Fn.TANH, Fn.ERF)},
 }
 _WHOLE = _ANY_TYPE | {
     **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.NEG, Fn.ABS)},
-    **{fn: fn.name.lower() + "_{T}({0}, {1})" for fn in (Fn.ADD, Fn.SUB, Fn.MUL, Fn.FLOOR_DIV)},
+    **{fn: fn.name.lower() + "_{T}({0}, {1})" for fn in (Fn.ADD, Fn.SUB, Fn.MUL, Fn.FLOOR_DIV, Fn.SHL)},
+    Fn.SHR: "{0} >> {1}",
 }
 
 

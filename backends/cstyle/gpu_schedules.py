@@ -2,8 +2,9 @@
 
 from tandem.backends.cstyle.contraction import SharedTiles
 from tandem.backends.cstyle.module import Candidate
+from tandem.backends.cstyle.scatter import Scatter
 from tandem.backends.cstyle.sweep import Sweep
-from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
+from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
 from tandem.compiler.symbolic import ceil_div, excess, highest, lowest, product
 
 _THREADS = 128
@@ -15,6 +16,11 @@ def gpu_candidates(kernel: Kernel) -> list[Candidate]:
     if isinstance(kernel, ContractionKernel):
         return [Candidate(SharedTiles(64, 64, 16))]
     length = kernel.columns.extent
+    if isinstance(kernel, ScatterKernel):
+        classes = min(
+            _power_of_two(highest(kernel.rows.extent) // 8), _power_of_two(highest(kernel.lookups[0].limit)), 256
+        )
+        return [Candidate(Scatter(min(_power_of_two(highest(length)), _THREADS), 1, classes))]
     runs = [kernel.slots[a.slot].itemsize for a in (kernel.store, *kernel.loads) if a.stride(kernel.columns) == 1]
     width = min(8 if min(runs, default=4) <= 2 else 4, _power_of_two(highest(length))) if runs else 1
     if not isinstance(kernel, RowKernel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from tandem.backends.records import decode, encode
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.kernel import Kernel
-from tandem.compiler.program import Place, compile_graph
+from tandem.compiler.measured import ceiling
+from tandem.compiler.program import compile_graph
 from tandem.compiler.signature import Costs, Signature
-from tandem.compiler.symbolic import Dim, Size, evaluate, sample_points
+from tandem.compiler.steps import Call, Step, map_steps
+from tandem.compiler.symbolic import Dim, Size, evaluate, sample_points, symbols
 from tandem.compiler.target import Target
 from tandem.files import read_container, write_container
 
@@ -47,14 +49,14 @@ class Variant:
 class Function:
     variants: tuple[Variant, ...]
     slots: int
+    """Its buffers, the words of its measured sizes included."""
     checks_indices: bool
     dims: tuple[Dim, ...]
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(Step):
     function: int
-    places: tuple[Place, ...]
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Manifest:
     costs: Costs
     prelude: str
     functions: tuple[Function, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[Step, ...]
 
     @property
     def variants(self) -> list[Variant]:
@@ -128,7 +130,7 @@ def generate(graph: Graph, dialect: Dialect, precision: DType) -> tuple[Manifest
         if call.kernel not in numbers:
             functions.append(_function(call.kernel, f"k{len(numbers)}{_label(call.layers)}", dialect))
             numbers[call.kernel] = len(numbers)
-    launches = tuple(Launch(numbers[call.kernel], call.places) for call in program.calls)
+    launches = map_steps(program.steps, lambda x: Launch(x.places, numbers[x.kernel]) if isinstance(x, Call) else x)
     return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches), program.weights
 
 
@@ -138,28 +140,37 @@ def _label(layers: Sequence[str]) -> str:
 
 
 def _function(kernel: Kernel, name: str, dialect: Dialect) -> Function:
-    candidates = dialect.candidates(kernel)
-    winners = [min(candidates, key=lambda c: evaluate(c.cost, point)) for point in sample_points(kernel.dims)]
+    candidates = [replace(candidate, cost=ceiling(candidate.cost)) for candidate in dialect.candidates(kernel)]
+    dims = [s for s in symbols(*(candidate.cost for candidate in candidates)) if s not in kernel.dims]
+    winners = [
+        min(candidates, key=lambda c: evaluate(c.cost, point))
+        for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
+    ]
     kept = [candidate for candidate in candidates if candidate.exact or candidate in winners]
-    checks = any(access.lookup for access in kernel.loads)
+    checks = bool(kernel.lookups)
     variants = (_variant(kernel, f"{name}_v{i}", c, checks, dialect) for i, c in enumerate(kept))
-    return Function(tuple(variants), len(kernel.slots), checks, kernel.dims)
+    return Function(tuple(variants), len(kernel.slots) + len(kernel.measured), checks, kernel.dims)
 
 
 def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dialect: Dialect) -> Variant:
     schedule, tile = candidate.schedule, Tile(kernel)
+    if kernel.measured:  # The launch is sized for the bounds.
+        tile.line(f"if (tile >= {tile.size(schedule.tiles(kernel))}) return;")
     schedule.write(tile)
     buffers = [(f"GLOBAL {'const ' * (i > 0)}{tile.slot_type(i)}*", f"p{i}") for i in range(len(kernel.slots))]
-    buffers += [("GLOBAL i64*", "fault")] * checks
-    dims = [tile.names[dim] for dim in kernel.dims]
-    received = [dialect.buffer(*buffer) for buffer in buffers] + [(f"i64 {dim}", dim) for dim in dims]
-    parameters = [f"{pointer} RESTRICT {name}" for pointer, name in buffers] + [f"{tile.index} {dim}" for dim in dims]
+    arguments = [(f"{pointer} RESTRICT {name}", *dialect.buffer(pointer, name)) for pointer, name in buffers]
+    for size in map(tile.names.__getitem__, kernel.measured):
+        declared, word = dialect.buffer("GLOBAL const i32*", size)
+        arguments.append((f"{tile.index} {size}", declared, f"*{word}"))
+    arguments += [("GLOBAL i64* fault", *dialect.buffer("GLOBAL i64*", "fault"))] * checks
+    arguments += [(f"{tile.index} {dim}", f"i64 {dim}", dim) for dim in map(tile.names.__getitem__, kernel.dims)]
+    parameters, declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
     shared = schedule.shared_bytes(kernel)
     lines = [
         f"// {schedule}",
-        f"INLINE void {name}_tile({tile.index} tile, int thread, SHARED char* shared,\n    {', '.join(parameters)}) {{",
+        f"INLINE void {name}_tile({tile.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{",
         *tile.lines,
         "}\n",
-        dialect.entry(name, schedule, shared, *(", ".join(column) for column in zip(*received, strict=True))),
+        dialect.entry(name, schedule, shared, declared, passed),
     ]
-    return Variant(name, "\n".join(lines), schedule.threads, shared, schedule.tiles(kernel), candidate.cost)
+    return Variant(name, "\n".join(lines), schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost)

@@ -1,11 +1,11 @@
-"""Runs a module on a device that has buffers and a queue of kernel launches."""
+"""Compiles for a device that has buffers and a queue of kernel launches, and runs the module there."""
 
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -13,38 +13,22 @@ import numpy as np
 
 from tandem import progress
 from tandem.backends.cache import cached
-from tandem.backends.cstyle.module import Dialect, Manifest, Module, Variant, generate
-from tandem.backends.protocol import DeviceArray, Options, Stats, Stored, to_host
+from tandem.backends.cstyle.module import Dialect, Launch, Manifest, Module, generate
+from tandem.backends.cstyle.plan import FAULT, NO_FAULT, Batch, Bound, Plan, make_plan
+from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Options, Stats, Stored, to_host
+from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
-from tandem.compiler.program import Space
 from tandem.compiler.signature import Sizes
-from tandem.compiler.symbolic import evaluate
-from tandem.errors import DeviceError, IndexRangeError
+from tandem.compiler.steps import Branch, Exchange, Fail, Repeat, walk
+from tandem.errors import IndexRangeError, RunError
 
 Buffer: TypeAlias = Any
 """The driver's own handle. Dropping it frees the memory, once the queue has passed its last use."""
+Launcher: TypeAlias = Callable[[Batch, Sequence[Buffer]], None]
 
-
-@dataclass(frozen=True)
-class Step:
-    """A launch at known sizes."""
-
-    variant: Variant
-    tiles: int
-    buffers: tuple[tuple[int, int], ...]
-    """For each argument, which of the call's buffers it lies in, and at what byte."""
-    dims: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    steps: tuple[Step, ...]
-    output_shapes: tuple[tuple[int, ...], ...]
-    stats: Stats
-
-
-Launcher: TypeAlias = Callable[[Plan, Sequence[Buffer]], None]
+_QUEUED_STEPS = 32
+"""The host waits for the device after this many steps of a counted loop, so that the queue stays short."""
 
 
 class Device(ABC):
@@ -53,6 +37,8 @@ class Device(ABC):
     name: str
     description: str
     dialect: Dialect
+    steers = False
+    """Whether its launcher runs branches, loops and checks. Otherwise the host reads their words."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
@@ -68,10 +54,10 @@ class Device(ABC):
     def allocate(self, size: int) -> Buffer: ...
 
     @abstractmethod
-    def write(self, buffer: Buffer, data: Array) -> None: ...
+    def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None: ...
 
     @abstractmethod
-    def read(self, buffer: Buffer, data: Array) -> None: ...
+    def read(self, buffer: Buffer, data: Array, offset: int = 0) -> None: ...
 
     def compile(self, graph: Graph, options: Options) -> "DeviceProgram":
         def build() -> Module:
@@ -88,14 +74,17 @@ class Device(ABC):
 
     def upload(self, array: Array) -> Buffer:
         buffer = self.allocate(max(array.nbytes, 1))
-        if array.size:
-            self.write(buffer, array.reshape(-1).view(np.uint8))
+        self.fill(buffer, array)
         return buffer
 
-    def download(self, buffer: Buffer, dtype: DType, shape: tuple[int, ...]) -> Array:
+    def fill(self, buffer: Buffer, array: Array, offset: int = 0) -> None:
+        if array.size:
+            self.write(buffer, array.reshape(-1).view(np.uint8), offset)
+
+    def download(self, buffer: Buffer, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
-            self.read(buffer, array.reshape(-1).view(np.uint8))
+            self.read(buffer, array.reshape(-1).view(np.uint8), offset)
         return array
 
 
@@ -108,40 +97,42 @@ class Resident(DeviceArray):
             return self.owner.download(self.buffer, self.dtype, self.shape)
 
 
-_WEIGHTS, _ARENA, _FAULT, _FIRST_INPUT = range(4)
-_NO_FAULT = np.zeros(3, np.int64)
-"""A flag, an index and its limit."""
-
-
 class DeviceProgram:
     def __init__(self, device: Device, module: Module) -> None:
         self.device, self.manifest, self.signature = device, module.manifest, module.manifest.signature
         self.plan = lru_cache(maxsize=256)(self._plan)
-        self._checks_indices = any(function.checks_indices for function in self.manifest.functions)
+        self.may_fault = any(function.checks_indices for function in self.manifest.functions) or any(
+            isinstance(step, Fail) for step in walk(self.manifest.launches)
+        )
         self._lock = threading.Lock()
         with device.active():
-            self._launch = device.load(module)
+            self.launch = device.load(module)
             self._weights = device.upload(np.frombuffer(module.weights, np.uint8))
-            self._fault = device.upload(_NO_FAULT)
+            self._fault = device.upload(NO_FAULT)
             self._arena, self._arena_bytes = device.allocate(1), 1
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[list[Stored], Stats]:
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
         device, plan = self.device, self.plan(tuple(sizes[dim] for dim in self.signature.dims))
-        with self._lock, device.active():
-            if plan.stats.arena_bytes > self._arena_bytes:
-                self._arena, self._arena_bytes = device.allocate(plan.stats.arena_bytes), plan.stats.arena_bytes
-            given = [self._buffer(array) for array in inputs]
-            outputs = [
-                Resident(device, device.allocate(max(port.dtype.itemsize * math.prod(shape), 1)), port.dtype, shape)
-                for port, shape in zip(self.signature.outputs, plan.output_shapes, strict=True)
-            ]
-            self._launch(plan, [self._weights, self._arena, self._fault, *given, *(out.buffer for out in outputs)])
-            if self._checks_indices:
-                faulted, index, limit = device.download(self._fault, _NO_FAULT.dtype, _NO_FAULT.shape)
-                if faulted:
-                    device.write(self._fault, _NO_FAULT.view(np.uint8))
-                    raise IndexRangeError(index, limit)
-        return list(outputs), plan.stats
+        with self._lock:
+            with device.active():
+                if plan.stats.arena_bytes > self._arena_bytes:
+                    self._arena, self._arena_bytes = device.allocate(plan.stats.arena_bytes), plan.stats.arena_bytes
+                given = [self._buffer(array) for array in inputs]
+                outputs = [
+                    Resident(device, device.allocate(max(port.dtype.itemsize * math.prod(shape), 1)), port.dtype, shape)
+                    for port, shape in zip(self.signature.outputs, plan.output_shapes, strict=True)
+                ]
+            run = _Run(
+                self, [self._weights, self._arena, self._fault, *given, *(x.buffer for x in outputs)], plan, host
+            )
+            try:
+                run.batches(plan.batches)
+                run.check()
+            except BaseException:
+                with device.active():
+                    device.fill(self._fault, NO_FAULT)
+                raise
+        return list(outputs), replace(plan.stats, launches=run.launches)
 
     def _buffer(self, array: Stored) -> Buffer:
         if isinstance(array, Resident) and array.owner is self.device:
@@ -149,24 +140,64 @@ class DeviceProgram:
         return self.device.upload(to_host(array))
 
     def _plan(self, values: tuple[int, ...]) -> Plan:
-        manifest, signature = self.manifest, self.signature
-        sizes: Sizes = dict(zip(signature.dims, values, strict=True))
-        known = lru_cache(maxsize=None)(lambda size: evaluate(size, sizes))
-        firsts = {
-            Space.WEIGHTS: _WEIGHTS,
-            Space.ARENA: _ARENA,
-            Space.INPUT: _FIRST_INPUT,
-            Space.OUTPUT: _FIRST_INPUT + len(signature.inputs),
-        }
-        steps = []
-        for launch in manifest.launches:
-            function = manifest.functions[launch.function]
-            variant = min(function.variants, key=lambda variant: known(variant.cost))
-            buffers = [(firsts[place.space] + place.index, known(place.offset)) for place in launch.places]
-            buffers += [(_FAULT, 0)] * function.checks_indices
-            if (tiles := known(variant.tiles)) >= 2**31:
-                raise DeviceError(f"kernel {variant.name} needs {tiles} tiles, more than one launch can have")
-            if tiles:
-                steps.append(Step(variant, tiles, tuple(buffers), tuple(sizes[dim] for dim in function.dims)))
-        stats = Stats(0, len(steps), known(manifest.costs.arena), manifest.costs.live_bytes(sizes))
-        return Plan(tuple(steps), tuple(port.shape_at(sizes) for port in signature.outputs), stats)
+        return make_plan(self.manifest, dict(zip(self.signature.dims, values, strict=True)), steers=self.device.steers)
+
+
+class _Run:
+    """The host's part in one call. It holds the device only while it uses it, so a feeder or a receiver may too."""
+
+    def __init__(self, program: DeviceProgram, buffers: Sequence[Buffer], plan: Plan, host: Host) -> None:
+        self.program, self.device, self.buffers, self.plan, self.host = program, program.device, buffers, plan, host
+        self.launches = 0
+
+    def batches(self, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            if batch.on_device:
+                with self.device.active():
+                    self.program.launch(batch, self.buffers)
+                self.launches += batch.launches
+            else:
+                self._attend(*batch.steps)
+
+    def check(self) -> None:
+        """Raises the error that a kernel left, if one did."""
+        if self.program.may_fault:
+            match self._read((FAULT, 0), NO_FAULT.dtype, NO_FAULT.shape).tolist():
+                case [1, index, limit]:
+                    raise IndexRangeError(index, limit)
+                case [2, number, _]:
+                    raise RunError(self.plan.messages[number])
+
+    def _attend(self, bound: Bound) -> None:
+        match step := bound.step:
+            case Repeat() if bound.number >= 0:
+                for turn in range(1, bound.number + 1):
+                    self.batches(bound.bodies[0])
+                    if turn % _QUEUED_STEPS == 0:
+                        self._word(bound)
+            case Repeat():
+                while self._word(bound) > 0:
+                    self.batches(bound.bodies[0])
+            case Branch():
+                self.batches(bound.bodies[self._word(bound)])
+            case Fail(_, message) if self._word(bound):
+                raise RunError(message)
+            case Exchange(feeds=True):
+                for (which, offset), array in zip(bound.buffers, self.host.feed(step.channel), strict=True):
+                    with self.device.active():
+                        self.device.fill(self.buffers[which], array, offset)
+            case Exchange():
+                self.check()
+                items = zip(bound.buffers, step.ports, strict=True)
+                arrays = [self._read(where, port.dtype, port.shape_at(self.plan.sizes)) for where, port in items]
+                self.host.receive(step.channel, arrays)
+            case _:
+                assert not isinstance(step, Launch)
+
+    def _word(self, bound: Bound) -> int:
+        self.check()
+        return int(self._read(bound.buffers[0], dtypes.int32, ()))
+
+    def _read(self, where: tuple[int, int], dtype: DType, shape: tuple[int, ...]) -> Array:
+        with self.device.active():
+            return self.device.download(self.buffers[where[0]], dtype, shape, where[1])

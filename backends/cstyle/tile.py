@@ -49,6 +49,7 @@ class Tile:
         self.lines: list[str] = []
         self.names: dict[Symbol, str] = {axis: axis.name for axis in kernel.all_axes}
         self.names |= {dim: f"n{i}" for i, dim in enumerate(kernel.dims)}
+        self.names |= {size: f"m{i}" for i, size in enumerate(kernel.measured)}
         self.known: dict[int, str] = {i: literal(v.value) for i, v in enumerate(kernel.body) if isinstance(v, Literal)}
         """C for each value that has been computed in the enclosing scopes."""
         magnitudes = map(_magnitude, [*kernel.sizes, product(axis.extent for axis in kernel.axes)])
@@ -106,6 +107,10 @@ class Tile:
 
     def type_of(self, value: int) -> str:
         return TYPE_NAMES[self.kernel.body[value].dtype]
+
+    def compute(self, targets: Sequence[int]) -> None:
+        for i in self.kernel.needed(targets, self.known):
+            self._compute(i, {}, None)
 
     def compute_invariants(self, targets: Sequence[int]) -> None:
         """Computes all that the targets need which is the same along a row."""

@@ -19,7 +19,7 @@ typedef unsigned short fp16;
 #define BARRIER() __syncthreads()
 #define UNROLL _Pragma("unroll")
 #define VECTORIZE
-#define CLAIM(flag) (atomicExch((int*)(flag), 1) == 0)
+#define CLAIM(flag) (atomicCAS((int*)(flag), 0, 1) == 0)
 
 #define bits_to_float __uint_as_float
 #define bits_to_double __longlong_as_double

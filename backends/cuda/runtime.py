@@ -1,25 +1,21 @@
-"""CUDA devices: buffers, launching, and replay as a CUDA graph."""
+"""CUDA devices: their context, buffers and code."""
 
-import weakref
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
 from typing import Any
 
 import pycuda.driver as cuda
-from cuda.bindings import driver
 
-from tandem.backends.cstyle.module import Manifest, Module
-from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Plan
+from tandem.backends.cstyle.module import Manifest, Module, device_code
+from tandem.backends.cstyle.runtime import Buffer, Device, Launcher
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.cuda.nvrtc import checked
+from tandem.backends.cuda.replay import Replayer
 from tandem.compiler.dtypes import Array
 from tandem.errors import DeviceError
-
-_GRAPHS_KEPT = 64
 
 
 def open_device(index: int) -> "CudaDevice":
@@ -36,6 +32,7 @@ class CudaDevice(Device):
     """Works in the device's primary context, which it shares with other CUDA libraries, on a stream of its own."""
 
     dialect: Cuda
+    steers = True
 
     def __init__(self, name: str, device: Any) -> None:
         major, minor = device.compute_capability()
@@ -51,6 +48,7 @@ class CudaDevice(Device):
             self.stream = cuda.Stream()
         self._spare: dict[int, list[Any]] = defaultdict(list)
         self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
+        self._steering = cache(self._steering_kernel)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -67,7 +65,11 @@ class CudaDevice(Device):
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)
 
     def load(self, module: Module) -> Launcher:
-        return _Replayer(module.manifest, map(self._loaded, module.binaries), self.stream)
+        return Replayer(module.manifest, map(self._loaded, module.binaries), self._steering, self.stream)
+
+    def _steering_kernel(self, name: str) -> Any:
+        code = nvrtc.compile_source(device_code("cuda/steering.cuh"), self.dialect.architecture)
+        return self._loaded(code).get_function(name).prepare("QPP")
 
     def allocate(self, size: int) -> Buffer:
         """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""
@@ -81,11 +83,11 @@ class CudaDevice(Device):
                 spare.append(cuda.mem_alloc(size))
         return _Lease(spare.pop(), spare)
 
-    def write(self, buffer: Buffer, data: Array) -> None:
-        cuda.memcpy_htod_async(int(buffer), data, self.stream)  # Pageable memory is staged before this returns.
+    def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
+        cuda.memcpy_htod_async(int(buffer) + offset, data, self.stream)  # Pageable memory is staged before it returns.
 
-    def read(self, buffer: Buffer, data: Array) -> None:
-        cuda.memcpy_dtoh_async(data, int(buffer), self.stream)
+    def read(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
+        cuda.memcpy_dtoh_async(data, int(buffer) + offset, self.stream)
         self.stream.synchronize()
 
 
@@ -98,64 +100,3 @@ class _Lease:
 
     def __del__(self) -> None:
         self._pool.append(self._memory)
-
-
-class _Replayer:
-    """A CUDA graph fixes its grids and addresses, so there is one for each plan and set of buffers.
-
-    The pool hands the same buffers out again and again, so a loop soon repeats itself. The first time a combination is
-    seen its kernels are simply launched; the second time they are captured.
-    """
-
-    def __init__(self, manifest: Manifest, modules: Iterator[Any], stream: Any) -> None:
-        self._stream = stream
-        self._graphs: OrderedDict[tuple[Plan, tuple[int, ...]], _Graph | None] = OrderedDict()
-        self._kernels = {}
-        for function in manifest.functions:
-            for variant in function.variants:
-                kernel = next(modules).get_function(variant.name)
-                kernel.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
-                kernel.prepare("P" * (function.slots + function.checks_indices) + "q" * len(function.dims))
-                self._kernels[variant.name] = kernel
-
-    def __call__(self, plan: Plan, buffers: Sequence[Buffer]) -> None:
-        addresses = tuple(map(int, buffers))
-        key = (plan, addresses)
-        if len(plan.steps) > 1 and key in self._graphs:
-            graph = self._graphs[key] = self._graphs.pop(key) or self._capture(plan, addresses)
-            checked(driver.cuGraphLaunch(graph.handle, self._stream.handle))
-            return
-        self._launch(plan, addresses)
-        self._graphs[key] = None
-        if len(self._graphs) > _GRAPHS_KEPT:
-            self._graphs.popitem(last=False)
-
-    def _launch(self, plan: Plan, addresses: Sequence[int]) -> None:
-        for step in plan.steps:
-            variant, pointers = step.variant, (addresses[which] + offset for which, offset in step.buffers)
-            self._kernels[variant.name].prepared_async_call(
-                (step.tiles, 1),
-                (variant.threads, 1, 1),
-                self._stream,
-                *pointers,
-                *step.dims,
-                shared_size=variant.shared_bytes,
-            )
-
-    def _capture(self, plan: Plan, addresses: Sequence[int]) -> "_Graph":
-        checked(
-            driver.cuStreamBeginCapture(self._stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        )
-        try:
-            self._launch(plan, addresses)
-        finally:
-            captured = checked(driver.cuStreamEndCapture(self._stream.handle))
-        graph = _Graph(checked(driver.cuGraphInstantiate(captured, 0)))
-        checked(driver.cuGraphDestroy(captured))
-        return graph
-
-
-class _Graph:
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        weakref.finalize(self, driver.cuGraphExecDestroy, handle)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
+from tandem.backends.cstyle.scatter import Scatter
 from tandem.backends.cstyle.sweep import Sweep
 from tandem.backends.cstyle.tile import Schedule, Tile
-from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel
+from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
 from tandem.compiler.symbolic import highest
 
 _TILE_ELEMENTS = 4096
@@ -19,6 +20,8 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
     if isinstance(kernel, ContractionKernel):
         lanes = _VECTOR_BYTES // kernel.body[kernel.product].dtype.itemsize
         return Panels(rows=192, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
+    if isinstance(kernel, ScatterKernel):
+        return Scatter(lanes=1, strips=256, classes=1)
     length = max(highest(kernel.columns.extent), 1)
     streams = isinstance(kernel, RowKernel) and length > _TILE_ELEMENTS
     return Sweep(1, 1, 1, max(_TILE_ELEMENTS // length, 1), 0 if streams else min(length, _TILE_ELEMENTS))

@@ -23,7 +23,7 @@ typedef ushort fp16;
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define UNROLL _Pragma("unroll")
 #define VECTORIZE _Pragma("clang loop vectorize(enable)")
-#define CLAIM(flag) (atomic_xchg((volatile __global int*)(flag), 1) == 0)
+#define CLAIM(flag) (atomic_cmpxchg((volatile __global int*)(flag), 0, 1) == 0)
 
 #define bits_to_float as_float
 #define bits_to_double as_double

@@ -12,7 +12,8 @@ import pyopencl as cl
 import pyopencl.tools
 
 from tandem.backends.cstyle.module import Manifest, Module
-from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Plan
+from tandem.backends.cstyle.plan import Batch
+from tandem.backends.cstyle.runtime import Buffer, Device, Launcher
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.compiler.dtypes import Array
 from tandem.errors import DeviceError
@@ -80,13 +81,14 @@ class OpenCLDevice(Device):
             program = cl.Program(self._context, module.manifest.source).build(self._options)
         kernels = {variant.name: cl.Kernel(program, variant.name) for variant in module.manifest.variants}
 
-        def launch(plan: Plan, buffers: Sequence[Buffer]) -> None:
-            for step in plan.steps:
+        def launch(batch: Batch, buffers: Sequence[Buffer]) -> None:
+            for step in batch.steps:
+                assert step.variant
                 kernel, threads = kernels[step.variant.name], step.variant.threads
                 arguments = [part for which, offset in step.buffers for part in (buffers[which], np.int64(offset))]
                 for position, argument in enumerate([*arguments, *map(np.int64, step.dims)]):
                     kernel.set_arg(position, argument)
-                cl.enqueue_nd_range_kernel(self._queue, kernel, (step.tiles * threads,), (threads,))
+                cl.enqueue_nd_range_kernel(self._queue, kernel, (step.number * threads,), (threads,))
             self._queue.flush()
 
         return launch
@@ -98,8 +100,8 @@ class OpenCLDevice(Device):
             )
         return self._pool.allocate(size)
 
-    def write(self, buffer: Buffer, data: Array) -> None:
-        cl.enqueue_copy(self._queue, buffer, data)
+    def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
+        cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
 
-    def read(self, buffer: Buffer, data: Array) -> None:
-        cl.enqueue_copy(self._queue, data, buffer)
+    def read(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
+        cl.enqueue_copy(self._queue, data, buffer, src_offset=offset)

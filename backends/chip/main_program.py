@@ -1,0 +1,87 @@
+"""The main program: it sets each kernel's registers and calls it, follows branches and loops, and calls on the host."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tandem.backends.chip.banks import Spot
+from tandem.backends.chip.emit import Emitter
+from tandem.backends.chip.ir import Op, Scalar, Tile, Use
+from tandem.backends.chip.overlays import Code, Jump, Label, Part
+from tandem.backends.chip.tile_body import slot_address
+from tandem.compiler.kernel import Kernel
+from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Step
+from tandem.compiler.symbolic import Size
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Condition, Format, Lane, Opcode
+
+_WORD = Use(Tile(Format.W32, 4))
+"""Where a word passes between memory and a register. No kernel leaves anything in the scratchpad."""
+
+
+def parameters(kernel: Kernel) -> list[Size]:
+    """What a subroutine finds in the registers after those that the whole program shares."""
+    return [*map(slot_address, range(len(kernel.slots))), *kernel.measured]
+
+
+class MainProgram:
+    def __init__(
+        self, config: ChipConfig, registers: Mapping[Size, int], address: Callable[[Place], Size], mailbox: Size
+    ) -> None:
+        self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
+        self.first_free = max(registers.values()) + 1
+        self.requests: dict[Exchange | Fail, int] = {}
+        """What the program may ask of the host, and the number that it asks by."""
+
+    def parts(self, steps: Sequence[Step]) -> Iterator[Part]:
+        word = self.first_free
+        for step in steps:
+            end = Label()
+            match step:
+                case Call():
+                    yield self._call(step)
+                case Repeat((counter,), (body,)):
+                    yield from (top := Label(), self._read(self.address(counter)), Jump(end, (Condition.GE, word, 1)))
+                    yield from (*self.parts(body), Jump(top), end)
+                case Branch((index,), arms):
+                    yield self._read(self.address(index))
+                    for number, arm in enumerate(arms[:-1]):
+                        yield from (Jump(later := Label(), (Condition.EQ, word, number)), *self.parts(arm))
+                        yield from (Jump(end), later)
+                    yield from (*self.parts(arms[-1]), end)
+                case Fail((flag,)):
+                    yield from (self._read(self.address(flag)), Jump(end, (Condition.NE, word, 0)))
+                    yield from (*self._ask(step), end)
+                case Exchange():
+                    yield from self._ask(step)
+
+    def _emitter(self, taken: Sequence[Size] = ()) -> Emitter:
+        registers = {**self.registers, **{size: self.first_free + i for i, size in enumerate(taken)}}
+        return Emitter(self.config, registers, {_WORD.tile: Spot(0, 0)})
+
+    def _call(self, call: Call) -> Code:
+        emitter = self._emitter(parameters(call.kernel))
+        for i, place in enumerate(call.places):
+            if i < len(call.kernel.slots):
+                emitter.compute(self.address(place), self.first_free + i)
+            else:
+                emitter.block(_peek(self.address(place), self.first_free + i))
+        return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "")
+
+    def _read(self, address: Size) -> Code:
+        (emitter := self._emitter([slot_address(0)])).block(_peek(address, self.first_free))
+        return Code(emitter.words())
+
+    def _ask(self, step: Exchange | Fail) -> list[Part]:
+        """Writes the request's number in the mailbox, after every earlier transfer, and waits for it to be cleared."""
+        number = self.requests.setdefault(step, len(self.requests) + 1)
+        ring = Op(Opcode.VECTOR, {"function": Lane.MOVE, "to": _WORD, "a": Scalar(number), "rows": 1, "columns": 1})
+        (emitter := self._emitter()).block([ring, _transfer(Opcode.STORE, self.mailbox)])
+        poll = Label()
+        return [Code(emitter.words()), poll, self._read(self.mailbox), Jump(poll, (Condition.EQ, self.first_free, 0))]
+
+
+def _transfer(opcode: Opcode, address: Size) -> Op:
+    return Op(opcode, {"tile": _WORD, "address": address, "planes": 1, "rows": 1, "columns": 1, "wait": 1})
+
+
+def _peek(address: Size, register: int) -> list[Op]:
+    return [_transfer(Opcode.LOAD, address), Op(Opcode.PEEK, {"to": register, "word": _WORD})]

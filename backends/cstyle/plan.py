@@ -1,0 +1,102 @@
+"""A module's steps at known sizes, in batches that a device can run without its host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import groupby
+
+import numpy as np
+
+from tandem.backends.cstyle.module import Launch, Manifest, Variant
+from tandem.backends.protocol import Stats
+from tandem.compiler.signature import Sizes
+from tandem.compiler.steps import Exchange, Fail, Repeat, Space, Steer, Step, walk
+from tandem.compiler.symbolic import evaluate
+from tandem.errors import DeviceError
+
+WEIGHTS, ARENA, FAULT, FIRST_INPUT = range(4)
+"""A call's buffers. Its outputs follow its inputs."""
+NO_FAULT = np.zeros(3, np.int64)
+"""A fault is 1, an index and its limit; or 2 and the number of a failed check."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    step: Step
+    buffers: tuple[tuple[int, int], ...]
+    """For each place, which of the call's buffers it lies in, and at what byte."""
+    number: int = 0
+    """A launch's tiles, a loop's count, or which of the plan's messages a check has."""
+    variant: Variant | None = None
+    dims: tuple[int, ...] = ()
+    bodies: tuple[tuple[Batch, ...], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    steps: tuple[Bound, ...]
+    on_device: bool
+    """If not, it is one step, which the host takes."""
+
+    @cached_property
+    def launches(self) -> int:
+        """Each step counts as one, and so does each step inside it."""
+        return sum(1 + sum(batch.launches for body in step.bodies for batch in body) for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Plan:
+    sizes: Sizes
+    batches: tuple[Batch, ...]
+    messages: tuple[str, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    stats: Stats
+
+
+def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
+    signature, known = manifest.signature, cache(lambda size: evaluate(size, sizes))
+    firsts = {
+        Space.WEIGHTS: WEIGHTS,
+        Space.ARENA: ARENA,
+        Space.INPUT: FIRST_INPUT,
+        Space.OUTPUT: FIRST_INPUT + len(signature.inputs),
+    }
+    messages: dict[str, int] = {}
+
+    def bind(step: Step) -> Iterator[Bound]:
+        buffers = tuple((firsts[place.space] + place.index, known(place.offset)) for place in step.places)
+        match step:
+            case Launch():
+                function = manifest.functions[step.function]
+                variant = min(function.variants, key=lambda variant: known(variant.cost))
+                if (tiles := known(variant.tiles)) >= 2**31:
+                    raise DeviceError(f"kernel {variant.name} needs {tiles} tiles, more than one launch can have")
+                if tiles > 0:
+                    buffers += ((FAULT, 0),) * function.checks_indices
+                    yield Bound(step, buffers, tiles, variant, tuple(sizes[dim] for dim in function.dims))
+            case Steer(_, bodies):
+                count = known(step.count) if isinstance(step, Repeat) else 0
+                yield Bound(step, buffers, count, bodies=tuple(map(batches, bodies)))
+            case _:
+                yield Bound(
+                    step, buffers, messages.setdefault(step.message, len(messages)) if isinstance(step, Fail) else 0
+                )
+
+    def on_device(bound: Bound) -> bool:
+        if steers:
+            return not any(isinstance(step, Exchange) for step in walk([bound.step]))
+        return isinstance(bound.step, Launch)
+
+    def batches(steps: Sequence[Step]) -> tuple[Batch, ...]:
+        result: list[Batch] = []
+        for alone, run in groupby((bound for step in steps for bound in bind(step)), on_device):
+            group = tuple(run)
+            result += [Batch(group, on_device=True)] if alone else [Batch((x,), on_device=False) for x in group]
+        return tuple(result)
+
+    top, shapes = batches(manifest.launches), tuple(port.shape_at(sizes) for port in signature.outputs)
+    return Plan(
+        sizes, top, tuple(messages), shapes, Stats(0, 0, known(manifest.costs.arena), manifest.costs.live_bytes(sizes))
+    )

@@ -1,0 +1,19 @@
+// The kernels through which a CUDA graph follows a program's branches, loops and checks. After a fault nothing more is
+// taken, so that a loop ends.
+
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
+
+extern "C" __global__ void choose(unsigned long long handle, const int* word, const long long* fault) {
+  cudaGraphSetConditional(handle, fault[0] ? ~0u : *word);
+}
+
+extern "C" __global__ void go_on(unsigned long long handle, const int* word, const long long* fault) {
+  cudaGraphSetConditional(handle, !fault[0] && *word > 0);
+}
+
+extern "C" __global__ void check(unsigned long long number, const int* word, long long* fault) {
+  if (*word && !fault[0]) {
+    fault[0] = 2;
+    fault[1] = number;
+  }
+}

@@ -1,0 +1,92 @@
+"""What a compiled program does: a tree of steps, over buffers that have their places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from tandem.compiler.kernel import Kernel
+from tandem.compiler.signature import Port
+from tandem.compiler.symbolic import Size
+
+
+class Space(Enum):
+    INPUT = auto()
+    OUTPUT = auto()
+    WEIGHTS = auto()
+    ARENA = auto()
+
+
+@dataclass(frozen=True)
+class Place:
+    space: Space
+    index: int = 0
+    """Which input or output."""
+    offset: Size = 0
+    """Bytes into the weights or the arena."""
+
+
+@dataclass(frozen=True)
+class Step:
+    places: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class Call(Step):
+    """Its places are the kernel's slots, then the word that holds each of the kernel's measured sizes."""
+
+    kernel: Kernel
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Steer(Step):
+    """Its one place is a word, which says what runs."""
+
+    bodies: tuple[tuple[Step, ...], ...]
+
+
+@dataclass(frozen=True)
+class Branch(Steer):
+    """Runs the body that the word numbers."""
+
+
+@dataclass(frozen=True)
+class Repeat(Steer):
+    """Runs its one body while the word is positive."""
+
+    count: Size
+    """How often that is, or -1 if the host cannot know."""
+
+
+@dataclass(frozen=True)
+class Fail(Step):
+    """Ends the run with an error if the word at its one place is not zero."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Exchange(Step):
+    """The host fills these dense buffers, or reads them."""
+
+    feeds: bool
+    channel: int
+    ports: tuple[Port, ...]
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in step.bodies if isinstance(step, Steer) else ():
+            yield from walk(body)
+
+
+def map_steps(steps: Sequence[Step], change: Callable[[Step], Step]) -> tuple[Step, ...]:
+    def changed(step: Step) -> Step:
+        if isinstance(step, Steer):
+            step = replace(step, bodies=tuple(map_steps(body, change) for body in step.bodies))
+        return change(step)
+
+    return tuple(map(changed, steps))

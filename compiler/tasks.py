@@ -1,0 +1,106 @@
+"""The work of one graph as tasks over stored tensors, in an order that lets it update them in place."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+from tandem.compiler.control import Loop, Measure, Result, results_of
+from tandem.compiler.fusion import fuse
+from tandem.compiler.graph import Graph, Node
+from tandem.compiler.kernel import Load
+from tandem.compiler.layout import Layouts
+from tandem.compiler.lowering import Lowered, lower
+from tandem.compiler.measured import Measured, only_measured
+from tandem.compiler.primitives import Compound, Overwrite
+from tandem.compiler.target import Target
+
+
+@dataclass(eq=False)
+class Task:
+    """The kernels that store one tensor, or one compound node."""
+
+    node: Node
+    writes: list[Node]
+    kernels: list[Lowered] = field(default_factory=list)
+    words: list[Node] = field(default_factory=list)
+    """The tensors that hold its measured sizes."""
+
+    @cached_property
+    def reads(self) -> list[Node]:
+        operands = self.node.inputs if isinstance(self.node.op, Compound) else [copy for copy, _ in self.overwrites]
+        return list(
+            dict.fromkeys([*operands, *(x for kernel in self.kernels for x in kernel.buffers[1:]), *self.words])
+        )
+
+    @property
+    def overwrites(self) -> list[tuple[Node, Node]]:
+        """Each copy that the task changes where it lies, and what it then is."""
+        in_place = isinstance(self.node.op, Loop | Overwrite)
+        return list(zip(self.node.inputs, self.writes, strict=False)) if in_place else []
+
+    @property
+    def copied(self) -> Node | None:
+        """The tensor whose leading bytes the task copies, if that is all it does."""
+        match self.kernels:
+            case [Lowered(kernel, (_, source))] if len(kernel.body) == 1 and isinstance(load := kernel.body[0], Load):
+                return source if load.access.offset == kernel.store.offset and not load.access.lookup else None
+        return None
+
+
+def make_tasks(graph: Graph, layouts: Layouts, target: Target, words: Mapping[Measured, Node]) -> list[Task]:
+    """`words` are the tensors that hold the measured sizes."""
+    used = {(node.inputs[0], node.op.index): node for node in graph.nodes if isinstance(node.op, Result)}
+    tasks: dict[Node, Task] = {}
+    for work in fuse(graph, target):
+        if not isinstance(work, Node):
+            task = tasks.setdefault(work.output, Task(work.output, [work.output]))
+            if 0 not in work.value[0].shape:
+                task.kernels.append(lowered := lower(work, layouts, target))
+                task.words += (words[size] for size in lowered.kernel.measured)
+        elif not isinstance(work.op, Measure):
+            task = tasks[work] = Task(work, [used.get((work, i), spare) for i, spare in enumerate(results_of(work))])
+            task.words += (words[size] for size in only_measured(work.dims))
+    return list(tasks.values())
+
+
+def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node]) -> list[Task]:
+    """The given order, except that a task waits for the other readers of a tensor that it would like to overwrite.
+
+    `successors` gives the input that each output of a loop's body replaces. Where all tasks wait, the first gives up.
+    """
+    makers = {node: i for i, task in enumerate(tasks) for node in task.writes}
+    readers: dict[Node, list[int]] = defaultdict(list)
+    for i, task in enumerate(tasks):
+        for node in task.reads:
+            readers[node].append(i)
+    needs = [{makers[node] for node in task.reads if node in makers} for task in tasks]
+    for earlier, later in pairwise(i for i, task in enumerate(tasks) if task.node.op.has_effect):
+        needs[later].add(earlier)
+    wishes: list[set[int]] = []
+    for i, task in enumerate(tasks):
+        coveted = [tasks[makers[copy]].copied for copy, _ in task.overwrites] + list(map(successors.get, task.writes))
+        wishes.append({reader for node in coveted if node for reader in readers[node]} - {i})
+    return [tasks[i] for i in _list_schedule(needs, wishes)]
+
+
+def _list_schedule(needs: Sequence[set[int]], wishes: Sequence[set[int]]) -> list[int]:
+    """Each item after all its needs, and after its wishes where some order allows; otherwise the lowest first."""
+    waiting: dict[int, list[int]] = defaultdict(list)
+    for i, (needed, wished) in enumerate(zip(needs, wishes, strict=True)):
+        for other in needed | wished:
+            waiting[other].append(i)
+    ready = sorted((bool(wishes[i]), i) for i, needed in enumerate(needs) if not needed)
+    done: dict[int, None] = {}
+    while ready:
+        if (item := heapq.heappop(ready)[1]) in done:
+            continue
+        done[item] = None
+        for i in waiting[item]:
+            needs[i].discard(item)
+            wishes[i].discard(item)
+            if not needs[i]:
+                heapq.heappush(ready, (bool(wishes[i]), i))
+    return list(done)
