@@ -18,6 +18,7 @@ from tandem.compiler.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.measured import Measured
 from tandem.compiler.primitives import Compound, Input, Slice, TensorType, Update, require
 from tandem.compiler.symbolic import maximum
+from tandem.errors import ProgramError
 
 Backward: TypeAlias = Callable[[Gradients], Gradients]
 """From the gradients of a compound node's results to those of its operands."""
@@ -159,8 +160,9 @@ def _repeatable(region: Graph) -> Graph:
 
 def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, Backward]:
     """The loop counts its steps and stacks the carried values that its gradient needs. A second loop unwinds them."""
-    require(op.most is not None, "a gradient through a loop of unknown length needs a bound; give the loop max_steps")
-    body, most = op.body, maximum(op.most or 0, 1)
+    if op.most is None:
+        raise ProgramError("a gradient through a loop of unknown length needs a bound; give the loop max_steps")
+    body, most = op.body, maximum(op.most, 1)
     carried, fixed = body.inputs[: op.carried], body.inputs[op.carried :]
     real = [i for i, x in enumerate(carried) if _is_real(x)]
     summands = [i for i in range(op.carried, len(active)) if active[i]]

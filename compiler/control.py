@@ -103,7 +103,7 @@ class Loop(Flow):
 
     @property
     def sizes(self) -> Shape:
-        return (*super().sizes, self.most or 0)
+        return (*super().sizes, 0 if self.most is None else self.most)
 
     def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
         given = super().results(inputs)

@@ -156,7 +156,7 @@ def verify(graph: Graph) -> None:
     inputs, dims = set(graph.inputs), set(graph.dims) | _measured_by(graph.effects)
     assert [node for node in graph.nodes if node.op.has_effect] == list(graph.effects), "an effect is out of its turn"
     assert len(graph.outputs) == len(graph.output_names), "each output needs one name"
-    assert len({dim.name for dim in dims}) == len(graph.dims), "two dims share a name"
+    assert len({dim.name for dim in dims}) == len(dims), "two dims share a name"
     for node in graph.nodes:
         assert isinstance(node.op, Input) == (node in inputs), f"{node} is not among the graph's inputs"
         assert node.dims <= dims, f"{node} has an undeclared dim"

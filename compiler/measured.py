@@ -10,6 +10,7 @@ from tandem.compiler.symbolic import (
     Size,
     Symbol,
     bounds,
+    excess,
     from_terms,
     highest,
     lowest,
@@ -58,6 +59,11 @@ def ceiling(size: Size) -> Size:
 
 def is_never_negative(size: Size) -> bool:
     return lowest(size) >= 0 or highest(ceiling(-size)) <= 0
+
+
+def clamped(size: Size) -> Size:
+    """As `excess`, but it knows that a measured size is within its limit."""
+    return size if is_never_negative(size) else excess(size)
 
 
 def _direction(size: Size, symbol: Symbol) -> int | None:

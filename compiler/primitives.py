@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -240,9 +240,9 @@ class Scatter(Overwrite):
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         result, indices, values = np.array(inputs[0]), inputs[1], inputs[2]
-        where = (*[slice(None)] * self.axis, _checked(indices, result.shape[self.axis]))
+        where: Any = (*[slice(None)] * self.axis, _checked(indices, result.shape[self.axis]))
         if self.adds:
-            np.add.at(result, where, values)  # type: ignore[arg-type]
+            np.add.at(result, where, values)
         else:
             result[where] = values
         return result

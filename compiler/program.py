@@ -18,7 +18,7 @@ from tandem.compiler.storage import Storages
 from tandem.compiler.symbolic import Size, excess, maximum, product, round_up, total
 from tandem.compiler.target import Target
 from tandem.compiler.tasks import Task, in_order, make_tasks
-from tandem.compiler.tetris import Piece, pack
+from tandem.compiler.tetris import Packing, Piece, pack
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class _Block:
         for time, task in enumerate(tasks):
             if arenas := [block.packing.size for block in self._compiler.blocks(task.node)]:
                 pieces[task] = Piece(time, time, maximum(*arenas))
-        self.packing = pack(list(pieces.values()))
+        self.packing: Packing = pack(list(pieces.values()))
         self._offsets = dict(zip(pieces, self.packing.offsets, strict=True))
         self._places: Mapping[Node, Place] = {
             node: places.get(storage) or Place(Space.ARENA, offset=self._offsets[storage])

@@ -10,7 +10,7 @@ from tandem.compiler.control import Custom, Result
 from tandem.compiler.dtypes import FLOATS, INTEGERS, Array, bool_, int32
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, topological
-from tandem.compiler.primitives import Cast, Concat, Elementwise, Gather, Input, Iota, Reduce, View
+from tandem.compiler.primitives import Cast, Concat, Elementwise, Gather, Input, Iota, Reduce, Update, View
 from tandem.compiler.symbolic import Expr, floor_div, maximum, minimum, total
 from tandem.errors import ProgramError
 
@@ -59,7 +59,7 @@ def _compute(node: Node, inputs: list[Array]) -> Any:
         case op if not any(symbolic):
             with np.errstate(all="ignore"):
                 return op.compute(inputs, int)
-        case View() | Concat():
+        case View() | Concat() | Update():
             return node.op.compute(inputs, int)
         case Gather() if not symbolic[1]:
             return node.op.compute(inputs, int)

@@ -14,21 +14,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache, reduce
-from typing import NoReturn, TypeAlias
+from numbers import Integral
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from tandem.errors import ProgramError
 
 
-def _binary(function: Callable[[Size, Size], Size]) -> Callable[[Expr, Size], Size]:
-    def method(self: Expr, other: Size) -> Size:
+T = TypeVar("T")
+
+
+def _binary(function: Callable[[Size, Size], T]) -> Callable[[Expr, Size], T]:
+    """An operator that leaves a tensor operand to the tensor's own."""
+
+    def method(self: Expr, other: Any) -> T:
         if isinstance(other, float):
             int(self)  # Raises the error that names the cure.
-        if not isinstance(other, Expr):
-            try:
-                other = operator.index(other)
-            except TypeError:
-                return NotImplemented  # type: ignore[no-any-return]
-        return function(self, other)
+        if not isinstance(other, Expr | Integral):
+            return NotImplemented  # type: ignore[no-any-return]
+        return function(self, other if isinstance(other, Expr) else int(other))
 
     return method
 
@@ -52,17 +55,10 @@ class Expr:
     def __neg__(self) -> Size:
         return self * -1
 
-    def __lt__(self, other: Size) -> bool:
-        return _decide(other - self - 1, f"{self} < {other}")
-
-    def __le__(self, other: Size) -> bool:
-        return _decide(other - self, f"{self} <= {other}")
-
-    def __gt__(self, other: Size) -> bool:
-        return _decide(self - other - 1, f"{self} > {other}")
-
-    def __ge__(self, other: Size) -> bool:
-        return _decide(self - other, f"{self} >= {other}")
+    __lt__ = _binary(lambda a, b: _decide(b - a - 1, f"{a} < {b}"))
+    __le__ = _binary(lambda a, b: _decide(b - a, f"{a} <= {b}"))
+    __gt__ = _binary(lambda a, b: _decide(a - b - 1, f"{a} > {b}"))
+    __ge__ = _binary(lambda a, b: _decide(a - b, f"{a} >= {b}"))
 
     def __bool__(self) -> bool:
         return self > 0 or self < 0

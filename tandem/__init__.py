@@ -4,7 +4,12 @@
 from tandem.tensor import Tensor as Tensor  # First: it and the functions import each other.
 # isort: on
 
+from tandem import data as data
+from tandem import nn as nn
+from tandem import optim as optim
+from tandem import random as random
 from tandem.backends.chip.verilated import Waveform as Waveform
+from tandem.checkpoints import *  # noqa: F403
 from tandem.compiler.dtypes import bfloat16 as bfloat16
 from tandem.compiler.dtypes import bool_ as bool  # noqa: F401
 from tandem.compiler.dtypes import float16 as float16
@@ -19,9 +24,12 @@ from tandem.compiler.dtypes import uint16 as uint16
 from tandem.compiler.dtypes import uint32 as uint32
 from tandem.compiler.dtypes import uint64 as uint64
 from tandem.compiler.symbolic import Dim as Dim
+from tandem.differentiation import *  # noqa: F403
 from tandem.errors import TandemError as TandemError
+from tandem.flow import *  # noqa: F403
 from tandem.functions import *  # noqa: F403
 from tandem.isa.config import ChipConfig as ChipConfig
 from tandem.model import Model as Model
 from tandem.model import load as load
+from tandem.streams import *  # noqa: F403
 from tandem.tracing import jit as jit

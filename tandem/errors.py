@@ -1,5 +1,19 @@
 """The errors a user can cause. Each message names the cause and, where there is one, the cure."""
 
+import sys
+from types import FrameType
+
+_NOT_PYTHON = ("tandem.onnx", "tandem.model", "tandem.cli")
+"""Under these, a graph comes from a file."""
+
+
+def user_line() -> str:
+    """Where the user's own code called Tandem, as the end of a message."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in ("tandem", "functools"):
+        frame = None if module.startswith(_NOT_PYTHON) else frame.f_back
+    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
+
 
 class TandemError(Exception):
     """The base of every error that is not a bug in Tandem."""
@@ -7,6 +21,9 @@ class TandemError(Exception):
 
 class ProgramError(TandemError):
     """An operation was given shapes, types or arguments that it cannot take."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message + user_line())
 
 
 class InputError(TandemError):

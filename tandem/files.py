@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from tandem.errors import FileError
 
@@ -71,16 +72,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.write_bytes(data)
 
 
-def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str, bytes]) -> None:
-    """Writes a safetensors file of byte arrays, with a JSON header and a checksum over both."""
+def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str, bytes | NDArray[Any]]) -> None:
+    """Writes a safetensors file, with a JSON header and a checksum over that and the sections' bytes."""
     text = json.dumps(header)
-    arrays = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
-    arrays["checksum"] = np.frombuffer(_checksum(text, sections), np.uint8)
+    arrays = {name: np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for name, x in sections.items()}
+    arrays["checksum"] = np.frombuffer(_checksum(text, arrays), np.uint8)
     write_atomically(path, safetensors.numpy.save(arrays, {"tandem": text}))
 
 
-def read_container(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The header and sections that `write_container` stored."""
+def read_tensors(path: Path, cure: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """The header and sections that `write_container` stored. `cure` is what to do if the file is damaged."""
     if not path.is_file():
         raise FileError(f"cannot read {path}: there is no such file")
     try:
@@ -88,17 +89,23 @@ def read_container(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
             text = (file.metadata() or {}).get("tandem")
             if text is None:
                 raise FileError(f"{path} is a safetensors file, but Tandem did not write it")
-            sections = {name: file.get_tensor(name).tobytes() for name in file.keys()}  # noqa: SIM118
+            sections = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise FileError(f"{path} is truncated or corrupt ({error}); compile it again") from error
-    if sections.pop("checksum", None) != _checksum(text, sections):
-        raise FileError(f"{path} is corrupt (its checksum does not match); compile it again")
+        raise FileError(f"{path} is truncated or corrupt ({error}); {cure}") from error
+    if sections.pop("checksum", np.zeros(0)).tobytes() != _checksum(text, sections):
+        raise FileError(f"{path} is corrupt (its checksum does not match); {cure}")
     return json.loads(text), sections
 
 
-def _checksum(header: str, sections: Mapping[str, bytes]) -> bytes:
+def read_container(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The same, for what a compiler wrote."""
+    header, sections = read_tensors(path, "compile it again")
+    return header, {name: array.tobytes() for name, array in sections.items()}
+
+
+def _checksum(header: str, sections: Mapping[str, NDArray[Any]]) -> bytes:
     digest = hashlib.sha256(header.encode())
-    for name, data in sorted(sections.items()):
-        digest.update(f"{name}:{len(data)}:".encode())
-        digest.update(data)
+    for name, array in sorted(sections.items()):
+        digest.update(f"{name}:{array.nbytes}:".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.digest()

@@ -1,22 +1,30 @@
 """Calls a compiled program with arrays as users have them."""
 
 import os
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tandem.backends.protocol import NO_HOST, DeviceArray, Executable, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, Backend, DeviceArray, Executable, Host, Options, Stats, Stored, to_host
 from tandem.compiler import dtypes
+from tandem.compiler.control import Flow
 from tandem.compiler.dtypes import Array
+from tandem.compiler.graph import Graph
+from tandem.compiler.primitives import Gather, Scatter
 from tandem.compiler.signature import Port
-from tandem.errors import ConfigError, InputError, ProgramError
+from tandem.compiler.symbolic import Size, highest, lowest
+from tandem.errors import ConfigError, IndexRangeError, InputError, ProgramError
 from tandem.isa.config import ChipConfig
 
 Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
 
 _PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
+_PROGRAMS_KEPT = 128
+_programs: OrderedDict[tuple[str, str], Executable] = OrderedDict()
 
 
 def device_for(device: str | None, chip: Chip | None) -> str | None:
@@ -48,11 +56,39 @@ def call(
 ) -> tuple[list[Stored], Stats]:
     signature = executable.signature
     sizes = signature.bind([array.shape for array in inputs])
-    outputs, stats = executable.run([_fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes, host)
+    outputs, stats = executable.run([fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes, host)
     return outputs, replace(stats, compiles=compiles)
 
 
-def _fit(array: Stored, port: Port) -> Stored:
+def remembered(backend: Backend, graph: Graph) -> Executable:
+    """For work outside `jit`, which is built anew each time."""
+    key = (backend.name, graph.fingerprint)
+    _programs[key] = executable = _programs.pop(key, None) or backend.compile(graph, Options())
+    if len(_programs) > _PROGRAMS_KEPT:
+        _programs.popitem(last=False)
+    return executable
+
+
+@contextmanager
+def blaming(graph: Graph) -> Iterator[None]:
+    """Adds to an index error the lines that index an axis of its size."""
+    try:
+        yield
+    except IndexRangeError as error:
+        sites = dict.fromkeys(site for site, size in _lookups(graph) if lowest(size) <= error.limit <= highest(size))
+        error.args = (f"{error}{' or'.join(filter(None, sites))}",)
+        raise
+
+
+def _lookups(graph: Graph) -> Iterator[tuple[str, Size]]:
+    for node in graph.nodes:
+        if isinstance(node.op, Gather | Scatter):
+            yield node.op.site, node.inputs[0].shape[node.op.axis]
+        for region in node.op.regions if isinstance(node.op, Flow) else ():
+            yield from _lookups(region)
+
+
+def fit(array: Stored, port: Port) -> Stored:
     if isinstance(array, DeviceArray) and array.dtype == port.dtype:
         return array
     array = to_host(array)

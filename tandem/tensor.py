@@ -6,24 +6,24 @@ yet, which is compiled as one program and run when its value is first read.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tandem import runner
 from tandem.backends import get_backend
-from tandem.backends.protocol import Executable, Options, Stored, to_host
+from tandem.backends.protocol import Stored, to_host
+from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph, Node, apply, topological
-from tandem.compiler.primitives import Constant, Input, Shape, TensorType
+from tandem.compiler.primitives import Constant, Input, Shape, TensorType, require
 from tandem.compiler.symbolic import Size, product
 from tandem.errors import ProgramError
+from tandem.scope import Scope, current_scope, depend_on, within
 
 
 @dataclass(frozen=True)
@@ -34,28 +34,55 @@ class Held:
 
 
 _held: WeakKeyDictionary[Node, Held] = WeakKeyDictionary()
-_tracing = ContextVar("tracing", default=False)
-_programs: OrderedDict[tuple[str, str], Executable] = OrderedDict()
-_PROGRAMS_KEPT = 128
 
 
-@contextmanager
-def tracing() -> Iterator[None]:
+def tracing() -> AbstractContextManager[None]:
     """Inside, NumPy arrays become constants of the graph being built."""
-    token = _tracing.set(True)
-    try:
-        yield
-    finally:
-        _tracing.reset(token)
+    return within(Scope(None))
 
 
 def is_tracing() -> bool:
-    return _tracing.get()
+    return current_scope() is not None
 
 
 def held_inputs(outputs: Sequence[Node]) -> dict[Node, Held]:
     """The tensors that hold an array, among all that these nodes need."""
     return {node: _held[node] for node in topological(outputs) if node in _held}
+
+
+def _holder(array: Stored, device: str | None) -> Node:
+    node = apply(Input("held", TensorType(array.dtype, array.shape)))
+    _held[node] = Held(array, device)
+    return node
+
+
+def _computed(node: Node, device: str | None) -> Node:
+    """A node that holds the value. `device` does the work if no input names one."""
+    inputs = held_inputs([node])
+    backend = get_backend(next((held.device for held in inputs.values() if held.device), device))
+    graph, arrays = Graph((), tuple(inputs), (node,), ("result",)), [held.array for held in inputs.values()]
+    with runner.blaming(graph):
+        (result,), _ = runner.call(runner.remembered(backend, graph), arrays, compiles=1)
+    return _holder(result, backend.name)
+
+
+def _outside_every_scope(node: Node, *, depend: bool) -> Node | None:
+    """The same value in terms of held arrays, if it has one yet."""
+    scope = current_scope()
+    while scope:
+        graph = Graph.region((x for x in topological([node]) if isinstance(x.op, Input)), [node])
+        if graph.dims or (graph.inputs and not scope.origins.keys() >= set(graph.inputs)):
+            return None
+        if any(x.op.has_effect for x in graph.nodes):
+            return None
+        origins = [scope.origins[x] for x in graph.inputs]
+        for tensor in origins if scope.parent is None and depend else ():
+            with within(None):
+                tensor.stored()
+            depend_on(tensor, tensor.version)
+        with within(scope := scope.parent):
+            (node,) = graph.inlined(tensor.node for tensor in origins).outputs
+    return node
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -76,21 +103,47 @@ class Tensor:
     __array_priority__ = 100  # NumPy's operators defer to the reflected ones below.
 
     def __init__(self, value: Any) -> None:
-        self.node: Node = value if isinstance(value, Node) else functions.asarray(value).node
+        self._node: Node = value if isinstance(value, Node) else functions.asarray(value).node
+        self._scope = current_scope()
 
     @staticmethod
     def holding(array: Stored, device: str | None) -> Tensor:
-        node = apply(Input("held", TensorType(array.dtype, array.shape)))
-        _held[node] = Held(array, device)
-        return Tensor(node)
+        tensor = Tensor(_holder(array, device))
+        tensor._scope = None
+        return tensor
+
+    @property
+    def node(self) -> Node:
+        """Its present value, in the graph that is being built."""
+        scope = current_scope()
+        if self._scope is scope:
+            return self._node
+        if scope is None or not (self._scope is None or self._scope.is_open):
+            raise ProgramError(
+                "this tensor was kept from the trace of another function, a loop or a branch, and has no value here; "
+                "return it from there, or give it to an outer tensor with `assign`"
+            )
+        return scope.read(self)
+
+    @property
+    def type(self) -> TensorType:
+        return self._node.type
 
     @property
     def shape(self) -> Shape:
-        return self.node.shape
+        return self._node.shape
 
     @property
     def dtype(self) -> DType:
-        return self.node.dtype
+        return self._node.dtype
+
+    @property
+    def is_traced(self) -> bool:
+        return self._scope is not None
+
+    def version(self) -> tuple[Node]:
+        """Changes with every assignment."""
+        return (self._node,)
 
     @property
     def ndim(self) -> int:
@@ -103,8 +156,12 @@ class Tensor:
     @property
     def device(self) -> str:
         """Where the tensor lies, or where the work it stands for will run."""
-        named = (held.device for held in held_inputs([self.node]).values() if held.device)
-        return get_backend(next(named, None)).name
+        return get_backend(self.named_device).name
+
+    @property
+    def named_device(self) -> str | None:
+        """None if it has not been on any."""
+        return next((held.device for held in held_inputs([self._node]).values() if held.device), None)
 
     @property
     def T(self) -> Tensor:
@@ -114,30 +171,61 @@ class Tensor:
     def mT(self) -> Tensor:
         return functions.matrix_transpose(self)
 
-    def stored(self) -> Stored:
-        """The tensor's array, on its device. Work that is pending runs now."""
-        if isinstance(self.node.op, Constant):
-            return self.node.op.array
-        if self.node not in _held:
-            self.node = self._computed().node
-        return _held[self.node].array
-
-    def _computed(self) -> Tensor:
-        inputs = held_inputs([self.node])
-        graph = Graph((), tuple(inputs), (self.node,), ("result",))
-        if any(isinstance(node.op, Input) and node not in inputs for node in graph.nodes):
+    def stored(self, device: str | None = None) -> Stored:
+        """The tensor's array, on its device. Work that is pending runs now, on `device` if it names none itself."""
+        node = self.node
+        if is_tracing() and (node := _outside_every_scope(node, depend=True)) is None:  # type: ignore[assignment]
             raise ProgramError(
                 "a traced tensor has no value until the compiled function runs, so Python cannot read it or branch on "
-                "it. Call td's functions and not NumPy's, and choose between values with td.where (there is no td.cond "
-                "yet)"
+                "it. Call td's functions and not NumPy's, branch with td.cond or td.where, and loop with td.while_loop"
             )
-        backend = get_backend(self.device)
-        key = (backend.name, graph.fingerprint)
-        _programs[key] = _programs.pop(key) if key in _programs else backend.compile(graph, Options())
-        (result,), _ = runner.call(_programs[key], [held.array for held in inputs.values()], compiles=1)
-        if len(_programs) > _PROGRAMS_KEPT:
-            _programs.popitem(last=False)
-        return Tensor.holding(result, backend.name)
+        if isinstance(node.op, Constant):
+            return node.op.array
+        if node not in _held:
+            node = _computed(node, device)
+            self._node = self._node if is_tracing() else node
+        return _held[node].array
+
+    def resident(self, device: str) -> Stored:
+        """The array, for a program on this device. One that is on the host moves there, once."""
+        array, held = self.stored(device), _held.get(self._node)
+        if held and held.device is None and isinstance(array, np.ndarray) and device.startswith(("cuda", "opencl")):
+            _held[self._node] = Held(array := get_backend(device).place(array), None)
+        return array
+
+    def keep(self, array: Stored, device: str | None) -> None:
+        """Takes the value that a program left for it."""
+        self._node = _holder(array, device)
+
+    def assign(self, value: Any) -> Self:
+        """Replaces the value, and keeps the shape and the type. A compiled function does so at each call."""
+        given = functions.asarray(value, self.dtype)
+        fits = given.ndim <= self.ndim and all(
+            a in (1, b) for a, b in zip(given.shape[::-1], self.shape[::-1], strict=False)
+        )
+        require(fits, f"cannot assign {given.type} to {self.type}")
+        self.rebind(functions.broadcast_to(given, self.shape).node)
+        if not is_tracing():
+            self.stored()
+        return self
+
+    def rebind(self, node: Node) -> None:
+        scope, _ = current_scope(), self.node
+        if scope is None or self._scope is scope:
+            self._node = node
+        else:
+            scope.write(self, node)
+
+    def copy(self) -> Tensor:
+        """A tensor that later assignments to this one leave as it is."""
+        return Tensor(self.node)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def numpy(self) -> Array:
         """A copy of the value, on the host."""
@@ -170,10 +258,27 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.ndim:
+            raise TypeError(f"only an integer with no axes is an index, not {self.type}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __repr__(self) -> str:
-        if self.node in _held:
-            return f"Tensor({np.array2string(self.numpy(), prefix='Tensor(')}, {self.dtype}, device={self.device!r})"
-        return f"Tensor({self.node.type})"
+        """The value, if it has one yet."""
+        name, shown = type(self).__name__, self
+        if is_tracing() or self.is_traced:
+            readable = is_tracing() and (self._scope is None or self._scope.is_open)
+            if not readable or (node := _outside_every_scope(self.node, depend=False)) is None:
+                return f"{name}({self.type})"
+            with within(None):
+                shown = Tensor(node)
+        with within(None):
+            text = np.array2string(shown.numpy(), prefix=f"{name}(")
+        place = f", device={shown.named_device!r}" if shown.named_device else ""
+        return f"{name}({text}, {self.dtype}{place})"
 
     def reshape(self, *shape: Any) -> Tensor:
         return functions.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -184,6 +289,9 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         return functions.index(self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.rebind(functions.updated(self, key, value).node)
+
     def __neg__(self) -> Tensor:
         return functions.negative(self)
 
@@ -191,6 +299,8 @@ class Tensor:
     astype, squeeze, clip = _method("astype"), _method("squeeze"), _method("clip")
     sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
     max, min, argmax, argmin = _method("max"), _method("min"), _method("argmax"), _method("argmin")
+    prod, cumsum, flatten = _method("prod"), _method("cumsum"), _method("flatten")
+    swapaxes, detach = _method("swapaxes"), _method("stop_gradient")
     any, all = _method("any"), _method("all")
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -204,10 +314,28 @@ class Tensor:
     __and__ = __rand__ = _operator("bitwise_and")
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", reflected=True)
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", reflected=True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
+
+
+def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: self.assign(getattr(functions, name)(self, other))
+
+
+class Parameter(Tensor):
+    """A tensor that training changes. Its gradient counts every use of it, and `+=` and the like assign to it."""
+
+    def __init__(self, value: Any, requires_grad: bool = True) -> None:
+        require(not is_tracing(), "a parameter is made once, so make it outside the compiled function")
+        super().__init__(value)
+        self.requires_grad = requires_grad
+
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
 
 
 from tandem import functions  # noqa: E402  The functions build Tensors, and a Tensor's operators are those functions.

@@ -6,66 +6,32 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
-import numpy as np
-
 from tandem import runner
 from tandem.backends import get_backend
 from tandem.backends.protocol import Executable, Stats, Stored
 from tandem.compiler import dtypes
-from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Input, TensorType, require
-from tandem.compiler.symbolic import Dim, Expr, Size
-from tandem.errors import InputError, ProgramError
-from tandem.functions import asarray
-from tandem.tensor import Tensor, held_inputs, is_tracing, tracing
+from tandem.compiler.symbolic import Dim, Size
+from tandem.errors import InputError
+from tandem.regions import trace
+from tandem.running import Whole
+from tandem.tensor import Parameter, Tensor, is_tracing
+from tandem.trees import flatten, hashable, is_tensor, name_of, unflatten
 
 Dims: TypeAlias = Mapping[str, Mapping[int, Dim]]
 """For each parameter, the dynamic dimension of each of its axes that has one."""
 
-
-@dataclass(frozen=True)
-class _Leaf:
-    """Marks where a tensor stands among nested arguments or results."""
-
-    position: int
-
-
-def _map_nested(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _map_nested(function, value, f"{path}.{key}") for key, value in tree.items()}
-    if isinstance(tree, tuple | list) and not _is_list_of_numbers(tree):
-        items = [_map_nested(function, item, f"{path}.{i}") for i, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return function(path, tree)
-
-
-def _is_list_of_numbers(tree: Any) -> bool:
-    return isinstance(tree, list) and all(
-        isinstance(x, int | float | np.number) or _is_list_of_numbers(x) for x in tree
-    )
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, list | float | Expr) or hasattr(value, "__array__")
-
-
-def _hashable(tree: Any) -> Hashable:
-    if isinstance(tree, dict):
-        return dict, tuple((key, _hashable(value)) for key, value in tree.items())
-    if isinstance(tree, tuple | list):
-        return type(tree), tuple(map(_hashable, tree))
-    if not isinstance(tree, Hashable):
-        raise InputError(f"an argument of type {type(tree).__name__} is neither an array nor a hashable constant")
-    return type(tree), tree
+_VARIANTS_KEPT = 8
+"""Of one signature, for different settings of the modules and optimizers that it uses."""
 
 
 @dataclass(frozen=True)
-class Trace:
-    graph: Graph
-    results: Any
-    """What the function returned, with a `_Leaf` for each output."""
-    captured: tuple[Stored, ...]
-    """The arrays of tensors that the function closed over. They are the graph's last inputs."""
+class _Arguments:
+    structure: dict[str, Any]
+    leaves: list[Any]
+    inputs: tuple[Input, ...]
+    arrays: list[Stored]
 
 
 class Jitted:
@@ -79,7 +45,8 @@ class Jitted:
         self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
         self._options = runner.make_options(dtype, chip)
         self._parameters = inspect.signature(function)
-        self._compiled: dict[Hashable, tuple[Trace, Executable]] = {}
+        self._compiled: dict[Hashable, list[tuple[Whole, Executable, object]]] = {}
+        self._compiles = 0
         self._check_dims()
 
     def _check_dims(self) -> None:
@@ -99,43 +66,41 @@ class Jitted:
         if is_tracing():
             return self._function(*args, **kwargs)
         backend = get_backend(self._device)
-        arguments, inputs, arrays = self._split(args, kwargs)
-        key = (backend.name, _hashable(arguments), inputs)
-        if key not in self._compiled:
-            trace = self._trace(arguments, inputs)
-            self._compiled[key] = trace, backend.compile(trace.graph, self._options)
-        trace, executable = self._compiled[key]
-        outputs, self.stats = runner.call(executable, [*arrays, *trace.captured], len(self._compiled))
-        return _filled(trace.results, [Tensor.holding(array, backend.name) for array in outputs])
+        given = self._split(args, kwargs, backend.name)
+        variants = self._compiled.setdefault((backend.name, hashable(given.structure), given.inputs), [])
+        if (variant := next((x for x in variants if x[0].traced.still_holds()), None)) is None:
+            whole = self._trace(given)
+            variant = whole, backend.compile(whole.graph, self._options), given.structure
+            variants[:] = [variant, *variants[: _VARIANTS_KEPT - 1]]
+            self._compiles += 1
+        results, self.stats = variant[0].run(variant[1], backend.name, given.leaves, given.arrays, self._compiles)
+        return results
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph that a call with these arguments would compile."""
-        return self._trace(*self._split(args, kwargs)[:2]).graph
+        return self._trace(self._split(args, kwargs, self._device)).graph
 
-    def _split(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], tuple[Input, ...], list[Stored]]:
-        """Takes the arrays out of a call's arguments."""
+    def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
+        """Takes the arrays out of a call's arguments. A parameter stays, since it must remain the same object."""
         try:
             bound = self._parameters.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"the call does not fit the function's parameters: {error}") from error
+        leaves, structure = flatten(bound.arguments, lambda x: is_tensor(x) and not isinstance(x, Parameter))
         inputs: list[Input] = []
         arrays: list[Stored] = []
-
-        def take(path: str, value: Any) -> Any:
-            if not _is_tensor(value):
-                return value
-            array = value.stored() if isinstance(value, Tensor) else runner.host_array(value, f"argument {path!r}")
+        for path, value in zip(map(name_of, leaves), leaves.values(), strict=True):
+            array = (
+                value.stored(device) if isinstance(value, Tensor) else runner.host_array(value, f"argument {path!r}")
+            )
             plain = not hasattr(value, "dtype") or self._options.precision != dtypes.float32
             dtype = dtypes.float32 if array.dtype == dtypes.float64 and plain else array.dtype
             inputs.append(Input(path, TensorType(dtype, tuple(self._shape(path, array.shape)))))
             arrays.append(array)
-            return _Leaf(len(arrays) - 1)
-
-        arguments = {name: _map_nested(take, value, name) for name, value in bound.arguments.items()}
         for path in self._dims:
             if "." in path and all(op.name != path for op in inputs):
                 raise InputError(f"dims names {path!r}, but the tensors are {[op.name for op in inputs]}")
-        return arguments, tuple(inputs), arrays
+        return _Arguments(structure, list(leaves.values()), tuple(inputs), arrays)
 
     def _shape(self, path: str, shape: tuple[int, ...]) -> Iterator[Size]:
         axes = self._dims.get(path) or self._dims.get(path.partition(".")[0], {})
@@ -145,39 +110,19 @@ class Jitted:
             dim = axes.get(axis, axes.get(axis - len(shape)))
             yield size if dim is None else dim.min if dim.min == dim.max else dim
 
-    def _trace(self, arguments: dict[str, Any], inputs: tuple[Input, ...]) -> Trace:
-        placeholders = [apply(op) for op in inputs]
-        outputs: dict[str, Node] = {}
+    def _trace(self, given: _Arguments) -> Whole:
+        def call(*tensors: Tensor) -> Any:
+            bound = inspect.BoundArguments(self._parameters, unflatten(given.structure, tensors))
+            return self._function(*bound.args, **bound.kwargs)
 
-        def give(path: str, value: Any) -> Any:
-            if not _is_tensor(value):
-                return value
-            outputs[f"{path}#{len(outputs)}" if path in outputs else path] = asarray(value).node
-            return _Leaf(len(outputs) - 1)
-
-        bound = inspect.BoundArguments(self._parameters, _filled(arguments, [Tensor(node) for node in placeholders]))
-        with tracing():
-            results = _map_nested(give, self._function(*bound.args, **bound.kwargs), "output")
-        captured = held_inputs(list(outputs.values()))
-        dims = dict.fromkeys(size for op in inputs for size in op.type.shape if isinstance(size, Dim))
-        graph = Graph(tuple(dims), (*placeholders, *captured), tuple(outputs.values()), tuple(outputs))
-        _check_closed(graph)
-        return Trace(graph, results, tuple(held.array for held in captured.values()))
-
-
-def _check_closed(graph: Graph) -> None:
-    inputs = set(graph.inputs)
-    for node in graph.nodes:
-        if isinstance(node.op, Input) and node not in inputs:
-            raise ProgramError(
-                f"tensor {node.op.name!r} was kept from another function's trace; pass it as an argument"
-            )
-        if loose := sorted(dim.name for dim in node.dims.difference(graph.dims)):
-            raise ProgramError(f"dimension {loose[0]!r} is not an axis of any argument; name it in jit's dims")
-
-
-def _filled(tree: Any, tensors: list[Tensor]) -> Any:
-    return _map_nested(lambda path, leaf: tensors[leaf.position] if isinstance(leaf, _Leaf) else leaf, tree, "")
+        dims = dict.fromkeys(size for op in given.inputs for size in op.type.shape if isinstance(size, Dim))
+        traced = trace(call, given.inputs)
+        require(
+            all(node not in traced.updates for x, node in traced.captured.items() if x in traced.readings),
+            "the function reads a tensor's value in Python and also changes it, so each call would be compiled anew; "
+            "compute with td's functions, branch with td.cond or td.where, and print through a td.Receiver",
+        )
+        return Whole(traced, dims)
 
 
 @overload

@@ -4,21 +4,39 @@ import math
 
 from tandem.compiler.primitives import require
 from tandem.functions import reductions
-from tandem.functions.arithmetic import erf, exp, log, maximum, rsqrt, square, tanh, where, widened
-from tandem.functions.creation import TensorLike, astype
+from tandem.functions.arithmetic import erf, exp, isfinite, log, maximum, rsqrt, scaled, square, tanh, where, widened
+from tandem.functions.creation import TensorLike, asarray, astype
+from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.reductions import Axes
+from tandem.functions.shapes import as_axes, squeeze
+from tandem.functions.transcendental import expm1, real
 from tandem.tensor import Tensor
 
-__all__ = ["gelu", "layer_norm", "log_softmax", "relu", "sigmoid", "softmax"]
+__all__ = ["elu", "gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "selu", "sigmoid", "silu", "softmax"]
 
 
 def relu(x: TensorLike) -> Tensor:
-    return maximum(x, 0)
+    return with_gradient(maximum(x, 0), lambda upstream, y, x: where(y > 0, upstream, 0), asarray(x))
 
 
-def sigmoid(x: TensorLike) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     x, dtype = widened(x)
-    return astype(1 / (1 + exp(-x)), dtype)
+    return astype(where(x > 0, x, alpha * expm1(x)), dtype)
+
+
+def selu(x: TensorLike) -> Tensor:
+    x, dtype = widened(x)
+    return astype(1.0507009873554805 * elu(x, 1.6732632423543772), dtype)
+
+
+def silu(x: TensorLike) -> Tensor:
+    x, dtype = widened(x)
+    return astype(x * sigmoid(x), dtype)
+
+
+@real(lambda x, y: y * (1 - y))
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
 
 
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
@@ -37,13 +55,31 @@ def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """A row that is all -inf, as a fully masked one is, gives zeros."""
     x, dtype = widened(x)
     weights = exp(_below_peak(x, axis))
-    return astype(weights * (1 / maximum(reductions.sum(weights, axis, keepdims=True), 1)), dtype)
+    result = weights * (1 / maximum(reductions.sum(weights, axis, keepdims=True), 1))
+
+    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return scaled(upstream - reductions.sum(scaled(upstream, y), axis, keepdims=True), y)
+
+    return astype(with_gradient(result, gradient, x), dtype)
 
 
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     x, dtype = widened(x)
-    x = _below_peak(x, axis)
-    return astype(x - log(maximum(reductions.sum(exp(x), axis, keepdims=True), 1)), dtype)
+    below = _below_peak(x, axis)
+    result = below - log(maximum(reductions.sum(exp(below), axis, keepdims=True), 1))
+
+    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return upstream - scaled(reductions.sum(upstream, axis, keepdims=True), exp(y))
+
+    return astype(with_gradient(result, gradient, x), dtype)
+
+
+def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x, dtype = widened(x)
+    peak = stop_gradient(reductions.max(x, axis, keepdims=True))
+    peak = where(isfinite(peak), peak, 0)
+    result = log(reductions.sum(exp(x - peak), axis, keepdims=True)) + peak
+    return astype(result if keepdims else squeeze(result, as_axes(axis, x.ndim)), dtype)
 
 
 def layer_norm(

@@ -11,6 +11,7 @@ from tandem.compiler.primitives import Elementwise, MatMul, require
 from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.symbolic import Expr
 from tandem.functions.creation import TensorLike, asarray, astype, build, ones_like
+from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.shapes import broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, squeeze
 from tandem.runner import host_array
 from tandem.tensor import Tensor
@@ -20,7 +21,9 @@ __all__ = [
     "add",
     "bitwise_and",
     "bitwise_invert",
+    "bitwise_left_shift",
     "bitwise_or",
+    "bitwise_right_shift",
     "bitwise_xor",
     "ceil",
     "clip",
@@ -32,6 +35,8 @@ __all__ = [
     "floor_divide",
     "greater",
     "greater_equal",
+    "isfinite",
+    "isinf",
     "isnan",
     "less",
     "less_equal",
@@ -47,14 +52,17 @@ __all__ = [
     "negative",
     "not_equal",
     "pow",
+    "power",
     "reciprocal",
     "remainder",
+    "round",
     "rsqrt",
     "sign",
     "sqrt",
     "square",
     "subtract",
     "tanh",
+    "trunc",
     "where",
 ]  # fmt: skip
 
@@ -75,7 +83,7 @@ def promoted(*values: TensorLike, real: bool = False) -> list[Tensor]:
     return [asarray(value if w else x, dtype) for value, x, w in zip(values, tensors, weak, strict=True)]
 
 
-def _call(fn: Fn, *values: TensorLike) -> Tensor:
+def elementwise(fn: Fn, *values: TensorLike) -> Tensor:
     meaning = MEANINGS[fn]
     operands = promoted(*values, real=dtypes.int32 not in meaning.types)
     dtype = operands[0].dtype
@@ -91,25 +99,38 @@ def widened(x: TensorLike) -> tuple[Tensor, DType]:
 
 
 def abs(x: TensorLike) -> Tensor:
-    return _call(Fn.ABS, x)
+    return elementwise(Fn.ABS, x)
 
 
 def negative(x: TensorLike) -> Tensor:
-    return _call(Fn.NEG, x)
+    return elementwise(Fn.NEG, x)
 
 
 def sign(x: TensorLike) -> Tensor:
     one = ones_like(x)
-    return where(greater(x, 0), one, where(less(x, 0), -one, x))
+    return where(greater(x, 0), one, where(less(x, 0), -one, stop_gradient(x)))
 
 
 def floor(x: TensorLike) -> Tensor:
     x = asarray(x)
-    return _call(Fn.FLOOR, x) if x.dtype in dtypes.FLOATS else asarray(x)
+    return elementwise(Fn.FLOOR, x) if x.dtype in dtypes.FLOATS else asarray(x)
 
 
 def ceil(x: TensorLike) -> Tensor:
     return -floor(negative(x))
+
+
+def trunc(x: TensorLike) -> Tensor:
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+def round(x: TensorLike) -> Tensor:
+    """A half goes to the even neighbour."""
+    below = floor(x)
+    if below.dtype not in dtypes.FLOATS:
+        return below
+    rest = x - below
+    return where((rest > 0.5) | ((rest == 0.5) & (floor(below * 0.5) * 2 != below)), below + 1, below)
 
 
 def square(x: TensorLike) -> Tensor:
@@ -121,52 +142,57 @@ def reciprocal(x: TensorLike) -> Tensor:
 
 
 def sqrt(x: TensorLike) -> Tensor:
-    return _call(Fn.SQRT, x)
+    return elementwise(Fn.SQRT, x)
 
 
 def rsqrt(x: TensorLike) -> Tensor:
-    return _call(Fn.RSQRT, x)
+    return elementwise(Fn.RSQRT, x)
 
 
 def exp(x: TensorLike) -> Tensor:
-    return _call(Fn.EXP, x)
+    return elementwise(Fn.EXP, x)
 
 
 def log(x: TensorLike) -> Tensor:
-    return _call(Fn.LOG, x)
+    return elementwise(Fn.LOG, x)
 
 
 def tanh(x: TensorLike) -> Tensor:
-    return _call(Fn.TANH, x)
+    return elementwise(Fn.TANH, x)
 
 
 def erf(x: TensorLike) -> Tensor:
-    return _call(Fn.ERF, x)
+    return elementwise(Fn.ERF, x)
 
 
 def add(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.ADD, x, y)
+    return elementwise(Fn.ADD, x, y)
 
 
 def subtract(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.SUB, x, y)
+    return elementwise(Fn.SUB, x, y)
 
 
 def multiply(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.MUL, x, y)
+    return elementwise(Fn.MUL, x, y)
+
+
+def scaled(upstream: TensorLike, slope: TensorLike) -> Tensor:
+    """A product for gradients: an upstream of zero gives zero even where the slope is not finite."""
+    return elementwise(Fn.SCALE, upstream, slope)
 
 
 def divide(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.DIV, x, y)
+    return elementwise(Fn.DIV, x, y)
 
 
 def floor_divide(x: TensorLike, y: TensorLike) -> Tensor:
     """For integers, `x // 0` is 0."""
     a, b = promoted(x, y)
     if a.dtype not in dtypes.FLOATS:
-        return _call(Fn.FLOOR_DIV, a, b)
+        return elementwise(Fn.FLOOR_DIV, a, b)
     (a, dtype), (b, _) = widened(a), widened(b)
-    rest = _call(Fn.FMOD, a, b)
+    rest = elementwise(Fn.FMOD, a, b)
     whole = floor((a - rest) / b + 0.5)  # The quotient is a whole number, but for rounding.
     return astype(where(b == 0, a / b, where(_opposed(rest, b), whole - 1, whole)), dtype)
 
@@ -177,7 +203,7 @@ def remainder(x: TensorLike, y: TensorLike) -> Tensor:
     if a.dtype not in dtypes.FLOATS:
         return where(b == 0, b, a - a // b * b)
     (a, dtype), (b, _) = widened(a), widened(b)
-    rest = _call(Fn.FMOD, a, b)
+    rest = elementwise(Fn.FMOD, a, b)
     return astype(where(_opposed(rest, b), rest + b, rest), dtype)
 
 
@@ -200,10 +226,24 @@ def pow(x: TensorLike, y: TensorLike) -> Tensor:
     elif builtins.abs(exponent) == 0.5:
         result = sqrt(a) if exponent > 0 else rsqrt(a)
     else:
-        magnitude = where((b == 0) | (abs(a) == 1), 1, exp(b * log(abs(a))))
-        whole, even = floor(b) == b, floor(b * 0.5) == b * 0.5
-        result = where(a < 0, where(whole, where(even, magnitude, -magnitude), math.nan), magnitude)
+        result = _real_power(a, b)
     return astype(result, dtype)
+
+
+power = pow
+
+
+def _real_power(a: Tensor, b: Tensor) -> Tensor:
+    magnitude = where((b == 0) | (abs(a) == 1), 1, exp(b * log(abs(a))))
+    whole, even = floor(b) == b, floor(b * 0.5) == b * 0.5
+
+    def gradients(upstream: Tensor, result: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        by_exponent = where((a == 0) & (b >= 0), 0, result * log(a))
+        return scaled(upstream, where(b == 0, 0, b * _real_power(a, b - 1))), scaled(upstream, by_exponent)
+
+    return with_gradient(
+        where(a < 0, where(whole, where(even, magnitude, -magnitude), math.nan), magnitude), gradients, a, b
+    )
 
 
 def _whole_power(x: Tensor, exponent: int) -> Tensor:
@@ -214,36 +254,40 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
 
 
 def maximum(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.MAX, x, y)
+    return elementwise(Fn.MAX, x, y)
 
 
 def minimum(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.MIN, x, y)
+    return elementwise(Fn.MIN, x, y)
 
 
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
-    x = x if min is None else maximum(x, min)
-    return asarray(x) if max is None else minimum(x, max)
+    """An element that equals a limit keeps its gradient."""
+    for limit, clamp in ((min, maximum), (max, minimum)):
+        if limit is not None:
+            a, b = broadcast_arrays(*promoted(x, limit))
+            x = with_gradient(clamp(a, b), lambda g, y, a, b: (where(y == a, g, 0), where(y == a, 0, g)), a, b)
+    return asarray(x)
 
 
 def less(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.LT, x, y)
+    return elementwise(Fn.LT, x, y)
 
 
 def less_equal(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.LE, x, y)
+    return elementwise(Fn.LE, x, y)
 
 
 def greater(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.LT, y, x)
+    return elementwise(Fn.LT, y, x)
 
 
 def greater_equal(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.LE, y, x)
+    return elementwise(Fn.LE, y, x)
 
 
 def equal(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.EQ, x, y)
+    return elementwise(Fn.EQ, x, y)
 
 
 def not_equal(x: TensorLike, y: TensorLike) -> Tensor:
@@ -254,6 +298,14 @@ def isnan(x: TensorLike) -> Tensor:
     return not_equal(x, x)
 
 
+def isinf(x: TensorLike) -> Tensor:
+    return abs(x) == math.inf
+
+
+def isfinite(x: TensorLike) -> Tensor:
+    return abs(x) < math.inf
+
+
 def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
     a, b = promoted(x, y)
     wide = dtypes.arithmetic_type(a.dtype)
@@ -262,15 +314,36 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def bitwise_and(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.AND, x, y)
+    return elementwise(Fn.AND, x, y)
 
 
 def bitwise_or(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.OR, x, y)
+    return elementwise(Fn.OR, x, y)
 
 
 def bitwise_xor(x: TensorLike, y: TensorLike) -> Tensor:
-    return _call(Fn.XOR, x, y)
+    return elementwise(Fn.XOR, x, y)
+
+
+def _shifted(fn: Fn, x: TensorLike, count: TensorLike) -> Tensor:
+    """As in NumPy, a count that is negative or past the type's width shifts every bit out."""
+    a, b = promoted(x, count)
+    require(a.dtype in dtypes.INTEGERS, f"a shift is not defined for {a.dtype}")
+    width = 8 * a.dtype.itemsize
+    if type(count) is int and 0 <= count < builtins.min(width, 32):
+        return elementwise(fn, a, b)
+    for part in (16,) * (width // 16) or (8,):  # In steps, since the chip holds 64 bits in 32.
+        step = where((b < 0) | (b > part), part, b)
+        a, b = elementwise(fn, a, step), where(b < 0, b, b - step)
+    return a
+
+
+def bitwise_left_shift(x: TensorLike, count: TensorLike) -> Tensor:
+    return _shifted(Fn.SHL, x, count)
+
+
+def bitwise_right_shift(x: TensorLike, count: TensorLike) -> Tensor:
+    return _shifted(Fn.SHR, x, count)
 
 
 def bitwise_invert(x: TensorLike) -> Tensor:
@@ -301,7 +374,7 @@ def logical_not(x: TensorLike) -> Tensor:
 def matmul(x: TensorLike, y: TensorLike) -> Tensor:
     a, b = promoted(asarray(x), asarray(y))
     fits = a.ndim > 0 and b.ndim > 0 and a.shape[-1] == b.shape[-min(b.ndim, 2)]
-    require(fits, f"cannot multiply matrices {a.node.type} and {b.node.type}: the inner sizes must be equal")
+    require(fits, f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal")
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
     if b.ndim == 1:

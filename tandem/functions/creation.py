@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from tandem.backends import get_backend
 from tandem.compiler import dtypes
 from tandem.compiler.graph import apply
-from tandem.compiler.primitives import Broadcast, Cast, Constant, Iota, Primitive, Reshape, Shape, require
-from tandem.compiler.symbolic import Expr, Size, ceil_div, excess
+from tandem.compiler.measured import clamped
+from tandem.compiler.primitives import Broadcast, Cast, Concat, Constant, Iota, Primitive, Reshape, Shape, require
+from tandem.compiler.symbolic import Expr, Size, ceil_div
 from tandem.runner import host_array
-from tandem.tensor import Tensor, is_tracing
+from tandem.scope import current_scope
+from tandem.tensor import Tensor
 
-__all__ = ["arange", "asarray", "astype", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+__all__ = ["arange", "asarray", "astype", "eye", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 
 TensorLike: TypeAlias = Any
 """A Tensor, a NumPy array, nested lists, a Python number or a dynamic size."""
@@ -37,6 +40,10 @@ def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) 
     """Arrays keep their type; Python floats become float32, and Python integers int64."""
     if isinstance(value, Expr):
         value = build(Reshape(()), build(Iota(value, 0, 1)))
+    if isinstance(value, list | tuple) and _holds_tensors(value):
+        parts = [asarray(part, dtype) for part in value]
+        kind = reduce(dtypes.promote, (part.dtype for part in parts))
+        value = build(Concat(0), *(build(Reshape((1, *part.shape)), astype(part, kind)) for part in parts))
     if isinstance(value, Tensor) and device is None:
         return value if dtype is None else astype(value, dtype)
     array = host_array(value, "the value")
@@ -48,7 +55,13 @@ def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) 
         backend = get_backend(device)
         return Tensor.holding(backend.place(np.asarray(array, order="C")), backend.name)
     array = array.copy()
-    return build(Constant(array)) if is_tracing() or array.ndim == 0 else Tensor.holding(array, None)
+    scope = current_scope()
+    is_constant = array.ndim == 0 or (scope and not scope.recording.eager)
+    return build(Constant(array)) if is_constant else Tensor.holding(array, None)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(map(_holds_tensors, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor | Expr)
 
 
 def astype(x: TensorLike, dtype: Any) -> Tensor:
@@ -81,6 +94,12 @@ def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
+def eye(rows: Size, columns: Size | None = None, dtype: Any = dtypes.float32) -> Tensor:
+    return astype(
+        build(Reshape((as_size(rows), 1)), arange(rows)) == arange(rows if columns is None else columns), dtype
+    )
+
+
 def arange(start: Size | float, stop: Size | float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
     if stop is None:
         start, stop = 0, start
@@ -89,4 +108,4 @@ def arange(start: Size | float, stop: Size | float | None = None, step: float = 
         return asarray(np.arange(float(start), float(stop), step), dtypes.float32 if dtype is None else dtype)
     first, stride = as_size(start), int(step)
     span = (as_size(stop) - first) * (1 if stride > 0 else -1)
-    return asarray(build(Iota(first, stride, ceil_div(excess(span), abs(stride)))), dtype)
+    return asarray(build(Iota(first, stride, ceil_div(clamped(span), abs(stride)))), dtype)

@@ -1,14 +1,15 @@
-"""Views, joins and indexing."""
+"""Views and joins."""
 
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tandem.compiler import dtypes
-from tandem.compiler.primitives import Broadcast, Concat, Gather, Permute, Reshape, Shape, Slice, replace_axis, require
-from tandem.compiler.symbolic import Expr, Size, ceil_div, exact_quotient, excess, lowest, maximum, minimum, product
+from tandem.compiler.measured import measured
+from tandem.compiler.primitives import Broadcast, Concat, Permute, Reshape, Shape, Slice, Update, replace_axis, require
+from tandem.compiler.symbolic import Expr, Size, exact_quotient, highest, product, total
 from tandem.errors import ProgramError
-from tandem.functions.creation import TensorLike, as_shape, as_size, asarray, astype, build, full
+from tandem.functions.creation import TensorLike, as_shape, asarray, astype, build, full
 from tandem.tensor import Tensor
 
 __all__ = [
@@ -16,16 +17,20 @@ __all__ = [
     "broadcast_to",
     "concat",
     "expand_dims",
+    "flatten",
     "flip",
+    "hstack",
     "matrix_transpose",
+    "moveaxis",
     "pad",
     "permute_dims",
     "reshape",
     "squeeze",
     "stack",
     "swapaxes",
-    "take",
+    "tile",
     "transpose",
+    "vstack",
 ]
 
 
@@ -47,9 +52,16 @@ def reshape(x: TensorLike, shape: Size | Iterable[Size]) -> Tensor:
         free = shape.index(-1)
         rest = exact_quotient(x.size, product(replace_axis(shape, free)))
         if rest is None:
-            raise ProgramError(f"cannot reshape {x.node.type} to {list(shape)}")
+            raise ProgramError(f"cannot reshape {x.type} to {list(shape)}")
         shape = replace_axis(shape, free, rest)
     return x if shape == x.shape else build(Reshape(shape), x)
+
+
+def flatten(x: TensorLike, start: int = 0, end: int = -1) -> Tensor:
+    """The axes from `start` to `end`, both included, as one."""
+    x = _with_rank(asarray(x), 1)
+    start, end = as_axis(start, x.ndim), as_axis(end, x.ndim) + 1
+    return reshape(x, (*x.shape[:start], product(x.shape[start:end]), *x.shape[end:]))
 
 
 def permute_dims(x: TensorLike, axes: Iterable[int]) -> Tensor:
@@ -68,6 +80,13 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
+def moveaxis(x: TensorLike, source: int, destination: int) -> Tensor:
+    x = asarray(x)
+    order = list(range(x.ndim))
+    order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
+    return permute_dims(x, order)
+
+
 def matrix_transpose(x: TensorLike) -> Tensor:
     return swapaxes(x, -2, -1)
 
@@ -82,7 +101,7 @@ def expand_dims(x: TensorLike, axis: int | Sequence[int] = 0) -> Tensor:
 def squeeze(x: TensorLike, axis: int | Iterable[int] | None = None) -> Tensor:
     x = asarray(x)
     axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
-    require(all(x.shape[i] == 1 for i in axes), f"cannot squeeze axis {axis} of {x.node.type}")
+    require(all(x.shape[i] == 1 for i in axes), f"cannot squeeze axis {axis} of {x.type}")
     return reshape(x, [size for i, size in enumerate(x.shape) if i not in axes])
 
 
@@ -94,6 +113,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         if len(sizes) > 1:
             dynamic = any(isinstance(size, Expr) for size in sizes)
             hint = "; the sizes must always be equal, so give equal axes one td.Dim, or --dim NAME=OTHER" * dynamic
+            if measured(*sizes):
+                hint = "; a slice by tensors may be cut short, and td.narrow takes one of a fixed length"
             raise ProgramError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast{hint}")
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
@@ -123,97 +144,50 @@ def stack(arrays: Iterable[TensorLike], axis: int = 0) -> Tensor:
     return concat([expand_dims(x, axis) for x in arrays], axis)
 
 
-def pad(x: TensorLike, widths: Sequence[tuple[Size, Size]], value: TensorLike = 0) -> Tensor:
-    """Adds `(before, after)` elements of a constant value to each axis."""
+def vstack(arrays: Iterable[TensorLike]) -> Tensor:
+    return concat([_with_rank(asarray(x), 2) for x in arrays])
+
+
+def hstack(arrays: Iterable[TensorLike]) -> Tensor:
+    tensors = [_with_rank(asarray(x), 1) for x in arrays]
+    return concat(tensors, int(any(x.ndim > 1 for x in tensors)))
+
+
+def _with_rank(x: Tensor, least: int) -> Tensor:
+    return reshape(x, (1,) * (least - x.ndim) + x.shape)
+
+
+def tile(x: TensorLike, repetitions: Size | Iterable[Size]) -> Tensor:
+    counts = as_shape(repetitions)
+    tensor = _with_rank(asarray(x), len(counts))
+    pairs = list(zip((1,) * (tensor.ndim - len(counts)) + counts, tensor.shape, strict=True))
+    spread = broadcast_to(
+        reshape(tensor, [n for size in tensor.shape for n in (1, size)]), [n for x in pairs for n in x]
+    )
+    return reshape(spread, map(product, pairs))
+
+
+def pad(x: TensorLike, widths: Size | Sequence[Any], value: TensorLike = 0) -> Tensor:
+    """Adds `(before, after)` elements of a constant value to each axis. One pair, or one width, serves them all."""
     tensor = asarray(x)
-    require(len(widths) == tensor.ndim, f"pad needs one (before, after) for each of the {tensor.ndim} axes")
-    for axis, pair in enumerate(widths):
-        before, after = (full(replace_axis(tensor.shape, axis, width), value, tensor.dtype) for width in pair)
-        tensor = concat([part for part in (before, tensor, after) if part is tensor or part.shape[axis] != 0], axis)
-    return tensor
+    given: list[Any] = list(widths) if isinstance(widths, Iterable) else [widths, widths]
+    pairs = [as_shape(pair) for pair in (given if all(isinstance(p, Iterable) for p in given) else [given])]
+    pairs = pairs * tensor.ndim if len(pairs) == 1 else pairs
+    fits = len(pairs) == tensor.ndim and all(len(pair) == 2 and min(map(highest, pair)) >= 0 for pair in pairs)
+    require(fits, f"pad needs one (before, after), not negative, for each of the {tensor.ndim} axes")
+    room = full([size + total(pair) for size, pair in zip(tensor.shape, pairs, strict=True)], value, tensor.dtype)
+    return build(Update(tuple(before for before, _ in pairs), (1,) * tensor.ndim), room, tensor)
 
 
 def flip(x: TensorLike, axis: int | Iterable[int] | None = None) -> Tensor:
     tensor = asarray(x)
     for i in as_axes(axis, tensor.ndim):
-        tensor = slice_axis(tensor, i, slice(None, None, -1))
+        tensor = build(Slice(i, tensor.shape[i] - 1, -1, tensor.shape[i]), tensor)
     return tensor
 
 
-def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
-    x, indices = asarray(x), asarray(indices)
-    if axis is None:
-        x, axis = reshape(x, -1), 0
-    if indices.dtype in dtypes.INTEGERS and indices.dtype != dtypes.int32:
-        indices = astype(indices, dtypes.int64)
-    return build(Gather(as_axis(axis, x.ndim)), x, indices)
-
-
-def slice_axis(x: Tensor, axis: int, window: slice) -> Tensor:
-    """Python's slicing, with bounds that may be dynamic sizes."""
-    size = x.shape[axis]
-    step = 1 if window.step is None else int(as_size(window.step))
-    require(step != 0, "a slice needs a step that is not 0")
-
-    def position(bound: Any, default: Size) -> Size:
-        if bound is None:
-            return default
-        bound = as_size(bound)
-        return as_size(bound + size if bound < 0 else bound)
-
-    if step > 0:
-        start = maximum(position(window.start, 0), 0)
-        span = minimum(position(window.stop, size), size) - start
-    else:
-        start = minimum(position(window.start, size), size - 1)
-        span = start - maximum(position(window.stop, -1), -1)
-    length = ceil_div(excess(span), abs(step))
-    return build(Slice(axis, start if length != 0 else 0, step if length not in (0, 1) else 1, length), x)
-
-
-def index(x: Tensor, key: Any) -> Tensor:
-    """`x[key]`: integers, slices, None, an ellipsis, and at most one integer tensor."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    consumed = sum(item is not None and item is not Ellipsis for item in items)
-    require(consumed <= x.ndim, f"too many indices for {x.node.type}")
-    require(sum(item is Ellipsis for item in items) <= 1, "an index can have only one ellipsis")
-    picks = [i for i, item in enumerate(items) if not (item is None or item is Ellipsis or isinstance(item, slice))]
-    tensors = [i for i in picks if not _is_position(items[i])]
-    require(
-        not tensors or (len(tensors) == 1 and picks == list(range(picks[0], picks[-1] + 1))),
-        "an index can hold one tensor, with any integers next to it; use td.take for each axis in turn",
-    )
-    axis = 0
-    for item in items:
-        if item is None:
-            x, axis = expand_dims(x, axis), axis + 1
-        elif item is Ellipsis:
-            axis += _skipped(items, x, axis)
-        elif isinstance(item, slice):
-            x, axis = slice_axis(x, axis, item), axis + 1
-        elif _is_position(item):
-            x = pick(x, axis, as_size(item))
-        else:
-            item = asarray(item)
-            x, axis = take(x, item, axis), axis + item.ndim
-    return x
-
-
-def _is_position(item: Any) -> bool:
-    return isinstance(item, Expr) or (hasattr(item, "__index__") and not getattr(item, "ndim", 0))
-
-
-def _skipped(items: Sequence[Any], x: Tensor, axis: int) -> int:
-    after = items[next(i for i, item in enumerate(items) if item is Ellipsis) + 1 :]
-    return x.ndim - axis - sum(item is not None for item in after)
-
-
-def pick(x: Tensor, axis: int, position: Size) -> Tensor:
-    """One position along an axis: a view if it is sure to exist, else a gather, which checks it as the program runs."""
-    size = x.shape[axis]
-    for start in (position, position + size):
-        if lowest(start) >= 0 and lowest(size - 1 - start) >= 0 and (start is position or position < 0):
-            return squeeze(build(Slice(axis, start, 1, 1), x), axis)
-    dynamic = isinstance(size, Expr) or isinstance(position, Expr)
-    require(dynamic, f"index {position} is out of range for an axis of size {size}")
-    return take(x, position, axis)
+def diagonal(x: Tensor, first: int, second: int) -> Tensor:
+    """Of two axes of equal size, as the last axis."""
+    x, size = permute_dims(x, [*(i for i in range(x.ndim) if i not in (first, second)), first, second]), x.shape[first]
+    square = pad(reshape(x, (*x.shape[:-2], size * size)), [*[(0, 0)] * (x.ndim - 2), (0, size)])
+    return squeeze(build(Slice(x.ndim - 1, 0, 1, 1), reshape(square, (*x.shape[:-2], size, size + 1))), -1)

@@ -63,8 +63,8 @@ def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int] | 
         shapes = ShapeValues()
         for proto in model.graph.node:
             values.update(_run(OnnxNode(proto, opset, shapes), values))
-    names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
-    outputs = tuple(_lookup(values, name, "the model's output").node for name in names)
+        names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
+        outputs = tuple(_lookup(values, name, "the model's output").node for name in names)
     return Graph(tuple({dim: None for dim in dims.values() if isinstance(dim, Dim)}), tuple(inputs), outputs, names)
 
 

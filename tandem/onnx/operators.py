@@ -23,7 +23,8 @@ from tandem.compiler.shape_values import ShapeValues
 from tandem.compiler.symbolic import Size, ceil_div, minimum, product, total
 from tandem.errors import ModelError, ProgramError
 from tandem.functions.creation import build
-from tandem.functions.shapes import as_axis, broadcast_shapes, pick, slice_axis
+from tandem.functions.indexing import slice_axis
+from tandem.functions.shapes import as_axis, broadcast_shapes
 from tandem.tensor import Tensor
 
 _OLDEST_OPSET = 7
@@ -231,7 +232,7 @@ def _flatten(node: OnnxNode, x: Tensor) -> Tensor:
 def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     axis = as_axis(node.get("axis", 0), x.ndim)
     if indices.ndim == 0 and (position := uniform_value(indices.node)) is not None:
-        return pick(x, axis, int(position))
+        return x[(slice(None),) * axis + (int(position),)]
     return td.take(x, indices, axis)
 
 

@@ -1,0 +1,255 @@
+"""Branches, loops and functions that stay in the compiled program."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tandem.compiler import dtypes
+from tandem.compiler.control import WORD, Call, Check, Loop, Match, Measure
+from tandem.compiler.gradients import cast
+from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.measured import Measured, measured
+from tandem.compiler.primitives import Shape, require
+from tandem.compiler.symbolic import Size, excess, highest
+from tandem.errors import user_line
+from tandem.functions import asarray, astype, clip, reshape, where, zeros
+from tandem.functions.creation import TensorLike, as_size
+from tandem.functions.indexing import checked
+from tandem.functions.sizes import Index, lifted, measure
+from tandem.regions import Traced, placeholders, trace
+from tandem.running import staged
+from tandem.scope import open_scope, within
+from tandem.tensor import Tensor
+from tandem.trees import Path, flatten, hashable, is_number, name_of, unflatten
+
+__all__ = ["cond", "for_loop", "function", "match", "scan", "while_loop"]
+
+_MOST_STEPS = 2**31 - 1
+
+
+def _scalar(value: TensorLike, what: str) -> Tensor:
+    tensor = asarray(value)
+    require(tensor.size == 1, f"{what} must be one element, not {tensor.type}")
+    return reshape(tensor, ())
+
+
+def _count(value: TensorLike, what: str) -> Tensor:
+    tensor = _scalar(value, what)
+    require(tensor.dtype not in dtypes.FLOATS, f"{what} must be an integer, not {tensor.dtype}")
+    return tensor
+
+
+def check(failed: TensorLike, message: str) -> None:
+    """Ends the run with an error if `failed` is true."""
+    open_scope().perform(Check(message + user_line()), astype(failed, dtypes.int32).node)
+
+
+def _operands(tree: Any) -> tuple[list[Tensor], Any]:
+    leaves, structure = flatten(tree)
+    return list(map(asarray, leaves.values())), structure
+
+
+def _traced_on(function: Callable[..., Any], tensors: Sequence[Tensor], structure: Any, **options: Any) -> Traced:
+    def call(*given: Tensor) -> Any:
+        args, kwargs = unflatten(structure, given)
+        return function(*args, **kwargs)
+
+    traced = trace(call, placeholders([x.type for x in tensors]), runs_once=False, **options)
+    inner = {node.op.symbol for node in traced.effects if isinstance(node.op, Measure)}
+    for node in traced.results.values():
+        require(
+            inner.isdisjoint(measured(*node.shape)),
+            f"cannot return {node.type}: its size was measured inside the branch or function; pad it, or slice outside",
+        )
+    return traced
+
+
+@staged
+def cond(pred: TensorLike, then: Callable[..., Any], otherwise: Callable[..., Any], *args: Any) -> Any:
+    """`then(*args)` if `pred` is true, else `otherwise(*args)`. Only that one runs."""
+    return _branch(astype(_scalar(pred, "a condition"), dtypes.bool_), [otherwise, then], args)
+
+
+@staged
+def match(index: TensorLike, arms: Sequence[Callable[..., Any]], *args: Any) -> Any:
+    """`arms[index](*args)`. Only that one runs."""
+    require(len(arms) > 0, "match needs at least one arm")
+    return _branch(checked(_count(index, "an arm's index"), len(arms)), arms, args)
+
+
+def _branch(index: Tensor, functions: Sequence[Callable[..., Any]], args: Any) -> Any:
+    tensors, structure = _operands((args, {}))
+    arms = [_traced_on(function, tensors, structure, leaves=is_number) for function in functions]
+    shapes = [{path: node.shape for path, node in arm.results.items()} for arm in arms]
+    for other in shapes[1:]:
+        require(other == shapes[0], f"every arm must return the same shapes, not {_show(shapes[0])} and {_show(other)}")
+    kinds = {path: functools.reduce(dtypes.promote, (arm.results[path].dtype for arm in arms)) for path in shapes[0]}
+    captured = list(dict.fromkeys(tensor for arm in arms for tensor in arm.captured))
+    assigned = list(dict.fromkeys(tensor for arm in arms for tensor in arm.updated(tensors)))
+
+    def region(arm: Traced) -> Graph:
+        spare = map(apply, placeholders([x.type for x in captured]))
+        inputs = [*arm.arguments, *(arm.captured.get(x, node) for x, node in zip(captured, spare, strict=True))]
+        last = dict(zip([*tensors, *captured], inputs, strict=True))
+        last |= dict(zip(arm.updated(tensors), arm.updates.values(), strict=True))
+        results = [cast(arm.results[path], dtype) for path, dtype in kinds.items()]
+        return Graph.region(inputs, [*results, *(last[tensor] for tensor in assigned)], arm.effects)
+
+    operands = (x.node for x in (astype(index, dtypes.int32), *tensors, *captured))
+    outputs = open_scope().perform(Match(tuple(map(region, arms))), *operands)
+    for tensor, node in zip(assigned, outputs[len(kinds) :], strict=True):
+        tensor.rebind(node)
+    return unflatten(arms[0].structure, list(map(Tensor, outputs[: len(kinds)])))
+
+
+def _show(shapes: Mapping[Path, Shape]) -> str:
+    return (
+        ", ".join(f"{name_of(path)}: " * bool(path) + str(list(shape)) for path, shape in shapes.items()) or "nothing"
+    )
+
+
+def repeat(
+    counter: Tensor, step: Callable[[Tensor, Any], tuple[Tensor, Any]], state: Any, most: Size | None, counted: bool
+) -> tuple[Tensor, Any]:
+    """`counter, state = step(counter, state)` while the counter, an int32, is positive."""
+    leaves, structure = flatten((counter, state), is_number)
+    firsts = dict(zip(leaves, map(asarray, leaves.values()), strict=True))
+
+    def body(*carried: Tensor) -> list[Tensor]:
+        nexts, _ = flatten(step(*unflatten(structure, carried)), is_number)
+        names = [sorted(name_of(("state", *path[1:])) for path in paths if path[0]) for paths in (firsts, nexts)]
+        require(nexts.keys() == firsts.keys(), f"a loop's body takes {names[0]} and must return it, not {names[1]}")
+        return [_as_carried(nexts[path], first, path) for path, first in firsts.items()]
+
+    traced = trace(body, placeholders([x.type for x in firsts.values()]), runs_once=False)
+    assigned = [tensor for tensor, node in traced.captured.items() if node in traced.updates]
+    captured = [*assigned, *(tensor for tensor, node in traced.captured.items() if node not in traced.updates)]
+    region = Graph.region(
+        [*traced.arguments, *(traced.captured[tensor] for tensor in captured)],
+        [*traced.results.values(), *(traced.updates[traced.captured[tensor]] for tensor in assigned)],
+        traced.effects,
+    )
+    outputs = open_scope().perform(Loop((region,), most, counted), *(x.node for x in (*firsts.values(), *captured)))
+    for tensor, node in zip(assigned, outputs[len(firsts) :], strict=True):
+        tensor.rebind(node)
+    result: tuple[Tensor, Any] = unflatten(structure, list(map(Tensor, outputs[: len(firsts)])))
+    return result
+
+
+def _as_carried(value: TensorLike, first: Tensor, path: Path) -> Tensor:
+    weak = type(value) in (bool, int) or (type(value) is float and first.dtype in dtypes.FLOATS)
+    tensor = asarray(value, first.dtype if weak else None)
+    require(
+        tensor.type == first.type,
+        f"a loop's {name_of(('state', *path[1:]))} starts as {first.type} and comes back as {tensor.type}; "
+        "it must keep its shape and its type",
+    )
+    return tensor
+
+
+def _bound(steps: Size, what: str) -> Size:
+    steps = excess(as_size(steps))
+    require(highest(steps) <= _MOST_STEPS, f"{what} may be at most {_MOST_STEPS}")
+    return steps
+
+
+@staged
+def while_loop(
+    cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any, max_steps: Size | None = None
+) -> Any:
+    """`state = body(state)` while `cond(state)`. A gradient needs `max_steps`, and to exceed that is an error."""
+    most = None if max_steps is None else _bound(max_steps, "max_steps")
+
+    def allowance(state: Any, left: TensorLike) -> Tensor:
+        return where(_scalar(cond(state), "a loop's condition"), asarray(left, dtypes.int32), -1)
+
+    def step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
+        state = _as_tensors(body(state))
+        return allowance(state, 1 if most is None else left - 1), state
+
+    state = _as_tensors(state)
+    left, state = repeat(allowance(state, 1 if most is None else most), step, state, most, counted=False)
+    if most is not None:
+        check(left == 0, f"while_loop has not ended after its max_steps of {most}; raise that, or mend its condition")
+    return state
+
+
+def _as_tensors(state: Any) -> Any:
+    leaves, structure = flatten(state, is_number)
+    return unflatten(structure, list(map(asarray, leaves.values())))
+
+
+@staged
+def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, max_steps: Size | None = None) -> Any:
+    """`state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
+    steps = count
+    if isinstance(count, Tensor) or getattr(count, "shape", None):
+        total = _count(count, "a loop's count")
+        steps = lifted(total)
+        if steps is None and max_steps is None:
+            total = astype(clip(astype(total, dtypes.int64), 0, _MOST_STEPS), dtypes.int32)
+            step = lambda left, state: (left - 1, body(astype(total - left, dtypes.int64), state))  # noqa: E731
+            return repeat(total, step, state, None, counted=False)[1]
+        if steps is None:
+            most = _bound(as_size(max_steps), "max_steps")
+            check(astype(total, dtypes.int64) > most, f"for_loop's count is over its max_steps of {most}")
+            steps = measure(total, most)
+    steps = _bound(steps, "a loop's count")
+
+    def counted_step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
+        scope = open_scope()
+        scope.perform(Measure(remaining := Measured.up_to(f"left{scope.depth}", steps, least=1)), left.node)
+        return left - 1, body(Index(steps - remaining), state)
+
+    return repeat(asarray(steps, WORD.dtype), counted_step, state, steps, counted=True)[1]
+
+
+@staged
+def scan(
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    xs: Any,
+    *,
+    length: Size | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`state, y = body(state, x)` for each x along the first axis of `xs`. Gives the last state and the stacked ys."""
+    tensors, structure = _operands(xs)
+    lengths = {x.shape[0] if x.ndim else None for x in tensors} | ({as_size(length)} if length is not None else set())
+    require(len(lengths) == 1 and None not in lengths, f"scan needs one length, not {sorted(map(str, lengths))}")
+    outer, steps, stacks = open_scope(), as_size(lengths.pop()), []
+
+    def step(i: Tensor, state: Any) -> Any:
+        i = steps - 1 - i if reverse else i
+        returned = body(state, unflatten(structure, [x[i] for x in tensors]))
+        require(isinstance(returned, tuple | list) and len(returned) == 2, "scan's body must return (state, y)")
+        ys, shape = _operands(returned[1])
+        with within(outer):
+            stacks.append(unflatten(shape, buffers := [zeros((steps, *y.shape), y.dtype) for y in ys]))
+        for buffer, y in zip(buffers, ys, strict=True):
+            buffer[i] = y
+        return returned[0]
+
+    return for_loop(steps, step, state), stacks[0]
+
+
+def function(python_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a function traced and compiled once, however often a program calls it with the same types.
+
+    A gradient runs it again, and so keeps nothing that it computes.
+    """
+
+    @functools.wraps(python_function)
+    @staged
+    def call(*args: Any, **kwargs: Any) -> Any:
+        scope, (tensors, structure) = open_scope(), _operands((args, kwargs))
+        key = (python_function, hashable(structure), tuple(x.type for x in tensors), scope.depth)
+        known = scope.recording.functions
+        if key not in known or not known[key][0].still_holds():
+            traced = _traced_on(python_function, tensors, structure)
+            known[key] = traced, Call((traced.graph(),)), structure
+        traced, op, _ = known[key]
+        outputs: list[Node] = scope.perform(op, *(x.node for x in (*tensors, *traced.captured)))
+        return traced.finish(outputs, tensors)
+
+    return call

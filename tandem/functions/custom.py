@@ -1,0 +1,49 @@
+"""Values whose gradient is given, and not derived."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tandem.compiler import dtypes
+from tandem.compiler.control import Custom, results_of
+from tandem.compiler.graph import Node, apply
+from tandem.compiler.primitives import require
+from tandem.functions.creation import TensorLike, asarray
+from tandem.scope import Scope, within
+from tandem.tensor import Tensor
+
+__all__ = ["stop_gradient"]
+
+
+def with_gradients(
+    results: Sequence[Tensor], rule: Callable[..., Sequence[Any]], operands: Sequence[Tensor]
+) -> list[Tensor]:
+    """`rule(upstreams, results, operands)` gives a gradient, or None, for each operand."""
+
+    def on_nodes(*groups: Sequence[Node]) -> list[Node | None]:
+        with within(scope := Scope(None)):
+            given = rule(*(list(map(Tensor, group)) for group in groups))
+            nodes = [None if x is None else asarray(x).node for x in given]
+        require(not scope.captured and not scope.effects, "a custom gradient may use only the tensors that it is given")
+        for node, x in zip(nodes, groups[-1], strict=True):
+            require(not node or node.shape == x.shape, f"a custom gradient gives {node and node.type} for {x.type}")
+        return nodes
+
+    node = apply(Custom(len(results), on_nodes), *(x.node for x in (*results, *operands)))
+    return list(map(Tensor, results_of(node)))
+
+
+def with_gradient(result: Tensor, rule: Callable[..., Any], *operands: Tensor) -> Tensor:
+    """`rule(upstream, result, *operands)` gives the gradient of the one operand, or a tuple of them."""
+    if result.dtype not in dtypes.FLOATS:
+        return result
+
+    def listed(upstreams: Sequence[Tensor], results: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Any]:
+        gradients = rule(*upstreams, *results, *given)
+        return gradients if isinstance(gradients, tuple) else [gradients]
+
+    return with_gradients([result], listed, operands)[0]
+
+
+def stop_gradient(x: TensorLike) -> Tensor:
+    """The same values, through which no gradient passes."""
+    return with_gradient(asarray(x), lambda *_: ())

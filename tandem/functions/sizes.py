@@ -1,0 +1,88 @@
+"""Integer tensors as sizes."""
+
+import operator
+from collections.abc import Callable, Hashable
+
+from tandem.compiler import dtypes
+from tandem.compiler.control import Measure
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.graph import Node, apply
+from tandem.compiler.measured import Measured
+from tandem.compiler.primitives import Broadcast, Cast, Constant, Elementwise, Input, Iota, Reshape, require
+from tandem.compiler.symbolic import Size, bounds, floor_div, highest, maximum, minimum
+from tandem.errors import ProgramError
+from tandem.functions.arithmetic import clip
+from tandem.functions.creation import astype
+from tandem.scope import open_scope
+from tandem.tensor import Tensor
+
+_ARITHMETIC: dict[Fn, Callable[..., Size]] = {
+    Fn.NEG: operator.neg,
+    Fn.ADD: operator.add,
+    Fn.SUB: operator.sub,
+    Fn.MUL: operator.mul,
+    Fn.FLOOR_DIV: floor_div,
+    Fn.MAX: maximum,
+    Fn.MIN: minimum,
+}
+_DEPTH = 8
+"""How many operations back an integer is followed."""
+
+
+class Index(Tensor):
+    """A loop's index. It is a size in any scope inside the loop, so indexing by it gives a view."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(apply(Reshape(()), apply(Iota(size, 0, 1))))
+
+    @property
+    def node(self) -> Node:
+        return self._node if self._scope and self._scope.is_open else super().node
+
+    def rebind(self, node: Node) -> None:
+        raise ProgramError("a loop's index cannot be assigned to")
+
+
+def lifted(x: Tensor) -> Size | None:
+    """An integer as a size, if it was made from sizes and constants alone."""
+    return _lifted(x.node, _DEPTH) if x.shape == () else None
+
+
+def _lifted(node: Node, depth: int) -> Size | None:
+    if node.dtype not in (dtypes.int32, dtypes.int64) or node.shape not in ((), (1,)) or not depth:
+        return None
+    match node.op:
+        case Iota(start):
+            return start
+        case Constant(array):
+            return int(array.item())
+        case Reshape() | Broadcast() | Cast():
+            size = _lifted(node.inputs[0], depth)
+        case Elementwise(fn) if fn in _ARITHMETIC:
+            operands = [_lifted(source, depth - 1) for source in node.inputs]
+            size = None if None in operands else _ARITHMETIC[fn](*operands)
+        case _:
+            return None
+    return size if size is not None and max(map(abs, bounds(size))) < 2**31 else None
+
+
+def measure(x: Tensor, limit: Size, least: int = 0) -> Size:
+    """An integer as a size, clamped to a range. Equal computations give one size, so that equal slices fit together."""
+    require(
+        highest(limit) < 2**31, f"a size that comes from a tensor must stay below 2**31, and this may reach {limit}"
+    )
+    scope, key = open_scope(), (recipe(x.node), limit, least)
+    if limit == least:
+        return least
+    if key not in scope.memo:
+        size = scope.memo[key] = Measured.up_to(f"size{next(scope.recording.names)}", limit, least)
+        scope.perform(Measure(size), astype(clip(astype(x, dtypes.int64), least, limit), dtypes.int32).node)
+    result: Size = scope.memo[key]
+    return result
+
+
+def recipe(node: Node, depth: int = _DEPTH) -> Hashable:
+    """Equal for nodes that were made in the same way from the same nodes."""
+    if not depth or isinstance(node.op, Input) or node.op.has_effect:
+        return node
+    return node.op, tuple(recipe(source, depth - 1) for source in node.inputs)

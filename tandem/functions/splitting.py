@@ -1,0 +1,48 @@
+"""Taking tensors apart: into pieces, and into triangles."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from tandem.compiler.primitives import Slice, require
+from tandem.compiler.symbolic import Size, exact_quotient
+from tandem.errors import ProgramError
+from tandem.functions.arithmetic import where
+from tandem.functions.creation import TensorLike, arange, asarray, build, zeros
+from tandem.functions.indexing import slice_axis
+from tandem.functions.shapes import as_axis, expand_dims, squeeze
+from tandem.tensor import Tensor
+
+__all__ = ["split", "tril", "triu", "unstack"]
+
+
+def split(x: TensorLike, sections: int | Iterable[Size], axis: int = 0) -> list[Tensor]:
+    """Into so many equal pieces, or at these positions."""
+    tensor = asarray(x)
+    axis = as_axis(axis, tensor.ndim)
+    if isinstance(sections, Iterable):
+        return [slice_axis(tensor, axis, slice(*ends)) for ends in pairwise([None, *sections, None])]
+    length = exact_quotient(tensor.shape[axis], sections) if sections > 0 else None
+    if length is None:
+        raise ProgramError(f"cannot split axis {axis} of {tensor.type} into {sections} equal pieces")
+    return [build(Slice(axis, i * length, 1, length), tensor) for i in range(sections)]
+
+
+def unstack(x: TensorLike, *, axis: int = 0) -> tuple[Tensor, ...]:
+    tensor = asarray(x)
+    axis = as_axis(axis, tensor.ndim)
+    return tuple(squeeze(build(Slice(axis, i, 1, 1), tensor), axis) for i in range(int(tensor.shape[axis])))
+
+
+def _diagonal_numbers(x: Tensor) -> Tensor:
+    require(x.ndim >= 2, f"a triangle needs a matrix, not {x.type}")
+    return arange(x.shape[-1]) - expand_dims(arange(x.shape[-2]), 1)
+
+
+def tril(x: TensorLike, k: TensorLike = 0) -> Tensor:
+    tensor = asarray(x)
+    return where(_diagonal_numbers(tensor) <= k, tensor, zeros((), tensor.dtype))
+
+
+def triu(x: TensorLike, k: TensorLike = 0) -> Tensor:
+    tensor = asarray(x)
+    return where(_diagonal_numbers(tensor) >= k, tensor, zeros((), tensor.dtype))

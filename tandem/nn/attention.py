@@ -1,0 +1,106 @@
+"""Scaled dot-product attention, and the multi-head layer around it."""
+
+import math
+from collections.abc import Iterable
+
+from tandem import functions as F
+from tandem.compiler import dtypes
+from tandem.compiler.primitives import require
+from tandem.functions.creation import TensorLike
+from tandem.nn import init
+from tandem.nn.layers import Linear, dropout, linear
+from tandem.nn.module import Module
+from tandem.tensor import Tensor
+
+__all__ = ["MultiheadAttention"]
+
+
+def _weights(query: Tensor, key: Tensor, masks: Iterable[Tensor], is_causal: bool, scale: float | None) -> Tensor:
+    """A boolean mask is true where a query may attend, and any other is added. A query with no key gives zeros."""
+    scores = query @ key.mT * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+    if is_causal:
+        masks = [*masks, F.tril(F.ones(scores.shape[-2:], dtypes.bool_))]
+    for mask in masks:
+        require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
+        scores = F.where(mask, scores, -math.inf) if mask.dtype == dtypes.bool_ else scores + mask.astype(scores.dtype)
+    return F.softmax(scores)
+
+
+def scaled_dot_product_attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """A boolean mask is true where a query may attend."""
+    masks = [] if attn_mask is None else [F.asarray(attn_mask)]
+    return dropout(_weights(F.asarray(query), F.asarray(key), masks, is_causal, scale), dropout_p) @ value
+
+
+class MultiheadAttention(Module):
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+    ) -> None:
+        require(num_heads > 0 and embed_dim % num_heads == 0, f"{num_heads} heads do not divide a width of {embed_dim}")
+        self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
+        widths = embed_dim, kdim or embed_dim, vdim or embed_dim
+        packed = set(widths) == {embed_dim}
+        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
+            None if packed else init.xavier_uniform_(init.filled(0, embed_dim, width)) for width in widths
+        )
+        self.in_proj_weight = init.xavier_uniform_(init.filled(0, 3 * embed_dim, embed_dim)) if packed else None
+        self.in_proj_bias = init.filled(0, 3 * embed_dim) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias)
+        if self.out_proj.bias is not None:
+            init.zeros_(self.out_proj.bias)
+
+    def forward(
+        self,
+        query: TensorLike,
+        key: TensorLike,
+        value: TensorLike,
+        key_padding_mask: TensorLike = None,
+        need_weights: bool = True,
+        attn_mask: TensorLike = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """A boolean mask is true where a query may not attend. `is_causal` needs no mask."""
+        q, k, v = map(self._heads, self._projected(query, key, value))
+        masks = []
+        if attn_mask is not None:
+            mask = F.asarray(attn_mask)
+            masks.append(mask if mask.ndim == 2 else F.reshape(mask, (*q.shape[:-1], k.shape[-2])))
+        if key_padding_mask is not None:
+            masks.append(F.expand_dims(key_padding_mask, (-3, -2)))
+        allowed = [~mask if mask.dtype == dtypes.bool_ else mask for mask in masks]
+        weights = dropout(_weights(q, k, allowed, is_causal, None), self.dropout, self.training)
+        y = self.out_proj(F.flatten(F.moveaxis(weights @ v, -2, self._time_axis(q.ndim - 1)), -2))
+        return y, None if not need_weights else F.mean(weights, -3) if average_attn_weights else weights
+
+    def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> Iterable[Tensor]:
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key is value:
+            return F.split(linear(query, packed, bias), 3, -1)
+        weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else F.split(packed, 3)
+        return map(linear, (query, key, value), weights, [None] * 3 if bias is None else F.split(bias, 3))
+
+    def _time_axis(self, rank: int) -> int:
+        return int(self.batch_first and rank == 3)
+
+    def _heads(self, x: Tensor) -> Tensor:
+        """As [batch, head, position, feature]."""
+        require(x.ndim in (2, 3), f"attention takes a sequence of vectors or a batch of them, not {x.type}")
+        split = F.reshape(x, (*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads))
+        return F.moveaxis(split, self._time_axis(x.ndim), -2)

@@ -1,0 +1,158 @@
+"""Convolutions, as matrix products over windows."""
+
+import math
+from functools import partial
+
+from tandem import functions as F
+from tandem.compiler.gradients import overlap_add
+from tandem.compiler.primitives import Window, require
+from tandem.compiler.symbolic import excess, highest, product
+from tandem.functions.arithmetic import widened
+from tandem.functions.creation import TensorLike
+from tandem.nn import init
+from tandem.nn.layers import as_operand
+from tandem.nn.module import Module
+from tandem.nn.windows import PerAxis, Windows, patches, per_axis
+from tandem.tensor import Tensor
+
+__all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
+
+
+def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, transposed: bool) -> tuple[Tensor, Tensor]:
+    weight = F.asarray(weight)
+    x = as_operand(x, weight)
+    require(weight.ndim == axes + 2, f"a {axes}-D convolution needs a weight with {axes + 2} axes, not {weight.type}")
+    require(groups > 0 and weight.shape[0] % groups == 0, f"{groups} groups do not divide the weight {weight.type}")
+    channels = weight.shape[0] if transposed else weight.shape[1] * groups
+    require(
+        x.ndim - axes in (1, 2) and x.shape[-axes - 1] == channels,
+        f"this convolution takes [batch, {channels}, {('length', 'height, width')[axes - 1]}], not {x.type}",
+    )
+    return x, weight
+
+
+def _with_bias(y: Tensor, bias: TensorLike, axes: int) -> Tensor:
+    return y if bias is None else y + F.reshape(bias, (-1,) + (1,) * axes)
+
+
+def _convolve(
+    axes: int,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    x, weight = _operands(axes, x, weight, groups, transposed=False)
+    widths, batch = [int(size) for size in weight.shape[2:]], x.shape[: -axes - 1]
+    steps, gaps = per_axis(stride, axes, "stride"), per_axis(dilation, axes, "dilation")
+    if isinstance(padding, str):
+        require(padding in ("same", "valid"), f"padding is 'same', 'valid' or a number, not {padding!r}")
+        require(padding == "valid" or set(steps) == {1}, "padding='same' needs a stride of 1")
+        totals = [gap * (width - 1) * (padding == "same") for gap, width in zip(gaps, widths, strict=True)]
+    else:
+        totals = [2 * width for width in per_axis(padding, axes, "padding", 0)]
+    margins = [(total // 2, total - total // 2) for total in totals]
+    windows = list(map(Windows.strided, x.shape[-axes:], widths, steps, margins, gaps))
+    counts, depth = [along.count for along in windows], product(weight.shape[1:])
+    columns = F.reshape(patches(x, windows), (*batch, groups, depth, product(counts)))
+    y = F.reshape(weight, (groups, weight.shape[0] // groups, depth)) @ columns
+    return _with_bias(F.reshape(y, (*batch, weight.shape[0], *counts)), bias, axes)
+
+
+def _convolve_transposed(
+    axes: int,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    x, weight = _operands(axes, x, weight, groups, transposed=True)
+    steps, gaps = per_axis(stride, axes, "stride"), per_axis(dilation, axes, "dilation")
+    cuts, extras = per_axis(padding, axes, "padding", 0), per_axis(output_padding, axes, "output_padding", 0)
+    batch, counts, first, depth = x.shape[: -axes - 1], x.shape[-axes:], x.ndim - axes, weight.shape[0] // groups
+    matrix = F.reshape(weight, (groups, depth, product(weight.shape[1:]))).mT
+    y = matrix @ F.reshape(x, (*batch, groups, depth, product(counts)))
+    y = F.reshape(y, (*batch, groups * weight.shape[1], *weight.shape[2:], *counts))
+    y = F.permute_dims(y, [*range(first), *(first + i + half for i in range(axes) for half in (0, axes))])
+    y, dtype = widened(y)
+    for i, (step, gap, cut, extra) in enumerate(zip(steps, gaps, cuts, extras, strict=True)):
+        require(extra < max(step, gap), "output_padding must be less than the stride or the dilation")
+        window = Window(first + i, int(weight.shape[2 + i]), gap, counts[i], step)
+        length = excess((window.count - 1) * step + (window.size - 1) * gap + 1 + extra)
+        require(highest(length) > 2 * cut, f"a padding of {cut} leaves nothing of an axis of {length}")
+        y = Tensor(overlap_add(y.node, window, length))[(slice(None),) * window.axis + (slice(cut, -cut or None),)]
+    return _with_bias(F.astype(y, dtype), bias, axes)
+
+
+conv1d, conv2d = partial(_convolve, 1), partial(_convolve, 2)
+conv_transpose1d, conv_transpose2d = partial(_convolve_transposed, 1), partial(_convolve_transposed, 2)
+
+
+class _Convolution(Module):
+    axes: int
+
+    def _make_parameters(self, rows: int, columns: int, outputs: int, size: PerAxis, groups: int, bias: bool) -> None:
+        require(groups > 0 and rows % groups == columns % groups == 0, f"{groups} groups must divide both channels")
+        self.kernel_size, self.groups = per_axis(size, self.axes, "kernel_size"), groups
+        fan_in = columns // groups * math.prod(self.kernel_size)
+        self.weight = init.fan_in_uniform(fan_in, rows, columns // groups, *self.kernel_size)
+        self.bias = init.fan_in_uniform(fan_in, outputs) if bias else None
+
+
+class Conv1d(_Convolution):
+    axes = 1
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis | str = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+        self._make_parameters(out_channels, in_channels, out_channels, kernel_size, groups, bias)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return _convolve(self.axes, x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Conv2d(Conv1d):
+    axes = 2
+
+
+class ConvTranspose1d(_Convolution):
+    axes = 1
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+    ) -> None:
+        self.stride, self.padding, self.output_padding, self.dilation = stride, padding, output_padding, dilation
+        self._make_parameters(in_channels, out_channels, out_channels, kernel_size, groups, bias)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return _convolve_transposed(self.axes, x, self.weight, self.bias, *geometry)
+
+
+class ConvTranspose2d(ConvTranspose1d):
+    axes = 2

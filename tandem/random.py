@@ -1,0 +1,145 @@
+"""Random numbers. Each is Threefry of the seed, the number of the draw and its own position, so all devices agree."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tandem import functions as F
+from tandem.backends.protocol import Stored
+from tandem.compiler import dtypes
+from tandem.compiler.primitives import require
+from tandem.compiler.symbolic import Size, highest, product
+from tandem.functions.creation import TensorLike, as_shape
+from tandem.functions.shapes import broadcast_shapes
+from tandem.state import assign_all
+from tandem.tensor import Tensor, is_tracing
+
+Sizes: TypeAlias = Size | Iterable[Size]
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+class _State(Tensor):
+    """It follows the work from device to device, and never decides where that runs."""
+
+    def keep(self, array: Stored, device: str | None) -> None:
+        super().keep(array, None)
+
+
+_key, _draws = _State(np.zeros(2, np.int32)), _State(np.zeros((), np.int32))
+_initializer = np.random.default_rng(0)
+
+
+def seed(number: int) -> None:
+    """Starts the draws again, and those of new layers' weights too. Until it is called, the seed is 0."""
+    global _initializer
+    require(isinstance(number, int | np.integer) and 0 <= number < 2**64, f"a seed is 0 to 2**64 - 1, not {number!r}")
+    _key.assign(np.array([number], "<u8").view("<i4"))
+    _draws.assign(np.zeros((), np.int32))
+    _initializer = np.random.default_rng(number)
+
+
+def host_generator() -> np.random.Generator:
+    """For what is drawn before any program runs: first weights, and a DataLoader's seed."""
+    return _initializer
+
+
+def state_dict() -> dict[str, Any]:
+    return {"key": _key.copy(), "draws": _draws.copy(), "host": _initializer.bit_generator.state}
+
+
+def load_state_dict(state: Mapping[str, Any]) -> None:
+    tensors = {name: value for name, value in state.items() if name != "host"}
+    assign_all({"key": _key, "draws": _draws}, tensors, "the random state")
+    _initializer.bit_generator.state = state.get("host", _initializer.bit_generator.state)
+
+
+def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Threefry-2x32 with 20 rounds, on int32."""
+    keys = (*key, key[0] ^ key[1] ^ _PARITY)
+    a, b = counter[0] + keys[0], counter[1] + keys[1]
+    for turn in range(1, 6):
+        for bits in _ROTATIONS[(turn - 1) % 2]:
+            a = a + b
+            b = (b << bits | b >> 32 - bits & (1 << bits) - 1) ^ a
+        a, b = a + keys[turn % 3], b + (keys[(turn + 1) % 3] + turn)
+    return a, b
+
+
+def _words(shape: Sizes) -> tuple[Tensor, Tensor]:
+    """One draw: 64 bits for each element."""
+    shape = as_shape(shape)
+    require(highest(product(shape)) <= 2**32, f"one draw gives at most 2**32 numbers, not {list(shape)}")
+    draw = _draws.copy()
+    _draws.assign(draw + 1 if is_tracing() else (draw.numpy().astype(np.int64) + 1).astype(np.int32))
+    position = F.zeros((), dtypes.int32)
+    for i, size in enumerate(shape):
+        ramp = F.arange(size) * product(shape[i + 1 :])
+        position = position + F.reshape(F.astype(ramp, dtypes.int32), (size,) + (1,) * (len(shape) - 1 - i))
+    if not is_tracing():  # As a constant, each draw would be compiled anew.
+        draw = Tensor.holding(draw.numpy(), None)
+    return threefry((_key[0], _key[1]), (position, draw))
+
+
+def _fraction(word: Tensor) -> Tensor:
+    """In [0, 1), with 24 bits."""
+    return F.astype(word >> 8 & 2**24 - 1, dtypes.float32) * 2.0**-24
+
+
+def _open_fraction(word: Tensor) -> Tensor:
+    """In (0, 1)."""
+    return F.astype(word >> 8 & 2**24 - 1 | 1, dtypes.float32) * 2.0**-24
+
+
+def _shape(shape: Sizes | None, *parameters: TensorLike) -> tuple[Size, ...]:
+    least = broadcast_shapes(*(F.asarray(x).shape for x in parameters))
+    return least if shape is None else broadcast_shapes(as_shape(shape), least)
+
+
+def uniform(shape: Sizes | None = None, low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
+    """From `low` up to `high`."""
+    return F.astype(_fraction(_words(_shape(shape, low, high))[0]) * (high - low) + low, dtype)
+
+
+def normal(shape: Sizes | None = None, mean: TensorLike = 0.0, std: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
+    a, b = _words(_shape(shape, mean, std))
+    return F.astype(F.sqrt(-2 * F.log(_open_fraction(a))) * F.cos(2 * math.pi * _fraction(b)) * std + mean, dtype)
+
+
+def exponential(shape: Sizes | None = None, scale: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
+    return F.astype(-F.log(_open_fraction(_words(_shape(shape, scale))[0])) * scale, dtype)
+
+
+def bernoulli(shape: Sizes | None = None, p: TensorLike = 0.5) -> Tensor:
+    """Booleans, each true with probability p."""
+    return F.less(_fraction(_words(_shape(shape, p))[0]), p)
+
+
+def integers(
+    shape: Sizes | None = None, low: TensorLike = 0, high: TensorLike = 2, dtype: Any = dtypes.int64
+) -> Tensor:
+    """From `low` up to `high`, which are at most 2**31 - 1 apart. No value is favoured by more than 1 in 2**31."""
+    if isinstance(low, int) and isinstance(high, int):
+        require(0 < high - low < 2**31, f"integers needs 0 < high - low < 2**31, not {low} to {high}")
+    span = F.astype(F.asarray(high) - low, dtypes.int32)
+    a, b = (word & 2**31 - 1 for word in _words(_shape(shape, low, high)))
+    below, above = _wide_product(a, span), _wide_product(b, span)
+    carry = F.astype(below[1] + above[0] < 0, dtypes.int32)
+    return F.astype(F.astype(above[1] + carry, dtypes.int64) + low, dtype)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The low and the high 31 bits of a product of 31-bit numbers, in 32-bit arithmetic."""
+    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 15, b & 0x7FFF
+    cross, other = a0 * b1, a1 * b0  # At 2**15, and unsigned; at 2**16.
+    middle = (a0 * b0 >> 15) + (cross & 0xFFFF) + ((other & 0x7FFF) << 1)
+    return a * b & 2**31 - 1, a1 * b1 + (cross >> 16 & 0xFFFF) + (other >> 15) + (middle >> 16)
+
+
+def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
+    """Positions along an axis, each with the probability that softmax gives it."""
+    logits = F.asarray(logits)
+    return F.argmax(logits - F.log(exponential(logits.shape)), axis)

@@ -1,0 +1,88 @@
+"""Tracing a Python function into a graph of its own, and putting what that graph gives back among tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.primitives import Input, TensorType
+from tandem.functions import asarray
+from tandem.scope import Reading, Recording, Scope, current_scope, within
+from tandem.tensor import Tensor
+from tandem.trees import Path, flatten, is_tensor, unflatten
+
+
+@dataclass(frozen=True)
+class Traced:
+    arguments: Sequence[Node]
+    captured: Mapping[Tensor, Node]
+    """The input that stands for each outer tensor."""
+    results: Mapping[Path, Node]
+    structure: Any
+    updates: Mapping[Node, Node]
+    """For each input whose tensor was assigned to, its last value."""
+    effects: Sequence[Node]
+    readings: Mapping[object, tuple[Reading, Sequence[object]]]
+    recording: Recording
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [*self.arguments, *self.captured.values()]
+
+    def graph(self) -> Graph:
+        """Its outputs are the results, then the updates."""
+        return Graph.region(self.inputs, [*self.results.values(), *self.updates.values()], self.effects)
+
+    def updated(self, arguments: Sequence[Any]) -> list[Any]:
+        """What each update is of, in a call with these arguments."""
+        sources = dict(zip(self.inputs, [*arguments, *self.captured], strict=True))
+        return [sources[node] for node in self.updates]
+
+    def finish(self, outputs: Sequence[Node], arguments: Sequence[Any]) -> Any:
+        """Makes the assignments and gives the results, from the graph's outputs as the present scope has them."""
+        for target, node in zip(self.updated(arguments), outputs[len(self.results) :], strict=True):
+            if isinstance(target, Tensor):
+                target.rebind(node)
+        return unflatten(self.structure, [Tensor(node) for node in outputs[: len(self.results)]])
+
+    def still_holds(self) -> bool:
+        return all(_same(reading(), values) for reading, values in self.readings.values())
+
+
+def _same(now: Sequence[object], then: Sequence[object]) -> bool:
+    return len(now) == len(then) and all(
+        a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+        for a, b in zip(now, then, strict=True)
+    )
+
+
+def placeholders(types: Sequence[TensorType]) -> list[Input]:
+    return [Input("argument", kind) for kind in types]
+
+
+def trace(
+    function: Callable[..., Any],
+    inputs: Sequence[Input] = (),
+    *,
+    origins: Sequence[Tensor] = (),
+    runs_once: bool = True,
+    eager: bool = False,
+    leaves: Callable[[Any], bool] = is_tensor,
+) -> Traced:
+    """Calls the function with a tensor for each input. `origins` are the outer tensors that those are sure to equal."""
+    scope = Scope(parent := current_scope(), eager=eager, runs_once=runs_once)
+    arguments = list(map(apply, inputs))
+    scope.origins |= dict(zip(arguments, origins, strict=False))
+    try:
+        with within(scope):
+            tensors = list(map(Tensor, arguments))
+            found, structure = flatten(function(*tensors), leaves)
+            results = {path: asarray(value).node for path, value in found.items()}
+            updates = {node: x.node for node, x in zip(arguments, tensors, strict=True) if x.node is not node}
+    finally:
+        scope.is_open = False
+    updates |= {scope.captured[tensor]: node for tensor, node in scope.written.items()}
+    if parent:
+        parent.readings |= scope.readings
+    readings = {owner: (reading, reading()) for owner, reading in scope.readings.items()}
+    return Traced(arguments, scope.captured, results, structure, updates, scope.effects, readings, scope.recording)

@@ -1,0 +1,213 @@
+"""Feeders and receivers: how a compiled loop takes data from Python, and hands values back, while it runs."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tandem import runner
+from tandem.backends.protocol import to_host
+from tandem.compiler import dtypes
+from tandem.compiler.control import WORD, Feed, Receive
+from tandem.compiler.dtypes import Array
+from tandem.compiler.primitives import TensorType, require
+from tandem.compiler.signature import Port, Signature
+from tandem.compiler.symbolic import Dim, Size, highest
+from tandem.errors import InputError
+from tandem.flow import check, repeat
+from tandem.functions import asarray
+from tandem.functions.sizes import measure
+from tandem.padding import Padding
+from tandem.running import staged
+from tandem.scope import open_scope, within
+from tandem.tensor import Tensor
+from tandem.trees import Path, flatten, is_number, name_of, unflatten
+
+__all__ = ["Feeder", "Receiver", "for_each"]
+
+DRY = object()
+"""Follows the last item of a pass."""
+
+
+def _channel(end: Callable[..., Any]) -> int:
+    (channels := open_scope().recording.channels).append(end)
+    return len(channels) - 1
+
+
+def as_arrays(item: Any) -> Any:
+    """A copy, since an iterator may fill one buffer again and again."""
+    leaves, structure = flatten(item, is_number)
+    arrays = [np.array(runner.host_array(x, f"a feeder's {name_of(('item', *at))}")) for at, x in leaves.items()]
+    plain = (
+        x.dtype == dtypes.float64 and not hasattr(leaf, "dtype")
+        for x, leaf in zip(arrays, leaves.values(), strict=True)
+    )
+    return unflatten(
+        structure, [x.astype(np.float32) if narrow else x for x, narrow in zip(arrays, plain, strict=True)]
+    )
+
+
+class _Pass:
+    """Reads an iterator ahead, on a thread of its own, for as long as this object lives."""
+
+    def __init__(self, items: Iterator[Any], depth: int) -> None:
+        self._queue: queue.Queue[Any] = queue.Queue(depth)
+        threading.Thread(target=self._pump, args=(items, self._queue, stop := threading.Event()), daemon=True).start()
+        weakref.finalize(self, self._abandon, self._queue, stop)
+
+    @staticmethod
+    def _pump(items: Iterator[Any], ready: queue.Queue[Any], stop: threading.Event) -> None:
+        try:
+            for item in items:
+                ready.put(as_arrays(item))
+                if stop.is_set():
+                    return
+            ready.put(DRY)
+        except BaseException as error:
+            ready.put(error)
+
+    @staticmethod
+    def _abandon(ready: queue.Queue[Any], stop: threading.Event) -> None:
+        stop.set()
+        with suppress(queue.Empty):
+            while True:
+                ready.get_nowait()
+
+    def next(self) -> Any:
+        """An item, DRY, or what the iterator raised."""
+        return self._queue.get()
+
+
+class Feeder:
+    """Calling it, in a compiled function or outside, gives the next item of an iterable as tensors.
+
+    Items are arrays, or tuples and dicts of them, with the types and shapes of the first. `dims` names the axes that
+    vary: one `{axis: Dim}` for every array, or one for each, nested as the items are. Up to `prefetch` items are read
+    ahead, and wait for the next call. Once the iterable has run dry, the next read starts it again.
+    """
+
+    def __init__(self, iterable: Iterable[Any], dims: Any = None, prefetch: int = 2) -> None:
+        require(prefetch >= 1, f"prefetch must be at least 1, not {prefetch}")
+        self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
+        self._pass: _Pass | None = None
+        self._ahead: list[Any] = []
+
+    def take(self) -> Any:
+        """The next item as arrays, or DRY."""
+        self._peek()
+        return self._ahead.pop()
+
+    def _peek(self) -> Any:
+        if not self._ahead:
+            self._pass = self._pass or _Pass(self._items(), self._prefetch)
+            item = self._pass.next()
+            if item is DRY or isinstance(item, BaseException):
+                self._restart()
+            if isinstance(item, BaseException):
+                raise item
+            self._ahead = [item]
+        return self._ahead[0]
+
+    def _restart(self) -> None:
+        self._pass, self._ahead = None, []
+
+    def _items(self) -> Iterator[Any]:
+        return iter(self._iterable)
+
+    @cached_property
+    def _layout(self) -> tuple[Signature, list[Path], Any]:
+        with within(None):
+            require(self._peek() is not DRY, "the feeder's iterable is empty, so its shapes are unknown")
+            leaves, structure = flatten(self._peek())
+        ports = []
+        for path, array in leaves.items():
+            axes = self._axes(path)
+            known = all(-array.ndim <= axis < array.ndim for axis in axes)
+            require(known, f"a feeder's item has shape {list(array.shape)}, but dims names its axes {list(axes)}")
+            shape = (axes.get(axis, axes.get(axis - array.ndim, size)) for axis, size in enumerate(array.shape))
+            ports.append(Port(name_of(("item", *path)), array.dtype, tuple(shape)))
+        dims = dict.fromkeys(size for port in ports for size in port.shape if isinstance(size, Dim))
+        return Signature(tuple(dims), tuple(ports), ()), list(leaves), structure
+
+    def _axes(self, path: Path) -> Mapping[int, Dim]:
+        axes = self._dims
+        for key in path:
+            if not (isinstance(axes, Mapping) and all(isinstance(dim, Dim) for dim in axes.values())):
+                axes = (axes if isinstance(axes, Mapping) else dict(enumerate(axes))).get(key) or {}
+        valid = isinstance(axes, Mapping) and all(isinstance(dim, Dim) for dim in axes.values())
+        require(valid, "a feeder's dims must map axes to td.Dim, as in {0: td.Dim('batch', max=64)}")
+        return axes
+
+    def _serve(self) -> list[Array]:
+        """Whether there is an item, its sizes, and its arrays at their greatest sizes."""
+        signature, paths, _ = self._layout
+        buffers = [np.zeros(tuple(map(highest, port.shape)), port.dtype) for port in signature.inputs]
+        words = [0] * (1 + len(signature.dims))
+        if (item := self.take()) is not DRY:
+            if (leaves := flatten(item)[0]).keys() != set(paths):
+                raise InputError(
+                    f"a feeder's item is not nested as its first was: {[x.name for x in signature.inputs]}"
+                )
+            sizes = signature.bind([leaves[path].shape for path in paths])
+            for buffer, path, port in zip(buffers, paths, signature.inputs, strict=True):
+                buffer[tuple(map(slice, leaves[path].shape))] = to_host(runner.fit(leaves[path], port))
+            words = [1, *(sizes[dim] for dim in signature.dims)]
+        return [*(np.array(word, np.int32) for word in words), *buffers]
+
+    def read(self) -> list[Tensor]:
+        """What `_serve` gives, in the program."""
+        signature = self._layout[0]
+        buffers = (TensorType(port.dtype, tuple(map(highest, port.shape))) for port in signature.inputs)
+        feed = Feed(_channel(self._serve), (*[WORD] * (1 + len(signature.dims)), *buffers))
+        return list(map(Tensor, open_scope().perform(feed)))
+
+    def item(self, raw: Sequence[Tensor]) -> Any:
+        """The item, from all but the first of the tensors that `read` gave."""
+        signature, _, structure = self._layout
+        words = zip(signature.dims, raw, strict=False)
+        sizes: dict[Size, Size] = {dim: measure(word, dim.max, dim.min) for dim, word in words}
+        buffers = zip(raw[len(sizes) :], signature.inputs, strict=True)
+        return unflatten(structure, [x[tuple(slice(sizes.get(n)) for n in port.shape)] for x, port in buffers])
+
+    @staged
+    def __call__(self) -> Any:
+        present, *raw = self.read()
+        check(present == 0, "the feeder has run dry; td.for_each loops until it does")
+        return self.item(raw)
+
+
+@staged
+def for_each(feeder: Feeder, body: Callable[[Any, Any], Any], state: Any = None) -> Any:
+    """`state = body(item, state)` for each item, until the feeder runs dry."""
+    require(isinstance(feeder, Feeder), f"for_each takes a td.Feeder or a DataLoader, not a {type(feeder).__name__}")
+
+    def step(_: Tensor, carried: Any) -> tuple[Tensor, Any]:
+        state = body(feeder.item(carried["item"]), carried["value"])
+        present, *raw = feeder.read()
+        return present, {"item": tuple(raw), "value": state}
+
+    present, *raw = feeder.read()
+    return repeat(present, step, {"item": tuple(raw), "value": state}, None, counted=False)[1]["value"]
+
+
+class Receiver:
+    """Calling it with tensors calls `callback` with their arrays, in order, on another thread."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        self._callback = callback
+
+    @staged
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        leaves, structure = flatten((args, kwargs))
+        padding = Padding([asarray(leaf).node for leaf in leaves.values()])
+
+        def deliver(arrays: Sequence[Array]) -> None:
+            args, kwargs = unflatten(structure, padding.trimmed(arrays))
+            self._callback(*args, **kwargs)
+
+        open_scope().perform(Receive(_channel(deliver)), *padding.nodes)
