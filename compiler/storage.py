@@ -24,6 +24,8 @@ class Storage:
     role: Node | None = None
     """The input or output whose buffer it is, or should be. Two with different roles never merge."""
     writable: bool = True
+    changed: int = -1
+    """The last task that overwrites it. A copy that was taken before then no longer equals it."""
 
 
 class Storages:
@@ -49,6 +51,7 @@ class Storages:
                 self._merge(self.of[copy], self.of[result])
                 if source is not None:
                     self._reuse(source, copy, time)
+                self.of[result].changed = time
         for output, replaced_input in successors.items():
             self._reuse(replaced_input, output, self.of[output].first)
 
@@ -57,7 +60,8 @@ class Storages:
         ours, theirs = self.of[old], self.of[new]
         if ours is theirs or not ours.writable or len({ours.role, theirs.role} - {None}) > 1:
             return
-        if len({(self._layouts[node].dtype, self._layouts[node].nbytes) for node in (old, new)}) > 1:
+        kinds = {(self._layouts[node].dtype, self._layouts[node].nbytes) for node in (old, new)}
+        if len(kinds) > 1 or ours.changed >= theirs.first:
             return
         if ours.last < time or (ours.last == time and self._reads_as_it_writes(self._tasks[time], ours)):
             self._merge(ours, theirs)
@@ -78,5 +82,5 @@ class Storages:
         small, large = sorted((one, other), key=lambda storage: len(storage.nodes))
         large.nodes += small.nodes
         large.first, large.last = min(one.first, other.first), max(one.last, other.last)
-        large.role = one.role or other.role
+        large.role, large.changed = one.role or other.role, max(one.changed, other.changed)
         self.of.update(dict.fromkeys(small.nodes, large))

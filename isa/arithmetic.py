@@ -238,13 +238,13 @@ class Aligned(NamedTuple):
 
 @np.errstate(all="ignore")
 def align(words: Words, block: int) -> Aligned:
-    """Each run of `block` down a [depth, n] operand is shifted to its largest exponent and truncated to 18 bits."""
+    """Each run of `block` down a [depth, n] operand is shifted to its largest exponent and rounded to 18 bits."""
     words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
     units = _UNITS.take(np.maximum.reduce(words & INFINITY, axis=1, keepdims=True) >> 23)
     least = units.item(units.argmin())
     values = (words if least >= 2.0**-126 else _flushed(words)).view(np.float32).astype(np.float64)
-    values *= 1 / units
-    np.trunc(values, out=values)
+    values *= (1 + 2.0**-30) / units  # The nudge sends a tie away from zero.
+    np.rint(values, out=values).clip(1 - 2**ALIGNED_BITS, 2**ALIGNED_BITS - 1, out=values)
     values *= units  # With an infinite unit, the whole block becomes NaN.
     return Aligned(values, least)
 

@@ -22,7 +22,7 @@ def run_signature(lanes: int) -> wiring.Signature:
 
 
 class Aligner(Cell):
-    """Shifts the floats in `mask` to their largest exponent, and zeroes the rest. Integers pass. A run a cycle."""
+    """Rounds the floats in `mask` to their largest exponent, and zeroes the rest. Integers pass. A run a cycle."""
 
     def __init__(self, lanes: int) -> None:
         self.latency = tree_cycles(lanes) + 2
@@ -33,13 +33,16 @@ class Aligner(Cell):
         words = [wire(m, Mux(present, word, 0)) for present, word in zip(self.mask, self.words, strict=True)]
         p = Pipeline(m, integers=self.integers, words=words)
         p.tree("exponent", partial(greatest, m), [word[23:31] for word in words])
-        magnitudes = []
+        magnitudes, ups = [], []
         for word in p.words:
-            distance, significand = wire(m, p.exponent - word[23:31]), Cat(word[24 - ALIGNED_BITS : 23], 1)
-            shifted = Mux(distance[5:].any() | ~word[23:31].any(), 0, significand >> distance[:5])
-            magnitudes.append(Mux(p.integers, word[: ALIGNED_BITS + 1], shifted))
-        p.step(magnitudes=magnitudes, negative=[word[31] & ~p.integers for word in p.words])
-        p.step(values=[Mux(sign, -x, x)[: len(x)] for sign, x in zip(p.negative, p.magnitudes, strict=True)])
+            distance, significand = wire(m, p.exponent - word[23:31]), Cat(word[23 - ALIGNED_BITS : 23], 1)
+            shifted = wire(m, Mux(distance[5:].any() | ~word[23:31].any(), 0, significand >> distance[:5]))
+            magnitudes.append(Mux(p.integers, word[: ALIGNED_BITS + 1], shifted[1:]))
+            full = significand.all() & (p.exponent == word[23:31])
+            ups.append(shifted[0] & ~full & ~p.integers)
+        p.step(magnitudes=magnitudes, ups=ups, negative=[word[31] & ~p.integers for word in p.words])
+        rounded = zip(p.negative, p.magnitudes, p.ups, strict=True)  # -(x + up) is ~x + 1 - up, so one adder does both.
+        p.step(values=[((x ^ sign.replicate(len(x))) + (sign ^ up))[: len(x)] for sign, x, up in rounded])
         assign(m, self.run, exponent=p.exponent, values=p.values)
         assert p.depth == self.latency
 

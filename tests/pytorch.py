@@ -74,7 +74,7 @@ def assert_near(actual, expected, bound, label, floor=0.0):
     elif np.linalg.norm(expected) < 1e-9 * floor:
         assert np.linalg.norm(actual) <= bound * floor, label
     else:
-        assert relative_l2(actual, expected) <= bound, label
+        assert (error := relative_l2(actual, expected)) <= bound, f"{label}: {error:.2g}"
 
 
 def agree(device, ours, theirs, *draws, modules=(None, None), sizes=SIZES):

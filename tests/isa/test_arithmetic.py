@@ -89,7 +89,8 @@ def test_table_functions_are_within_4_ulp_over_the_whole_range(function, meaning
 def aligned(run):
     largest = max(word >> 23 & 255 for word in run)
     unit = Fraction(2) ** (largest - 127 - 16)
-    return [math.trunc(exact(word) / unit) * unit for word in run]
+    steps = [min(math.floor(abs(exact(word)) / unit + Fraction(1, 2)), 2**17 - 1) for word in run]
+    return [step * unit * (-1 if exact(word) < 0 else 1) for step, word in zip(steps, run, strict=True)]
 
 
 @pytest.mark.parametrize("exponents", [(120, 135), (100, 150), (55, 70), (0, 20)])
@@ -118,3 +119,9 @@ def test_a_row_is_summed_as_a_tree_and_a_column_in_order():
     x, zero = words([[2.0**24, 1, 1, 1]]), words([0])
     assert arithmetic.reduce_rows(Lane.FADD, zero, x, 4).view(np.float32) == 2.0**24 + 2
     assert arithmetic.reduce_columns(Lane.FADD, zero, x.T).view(np.float32) == 2.0**24
+
+
+def test_aligning_rounds_ties_away_and_never_overflows():
+    unit = 2.0**-16
+    run = words([[2 - 2.0**-23, -(2 - 2.0**-17), 0.5 * unit, -2.5 * unit, 0.49 * unit, 2.75 * unit]]).T
+    assert (align(run, 8).values[0, :6, 0] / unit).tolist() == [2**17 - 1, 1 - 2**17, 1, -3, 0, 3]

@@ -60,7 +60,7 @@ LAYERS = {
         uniform(-30, 30, N, 7),
         uniform(0, 1, N, 7),
     ),
-    "NLLLoss": (lambda nn: nn.NLLLoss(ignore_index=1), SEQUENCES, integers(0, 3, N, 6)),
+    "NLLLoss": (lambda nn: nn.NLLLoss(ignore_index=1), uniform(-3, 0, *SEQUENCES), integers(0, 3, N, 6)),
     "CrossEntropyLoss": (lambda nn: nn.CrossEntropyLoss(), (N, 7), integers(0, 7, N)),
     "CrossEntropyLoss in full": (
         lambda nn: nn.CrossEntropyLoss(torch.arange(1.0, 4), ignore_index=-1, label_smoothing=0.2),
