@@ -1,11 +1,25 @@
 """What several test files share."""
 
+import random
+
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tandem as td
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+
+
+class Chooser(random.Random):
+    __call__ = random.Random.choice
+
+    def permutation(self, length):
+        return self.sample(range(length), length)
+
+
+def seeds(quick, full):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(quick, full))]
 
 
 def run(device, function, *arguments, **options):

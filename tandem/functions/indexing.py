@@ -11,7 +11,7 @@ from tandem.compiler.control import Check
 from tandem.compiler.measured import clamped, is_never_negative, measured
 from tandem.compiler.primitives import Gather, Scatter, Shape, Slice, Update, replace_axis, require
 from tandem.compiler.symbolic import Expr, Size, ceil_div, maximum, minimum, product
-from tandem.errors import user_line
+from tandem.errors import ProgramError, user_line
 from tandem.functions.arithmetic import where
 from tandem.functions.creation import TensorLike, arange, as_size, asarray, astype, build, zeros
 from tandem.functions.scans import cumsum
@@ -97,9 +97,9 @@ def _sure_start(position: Any, length: Size, size: Size) -> Size | None:
     start = known + size if is_never_negative(-1 - known) else known
     if is_never_negative(start) and is_never_negative(size - length - start):
         return start
-    dynamic = any(isinstance(x, Expr) for x in (known, length, size))
-    require(dynamic, f"index {known if start < 0 else known + length - 1} is out of range for an axis of size {size}")
-    return None
+    if any(isinstance(x, Expr) for x in (known, length, size)):
+        return None
+    raise ProgramError(f"index {known if start < 0 else known + length - 1} is out of range for an axis of size {size}")
 
 
 def narrow(x: TensorLike, axis: int, start: TensorLike, length: Size) -> Tensor:

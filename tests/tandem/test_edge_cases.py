@@ -89,6 +89,50 @@ def test_a_fully_masked_attention_row_is_zeros(device):
     assert result.tolist() == [[0, 0], [1, 2]]
 
 
+def test_the_untaken_arm_of_where_adds_no_nan_to_a_gradient(device):
+    gradient = td.grad(lambda x: td.sum(td.where(x > 0, td.sqrt(x), x)))
+    assert run(device, gradient, np.float32([-1, -4])).tolist() == [1, 1]
+
+
+def test_a_gradient_through_while(device):
+    square = td.value_and_grad(lambda x: td.while_loop(lambda x: x < 10, lambda x: x * x, x, max_steps=8))
+    assert run(device, square, 1.5) == [25.62890625, 136.6875]
+
+
+def test_repeated_indices_add_their_gradients(device):
+    assert run(device, td.grad(lambda x: td.sum(x[[0, 0, 2]])), np.ones(3, np.float32)).tolist() == [2, 0, 1]
+
+
+def test_an_update_in_place_reads_the_old_values(device):
+    def shift(x):
+        x[1:] = x[:-1]
+        return x
+
+    given = np.int32([1, 2, 3, 4])
+    assert run(device, shift, given).tolist() == [1, 1, 2, 3]
+    assert given.tolist() == [1, 2, 3, 4]
+    assert shift(td.asarray(given, device=device)).tolist() == [1, 1, 2, 3]
+
+
+def test_dropout_draws_new_masks_that_every_device_agrees_on(device):
+    def masks(device):
+        td.random.seed(7)
+        step = td.jit(td.nn.Dropout(), device=device)
+        return [tuple(step(np.ones(67, np.float32)).tolist()) for _ in range(4)]
+
+    assert len(set(masks(device))) == 4
+    assert masks(device) == masks("numpy")
+
+
+def test_a_write_out_of_range_is_an_error_and_changes_nothing(device):
+    table = td.asarray(np.zeros((5, 2), np.float32), device=device)
+    write = td.jit(lambda rows: table.__setitem__(rows, 1), device=device)
+    with pytest.raises(IndexRangeError, match=r"index 5 is out of range for an axis of size 5 .*test_edge_cases.py"):
+        write(np.array([1, 5]))
+    write(np.array([0, -1]))
+    assert table[:, 0].tolist() == [1, 0, 0, 0, 1]
+
+
 def test_an_index_out_of_range_is_an_error_and_harms_nothing(device):
     table = np.arange(30522 * 2, dtype=np.float32).reshape(-1, 2)
     look_up = td.jit(lambda table, ids: table[ids], device=device)

@@ -3,15 +3,13 @@
 A step reads sizes from its operands alone, so that one list of steps serves traced tensors and arrays of any size.
 """
 
-import random
-
 import numpy as np
 import pytest
 
 import tandem as td
 from tandem.backends import CHIPS
 from tandem.compiler.symbolic import highest
-from tests.support import assert_close
+from tests.support import Chooser, assert_close, seeds
 
 N, M = td.Dim("n", max=300), td.Dim("m", min=1, max=9)
 SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, 130, N, N, M] * 3]
@@ -78,19 +76,21 @@ def product(choose, x, other):
     )
 
 
-class Chooser(random.Random):
-    __call__ = random.Random.choice
-
-    def permutation(self, length):
-        return self.sample(range(length), length)
-
-
 class RandomProgram:
     def __init__(self, seed):
         self.choose = choose = Chooser(seed)
         sizes = [choose(SIZES) for _ in range(3)]
         self.shapes = [tuple(choose(sizes) for _ in range(choose([1, 2, 2, 3]))) for _ in range(3)]
         self.steps = []
+
+    @property
+    def dims(self):
+        axes = [{axis: size for axis, size in enumerate(shape) if size in (N, M)} for shape in self.shapes]
+        return dict(zip("abc", axes, strict=True))
+
+    def inputs(self, rng):
+        for n, m in POINTS if any(self.dims.values()) else POINTS[:1]:
+            yield [rng.standard_normal([{N: n, M: m}.get(x, x) for x in shape], np.float32) for shape in self.shapes]
 
     def trace(self, a, b, c):
         """Steps that do not fit their operands are drawn again."""
@@ -116,18 +116,11 @@ class RandomProgram:
 
 def check(seed, device, tolerance, **options):
     program, rng = RandomProgram(seed), np.random.default_rng(seed)
-    axes = [{axis: size for axis, size in enumerate(shape) if size in (N, M)} for shape in program.shapes]
-    compiled = td.jit(program.trace, device=device, dims=dict(zip("abc", axes, strict=True)), **options)
-    for n, m in POINTS if any(axes) else POINTS[:1]:
-        inputs = [rng.standard_normal([{N: n, M: m}.get(x, x) for x in shape], np.float32) for shape in program.shapes]
-        results = compiled(*inputs)
-        for actual, expected in zip(results, program.expected(*inputs), strict=True):
-            assert_close(actual, expected, tolerance, f"n={n} m={m}")
+    compiled = td.jit(program.trace, device=device, dims=program.dims, **options)
+    for inputs in program.inputs(rng):
+        for actual, expected in zip(compiled(*inputs), program.expected(*inputs), strict=True):
+            assert_close(actual, expected, tolerance, str([x.shape for x in inputs]))
     assert compiled.stats.compiles == 1
-
-
-def seeds(quick, full):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(quick, full))]
 
 
 @pytest.mark.parametrize("seed", seeds(20, 150))
@@ -144,3 +137,18 @@ def test_in_bf16(device, seed):
 @pytest.mark.parametrize("seed", seeds(10, 100))
 def test_on_other_chips(chip, seed):
     check(2000 + seed, "sim", 1e-3, chip=chip)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 100))
+def test_gradients(device, seed):
+    """Against the change of the float64 steps along a random direction."""
+    program, rng = RandomProgram(3000 + seed), np.random.default_rng(seed)
+    gradient = td.grad(lambda a, b, c: sum(td.asinh(y).sum() for y in program.trace(a, b, c)), (0, 1, 2))
+    compiled = td.jit(gradient, device=device, dims=program.dims)
+    for inputs in program.inputs(rng):
+        directions = [rng.standard_normal(x.shape) for x in inputs]
+        gradients = compiled(*inputs)
+        ends = (program.expected(*(x + h * v for x, v in zip(inputs, directions, strict=True))) for h in (1e-7, -1e-7))
+        slope = sum((np.asinh(a) - np.asinh(b)).sum() for a, b in zip(*ends, strict=True)) / 2e-7
+        parts = np.concatenate([(x.numpy() * v).ravel() for x, v in zip(gradients, directions, strict=True)])
+        assert abs(parts.sum() - slope) <= (1e-2 if device in CHIPS else 1e-3) * max(np.linalg.norm(parts), 1e-2)
