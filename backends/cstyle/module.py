@@ -157,6 +157,8 @@ def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dial
     if kernel.measured:  # The launch is sized for the bounds.
         tile.line(f"if (tile >= {tile.size(schedule.tiles(kernel))}) return;")
     schedule.write(tile)
+    if (shared := schedule.shared_bytes(kernel)) and kernel.measured:
+        tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
     buffers = [(f"GLOBAL {'const ' * (i > 0)}{tile.slot_type(i)}*", f"p{i}") for i in range(len(kernel.slots))]
     arguments = [(f"{pointer} RESTRICT {name}", *dialect.buffer(pointer, name)) for pointer, name in buffers]
     for size in map(tile.names.__getitem__, kernel.measured):
@@ -165,7 +167,6 @@ def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dial
     arguments += [("GLOBAL i64* fault", *dialect.buffer("GLOBAL i64*", "fault"))] * checks
     arguments += [(f"{tile.index} {dim}", f"i64 {dim}", dim) for dim in map(tile.names.__getitem__, kernel.dims)]
     parameters, declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
-    shared = schedule.shared_bytes(kernel)
     lines = [
         f"// {schedule}",
         f"INLINE void {name}_tile({tile.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{",
