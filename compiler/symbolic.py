@@ -12,7 +12,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property, lru_cache, reduce
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -70,6 +70,14 @@ class Expr:
 
     def __repr__(self) -> str:
         return show(self)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))  # type: ignore[arg-type]
+
+    def __init_subclass__(cls) -> None:
+        """A dataclass's own hash would walk the whole expression each time."""
+        cls.__hash__ = lambda self: self._hash  # type: ignore[assignment, method-assign]
 
 
 class Atom(Expr):
@@ -249,6 +257,8 @@ def bounds(size: Size) -> tuple[int, int]:
         for atom in monomial:
             corners = [a * b for a in (min(corners), max(corners)) for b in bounds(atom)]
         low, high = low + min(corners), high + max(corners)
+    if len(terms(size)[0][0]) > 1 and low < 0:  # Such as n * m - n, where m is at least 1.
+        low = max(low, sum(min(c * room(m), 0) if m else c for m, c in above_least(size).items()))
     splits = [(m[0], c) for m, c in terms(size) if len(m) == 1 and isinstance(m[0], Excess)]
     if 0 < len(splits) <= 3:  # rest + c * max(x, 0) is the larger (or the smaller) of rest and rest + c * x.
         split, factor = splits[0]
@@ -258,6 +268,23 @@ def bounds(size: Size) -> tuple[int, int]:
         (low0, high0), (low1, high1) = bounds(rest), bounds(rest + split.value * factor)
         low, high = max(low, pick(low0, low1)), min(high, pick(high0, high1))
     return low, high
+
+
+def above_least(size: Size) -> dict[Monomial, int]:
+    """The size's terms if each atom stood for how far it is above its least value. No monomial is then negative."""
+    found: dict[Monomial, int] = defaultdict(int)
+    for monomial, factor in terms(size):
+        parts: list[Term] = [((), factor)]
+        for atom in monomial:
+            parts = [((*m, atom), c) for m, c in parts] + [(m, c * lowest(atom)) for m, c in parts if lowest(atom)]
+        for part, share in parts:
+            found[part] += share
+    return found
+
+
+def room(monomial: Monomial) -> int:
+    """The most that a monomial of `above_least` can be."""
+    return math.prod(highest(atom) - lowest(atom) for atom in monomial)
 
 
 def _settled(atom: Atom) -> Size:

@@ -37,3 +37,8 @@ def test_multiples_of_one_term_pack_exactly():
 def test_sizes_that_cannot_be_compared_share_space():
     size = pack([Piece(0, 0, N * N), Piece(1, 1, 20 * N)]).size
     assert [evaluate(size, {N: n}) for n in (2, 50)] == [40, 2500]
+
+
+def test_nested_lifetimes_pack_as_a_stack():
+    """As the activations of a deep network do, which are kept for its gradient."""
+    assert pack([Piece(i, 5999 - i, (1 + i % 3) * (N * M - N)) for i in range(3000)]).size == 6000 * (N * M - N)

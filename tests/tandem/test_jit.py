@@ -115,3 +115,13 @@ def test_the_environment_sets_the_default_device(monkeypatch):
 def test_real_arithmetic_on_a_size_names_its_cure(scale):
     with pytest.raises(ProgramError, match=r"td\.asarray"):
         td.jit(lambda x: x * scale(x.shape[0]), device="numpy", dims={"x": {0: N}})(X)
+
+
+@pytest.mark.parametrize("device", ["numpy", pytest.param("opencl", marks=pytest.mark.full)])
+def test_a_chain_of_20000_operations_and_its_gradient(device):
+    def chain(x):
+        for _ in range(10_000):
+            x = 1 - x * 1.0001
+        return x
+
+    assert td.jit(td.grad(chain), device=device)(np.float64(0.25)).item() == pytest.approx(1.0001**10_000)
