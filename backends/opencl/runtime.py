@@ -79,16 +79,19 @@ class OpenCLDevice(Device):
     def load(self, module: Module) -> Launcher:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self._context, module.manifest.source).build(self._options)
-        kernels = {variant.name: cl.Kernel(program, variant.name) for variant in module.manifest.variants}
+        kernels = {}
+        for function in module.manifest.functions:
+            types = [None, np.int64] * (function.slots + function.checks_indices) + [np.int64] * len(function.dims)
+            for variant in function.variants:
+                kernels[variant.name] = cl.Kernel(program, variant.name)
+                kernels[variant.name].set_scalar_arg_dtypes(types)
 
         def launch(batch: Batch, buffers: Sequence[Buffer]) -> None:
             for step in batch.steps:
                 assert step.variant
                 kernel, threads = kernels[step.variant.name], step.variant.threads
-                arguments = [part for which, offset in step.buffers for part in (buffers[which], np.int64(offset))]
-                for position, argument in enumerate([*arguments, *map(np.int64, step.dims)]):
-                    kernel.set_arg(position, argument)
-                cl.enqueue_nd_range_kernel(self._queue, kernel, (step.number * threads,), (threads,))
+                arguments = [part for which, offset in step.buffers for part in (buffers[which], offset)]
+                kernel(self._queue, (step.number * threads,), (threads,), *arguments, *step.dims)
             self._queue.flush()
 
         return launch
