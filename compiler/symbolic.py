@@ -19,7 +19,6 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from tandem.errors import ProgramError
 
-
 T = TypeVar("T")
 
 
@@ -75,9 +74,12 @@ class Expr:
     def _hash(self) -> int:
         return hash(tuple(getattr(self, field.name) for field in fields(self)))  # type: ignore[arg-type]
 
+    def __hash__(self) -> int:
+        return self._hash
+
     def __init_subclass__(cls) -> None:
         """A dataclass's own hash would walk the whole expression each time."""
-        cls.__hash__ = lambda self: self._hash  # type: ignore[assignment, method-assign]
+        cls.__hash__ = Expr.__hash__  # type: ignore[method-assign]
 
 
 class Atom(Expr):

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import tandem as td
 from tandem.isa.manual import manual
 from tandem.onnx.operators import OPERATORS
@@ -22,6 +24,19 @@ def test_every_operator_and_function_is_listed():
     assert OPERATORS.keys() <= set(re.findall(r"\w+", page("docs/models.md")))
     functions = {name for name, value in vars(td).items() if getattr(value, "__module__", "").startswith("tandem.func")}
     assert functions <= set(re.findall(r"\w+", page("docs/python.md")))
+
+
+def test_every_layer_is_listed():
+    layers = {name for name, value in vars(td.nn).items() if isinstance(value, type)}
+    assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
+
+
+@pytest.mark.parametrize("name", ["flow", "training"])
+def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TANDEM_DEVICE", "numpy")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page(f"docs/{name}.md"), re.DOTALL)), {})
+    assert capsys.readouterr().out
 
 
 def test_links_lead_somewhere():

@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """A boolean mask is true where a query may attend."""
     masks = [] if attn_mask is None else [F.asarray(attn_mask)]
-    return dropout(_weights(F.asarray(query), F.asarray(key), masks, is_causal, scale), dropout_p) @ value
+    return F.matmul(dropout(_weights(F.asarray(query), F.asarray(key), masks, is_causal, scale), dropout_p), value)
 
 
 class MultiheadAttention(Module):

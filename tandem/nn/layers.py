@@ -28,7 +28,8 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor
     weight = F.asarray(weight)
     x = as_operand(x, weight)
     require(x.shape[-1:] == weight.shape[-1:], f"a linear layer with weight {weight.type} cannot take {x.type}")
-    return x @ weight.T if bias is None else x @ weight.T + bias
+    y = F.matmul(x, weight.T)
+    return y if bias is None else y + bias
 
 
 class Linear(Module):
@@ -70,9 +71,9 @@ def one_hot(indices: TensorLike, num_classes: int) -> Tensor:
 
 def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     require(0 <= p <= 1, f"a dropout probability is from 0 to 1, not {p}")
-    x = F.asarray(x)
     if not training or p == 0:
-        return x
+        return F.asarray(x)
+    x = F.asarray(x)
     return F.where(random.bernoulli(x.shape, 1 - p), x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 

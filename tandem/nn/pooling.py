@@ -44,9 +44,9 @@ def pool(x: TensorLike, windows: Sequence[Windows], reduction: Literal["max", "m
 
 
 def _sizes(x: TensorLike, axes: int) -> tuple[Size, ...]:
-    x = F.asarray(x)
-    require(x.ndim - axes in (1, 2), f"{axes}-D pooling takes [batch, channels] and {axes} more axes, not {x.type}")
-    return x.shape[-axes:]
+    shape = F.asarray(x).shape
+    require(len(shape) - axes in (1, 2), f"{axes}-D pooling takes [batch, channels] and {axes} more, not {list(shape)}")
+    return shape[-axes:]
 
 
 def _strided(

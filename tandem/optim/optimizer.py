@@ -52,7 +52,7 @@ class Optimizer(ABC):
     def rule(self, settings: Mapping[str, Any]) -> Rule: ...
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        parameters = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        parameters: list[Any] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         for x in parameters:
             require(isinstance(x, Parameter), f"an optimizer takes nn.Parameter objects, not a {type(x).__name__}")
         require(len({*parameters} - self.state.keys()) == len(parameters), "a parameter is listed twice")

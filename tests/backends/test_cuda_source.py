@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tandem as td
-from tandem.backends.cstyle.module import generate
+from tandem.backends.cstyle.module import device_code, generate
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.cuda.nvrtc import compile_manifest
+from tandem.backends.cuda.nvrtc import compile_manifest, compile_source
 from tandem.model import import_graph, locate
 from tests.support import MINILM
 
@@ -37,6 +37,10 @@ def test_every_family_and_type(dialect):
 
     graph = td.jit(function).graph(np.ones((33, 50), np.float32), np.ones((3, 5), np.int64))
     assert ("tensor_core_tile<" in compiled(graph, dialect, td.float32)) == (dialect.architecture >= 80)
+
+
+def test_the_kernels_that_steer_a_graph():
+    assert b"go_on" in compile_source(device_code("cuda/steering.cuh"), 90)
 
 
 def test_offsets_widen_when_a_range_needs_it():
