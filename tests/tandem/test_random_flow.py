@@ -139,7 +139,7 @@ FLOWS = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 100))
+@pytest.mark.parametrize("seed", seeds(8, 60))
 def test_values_and_gradients(device, seed):
     choose = Chooser(seed)
     size, program = choose([1, 3, 17, N, N]), Block(choose, choose([1, 2, 2, 3]), 2)

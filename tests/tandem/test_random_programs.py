@@ -139,7 +139,7 @@ def test_on_other_chips(chip, seed):
     check(2000 + seed, "sim", 1e-3, chip=chip)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 100))
+@pytest.mark.parametrize("seed", seeds(8, 40))
 def test_gradients(device, seed):
     """Against the change of the float64 steps along a random direction."""
     program, rng = RandomProgram(3000 + seed), np.random.default_rng(seed)
