@@ -20,7 +20,7 @@ from tandem.compiler.measured import Measured, measured
 from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, symbols
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Axis(Symbol):
     """An index that runs from 0 up to `extent`."""
 

@@ -21,7 +21,7 @@ from tandem.compiler.symbolic import (
 )
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Measured(Symbol):
     """An integer that lies in device memory. Work follows its value, and memory is planned for its `limit`."""
 

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property, lru_cache, reduce
 from numbers import Integral
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
-from tandem.errors import ProgramError
+from tandem.errors import ProgramError, called_from_traced_code
 
 T = TypeVar("T")
 
@@ -54,32 +54,60 @@ class Expr:
     def __neg__(self) -> Size:
         return self * -1
 
-    __lt__ = _binary(lambda a, b: _decide(b - a - 1, f"{a} < {b}"))
-    __le__ = _binary(lambda a, b: _decide(b - a, f"{a} <= {b}"))
-    __gt__ = _binary(lambda a, b: _decide(a - b - 1, f"{a} > {b}"))
-    __ge__ = _binary(lambda a, b: _decide(a - b, f"{a} >= {b}"))
+    __lt__ = _binary(lambda a, b: _compared(b - a - 1, f"{a} < {b}"))
+    __le__ = _binary(lambda a, b: _compared(b - a, f"{a} <= {b}"))
+    __gt__ = _binary(lambda a, b: _compared(a - b - 1, f"{a} > {b}"))
+    __ge__ = _binary(lambda a, b: _compared(a - b, f"{a} >= {b}"))
+
+    def __eq__(self, other: object) -> bool:
+        """To the compiler, whether the two are one form. To a traced function, whether their values are equal."""
+        if self is other or (isinstance(other, Expr) and self._hash == other._hash and self._form == other._form):
+            return True
+        if isinstance(other, int | Expr) and called_from_traced_code():
+            return _compared(-_distance(self, other), f"{self} == {other}")
+        return False if isinstance(other, int | Expr) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        if isinstance(other, int | Expr) and called_from_traced_code():
+            return _compared(_distance(self, other) - 1, f"{self} != {other}")
+        equal = Expr.__eq__(self, other)
+        return equal if equal is NotImplemented else not equal
 
     def __bool__(self) -> bool:
-        return self > 0 or self < 0
+        return bool(self > 0 or self < 0)
 
     def __int__(self) -> NoReturn:
         raise ProgramError(f"{self} is not known until the program runs; td.asarray(size) makes a tensor of it")
 
-    __float__ = __int__
+    __float__ = __index__ = __int__
 
     def __repr__(self) -> str:
         return show(self)
 
     @cached_property
+    def _form(self) -> tuple[object, ...]:
+        return type(self), *(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+
+    @cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, field.name) for field in fields(self)))  # type: ignore[arg-type]
+        return hash(self._form[1:])
 
     def __hash__(self) -> int:
         return self._hash
 
-    def __init_subclass__(cls) -> None:
-        """A dataclass's own hash would walk the whole expression each time."""
-        cls.__hash__ = Expr.__hash__  # type: ignore[method-assign]
+
+@dataclass(frozen=True)
+class Question:
+    """A comparison of sizes that their ranges do not settle. Python cannot branch on it, but a program can."""
+
+    margin: Size
+    """The answer is whether this is at least 0."""
+    text: str
+
+    def __bool__(self) -> NoReturn:
+        raise ProgramError(
+            f"whether {self.text} depends on a dynamic size; use td.cond or td.where, or narrow the range"
+        )
 
 
 class Atom(Expr):
@@ -93,7 +121,7 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Term: TypeAlias = tuple[Monomial, int]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Symbol(Atom):
     name: str
     _: KW_ONLY
@@ -101,7 +129,7 @@ class Symbol(Atom):
     max: int
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dim(Symbol):
     """A dynamic dimension. One compilation serves every size from `min` to `max`, both included."""
 
@@ -110,7 +138,7 @@ class Dim(Symbol):
             raise ProgramError(f"dimension {self.name!r} needs integers 0 <= min <= max, not {self.min}:{self.max}")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Quotient(Atom):
     """Division that rounds down, and gives 0 where the denominator is 0."""
 
@@ -118,14 +146,14 @@ class Quotient(Atom):
     denominator: Size
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Excess(Atom):
     """`max(value, 0)`. Every minimum and maximum is written with it, so that they too have one form."""
 
     value: Expr
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Polynomial(Expr):
     terms: tuple[Term, ...]
 
@@ -294,10 +322,12 @@ def _settled(atom: Atom) -> Size:
     return low if low == high else atom
 
 
-def _decide(margin: Size, question: str) -> bool:
-    if lowest(margin) < 0 <= highest(margin):
-        raise ProgramError(f"whether {question} depends on a dynamic size; use td.where, or narrow the range")
-    return lowest(margin) >= 0
+def _compared(margin: Size, text: str) -> bool:
+    return cast(bool, Question(margin, text)) if lowest(margin) < 0 <= highest(margin) else lowest(margin) >= 0
+
+
+def _distance(a: Size, b: Size) -> Size:
+    return excess(a - b) + excess(b - a)
 
 
 def symbols(*sizes: Size) -> set[Symbol]:

@@ -11,7 +11,7 @@ from tandem.compiler.primitives import require
 from tandem.compiler.symbolic import Dim
 from tandem.errors import InputError
 from tandem.runner import host_array
-from tandem.streams import DRY, Feeder, as_arrays
+from tandem.streams import DRY, Feeder, Pass, as_arrays
 from tandem.trees import Path, flatten, name_of, unflatten
 
 __all__ = ["DataLoader", "TensorDataset", "default_collate"]
@@ -85,11 +85,15 @@ class DataLoader(Feeder):
         return self._served // max(len(self), 1)
 
     def __iter__(self) -> Iterator[Any]:
-        """Starts an epoch, or finishes the one that a loaded state was saved in."""
-        if not self._resumed:
-            self._served += -self._served % max(len(self), 1)
+        """Starts an epoch, or finishes the one that a loaded state was saved in. Each has its own position."""
+        reading, served = Pass(self._items(), self._prefetch), self._served
+        while (item := reading.next()) is not DRY:
+            self._stand_at(served := served + 1, resumed=False)
+            yield item
+
+    def _stand_at(self, served: int, *, resumed: bool) -> None:
+        self._served, self._resumed = served, resumed
         self._restart()
-        return itertools.takewhile(lambda item: item is not DRY, (self.take() for _ in itertools.count()))
 
     def take(self) -> Any:
         item = super().take()
@@ -100,6 +104,8 @@ class DataLoader(Feeder):
         """Holds no reference to the loader, so that dropping that ends the thread."""
         dataset, size, collate, seed, shuffle = self.dataset, self.batch_size, self.collate_fn, self.seed, self.shuffle
         whole_rows, length = type(dataset) is TensorDataset and collate is default_collate, len(self)
+        if not self._resumed:
+            self._served += -self._served % max(length, 1)
 
         def batches(epoch: int, first: int) -> Iterator[Any]:
             order = np.arange(len(dataset))
@@ -122,5 +128,5 @@ class DataLoader(Feeder):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (batches := state.get("batches")) != len(self):
             raise InputError(f"cannot load a DataLoader's state: it has {batches} batches an epoch, not {len(self)}")
-        self.seed, self._served, self._resumed = state["seed"], state["served"], True
-        self._restart()
+        self.seed = state["seed"]
+        self._stand_at(state["served"], resumed=True)

@@ -1,6 +1,7 @@
 """`grad`, `value_and_grad` and `custom_gradient`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tandem.regions import placeholders, trace
 from tandem.running import staged
 from tandem.scope import depend_on, open_scope
 from tandem.tensor import Parameter, Tensor
-from tandem.trees import flatten, is_number, is_tensor, map_tree, name_of, unflatten
+from tandem.trees import Path, flatten, is_number, is_tensor, map_tree, name_of, unflatten
 
 __all__ = ["custom_gradient", "grad", "value_and_grad"]
 
@@ -26,8 +27,8 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives `function`'s value, one float, and its gradient in the arguments that `argnums` numbers.
 
-    The gradient is nested as the argument is. That of a module is a dict from each of its parameters. With `has_aux`,
-    the value is a pair, and its second part is passed through.
+    The gradient is nested as the argument is. That of a module is a dict from each parameter that the function uses.
+    With `has_aux`, the value is a pair, and its second part is passed through.
     """
 
     @functools.wraps(function)
@@ -42,11 +43,12 @@ def value_and_grad(
         tensors = list(map(asarray, leaves.values()))
         for path, x in zip(leaves, tensors, strict=True):
             require(x.dtype in dtypes.FLOATS, f"argument {name_of(path)} is {x.dtype}, and only floats have gradients")
+        map_tree(_check_leaf, chosen)
         found = flatten(map_tree(_open_module, structure), lambda x: isinstance(x, Parameter))
         parameters = list(dict.fromkeys(found[0].values()))
 
         def call(*given: Tensor) -> Any:
-            replaced = unflatten(structure, given)
+            replaced, open_scope().is_differentiated = unflatten(structure, given), True
             return _checked_value(function(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs), has_aux)
 
         traced = trace(call, placeholders([x.type for x in tensors]), origins=tensors)
@@ -61,17 +63,27 @@ def value_and_grad(
         gradients = list(map(Tensor, both.outputs[: len(nodes)]))
         of = dict(zip(used, gradients[len(tensors) :], strict=True))
 
-        def of_parameter(path: Any, x: Any) -> Any:
-            return (of[x] if x in of else zeros_like(x)) if isinstance(x, Parameter) else x
+        def of_parameters(path: Path, leaf: Any) -> Any:
+            if hasattr(leaf, "parameters"):
+                return {x: of[x] for x in _open_module(path, leaf) if x in of}
+            return (of[leaf] if leaf in of else zeros_like(leaf)) if isinstance(leaf, Parameter) else leaf
 
-        result = unflatten(map_tree(of_parameter, map_tree(_open_module, structure)), gradients)
+        result = unflatten(map_tree(of_parameters, structure), gradients)
         picked = tuple(result[i % len(args)] for i in numbers)
         return traced.finish(both.outputs[len(nodes) :], tensors), picked[0] if isinstance(argnums, int) else picked
 
     return differentiated
 
 
-def _open_module(path: Any, leaf: Any) -> Any:
+def _check_leaf(path: Path, leaf: Any) -> None:
+    require(
+        leaf is None or is_number(leaf) or hasattr(leaf, "parameters"),
+        f"argument {name_of(path)} is a {type(leaf).__name__}; a gradient is in tensors, modules, and tuples, lists and "
+        "dicts of them",
+    )
+
+
+def _open_module(path: Path, leaf: Any) -> Any:
     if not hasattr(leaf, "parameters"):
         return leaf
     parameters = list(leaf.parameters())
@@ -120,14 +132,17 @@ class custom_gradient:
         return rule
 
     @staged
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        (bound := inspect.signature(self._function).bind(*args, **kwargs)).apply_defaults()
+        require(not bound.kwargs, "a function with a custom gradient cannot have keyword-only parameters")
+        args = bound.args
         leaves, structure = flatten(args)
         tensors = list(map(asarray, leaves.values()))
         inputs = placeholders([x.type for x in tensors])
         traced = trace(lambda *given: self._function(*unflatten(structure, given)), inputs, origins=tensors)
         for x in traced.captured:
             require(
-                x.dtype not in dtypes.FLOATS or not (x.is_traced or isinstance(x, Parameter)),
+                x.dtype not in dtypes.FLOATS or not x.may_have_gradient,
                 f"a function with a custom gradient uses {x.type} from outside, which would get none; pass it in",
             )
         graph = traced.graph().inlined(x.node for x in (*tensors, *traced.captured))

@@ -1,18 +1,39 @@
 """The errors a user can cause. Each message names the cause and, where there is one, the cure."""
 
 import sys
+from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 
-_NOT_PYTHON = ("tandem.onnx", "tandem.model", "tandem.cli")
-"""Under these, a graph comes from a file."""
+_NO_LINE = ("tandem.onnx", "tandem.model", "tandem.cli", "threading", "concurrent")
+"""Under these, a graph comes from a file, or the work is on a thread of ours."""
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] == "tandem"
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def user_line() -> str:
     """Where the user's own code called Tandem, as the end of a message."""
-    frame: FrameType | None = sys._getframe()
-    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in ("tandem", "functools"):
-        frame = None if module.startswith(_NOT_PYTHON) else frame.f_back
-    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
+    for frame in takewhile(lambda frame: not _module(frame).startswith(_NO_LINE), _outward(sys._getframe())):
+        if not _is_ours(frame) and _module(frame) not in ("functools", "contextlib"):
+            return f" ({frame.f_code.co_filename}, line {frame.f_lineno})"
+    return ""
+
+
+def called_from_traced_code() -> bool:
+    """Whether the caller's caller is a user's function that Tandem is running."""
+    return not _is_ours(frame := sys._getframe(2)) and any(map(_is_ours, _outward(frame)))
 
 
 class TandemError(Exception):
@@ -28,6 +49,9 @@ class ProgramError(TandemError):
 
 class InputError(TandemError):
     """The values handed to a compiled program do not fit it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message + user_line())
 
 
 class FileError(TandemError):
@@ -63,4 +87,4 @@ class IndexRangeError(InputError):
 
     def __init__(self, index: int, limit: int) -> None:
         self.limit = limit
-        super().__init__(f"index {index} is out of range for an axis of size {limit}")
+        TandemError.__init__(self, f"index {index} is out of range for an axis of size {limit}")

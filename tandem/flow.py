@@ -14,7 +14,6 @@ from tandem.compiler.symbolic import Size, excess, highest
 from tandem.errors import user_line
 from tandem.functions import asarray, astype, clip, reshape, where, zeros
 from tandem.functions.creation import TensorLike, as_size
-from tandem.functions.indexing import checked
 from tandem.functions.sizes import Index, lifted, measure
 from tandem.regions import Traced, placeholders, trace
 from tandem.running import staged
@@ -74,7 +73,9 @@ def cond(pred: TensorLike, then: Callable[..., Any], otherwise: Callable[..., An
 def match(index: TensorLike, arms: Sequence[Callable[..., Any]], *args: Any) -> Any:
     """`arms[index](*args)`. Only that one runs."""
     require(len(arms) > 0, "match needs at least one arm")
-    return _branch(checked(_count(index, "an arm's index"), len(arms)), arms, args)
+    index = astype(_count(index, "an arm's index"), dtypes.int64)
+    check((index < 0) | (index >= len(arms)), f"match has arms 0 to {len(arms) - 1}, and its index is none of them")
+    return _branch(index, arms, args)
 
 
 def _branch(index: Tensor, functions: Sequence[Callable[..., Any]], args: Any) -> Any:
@@ -109,9 +110,9 @@ def _show(shapes: Mapping[Path, Shape]) -> str:
 
 
 def repeat(
-    counter: Tensor, step: Callable[[Tensor, Any], tuple[Tensor, Any]], state: Any, most: Size | None, counted: bool
-) -> tuple[Tensor, Any]:
-    """`counter, state = step(counter, state)` while the counter, an int32, is positive."""
+    counter: Any, step: Callable[[Any, Any], tuple[Any, Any]], state: Any, most: Size | None, counted: bool
+) -> tuple[Any, Any]:
+    """`counter, state = step(counter, state)` while the counter's first tensor, an int32, is positive."""
     leaves, structure = flatten((counter, state), is_number)
     firsts = dict(zip(leaves, map(asarray, leaves.values()), strict=True))
 
@@ -119,9 +120,23 @@ def repeat(
         nexts, _ = flatten(step(*unflatten(structure, carried)), is_number)
         names = [sorted(name_of(("state", *path[1:])) for path in paths if path[0]) for paths in (firsts, nexts)]
         require(nexts.keys() == firsts.keys(), f"a loop's body takes {names[0]} and must return it, not {names[1]}")
-        return [_as_carried(nexts[path], first, path) for path, first in firsts.items()]
+        return [_like(nexts[path], first) for path, first in firsts.items()]
 
-    traced = trace(body, placeholders([x.type for x in firsts.values()]), runs_once=False)
+    for _ in range(2):  # A Python number takes the type that the body gives it.
+        traced = trace(body, placeholders([x.type for x in firsts.values()]), runs_once=False)
+        lasts = dict(zip(firsts, traced.results.values(), strict=True))
+        retyped = [
+            path for path, x in leaves.items() if _is_weak(x, lasts[path]) and lasts[path].dtype != firsts[path].dtype
+        ]
+        if not retyped:
+            break
+        firsts |= {path: asarray(leaves[path], lasts[path].dtype) for path in retyped}
+    for (path, first), argument in zip(firsts.items(), traced.arguments, strict=True):
+        require(
+            lasts[path].type == argument.type == first.type,
+            f"a loop's {name_of(('state', *path[1:]))} starts as {argument.type} and comes back as {lasts[path].type}; "
+            "it must keep its shape and its type",
+        )
     assigned = [tensor for tensor, node in traced.captured.items() if node in traced.updates]
     captured = [*assigned, *(tensor for tensor, node in traced.captured.items() if node not in traced.updates)]
     region = Graph.region(
@@ -132,19 +147,17 @@ def repeat(
     outputs = open_scope().perform(Loop((region,), most, counted), *(x.node for x in (*firsts.values(), *captured)))
     for tensor, node in zip(assigned, outputs[len(firsts) :], strict=True):
         tensor.rebind(node)
-    result: tuple[Tensor, Any] = unflatten(structure, list(map(Tensor, outputs[: len(firsts)])))
+    result: tuple[Any, Any] = unflatten(structure, list(map(Tensor, outputs[: len(firsts)])))
     return result
 
 
-def _as_carried(value: TensorLike, first: Tensor, path: Path) -> Tensor:
-    weak = type(value) in (bool, int) or (type(value) is float and first.dtype in dtypes.FLOATS)
-    tensor = asarray(value, first.dtype if weak else None)
-    require(
-        tensor.type == first.type,
-        f"a loop's {name_of(('state', *path[1:]))} starts as {first.type} and comes back as {tensor.type}; "
-        "it must keep its shape and its type",
-    )
-    return tensor
+def _is_weak(value: TensorLike, beside: Tensor | Node) -> bool:
+    """Whether it is a Python number that can take the other's type."""
+    return type(value) in (bool, int) or (type(value) is float and beside.dtype in dtypes.FLOATS)
+
+
+def _like(value: TensorLike, first: Tensor) -> Tensor:
+    return asarray(value, first.dtype if _is_weak(value, first) else None)
 
 
 def _bound(steps: Size, what: str) -> Size:
@@ -161,13 +174,12 @@ def while_loop(
     most = None if max_steps is None else _bound(max_steps, "max_steps")
 
     def allowance(state: Any, left: TensorLike) -> Tensor:
-        return where(_scalar(cond(state), "a loop's condition"), asarray(left, dtypes.int32), -1)
+        return where(_scalar(cond(_as_tensors(state)), "a loop's condition"), asarray(left, dtypes.int32), -1)
 
     def step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
-        state = _as_tensors(body(state))
+        state = body(state)
         return allowance(state, 1 if most is None else left - 1), state
 
-    state = _as_tensors(state)
     left, state = repeat(allowance(state, 1 if most is None else most), step, state, most, counted=False)
     if most is not None:
         check(left == 0, f"while_loop has not ended after its max_steps of {most}; raise that, or mend its condition")
@@ -182,19 +194,25 @@ def _as_tensors(state: Any) -> Any:
 @staged
 def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, max_steps: Size | None = None) -> Any:
     """`state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
+    require(callable(body), "for_loop takes (count, body, state), and counts from 0")
+
+    def plain_loop(total: Tensor, most: Size | None) -> Any:
+        """Its index is a tensor like any other."""
+        step = lambda left, state: (left - 1, body(astype(total - left, dtypes.int64), state))  # noqa: E731
+        return repeat(total, step, state, most, counted=most is not None)[1]
+
     steps = count
     if isinstance(count, Tensor) or getattr(count, "shape", None):
-        total = _count(count, "a loop's count")
+        total = astype(_count(count, "a loop's count"), dtypes.int64)
         steps = lifted(total)
         if steps is None and max_steps is None:
-            total = astype(clip(astype(total, dtypes.int64), 0, _MOST_STEPS), dtypes.int32)
-            step = lambda left, state: (left - 1, body(astype(total - left, dtypes.int64), state))  # noqa: E731
-            return repeat(total, step, state, None, counted=False)[1]
+            return plain_loop(astype(clip(total, 0, _MOST_STEPS), dtypes.int32), None)
         if steps is None:
             most = _bound(as_size(max_steps), "max_steps")
-            check(astype(total, dtypes.int64) > most, f"for_loop's count is over its max_steps of {most}")
+            check(total > most, f"for_loop's count is over its max_steps of {most}")
             steps = measure(total, most)
-    steps = _bound(steps, "a loop's count")
+    if (steps := _bound(steps, "a loop's count")) == 0:
+        return plain_loop(zeros((), dtypes.int32), 0)
 
     def counted_step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
         scope = open_scope()
@@ -230,7 +248,7 @@ def scan(
             buffer[i] = y
         return returned[0]
 
-    return for_loop(steps, step, state), stacks[0]
+    return for_loop(steps, step, state), stacks[-1]
 
 
 def function(python_function: Callable[..., Any]) -> Callable[..., Any]:

@@ -95,6 +95,7 @@ def _open_fraction(word: Tensor) -> Tensor:
 
 
 def _shape(shape: Sizes | None, *parameters: TensorLike) -> tuple[Size, ...]:
+    require(not any(isinstance(x, tuple) for x in parameters), "the shape is a random function's first argument")
     least = broadcast_shapes(*(F.asarray(x).shape for x in parameters))
     return least if shape is None else broadcast_shapes(as_shape(shape), least)
 

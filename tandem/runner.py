@@ -45,6 +45,9 @@ def make_options(dtype: Any, chip: Chip | None) -> Options:
 def host_array(value: Any, name: str) -> Array:
     """A NumPy array of one of Tandem's types."""
     try:
+        if hasattr(value, "is_cuda"):  # PyTorch's tensors, of which NumPy takes neither bfloat16 nor one in a graph.
+            value = value.detach().cpu()
+            value = value.float().numpy().astype(dtypes.bfloat16) if "bfloat16" in str(value.dtype) else value
         array = np.asarray(value)
         return array.astype(dtypes.as_dtype(array.dtype), copy=False)
     except (ValueError, ProgramError) as error:

@@ -41,6 +41,7 @@ class Scope:
         self.parent, self.runs_once, self.is_open = parent, runs_once, True
         self.recording: Recording = parent.recording if parent else Recording(eager)
         self.depth: int = parent.depth + 1 if parent else 0
+        self.is_differentiated: bool = parent.is_differentiated if parent else False
         self.captured: dict[Tensor, Node] = {}
         self.written: dict[Tensor, Node] = {}
         self.effects: list[Node] = []

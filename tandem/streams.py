@@ -52,7 +52,7 @@ def as_arrays(item: Any) -> Any:
     )
 
 
-class _Pass:
+class Pass:
     """Reads an iterator ahead, on a thread of its own, for as long as this object lives."""
 
     def __init__(self, items: Iterator[Any], depth: int) -> None:
@@ -79,8 +79,10 @@ class _Pass:
                 ready.get_nowait()
 
     def next(self) -> Any:
-        """An item, DRY, or what the iterator raised."""
-        return self._queue.get()
+        """An item, or DRY. Raises what the iterator raised."""
+        if isinstance(item := self._queue.get(), BaseException):
+            raise item
+        return item
 
 
 class Feeder:
@@ -94,7 +96,7 @@ class Feeder:
     def __init__(self, iterable: Iterable[Any], dims: Any = None, prefetch: int = 2) -> None:
         require(prefetch >= 1, f"prefetch must be at least 1, not {prefetch}")
         self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         self._ahead: list[Any] = []
 
     def take(self) -> Any:
@@ -104,13 +106,9 @@ class Feeder:
 
     def _peek(self) -> Any:
         if not self._ahead:
-            self._pass = self._pass or _Pass(self._items(), self._prefetch)
-            item = self._pass.next()
-            if item is DRY or isinstance(item, BaseException):
-                self._restart()
-            if isinstance(item, BaseException):
-                raise item
-            self._ahead = [item]
+            reading, self._pass = self._pass or Pass(self._items(), self._prefetch), None
+            self._ahead = [reading.next()]
+            self._pass = None if self._ahead[0] is DRY else reading
         return self._ahead[0]
 
     def _restart(self) -> None:
@@ -153,7 +151,11 @@ class Feeder:
                 raise InputError(
                     f"a feeder's item is not nested as its first was: {[x.name for x in signature.inputs]}"
                 )
-            sizes = signature.bind([leaves[path].shape for path in paths])
+            try:
+                sizes = signature.bind([leaves[path].shape for path in paths])
+            except InputError as error:
+                error.add_note("A feeder's items have the shapes of its first, except along the axes in its dims.")
+                raise
             for buffer, path, port in zip(buffers, paths, signature.inputs, strict=True):
                 buffer[tuple(map(slice, leaves[path].shape))] = to_host(runner.fit(leaves[path], port))
             words = [1, *(sizes[dim] for dim in signature.dims)]
@@ -186,13 +188,11 @@ def for_each(feeder: Feeder, body: Callable[[Any, Any], Any], state: Any = None)
     """`state = body(item, state)` for each item, until the feeder runs dry."""
     require(isinstance(feeder, Feeder), f"for_each takes a td.Feeder or a DataLoader, not a {type(feeder).__name__}")
 
-    def step(_: Tensor, carried: Any) -> tuple[Tensor, Any]:
-        state = body(feeder.item(carried["item"]), carried["value"])
-        present, *raw = feeder.read()
-        return present, {"item": tuple(raw), "value": state}
+    def step(raw: Sequence[Tensor], state: Any) -> tuple[Sequence[Tensor], Any]:
+        state = body(feeder.item(raw[1:]), state)
+        return feeder.read(), state
 
-    present, *raw = feeder.read()
-    return repeat(present, step, {"item": tuple(raw), "value": state}, None, counted=False)[1]["value"]
+    return repeat(feeder.read(), step, state, None, counted=False)[1]
 
 
 class Receiver:

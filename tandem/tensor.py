@@ -22,7 +22,7 @@ from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph, Node, apply, topological
 from tandem.compiler.primitives import Constant, Input, Shape, TensorType, require
 from tandem.compiler.symbolic import Size, product
-from tandem.errors import ProgramError
+from tandem.errors import ProgramError, user_line
 from tandem.scope import Scope, current_scope, depend_on, within
 
 
@@ -96,7 +96,21 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], 
 
 
 def _method(name: str) -> Callable[..., Tensor]:
-    return lambda self, *args, **options: getattr(functions, name)(self, *args, **options)
+    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        """`numpy.sum` and the like call this, with None for the options that they were not given."""
+        function: Callable[..., Tensor] = getattr(functions, name)
+        return function(self, *args, **{key: value for key, value in options.items() if value is not None})
+
+    return method
+
+
+def absent(cure: str) -> Any:
+    """An attribute that a PyTorch user will look for."""
+
+    def refuse(*_: object) -> None:
+        raise AttributeError(cure + user_line())
+
+    return property(refuse, refuse)
 
 
 class Tensor:
@@ -233,7 +247,20 @@ class Tensor:
         return array.copy() if isinstance(array, np.ndarray) else to_host(array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(self._leaving(), dtype)
+
+    def _leaving(self) -> Array:
+        """The value, for a library that took the tensor for a number or an array."""
+        array, scope = self.numpy(), current_scope()
+        require(
+            not (scope and scope.is_differentiated and self.dtype in dtypes.FLOATS and self.may_have_gradient),
+            "no gradient passes through NumPy, math or float(); call td's functions, or say x.numpy() or x.item()",
+        )
+        return array
+
+    @property
+    def may_have_gradient(self) -> bool:
+        return self.is_traced or isinstance(self, Parameter)
 
     def item(self) -> Any:
         return self.numpy().item()
@@ -248,7 +275,7 @@ class Tensor:
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._leaving().item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -302,6 +329,11 @@ class Tensor:
     prod, cumsum, flatten = _method("prod"), _method("cumsum"), _method("flatten")
     swapaxes, detach = _method("swapaxes"), _method("stop_gradient")
     any, all = _method("any"), _method("all")
+    backward = grad = absent(
+        "gradients are values here: td.grad(f)(model, ...) gives them, and optimizer.step takes them"
+    )
+    data = absent("a tensor has no `data`; change it with x.assign(value), and cut its gradient with x.detach()")
+    to = absent("a tensor has no `to`; use x.astype(dtype), or td.asarray(x, device=...)")
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tandem.compiler.symbolic import Expr
+from tandem.compiler.symbolic import Expr, Question
 from tandem.errors import InputError
 
 Path: TypeAlias = tuple[Hashable, ...]
@@ -19,7 +19,7 @@ class _Leaf:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, list | float | Expr) or hasattr(value, "__array__")
+    return isinstance(value, list | float | Expr | Question) or hasattr(value, "__array__")
 
 
 def is_number(value: Any) -> bool:

@@ -12,7 +12,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.graph import apply
 from tandem.compiler.measured import clamped
 from tandem.compiler.primitives import Broadcast, Cast, Concat, Constant, Iota, Primitive, Reshape, Shape, require
-from tandem.compiler.symbolic import Expr, Size, ceil_div
+from tandem.compiler.symbolic import Expr, Question, Size, ceil_div
 from tandem.runner import host_array
 from tandem.scope import current_scope
 from tandem.tensor import Tensor
@@ -38,6 +38,8 @@ def as_shape(shape: Size | Iterable[Size]) -> Shape:
 
 def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """Arrays keep their type; Python floats become float32, and Python integers int64."""
+    if isinstance(value, Question):
+        value = asarray(value.margin) >= 0
     if isinstance(value, Expr):
         value = build(Reshape(()), build(Iota(value, 0, 1)))
     if isinstance(value, list | tuple) and _holds_tensors(value):

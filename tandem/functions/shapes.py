@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 from tandem.compiler import dtypes
@@ -35,12 +36,15 @@ __all__ = [
 
 
 def as_axis(axis: int, rank: int) -> int:
+    require(isinstance(axis, Integral), f"an axis must be an integer, not {axis!r}")
     require(-rank <= axis < rank, f"axis {axis} is out of range for a tensor with {rank} axes")
     return operator.index(axis) % rank
 
 
 def as_axes(axes: int | Iterable[int] | None, rank: int) -> list[int]:
-    listed = range(rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    listed = (
+        range(rank) if axes is None else axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) else [axes]
+    )
     result = [as_axis(axis, rank) for axis in listed]
     require(len(set(result)) == len(result), f"axes {axes} name one axis twice")
     return result

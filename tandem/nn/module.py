@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from tandem.compiler.graph import layer
 from tandem.compiler.primitives import require
 from tandem.functions.creation import TensorLike
-from tandem.scope import depend_on
+from tandem.scope import current_scope, depend_on
 from tandem.state import assign_all
-from tandem.tensor import Parameter, Tensor, is_tracing
+from tandem.tensor import Parameter, Tensor, absent, is_tracing
 
 __all__ = ["Buffer", "Module", "ModuleList", "Sequential"]
+
+_WATCHED = 256
+"""Each call of a compiled function looks for changes in a module's lists and dicts of up to so many items."""
 
 
 class Buffer(Tensor):
@@ -33,10 +37,21 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _settings(module: Module) -> list[object]:
+    return list(_contents({"training": module.training} | vars(module)))
+
+
+def _contents(values: Iterable[Any]) -> Iterator[object]:
+    for value in values.values() if isinstance(values, dict) else values:
+        yield value
+        if isinstance(value, list | dict):
+            yield from _contents(value) if len(value) <= _WATCHED else [len(value)]
+
+
 class Module:
     """Its parameters, buffers and children are its attributes, also those in lists, tuples and dicts.
 
-    A compiled function that calls it is compiled again when an attribute changes, as `eval` does to `training`.
+    A compiled function that uses it is compiled again when an attribute changes, as `eval` does to `training`.
     """
 
     training = True
@@ -45,20 +60,28 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        depend_on(self, self._settings)
         with layer(type(self).__name__):
             return self.forward(*args, **kwargs)
 
-    def _settings(self) -> list[object]:
-        return [self.training, *(value for name, value in vars(self).items() if name != "training")]
+    def __getattribute__(self, name: str) -> Any:
+        if (scope := current_scope()) and self not in scope.readings:
+            depend_on(self, partial(_settings, self))
+        return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A value given to a parameter or a buffer is assigned to it, so that a compiled function can do so too."""
         old = vars(self).get(name)
         if isinstance(old, Parameter | Buffer) and not isinstance(value, Parameter | Buffer | Module | None):
             old.assign(value)
-        else:
-            super().__setattr__(name, value)
+            return
+        require(
+            not ((scope := current_scope()) and isinstance(old, Tensor) and old in scope.captured and value is not old),
+            f"{name!r} is read and then replaced, which would happen only once, in the trace; make it an nn.Buffer",
+        )
+        super().__setattr__(name, value)
+
+    zero_grad = absent("gradients are values here, so there are none to clear")
+    to = absent("a module has no device and no type of its own; give them to td.jit")
 
     def register_buffer(self, name: str, value: TensorLike, persistent: bool = True) -> None:
         setattr(self, name, None if value is None else Buffer(value, persistent))
@@ -150,7 +173,6 @@ class ModuleList(Module):
         return self
 
     def __iter__(self) -> Iterator[Module]:
-        depend_on(self, self._settings)
         return iter(self.children())
 
     def __len__(self) -> int:

@@ -22,7 +22,7 @@ class LRScheduler(ABC):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.last_epoch = optimizer, Tensor.holding(np.zeros((), np.int32), None)
-        self.base_lrs = [group.setdefault("initial_lr", float(group["lr"])) for group in optimizer.param_groups]
+        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         self._set_rates()
 
     @abstractmethod
@@ -40,7 +40,7 @@ class LRScheduler(ABC):
         self._set_rates()
 
     def get_last_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": int(self.last_epoch), "base_lrs": list(self.base_lrs)}

@@ -1,6 +1,7 @@
 """Optimizer: groups of parameters, their state, and the step that applies a rule to them."""
 
 from abc import ABC, abstractmethod
+from collections import UserDict
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -14,24 +15,25 @@ from tandem.optim.rule import Rule
 from tandem.running import staged
 from tandem.scope import depend_on
 from tandem.state import assign_all
-from tandem.tensor import Parameter, Tensor, is_tracing
+from tandem.tensor import Parameter, Tensor, absent, is_tracing
 from tandem.trees import flatten
 
 
-class Group(dict[str, Any]):
-    """Parameters and their settings. The learning rate is a tensor, so a new one costs no compilation."""
+class Group(UserDict[str, Any]):
+    """Parameters and their settings. The learning rate lies in a tensor, so a new one costs no compilation."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         require(float(settings["lr"]) >= 0, f"lr must not be negative, and is {settings['lr']}")
-        super().__init__(settings, lr=Tensor.holding(np.array(float(settings["lr"]), np.float32), None))
-        self.step = Tensor.holding(np.zeros((), np.int32), None)
+        self.lr, self.step = (Tensor.holding(np.zeros((), dtype), None) for dtype in (np.float32, np.int32))
+        super().__init__(settings)
+
+    def __getitem__(self, name: str) -> Any:
+        if name != "lr":
+            return super().__getitem__(name)
+        return self.lr.copy() if is_tracing() else float(str(self.lr.numpy()))  # 0.1, and not 0.10000000149.
 
     def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, self[name].assign(value) if name == "lr" else value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+        super().__setitem__(name, self.lr.assign(value) if name == "lr" else value)
 
 
 class Optimizer(ABC):
@@ -78,14 +80,14 @@ class Optimizer(ABC):
 
         A parameter without one stays as it is. Steps are counted for each group.
         """
-        depend_on(self, lambda: [value for group in self.param_groups for value in group.values()])
+        depend_on(self, lambda: [value for group in self.param_groups for value in group.data.values()])
         of = self._matched(gradients)
         for group in self.param_groups:
             rule, step = self.rule(group), group.step.assign(group.step + 1)
             corrections = rule.corrections(step)
             for x in (x for x in group["params"] if x in of):
                 require(of[x].shape == x.shape, f"a parameter of {x.type} cannot take a gradient of {of[x].type}")
-                rule.apply(x, of[x], self._slots(x, rule), group["lr"], step, corrections)
+                rule.apply(x, of[x], self._slots(x, rule), group.lr, step, corrections)
 
     def _matched(self, gradients: Any) -> dict[Parameter, Tensor]:
         leaves, _ = flatten(gradients, lambda leaf: True)
@@ -102,6 +104,8 @@ class Optimizer(ABC):
             keyed = dict(zip(self._parameters(), leaves.values(), strict=True))
         return {parameter: F.asarray(x) for parameter, x in keyed.items() if x is not None}
 
+    zero_grad = absent("gradients are values here, so there are none to clear")
+
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's, in which a parameter is its position."""
         numbers = {x: i for i, x in enumerate(self._parameters())}
@@ -110,7 +114,7 @@ class Optimizer(ABC):
             for group in self.param_groups
             for x in group["params"]
         }
-        groups = [{**g, "lr": float(g["lr"]), "params": [numbers[x] for x in g["params"]]} for g in self.param_groups]
+        groups = [{**g, "params": [numbers[x] for x in g["params"]]} for g in self.param_groups]
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -126,7 +130,7 @@ class Optimizer(ABC):
                 raise InputError(f"cannot load the state of another kind of optimizer: it has no {missing[0]!r}")
             rule, states = self.rule(other), [saved["state"].get(number, {}) for number in other["params"]]
             steps = max((int(state.get("step", 2)) for state in states if state), default=0)
-            tensors |= {f"param_groups.{i}.lr": group["lr"], f"param_groups.{i}.step": group.step}
+            tensors |= {f"param_groups.{i}.lr": group.lr, f"param_groups.{i}.step": group.step}
             values |= {f"param_groups.{i}.lr": other["lr"], f"param_groups.{i}.step": steps}
             for x, number, state in zip(group["params"], other["params"], states, strict=True):
                 for slot, tensor in self._slots(x, rule).items():

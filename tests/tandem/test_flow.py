@@ -18,10 +18,34 @@ def test_only_the_taken_arm_runs(device):
         return lambda i: (note(td.asarray(number)), td.take(table, i))[1]
 
     choose = td.jit(lambda which, i: td.match(which, [arm(0), lambda i: 7.0, arm(2)], i), device=device)
-    assert [choose(*np.array(pair)).item() for pair in [(2, 1), (1, 99), (0, 2), (-1, 0)]] == [2, 7, 3, 1]
+    assert [choose(*np.array(pair)).item() for pair in [(2, 1), (1, 99), (0, 2), (2, 0)]] == [2, 7, 3, 1]
     assert (seen, choose.stats.compiles) == ([2, 0, 2], 1)
-    with pytest.raises(IndexRangeError, match="index 3 is out of range for an axis of size 3"):
-        choose(np.int64(3), np.int64(0))
+    for stray in (-1, 3):
+        with pytest.raises(RunError, match="match has arms 0 to 2"):
+            choose(np.int64(stray), np.int64(0))
+
+
+def test_comparisons_of_sizes_are_made_as_the_program_runs(device):
+    def questions(x):
+        n = x.shape[0]
+        return td.cond(n == 0, lambda: -1.0, x.mean), td.stack([n % 2 != 0, n > 2, x[x > 0].size == n - 1])
+
+    f = td.jit(questions, device=device, dims={"x": {0: N}})
+    answers = [[y.tolist() for y in f(np.arange(n, dtype=np.float32))] for n in (0, 3)]
+    assert answers == [[-1, [False] * 3], [1, [True] * 3]]
+    with pytest.raises(ProgramError, match=r"whether n == 1 depends on a dynamic size; use td\.cond"):
+        run(device, lambda x: -x if x.shape[0] == 1 else x, np.ones(1), dims={"x": {0: N}})
+
+
+def test_a_loop_of_no_steps(device):
+    total = td.grad(lambda w, x: td.scan(lambda s, row: (s * row.sum(), s), w, x, reverse=True)[0])
+    assert run(device, total, 2.0, np.zeros((0, 3), np.float32)) == 1
+
+
+def test_a_number_in_a_state_takes_the_type_that_the_body_gives():
+    x = np.float64([0.1, 0.2])
+    assert run("numpy", lambda x: td.scan(lambda s, y: (s + y, s), 0.0, x), x)[1].tolist() == [0, 0.1]
+    assert run("numpy", lambda x: td.while_loop(lambda s: s < 0.15, lambda s: s + x[0], 0), x) == 0.2
 
 
 def test_the_chip_spends_no_cycles_on_the_other_arm(rng):

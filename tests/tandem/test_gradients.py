@@ -146,7 +146,7 @@ def test_a_custom_gradient(device):
         return td.round(x * scale)
 
     rounded.gradient(lambda upstream, result, x, scale: (upstream * scale, None))
-    function = td.value_and_grad(lambda x, scale: (rounded(x, scale) ** 2).sum(), (0, 1))
+    function = td.value_and_grad(lambda x, scale: (rounded(x, scale=scale) ** 2).sum(), (0, 1))
     value, (of_x, of_scale) = td.jit(function, device=device)(np.float32([0.4, 1.3]), 2.0)
     assert (value.item(), of_x.tolist(), of_scale.item()) == (10, [4, 12], 0)
 
@@ -171,6 +171,9 @@ def test_the_gradient_of_a_narrow_float_is_summed_in_float32(device, dtype):
         (lambda x: x, np.ones(3), "one float, not float64.3.; sum it"),
         (lambda x: (x, x), 1.0, "has_aux"),
         (lambda x: x * 1.0, np.arange(1), "only floats"),
+        (lambda x: x * np.exp(x), 1.0, "no gradient passes through NumPy"),
+        (lambda x: x * float(x), 1.0, "no gradient passes through NumPy"),
+        (lambda x: 1.0, object(), "argument 0 is a object"),
     ],
 )
 def test_what_has_no_gradient_is_refused(function, argument, message):

@@ -153,3 +153,10 @@ def test_mistakes():
             wrong()
     with pytest.raises(InputError, match="another kind of optimizer"):
         td.optim.Adam(model.parameters()).load_state_dict(td.optim.SGD(model.parameters()).state_dict())
+
+
+def test_a_rate_that_was_read_stays_as_it_was():
+    (group,) = td.optim.SGD(network(td.nn).parameters(), lr=0.1).param_groups
+    before = group["lr"]
+    group["lr"] *= 3
+    assert (before, group["lr"]) == (0.1, 0.3)

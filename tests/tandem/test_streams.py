@@ -143,3 +143,10 @@ def test_a_dropped_loader_leaves_no_thread():
     for thread in set(threading.enumerate()) - before:
         thread.join(30)
     assert set(threading.enumerate()) <= before
+
+
+def test_iterations_of_one_loader_do_not_disturb_each_other():
+    loader = DataLoader(TensorDataset(np.arange(6)), 2)
+    assert [(x.tolist(), len(list(loader))) for (x,) in loader] == [([0, 1], 3), ([2, 3], 3), ([4, 5], 3)]
+    next(iter(loader))
+    assert td.jit(lambda: td.for_each(loader, lambda batch, total: total + batch[0].sum(), 0), device="numpy")() == 15

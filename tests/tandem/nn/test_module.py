@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 
 import tandem as td
 from tandem import nn
@@ -108,3 +109,37 @@ def test_reading_what_a_function_changes_is_refused():
 def test_mistakes_name_their_cause_and_their_line(mistake, message):
     with pytest.raises(ProgramError, match=rf"{message}.*test_module.py, line \d+\)$"):
         mistake()
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        self.heads, self.gains, self.seen = [nn.Linear(3, 1), nn.Linear(3, 1)], {"first": 0.0}, td.zeros(())
+
+    def first(self, x):
+        return (self.gains["first"] + self.training) * self.heads[0](x).sum()
+
+    def count(self, x):
+        self.seen = self.seen + x.sum()
+
+
+def test_any_method_follows_the_module():
+    model = TwoHeads()
+    f = td.jit(model.first, device="numpy")
+    value = f(X).item()
+    model.gains["first"] = 1.0
+    assert (f(X).item(), model.eval() and f(X).item()) == (2 * value, value)
+
+
+def test_a_parameter_that_is_not_used_has_no_gradient():
+    model = TwoHeads()
+    assert set(td.grad(TwoHeads.first)(model, X)) == set(model.heads[0].parameters())
+
+
+def test_habits_from_pytorch_work_or_say_what_to_do():
+    model = TwoHeads()
+    with pytest.raises(ProgramError, match=r"make it an nn\.Buffer"):
+        td.jit(model.count, device="numpy")(X)
+    with pytest.raises(AttributeError, match=r"x\.assign"):
+        model.heads[0].weight.data = X[:1]
+    model.heads[0].load_state_dict({"weight": torch.ones(1, 3, requires_grad=True), "bias": torch.ones(1).bfloat16()})
+    assert np.sum(model.heads[0](X)).item() == 9
