@@ -11,9 +11,10 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from tandem.compiler import dtypes
+from tandem.compiler.builders import call, cast, reshaped, zeros
 from tandem.compiler.control import WORD, Custom, Feed, Flow, Loop, Measure, Result, results_of
 from tandem.compiler.elementwise import Fn
-from tandem.compiler.gradients import RULES, Gradients, call, cast, reshaped, summed, zeros
+from tandem.compiler.gradients import RULES, Gradients, summed
 from tandem.compiler.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.measured import Measured
 from tandem.compiler.primitives import Compound, Input, Slice, TensorType, Update, require
@@ -175,8 +176,8 @@ def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, 
     needed = set(reverse.nodes)
     saved = [x for x in carried if x in needed]
     stacks = [_placeholder(TensorType(x.dtype, (most, *x.shape))) for x in saved]
-    taken = {node.op.symbol.name for node in body.effects if isinstance(node.op, Measure)}
-    step = Measured.up_to(next(name for i in count() if (name := f"turn{i}") not in taken), most - 1)
+    taken = {size.name for size in (*body.dims, *body.measures)}
+    step = Measured.up_to(next(name for i in count() if (name := f"turn#{i}") not in taken), most - 1)
     counter = _placeholder(WORD)
 
     pushed = (

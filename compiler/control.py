@@ -125,6 +125,10 @@ class Measure(Effect):
 
     symbol: Measured
 
+    @property
+    def measures(self) -> tuple[Measured]:
+        return (self.symbol,)
+
 
 @dataclass(frozen=True)
 class Check(Effect):

@@ -8,10 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
+from tandem.compiler.builders import call, cast, overlap_add, reshaped, zeros
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.primitives import (
@@ -33,7 +31,7 @@ from tandem.compiler.primitives import (
     Window,
     replace_axis,
 )
-from tandem.compiler.rewrites import filled, uniform_value
+from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.symbolic import Size, product
 
 Gradients: TypeAlias = Sequence[Node | None]
@@ -48,25 +46,6 @@ def gradient(kind: type[Primitive]) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-def zeros(shape: Shape, dtype: DType) -> Node:
-    return filled(np.zeros((), dtype), shape)
-
-
-def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else apply(Cast(dtype), x)
-
-
-def call(fn: Fn, *operands: Node | float) -> Node:
-    """A number takes the type of the last node."""
-    like = next(x for x in reversed(operands) if isinstance(x, Node))
-    nodes = (x if isinstance(x, Node) else filled(np.array(x, like.dtype), like.shape) for x in operands)
-    return apply(Elementwise(fn), *nodes)
-
-
-def reshaped(x: Node, *shape: Size) -> Node:
-    return x if x.shape == shape else apply(Reshape(shape), x)
 
 
 def summed(total: Node | None, part: Node) -> Node:
@@ -227,19 +206,6 @@ def _slice(op: Slice, node: Node, upstream: Node) -> Gradients:
 @gradient(Window)
 def _window(op: Window, node: Node, upstream: Node) -> Gradients:
     return (overlap_add(upstream, op, node.inputs[0].shape[op.axis]),)
-
-
-def overlap_add(windows: Node, op: Window, length: Size) -> Node:
-    """Adds each element of the windows to the place in an axis of `length` that `op` would take it from.
-
-    Rows of `length + dilation`, read as rows of `length`, each move on by one dilation, and then only need summing.
-    """
-    before, after, rank = windows.shape[: op.axis], windows.shape[op.axis + 2 :], len(windows.shape)
-    rows = zeros((*before, op.size, length + op.dilation, *after), windows.dtype)
-    rows = apply(Update.along(op.axis + 1, rank, 0, op.step), rows, windows)
-    flat = reshaped(rows, *before, op.size * (length + op.dilation), *after)
-    skewed = reshaped(apply(Slice(op.axis, 0, 1, op.size * length), flat), *before, op.size, length, *after)
-    return apply(Reduce(Fn.ADD, op.axis), skewed)
 
 
 @gradient(Concat)

@@ -111,6 +111,10 @@ class Graph:
     def nodes(self) -> list[Node]:
         return topological([*self.effects, *self.outputs])
 
+    @property
+    def measures(self) -> set[Symbol]:
+        return _measured_by(self.effects)
+
     def rewrite(self, rule: Callable[[Node], Node], arguments: Iterable[Node] | None = None) -> Graph:
         """Replaces each node by `rule(node)`, inputs first. The rule sees its node over the replaced inputs.
 
@@ -129,7 +133,7 @@ class Graph:
 
     def __str__(self) -> str:
         names = {node: f"%{i}" for i, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
-        sizes = (*self.dims, *sorted(_measured_by(self.effects), key=lambda symbol: symbol.name))
+        sizes = (*self.dims, *sorted(self.measures, key=lambda symbol: symbol.name))
         lines = [
             f"dim {x.name!r} {x.min}:{x.max}" + (f" <= {x.limit}" if isinstance(x, Measured) else "") for x in sizes
         ]
@@ -148,12 +152,12 @@ class Graph:
 
 
 def _measured_by(effects: Iterable[Node]) -> set[Symbol]:
-    return {node.op.symbol for node in effects if hasattr(node.op, "symbol")}
+    return {size for node in effects for size in node.op.measures}
 
 
 def verify(graph: Graph) -> None:
     """Checks what every pass may assume. A failure is a bug in whatever built the graph."""
-    inputs, dims = set(graph.inputs), set(graph.dims) | _measured_by(graph.effects)
+    inputs, dims = set(graph.inputs), set(graph.dims) | graph.measures
     assert [node for node in graph.nodes if node.op.has_effect] == list(graph.effects), "an effect is out of its turn"
     assert len(graph.outputs) == len(graph.output_names), "each output needs one name"
     assert len({dim.name for dim in dims}) == len(dims), "two dims share a name"

@@ -82,7 +82,7 @@ class _Builder:
         layout = self.layouts[group.output]
         result = self.convert(self.values[group.value], layout.dtype)
         body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
-        if isinstance(group.output.op, Scatter):
+        if lookup and isinstance(group.output.op, Scatter):
             return self.scatter(group.output.op, lookup, body)
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.product:
@@ -97,7 +97,7 @@ class _Builder:
         which = self.load(*self.layouts.locate(output.inputs[1], (self.group.store_index[op.axis],)))
         return Lookup(which, product(output.shape[op.axis + 1 :]), output.shape[op.axis])
 
-    def scatter(self, op: Scatter, lookup: Lookup | None, body: tuple[Value, ...]) -> Kernel:
+    def scatter(self, op: Scatter, lookup: Lookup, body: tuple[Value, ...]) -> Kernel:
         group, row, dtype = self.group, self.group.store_index[op.axis], body[-1].dtype
         store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), lookup)
         if op.adds:

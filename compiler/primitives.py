@@ -12,7 +12,7 @@ import numpy as np
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import MEANINGS, NUMBERS, REDUCTIONS, Fn, identity
-from tandem.compiler.symbolic import Size, highest, lowest, product, total
+from tandem.compiler.symbolic import Size, Symbol, highest, lowest, product, total
 from tandem.errors import IndexRangeError, ProgramError
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -41,6 +41,11 @@ def replace_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
 class Primitive(ABC):
     has_effect = False
     """Whether the node must run, once and in its turn, even if nothing uses it."""
+
+    @property
+    def measures(self) -> tuple[Symbol, ...]:
+        """The sizes that have a value from this node on."""
+        return ()
 
     @property
     def sizes(self) -> Shape:

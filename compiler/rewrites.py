@@ -5,6 +5,7 @@ of the result. Those in `RELAXED` may move it by a rounding, and apply only when
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -38,6 +39,7 @@ from tandem.compiler.primitives import (
     View,
 )
 from tandem.compiler.symbolic import product, total
+from tandem.errors import IndexRangeError
 
 Rule: TypeAlias = Callable[[Node], Node | None]
 RULES: list[Rule] = []
@@ -136,8 +138,9 @@ def fold_constants(node: Node) -> Node | None:
     room = total(product(base.shape) for base in bases) + _SMALL * isinstance(node.op, Iota | Concat | Gather)
     if product(node.shape) > room:
         return None
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), suppress(IndexRangeError):  # That is an error only if the node runs.
         return apply(Constant(_constant_array(node)))
+    return None
 
 
 def _constant_array(node: Node) -> Array:

@@ -33,7 +33,7 @@ _ALTERNATIVES = (1, 2, 6)
 """An offset is the largest of so many polynomials: the first of these numbers that adds no more waste than `_SLACK`."""
 _SLACK = 1.02
 _SEARCH_EFFORT = 30_000
-"""Pieces dropped while looking for a better order. It bounds the planner's time on any graph."""
+"""Pieces dropped while looking for a better order. A large graph gets three orders, each quadratic inside NumPy."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ class DataLoader(Feeder):
         self.seed = int(random.host_generator().integers(2**63)) if seed is None and shuffle else seed or 0
         self.batch = Dim("batch", min=batch_size if drop_last else 1, max=batch_size)
         self._served, self._resumed = 0, False
+        self._owes_end = False
+        """Whether a program has taken an epoch's last batch, and is yet to find that it was the last."""
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -88,16 +90,20 @@ class DataLoader(Feeder):
         """Starts an epoch, or finishes the one that a loaded state was saved in. Each has its own position."""
         reading, served = Pass(self._items(), self._prefetch), self._served
         while (item := reading.next()) is not DRY:
-            self._stand_at(served := served + 1, resumed=False)
+            self._stand_at(served := served + 1)
             yield item
 
-    def _stand_at(self, served: int, *, resumed: bool) -> None:
-        self._served, self._resumed = served, resumed
+    def _stand_at(self, served: int, *, resumed: bool = False, owes_end: bool = False) -> None:
+        self._served, self._resumed, self._owes_end = served, resumed, owes_end
         self._restart()
 
     def take(self) -> Any:
-        item = super().take()
-        self._served, self._resumed = self._served + (item is not DRY), False
+        if self._owes_end:
+            self._stand_at(self._served)
+            return DRY
+        if (item := super().take()) is not DRY:
+            self._served, self._resumed = self._served + 1, False
+            self._owes_end = not self.repeat and self._served % len(self) == 0
         return item
 
     def _items(self) -> Iterator[Any]:
@@ -123,10 +129,10 @@ class DataLoader(Feeder):
         return {0: self.batch, **super()._axes(path)} if short else super()._axes(path)
 
     def state_dict(self) -> dict[str, int]:
-        return {"seed": self.seed, "served": self._served, "batches": len(self)}
+        return {"seed": self.seed, "served": self._served, "batches": len(self), "ending": self._owes_end}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (batches := state.get("batches")) != len(self):
             raise InputError(f"cannot load a DataLoader's state: it has {batches} batches an epoch, not {len(self)}")
         self.seed = state["seed"]
-        self._stand_at(state["served"], resumed=True)
+        self._stand_at(state["served"], resumed=True, owes_end=state["ending"])

@@ -7,13 +7,13 @@ from typing import Any
 
 from tandem.compiler import dtypes
 from tandem.compiler.autodiff import pull_back
-from tandem.compiler.gradients import cast
+from tandem.compiler.builders import cast
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import require
 from tandem.errors import ProgramError
 from tandem.functions import asarray, ones, zeros_like
 from tandem.functions.custom import with_gradients
-from tandem.regions import placeholders, trace
+from tandem.regions import is_operand, placeholders, trace
 from tandem.running import staged
 from tandem.scope import depend_on, open_scope
 from tandem.tensor import Parameter, Tensor
@@ -39,7 +39,7 @@ def value_and_grad(
             all(-len(args) <= i < len(args) for i in numbers), f"argnums is {argnums}, but the call has {len(args)}"
         )
         chosen = {i % len(args): args[i] for i in numbers}
-        leaves, structure = flatten(chosen, lambda x: is_number(x) and not isinstance(x, Parameter))
+        leaves, structure = flatten(chosen, lambda x: isinstance(x, int) or is_operand(x))
         tensors = list(map(asarray, leaves.values()))
         for path, x in zip(leaves, tensors, strict=True):
             require(x.dtype in dtypes.FLOATS, f"argument {name_of(path)} is {x.dtype}, and only floats have gradients")
@@ -78,8 +78,8 @@ def value_and_grad(
 def _check_leaf(path: Path, leaf: Any) -> None:
     require(
         leaf is None or is_number(leaf) or hasattr(leaf, "parameters"),
-        f"argument {name_of(path)} is a {type(leaf).__name__}; a gradient is in tensors, modules, and tuples, lists and "
-        "dicts of them",
+        f"argument {name_of(path)} has type {type(leaf).__name__}; a gradient is in tensors and modules, "
+        "also inside tuples, lists and dicts",
     )
 
 

@@ -5,21 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tandem.compiler import dtypes
-from tandem.compiler.control import WORD, Call, Check, Loop, Match, Measure
-from tandem.compiler.gradients import cast
+from tandem.compiler.builders import cast
+from tandem.compiler.control import WORD, Call, Loop, Match, Measure
 from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.measured import Measured, measured
+from tandem.compiler.measured import Measured, is_never_negative, measured
 from tandem.compiler.primitives import Shape, require
 from tandem.compiler.symbolic import Size, excess, highest
-from tandem.errors import user_line
 from tandem.functions import asarray, astype, clip, reshape, where, zeros
 from tandem.functions.creation import TensorLike, as_size
-from tandem.functions.sizes import Index, lifted, measure
-from tandem.regions import Traced, placeholders, trace
+from tandem.functions.sizes import Index, check, lifted, measure
+from tandem.regions import Traced, is_operand, placeholders, trace
 from tandem.running import staged
 from tandem.scope import open_scope, within
 from tandem.tensor import Tensor
-from tandem.trees import Path, flatten, hashable, is_number, name_of, unflatten
+from tandem.trees import Path, constants, flatten, hashable, is_number, is_tensor, name_of, unflatten
 
 __all__ = ["cond", "for_loop", "function", "match", "scan", "while_loop"]
 
@@ -38,13 +37,8 @@ def _count(value: TensorLike, what: str) -> Tensor:
     return tensor
 
 
-def check(failed: TensorLike, message: str) -> None:
-    """Ends the run with an error if `failed` is true."""
-    open_scope().perform(Check(message + user_line()), astype(failed, dtypes.int32).node)
-
-
-def _operands(tree: Any) -> tuple[list[Tensor], Any]:
-    leaves, structure = flatten(tree)
+def _operands(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> tuple[list[Tensor], Any]:
+    leaves, structure = flatten(tree, wanted)
     return list(map(asarray, leaves.values())), structure
 
 
@@ -54,7 +48,7 @@ def _traced_on(function: Callable[..., Any], tensors: Sequence[Tensor], structur
         return function(*args, **kwargs)
 
     traced = trace(call, placeholders([x.type for x in tensors]), runs_once=False, **options)
-    inner = {node.op.symbol for node in traced.effects if isinstance(node.op, Measure)}
+    inner = {size for node in traced.effects for size in node.op.measures}
     for node in traced.results.values():
         require(
             inner.isdisjoint(measured(*node.shape)),
@@ -79,11 +73,13 @@ def match(index: TensorLike, arms: Sequence[Callable[..., Any]], *args: Any) -> 
 
 
 def _branch(index: Tensor, functions: Sequence[Callable[..., Any]], args: Any) -> Any:
-    tensors, structure = _operands((args, {}))
+    tensors, structure = _operands((args, {}), is_operand)
     arms = [_traced_on(function, tensors, structure, leaves=is_number) for function in functions]
     shapes = [{path: node.shape for path, node in arm.results.items()} for arm in arms]
     for other in shapes[1:]:
         require(other == shapes[0], f"every arm must return the same shapes, not {_show(shapes[0])} and {_show(other)}")
+    for arm in arms[1:]:
+        _check_constants(arms[0].structure, arm.structure, "the arms return")
     kinds = {path: functools.reduce(dtypes.promote, (arm.results[path].dtype for arm in arms)) for path in shapes[0]}
     captured = list(dict.fromkeys(tensor for arm in arms for tensor in arm.captured))
     assigned = list(dict.fromkeys(tensor for arm in arms for tensor in arm.updated(tensors)))
@@ -103,6 +99,11 @@ def _branch(index: Tensor, functions: Sequence[Callable[..., Any]], args: Any) -
     return unflatten(arms[0].structure, list(map(Tensor, outputs[: len(kinds)])))
 
 
+def _check_constants(one: Any, other: Any, who: str) -> None:
+    one, other = constants(one), constants(other)
+    require(one == other, f"only tensors can differ, and {who} both {[*one.values()]} and {[*other.values()]}")
+
+
 def _show(shapes: Mapping[Path, Shape]) -> str:
     return (
         ", ".join(f"{name_of(path)}: " * bool(path) + str(list(shape)) for path, shape in shapes.items()) or "nothing"
@@ -117,9 +118,10 @@ def repeat(
     firsts = dict(zip(leaves, map(asarray, leaves.values()), strict=True))
 
     def body(*carried: Tensor) -> list[Tensor]:
-        nexts, _ = flatten(step(*unflatten(structure, carried)), is_number)
+        nexts, returned = flatten(step(*unflatten(structure, carried)), is_number)
         names = [sorted(name_of(("state", *path[1:])) for path in paths if path[0]) for paths in (firsts, nexts)]
         require(nexts.keys() == firsts.keys(), f"a loop's body takes {names[0]} and must return it, not {names[1]}")
+        _check_constants(structure, returned, "a loop's state holds")
         return [_like(nexts[path], first) for path, first in firsts.items()]
 
     for _ in range(2):  # A Python number takes the type that the body gives it.
@@ -201,22 +203,21 @@ def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, 
         step = lambda left, state: (left - 1, body(astype(total - left, dtypes.int64), state))  # noqa: E731
         return repeat(total, step, state, most, counted=most is not None)[1]
 
-    steps = count
-    if isinstance(count, Tensor) or getattr(count, "shape", None):
-        total = astype(_count(count, "a loop's count"), dtypes.int64)
-        steps = lifted(total)
-        if steps is None and max_steps is None:
-            return plain_loop(astype(clip(total, 0, _MOST_STEPS), dtypes.int32), None)
-        if steps is None:
-            most = _bound(as_size(max_steps), "max_steps")
+    total = astype(_count(count, "a loop's count"), dtypes.int64)
+    steps = lifted(total) if isinstance(count, Tensor) or getattr(count, "shape", None) else as_size(count)
+    if max_steps is not None:
+        most = _bound(max_steps, "max_steps")
+        if steps is None or not is_never_negative(most - steps):
             check(total > most, f"for_loop's count is over its max_steps of {most}")
-            steps = measure(total, most)
+        steps = measure(total, most) if steps is None else steps
+    if steps is None:
+        return plain_loop(astype(clip(total, 0, _MOST_STEPS), dtypes.int32), None)
     if (steps := _bound(steps, "a loop's count")) == 0:
         return plain_loop(zeros((), dtypes.int32), 0)
 
     def counted_step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
         scope = open_scope()
-        scope.perform(Measure(remaining := Measured.up_to(f"left{scope.depth}", steps, least=1)), left.node)
+        scope.perform(Measure(remaining := Measured.up_to(f"left#{scope.depth}", steps, least=1)), left.node)
         return left - 1, body(Index(steps - remaining), state)
 
     return repeat(asarray(steps, WORD.dtype), counted_step, state, steps, counted=True)[1]
@@ -260,13 +261,14 @@ def function(python_function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(python_function)
     @staged
     def call(*args: Any, **kwargs: Any) -> Any:
-        scope, (tensors, structure) = open_scope(), _operands((args, kwargs))
+        scope, (tensors, structure) = open_scope(), _operands((args, kwargs), is_operand)
         key = (python_function, hashable(structure), tuple(x.type for x in tensors), scope.depth)
         known = scope.recording.functions
         if key not in known or not known[key][0].still_holds():
             traced = _traced_on(python_function, tensors, structure)
             known[key] = traced, Call((traced.graph(),)), structure
         traced, op, _ = known[key]
+        scope.readings |= {owner: reading for owner, (reading, _) in traced.readings.items()}
         outputs: list[Node] = scope.perform(op, *(x.node for x in (*tensors, *traced.captured)))
         return traced.finish(outputs, tensors)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tandem.compiler.builders import zeros
 from tandem.compiler.dtypes import Array
-from tandem.compiler.gradients import zeros
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.measured import ceiling, measured
 from tandem.compiler.primitives import Iota, Update

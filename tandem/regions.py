@@ -1,14 +1,15 @@
 """Tracing a Python function into a graph of its own, and putting what that graph gives back among tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.primitives import Input, TensorType
+from tandem.compiler.primitives import Input, TensorType, require
 from tandem.functions import asarray
 from tandem.scope import Reading, Recording, Scope, current_scope, within
-from tandem.tensor import Tensor
+from tandem.tensor import Parameter, Tensor
 from tandem.trees import Path, flatten, is_tensor, unflatten
 
 
@@ -36,7 +37,13 @@ class Traced:
     def updated(self, arguments: Sequence[Any]) -> list[Any]:
         """What each update is of, in a call with these arguments."""
         sources = dict(zip(self.inputs, [*arguments, *self.captured], strict=True))
-        return [sources[node] for node in self.updates]
+        targets = [sources[node] for node in self.updates]
+        routes = Counter(map(id, sources.values()))
+        require(
+            all(routes[id(x)] == 1 for x in targets if isinstance(x, Tensor)),
+            "a tensor that a function assigns to reaches it twice, as arguments or from outside; pass x.copy() for one",
+        )
+        return targets
 
     def finish(self, outputs: Sequence[Node], arguments: Sequence[Any]) -> Any:
         """Makes the assignments and gives the results, from the graph's outputs as the present scope has them."""
@@ -54,6 +61,11 @@ def _same(now: Sequence[object], then: Sequence[object]) -> bool:
         a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
         for a, b in zip(now, then, strict=True)
     )
+
+
+def is_operand(value: Any) -> bool:
+    """Whether a region gets a placeholder for it. A parameter stays, since it must remain the same object."""
+    return is_tensor(value) and not isinstance(value, Parameter)
 
 
 def placeholders(types: Sequence[TensorType]) -> list[Input]:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tandem import runner
 from tandem.backends import get_backend
-from tandem.backends.protocol import Executable, Stats, Stored, to_host
+from tandem.backends.protocol import Executable, Options, Stats, Stored, to_host
 from tandem.channels import Channels
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.measured import Measured
@@ -41,10 +41,11 @@ class Whole:
     ) -> tuple[Any, Stats]:
         """Nothing is assigned unless the run ends well."""
         traced, count = self.traced, len(self._padding.nodes)
+        targets = traced.updated(arguments) if traced.updates else ()
         inputs = [*arrays, *(tensor.resident(device) for tensor in traced.captured)]
         with runner.blaming(self.graph), Channels(traced.recording.channels) as host:
             outputs, stats = runner.call(executable, inputs, compiles, host)
-        for target, array in zip(traced.updated(arguments) if traced.updates else (), outputs[count:], strict=True):
+        for target, array in zip(targets, outputs[count:], strict=True):
             if isinstance(target, Tensor):
                 target.keep(array, device)
         results = self._padding.trimmed(list(map(to_host, outputs[:count]))) if self._padding.sizes else outputs[:count]
@@ -75,7 +76,9 @@ def staged(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
         whole = Whole(trace(lambda: function(*args, **kwargs), eager=True))
         tensors = sorted(whole.traced.captured, key=lambda tensor: -highest(tensor.size))
         backend = get_backend(next(filter(None, (tensor.named_device for tensor in tensors)), None))
-        result: Result = whole.run(runner.remembered(backend, whole.graph), backend.name, (), (), 1)[0]
+        waits = whole.traced.recording.channels  # For Python code, which could need the very same program.
+        program = backend.compile(whole.graph, Options()) if waits else runner.remembered(backend, whole.graph)
+        result: Result = whole.run(program, backend.name, (), (), 1)[0]
         return result
 
     return call

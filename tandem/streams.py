@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,20 +17,21 @@ from tandem.compiler.dtypes import Array
 from tandem.compiler.primitives import TensorType, require
 from tandem.compiler.signature import Port, Signature
 from tandem.compiler.symbolic import Dim, Size, highest
-from tandem.errors import InputError
-from tandem.flow import check, repeat
+from tandem.errors import InputError, RunError, user_line
+from tandem.flow import repeat
 from tandem.functions import asarray
-from tandem.functions.sizes import measure
+from tandem.functions.sizes import check, measure
 from tandem.padding import Padding
 from tandem.running import staged
-from tandem.scope import open_scope, within
-from tandem.tensor import Tensor
-from tandem.trees import Path, flatten, is_number, name_of, unflatten
+from tandem.scope import open_scope
+from tandem.tensor import Tensor, is_tracing
+from tandem.trees import Path, flatten, is_number, is_tensor, map_tree, name_of, unflatten
 
 __all__ = ["Feeder", "Receiver", "for_each"]
 
 DRY = object()
 """Follows the last item of a pass."""
+_RAN_DRY = "the feeder has run dry; td.for_each loops until it does"
 
 
 def _channel(end: Callable[..., Any]) -> int:
@@ -98,6 +98,8 @@ class Feeder:
         self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
         self._pass: Pass | None = None
         self._ahead: list[Any] = []
+        self._first: Any = DRY
+        self._known: tuple[Signature, list[Path], Any] | None = None
 
     def take(self) -> Any:
         """The next item as arrays, or DRY."""
@@ -109,6 +111,7 @@ class Feeder:
             reading, self._pass = self._pass or Pass(self._items(), self._prefetch), None
             self._ahead = [reading.next()]
             self._pass = None if self._ahead[0] is DRY else reading
+            self._first = self._ahead[0] if self._first is DRY else self._first
         return self._ahead[0]
 
     def _restart(self) -> None:
@@ -117,11 +120,15 @@ class Feeder:
     def _items(self) -> Iterator[Any]:
         return iter(self._iterable)
 
-    @cached_property
+    @property
     def _layout(self) -> tuple[Signature, list[Path], Any]:
-        with within(None):
-            require(self._peek() is not DRY, "the feeder's iterable is empty, so its shapes are unknown")
-            leaves, structure = flatten(self._peek())
+        self._known = self._known or self._lay_out()  # Before Python 3.12, all cached properties share one lock.
+        return self._known
+
+    def _lay_out(self) -> tuple[Signature, list[Path], Any]:
+        first = self._peek() if self._first is DRY else self._first
+        require(first is not DRY, "the feeder's iterable is empty, so its shapes are unknown")
+        leaves, structure = flatten(first)
         ports = []
         for path, array in leaves.items():
             axes = self._axes(path)
@@ -176,11 +183,14 @@ class Feeder:
         buffers = zip(raw[len(sizes) :], signature.inputs, strict=True)
         return unflatten(structure, [x[tuple(slice(sizes.get(n)) for n in port.shape)] for x, port in buffers])
 
-    @staged
     def __call__(self) -> Any:
-        present, *raw = self.read()
-        check(present == 0, "the feeder has run dry; td.for_each loops until it does")
-        return self.item(raw)
+        if is_tracing():
+            present, *raw = self.read()
+            check(present == 0, _RAN_DRY)
+            return self.item(raw)
+        if (item := self.take()) is DRY:
+            raise RunError(_RAN_DRY + user_line())
+        return map_tree(lambda path, leaf: asarray(leaf) if is_tensor(leaf) else leaf, item)
 
 
 @staged
@@ -201,13 +211,16 @@ class Receiver:
     def __init__(self, callback: Callable[..., Any]) -> None:
         self._callback = callback
 
-    @staged
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         leaves, structure = flatten((args, kwargs))
-        padding = Padding([asarray(leaf).node for leaf in leaves.values()])
+        tensors = list(map(asarray, leaves.values()))
 
         def deliver(arrays: Sequence[Array]) -> None:
-            args, kwargs = unflatten(structure, padding.trimmed(arrays))
+            args, kwargs = unflatten(structure, arrays)
             self._callback(*args, **kwargs)
 
-        open_scope().perform(Receive(_channel(deliver)), *padding.nodes)
+        if is_tracing():
+            padding = Padding([x.node for x in tensors])
+            open_scope().perform(Receive(_channel(lambda arrays: deliver(padding.trimmed(arrays)))), *padding.nodes)
+        else:
+            deliver([x.numpy() for x in tensors])

@@ -14,10 +14,10 @@ from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Input, TensorType, require
 from tandem.compiler.symbolic import Dim, Size
 from tandem.errors import InputError
-from tandem.regions import trace
+from tandem.regions import is_operand, trace
 from tandem.running import Whole
-from tandem.tensor import Parameter, Tensor, is_tracing
-from tandem.trees import flatten, hashable, is_tensor, name_of, unflatten
+from tandem.tensor import Tensor, is_tracing
+from tandem.trees import flatten, hashable, name_of, unflatten
 
 Dims: TypeAlias = Mapping[str, Mapping[int, Dim]]
 """For each parameter, the dynamic dimension of each of its axes that has one."""
@@ -81,12 +81,12 @@ class Jitted:
         return self._trace(self._split(args, kwargs, self._device)).graph
 
     def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
-        """Takes the arrays out of a call's arguments. A parameter stays, since it must remain the same object."""
+        """Takes the arrays out of a call's arguments."""
         try:
             bound = self._parameters.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"the call does not fit the function's parameters: {error}") from error
-        leaves, structure = flatten(bound.arguments, lambda x: is_tensor(x) and not isinstance(x, Parameter))
+        leaves, structure = flatten(bound.arguments, is_operand)
         inputs: list[Input] = []
         arrays: list[Stored] = []
         for path, value in zip(map(name_of, leaves), leaves.values(), strict=True):

@@ -72,3 +72,8 @@ def hashable(structure: Any) -> Hashable:
     if not isinstance(structure, Hashable):
         raise InputError(f"an argument of type {type(structure).__name__} is neither an array nor a hashable constant")
     return type(structure), id(structure) if hasattr(structure, "__array__") else structure
+
+
+def constants(structure: Any) -> dict[Path, Any]:
+    """The leaves that `flatten` left in place."""
+    return flatten(structure, lambda leaf: not isinstance(leaf, _Leaf))[0]

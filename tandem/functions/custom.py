@@ -8,7 +8,7 @@ from tandem.compiler.control import Custom, results_of
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.primitives import require
 from tandem.functions.creation import TensorLike, asarray
-from tandem.scope import Scope, within
+from tandem.scope import Scope, current_scope, within
 from tandem.tensor import Tensor
 
 __all__ = ["stop_gradient"]
@@ -18,12 +18,17 @@ def with_gradients(
     results: Sequence[Tensor], rule: Callable[..., Sequence[Any]], operands: Sequence[Tensor]
 ) -> list[Tensor]:
     """`rule(upstreams, results, operands)` gives a gradient, or None, for each operand."""
+    outer = current_scope() or Scope(None)
+    depth, names = outer.depth, outer.recording.names
 
     def on_nodes(*groups: Sequence[Node]) -> list[Node | None]:
-        with within(scope := Scope(None)):
+        scope = Scope(None)
+        scope.depth, scope.recording.names = depth, names  # Its sizes stand beside those of the code around it.
+        with within(scope):
             given = rule(*(list(map(Tensor, group)) for group in groups))
             nodes = [None if x is None else asarray(x).node for x in given]
-        require(not scope.captured and not scope.effects, "a custom gradient may use only the tensors that it is given")
+        require(not scope.captured, "a custom gradient may use only the tensors that it is given")
+        require(not scope.effects, "a custom gradient cannot slice by a tensor, check, feed or receive; use td.where")
         for node, x in zip(nodes, groups[-1], strict=True):
             require(not node or node.shape == x.shape, f"a custom gradient gives {node and node.type} for {x.type}")
         return nodes

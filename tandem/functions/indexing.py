@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from tandem.compiler import dtypes
-from tandem.compiler.control import Check
 from tandem.compiler.measured import clamped, is_never_negative, measured
 from tandem.compiler.primitives import Gather, Scatter, Shape, Slice, Update, replace_axis, require
 from tandem.compiler.symbolic import Expr, Size, ceil_div, maximum, minimum, product
@@ -16,8 +15,8 @@ from tandem.functions.arithmetic import where
 from tandem.functions.creation import TensorLike, arange, as_size, asarray, astype, build, zeros
 from tandem.functions.scans import cumsum
 from tandem.functions.shapes import as_axis, broadcast_arrays, broadcast_to, permute_dims, reshape
-from tandem.functions.sizes import lifted, measure, recipe
-from tandem.scope import current_scope, open_scope
+from tandem.functions.sizes import check, lifted, measure, recipe
+from tandem.scope import current_scope
 from tandem.tensor import Tensor
 
 __all__ = ["gather", "index", "narrow", "nonzero", "scatter", "scatter_add", "take", "take_along_axis", "updated"]
@@ -257,7 +256,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
     for axis, wanted in zip(reversed(range(value.ndim)), reversed(shape), strict=False):
         if (size := value.shape[axis]) not in (1, wanted) and measured(size, wanted):
             message = f"the value assigned has {size} elements along an axis, and the index selects another number"
-            open_scope().perform(Check(message + user_line()), astype(asarray(size) != wanted, dtypes.int32).node)
+            check(asarray(size) != wanted, message)
             room = zeros(replace_axis(value.shape, axis, wanted), value.dtype)
             value = build(Update.along(0, value.ndim, 0), room, _cut(value, axis, _Window(0, 1, minimum(size, wanted))))
     return broadcast_to(value, shape)

@@ -42,9 +42,8 @@ def as_axis(axis: int, rank: int) -> int:
 
 
 def as_axes(axes: int | Iterable[int] | None, rank: int) -> list[int]:
-    listed = (
-        range(rank) if axes is None else axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) else [axes]
-    )
+    listed = range(rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    require(not isinstance(axes, Tensor), "an axis is an integer, not a tensor; td.maximum and td.minimum compare two")
     result = [as_axis(axis, rank) for axis in listed]
     require(len(set(result)) == len(result), f"axes {axes} name one axis twice")
     return result

@@ -1,18 +1,18 @@
-"""Integer tensors as sizes."""
+"""Integer tensors as sizes, and the checks that keep them in range."""
 
 import operator
 from collections.abc import Callable, Hashable
 
 from tandem.compiler import dtypes
-from tandem.compiler.control import Measure
+from tandem.compiler.control import Check, Measure
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.measured import Measured
-from tandem.compiler.primitives import Broadcast, Cast, Constant, Elementwise, Input, Iota, Reshape, require
+from tandem.compiler.primitives import Broadcast, Cast, Compound, Constant, Elementwise, Input, Iota, Reshape, require
 from tandem.compiler.symbolic import Size, bounds, floor_div, highest, maximum, minimum
-from tandem.errors import ProgramError
+from tandem.errors import ProgramError, user_line
 from tandem.functions.arithmetic import clip
-from tandem.functions.creation import astype
+from tandem.functions.creation import TensorLike, astype
 from tandem.scope import open_scope
 from tandem.tensor import Tensor
 
@@ -75,14 +75,19 @@ def measure(x: Tensor, limit: Size, least: int = 0) -> Size:
     if limit == least:
         return least
     if key not in scope.memo:
-        size = scope.memo[key] = Measured.up_to(f"size{next(scope.recording.names)}", limit, least)
+        size = scope.memo[key] = Measured.up_to(f"size#{next(scope.recording.names)}", limit, least)
         scope.perform(Measure(size), astype(clip(astype(x, dtypes.int64), least, limit), dtypes.int32).node)
     result: Size = scope.memo[key]
     return result
 
 
+def check(failed: TensorLike, message: str) -> None:
+    """Ends the run with an error if `failed` is true."""
+    open_scope().perform(Check(message + user_line()), astype(failed, dtypes.int32).node)
+
+
 def recipe(node: Node, depth: int = _DEPTH) -> Hashable:
     """Equal for nodes that were made in the same way from the same nodes."""
-    if not depth or isinstance(node.op, Input) or node.op.has_effect:
+    if not depth or isinstance(node.op, Input | Compound):
         return node
     return node.op, tuple(recipe(source, depth - 1) for source in node.inputs)

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from tandem import functions as F
-from tandem.compiler.gradients import overlap_add
+from tandem.compiler.builders import overlap_add
 from tandem.compiler.primitives import Window, require
 from tandem.compiler.symbolic import excess, highest, product
 from tandem.functions.arithmetic import widened

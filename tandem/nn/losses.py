@@ -3,10 +3,10 @@
 from tandem import functions as F
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import replace_axis, require
-from tandem.flow import check
 from tandem.functions.arithmetic import scaled, widened
 from tandem.functions.creation import TensorLike
 from tandem.functions.custom import with_gradient
+from tandem.functions.sizes import check
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Stateless
 from tandem.running import staged

@@ -129,7 +129,8 @@ class Optimizer(ABC):
             if missing := sorted(self.defaults.keys() - other.keys()):
                 raise InputError(f"cannot load the state of another kind of optimizer: it has no {missing[0]!r}")
             rule, states = self.rule(other), [saved["state"].get(number, {}) for number in other["params"]]
-            steps = max((int(state.get("step", 2)) for state in states if state), default=0)
+            # PyTorch's SGD counts no steps. One that has momentum has taken its first, which is all that matters to it.
+            steps = max((int(state.get("step", 1)) for state in states if state), default=0)
             tensors |= {f"param_groups.{i}.lr": group.lr, f"param_groups.{i}.step": group.step}
             values |= {f"param_groups.{i}.lr": other["lr"], f"param_groups.{i}.step": steps}
             for x, number, state in zip(group["params"], other["params"], states, strict=True):

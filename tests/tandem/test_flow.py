@@ -196,9 +196,48 @@ def leak(x):
         (lambda x: td.for_loop(2, lambda i, y: (y, y), x), "must return it"),
         (lambda x: td.for_loop(x[0], lambda i, y: y, x), "must be an integer"),
         (td.grad(lambda x: td.while_loop(lambda y: y[0] < 9, lambda y: y * 2, x).sum()), "give the loop max_steps"),
+        (lambda x: td.cond(x[0] > 0, lambda: (x, "yes"), lambda: (x, "no")), "only tensors can differ"),
         (leak, "kept from the trace of"),
     ],
 )
 def test_mistakes_name_their_cause_and_their_line(function, message):
     with pytest.raises(ProgramError, match=rf"{message}.*\.py, line \d+\)$"):
         run("numpy", function, np.ones(3, np.float32))
+
+
+def test_a_parameter_stays_itself_as_an_argument():
+    weight, x = td.nn.Parameter(np.float32([1, 2])), np.float32([3, 4])
+    slope = td.function(td.grad(lambda _: (weight * x).sum()))
+    td.cond(True, lambda p: p.__isub__(slope(p)).sum(), lambda p: 0.0, weight)
+    assert weight.tolist() == [-2, -2]
+
+
+def test_a_loop_in_a_custom_gradient_in_a_loop(device):
+    @td.custom_gradient
+    def same(x):
+        return x
+
+    same.gradient(lambda upstream, y, x: td.for_loop(4, lambda i, total: total + upstream * i, td.zeros_like(x)))
+    total = td.grad(lambda w: td.for_loop(4, lambda i, total: total + same(w[: i + 1]).sum(), 0.0))
+    assert run(device, total, np.ones(4, np.float32)).tolist() == [24, 18, 12, 6]
+
+
+def test_a_constant_index_in_an_arm_that_is_not_taken(device):
+    assert run(device, lambda go: td.cond(go, lambda: td.take(np.arange(3), 7), lambda: 1), np.False_) == 1
+
+
+def test_a_tensor_that_is_assigned_to_cannot_have_two_names():
+    x = td.asarray(np.zeros(2))
+    with pytest.raises(ProgramError, match="reaches it twice"):
+        td.jit(lambda same: (x.assign(x + 1), same), device="numpy")(x)
+
+
+def test_updates_in_a_loop_are_in_place():
+    """Of a table of 1 MiB, the chip writes one copy and then a row each step."""
+
+    def fill(table):
+        return td.for_loop(50, lambda i, table: td.updated(td.updated(table, i, 1), i * i % 7 + [0, 9], 2), table)
+
+    f = td.jit(fill, device="sim")
+    f(np.zeros((4096, 64), np.float32))
+    assert f.stats.dram_write_bytes < 1.1 * 2**20

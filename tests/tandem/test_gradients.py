@@ -173,7 +173,7 @@ def test_the_gradient_of_a_narrow_float_is_summed_in_float32(device, dtype):
         (lambda x: x * 1.0, np.arange(1), "only floats"),
         (lambda x: x * np.exp(x), 1.0, "no gradient passes through NumPy"),
         (lambda x: x * float(x), 1.0, "no gradient passes through NumPy"),
-        (lambda x: 1.0, object(), "argument 0 is a object"),
+        (lambda x: 1.0, object(), "argument 0 has type object"),
     ],
 )
 def test_what_has_no_gradient_is_refused(function, argument, message):

@@ -150,3 +150,19 @@ def test_iterations_of_one_loader_do_not_disturb_each_other():
     assert [(x.tolist(), len(list(loader))) for (x,) in loader] == [([0, 1], 3), ([2, 3], 3), ([4, 5], 3)]
     next(iter(loader))
     assert td.jit(lambda: td.for_each(loader, lambda batch, total: total + batch[0].sum(), 0), device="numpy")() == 15
+
+
+def test_a_loader_that_has_just_served_its_last_batch_resumes_so():
+    first, second = (DataLoader(TensorDataset(np.arange(4)), 2) for _ in range(2))
+    first(), first()
+    second.load_state_dict(first.state_dict())
+    for loader in (first, second):
+        count = td.jit(lambda loader=loader: td.for_each(loader, lambda batch, n: n + 1, 0), device="numpy")
+        assert [count().item(), count().item()] == [0, 2]
+
+
+def test_a_feeder_may_read_another():
+    def total(feeder):
+        return td.for_each(feeder, lambda x, total: total + x, 0).item()
+
+    assert total(td.Feeder(total(td.Feeder(range(n))) for n in (3, 4, 5))) == 3 + 6 + 10

@@ -135,6 +135,14 @@ def test_a_parameter_that_is_not_used_has_no_gradient():
     assert set(td.grad(TwoHeads.first)(model, X)) == set(model.heads[0].parameters())
 
 
+def test_initializers_and_buffers():
+    weight = nn.Linear(400, 300).weight
+    for fill in (nn.init.kaiming_normal_, nn.init.kaiming_uniform_):
+        assert fill(weight).numpy().std() == pytest.approx((2 / 400) ** 0.5, rel=0.02)
+    assert nn.init.ones_(weight).numpy().min() == 1
+    assert [name for name, _ in Tied().named_buffers()] == ["calls"]
+
+
 def test_habits_from_pytorch_work_or_say_what_to_do():
     model = TwoHeads()
     with pytest.raises(ProgramError, match=r"make it an nn\.Buffer"):
