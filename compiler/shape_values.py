@@ -11,10 +11,10 @@ from tandem.compiler.dtypes import FLOATS, INTEGERS, Array, bool_, int32
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, topological
 from tandem.compiler.primitives import Cast, Concat, Elementwise, Gather, Input, Iota, Reduce, Update, View
-from tandem.compiler.symbolic import Expr, floor_div, maximum, minimum, total
+from tandem.compiler.symbolic import Expr, Size, floor_div, maximum, minimum, total
 from tandem.errors import ProgramError
 
-_ON_SIZES: dict[Fn, Callable[..., Any]] = {
+ARITHMETIC: dict[Fn, Callable[..., Size]] = {
     Fn.NEG: operator.neg,
     Fn.ABS: lambda a: maximum(a, -a),
     Fn.ADD: operator.add,
@@ -23,6 +23,10 @@ _ON_SIZES: dict[Fn, Callable[..., Any]] = {
     Fn.FLOOR_DIV: floor_div,
     Fn.MAX: maximum,
     Fn.MIN: minimum,
+}
+"""The functions that give a size from sizes."""
+_ON_SIZES: dict[Fn, Callable[..., Any]] = {
+    **ARITHMETIC,
     Fn.LT: operator.lt,
     Fn.LE: operator.le,
     Fn.EQ: lambda a, b: not (a - b),

@@ -1,30 +1,20 @@
 """Integer tensors as sizes, and the checks that keep them in range."""
 
-import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from tandem.compiler import dtypes
 from tandem.compiler.control import Check, Measure
-from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.measured import Measured
 from tandem.compiler.primitives import Broadcast, Cast, Compound, Constant, Elementwise, Input, Iota, Reshape, require
-from tandem.compiler.symbolic import Size, bounds, floor_div, highest, maximum, minimum
+from tandem.compiler.shape_values import ARITHMETIC
+from tandem.compiler.symbolic import Size, bounds, highest
 from tandem.errors import ProgramError, user_line
 from tandem.functions.arithmetic import clip
 from tandem.functions.creation import TensorLike, astype
 from tandem.scope import open_scope
 from tandem.tensor import Tensor
 
-_ARITHMETIC: dict[Fn, Callable[..., Size]] = {
-    Fn.NEG: operator.neg,
-    Fn.ADD: operator.add,
-    Fn.SUB: operator.sub,
-    Fn.MUL: operator.mul,
-    Fn.FLOOR_DIV: floor_div,
-    Fn.MAX: maximum,
-    Fn.MIN: minimum,
-}
 _DEPTH = 8
 """How many operations back an integer is followed."""
 
@@ -58,9 +48,9 @@ def _lifted(node: Node, depth: int) -> Size | None:
             return int(array.item())
         case Reshape() | Broadcast() | Cast():
             size = _lifted(node.inputs[0], depth)
-        case Elementwise(fn) if fn in _ARITHMETIC:
+        case Elementwise(fn) if fn in ARITHMETIC:
             operands = [_lifted(source, depth - 1) for source in node.inputs]
-            size = None if None in operands else _ARITHMETIC[fn](*operands)
+            size = None if None in operands else ARITHMETIC[fn](*operands)
         case _:
             return None
     return size if size is not None and max(map(abs, bounds(size))) < 2**31 else None
