@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from types import FrameType
 
 _NO_LINE = ("tandem.onnx", "tandem.model", "tandem.cli", "threading", "concurrent")
@@ -17,6 +17,11 @@ def _is_ours(frame: FrameType) -> bool:
     return _module(frame).partition(".")[0] == "tandem"
 
 
+def _is_library(frame: FrameType) -> bool:
+    """Such code acts for whoever called it."""
+    return (package := _module(frame).partition(".")[0]) == "numpy" or package in sys.stdlib_module_names
+
+
 def _outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
@@ -26,14 +31,17 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
 def user_line() -> str:
     """Where the user's own code called Tandem, as the end of a message."""
     for frame in takewhile(lambda frame: not _module(frame).startswith(_NO_LINE), _outward(sys._getframe())):
-        if not _is_ours(frame) and _module(frame) not in ("functools", "contextlib"):
+        if not _is_ours(frame) and not _is_library(frame):
             return f" ({frame.f_code.co_filename}, line {frame.f_lineno})"
     return ""
 
 
 def called_from_traced_code() -> bool:
     """Whether the caller's caller is a user's function that Tandem is running."""
-    return not _is_ours(frame := sys._getframe(2)) and any(map(_is_ours, _outward(frame)))
+    if _is_ours(caller := sys._getframe(2)):
+        return False
+    ours = map(_is_ours, filterfalse(_is_library, _outward(caller)))
+    return not next(ours, True) and any(ours)
 
 
 class TandemError(Exception):

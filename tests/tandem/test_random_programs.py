@@ -128,6 +128,10 @@ def test_in_fp32(device, seed):
     check(seed, device, 1e-3 if device in CHIPS else 1e-4)
 
 
+def test_sizes_whose_hashes_collide_in_a_librarys_table():
+    check(105, "sim", 1e-3)
+
+
 @pytest.mark.parametrize("seed", seeds(6, 50))
 def test_in_bf16(device, seed):
     check(1000 + seed, device, 0.1, dtype="bf16")
