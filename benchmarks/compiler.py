@@ -30,7 +30,8 @@ def measure(path, device):
 def main():
     results = Results("MiniLM for batch 1:8 and length 1:512, from td.load to the first result")
     for name, backend in survey().items():
-        if name == "numpy" or isinstance(backend, td.TandemError):
+        # `rtl` runs the binary that `sim` does. Building and running the chip is timed by benchmarks.rtl.
+        if name in ("numpy", "rtl") or isinstance(backend, td.TandemError):
             continue
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "benchmarks.compiler", locate(MINILM), name]

@@ -14,6 +14,14 @@ settings.load_profile("seeded")
 DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """PoCL is slow to compile the schedules for GPUs, so the quick run has them only in the tests of kernels."""
+    for item in items:
+        if "opencl_gpu_schedules" in item.name and not item.get_closest_marker("kernels"):
+            item.add_marker(pytest.mark.full)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -8,6 +8,8 @@ from tandem.backends import get_backend
 from tandem.errors import IndexRangeError, ProgramError
 from tests.support import assert_close, run
 
+pytestmark = pytest.mark.kernels
+
 INT_MIN = -(2**31)
 
 

@@ -10,6 +10,8 @@ import tandem as td
 from tandem.backends import CHIPS
 from tests.support import assert_close, relative_l2, run
 
+pytestmark = pytest.mark.kernels
+
 
 def softmax(x, axis=-1):
     weights = np.exp(x - x.max(axis, keepdims=True))

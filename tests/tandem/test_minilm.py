@@ -12,6 +12,8 @@ from tandem.isa.config import PRESETS
 from tandem.model import locate
 from tests.support import MINILM, relative_l2
 
+pytestmark = pytest.mark.kernels
+
 RANGES = {"batch_size": (1, 8), "sequence_length": (1, 512)}
 
 

@@ -11,6 +11,8 @@ from tandem.backends import CHIPS
 from tandem.compiler.symbolic import highest
 from tests.support import Chooser, assert_close, seeds
 
+pytestmark = pytest.mark.kernels
+
 N, M = td.Dim("n", max=300), td.Dim("m", min=1, max=9)
 SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, 130, N, N, M] * 3]
 POINTS = [(0, 1), (1, 9), (16, 2), (37, 5), (300, 3)]
