@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,18 @@ def version() -> str:
     return run_tool(["verilator", "--version"]).strip()
 
 
+def _sharing(verilog: str) -> str:
+    """Directives under which all copies of a cell run the same code, so that a cycle's code fits the host's cache.
+
+    Verilator would otherwise inline the module, or specialise each copy to what drives its inputs.
+    """
+    lines = ["`verilator_config"]
+    for cell, body in re.findall(r"^module (tandem_\w+)\((.*?)^endmodule", verilog, re.DOTALL | re.MULTILINE):
+        inputs = re.findall(r"^ *input (?:\[.*\] )?(?!clk;)(\w+);", body, re.MULTILINE)
+        lines += [f'no_inline -module "{cell}"', *(f'public_flat_rd -module "{cell}" -var "{x}"' for x in inputs)]
+    return "\n".join(lines) + "\n"
+
+
 @dataclass(frozen=True)
 class Simulation:
     """A core and the harness, compiled to a shared library."""
@@ -51,11 +64,12 @@ class Simulation:
         defines = f"-fPIC -DBUS_BYTES={config.bus_bytes} -DMEMORY_LATENCY={config.memory_latency}"
         with TemporaryDirectory() as folder:
             Path(folder, "tandem.v").write_text(verilog)
+            Path(folder, "sharing.vlt").write_text(_sharing(verilog))
             Path(folder, _HARNESS.name).write_bytes(_HARNESS.read_bytes())
             command = ["verilator", "--cc", "--exe", "--build", "-j", str(os.cpu_count()), "--top-module", "tandem"]
             command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "-Wno-fatal", "-Wno-lint", "-Wno-style"]
             command += ["-CFLAGS", defines, "-LDFLAGS", "-shared", "-MAKEFLAGS", "OPT_FAST=-O1", "-o", "tandem.so"]
-            run_tool([*command, *["--trace"] * waveforms, "tandem.v", _HARNESS.name], Path(folder))
+            run_tool([*command, *["--trace"] * waveforms, "sharing.vlt", "tandem.v", _HARNESS.name], Path(folder))
             return cls(Path(folder, "obj_dir", "tandem.so").read_bytes())
 
     def save(self, path: Path) -> None:
