@@ -76,7 +76,8 @@ class HostMemory:
 
     def resize(self, size: int) -> None:
         if size > self._store.size:
-            self._store = np.concatenate([self.memory, np.zeros(size - self.memory.size, np.uint8)])
+            self._store = np.zeros(size, np.uint8)  # Its pages cost nothing until they are used.
+            self._store[: self.memory.size] = self.memory
         self.memory = self._store[:size]
 
     def write(self, address: int, data: bytes) -> None:
