@@ -16,9 +16,10 @@ DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.para
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """PoCL is slow to compile the schedules for GPUs, so the quick run has them only in the tests of kernels."""
+    """PoCL compiles slowly, so the quick run spares it the layers, and GPU schedules outside the tests of kernels."""
     for item in items:
-        if "opencl_gpu_schedules" in item.name and not item.get_closest_marker("kernels"):
+        slow = "opencl" if item.path.parent.name == "nn" else "opencl_gpu_schedules"
+        if slow in item.name and not item.get_closest_marker("kernels"):
             item.add_marker(pytest.mark.full)
 
 
