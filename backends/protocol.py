@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
@@ -12,11 +12,15 @@ from tandem.compiler.signature import Signature, Sizes
 from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
 
+Mode: TypeAlias = Literal["auto", "single", "graph"]
+"""How a GPU runs a program: as a single kernel, as a graph of them, or as a cost model finds quicker."""
+
 
 @dataclass(frozen=True)
 class Options:
     precision: DType = dtypes.float32
     chip: ChipConfig = PRESETS["base"]
+    mode: Mode = "auto"
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,14 @@ class Host:
     def feed(self, channel: int) -> Sequence[Array]:
         """Dense arrays of the channel's types."""
         raise InputError("the program reads a feeder, so it runs only as the function that it was compiled from")
+
+    def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
+        """What `feed` would give after so many other calls, if that is known. With `wait`, the program needs it now."""
+        return None
+
+    def skip(self, channel: int) -> None:
+        """As `feed`, for an item that the program has from `peek`."""
+        self.feed(channel)
 
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         """The arrays are the host's to keep."""

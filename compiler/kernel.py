@@ -17,7 +17,7 @@ import numpy as np
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.measured import Measured, measured
-from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, symbols
+from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, product, symbols, total
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,6 +152,29 @@ class Kernel:
         return [value.access for value in self.body if isinstance(value, Load)]
 
     @property
+    def accesses(self) -> list[Access]:
+        """The store first."""
+        return [self.store, *self.loads]
+
+    @property
+    def effort(self) -> tuple[Size, Size]:
+        """The bytes that it must move, and its operations. A multiply-accumulate is two."""
+
+        def spanned(axes: Iterable[Axis]) -> Size:
+            return product(axis.extent for axis in axes)
+
+        def walked(access: Access) -> Set[Axis]:
+            along = {axis for axis in self.all_axes if access.stride(axis) != 0}
+            return along | self.varies[access.lookup.index] if access.lookup else along
+
+        moved = total(spanned(walked(access)) * self.slots[access.slot].itemsize for access in self.accesses)
+        computed = [
+            x.operand if isinstance(x, Fold) else i for i, x in enumerate(self.body) if isinstance(x, Apply | Fold)
+        ]
+        products = sum(isinstance(value, Product) for value in self.body) * spanned(self.all_axes)
+        return moved, 2 * products + total(spanned(self.varies[i]) for i in computed)
+
+    @property
     def lookups(self) -> list[Lookup]:
         return [access.lookup for access in (self.store, *self.loads) if access.lookup]
 
@@ -276,6 +299,10 @@ class ContractionKernel(Kernel):
     depth: Axis
     lhs: Access
     rhs: Access
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*super().accesses, self.lhs, self.rhs]
 
     @property
     def operand_type(self) -> DType:

@@ -14,7 +14,7 @@ from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
 from tandem.compiler.signature import Costs, Port, Signature
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
-from tandem.compiler.storage import Storages
+from tandem.compiler.storage import Storage, Storages
 from tandem.compiler.symbolic import Size, excess, maximum, product, round_up, total
 from tandem.compiler.target import Target
 from tandem.compiler.tasks import Task, in_order, make_tasks
@@ -50,7 +50,7 @@ class _Compiler:
 
     def constant(self, op: Constant, layout: Layout) -> Place:
         if (op, layout) not in self._constants:
-            self._constants[op, layout] = Place(Space.WEIGHTS, offset=len(self.weights))
+            self._constants[op, layout] = Place(Space.WEIGHTS, offset=len(self.weights), nbytes=layout.nbytes)
             self.weights += layout.pack(op.array)
             self.weights += bytes(-len(self.weights) % self.target.alignment)
         return self._constants[op, layout]
@@ -96,24 +96,30 @@ class _Block:
         layouts: Layouts,
     ) -> None:
         """A region's arena is one more piece of the arena around it."""
-        places = {storages.of[node]: Place(Space.INPUT, i) for i, node in enumerate(inputs)}
-        places |= {storages.of[node]: Place(Space.OUTPUT, i) for i, node in enumerate(outputs)}
+        places = {
+            storages.of[node]: Place(space, i, nbytes=excess(ceiling(layouts[node].nbytes)))
+            for space, nodes in ((Space.INPUT, inputs), (Space.OUTPUT, outputs))
+            for i, node in enumerate(nodes)
+        }
+        sizes: dict[Storage, Size] = {}
         pieces: dict[object, Piece] = {}
         for node, storage in storages.of.items():
             if isinstance(node.op, Constant):
                 places[storage] = self._compiler.constant(node.op, layouts[node])
             elif storage not in places and storage not in pieces:
-                size = round_up(excess(ceiling(layouts[node].nbytes)), self._compiler.target.alignment)
+                sizes[storage] = excess(ceiling(layouts[node].nbytes))
+                size = round_up(sizes[storage], self._compiler.target.alignment)
                 pieces[storage] = Piece(storage.first, storage.last, size)
         for time, task in enumerate(tasks):
             if arenas := [block.packing.size for block in self._compiler.blocks(task.node)]:
                 pieces[task] = Piece(time, time, maximum(*arenas))
         self.packing: Packing = pack(list(pieces.values()))
-        self._offsets = dict(zip(pieces, self.packing.offsets, strict=True))
-        self._places: Mapping[Node, Place] = {
-            node: places.get(storage) or Place(Space.ARENA, offset=self._offsets[storage])
-            for node, storage in storages.of.items()
+        self._parts = {
+            owner: Place(Space.ARENA, offset=offset, tenant=(i,))
+            for i, (owner, offset) in enumerate(zip(pieces, self.packing.offsets, strict=True))
         }
+        places |= {storage: replace(self._parts[storage], nbytes=size) for storage, size in sizes.items()}
+        self._places: Mapping[Node, Place] = {node: places[storage] for node, storage in storages.of.items()}
         self._storages = storages
 
     def _places_of(self, nodes: Sequence[Node], sizes: Sequence[Measured] = ()) -> tuple[Place, ...]:
@@ -145,18 +151,21 @@ class _Block:
         return list(self._calls(task.kernels))
 
     def _bodies(self, task: Task, operands: Sequence[Node]) -> tuple[tuple[Step, ...], ...]:
+        arena, outputs = self._parts[task], self._places_of(task.writes)
         return tuple(
-            block.placed(self._places_of(operands, block.free), self._places_of(task.writes), self._offsets[task])
-            for block in self._compiler.blocks(task.node)
+            block.placed(self._places_of(operands, block.free), outputs, replace(arena, tenant=(*arena.tenant, i)))
+            for i, block in enumerate(self._compiler.blocks(task.node))
         )
 
-    def placed(self, inputs: Sequence[Place], outputs: Sequence[Place], arena: Size) -> tuple[Step, ...]:
+    def placed(self, inputs: Sequence[Place], outputs: Sequence[Place], arena: Place) -> tuple[Step, ...]:
         """The steps, within the block that runs this one."""
 
         def moved(place: Place) -> Place:
             if place.space in (Space.INPUT, Space.OUTPUT):
                 return (inputs if place.space is Space.INPUT else outputs)[place.index]
-            return replace(place, offset=arena + place.offset) if place.space is Space.ARENA else place
+            if place.space is Space.ARENA:
+                return replace(place, offset=arena.offset + place.offset, tenant=arena.tenant + place.tenant)
+            return place
 
         return map_steps(self.steps, lambda step: replace(step, places=tuple(map(moved, step.places))))
 

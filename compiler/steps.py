@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from tandem.compiler.kernel import Kernel
@@ -25,6 +25,9 @@ class Place:
     """Which input or output."""
     offset: Size = 0
     """Bytes into the weights or the arena."""
+    nbytes: Size = field(default=0, compare=False)
+    tenant: tuple[int, ...] = field(default=(), compare=False)
+    """Tells apart the buffers that use one part of the arena at different times."""
 
 
 @dataclass(frozen=True)

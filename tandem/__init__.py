@@ -28,6 +28,7 @@ from tandem.differentiation import *  # noqa: F403
 from tandem.errors import TandemError as TandemError
 from tandem.flow import *  # noqa: F403
 from tandem.functions import *  # noqa: F403
+from tandem.generation import *  # noqa: F403
 from tandem.isa.config import ChipConfig as ChipConfig
 from tandem.model import Model as Model
 from tandem.model import load as load

@@ -3,13 +3,23 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Protocol, Self, cast
 
 from tandem.backends.protocol import Host
 from tandem.compiler.dtypes import Array
 
 _BACKLOG = 64
 """A program that is this many values ahead of its receivers waits for them."""
+
+
+class Supply(Protocol):
+    """The end of a channel that feeds."""
+
+    def __call__(self) -> Sequence[Array]: ...
+
+    def peek(self, ahead: int, wait: bool) -> Sequence[Array] | None: ...
+
+    def skip(self) -> None: ...
 
 
 class Channels(Host):
@@ -34,6 +44,13 @@ class Channels(Host):
         self._collect()
         arrays: Sequence[Array] = self._ends[channel]()
         return arrays
+
+    def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
+        self._collect()
+        return cast(Supply, self._ends[channel]).peek(ahead, wait)
+
+    def skip(self, channel: int) -> None:
+        cast(Supply, self._ends[channel]).skip()
 
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         self._worker = self._worker or ThreadPoolExecutor(1, "tandem-receiver")

@@ -106,6 +106,9 @@ class DataLoader(Feeder):
             self._owes_end = not self.repeat and self._served % len(self) == 0
         return item
 
+    def _coming(self, *, wait: bool) -> list[Any]:
+        return [DRY] if self._owes_end else super()._coming(wait=wait)
+
     def _items(self) -> Iterator[Any]:
         """Holds no reference to the loader, so that dropping that ends the thread."""
         dataset, size, collate, seed, shuffle = self.dataset, self.batch_size, self.collate_fn, self.seed, self.shuffle

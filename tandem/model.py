@@ -81,12 +81,13 @@ def load(
     dims: Ranges | None = None,
     cycle_limit: int | None = None,
     waveform: Waveform | None = None,
+    mode: str | None = None,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
     `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
-    chip that passes `cycle_limit` is stopped with an error.
+    chip that passes `cycle_limit` is stopped with an error. `mode` is as for `jit`.
     """
     path = locate(source)
     if waveform is not None:
@@ -96,7 +97,7 @@ def load(
     if is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
-        backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip)
+        backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip, mode)
         model = Model(backend.compile(import_graph(path, dims), options), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit

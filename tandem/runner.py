@@ -5,11 +5,22 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast, get_args
 
 import numpy as np
 
-from tandem.backends.protocol import NO_HOST, Backend, DeviceArray, Executable, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import (
+    NO_HOST,
+    Backend,
+    DeviceArray,
+    Executable,
+    Host,
+    Mode,
+    Options,
+    Stats,
+    Stored,
+    to_host,
+)
 from tandem.compiler import dtypes
 from tandem.compiler.control import Flow
 from tandem.compiler.dtypes import Array
@@ -24,7 +35,7 @@ Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
 
 _PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 _PROGRAMS_KEPT = 128
-_programs: OrderedDict[tuple[str, str], Executable] = OrderedDict()
+_programs: OrderedDict[tuple[str, str, Mode], Executable] = OrderedDict()
 
 
 def device_for(device: str | None, chip: Chip | None) -> str | None:
@@ -32,14 +43,16 @@ def device_for(device: str | None, chip: Chip | None) -> str | None:
     return "sim" if device is None and chip is not None else device
 
 
-def make_options(dtype: Any, chip: Chip | None) -> Options:
+def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Options:
+    if (mode := mode or os.environ.get("TANDEM_MODE") or "auto") not in get_args(Mode):
+        raise ConfigError(f"there is no mode {mode!r}; choose from {', '.join(get_args(Mode))}")
     try:
         precision = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
     except ProgramError:
         precision = dtypes.bool_
     if precision not in _PRECISIONS:
         raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16 or fp16")
-    return Options(precision, ChipConfig.of("base" if chip is None else chip))
+    return Options(precision, ChipConfig.of("base" if chip is None else chip), cast(Mode, mode))
 
 
 def host_array(value: Any, name: str) -> Array:
@@ -65,8 +78,8 @@ def call(
 
 def remembered(backend: Backend, graph: Graph) -> Executable:
     """For work outside `jit`, which is built anew each time."""
-    key = (backend.name, graph.fingerprint)
-    _programs[key] = executable = _programs.pop(key, None) or backend.compile(graph, Options())
+    key = (backend.name, graph.fingerprint, (options := make_options(None, None)).mode)
+    _programs[key] = executable = _programs.pop(key, None) or backend.compile(graph, options)
     if len(_programs) > _PROGRAMS_KEPT:
         _programs.popitem(last=False)
     return executable

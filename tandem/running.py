@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tandem import runner
 from tandem.backends import get_backend
-from tandem.backends.protocol import Executable, Options, Stats, Stored, to_host
+from tandem.backends.protocol import Executable, Stats, Stored, to_host
 from tandem.channels import Channels
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.measured import Measured
@@ -77,7 +77,8 @@ def staged(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
         tensors = sorted(whole.traced.captured, key=lambda tensor: -highest(tensor.size))
         backend = get_backend(next(filter(None, (tensor.named_device for tensor in tensors)), None))
         waits = whole.traced.recording.channels  # For Python code, which could need the very same program.
-        program = backend.compile(whole.graph, Options()) if waits else runner.remembered(backend, whole.graph)
+        options = runner.make_options(None, None)
+        program = backend.compile(whole.graph, options) if waits else runner.remembered(backend, whole.graph)
         result: Result = whole.run(program, backend.name, (), (), 1)[0]
         return result
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,9 @@ _RAN_DRY = "the feeder has run dry; td.for_each loops until it does"
 
 
 def _channel(end: Callable[..., Any]) -> int:
-    (channels := open_scope().recording.channels).append(end)
-    return len(channels) - 1
+    if end not in (channels := open_scope().recording.channels):
+        channels.append(end)
+    return channels.index(end)
 
 
 def as_arrays(item: Any) -> Any:
@@ -78,6 +80,11 @@ class Pass:
             while True:
                 ready.get_nowait()
 
+    def ready(self) -> list[Any]:
+        """What `next` has waiting for it."""
+        with self._queue.mutex:
+            return list(self._queue.queue)
+
     def next(self) -> Any:
         """An item, or DRY. Raises what the iterator raised."""
         if isinstance(item := self._queue.get(), BaseException):
@@ -114,6 +121,12 @@ class Feeder:
             self._first = self._ahead[0] if self._first is DRY else self._first
         return self._ahead[0]
 
+    def _coming(self, *, wait: bool) -> list[Any]:
+        """What `take` will give or raise, as far as that has been read."""
+        if wait:
+            self._peek()
+        return [*self._ahead, *(self._pass.ready() if self._pass else ())]
+
     def _restart(self) -> None:
         self._pass, self._ahead = None, []
 
@@ -148,12 +161,12 @@ class Feeder:
         require(valid, "a feeder's dims must map axes to td.Dim, as in {0: td.Dim('batch', max=64)}")
         return axes
 
-    def _serve(self) -> list[Array]:
+    def _serve(self, item: Any) -> list[Array]:
         """Whether there is an item, its sizes, and its arrays at their greatest sizes."""
         signature, paths, _ = self._layout
         buffers = [np.zeros(tuple(map(highest, port.shape)), port.dtype) for port in signature.inputs]
         words = [0] * (1 + len(signature.dims))
-        if (item := self.take()) is not DRY:
+        if item is not DRY:
             if (leaves := flatten(item)[0]).keys() != set(paths):
                 raise InputError(
                     f"a feeder's item is not nested as its first was: {[x.name for x in signature.inputs]}"
@@ -172,7 +185,7 @@ class Feeder:
         """What `_serve` gives, in the program."""
         signature = self._layout[0]
         buffers = (TensorType(port.dtype, tuple(map(highest, port.shape))) for port in signature.inputs)
-        feed = Feed(_channel(self._serve), (*[WORD] * (1 + len(signature.dims)), *buffers))
+        feed = Feed(_channel(_Supply(self)), (*[WORD] * (1 + len(signature.dims)), *buffers))
         return list(map(Tensor, open_scope().perform(feed)))
 
     def item(self, raw: Sequence[Tensor]) -> Any:
@@ -191,6 +204,30 @@ class Feeder:
         if (item := self.take()) is DRY:
             raise RunError(_RAN_DRY + user_line())
         return map_tree(lambda path, leaf: asarray(leaf) if is_tensor(leaf) else leaf, item)
+
+
+@dataclass(frozen=True)
+class _Supply:
+    feeder: Feeder
+
+    def __call__(self) -> list[Array]:
+        return self.feeder._serve(self.feeder.take())
+
+    def peek(self, ahead: int, wait: bool) -> list[Array] | None:
+        """An item that is at fault is an error only once the program waits for it."""
+        coming = self.feeder._coming(wait=wait)
+        if ahead >= len(coming) or isinstance(coming[ahead], BaseException):
+            return None
+        try:
+            return self.feeder._serve(coming[ahead])
+        except InputError:
+            if not wait:
+                return None
+            self.feeder.take()
+            raise
+
+    def skip(self) -> None:
+        self.feeder.take()
 
 
 @staged

@@ -38,12 +38,18 @@ class Jitted:
     """A function that is compiled once for each combination of types, static shapes and constant arguments."""
 
     def __init__(
-        self, function: Callable[..., Any], device: str | None, dims: Dims, dtype: Any, chip: runner.Chip | None
+        self,
+        function: Callable[..., Any],
+        device: str | None,
+        dims: Dims,
+        dtype: Any,
+        chip: runner.Chip | None,
+        mode: str | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
         self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
-        self._options = runner.make_options(dtype, chip)
+        self._options = runner.make_options(dtype, chip, mode)
         self._parameters = inspect.signature(function)
         self._compiled: dict[Hashable, list[tuple[Whole, Executable, object]]] = {}
         self._compiles = 0
@@ -133,10 +139,16 @@ def jit(
     dims: Dims | None = None,
     dtype: Any = None,
     chip: runner.Chip | None = None,
+    mode: str | None = None,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, device: str | None = None, dims: Dims | None = None, dtype: Any = None, chip: runner.Chip | None = None
+    *,
+    device: str | None = None,
+    dims: Dims | None = None,
+    dtype: Any = None,
+    chip: runner.Chip | None = None,
+    mode: str | None = None,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -145,14 +157,15 @@ def jit(
     dims: Dims | None = None,
     dtype: Any = None,
     chip: runner.Chip | None = None,
+    mode: str | None = None,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a function of tensors. Use it as a decorator, with or without options, or call it on a function.
 
     Arrays, lists of numbers and Python floats are inputs, also inside tuples, lists and dicts. Any other argument, an
-    integer included, is a constant of the compilation.
+    integer included, is a constant of the compilation. `mode` is how a GPU runs it: "single", "graph" or "auto".
     """
 
     def decorate(function: Callable[..., Any]) -> Jitted:
-        return Jitted(function, device, dims or {}, dtype, chip)
+        return Jitted(function, device, dims or {}, dtype, chip, mode)
 
     return decorate if function is None else decorate(function)

@@ -55,3 +55,12 @@ INLINE i64 checked_index(i64 index, i64 limit, GLOBAL i64* fault) {
   }
   return -1;
 }
+
+// Leaves the number of a failed check in `fault`, unless another fault came first.
+INLINE bool fail(GLOBAL i64* fault, int number) {
+  if (CLAIM(fault)) {
+    fault[0] = 2;
+    fault[1] = number;
+  }
+  return true;
+}

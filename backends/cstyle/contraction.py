@@ -56,10 +56,10 @@ class Contraction(ABC):
         for name, access in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
             corner = access.map_offset(lambda offset: substitute(offset, {kernel.depth: 0}))
             address = tile.address(corner, {kernel.rows: "row0", kernel.columns: "column0"})
-            tile.line(f"GLOBAL const {tile.slot_type(access.slot)}* {name} = {address};")
-        self._write_epilogue(tile, kernel, self.write_sums(tile, kernel))
+            tile.line(f"{tile.pointer(access.slot)} {name} = {address};")
+        self.write_epilogue(tile, kernel, self.write_sums(tile, kernel))
 
-    def _write_epilogue(self, tile: Tile, kernel: ContractionKernel, pitch: int) -> None:
+    def write_epilogue(self, tile: Tile, kernel: ContractionKernel, pitch: int) -> None:
         lanes = min(self.threads, self.columns // self.width)
         with tile.block(f"for (int r = thread / {lanes}; r < rows; r += {self.threads // lanes})"):
             tile.define("row", "row0 + r")

@@ -1,10 +1,14 @@
-"""C for single values: types, literals, conversions and the elementwise functions."""
+"""C for single values: types, literals, sizes, conversions and the elementwise functions."""
+
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
+from tandem.compiler.symbolic import Atom, Excess, Quotient, Size, Symbol, lowest, show_with
 
 TYPE_NAMES = {
     dtypes.bool_: "u8",
@@ -74,3 +78,26 @@ def literal(value: Array) -> str:
         return f"bits_to_{name}({bits:#x}{suffix})"
     text = str(value[()]) + "f" * (value.dtype == dtypes.float32)
     return f"({text})" if text.startswith("-") else text
+
+
+def sized(size: Size, names: Mapping[Symbol, str], index: str) -> str:
+    """An expression of the integer type `index` that is safe as an operand."""
+
+    def spell(atom: Atom) -> str:
+        match atom:
+            case Quotient(numerator, denominator):
+                a, b = sized(numerator, names, index), sized(denominator, names, index)
+                plain = lowest(numerator) >= 0 and lowest(denominator) > 0
+                return f"({a} / {b})" if plain else f"floor_div_{index}({a}, {b})"
+            case Excess(value):
+                return f"max_{index}({sized(value, names, index)}, 0)"
+        assert isinstance(atom, Symbol)
+        return names[atom]
+
+    text = show_with(size, spell)
+    return text if isinstance(size, Atom) or text.isdigit() else f"({text})"
+
+
+def label(layers: Sequence[str]) -> str:
+    """Part of an identifier, from the last layer that a kernel computes."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", f"_{layers[-1][-48:]}").rstrip("_") if layers else ""

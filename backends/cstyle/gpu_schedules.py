@@ -1,28 +1,37 @@
 """Default schedules for any GPU."""
 
 from tandem.backends.cstyle.contraction import SharedTiles
+from tandem.backends.cstyle.direct import direct_schedule
 from tandem.backends.cstyle.module import Candidate
 from tandem.backends.cstyle.scatter import Scatter
+from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.sweep import Sweep
+from tandem.backends.cstyle.tile import Schedule
 from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
 from tandem.compiler.symbolic import ceil_div, excess, highest, lowest, product
 
 _THREADS = 128
+_SKINNY = 8
+"""A product with so few rows or columns leaves most of a square tile empty."""
 _ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
 
 
-def gpu_candidates(kernel: Kernel) -> list[Candidate]:
+def is_skinny(kernel: ContractionKernel) -> bool:
+    return min(highest(axis.extent) for axis in (kernel.rows, kernel.columns)) <= _SKINNY
+
+
+def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candidate]:
     if isinstance(kernel, ContractionKernel):
+        if machine and is_skinny(kernel):
+            return [
+                Candidate(direct_schedule(kernel, machine.processors, 16, machine.far_latency, folds=machine.shuffles))
+            ]
         return [Candidate(SharedTiles(64, 64, 16))]
     length = kernel.columns.extent
     if isinstance(kernel, ScatterKernel):
-        classes = min(
-            _power_of_two(highest(kernel.rows.extent) // 8), _power_of_two(highest(kernel.lookups[0].limit)), 256
-        )
-        return [Candidate(Scatter(min(_power_of_two(highest(length)), _THREADS), 1, classes))]
-    runs = [kernel.slots[a.slot].itemsize for a in (kernel.store, *kernel.loads) if a.stride(kernel.columns) == 1]
-    width = min(8 if min(runs, default=4) <= 2 else 4, _power_of_two(highest(length))) if runs else 1
+        return [Candidate(Scatter(min(_power_of_two(highest(length)), _THREADS), 1, _classes(kernel, 256)))]
+    runs, width = _runs(kernel), _width(kernel)
     if not isinstance(kernel, RowKernel):
         lanes = min(_power_of_two(-(-highest(length) // width)), _THREADS)
         return [Candidate(Sweep(width, lanes, _THREADS // lanes, strips=1))]
@@ -38,6 +47,45 @@ def gpu_candidates(kernel: Kernel) -> list[Candidate]:
         if highest(length) <= longest:
             return candidates
     return [*candidates, Candidate(Sweep(width, 256, 1), len(_ROW_CLASSES), exact=True)]
+
+
+def gpu_stage_schedule(kernel: Kernel, machine: Machine, blocks: int, near: frozenset[int]) -> Schedule:
+    """Keeps the warps of few blocks busy, each with as little as can be."""
+    warps, length = machine.threads // machine.warp, max(highest(kernel.columns.extent), 1)
+    if isinstance(kernel, ContractionKernel):
+        latency = machine.near_latency if near >= {kernel.lhs.slot, kernel.rhs.slot} else machine.far_latency
+        return direct_schedule(kernel, blocks, warps, latency, folds=machine.shuffles)
+    if isinstance(kernel, ScatterKernel):
+        return Scatter(machine.warp, 1, _classes(kernel, warps * blocks))
+    rows = -(-max(highest(product(axis.extent for axis in kernel.axes[:-1])), 1) // blocks)
+    width, folds = _width(kernel), isinstance(kernel, RowKernel)
+    while width > 1 and len(kernel.body) > 8 and rows * length <= width // 2 * machine.threads and not folds:
+        width //= 2  # Long arithmetic is better spread over more threads.
+    strips = -(-length // width)
+    if not folds:
+        lanes = min(_power_of_two(strips), machine.warp)
+        each = min(-(-strips // lanes), max(rows * strips // machine.threads, 1), 4 if len(kernel.body) <= 8 else 1)
+        return Sweep(width, lanes, machine.warp // lanes, strips=each)
+    warp = machine.warp if machine.shuffles else 1
+    spare = max(machine.threads // _power_of_two(rows), 8 if _runs(kernel) and machine.shuffles else 1)
+    lanes = min(_power_of_two(-(-length // max(width, 4))), spare)
+    lanes = min(lanes, warp) if strips <= 4 * warp else lanes
+    each, threads = -(-strips // lanes), machine.threads if lanes > warp else machine.warp
+    return Sweep(width, lanes, threads // lanes, strips=each if each * width <= 32 else 0, warp=warp)
+
+
+def _runs(kernel: Kernel) -> list[int]:
+    """The size of an element, for each access that walks along the columns."""
+    return [kernel.slots[access.slot].itemsize for access in kernel.accesses if access.stride(kernel.columns) == 1]
+
+
+def _width(kernel: Kernel) -> int:
+    runs = _runs(kernel)
+    return min(8 if min(runs) <= 2 else 4, _power_of_two(highest(kernel.columns.extent))) if runs else 1
+
+
+def _classes(kernel: ScatterKernel, most: int) -> int:
+    return min(_power_of_two(highest(kernel.rows.extent) // 8), _power_of_two(highest(kernel.lookups[0].limit)), most)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
+from tandem.backends.cstyle.expressions import label
+from tandem.backends.cstyle.single.machine import Machine
+from tandem.backends.cstyle.single.rings import Ring
+from tandem.backends.cstyle.single.scheduler import best_timetable, timetable_that_pays
+from tandem.backends.cstyle.single.segments import Segments
+from tandem.backends.cstyle.single.source import Source
 from tandem.backends.cstyle.tile import Schedule, Tile
+from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.kernel import Kernel
 from tandem.compiler.measured import ceiling
-from tandem.compiler.program import compile_graph
+from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.signature import Costs, Signature
-from tandem.compiler.steps import Call, Step, map_steps
+from tandem.compiler.steps import Call, Exchange, Step, map_steps
 from tandem.compiler.symbolic import Dim, Size, evaluate, sample_points, symbols
 from tandem.compiler.target import Target
+from tandem.errors import CompileError
 from tandem.files import read_container, write_container
 
 
@@ -60,12 +66,28 @@ class Launch(Step):
 
 
 @dataclass(frozen=True)
+class Single(Step):
+    """The whole program as the one function. It takes a call's buffers, the segment to start at, and the dims."""
+
+    scope: str
+    loops: bool
+    exchanges: tuple[Exchange, ...]
+    """It names one of these when it pauses for the host to make it."""
+    rings: tuple[Ring, ...]
+    messages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     signature: Signature
     costs: Costs
     prelude: str
     functions: tuple[Function, ...]
     launches: tuple[Step, ...]
+
+    @property
+    def single(self) -> Single | None:
+        return next((step for step in self.launches if isinstance(step, Single)), None)
 
     @property
     def variants(self) -> list[Variant]:
@@ -108,6 +130,17 @@ class Dialect(ABC):
     @abstractmethod
     def prelude(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def machine(self) -> Machine: ...
+
+    @abstractmethod
+    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+        """For a stage of a single kernel. Its tiles take one warp each, or the whole of a block."""
+
+    @abstractmethod
+    def single_prelude(self) -> str: ...
+
     @abstractmethod
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         """How an entry point receives a buffer: its parameters, and the pointer that they give."""
@@ -121,22 +154,48 @@ def device_code(*names: str) -> str:
     return "\n".join(files("tandem.backends").joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
-def generate(graph: Graph, dialect: Dialect, precision: DType) -> tuple[Manifest, bytes]:
+def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph") -> tuple[Manifest, bytes]:
     """The manifest and the weights."""
     program = compile_graph(graph, dialect.target(precision))
+    source = single_source(program, dialect, mode)
+    return as_single(program, dialect, source) if source else as_kernels(program, dialect), program.weights
+
+
+def single_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
+    """None if the program is to run as separate kernels."""
+    machine, signature = dialect.machine, program.signature
+    ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)
+    if mode == "single" and ports > machine.most_buffers:
+        raise CompileError(
+            f"a single kernel on this device takes at most {machine.most_buffers} tensors, not {ports}; "
+            "leave the mode at auto"
+        )
+    if mode == "graph" or ports > machine.most_buffers:
+        return None
+    timetable = (best_timetable if mode == "single" else timetable_that_pays)(Segments(program.steps), machine)
+    return Source(timetable, signature, dialect.stage_schedule, timed=timed) if timetable else None
+
+
+def as_single(program: Program, dialect: Dialect, source: Source) -> Manifest:
+    signature, name, text = program.signature, "whole", source.text("whole", dialect.single_prelude())
+    variant = Variant(name, text, dialect.machine.threads, source.shared_bytes, source.scope.blocks, 0)
+    function = Function(
+        (variant,), 2 + len(signature.inputs) + len(signature.outputs), source.may_fault, signature.dims
+    )
+    step = Single((), source.scope.name, source.loops, tuple(source.exchanges), source.rings, tuple(source.messages))
+    costs = replace(program.costs, arena=source.arena_bytes, peaks=source.peaks)
+    return Manifest(signature, costs, dialect.prelude(), (function,), (step,))
+
+
+def as_kernels(program: Program, dialect: Dialect) -> Manifest:
     numbers: dict[Kernel, int] = {}
     functions = []
     for call in program.calls:
         if call.kernel not in numbers:
-            functions.append(_function(call.kernel, f"k{len(numbers)}{_label(call.layers)}", dialect))
+            functions.append(_function(call.kernel, f"k{len(numbers)}{label(call.layers)}", dialect))
             numbers[call.kernel] = len(numbers)
     launches = map_steps(program.steps, lambda x: Launch(x.places, numbers[x.kernel]) if isinstance(x, Call) else x)
-    return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches), program.weights
-
-
-def _label(layers: Sequence[str]) -> str:
-    """Part of an identifier, from the last layer that the kernel computes."""
-    return re.sub(r"[^A-Za-z0-9]+", "_", f"_{layers[-1][-48:]}").rstrip("_") if layers else ""
+    return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches)
 
 
 def _function(kernel: Kernel, name: str, dialect: Dialect) -> Function:
@@ -159,19 +218,11 @@ def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dial
     schedule.write(tile)
     if (shared := schedule.shared_bytes(kernel)) and kernel.measured:
         tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
-    buffers = [(f"GLOBAL {'const ' * (i > 0)}{tile.slot_type(i)}*", f"p{i}") for i in range(len(kernel.slots))]
-    arguments = [(f"{pointer} RESTRICT {name}", *dialect.buffer(pointer, name)) for pointer, name in buffers]
-    for size in map(tile.names.__getitem__, kernel.measured):
-        declared, word = dialect.buffer("GLOBAL const i32*", size)
-        arguments.append((f"{tile.index} {size}", declared, f"*{word}"))
-    arguments += [("GLOBAL i64* fault", *dialect.buffer("GLOBAL i64*", "fault"))] * checks
-    arguments += [(f"{tile.index} {dim}", f"i64 {dim}", dim) for dim in map(tile.names.__getitem__, kernel.dims)]
-    parameters, declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
-    lines = [
-        f"// {schedule}",
-        f"INLINE void {name}_tile({tile.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{",
-        *tile.lines,
-        "}\n",
-        dialect.entry(name, schedule, shared, declared, passed),
-    ]
-    return Variant(name, "\n".join(lines), schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost)
+    arguments = [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in range(len(kernel.slots))]
+    words = (dialect.buffer("GLOBAL const i32*", tile.names[size]) for size in kernel.measured)
+    arguments += [(declared, f"*{word}") for declared, word in words]
+    arguments += [dialect.buffer("GLOBAL i64*", "fault")] * checks
+    arguments += [(f"i64 {tile.names[dim]}", tile.names[dim]) for dim in kernel.dims]
+    declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
+    source = f"// {schedule}\n{tile.function(name)}\n{dialect.entry(name, schedule, shared, declared, passed)}"
+    return Variant(name, source, schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost)

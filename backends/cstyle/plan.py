@@ -9,7 +9,7 @@ from itertools import groupby
 
 import numpy as np
 
-from tandem.backends.cstyle.module import Launch, Manifest, Variant
+from tandem.backends.cstyle.module import Launch, Manifest, Single, Variant
 from tandem.backends.protocol import Stats
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Exchange, Fail, Repeat, Space, Steer, Step, walk
@@ -19,7 +19,11 @@ from tandem.errors import DeviceError
 WEIGHTS, ARENA, FAULT, FIRST_INPUT = range(4)
 """A call's buffers. Its outputs follow its inputs."""
 NO_FAULT = np.zeros(3, np.int64)
-"""A fault is 1, an index and its limit; or 2 and the number of a failed check."""
+"""A fault is 1, an index and its limit; or 2 and the number of a failed check; or 3, which the host writes to stop a
+program."""
+STATE_WORDS = 8
+"""The fault's buffer goes on with the segment at which a single kernel paused, the exchange that it waits for, and
+words of the kernel's own."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class Batch:
     def launches(self) -> int:
         """Each step counts as one, and so does each step inside it."""
         return sum(1 + sum(batch.launches for body in step.bodies for batch in body) for step in self.steps)
+
+    @cached_property
+    def loops(self) -> bool:
+        return any(isinstance(step, Repeat) for step in walk([bound.step for bound in self.steps]))
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,11 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
                 if tiles > 0:
                     buffers += ((FAULT, 0),) * function.checks_indices
                     yield Bound(step, buffers, tiles, variant, tuple(sizes[dim] for dim in function.dims))
+            case Single():
+                messages.update({message: i for i, message in enumerate(step.messages)})
+                (variant,) = manifest.variants
+                dims = tuple(sizes[dim] for dim in signature.dims)
+                yield Bound(step, buffers, known(variant.tiles), variant, dims, (batches(step.exchanges),))
             case Steer(_, bodies):
                 count = known(step.count) if isinstance(step, Repeat) else 0
                 yield Bound(step, buffers, count, bodies=tuple(map(batches, bodies)))
@@ -86,7 +99,7 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
 
     def on_device(bound: Bound) -> bool:
         if steers:
-            return not any(isinstance(step, Exchange) for step in walk([bound.step]))
+            return not any(isinstance(step, Exchange | Single) for step in walk([bound.step]))
         return isinstance(bound.step, Launch)
 
     def batches(steps: Sequence[Step]) -> tuple[Batch, ...]:

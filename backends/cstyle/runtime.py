@@ -13,8 +13,8 @@ import numpy as np
 
 from tandem import progress
 from tandem.backends.cache import cached
-from tandem.backends.cstyle.module import Dialect, Launch, Manifest, Module, generate
-from tandem.backends.cstyle.plan import FAULT, NO_FAULT, Batch, Bound, Plan, make_plan
+from tandem.backends.cstyle.module import Dialect, Launch, Manifest, Module, Single, generate
+from tandem.backends.cstyle.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, Bound, Plan, make_plan
 from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Options, Stats, Stored, to_host
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
@@ -26,6 +26,8 @@ from tandem.errors import IndexRangeError, RunError
 Buffer: TypeAlias = Any
 """The driver's own handle. Dropping it frees the memory, once the queue has passed its last use."""
 Launcher: TypeAlias = Callable[[Batch, Sequence[Buffer]], None]
+Starter: TypeAlias = Callable[[Bound, Sequence[Buffer], int, Sizes, Host], None]
+"""Starts a single kernel at a segment. It takes the device only while it needs it."""
 
 _QUEUED_STEPS = 32
 """The host waits for the device after this many steps of a counted loop, so that the queue stays short."""
@@ -51,6 +53,12 @@ class Device(ABC):
     def load(self, module: Module) -> Launcher: ...
 
     @abstractmethod
+    def load_single(self, module: Module) -> Starter: ...
+
+    def finish(self, fault: Buffer) -> None:  # noqa: B027
+        """Waits for a batch that may never end, and stops it if the wait is interrupted. Called outside `active`."""
+
+    @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
 
     @abstractmethod
@@ -62,10 +70,10 @@ class Device(ABC):
     def compile(self, graph: Graph, options: Options) -> "DeviceProgram":
         def build() -> Module:
             with progress.task(f"Compiling for {self.name}"), self.active():
-                manifest, weights = generate(graph, self.dialect, options.precision)
+                manifest, weights = generate(graph, self.dialect, options.precision, options.mode)
                 return Module(manifest, weights, self.build(manifest))
 
-        key = (graph.fingerprint, self.description, self.dialect, options.precision)
+        key = (graph.fingerprint, self.description, self.dialect, options.precision, options.mode)
         return DeviceProgram(self, cached(Module, key, build))
 
     def place(self, array: Array) -> "Resident":
@@ -98,7 +106,7 @@ class Resident(DeviceArray):
 
 
 class DeviceProgram:
-    def __init__(self, device: Device, module: Module) -> None:
+    def __init__(self, device: Device, module: Module, state_words: int = STATE_WORDS) -> None:
         self.device, self.manifest, self.signature = device, module.manifest, module.manifest.signature
         self.plan = lru_cache(maxsize=256)(self._plan)
         self.may_fault = any(function.checks_indices for function in self.manifest.functions) or any(
@@ -106,9 +114,12 @@ class DeviceProgram:
         )
         self._lock = threading.Lock()
         with device.active():
-            self.launch = device.load(module)
+            if self.manifest.single:
+                self.start = device.load_single(module)
+            else:
+                self.launch = device.load(module)
             self._weights = device.upload(np.frombuffer(module.weights, np.uint8))
-            self._fault = device.upload(NO_FAULT)
+            self.state = device.upload(np.zeros(state_words, np.int64))
             self._arena, self._arena_bytes = device.allocate(1), 1
 
     def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
@@ -122,15 +133,13 @@ class DeviceProgram:
                     Resident(device, device.allocate(max(port.dtype.itemsize * math.prod(shape), 1)), port.dtype, shape)
                     for port, shape in zip(self.signature.outputs, plan.output_shapes, strict=True)
                 ]
-            run = _Run(
-                self, [self._weights, self._arena, self._fault, *given, *(x.buffer for x in outputs)], plan, host
-            )
+            run = _Run(self, [self._weights, self._arena, self.state, *given, *(x.buffer for x in outputs)], plan, host)
             try:
                 run.batches(plan.batches)
                 run.check()
             except BaseException:
                 with device.active():
-                    device.fill(self._fault, NO_FAULT)
+                    device.fill(self.state, NO_FAULT)
                 raise
         return list(outputs), replace(plan.stats, launches=run.launches)
 
@@ -156,20 +165,27 @@ class _Run:
                 with self.device.active():
                     self.program.launch(batch, self.buffers)
                 self.launches += batch.launches
+                if batch.loops:
+                    self.device.finish(self.buffers[FAULT])
             else:
                 self._attend(*batch.steps)
 
     def check(self) -> None:
         """Raises the error that a kernel left, if one did."""
         if self.program.may_fault:
-            match self._read((FAULT, 0), NO_FAULT.dtype, NO_FAULT.shape).tolist():
-                case [1, index, limit]:
-                    raise IndexRangeError(index, limit)
-                case [2, number, _]:
-                    raise RunError(self.plan.messages[number])
+            self._raise(self._read((FAULT, 0), NO_FAULT.dtype, NO_FAULT.shape).tolist())
+
+    def _raise(self, fault: Sequence[int]) -> None:
+        match fault:
+            case [1, index, limit]:
+                raise IndexRangeError(index, limit)
+            case [2, number, _]:
+                raise RunError(self.plan.messages[number])
 
     def _attend(self, bound: Bound) -> None:
         match step := bound.step:
+            case Single():
+                self._single(bound, step)
             case Repeat() if bound.number >= 0:
                 for turn in range(1, bound.number + 1):
                     self.batches(bound.bodies[0])
@@ -193,6 +209,19 @@ class _Run:
                 self.host.receive(step.channel, arrays)
             case _:
                 assert not isinstance(step, Launch)
+
+    def _single(self, bound: Bound, step: Single) -> None:
+        """The kernel ends, or pauses: for an exchange, or to give the host a chance to stop."""
+        segment = 0
+        while segment >= 0:
+            self.program.start(bound, self.buffers, segment, self.plan.sizes, self.host)
+            self.launches += 1
+            if not (step.loops or step.exchanges):
+                return
+            *fault, segment, exchange = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
+            self._raise(fault)
+            if exchange >= 0:
+                self._attend(*bound.bodies[0][exchange].steps)
 
     def _word(self, bound: Bound) -> int:
         self.check()

@@ -25,6 +25,8 @@ class Sweep:
     strips: int = 0
     """Strips for each lane. A map kernel's longer rows are cut into several tiles. A row kernel's rows must fit, and
     what one sweep computes stays in registers for the next; with 0 they may be any length, and it is recomputed."""
+    warp: int = 1
+    """So many lanes combine their values without shared memory."""
 
     @property
     def threads(self) -> int:
@@ -35,7 +37,7 @@ class Sweep:
         return self.width * self.lanes * self.strips
 
     def shared_bytes(self, kernel: Kernel) -> int:
-        return 8 * self.threads if isinstance(kernel, RowKernel) and self.lanes > 1 else 0
+        return 8 * self.threads if isinstance(kernel, RowKernel) and self.lanes > self.warp else 0
 
     def tiles(self, kernel: Kernel) -> Size:
         return ceil_div(_row_count(kernel), self.rows * self.rounds) * self._segments(kernel)
@@ -52,7 +54,9 @@ class Sweep:
             group = f"tile / {segments}" if segments != "1" else "tile"
             group = f"({group} * {self.rounds} + turn)" if self.rounds > 1 else group
             tile.define("wanted", f"{group} * {self.rows} + thread / {self.lanes}")
-            if self.shared_bytes(kernel):  # Spare threads repeat the last row, since all must reach the folds.
+            if (
+                isinstance(kernel, RowKernel) and self.lanes > 1
+            ):  # Spare threads repeat the last row, since all must reach the folds.
                 tile.define("position", f"min_{tile.index}(wanted, {rows} - 1)")
                 active = f"if (wanted < {rows})"
             else:
@@ -105,7 +109,7 @@ class Sweep:
             opening = f"UNROLL for (int s = 0; s < {self.strips}; ++s)"
             guard = None if isinstance(extent, int) and extent > 0 and is_multiple(extent, self.span) else guard
         else:
-            opening = f"for ({tile.index} s = 0; s < {tile.size(ceil_div(extent, step))}; ++s)"
+            opening = f"UNROLL_SOME for ({tile.index} s = 0; s < {tile.size(ceil_div(extent, step))}; ++s)"
         with tile.block(opening):
             tile.define("column", f"first + (s * {self.lanes} + lane) * {self.width}")
             with tile.block(guard):

@@ -5,26 +5,14 @@ assumes nothing about the launch. Schedules write its loops; this module writes 
 time: a few neighbouring columns that one thread loads, then computes, then stores.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from tandem.backends.cstyle.expressions import TYPE_NAMES, applied, converted, literal
+from tandem.backends.cstyle.expressions import TYPE_NAMES, applied, converted, literal, sized
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import Access, Apply, Axis, Convert, Kernel, Literal, Load, Position
-from tandem.compiler.symbolic import (
-    Atom,
-    Excess,
-    Quotient,
-    Size,
-    Symbol,
-    bounds,
-    is_multiple,
-    lowest,
-    product,
-    show_with,
-    terms,
-)
+from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, bounds, is_multiple, product, terms
 
 _INT32_SAFE = 2**30
 """Leaves room for the rounding up of extents to whole tiles."""
@@ -44,8 +32,9 @@ class Schedule(Protocol):
 
 
 class Tile:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, near: Container[int] = ()) -> None:
+        """`near` are the slots that lie in shared memory."""
+        self.kernel, self.near = kernel, near
         self.lines: list[str] = []
         self.names: dict[Symbol, str] = {axis: axis.name for axis in kernel.all_axes}
         self.names |= {dim: f"n{i}" for i, dim in enumerate(kernel.dims)}
@@ -55,6 +44,23 @@ class Tile:
         magnitudes = map(_magnitude, [*kernel.sizes, product(axis.extent for axis in kernel.axes)])
         self.index = "i32" if max(magnitudes) < _INT32_SAFE else "i64"
         self._depth = 1
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """The type of each, by name: the buffers, the measured sizes, the fault record if it is used, and the dims."""
+        kernel = self.kernel
+        return (
+            {f"p{slot}": f"{self.pointer(slot)} RESTRICT" for slot in range(len(kernel.slots))}
+            | {self.names[size]: self.index for size in kernel.measured}
+            | ({"fault": "GLOBAL i64*"} if kernel.lookups else {})
+            | {self.names[dim]: self.index for dim in kernel.dims}
+        )
+
+    def function(self, name: str) -> str:
+        """What has been written, as `name_tile`."""
+        parameters = ", ".join(f"{kind} {name}" for name, kind in self.parameters.items())
+        heading = f"INLINE void {name}_tile({self.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{"
+        return "\n".join([heading, *self.lines, "}\n"])
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -76,21 +82,7 @@ class Tile:
         self.line(f"const {self.index} {name} = {value};")
 
     def size(self, size: Size, names: Mapping[Symbol, str] | None = None) -> str:
-        """An expression that is safe as an operand."""
-
-        def spell(atom: Atom) -> str:
-            match atom:
-                case Quotient(numerator, denominator):
-                    a, b = self.size(numerator, names), self.size(denominator, names)
-                    plain = lowest(numerator) >= 0 and lowest(denominator) > 0
-                    return f"({a} / {b})" if plain else f"floor_div_{self.index}({a}, {b})"
-                case Excess(value):
-                    return f"max_{self.index}({self.size(value, names)}, 0)"
-            assert isinstance(atom, Symbol)
-            return (names or {}).get(atom) or self.names[atom]
-
-        text = show_with(size, spell)
-        return text if isinstance(size, Atom) or text.isdigit() else f"({text})"
+        return sized(size, {**self.names, **(names or {})}, self.index)
 
     def unravel(self, flat: str, axes: Sequence[Axis]) -> None:
         """Defines the axes from a row-major position among them."""
@@ -101,6 +93,9 @@ class Tile:
 
     def address(self, access: Access, names: Mapping[Symbol, str] | None = None) -> str:
         return f"p{access.slot} + {self.size(access.offset, names)}"
+
+    def pointer(self, slot: int) -> str:
+        return f"{'SHARED' if slot in self.near else 'GLOBAL'} {'const ' * (slot > 0)}{self.slot_type(slot)}*"
 
     def slot_type(self, slot: int) -> str:
         return TYPE_NAMES[self.kernel.slots[slot]]

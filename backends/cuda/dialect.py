@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.gpu_schedules import gpu_candidates
+from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule, is_skinny
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
+from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
 from tandem.backends.cuda import tensor_cores
 from tandem.compiler.dtypes import DType
@@ -16,6 +17,7 @@ class Cuda(Dialect):
     architecture: int = 90
     processors: int = 132
     shared_limit: int = 227 * 1024
+    cache_bytes: int = 50 << 20
 
     suffix = ".cu"
 
@@ -27,11 +29,45 @@ class Cuda(Dialect):
         return Target("cuda", precision, aligned_operands=self.tensor_types)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
-        if isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types:
+        if self._suits_tensor_cores(kernel):
+            assert isinstance(kernel, ContractionKernel)
             return [
                 Candidate(*pair) for pair in tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
             ]
-        return gpu_candidates(kernel)
+        return gpu_candidates(kernel, self.machine)
+
+    def _suits_tensor_cores(self, kernel: Kernel) -> bool:
+        return (
+            isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types and not is_skinny(kernel)
+        )
+
+    @property
+    def machine(self) -> Machine:
+        """Its times were measured on an H100."""
+        cluster = 16 if self.architecture in (90, 100) and self.processors > 100 else 8
+        clusters = [Scope("cluster", cluster, 800)] * (self.architecture >= 90)
+        return Machine(
+            self.processors,
+            most_buffers=4000 if self.architecture >= 70 else 500,
+            launch=1800,
+            steering=8000,
+            shuffles=True,
+            shared_bytes=self.shared_limit - tensor_cores.STAGE_SCRATCH,
+            scopes=(*clusters, Scope("grid", self.processors, 1900)),
+            matrix_lanes=900 * bool(self.tensor_types),
+            cache_bytes=self.cache_bytes,
+            attended=True,
+        )
+
+    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+        if self._suits_tensor_cores(kernel):
+            assert isinstance(kernel, ContractionKernel)
+            if near.isdisjoint((kernel.lhs.slot, kernel.rhs.slot)):
+                return tensor_cores.STAGE
+        return gpu_stage_schedule(kernel, self.machine, blocks, near)
+
+    def single_prelude(self) -> str:
+        return device_code("cuda/single.cuh")
 
     def prelude(self) -> str:
         return device_code("cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh")

@@ -18,6 +18,8 @@ typedef unsigned short fp16;
 #define RESTRICT __restrict__
 #define BARRIER() __syncthreads()
 #define UNROLL _Pragma("unroll")
+#define UNROLL_SOME _Pragma("unroll 4")
+#define UNROLL_NONE _Pragma("unroll 1")
 #define VECTORIZE
 #define CLAIM(flag) (atomicCAS((int*)(flag), 0, 1) == 0)
 
@@ -109,3 +111,18 @@ INLINE void store_strip(T* to, const T (&from)[N], int count) {
       BARRIER();                                                                                  \
     }                                                                                             \
   }
+
+// Adds up the N sums of LANES threads that are STRIDE apart in a warp. Each exchange halves what a thread holds, so the
+// lanes end with equal parts of the totals, in order, at the start of `sums`. Where sums run out, lanes share one.
+template <int N, int LANES, int STRIDE, class T>
+INLINE void fold_sums(T* sums, int thread) {
+  if constexpr (LANES > 1) {
+    constexpr int GAP = LANES / 2 * STRIDE, HALF = N / 2;
+    if (N == 1) sums[0] += __shfl_xor_sync(~0u, sums[0], GAP);
+    UNROLL for (int i = 0; i < HALF; ++i) {
+      const T low = sums[i], high = sums[i + HALF];
+      sums[i] = (thread & GAP ? high : low) + __shfl_xor_sync(~0u, thread & GAP ? low : high, GAP);
+    }
+    fold_sums<HALF ? HALF : 1, LANES / 2, STRIDE>(sums, thread);
+  }
+}

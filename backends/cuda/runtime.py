@@ -1,21 +1,32 @@
 """CUDA devices: their context, buffers and code."""
 
+import ctypes
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
 from typing import Any
 
+import numpy as np
 import pycuda.driver as cuda
+from cuda.bindings import driver
 
 from tandem.backends.cstyle.module import Manifest, Module, device_code
-from tandem.backends.cstyle.runtime import Buffer, Device, Launcher
+from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.replay import Replayer
+from tandem.backends.cuda.rings import Rings
+from tandem.backends.cuda.single import SingleKernel
 from tandem.compiler.dtypes import Array
 from tandem.errors import DeviceError
+
+_STOP = np.array([3], np.int64)
+_SPINNING = 2e-4
+"""Seconds for which the host waits without sleeping."""
 
 
 def open_device(index: int) -> "CudaDevice":
@@ -42,24 +53,75 @@ class CudaDevice(Device):
             10 * major + minor,
             device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT),
             device.get_attribute(cuda.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+            device.get_attribute(cuda.device_attribute.L2_CACHE_SIZE),
         )
         self._context, self._lock = device.retain_primary_context(), RLock()
+        self.open_rings: set[Rings] = set()
         with self.active():
-            self.stream = cuda.Stream()
+            self.stream, self._side_stream = cuda.Stream(), cuda.Stream()
+        self._spare_pinned: dict[int, list[Array]] = defaultdict(list)
+        self._single_modules = cache(lambda code: checked(driver.cuModuleLoadData(code)))
         self._spare: dict[int, list[Any]] = defaultdict(list)
         self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
         self._steering = cache(self._steering_kernel)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self._lock:  # A capture must see no other thread's work on the stream.
-            self._context.push()
+        with self._lock, self._current():  # A capture must see no other thread's work on the stream.
+            for rings in list(self.open_rings):  # Their kernel may be waiting for the very code that is here.
+                rings.make_way()
+            yield
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        self._context.push()
+        try:
+            yield
+        except cuda.Error as error:
+            raise DeviceError(f"{self.name} failed: {error}") from error
+        finally:
+            cuda.Context.pop()
+
+    def finish(self, fault: Buffer, meanwhile: Callable[[], bool] = bool) -> None:
+        """`meanwhile` is called over and over, and says whether it found work."""
+        with self._current():
             try:
-                yield
-            except cuda.Error as error:
-                raise DeviceError(f"{self.name} failed: {error}") from error
-            finally:
-                cuda.Context.pop()
+                with self._lock:
+                    event = cuda.Event(cuda.event_flags.DISABLE_TIMING)
+                    event.record(self.stream)
+                idle_since = time.perf_counter()
+                while not event.query():
+                    if meanwhile():
+                        idle_since = time.perf_counter()
+                    elif (idle := time.perf_counter() - idle_since) > _SPINNING:
+                        time.sleep(min(idle / 200, 1e-3))
+            except BaseException:
+                cuda.memcpy_htod_async(int(fault), _STOP, self._side_stream)
+                self._side_stream.synchronize()
+                with self.active():
+                    self.stream.synchronize()
+                raise
+
+    @contextmanager
+    def pinned(self, size: int) -> Iterator[Array]:
+        """Host memory that kernels can reach. It is kept for the next call, since to free it waits for the GPU."""
+        spare = self._spare_pinned[size := 1 << (size - 1).bit_length()]
+        with self.active():
+            if spare:
+                memory = spare.pop()
+            else:
+                address = int(checked(driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_DEVICEMAP)))
+                memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+        try:
+            yield memory
+        finally:
+            spare.append(memory)
+
+    def load_single(self, module: Module) -> Starter:
+        (variant,), step = module.manifest.variants, module.manifest.single
+        assert step
+        kernel = checked(driver.cuModuleGetFunction(self._single_modules(*module.binaries), variant.name.encode()))
+        return SingleKernel(self, kernel, step, int(variant.tiles), variant.threads, variant.shared_bytes)
 
     def build(self, manifest: Manifest) -> tuple[bytes, ...]:
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)

@@ -67,3 +67,8 @@ def costed_schedules(kernel: ContractionKernel, processors: int, shared_limit: i
             thirds = 3 * ceil_div(schedule.tiles(kernel), processors) + 1  # The last tile has none to hide its waits.
             result.append((schedule, thirds * (work // (3 * rate))))
     return result
+
+
+STAGE = TensorCores(64, 64, 64, 2, 2, 4)
+"""For the block of a single kernel."""
+STAGE_SCRATCH = 32 << 10

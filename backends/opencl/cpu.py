@@ -61,7 +61,7 @@ class Panels(Contraction):
                 tile.line(f"{vector} block[{self.block_rows}][{vectors}];")
                 tile.line(f"{down} {across} block[i][j] = done ? stored[i * {vectors} + j] : 0;")
                 row_stride, depth_stride = (tile.size(kernel.lhs.stride(axis)) for axis in (kernel.rows, kernel.depth))
-                tile.line(f"GLOBAL const {tile.slot_type(kernel.lhs.slot)}* runs[{self.block_rows}];")
+                tile.line(f"{tile.pointer(kernel.lhs.slot)} runs[{self.block_rows}];")
                 tile.line(f"{down} runs[i] = lhs + min_i32(r + i, rows - 1) * {row_stride} + done * {depth_stride};")
                 with tile.block(f"for (i64 k = 0; k < deep; ++k) {down}"):
                     tile.line(f"const {number} a = {widened(kernel, f'runs[i][k * {depth_stride}]')};")

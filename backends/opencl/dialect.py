@@ -1,9 +1,10 @@
 """The OpenCL dialect of the renderer. It needs no device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.gpu_schedules import gpu_candidates
+from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
+from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.tile import Schedule
 from tandem.backends.opencl.cpu import cpu_schedule
 from tandem.compiler import dtypes
@@ -16,6 +17,8 @@ from tandem.compiler.target import Target
 class OpenCL(Dialect):
     is_cpu: bool = False
     has_double: bool = True
+    processors: int = 32
+    argument_bytes: int = 1024
 
     suffix = ".cl"
 
@@ -24,7 +27,21 @@ class OpenCL(Dialect):
         return Target("this OpenCL device", precision, types)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
-        return [Candidate(cpu_schedule(kernel))] if self.is_cpu else gpu_candidates(kernel)
+        return [Candidate(cpu_schedule(kernel))] if self.is_cpu else gpu_candidates(kernel, self.machine)
+
+    @property
+    def machine(self) -> Machine:
+        buffers = self.argument_bytes // 8 - 4
+        if self.is_cpu:
+            core = Machine(self.processors, buffers, 40_000, 100_000, threads=1, warp=1, lanes=16, far_rate=16)
+            return replace(core, near_latency=2, far_latency=4)
+        return Machine(self.processors, buffers, 10_000, 30_000, shared_bytes=(32 - 2) << 10)
+
+    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+        return cpu_schedule(kernel) if self.is_cpu else gpu_stage_schedule(kernel, self.machine, blocks, near)
+
+    def single_prelude(self) -> str:
+        return device_code("opencl/single.cl")
 
     def prelude(self) -> str:
         return device_code("opencl/prelude.cl", *["opencl/cpu.cl"] * self.is_cpu, "cstyle/common.h")

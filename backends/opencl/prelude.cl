@@ -22,6 +22,8 @@ typedef ushort fp16;
 #define RESTRICT restrict
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define UNROLL _Pragma("unroll")
+#define UNROLL_SOME
+#define UNROLL_NONE
 #define VECTORIZE _Pragma("clang loop vectorize(enable)")
 #define CLAIM(flag) (atomic_cmpxchg((volatile __global int*)(flag), 0, 1) == 0)
 

@@ -12,10 +12,12 @@ import pyopencl as cl
 import pyopencl.tools
 
 from tandem.backends.cstyle.module import Manifest, Module
-from tandem.backends.cstyle.plan import Batch
-from tandem.backends.cstyle.runtime import Buffer, Device, Launcher
+from tandem.backends.cstyle.plan import Batch, Bound
+from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.opencl.dialect import OpenCL
+from tandem.backends.protocol import Host
 from tandem.compiler.dtypes import Array
+from tandem.compiler.signature import Sizes
 from tandem.errors import DeviceError
 
 
@@ -58,7 +60,9 @@ class OpenCLDevice(Device):
         is_cpu = bool(device.type & cl.device_type.CPU)
         kind = "CPU" if is_cpu else "GPU"
         self.description = f"{device.name.strip()} ({kind}, {device.platform.name}, driver {device.driver_version})"
-        self.dialect = OpenCL(is_cpu, "cl_khr_fp64" in device.extensions)
+        self.dialect = OpenCL(
+            is_cpu, "cl_khr_fp64" in device.extensions, device.max_compute_units, device.max_parameter_size
+        )
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         with self.active():
@@ -76,10 +80,24 @@ class OpenCLDevice(Device):
     def build(self, manifest: Manifest) -> tuple[bytes, ...]:
         return ()  # Drivers keep their own cache of built programs, and PyOpenCL does for those that do not.
 
-    def load(self, module: Module) -> Launcher:
+    def _program(self, module: Module) -> Any:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(self._context, module.manifest.source).build(self._options)
-        kernels = {}
+            return cl.Program(self._context, module.manifest.source).build(self._options)
+
+    def load_single(self, module: Module) -> Starter:
+        (function,), (variant,) = module.manifest.functions, module.manifest.variants
+        kernel, threads = cl.Kernel(self._program(module), variant.name), (variant.threads,)
+        kernel.set_scalar_arg_dtypes([None] * (function.slots + 1) + [np.int64] * (1 + len(function.dims)))
+
+        def start(bound: Bound, buffers: Sequence[Buffer], segment: int, sizes: Sizes, host: Host) -> None:
+            with self.active():
+                kernel(self._queue, threads, threads, *buffers, segment, *bound.dims)
+                self._queue.flush()
+
+        return start
+
+    def load(self, module: Module) -> Launcher:
+        program, kernels = self._program(module), {}
         for function in module.manifest.functions:
             types = [None, np.int64] * (function.slots + function.checks_indices) + [np.int64] * len(function.dims)
             for variant in function.variants:

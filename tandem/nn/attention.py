@@ -1,18 +1,21 @@
-"""Scaled dot-product attention, and the multi-head layer around it."""
+"""Scaled dot-product attention, the multi-head layer around it, and the cache that decoding keeps."""
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from tandem import functions as F
 from tandem.compiler import dtypes
+from tandem.compiler.measured import is_never_negative
 from tandem.compiler.primitives import require
-from tandem.functions.creation import TensorLike
+from tandem.compiler.symbolic import Size
+from tandem.functions.creation import TensorLike, as_size
 from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
 from tandem.nn.module import Module
 from tandem.tensor import Tensor
 
-__all__ = ["MultiheadAttention"]
+__all__ = ["KeyValueCache", "MultiheadAttention"]
 
 
 def _weights(query: Tensor, key: Tensor, masks: Iterable[Tensor], is_causal: bool, scale: float | None) -> Tensor:
@@ -38,6 +41,25 @@ def scaled_dot_product_attention(
     """A boolean mask is true where a query may attend."""
     masks = [] if attn_mask is None else [F.asarray(attn_mask)]
     return F.matmul(dropout(_weights(F.asarray(query), F.asarray(key), masks, is_causal, scale), dropout_p), value)
+
+
+class KeyValueCache:
+    """The keys and values of one attention layer, for up to `length` positions. It stays on the device."""
+
+    def __init__(self, batch: Size, heads: int, length: Size, width: int, dtype: Any = dtypes.float32) -> None:
+        self.keys, self.values = (F.zeros((batch, heads, length, width), dtype) for _ in range(2))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, start: Size) -> Tensor:
+        """Keeps keys and values, which are [batch, head, position, feature], as those from position `start` on.
+
+        Each query attends to them up to its own position, and the work follows how many there are.
+        """
+        start, count, room = as_size(start), key.shape[-2], self.keys.shape[-2]
+        end = start + count
+        require(is_never_negative(room - end), f"a cache of {room} positions cannot take {count} more from {start}")
+        self.keys[:, :, start:end], self.values[:, :, start:end] = key, value
+        mask = None if isinstance(count, int) and count == 1 else F.arange(end) <= F.arange(count)[:, None] + start
+        return scaled_dot_product_attention(query, F.narrow(self.keys, 2, 0, end), F.narrow(self.values, 2, 0, end), mask)
 
 
 class MultiheadAttention(Module):

@@ -1,0 +1,94 @@
+"""The cycles that a stage is expected to take, at the greatest sizes."""
+
+import math
+from collections.abc import Container
+from functools import cache
+from typing import NamedTuple
+
+from tandem.backends.cstyle.single.machine import Machine
+from tandem.backends.cstyle.single.segments import Segments
+from tandem.backends.cstyle.single.shares import WHOLE, Cut, Work
+from tandem.compiler import dtypes
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.kernel import Apply, ContractionKernel, RowKernel, ScatterKernel
+from tandem.compiler.symbolic import highest
+
+_SLOW = dict.fromkeys((Fn.DIV, Fn.SQRT, Fn.EXP), 10) | dict.fromkeys(
+    (Fn.LOG, Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS, Fn.ATAN, Fn.FMOD, Fn.FLOOR_DIV), 25
+)
+"""Instructions for each function that takes more than one."""
+_CROWDING = 2
+"""A single kernel has few warps on a processor to hide its waits, and so takes this much longer over the same work."""
+
+
+class Cost(NamedTuple):
+    waiting: float
+    """Other stages can fill this time."""
+    working: float
+
+    @property
+    def total(self) -> float:
+        return self.waiting + self.working
+
+
+class Costs:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.of, self._counts = cache(self._of), cache(self._count)
+
+    def _of(self, work: Work | None, cut: Cut = WHOLE, near: Container[int] = ()) -> Cost:
+        """On each of the blocks, where the `near` slots lie in shared memory."""
+        if work is None:
+            return Cost(self.machine.near_latency, 0)
+        kernel, machine, (instructions, *_) = work.kernel, self.machine, self._counts(work)
+        far = any(access.slot not in near for access in kernel.accesses[1:])
+        load = machine.far_latency if far else machine.near_latency
+        folds = len(kernel.passes) if isinstance(kernel, RowKernel) else isinstance(kernel, ContractionKernel)
+        loads = 1 + bool(kernel.lookups) + highest(kernel.rows.extent) * isinstance(kernel, ScatterKernel)
+        waiting = (3 + 5 * folds) * machine.near_latency + 4 * instructions + loads * load
+        return Cost(waiting, _CROWDING * self._working(work, cut, near, machine.lanes))
+
+    def _working(self, work: Work, cut: Cut, near: Container[int], matrix_lanes: int) -> float:
+        machine, (instructions, extents, walks) = self.machine, self._counts(work)
+        extents = [highest(cut.each) if i == cut.axis else extent for i, extent in enumerate(extents)]
+        parts = cut.blocks if cut.axis is None else 1
+        computing = math.prod(extents[: len(work.kernel.axes)]) * instructions / machine.lanes
+        computing += math.prod(extents) / matrix_lanes * isinstance(work.kernel, ContractionKernel)
+        far_rate = min(machine.far_rate, machine.total_rate / cut.blocks)
+        moving = sum(
+            math.prod(extents[i] for i in axes) * size / (machine.near_rate if slot in near else far_rate)
+            for slot, size, axes in walks
+        )
+        return max(computing, moving / _CROWDING) / parts
+
+    @staticmethod
+    def _count(work: Work) -> tuple[int, list[int], list[tuple[int, int, list[int]]]]:
+        """Instructions for an element, the extents, and for each access its slot, its bytes and the axes it walks."""
+        kernel, axes = work.kernel, work.kernel.all_axes
+        walks = [
+            (
+                x.slot,
+                kernel.slots[x.slot].itemsize,
+                [i for i, axis in enumerate(axes) if x.lookup or x.stride(axis) != 0],
+            )
+            for x in kernel.accesses
+        ]
+        instructions = sum(_SLOW.get(value.fn, 1) if isinstance(value, Apply) else 1 for value in kernel.body)
+        return instructions, [highest(axis.extent) for axis in axes], walks
+
+    def apart(self, segments: Segments) -> Cost:
+        """Of the whole program as separate kernels."""
+        machine, waiting, working = self.machine, 0.0, 0.0
+        for segment in segments:
+            waiting += segment.turns * machine.steering * bool(segment.word or segment.exchange)
+            for stage in segment.stages:
+                waiting += segment.turns * (machine.launch + self.of(stage.work).waiting)
+                working += segment.turns * self._spread(stage.work) if stage.work else 0
+        return Cost(waiting, working)
+
+    def _spread(self, work: Work) -> float:
+        kernel, machine = work.kernel, self.machine
+        narrow = isinstance(kernel, ContractionKernel) and kernel.operand_type in (dtypes.bfloat16, dtypes.float16)
+        rows = math.prod(highest(axis.extent) for axis in kernel.axes[:-1])
+        count = max(min(rows, machine.processors), 1) if isinstance(kernel, RowKernel) else machine.processors
+        return self._working(work, Cut(count), (), narrow * machine.matrix_lanes or machine.lanes)
