@@ -51,9 +51,11 @@ class GPT2(nn.Module):
 def pretrained(name):
     """The checkpoint holds each layer's matrices as [in, out], and `nn.Linear` as [out, in]."""
     model = GPT2(**json.loads(locate(f"hf:{name}/config.json").read_bytes()))
-    saved = {key.removeprefix("transformer."): x for key, x in load_file(locate(f"hf:{name}/model.safetensors")).items()}
+    saved = {
+        key.removeprefix("transformer."): x for key, x in load_file(locate(f"hf:{name}/model.safetensors")).items()
+    }
     model.load_state_dict({key: saved[key].T if key.startswith("h.") else saved[key] for key in model.state_dict()})
-    return model, Tokenizer.from_file(str(locate(f"hf:{name}/tokenizer.json")))
+    return model, Tokenizer.from_file(str(locate(f"hf:{name}/tokenizer.json"))).compile()
 
 
 def writer(model, count, device=None, mode=None, **sampling):

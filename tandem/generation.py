@@ -12,6 +12,7 @@ from tandem.compiler.symbolic import Size, lowest
 from tandem.flow import for_loop, while_loop
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike, as_size
+from tandem.functions.indexing import slice_axis
 from tandem.functions.sizes import measure
 from tandem.running import staged
 from tandem.tensor import Tensor
@@ -24,7 +25,9 @@ _SPAN = 128.0
 
 
 @staged
-def sample(logits: TensorLike, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None) -> Tensor:
+def sample(
+    logits: TensorLike, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None
+) -> Tensor:
     """A position along the last axis. At a temperature of 0 it is that of the largest logit.
 
     `top_k` keeps the k likeliest, and `top_p` then the fewest whose probabilities add up to p. Ties are kept together.
@@ -101,4 +104,4 @@ def generate(
         return known + 1, stopped if stop is None else drawn == stop
 
     known, _ = while_loop(goes_on, extend, (F.asarray(length, dtypes.int32), F.zeros(batch, dtypes.bool_)))
-    return tokens if stop is None else tokens[:, :known]
+    return tokens if stop is None else slice_axis(tokens, 1, slice(known))

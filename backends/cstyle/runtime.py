@@ -41,6 +41,8 @@ class Device(ABC):
     dialect: Dialect
     steers = False
     """Whether its launcher runs branches, loops and checks. Otherwise the host reads their words."""
+    hertz = 0.0
+    """Of the clock that its kernels can read, if there is one."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
@@ -57,6 +59,14 @@ class Device(ABC):
 
     def finish(self, fault: Buffer) -> None:  # noqa: B027
         """Waits for a batch that may never end, and stops it if the wait is interrupted. Called outside `active`."""
+
+    @abstractmethod
+    def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
+        """Launches a batch of one kernel, and gives its time on the device."""
+
+    def peaks(self, dtype: DType) -> tuple[float, float] | None:
+        """Bytes a second, and operations a second in products of this type, if the driver tells enough."""
+        return None
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...

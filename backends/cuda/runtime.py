@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
@@ -14,6 +14,7 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from tandem.backends.cstyle.module import Manifest, Module, device_code
+from tandem.backends.cstyle.plan import Batch
 from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
@@ -21,10 +22,14 @@ from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.replay import Replayer
 from tandem.backends.cuda.rings import Rings
 from tandem.backends.cuda.single import SingleKernel
-from tandem.compiler.dtypes import Array
+from tandem.compiler.dtypes import Array, DType
 from tandem.errors import DeviceError
 
 _STOP = np.array([3], np.int64)
+_HEAD_START = 200_000
+"""Cycles for which the GPU is held up, so that a timed kernel does not wait for the host."""
+_TENSOR_LANES = {80: 1024, 90: 2048, 100: 4096}
+"""Multiply-accumulates a cycle on a multiprocessor, in the architectures that have more than 512."""
 _SPINNING = 2e-4
 """Seconds for which the host waits without sleeping."""
 
@@ -47,7 +52,8 @@ class CudaDevice(Device):
 
     def __init__(self, name: str, device: Any) -> None:
         major, minor = device.compute_capability()
-        self.name = name
+        self.name, self._attribute = name, device.get_attribute
+        self.hertz = 1e3 * device.get_attribute(cuda.device_attribute.CLOCK_RATE)
         self.description = f"{device.name()} (sm_{major}{minor}, NVRTC {nvrtc.version()})"
         self.dialect = Cuda(
             10 * major + minor,
@@ -132,6 +138,21 @@ class CudaDevice(Device):
     def _steering_kernel(self, name: str) -> Any:
         code = nvrtc.compile_source(device_code("cuda/steering.cuh"), self.dialect.architecture)
         return self._loaded(code).get_function(name).prepare("QPP")
+
+    def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
+        start, end = cuda.Event(), cuda.Event()
+        self._steering("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, _HEAD_START, 0, 0)
+        start.record(self.stream)
+        launch(batch, buffers)
+        end.record(self.stream)
+        end.synchronize()
+        return float(start.time_till(end)) / 1e3
+
+    def peaks(self, dtype: DType) -> tuple[float, float]:
+        known, dialect = cuda.device_attribute, self.dialect
+        bandwidth = 2e3 * self._attribute(known.MEMORY_CLOCK_RATE) * self._attribute(known.GLOBAL_MEMORY_BUS_WIDTH) / 8
+        lanes = _TENSOR_LANES.get(dialect.architecture, 512) if dtype in dialect.tensor_types else dialect.machine.lanes
+        return bandwidth, 2 * lanes * dialect.processors * self.hertz
 
     def allocate(self, size: int) -> Buffer:
         """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""

@@ -75,7 +75,7 @@ INLINE bool agree(Barrier& barrier, volatile i64* state, bool says) {
 #define SHOULD_PAUSE() AS_BLOCK_ZERO(*(volatile i64*)state)
 
 // By the whole block. Every buffer starts and ends on a boundary of 16 bytes.
-STAGE void move(char* RESTRICT to, const char* RESTRICT from, i64 nbytes) {
+STAGE void move(char* to, const char* from, i64 nbytes) {
   UNROLL_SOME for (int i = THREAD; i < (int)((nbytes + 15) >> 4); i += THREADS) ((uint4*)to)[i] = ((const uint4*)from)[i];
 }
 #define BRING move

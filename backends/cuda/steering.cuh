@@ -17,3 +17,7 @@ extern "C" __global__ void check(unsigned long long number, const int* word, lon
     fault[1] = number;
   }
 }
+
+extern "C" __global__ void hold(unsigned long long cycles, const int*, const long long*) {
+  for (const long long start = clock64(); clock64() - start < cycles;) continue;
+}

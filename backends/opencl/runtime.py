@@ -67,7 +67,7 @@ class OpenCLDevice(Device):
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         with self.active():
             self._context = cl.Context([device])
-            self._queue = cl.CommandQueue(self._context)
+            self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self._queue))
 
     @contextmanager
@@ -109,10 +109,15 @@ class OpenCLDevice(Device):
                 assert step.variant
                 kernel, threads = kernels[step.variant.name], step.variant.threads
                 arguments = [part for which, offset in step.buffers for part in (buffers[which], offset)]
-                kernel(self._queue, (step.number * threads,), (threads,), *arguments, *step.dims)
+                self._latest = kernel(self._queue, (step.number * threads,), (threads,), *arguments, *step.dims)
             self._queue.flush()
 
         return launch
+
+    def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
+        launch(batch, buffers)
+        (event := self._latest).wait()
+        return float(event.profile.end - event.profile.start) / 1e9
 
     def allocate(self, size: int) -> Buffer:
         if size > self._device.max_mem_alloc_size:

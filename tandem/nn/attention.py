@@ -59,7 +59,9 @@ class KeyValueCache:
         require(is_never_negative(room - end), f"a cache of {room} positions cannot take {count} more from {start}")
         self.keys[:, :, start:end], self.values[:, :, start:end] = key, value
         mask = None if isinstance(count, int) and count == 1 else F.arange(end) <= F.arange(count)[:, None] + start
-        return scaled_dot_product_attention(query, F.narrow(self.keys, 2, 0, end), F.narrow(self.values, 2, 0, end), mask)
+        return scaled_dot_product_attention(
+            query, F.narrow(self.keys, 2, 0, end), F.narrow(self.values, 2, 0, end), mask
+        )
 
 
 class MultiheadAttention(Module):

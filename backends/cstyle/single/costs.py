@@ -52,6 +52,8 @@ class Costs:
         machine, (instructions, extents, walks) = self.machine, self._counts(work)
         extents = [highest(cut.each) if i == cut.axis else extent for i, extent in enumerate(extents)]
         parts = cut.blocks if cut.axis is None else 1
+        if isinstance(work.kernel, RowKernel):
+            parts = max(min(parts, math.prod(extents[:-1])), 1)
         computing = math.prod(extents[: len(work.kernel.axes)]) * instructions / machine.lanes
         computing += math.prod(extents) / matrix_lanes * isinstance(work.kernel, ContractionKernel)
         far_rate = min(machine.far_rate, machine.total_rate / cut.blocks)
@@ -59,6 +61,7 @@ class Costs:
             math.prod(extents[i] for i in axes) * size / (machine.near_rate if slot in near else far_rate)
             for slot, size, axes in walks
         )
+        moving *= math.sqrt(parts) if isinstance(work.kernel, ContractionKernel) else 1  # Tiles share their operands.
         return max(computing, moving / _CROWDING) / parts
 
     @staticmethod
@@ -89,6 +92,4 @@ class Costs:
     def _spread(self, work: Work) -> float:
         kernel, machine = work.kernel, self.machine
         narrow = isinstance(kernel, ContractionKernel) and kernel.operand_type in (dtypes.bfloat16, dtypes.float16)
-        rows = math.prod(highest(axis.extent) for axis in kernel.axes[:-1])
-        count = max(min(rows, machine.processors), 1) if isinstance(kernel, RowKernel) else machine.processors
-        return self._working(work, Cut(count), (), narrow * machine.matrix_lanes or machine.lanes)
+        return self._working(work, Cut(machine.processors), (), narrow * machine.matrix_lanes or machine.lanes)

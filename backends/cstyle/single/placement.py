@@ -9,8 +9,6 @@ from tandem.backends.cstyle.single.segments import Buffer, Segment, Segments, St
 from tandem.backends.cstyle.single.shares import Cut, Share
 
 EVERYWHERE = Share(everywhere=True)
-_LIGHT = 100
-"""Cycles of work that cost less than to fetch their result from another block."""
 _SCALAR_BYTES, _COPIED_BYTES = 16, 16 << 10
 
 
@@ -25,9 +23,7 @@ class Placement:
             return
         self.shares = {stage: EVERYWHERE for stage in segments.stages if not stage.work}
         for buffer in segments.buffers:
-            light = buffer.most_bytes <= _SCALAR_BYTES and all(
-                costs.of(x.work).working <= _LIGHT for x in buffer.writers
-            )
+            light = all(x.most_bytes <= _SCALAR_BYTES for stage in buffer.writers for x in stage.slots)
             if buffer.steers or (light and not buffer.exchanged):
                 self.shares |= dict.fromkeys(buffer.writers, EVERYWHERE)
 
@@ -70,11 +66,21 @@ def pipelined(segments: Segments, scope: Scope, costs: Costs) -> Placement:
     for buffer, size in lasting.items():
         homes[buffer] = min(int((held + size / 2) / room), scope.blocks - 1)
         held += size
-    for stage in (stage for stage in segments.stages if stage not in placement.shares):
-        known = [x for x in stage.slots if x in homes and not placement.is_copied(x)]
-        anchor = max(known, key=lambda x: (x in lasting and bool(x.writers), x.most_bytes), default=None)
-        placement.shares[stage] = Share(homes[anchor] if anchor else 0)
-        homes.setdefault(stage.buffers[0], placement.shares[stage].first)
+    shares, numbers = placement.shares, {stage: i for i, stage in enumerate(segments.stages)}
+
+    def follow(stage: Stage, neighbours: list[tuple[Stage, Buffer | None]]) -> None:
+        placed = [x for x, _ in neighbours if not shares.get(x, EVERYWHERE).everywhere]
+        if placed:
+            shares[stage] = shares[min(placed, key=lambda x: abs(numbers[x] - numbers[stage]))]
+
+    for stage in (stage for stage in numbers if stage not in shares):
+        if weights := [x for x in stage.slots if x in homes and not placement.is_copied(x)]:
+            shares[stage] = Share(homes[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))])
+        else:
+            follow(stage, stage.needs)
+    for stage in (stage for stage in reversed(numbers) if stage not in shares):
+        follow(stage, stage.needed_by)
+        shares.setdefault(stage, Share())
     return placement
 
 
@@ -123,10 +129,15 @@ class _Pass:
                 elif slabs := other.work.slabs(share.cut, other.slots[buffer]):
                     cuts = work.cut_like(stage.slots[buffer][0], share.cut.blocks, slabs)
                     yield from (Share(share.first, cut) for cut in cuts)
-        for cut in (*work.widest_cuts(self.scope.blocks), Cut()):
+        cuts = [*work.widest_cuts(self.scope.blocks), Cut()]
+        for cut in cuts:
             firsts = range(0, self.scope.blocks - cut.blocks + 1, cut.blocks)
             yield Share(min(firsts, key=self.loads[ready].__getitem__), cut)
-        if self.placement.costs.of(work).working > self.scope.barrier * self.scope.blocks:
+        costs = self.placement.costs
+        if (
+            min(costs.of(work, cut).working for cut in cuts)
+            > 1.5 * costs.of(work, Cut(self.scope.blocks)).working + self.scope.barrier
+        ):
             yield Share(0, Cut(self.scope.blocks))
 
     def _trial(self, stage: Stage, share: Share, ready: int) -> tuple[float, int, float]:
@@ -140,8 +151,11 @@ class _Pass:
             max([*waits, *self.loads[epoch][blocks.start : blocks.stop]])
             + placement.costs.of(stage.work, share.cut).total
         )
-        parts = [
+        parted = any(
             placement.crosses(stage, later, why) if later in placement.shares else not share.everywhere
             for later, why in stage.needed_by
-        ]
-        return (epoch > ready) * (self.lengths[ready] + barrier) + end + barrier / 2 * any(parts), epoch, end
+        )
+        # Each neighbour that is parted from it counts, though one forces the barrier, since the others may yet move.
+        strays = {x for x, why in stage.needs if self.ends[x][0] == ready and placement.crosses(x, stage, why)}
+        delay = (epoch > ready) * (self.lengths[ready] + barrier / 2)
+        return delay + end + barrier / 2 * (parted + len(strays)), epoch, end

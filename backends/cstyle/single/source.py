@@ -44,9 +44,18 @@ class _Function:
     source: str
 
 
+@dataclass(frozen=True)
+class Timer:
+    call: Call | None
+    """None for a barrier."""
+    blocks: int
+    warps: int
+    """Of its first block, that count its runs."""
+
+
 class Source:
     def __init__(self, timetable: Timetable, signature: Signature, scheduling: Scheduling, *, timed: bool) -> None:
-        """If `timed`, each stage and each wide barrier is clocked. `timers` lists them, the barriers as None."""
+        """If `timed`, each stage and each wide barrier is clocked."""
         self._timetable, self._signature, self._scheduling, self._timed = timetable, signature, scheduling, timed
         self._placement, self._memory = timetable.placement, timetable.memory
         self._machine, self._segments = timetable.placement.costs.machine, list(timetable.segments)
@@ -71,7 +80,7 @@ class Source:
         saved = round_up(self.shared_bytes, ALIGNMENT) * timetable.scope.blocks * self._resumes
         self.arena_bytes = packing.size + saved
         self.messages: dict[str, int] = {}
-        self.timers: list[Stage | None] = []
+        self.timers: list[Timer] = []
 
     def text(self, name: str, prelude: str) -> str:
         scope, machine = self._timetable.scope, self._machine
@@ -201,12 +210,14 @@ class Source:
     def _clocked(self, stage: Stage | None, statement: str) -> str:
         if not self._timed:
             return statement
-        self.timers.append(stage)
-        counts, first = ["0", "0"], 0
-        if stage and stage.work:
-            counts = [sized(x, self._names(stage), "i64") for x in stage.work.kernel.effort]
-            first = self._placement.shares[stage].first
-        return f"CLOCKED({len(self.timers) - 1}, {first}, {', '.join(f'(i64)1 * {x}' for x in counts)}, {statement})"
+        counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self._machine.threads // self._machine.warp
+        call = stage.step if stage and isinstance(stage.step, Call) else None
+        if stage and call:
+            function, blocks = self._functions[self._key(stage)], self._placement.blocks(self._placement.shares[stage])
+            counts = [sized(size, self._names(stage), "i64") for size in call.kernel.effort]
+            warps = max(warps * function.busy // function.workers, 1)
+        self.timers.append(Timer(call, len(blocks), warps))
+        return f"CLOCKED({len(self.timers) - 1}, {blocks.start}, {', '.join(f'(i64)1 * {x}' for x in counts)}, {statement})"
 
     def _exchange(self, segment: Segment) -> Iterator[str]:
         exchange, number = segment.exchange, sum(bool(x.exchange) for x in self._segments[: segment.number])

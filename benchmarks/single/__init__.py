@@ -1,0 +1,1 @@
+"""Whole programs as one kernel, against our own CUDA graphs, JAX, tinygrad and torch.compile."""
