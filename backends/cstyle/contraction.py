@@ -80,9 +80,13 @@ class Contraction(ABC):
 
 def element(tile: Tile, kernel: ContractionKernel, name: str, wide: str, deep: str) -> str:
     """An element of `lhs` or `rhs`, in the type of the sums. `wide` is its row or its column within the tile."""
+    return widened(kernel, stored(tile, kernel, name, wide, deep))
+
+
+def stored(tile: Tile, kernel: ContractionKernel, name: str, wide: str, deep: str) -> str:
     access, axis = operand(kernel, name)
     offset = f"({wide}) * {tile.size(access.stride(axis))} + ({deep}) * {tile.size(access.stride(kernel.depth))}"
-    return widened(kernel, f"{name}[{offset}]")
+    return f"{name}[{offset}]"
 
 
 def widened(kernel: ContractionKernel, text: str) -> str:

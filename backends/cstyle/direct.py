@@ -9,7 +9,7 @@ from itertools import product as combinations
 
 import numpy as np
 
-from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
+from tandem.backends.cstyle.contraction import Contraction, operand, stored, widened
 from tandem.backends.cstyle.tile import Tile
 from tandem.compiler.dtypes import Array
 from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel
@@ -77,7 +77,10 @@ class Direct(Contraction):
         return self.own_columns
 
     def _write_loads(self, tile: Tile, kernel: ContractionKernel, name: str, i: str) -> str:
-        """Gives the element at step s, depth e, and row or column `i`. Past the depth it is zero."""
+        """Gives the element at step s, depth e, and row or column `i`. Past the depth it is zero.
+
+        Nothing here uses what it loads, since that would wait for one load before it starts the next.
+        """
         access, axis = operand(kernel, name)
         own, block, first, limit = {
             "lhs": (self.own_rows, self.rows, "down", "rows"),
@@ -88,8 +91,8 @@ class Direct(Contraction):
         inside = f"k < {tile.size(kernel.depth.extent)} ? {{}} : 0"
         guarded = "{}".format if is_multiple(kernel.depth.extent, self.depth) else inside.format
         run, held = _run(kernel, name, own, deep), f"{name}_own"
-        kind = tile.type_of(kernel.product) if run is _Run.NONE else tile.slot_type(access.slot)
-        tile.line(f"{kind} {held}[{self.steps}]{f'[{deep}][{own}]' if run is _Run.WIDE else f'[{own}][{deep}]'};")
+        shape = f"[{deep}][{own}]" if run is _Run.WIDE else f"[{own}][{deep}]"
+        tile.line(f"{tile.slot_type(access.slot)} {held}[{self.steps}]{shape};")
         with tile.block(_each("s", self.steps)):
             tile.define("k", f"done + (s * {self.depth_lanes} + deep) * {deep}")
             if run is _Run.DEEP:
@@ -101,9 +104,9 @@ class Direct(Contraction):
                 count = guarded(own if whole else f"{limit} - {first}")
                 tile.line(f"{_each('e', deep)} LOAD({own}, true, {held}[s][e], {source}, {count});")
                 return widened(kernel, f"{held}[s][e][{i}]")
-            value = guarded(element(tile, kernel, name, wide, "k + e"))
+            value = guarded(stored(tile, kernel, name, wide, "k + e"))
             tile.line(f"{_each(i, own)} {_each('e', deep)} {held}[s][{i}][e] = {value};")
-            return f"{held}[s][{i}][e]"
+            return widened(kernel, f"{held}[s][{i}][e]")
 
     def write_epilogue(self, tile: Tile, kernel: ContractionKernel, pitch: int) -> None:
         sharers = max(self.depth_lanes // (self.own_rows * pitch), 1)

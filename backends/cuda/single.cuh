@@ -4,6 +4,10 @@
 #define ARRIVALS 6
 #define CLOCKS 8
 
+// Other blocks change what a stage reads, so no load may go through the read-only cache.
+#undef RESTRICT
+#define RESTRICT
+
 #define SINGLE_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #define STAGE static __device__ __noinline__
 #define LONE_STAGE INLINE

@@ -84,13 +84,12 @@ class Memory:
                 touch(buffer)
             self._epochs.append(epoch := epoch + alone)
             spans[segment] = start, len(self._epochs) - 1
-        for first, last in self._placement.segments.loops:
-            for life in lives.values():
-                if life.first < spans[first][0] <= life.last:
-                    life.last = max(life.last, spans[last][1])
         for buffer, life in lives.items():
             life.first = 0 if buffer.is_given else life.first
             life.last = len(self._epochs) - 1 if buffer.place.space is Space.OUTPUT else life.last
+            for first, last in self._placement.segments.loops:
+                if life.first < spans[first][0] <= life.last:
+                    life.last = max(life.last, spans[last][1])
         return lives
 
     def _settle(self, room: int) -> dict[Buffer, Home]:
