@@ -9,6 +9,7 @@ from tandem.backends.cstyle.module import Dialect, generate
 from tandem.backends.cstyle.runtime import Device
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.opencl.dialect import OpenCL
+from tandem.backends.protocol import Mode
 from tandem.backends.records import encode
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
@@ -33,9 +34,9 @@ def dialect_for(device: str) -> tuple[Dialect, str]:
     return backend.dialect, backend.description
 
 
-def export_sources(graph: Graph, dialect: Dialect, precision: DType, folder: Path) -> list[Path]:
+def export_sources(graph: Graph, dialect: Dialect, precision: DType, folder: Path, mode: Mode = "graph") -> list[Path]:
     """Writes the kernels, the weights, and the launches with their sizes and offsets."""
-    manifest, weights = generate(graph, dialect, precision)
+    manifest, weights = generate(graph, dialect, precision, mode)
     bare = (replace(f, variants=tuple(replace(v, source="") for v in f.variants)) for f in manifest.functions)
     launches = json.dumps(encode(replace(manifest, prelude="", functions=tuple(bare))), indent=1)
     contents = {

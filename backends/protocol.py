@@ -11,6 +11,7 @@ from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature, Sizes
 from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
+from tandem.profiles import Profile
 
 Mode: TypeAlias = Literal["auto", "single", "graph"]
 """How a GPU runs a program: as a single kernel, as a graph of them, or as a cost model finds quicker."""
@@ -41,6 +42,8 @@ class Stats:
     """For each unit of the chip. The three add up to `cycles`."""
     dram_read_bytes: int | None = None
     dram_write_bytes: int | None = None
+    profile: Profile | None = None
+    """If the program was compiled to make one."""
 
 
 class DeviceArray(ABC):

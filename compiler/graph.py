@@ -17,7 +17,7 @@ from tandem.compiler.symbolic import Symbol, symbols
 
 T = TypeVar("T")
 
-_layer = ContextVar("layer", default="")
+_layer: ContextVar[str | Callable[[], str]] = ContextVar("layer", default="")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,12 +51,13 @@ class Node:
 
 
 def apply(op: Primitive, *inputs: Node) -> Node:
-    return Node(op, inputs, op.infer([node.type for node in inputs]), _layer.get())
+    name = _layer.get()
+    return Node(op, inputs, op.infer([node.type for node in inputs]), name if isinstance(name, str) else name())
 
 
 @contextmanager
-def layer(name: str) -> Iterator[None]:
-    """Nodes made inside belong to this layer."""
+def layer(name: str | Callable[[], str]) -> Iterator[None]:
+    """Nodes made inside belong to this layer, or to the one that a function names as each is made."""
     token = _layer.set(name)
     try:
         yield

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from itertools import filterfalse, takewhile
+from pathlib import PurePath
 from types import FrameType
 
 _NO_LINE = ("tandem.onnx", "tandem.model", "tandem.cli", "threading", "concurrent")
@@ -28,12 +29,26 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _user_frame() -> FrameType | None:
+    frames = takewhile(lambda frame: not _module(frame).startswith(_NO_LINE), _outward(sys._getframe()))
+    return next((frame for frame in frames if not _is_ours(frame) and not _is_library(frame)), None)
+
+
 def user_line() -> str:
     """Where the user's own code called Tandem, as the end of a message."""
-    for frame in takewhile(lambda frame: not _module(frame).startswith(_NO_LINE), _outward(sys._getframe())):
-        if not _is_ours(frame) and not _is_library(frame):
-            return f" ({frame.f_code.co_filename}, line {frame.f_lineno})"
-    return ""
+    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if (frame := _user_frame()) else ""
+
+
+def user_place() -> str:
+    """The same, as a name."""
+    if not (frame := _user_frame()):
+        return ""
+    return f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno} {frame.f_code.co_name}"
+
+
+def printable(text: str) -> str:
+    """For text that may quote a model's names, which must not drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def called_from_traced_code() -> bool:

@@ -91,7 +91,8 @@ def generate(
 
     def goes_on(state: tuple[Tensor, Tensor]) -> Tensor:
         known, stopped = state
-        return (known < length + count) & (True if stop is None else ~F.all(stopped))
+        room = F.less(known, length + count)
+        return room if stop is None else F.logical_and(room, ~F.all(stopped))
 
     def extend(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         known, stopped = state

@@ -82,23 +82,26 @@ def load(
     cycle_limit: int | None = None,
     waveform: Waveform | None = None,
     mode: str | None = None,
+    profile: bool = False,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
     `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
-    chip that passes `cycle_limit` is stopped with an error. `mode` is as for `jit`.
+    chip that passes `cycle_limit` is stopped with an error. `mode` and `profile` are as for `jit`.
     """
     path = locate(source)
     if waveform is not None:
         if (device := device or "rtl") != "rtl":
             raise ConfigError(f"only rtl can write a waveform, and the device is {device}")
         check_destinations([Path(waveform.path)], [path])
+    if is_binary(path) and profile:
+        raise ConfigError(f"{path} is a chip binary; a profile needs the model that it was compiled from")
     if is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
         backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip, mode)
-        model = Model(backend.compile(import_graph(path, dims), options), backend.name)
+        model = Model(runner.compile_for(backend, import_graph(path, dims), options, profile=profile), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit
     if waveform is not None:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias, cast, get_args
 
 import numpy as np
 
+from tandem.backends.cstyle.runtime import Device
+from tandem.backends.cstyle.timing import compile_timed
 from tandem.backends.protocol import (
     NO_HOST,
     Backend,
@@ -53,6 +55,14 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Opti
     if precision not in _PRECISIONS:
         raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16 or fp16")
     return Options(precision, ChipConfig.of("base" if chip is None else chip), cast(Mode, mode))
+
+
+def compile_for(backend: Backend, graph: Graph, options: Options, *, profile: bool) -> Executable:
+    if not profile:
+        return backend.compile(graph, options)
+    if not isinstance(backend, Device):
+        raise ConfigError(f"a profile is of kernels, which {backend.name} does not have; choose cuda or opencl")
+    return compile_timed(backend, graph, options)
 
 
 def host_array(value: Any, name: str) -> Array:

@@ -10,10 +10,10 @@ from tandem import runner
 from tandem.backends import get_backend
 from tandem.backends.protocol import Executable, Stats, Stored
 from tandem.compiler import dtypes
-from tandem.compiler.graph import Graph
+from tandem.compiler.graph import Graph, layer
 from tandem.compiler.primitives import Input, TensorType, require
 from tandem.compiler.symbolic import Dim, Size
-from tandem.errors import InputError
+from tandem.errors import InputError, user_place
 from tandem.regions import is_operand, trace
 from tandem.running import Whole
 from tandem.tensor import Tensor, is_tracing
@@ -45,11 +45,12 @@ class Jitted:
         dtype: Any,
         chip: runner.Chip | None,
         mode: str | None = None,
+        profile: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
         self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
-        self._options = runner.make_options(dtype, chip, mode)
+        self._options, self._profile = runner.make_options(dtype, chip, mode), profile
         self._parameters = inspect.signature(function)
         self._compiled: dict[Hashable, list[tuple[Whole, Executable, object]]] = {}
         self._compiles = 0
@@ -76,7 +77,8 @@ class Jitted:
         variants = self._compiled.setdefault((backend.name, hashable(given.structure), given.inputs), [])
         if (variant := next((x for x in variants if x[0].traced.still_holds()), None)) is None:
             whole = self._trace(given)
-            variant = whole, backend.compile(whole.graph, self._options), given.structure
+            executable = runner.compile_for(backend, whole.graph, self._options, profile=self._profile)
+            variant = whole, executable, given.structure
             variants[:] = [variant, *variants[: _VARIANTS_KEPT - 1]]
             self._compiles += 1
         results, self.stats = variant[0].run(variant[1], backend.name, given.leaves, given.arrays, self._compiles)
@@ -122,7 +124,8 @@ class Jitted:
             return self._function(*bound.args, **bound.kwargs)
 
         dims = dict.fromkeys(size for op in given.inputs for size in op.type.shape if isinstance(size, Dim))
-        traced = trace(call, given.inputs)
+        with layer(user_place if self._profile else ""):
+            traced = trace(call, given.inputs)
         require(
             all(node not in traced.updates for x, node in traced.captured.items() if x in traced.readings),
             "the function reads a tensor's value in Python and also changes it, so each call would be compiled anew; "
@@ -140,6 +143,7 @@ def jit(
     dtype: Any = None,
     chip: runner.Chip | None = None,
     mode: str | None = None,
+    profile: bool = False,
 ) -> Jitted: ...
 @overload
 def jit(
@@ -149,6 +153,7 @@ def jit(
     dtype: Any = None,
     chip: runner.Chip | None = None,
     mode: str | None = None,
+    profile: bool = False,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -158,14 +163,16 @@ def jit(
     dtype: Any = None,
     chip: runner.Chip | None = None,
     mode: str | None = None,
+    profile: bool = False,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a function of tensors. Use it as a decorator, with or without options, or call it on a function.
 
     Arrays, lists of numbers and Python floats are inputs, also inside tuples, lists and dicts. Any other argument, an
     integer included, is a constant of the compilation. `mode` is how a GPU runs it: "single", "graph" or "auto".
+    With `profile`, each call is timed part by part, into `stats.profile`.
     """
 
     def decorate(function: Callable[..., Any]) -> Jitted:
-        return Jitted(function, device, dims or {}, dtype, chip, mode)
+        return Jitted(function, device, dims or {}, dtype, chip, mode, profile)
 
     return decorate if function is None else decorate(function)

@@ -22,6 +22,7 @@ from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Branch, Exchange, Fail, Repeat, walk
 from tandem.errors import IndexRangeError, RunError
+from tandem.profiles.parts import Roof
 
 Buffer: TypeAlias = Any
 """The driver's own handle. Dropping it frees the memory, once the queue has passed its last use."""
@@ -64,9 +65,9 @@ class Device(ABC):
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
         """Launches a batch of one kernel, and gives its time on the device."""
 
-    def peaks(self, dtype: DType) -> tuple[float, float] | None:
-        """Bytes a second, and operations a second in products of this type, if the driver tells enough."""
-        return None
+    @abstractmethod
+    def roof(self, dtype: DType) -> Roof:
+        """For products of this type."""
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
@@ -122,7 +123,7 @@ class DeviceProgram:
         self.may_fault = any(function.checks_indices for function in self.manifest.functions) or any(
             isinstance(step, Fail) for step in walk(self.manifest.launches)
         )
-        self._lock = threading.Lock()
+        self.steers, self._lock = device.steers, threading.RLock()
         with device.active():
             if self.manifest.single:
                 self.start = device.load_single(module)
@@ -159,7 +160,7 @@ class DeviceProgram:
         return self.device.upload(to_host(array))
 
     def _plan(self, values: tuple[int, ...]) -> Plan:
-        return make_plan(self.manifest, dict(zip(self.signature.dims, values, strict=True)), steers=self.device.steers)
+        return make_plan(self.manifest, dict(zip(self.signature.dims, values, strict=True)), steers=self.steers)
 
 
 class _Run:

@@ -1,100 +1,128 @@
 """Programs that time their parts: each kernel, or each stage and wide barrier of a single kernel."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
+from tandem import progress
 from tandem.backends.cstyle.module import Manifest, Module, as_kernels, as_single, single_source
-from tandem.backends.cstyle.plan import STATE_WORDS, Batch, Plan, make_plan
+from tandem.backends.cstyle.plan import STATE_WORDS, Batch
 from tandem.backends.cstyle.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.cstyle.single.source import Source
-from tandem.backends.protocol import Options
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored
 from tandem.compiler import dtypes
 from tandem.compiler.graph import Graph
+from tandem.compiler.kernel import ContractionKernel
+from tandem.compiler.measured import ceiling, measured
 from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Call, walk
 from tandem.compiler.symbolic import evaluate
 from tandem.errors import ConfigError
+from tandem.profiles import Profile
+from tandem.profiles.parts import Part
 
 
-@dataclass
-class Timing:
-    """Totals over all the runs of one part."""
+class Timed(DeviceProgram, ABC):
+    """Its statistics have a profile."""
 
-    call: Call | None
-    """None for a barrier."""
-    blocks: int | None = None
-    runs: int = 0
-    seconds: float = 0.0
-    nbytes: int = 0
-    operations: int = 0
+    how: str
+
+    def __init__(self, device: Device, program: Program, manifest: Manifest, clock_words: int = 0) -> None:
+        with device.active():
+            module = Module(manifest, program.weights, device.build(manifest))
+        super().__init__(device, module, STATE_WORDS + clock_words)
+        self.steers = False
+
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+        with self._lock:
+            self._sizes = sizes
+            self._reset()
+            outputs, stats = super().run(inputs, sizes, host)
+            with self.device.active():
+                parts = tuple(part for part in self._parts() if part.runs)
+        return outputs, replace(stats, profile=Profile(f"{self.device.description}, as {self.how}", parts))
+
+    @abstractmethod
+    def _reset(self) -> None: ...
+
+    @abstractmethod
+    def _parts(self) -> Iterator[Part]: ...
+
+    def _part(self, call: Call | None, blocks: range | None, start: float, seconds: float, *counts: int) -> Part:
+        """`counts` are its runs, bytes and operations."""
+        runs, nbytes, operations = counts
+        kernel = call.kernel if call else None
+        kind = type(kernel).__name__.removesuffix("Kernel").lower() if kernel else "barrier"
+        extents = [axis.extent for axis in kernel.all_axes] if kernel else []
+        shape = "×".join(f"{'≤' * bool(measured(x))}{evaluate(ceiling(x), self._sizes)}" for x in extents)
+        roof = self.device.roof(kernel.operand_type if isinstance(kernel, ContractionKernel) else dtypes.float32)
+        return Part(call.layers if call else (), kind, shape, blocks, start, seconds, runs, nbytes, operations, roof)
 
 
-class TimedKernels(DeviceProgram):
+class TimedKernels(Timed):
     """The host steers, and waits for each kernel."""
 
-    def __init__(self, device: Device, program: Program) -> None:
-        super().__init__(device, _built(device, as_kernels(program, device.dialect), program))
-        pairs = zip(walk(self.manifest.launches), walk(program.steps), strict=True)
-        self._timings = {id(launch): Timing(call) for launch, call in pairs if isinstance(call, Call)}
-        self._untimed, self.launch = self.launch, self._timed
-        self._sizes: Sizes = {}
-        self.plan = self._plan  # type: ignore[assignment]
+    how = "separate kernels"
 
-    def _plan(self, values: tuple[int, ...]) -> Plan:
-        self._sizes = dict(zip(self.signature.dims, values, strict=True))
-        return make_plan(self.manifest, self._sizes, steers=False)
+    def __init__(self, device: Device, program: Program) -> None:
+        super().__init__(device, program, as_kernels(program, device.dialect))
+        pairs = zip(walk(self.manifest.launches), walk(program.steps), strict=True)
+        self._calls = {id(launch): call for launch, call in pairs if isinstance(call, Call)}
+        self._untimed, self.launch = self.launch, self._timed
+
+    def _reset(self) -> None:
+        self._totals = {key: np.zeros(4) for key in self._calls}
 
     def _timed(self, batch: Batch, buffers: Sequence[Buffer]) -> None:
         for bound in batch.steps:
-            timing = self._timings[id(bound.step)]
-            assert timing.call
-            kernel, sizes = timing.call.kernel, dict(self._sizes)
+            kernel, sizes = self._calls[id(bound.step)].kernel, dict(self._sizes)
             for size, (which, offset) in zip(kernel.measured, bound.buffers[len(kernel.slots) :], strict=False):
                 sizes[size] = int(self.device.download(buffers[which], dtypes.int32, (), offset))
-            nbytes, operations = (evaluate(size, sizes) for size in kernel.effort)
-            timing.seconds += self.device.seconds(self._untimed, Batch((bound,), on_device=True), buffers)
-            timing.runs, timing.nbytes = timing.runs + 1, timing.nbytes + nbytes
-            timing.operations += operations
+            seconds = self.device.seconds(self._untimed, Batch((bound,), on_device=True), buffers)
+            self._totals[id(bound.step)] += [seconds, 1, *(evaluate(size, sizes) for size in kernel.effort)]
 
-    def take_timings(self) -> list[Timing]:
-        taken, self._timings = self._timings, {key: Timing(timing.call) for key, timing in self._timings.items()}
-        return list(taken.values())
+    def _parts(self) -> Iterator[Part]:
+        start = 0.0
+        for key, call in self._calls.items():
+            seconds, *counts = self._totals[key].tolist()
+            yield self._part(call, None, start, seconds, *map(int, counts))
+            start += seconds
 
 
-class TimedSingle(DeviceProgram):
-    """Each warp clocks its own share. A stage takes as long as its slowest warp, and a barrier as its last block waits."""
+class TimedSingle(Timed):
+    """Each warp clocks itself. A stage takes as long as its slowest warp, and a barrier as the last to reach it."""
 
     def __init__(self, device: Device, program: Program, source: Source) -> None:
-        manifest, machine = as_single(program, device.dialect, source), device.dialect.machine
-        self._source, self._shape = (
-            source,
-            (len(source.timers), 3 + source.scope.blocks * machine.threads // machine.warp),
-        )
-        super().__init__(device, _built(device, manifest, program), STATE_WORDS + int(np.prod(self._shape)))
+        manifest, machine, scope = as_single(program, device.dialect, source), device.dialect.machine, source.scope
+        self._timers, self._blocks = source.timers, scope.blocks
+        self._zeros = np.zeros((len(self._timers), 3 + scope.blocks * machine.threads // machine.warp), np.int64)
+        self.how = f"a single kernel on a {scope.name}" + f" of {scope.blocks} blocks" * (scope.blocks > 1)
+        super().__init__(device, program, manifest, self._zeros.size)
 
-    def take_timings(self) -> list[Timing]:
+    def _reset(self) -> None:
         with self.device.active():
-            counts = self.device.download(self.state, dtypes.int64, self._shape, 8 * STATE_WORDS)
-            self.device.fill(self.state, np.zeros_like(counts), 8 * STATE_WORDS)
-        timings = []
-        for timer, row in zip(self._source.timers, counts, strict=True):
-            runs, nbytes, operations = (row[:3] // timer.warps).tolist()
-            cycles = int(row[3:].max() if timer.call else row[3:].min())
-            timings.append(Timing(timer.call, timer.blocks, runs, cycles / self.device.hertz, nbytes, operations))
-        return timings
+            self.device.fill(self.state, self._zeros, 8 * STATE_WORDS)
+
+    def _parts(self) -> Iterator[Part]:
+        table = self.device.download(self.state, dtypes.int64, self._zeros.shape, 8 * STATE_WORDS)
+        ends = np.zeros(self._blocks)
+        for _, phase in groupby(zip(self._timers, table, strict=True), lambda pair: pair[0].phase):
+            starts = ends.copy()
+            for timer, row in phase:
+                seconds = int(row[3:].max() if timer.call else row[3:].min()) / self.device.hertz
+                start = float(starts[timer.blocks].max())
+                ends[timer.blocks] = np.maximum(ends[timer.blocks], start + seconds)
+                yield self._part(timer.call, timer.blocks, start, seconds, *(row[:3] // timer.warps).tolist())
 
 
-def _built(device: Device, manifest: Manifest, program: Program) -> Module:
-    with device.active():
-        return Module(manifest, program.weights, device.build(manifest))
-
-
-def compile_timed(device: Device, graph: Graph, options: Options) -> TimedKernels | TimedSingle:
+def compile_timed(device: Device, graph: Graph, options: Options) -> Timed:
     if options.mode == "single" and not device.hertz:
         raise ConfigError(f"a kernel on {device.name} cannot read a clock, so profile with the mode graph or auto")
-    program = compile_graph(graph, device.dialect.target(options.precision))
-    source = single_source(program, device.dialect, options.mode, timed=True) if device.hertz else None
-    return TimedSingle(device, program, source) if source else TimedKernels(device, program)
+    with progress.task(f"Compiling for {device.name}"):
+        program = compile_graph(graph, device.dialect.target(options.precision))
+        source = single_source(program, device.dialect, options.mode, timed=True) if device.hertz else None
+        return TimedSingle(device, program, source) if source else TimedKernels(device, program)

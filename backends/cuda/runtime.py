@@ -24,6 +24,7 @@ from tandem.backends.cuda.rings import Rings
 from tandem.backends.cuda.single import SingleKernel
 from tandem.compiler.dtypes import Array, DType
 from tandem.errors import DeviceError
+from tandem.profiles.parts import Roof
 
 _STOP = np.array([3], np.int64)
 _HEAD_START = 200_000
@@ -148,11 +149,11 @@ class CudaDevice(Device):
         end.synchronize()
         return float(start.time_till(end)) / 1e3
 
-    def peaks(self, dtype: DType) -> tuple[float, float]:
+    def roof(self, dtype: DType) -> Roof:
         known, dialect = cuda.device_attribute, self.dialect
         bandwidth = 2e3 * self._attribute(known.MEMORY_CLOCK_RATE) * self._attribute(known.GLOBAL_MEMORY_BUS_WIDTH) / 8
         lanes = _TENSOR_LANES.get(dialect.architecture, 512) if dtype in dialect.tensor_types else dialect.machine.lanes
-        return bandwidth, 2 * lanes * dialect.processors * self.hertz
+        return Roof(bandwidth, 2 * lanes * dialect.processors * self.hertz)
 
     def allocate(self, size: int) -> Buffer:
         """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""

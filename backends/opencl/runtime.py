@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
@@ -15,10 +15,12 @@ from tandem.backends.cstyle.module import Manifest, Module
 from tandem.backends.cstyle.plan import Batch, Bound
 from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.opencl.dialect import OpenCL
+from tandem.backends.opencl.roof import measure_roof, seconds_of
 from tandem.backends.protocol import Host
-from tandem.compiler.dtypes import Array
+from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.signature import Sizes
 from tandem.errors import DeviceError
+from tandem.profiles.parts import Roof
 
 
 @cache
@@ -116,8 +118,14 @@ class OpenCLDevice(Device):
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
         launch(batch, buffers)
-        (event := self._latest).wait()
-        return float(event.profile.end - event.profile.start) / 1e9
+        return seconds_of(self._latest)
+
+    def roof(self, dtype: DType) -> Roof:
+        return self._roof
+
+    @cached_property
+    def _roof(self) -> Roof:
+        return measure_roof(self._queue)
 
     def allocate(self, size: int) -> Buffer:
         if size > self._device.max_mem_alloc_size:

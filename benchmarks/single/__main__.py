@@ -1,7 +1,7 @@
 """Runs the workloads that are named, or all. It needs an NVIDIA GPU, and JAX, tinygrad and PyTorch for it.
 
-Every system has a process of its own and empty caches. Steps are timed one process at a time, and so is the first run of
-the tiny encoder. Times are wall-clock, and leave out imports and the opening of the device.
+Every system has a process of its own and empty caches. Steps are timed one process at a time, and so is the first run
+of the tiny encoder. Times are wall-clock, and leave out imports and the opening of the device.
 """
 
 import json
@@ -51,7 +51,7 @@ def systems(name):
 
 
 def disagreement(name, ours, theirs):
-    """Rounding soon moves losses apart, so the first count. Dropout draws differently in each system, so there the mean."""
+    """Rounding soon moves losses apart, so the first count. Each system has its own dropout, so there the mean."""
     if name == "gpt2":
         return "logits", np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), 3e-2
     if WORKLOADS[name].dropout:

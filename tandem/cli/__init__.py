@@ -7,8 +7,8 @@ import typer
 from tandem import progress
 from tandem.cli.chip import asm, disasm, synth, verilog
 from tandem.cli.comparing import verify
-from tandem.cli.models import compile_model, demo, devices, run
-from tandem.errors import TandemError
+from tandem.cli.models import compile_model, demo, devices, profile, run
+from tandem.errors import TandemError, printable
 
 app = typer.Typer(
     help="One tensor compiler for GPUs and for an open accelerator.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, devices, compile_model, run, verify, asm, disasm, verilog, synth):
+for _command in (demo, devices, compile_model, run, profile, verify, asm, disasm, verilog, synth):
     app.command("compile" if _command is compile_model else None)(_command)
 
 
@@ -26,5 +26,4 @@ def main() -> None:
         with progress.shown():
             app(prog_name="tandem")
     except (TandemError, MemoryError) as error:
-        message = str(error) or "out of memory"  # It may quote a model's names, which must not drive the terminal.
-        sys.exit("tandem: " + "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message))
+        sys.exit("tandem: " + "\n".join(map(printable, (str(error) or "out of memory").split("\n"))))

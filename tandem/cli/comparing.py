@@ -14,6 +14,7 @@ from tandem.cli.options import (
     CycleLimit,
     Dims,
     Inputs,
+    Mode,
     Precision,
     Sizes,
     Source,
@@ -44,9 +45,10 @@ def verify(
     dim: Dims = None,
     size: Sizes = None,
     cycle_limit: CycleLimit = None,
+    mode: Mode = None,
 ) -> None:
     """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
-    options, ranges, given = make_options(dtype, chip), parse_ranges(dim), given_inputs(input, size)
+    options, ranges, given = make_options(dtype, chip, mode), parse_ranges(dim), given_inputs(input, size)
     tested = get_backend(device or ("sim" if against == "rtl" else device_for(None, chip)))
     reference = get_backend(against)
     if tested is reference:

@@ -19,6 +19,7 @@ from tandem.cli.options import (
     Device,
     Dims,
     Inputs,
+    Mode,
     Precision,
     Sizes,
     Source,
@@ -33,6 +34,7 @@ from tandem.errors import ConfigError, DeviceError
 from tandem.files import check_destinations, write_atomically
 from tandem.isa.config import PRESETS
 from tandem.model import check_binary_name, import_graph, is_binary, load, locate
+from tandem.profiles import report_paths
 from tandem.runner import make_options
 
 
@@ -63,9 +65,10 @@ def compile_model(
     chip: Chip = None,
     dtype: Precision = None,
     dim: Dims = None,
+    mode: Annotated[str, typer.Option(help="Of sources: a graph of kernels, a single one, or auto.")] = "graph",
 ) -> None:
     """Compile a model to a chip binary, or to CUDA or OpenCL sources. It needs no GPU."""
-    options, ranges, path = make_options(dtype, chip), parse_ranges(dim), uncompiled(model, "compile")
+    options, ranges, path = make_options(dtype, chip, mode), parse_ranges(dim), uncompiled(model, "compile")
     if parse_device(device)[0] in CHIPS:
         check_binary_name(output)
         check_destinations([output], [path])
@@ -77,7 +80,7 @@ def compile_model(
         graph = import_graph(path, ranges)
         print_ranges(Signature.of(graph), ranges)
         with progress.task("Generating sources"):
-            written = export_sources(graph, dialect, options.precision, output)
+            written = export_sources(graph, dialect, options.precision, output, options.mode)
         print(f"Wrote sources for {description}:", *written, sep="\n  ")
 
 
@@ -94,13 +97,16 @@ def run(
     cycle_limit: CycleLimit = None,
     waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
     waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
+    mode: Mode = None,
 ) -> None:
     """Run a model, and print its statistics."""
     ranges, path = parse_ranges(dim), locate(model)
     check_destinations([output, report, waveform], [path, input])
     given = given_inputs(input, size)
     waves = _waveform(waveform, waveform_cycles)
-    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves)
+    compiled = load(
+        path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves, mode=mode
+    )
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
     inputs = seeded(compiled.signature, size) if given is None else given
@@ -118,6 +124,35 @@ def run(
         last = min(waves.last, stats["cycles"] - 1)
         held = f"cycles {waves.first} to {last}" if waves.first <= last else "nothing: the run ended before its window"
         print(f"{waveform} holds {held}")
+
+
+def profile(
+    model: Source,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An HTML report. A Perfetto trace goes beside it.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cuda or opencl. By default the best GPU.")] = None,
+    input: Inputs = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+    mode: Mode = None,
+    runs: Annotated[int, typer.Option(min=1, help="Calls after the first. The one of median time is shown.")] = 5,
+) -> None:
+    """Time each kernel of a model, or each stage of its single kernel, against the roofline."""
+    ranges, path = parse_ranges(dim), locate(model)
+    check_destinations(report_paths(output) if output else (), [path, input])
+    given = given_inputs(input, size)
+    compiled = load(path, device=device, dtype=dtype, dims=ranges, mode=mode, profile=True)
+    print_ranges(compiled.signature, ranges)
+    inputs, profiles = seeded(compiled.signature, size) if given is None else given, []
+    for _ in range(1 + runs):
+        compiled(**inputs)
+        assert compiled.stats.profile
+        profiles.append(compiled.stats.profile)
+    print(f"\n{(median := sorted(profiles[1:], key=lambda x: x.seconds)[runs // 2])}")
+    if output:
+        print("\nWrote {} and, for Perfetto, {}".format(*median.save(output)))
 
 
 def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:

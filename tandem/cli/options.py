@@ -19,6 +19,7 @@ Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:O
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
 Precision = Annotated[str | None, typer.Option(help="Of weights and activations: fp32 (the default), bf16 or fp16.")]
+Mode = Annotated[str | None, typer.Option(help="On a GPU: a single kernel, a graph of them, or auto (the default).")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
 Inputs = Annotated[
     Path | None, typer.Option(help="An .npz file with an array for each input. By default, seeded ones.")

@@ -48,9 +48,11 @@ class _Function:
 class Timer:
     call: Call | None
     """None for a barrier."""
-    blocks: int
+    blocks: range
     warps: int
     """Of its first block, that count its runs."""
+    phase: int
+    """Equal for stages that run side by side."""
 
 
 class Source:
@@ -81,6 +83,7 @@ class Source:
         self.arena_bytes = packing.size + saved
         self.messages: dict[str, int] = {}
         self.timers: list[Timer] = []
+        self._phases = 0
 
     def text(self, name: str, prelude: str) -> str:
         scope, machine = self._timetable.scope, self._machine
@@ -153,7 +156,8 @@ class Source:
         for number, epoch in enumerate(epochs):
             if number:
                 early = [f"FETCH({self._far(x)}, {self._size(ceiling(nbytes))});" for x, nbytes in fetches[number]]
-                yield from ("ARRIVE();", *early, self._clocked(None, "AWAIT();"))
+                self._phases += 1
+                yield from self._clocked(None, ["ARRIVE();", *early, "AWAIT();"])
             for i, phase in enumerate(epoch):
                 yield from ["END_PHASE();"] * (i > 0)
                 yield from self._phase(phase)
@@ -177,6 +181,7 @@ class Source:
     def _phase(self, phase: Phase) -> Iterator[str]:
         """Each stage starts at the warp after those that the one before it keeps busy."""
         free: dict[int, int] = defaultdict(int)
+        self._phases += 1
         for stage in phase:
             if isinstance(stage.step, Fail):
                 number = self.messages.setdefault(stage.step.message, len(self.messages))
@@ -192,7 +197,7 @@ class Source:
             if share.cut.axis is None and share.cut.blocks > 1:
                 worker = f"{_part(blocks)} + {worker} * {share.cut.blocks}"
             call = f"{function.name}({worker}, shared, {', '.join(self._arguments(stage, function.tile, blocks))});"
-            call = self._clocked(stage, call)
+            (call,) = self._clocked(stage, [call])
             yield from [f"if ({' && '.join(conditions)}) {call}" if conditions else call] * (function.busy > 0)
 
     def _arguments(self, stage: Stage, tile: Tile, blocks: range) -> Iterator[str]:
@@ -207,17 +212,18 @@ class Source:
         kernel = stage.work.kernel
         return self._dims | dict(zip(kernel.measured, map(self._word, stage.buffers[len(kernel.slots) :]), strict=True))
 
-    def _clocked(self, stage: Stage | None, statement: str) -> str:
+    def _clocked(self, stage: Stage | None, statements: list[str]) -> list[str]:
         if not self._timed:
-            return statement
+            return statements
         counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self._machine.threads // self._machine.warp
         call = stage.step if stage and isinstance(stage.step, Call) else None
         if stage and call:
             function, blocks = self._functions[self._key(stage)], self._placement.blocks(self._placement.shares[stage])
             counts = [sized(size, self._names(stage), "i64") for size in call.kernel.effort]
             warps = max(warps * function.busy // function.workers, 1)
-        self.timers.append(Timer(call, len(blocks), warps))
-        return f"CLOCKED({len(self.timers) - 1}, {blocks.start}, {', '.join(f'(i64)1 * {x}' for x in counts)}, {statement})"
+        self.timers.append(Timer(call, blocks, warps, self._phases))
+        arguments = [len(self.timers) - 1, blocks.start, *(f"(i64)1 * {x}" for x in counts), " ".join(statements)]
+        return [f"CLOCKED({', '.join(map(str, arguments))})"]
 
     def _exchange(self, segment: Segment) -> Iterator[str]:
         exchange, number = segment.exchange, sum(bool(x.exchange) for x in self._segments[: segment.number])

@@ -1,0 +1,37 @@
+"""A profile in the JSON trace format that Perfetto opens. Its times are in microseconds."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tandem.profiles.parts import Part
+
+
+def nanoseconds(part: Part) -> tuple[int, int]:
+    return round(1e9 * part.start), round(1e9 * (part.start + part.seconds))
+
+
+def tracks(parts: Sequence[Part]) -> list[list[Part]]:
+    """No two parts on a track overlap."""
+    found: list[list[Part]] = []
+    for part in sorted(parts, key=nanoseconds):
+        free = (track for track in found if nanoseconds(track[-1])[1] <= nanoseconds(part)[0])
+        if (track := next(free, None)) is None:
+            found.append(track := [])
+        track.append(part)
+    return found
+
+
+def trace(title: str, parts: Sequence[Part]) -> str:
+    events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
+    for number, track in enumerate(tracks(parts), 1):
+        events += [{"ph": "X", "pid": 1, "tid": number, **_slice(part)} for part in track]
+    return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
+
+
+def _slice(part: Part) -> dict[str, Any]:
+    start, end = nanoseconds(part)
+    facts = {"layers": part.layers, "shape": part.shape, "runs": part.runs, "bytes": part.nbytes}
+    facts |= {"operations": part.operations, "share of the roofline": part.efficiency}
+    facts |= {"blocks": f"{part.blocks[0]} to {part.blocks[-1]}"} if part.blocks else {}
+    return {"name": part.name, "cat": part.kind, "ts": start / 1e3, "dur": (end - start) / 1e3, "args": facts}
