@@ -1,17 +1,34 @@
+from collections import OrderedDict
+from dataclasses import asdict
+
 import numpy as np
 import onnx
 import pytest
 from hypothesis import settings
 
+from tandem import backends
 from tandem.backends import get_backend
+from tandem.backends.cstyle.single.machine import Scope
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.errors import DeviceError
+from tests.emulator import Eager, Emulator
 from tests.support import small_encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
+MODES = ["opencl_graph", "opencl_single", "opencl_gpu_single", "cuda_graph", "cuda_single", "cuda_cluster", "cuda_grid"]
+MODES += ["emulated_graph", "emulated_cluster", "emulated_grid"]
+"""More devices, for the tests that are marked `modes`. Its `quick` says how many seeds the quick run gives to each."""
+SCOPES = {"cluster": Scope("cluster", 4, 1), "grid": Scope("grid", 5, 1)}
+
+
+def pytest_generate_tests(metafunc):
+    chosen = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "device" in metafunc.fixturenames and "device" not in chosen:
+        more = MODES if metafunc.definition.get_closest_marker("modes") else []
+        metafunc.parametrize("device", DEVICES + more, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,6 +38,11 @@ def pytest_collection_modifyitems(items):
         slow = "opencl" if item.path.parent.name == "nn" else "opencl_gpu_schedules"
         if slow in item.name and not item.get_closest_marker("kernels"):
             item.add_marker(pytest.mark.full)
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if (mark := item.get_closest_marker("modes")) and given.get("device") in MODES:
+            quick = mark.kwargs.get("quick", {}).get(given["device"], 0)
+            if given.get("seed", 0) >= quick and not given["device"].startswith("cuda"):
+                item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,23 +50,36 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANDEM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TANDEM_DEVICE", raising=False)
+        patch.delenv("TANDEM_MODE", raising=False)
         yield
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture
 def device(request, monkeypatch):
-    """A device's name. The schedules for GPUs also run on the CPU's OpenCL, so that they are tested without a GPU."""
-    if request.param == "cuda":
+    """A device's name. Without a GPU, its schedules still run on the CPU's OpenCL, and CUDA source on an emulator."""
+    family, *options = request.param.split("_")
+    scope = SCOPES.get(options[-1]) if options else None
+    if options:
+        monkeypatch.setenv("TANDEM_MODE", "single" if scope or "single" in options else "graph")
+    if family == "emulated":
+        emulator, others = Emulator(Eager(75, 5, scope=scope or SCOPES["grid"])), backends._open
+        monkeypatch.setattr(backends, "_open", lambda name, index: emulator if name == "cuda" else others(name, index))
+        monkeypatch.setattr("tandem.runner._programs", OrderedDict())
+        return "cuda"
+    if family == "cuda":
         try:
-            get_backend("cuda")
+            gpu = get_backend("cuda")
         except DeviceError as error:
             pytest.skip(str(error))
-    if request.param != "opencl_gpu_schedules":
-        return request.param
-    if not get_backend("opencl").dialect.is_cpu:
-        pytest.skip("opencl is a GPU, and has these schedules already")
-    monkeypatch.setattr(get_backend("opencl"), "dialect", OpenCL())
-    return "opencl"
+        if scope:
+            if scope.name not in (x.name for x in gpu.dialect.machine.scopes):
+                pytest.skip(f"this GPU has no {scope.name}")
+            monkeypatch.setattr(gpu, "dialect", Eager(**asdict(gpu.dialect), scope=scope))
+    if "gpu" in options:
+        if not get_backend("opencl").dialect.is_cpu:
+            pytest.skip("opencl is a GPU, and has these schedules already")
+        monkeypatch.setattr(get_backend("opencl"), "dialect", OpenCL())
+    return family
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tandem.backends import get_backend
 from tandem.errors import IndexRangeError, ProgramError
 from tests.support import assert_close, run
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.modes]
 
 INT_MIN = -(2**31)
 

@@ -9,6 +9,8 @@ from tests.support import assert_close, run
 
 N = td.Dim("n", max=50)
 
+pytestmark = pytest.mark.modes
+
 
 def test_only_the_taken_arm_runs(device):
     seen = []

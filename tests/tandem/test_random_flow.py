@@ -139,6 +139,7 @@ FLOWS = [
 ]
 
 
+@pytest.mark.modes(quick={"opencl_graph": 2, "opencl_single": 4, "emulated_grid": 2})
 @pytest.mark.parametrize("seed", seeds(8, 60))
 def test_values_and_gradients(device, seed):
     choose = Chooser(seed)

@@ -125,6 +125,7 @@ def check(seed, device, tolerance, **options):
     assert compiled.stats.compiles == 1
 
 
+@pytest.mark.modes(quick={"opencl_single": 20, "opencl_gpu_single": 3, "emulated_cluster": 3})
 @pytest.mark.parametrize("seed", seeds(20, 150))
 def test_in_fp32(device, seed):
     check(seed, device, 1e-3 if device in CHIPS else 1e-4)
@@ -134,6 +135,7 @@ def test_sizes_whose_hashes_collide_in_a_librarys_table():
     check(105, "sim", 1e-3)
 
 
+@pytest.mark.modes(quick={"opencl_graph": 3})
 @pytest.mark.parametrize("seed", seeds(6, 50))
 def test_in_bf16(device, seed):
     check(1000 + seed, device, 0.1, dtype="bf16")
@@ -145,6 +147,7 @@ def test_on_other_chips(chip, seed):
     check(2000 + seed, "sim", 1e-3, chip=chip)
 
 
+@pytest.mark.modes(quick={"opencl_graph": 3})
 @pytest.mark.parametrize("seed", seeds(8, 40))
 def test_gradients(device, seed):
     """Against the change of the float64 steps along a random direction."""

@@ -11,6 +11,8 @@ import tandem as td
 from tandem.data import DataLoader, TensorDataset
 from tandem.errors import InputError, ProgramError, RunError
 
+pytestmark = pytest.mark.modes(quick={"emulated_cluster": 1})
+
 BATCH = td.Dim("batch", max=5)
 
 
