@@ -309,6 +309,11 @@ class ContractionKernel(Kernel):
         return self.slots[self.lhs.slot]
 
     @property
+    def is_skinny(self) -> bool:
+        """Whether it has so few rows or columns that most of a square tile would be empty."""
+        return min(highest(self.rows.extent), highest(self.columns.extent)) <= 8
+
+    @property
     def product(self) -> int:
         return next(i for i, value in enumerate(self.body) if isinstance(value, Product))
 

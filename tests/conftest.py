@@ -79,6 +79,8 @@ def device(request, monkeypatch):
         if not get_backend("opencl").dialect.is_cpu:
             pytest.skip("opencl is a GPU, and has these schedules already")
         monkeypatch.setattr(get_backend("opencl"), "dialect", OpenCL())
+        if "single" in options:  # PoCL's optimiser lets the work-items of a group reach different copies of a barrier.
+            monkeypatch.setattr(get_backend("opencl"), "_options", ["-w", "-cl-opt-disable"])
     return family
 
 

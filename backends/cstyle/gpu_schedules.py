@@ -11,19 +11,13 @@ from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, Scatter
 from tandem.compiler.symbolic import ceil_div, excess, highest, lowest, product
 
 _THREADS = 128
-_SKINNY = 8
-"""A product with so few rows or columns leaves most of a square tile empty."""
 _ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
 
 
-def is_skinny(kernel: ContractionKernel) -> bool:
-    return min(highest(axis.extent) for axis in (kernel.rows, kernel.columns)) <= _SKINNY
-
-
 def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candidate]:
     if isinstance(kernel, ContractionKernel):
-        if machine and is_skinny(kernel):
+        if machine and kernel.is_skinny:
             return [
                 Candidate(direct_schedule(kernel, machine.processors, 16, machine.far_latency, folds=machine.shuffles))
             ]

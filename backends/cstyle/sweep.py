@@ -1,6 +1,6 @@
 """The generator for map and row kernels: threads sweep along rows for each group of reductions, then to store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +10,8 @@ from tandem.backends.cstyle.tile import Tile
 from tandem.compiler.elementwise import identity
 from tandem.compiler.kernel import Fold, Kernel, RowKernel, operands
 from tandem.compiler.symbolic import Size, ceil_div, is_multiple, product
+
+_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,23 @@ class Sweep:
                 tile.line(f"{tile.type_of(i)} kept{i}[{self.strips}][{self.width}];")
             for i, fold in folds.items():
                 tile.line(f"{tile.type_of(i)} v{i} = {literal(identity(fold.fn, fold.dtype))};")
-            with self._along_row(tile):
-                tile.strip(self.width, targets, partial(_accumulate, tile, folds, kept))
+            sweep = partial(tile.strip, self.width, targets, partial(_accumulate, tile, folds, kept))
+            done = self._write_batches(tile, sweep) if self.lanes > 1 and not self.strips else 0
+            with self._along_row(tile, done):
+                sweep()
             for i, fold in folds.items():
                 if self.lanes > 1:
                     tile.line(f"FOLD_LANES({tile.type_of(i)}, {_combine(tile, i, fold)}, v{i}, {self.lanes})")
             tile.known |= {i: f"v{i}" for i in folds} | {i: f"kept{i}[s][e]" for i in kept}
+
+    def _write_batches(self, tile: Tile, sweep: Callable[..., None]) -> Size:
+        """Sweeps most of a long row with no test, so that a batch's loads overlap. Gives the strips that it took."""
+        done = tile.kernel.columns.extent // (self.width * self.lanes * _BATCH) * _BATCH
+        batches = f"UNROLL_NONE for ({tile.index} batch = 0; batch < {tile.size(done)}; batch += {_BATCH})"
+        with tile.block(batches), tile.block(f"UNROLL for (int s = 0; s < {_BATCH}; ++s)"):
+            tile.define("column", f"((batch + s) * {self.lanes} + lane) * {self.width}")
+            sweep(whole=True)
+        return done
 
     def _write_store(self, tile: Tile) -> None:
         kernel = tile.kernel
@@ -98,7 +111,7 @@ class Sweep:
                 tile.store_strip(self.width)
 
     @contextmanager
-    def _along_row(self, tile: Tile) -> Iterator[None]:
+    def _along_row(self, tile: Tile, done: Size = 0) -> Iterator[None]:
         extent, step = tile.kernel.columns.extent, self.width * self.lanes
         guard: str | None = f"if (column < {tile.size(extent)})"
         if step == 1:  # A plain loop, which a CPU's compiler turns into vector code.
@@ -109,7 +122,9 @@ class Sweep:
             opening = f"UNROLL for (int s = 0; s < {self.strips}; ++s)"
             guard = None if isinstance(extent, int) and extent > 0 and is_multiple(extent, self.span) else guard
         else:
-            opening = f"UNROLL_SOME for ({tile.index} s = 0; s < {tile.size(ceil_div(extent, step))}; ++s)"
+            opening = (
+                f"UNROLL_SOME for ({tile.index} s = {tile.size(done)}; s < {tile.size(ceil_div(extent, step))}; ++s)"
+            )
         with tile.block(opening):
             tile.define("column", f"first + (s * {self.lanes} + lane) * {self.width}")
             with tile.block(guard):

@@ -113,14 +113,17 @@ class Tile:
             if self.kernel.columns not in self.kernel.varies[i]:
                 self._compute(i, {}, None)
 
-    def strip(self, width: int, targets: Sequence[int], use: Callable[[str | None], None]) -> None:
+    def strip(
+        self, width: int, targets: Sequence[int], use: Callable[[str | None], None], *, whole: bool = False
+    ) -> None:
         """Computes the targets at `column + e` for e below `width`, and calls `use` to write what becomes of them.
 
-        `use` is given the condition under which e lies inside the row, or None if it always does.
+        `use` is given the condition under which e lies inside the row, or None if it always does, as the
+        caller can promise with `whole`.
         """
         kernel, columns = self.kernel, self.kernel.columns
         self.compute_invariants(targets)
-        whole = is_multiple(columns.extent, width)
+        whole = whole or is_multiple(columns.extent, width)
         left = f"{self.size(columns.extent)} - column"
         self.line(f"const int count = {width if whole else f'min_{self.index}({left}, {width})'};")
         for i in kernel.needed(targets, self.known):

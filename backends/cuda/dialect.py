@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule, is_skinny
+from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
@@ -38,7 +38,7 @@ class Cuda(Dialect):
 
     def _suits_tensor_cores(self, kernel: Kernel) -> bool:
         return (
-            isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types and not is_skinny(kernel)
+            isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types and not kernel.is_skinny
         )
 
     @property

@@ -85,11 +85,19 @@ class Costs:
         for segment in segments:
             waiting += segment.turns * machine.steering * bool(segment.word or segment.exchange)
             for stage in segment.stages:
-                waiting += segment.turns * (machine.launch + self.of(stage.work).waiting)
-                working += segment.turns * self._spread(stage.work) if stage.work else 0
+                alone = self._alone(stage.work) if stage.work else self.of(None)
+                waiting += segment.turns * (machine.launch + alone.waiting)
+                working += segment.turns * alone.working
         return Cost(waiting, working)
 
-    def _spread(self, work: Work) -> float:
-        kernel, machine = work.kernel, self.machine
-        narrow = isinstance(kernel, ContractionKernel) and kernel.operand_type in (dtypes.bfloat16, dtypes.float16)
-        return self._working(work, Cut(machine.processors), (), narrow * machine.matrix_lanes or machine.lanes)
+    def _alone(self, work: Work) -> Cost:
+        """As a kernel of its own. A product in square tiles waits for each slice of its depth in turn."""
+        kernel, machine, lanes, chain = work.kernel, self.machine, self.machine.lanes, 0
+        if isinstance(kernel, ContractionKernel) and not kernel.is_skinny:
+            if machine.matrix_lanes and kernel.operand_type in (dtypes.bfloat16, dtypes.float16):
+                lanes = machine.matrix_lanes
+            else:
+                chain = -(-highest(kernel.depth.extent) // 16) * 3 * machine.far_latency
+        cuts = (Cut(machine.processors), *work.widest_cuts(machine.processors))
+        working = min(self._working(work, cut, (), lanes) for cut in cuts)
+        return Cost(self.of(work).waiting + max(chain - working, 0), working)

@@ -12,9 +12,7 @@ from tandem.backends.cstyle.single.placement import Placement, lasting_bytes, pi
 from tandem.backends.cstyle.single.segments import Segment, Segments
 
 _MARGIN = 0.9
-"""Estimates are rough, so a wider scope must promise this share of the time or less."""
-_CLEAR_MARGIN = 0.7
-"""And a single kernel this share of the time of separate ones."""
+"""Estimates are rough, so a wider scope, or a single kernel at all, must promise this share of the time or less."""
 _FILL = 0.7
 """The share of a block's memory that weights are given."""
 
@@ -84,4 +82,4 @@ def timetable_that_pays(segments: Segments, machine: Machine) -> Timetable | Non
     if sum(segment.turns * len(segment.stages) for segment in segments) < 3 or apart.working > apart.waiting:
         return None
     best = best_timetable(segments, machine)
-    return best if best.cycles + machine.launch < _CLEAR_MARGIN * apart.total else None
+    return best if best.cycles + machine.launch < _MARGIN * apart.total else None

@@ -80,8 +80,9 @@ class Work:
         cuts = []
         for i, axis in self._free_axes:
             grain = 1 if axis != self.kernel.columns else 2 if isinstance(self.kernel, ContractionKernel) else 8
-            each = round_up(ceil_div(ceiling(axis.extent), min(blocks, highest(axis.extent))), grain)
-            cuts.append(Cut(-(-highest(axis.extent) // highest(each)), i, each))
+            most = min(blocks, -(-highest(axis.extent) // grain))
+            each = round_up(ceil_div(ceiling(axis.extent), most), grain)
+            cuts.append(Cut(-(-highest(axis.extent) // each) if isinstance(each, int) and each else most, i, each))
         return [cut for cut in cuts if cut.blocks > 1]
 
     def _cut_like(self, slot: int, count: int, slabs: Slabs) -> list[Cut]:
