@@ -210,3 +210,16 @@ def test_a_driver_that_compiles_nothing_is_not_offered(monkeypatch):
     assert "Portable Computing Language" in subprocess.check_output(command, text=True)
     monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-no-such-option")
     assert "Portable Computing Language" not in subprocess.check_output(command, text=True)
+
+
+def test_profile(tandem):
+    printed = tandem("profile m.onnx --device opencl --input in.npz -o report.html")
+    assert re.search(r"linear +contraction +6×37×24 +1 ", printed)
+    assert Path("report.html").read_bytes().startswith(b"<!doctype html>")
+    assert json.loads(Path("report.trace.json").read_bytes())["traceEvents"]
+    assert "named twice" in tandem("profile m.onnx -o m.onnx", fails=True)
+
+
+def test_sources_of_a_single_kernel(tandem):
+    tandem("compile m.onnx --device cuda --mode single -o out")
+    assert "SINGLE_KERNEL whole" in Path("out/kernels.cu").read_text(encoding="utf-8")
