@@ -31,6 +31,7 @@ benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.compiler
 	$(BIN)/python -m benchmarks.opencl
 	$(BIN)/python -m benchmarks.rtl
+	$(BIN)/python -m benchmarks.single.stopping
 	$(BIN)/python -m benchmarks.training
 
 $(BIN)/pip:

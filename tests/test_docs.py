@@ -31,7 +31,7 @@ def test_every_layer_is_listed():
     assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
 
 
-@pytest.mark.parametrize("name", ["flow", "training"])
+@pytest.mark.parametrize("name", ["flow", "generation", "kernels", "training"])
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TANDEM_DEVICE", "numpy")

@@ -47,7 +47,8 @@ class Worker:
 
 
 def systems(name):
-    return ("auto", "graph", *(() if name in LARGE else ("torch",) if name == "gpt2" else PEERS))
+    peers = () if name in LARGE else ("torch",) if name == "gpt2" else PEERS
+    return ("auto", "graph", *peers, *["torch_cell"] * name.startswith("lstm"))
 
 
 def disagreement(name, ours, theirs):
@@ -60,7 +61,7 @@ def disagreement(name, ours, theirs):
 
 
 def judge(results, name, workers):
-    ours, peers = workers["auto"], [worker for system, worker in workers.items() if system in PEERS]
+    ours, peers = workers["auto"], [worker for system, worker in workers.items() if system not in ("auto", "graph")]
     step, cold = ({system: x.figures[key] for system, x in workers.items()} for key in ("step", "cold"))
     print(f"{name}, µs a step:", ", ".join(f"{system} {time * 1e6:.1f}" for system, time in step.items()))
     what, error, bound = max(disagreement(name, ours.values, x.values) for x in workers.values())

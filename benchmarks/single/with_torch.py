@@ -1,4 +1,7 @@
-"""The workloads in PyTorch: a step under torch.compile, replayed as one CUDA graph. The LSTM is cuDNN's."""
+"""The workloads in PyTorch: a step under torch.compile, replayed as one CUDA graph.
+
+`nn.LSTM` is cuDNN's hand-written kernels, which torch.compile leaves alone. The variant "cell" compiles its cell.
+"""
 
 import torch
 from torch.nn import functional
@@ -47,9 +50,25 @@ def _encoder(work, weights, x):
     return x
 
 
-def trainer(work, weights, x, y):
+def _cell(weights, projected, h, c):
+    i, f, g, o = (projected + functional.linear(h, weights["weight_hh_l0"], weights["bias_hh_l0"])).chunk(4, -1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def _unrolled(cell, weights, x):
+    states = [(torch.zeros_like(x[0]), torch.zeros_like(x[0]))]
+    for projected in functional.linear(x, weights["weight_ih_l0"], weights["bias_ih_l0"]):
+        states.append(cell(weights, projected, *states[-1]))
+    return torch.stack([h for h, _ in states[1:]])
+
+
+def trainer(work, weights, x, y, variant=None):
     weights, x, y = {name: torch.tensor(x).cuda() for name, x in weights.items()}, *torch.tensor([x, y]).cuda()
-    if isinstance(work, Lstm):
+    if variant == "cell":
+        cell = torch.compile(_cell, fullgraph=True)
+        loss_of = lambda: functional.mse_loss(_unrolled(cell, weights, x), y)  # noqa: E731
+    elif isinstance(work, Lstm):
         (lstm := torch.nn.LSTM(work.width, work.width, device="cuda")).load_state_dict(weights)
         weights, loss_of = dict(lstm.named_parameters()), lambda: functional.mse_loss(lstm(x)[0], y)
     else:

@@ -14,16 +14,16 @@ MODES = ("auto", "single", "graph")
 
 
 def steps(name, system, folder):
-    work, ours = WORKLOADS[name], [system] * (system in MODES)
-    library, arrays = importlib.import_module(f"benchmarks.single.with_{'tandem' if ours else system}"), work.arrays()
+    work, (library, *variant) = WORKLOADS[name], ("tandem", system) if system in MODES else system.split("_")
+    library, arrays = importlib.import_module(f"benchmarks.single.with_{library}"), work.arrays()
     library.warm_up()
     yield {}
 
     start = time.perf_counter()
     if isinstance(work, Decoding):
-        run, follow = library.decoder(work, *arrays, *ours)
+        run, follow = library.decoder(work, *arrays, *variant)
     else:
-        run, follow = library.trainer(work, *arrays, *ours), None
+        run, follow = library.trainer(work, *arrays, *variant), None
     values, launches = run()
     cold = time.perf_counter() - start
     np.save(f"{folder}/values.npy", follow() if follow else values)
