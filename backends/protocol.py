@@ -74,6 +74,9 @@ class Host:
         """What `feed` would give after so many other calls, if that is known. With `wait`, the program needs it now."""
         return None
 
+    def poll(self) -> None:
+        """Raises what a receiver has raised meanwhile."""
+
     def skip(self, channel: int) -> None:
         """As `feed`, for an item that the program has from `peek`."""
         self.feed(channel)

@@ -5,9 +5,11 @@ The default is distilgpt2 (Hugging Face, Apache 2.0 licence), a download of 350 
 
 import argparse
 import json
+import sys
 
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import tandem as td
 from tandem import nn
@@ -55,7 +57,7 @@ def pretrained(name):
         key.removeprefix("transformer."): x for key, x in load_file(locate(f"hf:{name}/model.safetensors")).items()
     }
     model.load_state_dict({key: saved[key].T if key.startswith("h.") else saved[key] for key in model.state_dict()})
-    return model, Tokenizer.from_file(str(locate(f"hf:{name}/tokenizer.json"))).compile()
+    return model, Tokenizer.from_file(str(locate(f"hf:{name}/tokenizer.json")))
 
 
 def writer(model, count, device=None, mode=None, **sampling):
@@ -71,10 +73,16 @@ def writer(model, count, device=None, mode=None, **sampling):
 def main(prompt, name, count, device, mode, seed, **sampling):
     model, tokenizer = pretrained(name)
     td.random.seed(seed)
-    show = td.Receiver(lambda tokens: print(tokenizer.decode(tokens.tolist()), end="", flush=True))
+    ids, stream, room = tokenizer.encode(prompt).ids, DecodeStream(skip_special_tokens=True), len(model.wpe.weight)
+    if not (1 <= len(ids) <= 64 and 0 <= count <= room - len(ids)):
+        sys.exit(f"The prompt must have 1 to 64 tokens, and the whole text at most {room}")
+
+    def show(tokens):
+        print(stream.step(tokenizer, int(tokens[0])) or "", end="", flush=True)
+
     write = writer(model, count, device, mode, stop=tokenizer.token_to_id("<|endoftext|>"), report=show, **sampling)
     print(prompt, end="", flush=True)
-    write([tokenizer.encode(prompt).ids])
+    write([ids])
     print(f"\n\nlaunches: {write.stats.launches}", *[f"cycles: {write.stats.cycles}"] * bool(write.stats.cycles))
 
 
@@ -87,6 +95,6 @@ if __name__ == "__main__":
     parser.add_argument("--mode", choices=["auto", "single", "graph"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest token")
-    parser.add_argument("--top-k", type=int)
-    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--top-k", type=int, help="with a temperature")
+    parser.add_argument("--top-p", type=float, help="with a temperature")
     main(**vars(parser.parse_args()))

@@ -38,15 +38,15 @@ class Channels(Host):
         if self._worker:
             self._worker.shutdown(cancel_futures=kind is KeyboardInterrupt)
             if kind is not KeyboardInterrupt:
-                self._collect()
+                self.poll()
 
     def feed(self, channel: int) -> Sequence[Array]:
-        self._collect()
+        self.poll()
         arrays: Sequence[Array] = self._ends[channel]()
         return arrays
 
     def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
-        self._collect()
+        self.poll()
         return cast(Supply, self._ends[channel]).peek(ahead, wait)
 
     def skip(self, channel: int) -> None:
@@ -55,7 +55,7 @@ class Channels(Host):
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         self._worker = self._worker or ThreadPoolExecutor(1, "tandem-receiver")
         self._pending.append(self._worker.submit(self._deliver, channel, arrays))
-        self._collect()
+        self.poll()
 
     def _deliver(self, channel: int, arrays: Sequence[Array]) -> None:
         if not self._failed:
@@ -63,6 +63,6 @@ class Channels(Host):
             self._ends[channel](arrays)
             self._failed = False
 
-    def _collect(self) -> None:
+    def poll(self) -> None:
         while self._pending and (self._pending[0].done() or len(self._pending) > _BACKLOG):
             self._pending.popleft().result()

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 from tandem.backends import get_backend
 from tandem.compiler.dtypes import Array
@@ -54,7 +54,8 @@ def run_demo() -> None:
 
 def _tokenized(sentences: list[str]) -> dict[str, Array]:
     tokenizer = Tokenizer.from_file(str(locate(f"{REPOSITORY}/tokenizer.json")))
-    encodings = tokenizer.compile().encode_batch(sentences, padding=Padding())
+    tokenizer.enable_padding()
+    encodings = tokenizer.encode_batch(sentences)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(encoding, field) for encoding in encodings]) for name, field in fields.items()}
 

@@ -63,18 +63,17 @@ class TandemError(Exception):
     """The base of every error that is not a bug in Tandem."""
 
 
-class ProgramError(TandemError):
+class _BlamingError(TandemError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message.removesuffix(line := user_line()) + line)
+
+
+class ProgramError(_BlamingError):
     """An operation was given shapes, types or arguments that it cannot take."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message + user_line())
 
-
-class InputError(TandemError):
+class InputError(_BlamingError):
     """The values handed to a compiled program do not fit it."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message + user_line())
 
 
 class FileError(TandemError):

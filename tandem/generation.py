@@ -1,7 +1,8 @@
 """Text generation: drawing a token from logits, and the loop that does so again and again inside a compiled program."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
 from typing import Any
 
 from tandem import functions as F
@@ -15,10 +16,12 @@ from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.indexing import slice_axis
 from tandem.functions.sizes import measure
 from tandem.running import staged
+from tandem.streams import Receiver
 from tandem.tensor import Tensor
 
 __all__ = ["generate", "sample"]
 
+_EMPTY = "a prompt needs at least one token"
 _HALVINGS = 32
 _SPAN = 128.0
 """A logit this far below the largest has a probability that float32 cannot tell from zero."""
@@ -32,18 +35,27 @@ def sample(
 
     `top_k` keeps the k likeliest, and `top_p` then the fewest whose probabilities add up to p. Ties are kept together.
     """
-    require(temperature >= 0, f"temperature must not be negative, and is {temperature}")
-    require(top_k is None or top_k >= 1, f"top_k must be at least 1, not {top_k}")
-    require(top_p is None or 0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}")
+    _check_constants(temperature=temperature, top_k=top_k, top_p=top_p)
+    require(isinstance(temperature, Real) and temperature >= 0, f"temperature is 0 or more, not {temperature!r}")
+    require(top_k is None or (isinstance(top_k, Integral) and top_k >= 1), f"top_k is a count from 1, not {top_k!r}")
+    require(top_p is None or (isinstance(top_p, Real) and 0 < top_p <= 1), f"top_p is in (0, 1], not {top_p!r}")
     scores, _ = widened(logits)
     if temperature == 0:
         return F.argmax(scores, -1)
-    scores = (scores - F.max(scores, -1, keepdims=True)) / temperature
+    top = F.max(scores, -1, keepdims=True)
+    below = F.where(F.isfinite(top), (scores - top) / temperature, -math.inf)
+    scores = F.where((scores == top) | F.isnan(scores), 0, below)
     if top_k is not None:
         scores = _likeliest(scores, F.ones_like(scores), top_k)
     if top_p is not None:
         scores = _likeliest(scores, F.softmax(scores), top_p)
     return random.categorical(scores)
+
+
+def _check_constants(**settings: Any) -> None:
+    for name, value in settings.items():
+        cure = "so let the compiled function close over it; a float or an array that it takes is a tensor"
+        require(not isinstance(value, Tensor), f"{name} is a constant of the compilation, {cure}")
 
 
 def _likeliest(scores: Tensor, weights: Tensor, needed: float) -> Tensor:
@@ -68,22 +80,26 @@ def generate(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    stop: int | None = None,
-    report: Callable[[Tensor], Any] | None = None,
+    stop: int | Iterable[int] | None = None,
+    report: Callable[[Any], Any] | None = None,
 ) -> Tensor:
     """The prompt, which is [batch, length], and after it up to `count` tokens that `sample` draws one by one.
 
     `model(tokens, start)` gives the logits for tokens that stand at `start`, and remembers them, as an
-    `nn.KeyValueCache` does. A row that has drawn `stop` repeats it until all have. `report` is called with each new
-    column of tokens; make it a `td.Receiver` to see them as they come.
+    `nn.KeyValueCache` does. A row that has drawn a token of `stop` repeats it until all have. `report` is called with
+    each new column of tokens as the program runs.
     """
+    _check_constants(count=count, stop=stop)
     prompt, count = F.asarray(prompt), as_size(count)
+    stops = [] if stop is None else list(map(as_size, stop if isinstance(stop, Iterable) else [stop]))
+    require(not prompt.ndim or prompt.shape[-1] != 0, _EMPTY)
     valid = prompt.ndim == 2 and prompt.dtype in dtypes.INTEGERS
     require(valid, f"a prompt is integers of shape [batch, length], not {prompt.type}")
     batch, length = prompt.shape
-    require(lowest(length) >= 1, "a prompt needs at least one token; give its td.Dim a min of 1")
+    require(lowest(length) >= 1, f"{_EMPTY}; give its td.Dim a min of 1")
     require(lowest(count) >= 0, f"count must not be negative, and is {count}")
-    tokens = F.concat([prompt, F.zeros((batch, count), prompt.dtype)], 1)
+    prompt = prompt if prompt.dtype == dtypes.int32 else F.astype(prompt, dtypes.int64)
+    tokens = F.pad(prompt, [(0, 0), (0, count)])
     if count == 0:
         return tokens
     if length - 1 != 0:
@@ -92,17 +108,20 @@ def generate(
     def goes_on(state: tuple[Tensor, Tensor]) -> Tensor:
         known, stopped = state
         room = F.less(known, length + count)
-        return room if stop is None else F.logical_and(room, ~F.all(stopped))
+        return F.logical_and(room, ~F.all(stopped)) if stops else room
 
     def extend(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         known, stopped = state
         last = measure(known - 1, length + count - 2)
-        drawn = sample(model(F.narrow(tokens, 1, last, 1), last)[:, 0], temperature, top_k, top_p)
-        drawn = F.astype(drawn if stop is None else F.where(stopped, stop, drawn), tokens.dtype)
+        logits = model(latest := F.narrow(tokens, 1, last, 1), last)
+        fits = isinstance(logits, Tensor) and logits.shape[:-1] == latest.shape
+        require(fits, f"for tokens {latest.type} the model must give logits [{batch}, 1, vocabulary], not {logits!r}")
+        drawn = F.astype(sample(logits[:, 0], temperature, top_k, top_p), tokens.dtype)
+        drawn = F.where(stopped, latest[:, 0], drawn) if stops else drawn
         tokens[:, last + 1] = drawn
         if report:
-            report(drawn)
-        return known + 1, stopped if stop is None else drawn == stop
+            (report if isinstance(report, Receiver) else Receiver(report))(drawn)
+        return known + 1, F.any(drawn[:, None] == F.asarray(stops), 1) if stops else stopped
 
     known, _ = while_loop(goes_on, extend, (F.asarray(length, dtypes.int32), F.zeros(batch, dtypes.bool_)))
-    return tokens if stop is None else slice_axis(tokens, 1, slice(known))
+    return slice_axis(tokens, 1, slice(known)) if stops else tokens

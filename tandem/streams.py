@@ -1,5 +1,6 @@
 """Feeders and receivers: how a compiled loop takes data from Python, and hands values back, while it runs."""
 
+import inspect
 import queue
 import threading
 import weakref
@@ -102,6 +103,7 @@ class Feeder:
 
     def __init__(self, iterable: Iterable[Any], dims: Any = None, prefetch: int = 2) -> None:
         require(prefetch >= 1, f"prefetch must be at least 1, not {prefetch}")
+        require(not inspect.isroutine(iterable), "a feeder takes an iterable, so call the function that makes one")
         self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
         self._pass: Pass | None = None
         self._ahead: list[Any] = []
@@ -215,6 +217,8 @@ class _Supply:
 
     def peek(self, ahead: int, wait: bool) -> list[Array] | None:
         """An item that is at fault is an error only once the program waits for it."""
+        if "_coming" not in next(vars(kind) for kind in type(self.feeder).__mro__ if "take" in vars(kind)):
+            return None  # What a subclass's own `take` will give cannot be known.
         coming = self.feeder._coming(wait=wait)
         if ahead >= len(coming) or isinstance(coming[ahead], BaseException):
             return None

@@ -125,13 +125,13 @@ class Jitted:
 
         dims = dict.fromkeys(size for op in given.inputs for size in op.type.shape if isinstance(size, Dim))
         with layer(user_place if self._profile else ""):
-            traced = trace(call, given.inputs)
+            whole = Whole(traced := trace(call, given.inputs), dims)
         require(
             all(node not in traced.updates for x, node in traced.captured.items() if x in traced.readings),
             "the function reads a tensor's value in Python and also changes it, so each call would be compiled anew; "
             "compute with td's functions, branch with td.cond or td.where, and print through a td.Receiver",
         )
-        return Whole(traced, dims)
+        return whole
 
 
 @overload

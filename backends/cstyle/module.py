@@ -131,15 +131,16 @@ class Dialect(ABC):
     def prelude(self) -> str: ...
 
     @property
-    @abstractmethod
-    def machine(self) -> Machine: ...
+    def machine(self) -> Machine | None:
+        """None if it has no single kernels. Otherwise it has the next two methods."""
+        return None
 
-    @abstractmethod
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
         """For a stage of a single kernel. Its tiles take one warp each, or the whole of a block."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def single_prelude(self) -> str: ...
+    def single_prelude(self) -> str:
+        raise NotImplementedError
 
     @abstractmethod
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
@@ -163,7 +164,9 @@ def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "gra
 
 def single_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
     """None if the program is to run as separate kernels."""
-    machine, signature = dialect.machine, program.signature
+    if (machine := dialect.machine) is None:
+        return None
+    signature = program.signature
     ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)
     if mode == "single" and ports > machine.most_buffers:
         raise CompileError(
@@ -177,8 +180,8 @@ def single_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool
 
 
 def as_single(program: Program, dialect: Dialect, source: Source) -> Manifest:
-    signature, name, text = program.signature, "whole", source.text("whole", dialect.single_prelude())
-    variant = Variant(name, text, dialect.machine.threads, source.shared_bytes, source.scope.blocks, 0)
+    signature, text = program.signature, source.text(dialect.single_prelude())
+    variant = Variant(source.name, text, source.machine.threads, source.shared_bytes, source.scope.blocks, 0)
     function = Function(
         (variant,), 2 + len(signature.inputs) + len(signature.outputs), source.may_fault, signature.dims
     )

@@ -21,7 +21,7 @@ from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Branch, Exchange, Fail, Repeat, walk
-from tandem.errors import IndexRangeError, RunError
+from tandem.errors import DeviceError, IndexRangeError, RunError
 from tandem.profiles.parts import Roof
 
 Buffer: TypeAlias = Any
@@ -55,19 +55,19 @@ class Device(ABC):
     @abstractmethod
     def load(self, module: Module) -> Launcher: ...
 
-    @abstractmethod
-    def load_single(self, module: Module) -> Starter: ...
+    def load_single(self, module: Module) -> Starter:
+        raise DeviceError(f"{self.name} cannot run a single kernel")
 
     def finish(self, fault: Buffer) -> None:  # noqa: B027
         """Waits for a batch that may never end, and stops it if the wait is interrupted. Called outside `active`."""
 
-    @abstractmethod
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
         """Launches a batch of one kernel, and gives its time on the device."""
+        raise DeviceError(f"{self.name} cannot time a kernel")
 
-    @abstractmethod
     def roof(self, dtype: DType) -> Roof:
         """For products of this type."""
+        raise DeviceError(f"{self.name} has no roofline")
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
@@ -230,6 +230,7 @@ class _Run:
             if not (step.loops or step.exchanges):
                 return
             *fault, segment, exchange = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
+            self.host.poll()
             self._raise(fault)
             if exchange >= 0:
                 self._attend(*bound.bodies[0][exchange].steps)

@@ -56,9 +56,8 @@ class Sweep:
             group = f"tile / {segments}" if segments != "1" else "tile"
             group = f"({group} * {self.rounds} + turn)" if self.rounds > 1 else group
             tile.define("wanted", f"{group} * {self.rows} + thread / {self.lanes}")
-            if (
-                isinstance(kernel, RowKernel) and self.lanes > 1
-            ):  # Spare threads repeat the last row, since all must reach the folds.
+            if isinstance(kernel, RowKernel) and self.lanes > 1:
+                # Spare threads repeat the last row, since all must reach the folds.
                 tile.define("position", f"min_{tile.index}(wanted, {rows} - 1)")
                 active = f"if (wanted < {rows})"
             else:

@@ -97,7 +97,7 @@ class TimedSingle(Timed):
     """Each warp clocks itself. A stage takes as long as its slowest warp, and a barrier as the last to reach it."""
 
     def __init__(self, device: Device, program: Program, source: Source) -> None:
-        manifest, machine, scope = as_single(program, device.dialect, source), device.dialect.machine, source.scope
+        manifest, machine, scope = as_single(program, device.dialect, source), source.machine, source.scope
         self._timers, self._blocks = source.timers, scope.blocks
         self._zeros = np.zeros((len(self._timers), 3 + scope.blocks * machine.threads // machine.warp), np.int64)
         self.how = f"a single kernel on a {scope.name}" + f" of {scope.blocks} blocks" * (scope.blocks > 1)

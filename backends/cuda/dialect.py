@@ -9,6 +9,7 @@ from tandem.backends.cstyle.tile import Schedule
 from tandem.backends.cuda import tensor_cores
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import ContractionKernel, Kernel
+from tandem.compiler.symbolic import Size, Symbol, is_multiple, substitute
 from tandem.compiler.target import Target
 
 
@@ -62,7 +63,9 @@ class Cuda(Dialect):
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
         if self._suits_tensor_cores(kernel):
             assert isinstance(kernel, ContractionKernel)
-            if near.isdisjoint((kernel.lhs.slot, kernel.rhs.slot)):
+            origin: dict[Symbol, Size] = dict.fromkeys(kernel.all_axes, 0)
+            operands = kernel.lhs, kernel.rhs
+            if all(x.slot not in near and is_multiple(substitute(x.offset, origin), 8) for x in operands):
                 return tensor_cores.STAGE
         return gpu_stage_schedule(kernel, self.machine, blocks, near)
 

@@ -93,7 +93,7 @@ INLINE void store_strip(T* to, const T (&from)[N], int count) {
   }
 }
 
-// Moves the first `count` of a strip's N elements. What the rest load as is unspecified.
+// Moves the first `count` of a strip's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
 #define LOAD(N, aligned, to, from, count) load_strip<N, aligned>(to, from, count)
 #define STORE(N, aligned, to, from, count) store_strip<N, aligned>(to, from, count)
 

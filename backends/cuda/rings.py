@@ -57,6 +57,7 @@ class Rings:
         starved = [end for end in self._feeding if end.words[_ASKED] > end.words[_ALLOWED]]
         busy = self.drain()
         self.settle()
+        self._host.poll()
         for end in self._feeding:
             busy |= self._top_up(end, wait=end in starved)
         return busy
@@ -81,10 +82,11 @@ class Rings:
 
     def _top_up(self, end: _End, *, wait: bool) -> bool:
         count = end.words[_ALLOWED]
-        if (
-            count - end.done == len(end.slots)
-            or (given := self._host.peek(end.channel, count - end.done, wait)) is None
-        ):
+        if count - end.done == len(end.slots):
+            return False
+        if (given := self._host.peek(end.channel, count - end.done, wait)) is None:
+            if wait:
+                self.make_way()
             return False
         slot = end.slots[count % len(end.slots)]
         for target, array in zip(self._arrays(slot, self._numbers[end.channel]), given, strict=True):

@@ -47,7 +47,7 @@ INLINE fp16 to_fp16(float x) {
   return bits;
 }
 
-// Moves the first `count` of a strip's N elements. What the rest load as is unspecified.
+// Moves the first `count` of a strip's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
 #define LOAD(N, aligned, to, from, count) \
   UNROLL for (int e_ = 0; e_ < N; ++e_) to[e_] = e_ < (count) ? (from)[e_] : 0
 #define STORE(N, aligned, to, from, count) \

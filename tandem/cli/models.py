@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +30,7 @@ from tandem.cli.options import (
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
 from tandem.compiler.signature import Signature
-from tandem.errors import ConfigError, DeviceError
+from tandem.errors import ConfigError, DeviceError, printable
 from tandem.files import check_destinations, write_atomically
 from tandem.isa.config import PRESETS
 from tandem.model import check_binary_name, import_graph, is_binary, load, locate
@@ -149,7 +149,7 @@ def profile(
     for _ in range(1 + runs):
         compiled(**inputs)
         assert compiled.stats.profile
-        profiles.append(compiled.stats.profile)
+        profiles.append(replace(compiled.stats.profile, title=f"{printable(model)} on {compiled.stats.profile.title}"))
     print(f"\n{(median := sorted(profiles[1:], key=lambda x: x.seconds)[runs // 2])}")
     if output:
         print("\nWrote {} and, for Perfetto, {}".format(*median.save(output)))

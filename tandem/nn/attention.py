@@ -6,13 +6,15 @@ from typing import Any
 
 from tandem import functions as F
 from tandem.compiler import dtypes
-from tandem.compiler.measured import is_never_negative
+from tandem.compiler.measured import clamped, is_never_negative
 from tandem.compiler.primitives import require
 from tandem.compiler.symbolic import Size
 from tandem.functions.creation import TensorLike, as_size
+from tandem.functions.sizes import check, lifted, measure
 from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
 from tandem.nn.module import Module
+from tandem.running import staged
 from tandem.tensor import Tensor
 
 __all__ = ["KeyValueCache", "MultiheadAttention"]
@@ -49,14 +51,21 @@ class KeyValueCache:
     def __init__(self, batch: Size, heads: int, length: Size, width: int, dtype: Any = dtypes.float32) -> None:
         self.keys, self.values = (F.zeros((batch, heads, length, width), dtype) for _ in range(2))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, start: Size) -> Tensor:
+    @staged
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, start: TensorLike) -> Tensor:
         """Keeps keys and values, which are [batch, head, position, feature], as those from position `start` on.
 
         Each query attends to them up to its own position, and the work follows how many there are.
         """
-        start, count, room = as_size(start), key.shape[-2], self.keys.shape[-2]
+        (batch, heads, room, width), count = self.keys.shape, key.shape[-2] if key.ndim > 1 else 1
+        wanted = batch, heads, count, width
+        require(key.shape == value.shape == wanted, f"this cache takes {list(wanted)}, not {key.type} and {value.type}")
+        given = F.asarray(start)
+        start = lifted(given) if isinstance(start, Tensor) else as_size(start)
+        if start is None or not (is_never_negative(start) and is_never_negative(room - start - count)):
+            check((given < 0) | (given + count > room), f"a position is outside a cache of length {room}")
+            start = measure(given, clamped(room - count))
         end = start + count
-        require(is_never_negative(room - end), f"a cache of {room} positions cannot take {count} more from {start}")
         self.keys[:, :, start:end], self.values[:, :, start:end] = key, value
         mask = None if isinstance(count, int) and count == 1 else F.arange(end) <= F.arange(count)[:, None] + start
         return scaled_dot_product_attention(

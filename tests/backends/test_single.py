@@ -1,6 +1,7 @@
 """Whole programs as one kernel: what the scheduler chooses, and how the kernel runs and ends."""
 
 import _thread
+import re
 import threading
 
 import numpy as np
@@ -21,8 +22,7 @@ single_kernels = pytest.mark.parametrize(
     "device",
     [
         "opencl_single",
-        "emulated_cluster",
-        *(pytest.param(x, marks=pytest.mark.full) for x in ("opencl_gpu_single", "emulated_grid")),
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("opencl_gpu_single", "emulated_cluster", "emulated_grid")),
         *(f"cuda_{x}" for x in ("single", "cluster", "grid")),
     ],
     indirect=True,
@@ -180,3 +180,21 @@ def test_more_tensors_than_a_kernel_takes():
     assert planned(f, *shapes, dialect=Cuda(61)) is None
     with pytest.raises(CompileError, match="at most 500 tensors, not 520"):
         planned(f, *shapes, dialect=Cuda(61), mode="single")
+
+
+def test_tensor_cores_copy_from_whole_vectors():
+    f = td.jit(lambda x, w, v: td.for_loop(50, lambda i, x: td.tanh(x @ w) @ v, x))
+    _, manifest = planned(f, (32, 512), (512, 1536), (1536, 512), mode="single", precision=td.bfloat16)
+    tiles = [text for text in manifest.variants[0].source.split("INLINE void") if "tensor_core_tile<" in text]
+    steps = [
+        int(x) for text in tiles for line in re.findall(r"[lr]hs = .*", text) for x in re.findall(r"n0\*(\d+)", line)
+    ]
+    assert steps
+    assert all(step % 8 == 0 for step in steps)
+
+
+@single_kernels
+def test_a_receivers_error_ends_a_loop_that_reports_no_more(device):
+    report = td.Receiver(lambda x: 1 // int(x))
+    with pytest.raises(ZeroDivisionError):
+        td.jit(lambda x: (report(x), td.while_loop(lambda x: x < 1, lambda x: x * 2, x)), device=device)(0.0)

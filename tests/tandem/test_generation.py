@@ -7,9 +7,10 @@ from torch.nn import functional
 
 import tandem as td
 from examples import gpt2
-from tandem.errors import ProgramError
-from tests.support import run
+from tandem.errors import ProgramError, RunError
+from tests.support import assert_close, run
 
+NAME = "distilbert/distilgpt2"
 CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 
 
@@ -68,9 +69,9 @@ def counting(tokens, start):
 
 
 def test_rows_stop_one_by_one(device):
-    report = td.Receiver((seen := []).append)
-    tokens = run(device, lambda x: td.generate(counting, x, 20, stop=5, report=report), np.array([[0, 3], [0, 1]]))
-    assert tokens.tolist() == [[0, 3, 4, 5, 5, 5], [0, 1, 2, 3, 4, 5]]
+    seen, prompt = [], np.uint8([[0, 6], [0, 1]])
+    tokens = run(device, lambda x: td.generate(counting, x, 20, stop=[5, 8], report=seen.append), prompt)
+    assert (tokens.tolist(), tokens.dtype) == ([[0, 6, 7, 8, 8, 8], [0, 1, 2, 3, 4, 5]], np.int64)
     assert np.transpose(seen).tolist() == tokens[:, 2:].tolist()
 
 
@@ -79,6 +80,7 @@ def test_rows_stop_one_by_one(device):
     [
         ([1, 2], {}, "batch, length"),
         (np.zeros((1, 0), int), {}, "at least one token"),
+        ([[1]], {"temperature": td.ones(())}, "close over it"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"temperature": 1, "top_p": 0}, "top_p"),
     ],
@@ -88,17 +90,36 @@ def test_mistakes(prompt, options, message):
         td.generate(counting, prompt, 3, **options)
 
 
-CONTINUATIONS = {
-    "The first computer was built": "287 262 2739 7169 82 13 632 373 257 3644 326 373 3562 284 307 973 329 262 2422 11",
-    "Rain": "383 717 640 314 2497 257 2008 286 257 582 287 257 27181 11 314 373 11472 13 679 373",
-}
-"""From `generate(do_sample=False)` of transformers 5.27, which cannot be installed beside our tokenizers."""
+def test_logits_of_the_wrong_shape_are_refused():
+    with pytest.raises(ProgramError, match="must give logits"):
+        td.generate(lambda tokens, start: counting(tokens, start)[:, -1], [[1, 2]], 3)
+
+
+@pytest.mark.parametrize("logits", [[0, np.inf, 1], [-np.inf, np.nan, 1]])
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.5}])
+def test_a_logit_that_is_not_finite_wins(logits, options):
+    assert set(run("numpy", lambda x: td.sample(x, **options), np.float32([logits] * 20))) == {1}
+
+
+def test_a_cache_takes_its_position_from_a_tensor(device, rng):
+    def attend(x, second):
+        cache = td.nn.KeyValueCache(1, 2, 3, 4)
+        td.for_loop(2, lambda i, _: cache.attend(*[td.narrow(x, 2, i, 1)] * 3, i).sum(), 0.0)
+        return cache.attend(*[x[:, :, 2:]] * 3, second)
+
+    x, f = torch.from_numpy(rng.standard_normal((1, 2, 3, 4), np.float32)), td.jit(attend, device=device)
+    assert_close(f(x, np.array(2)), functional.scaled_dot_product_attention(x[:, :, 2:], x, x), 1e-4)
+    with pytest.raises(RunError, match="outside a cache of length 3"):
+        f(x, np.array(3))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("device", ["opencl", "cuda", "sim"], indirect=True)
 def test_distilgpt2_gives_the_tokens_of_transformers(device):
-    model, tokenizer = gpt2.pretrained("distilbert/distilgpt2")
+    from transformers import AutoModelForCausalLM
+
+    (model, tokenizer), theirs = gpt2.pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
     write = gpt2.writer(model, 20, device)
-    for prompt, expected in CONTINUATIONS.items():
-        assert write([tokenizer.encode(prompt).ids])[0, -20:].tolist() == list(map(int, expected.split()))
+    for prompt in ("The first computer was built", "Rain"):
+        ids = torch.tensor([tokenizer.encode(prompt).ids])
+        assert write(ids).tolist() == theirs.generate(ids, max_new_tokens=20, do_sample=False).tolist()

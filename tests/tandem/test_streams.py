@@ -168,3 +168,17 @@ def test_a_feeder_may_read_another():
         return td.for_each(feeder, lambda x, total: total + x, 0).item()
 
     assert total(td.Feeder(total(td.Feeder(range(n))) for n in (3, 4, 5))) == 3 + 6 + 10
+
+
+def test_an_empty_array_beside_a_number(device):
+    feeder = td.Feeder([(np.zeros((0, 3), np.float32), np.int32(i)) for i in (1, 2, 3)])
+    assert td.jit(lambda: td.for_each(feeder, lambda x, total: total + x[1] + x[0].sum(), 0.0), device=device)() == 6
+
+
+def test_a_subclass_may_change_the_items(device):
+    class Doubling(td.Feeder):
+        def take(self):
+            return item if (item := super().take()) is td.streams.DRY else item * 2
+
+    feeder = Doubling(range(4))
+    assert td.jit(lambda: td.for_each(feeder, lambda x, total: total + x, 0), device=device)() == 12

@@ -135,16 +135,20 @@ class Segments:
     def _exchange(self, step: Exchange, turns: float) -> None:
         """A word passes through a buffer of its own, since the host cannot reach the copy that each block follows."""
         head, copy = self._segments[-1], copy_kernel(dtypes.int32, 1)
-        words = [place for place, port in zip(step.places, step.ports, strict=True) if port.dtype == dtypes.int32]
-        words = [place for place in words if place.nbytes == 4]
-        relays = {word: Place(Space.ARENA, nbytes=4, tenant=(-1, head.number, i)) for i, word in enumerate(words)}
-        head.exchange, head.items = step, tuple(self._buffer(relays.get(place, place)) for place in step.places)
+        relays = [
+            (place, Place(Space.ARENA, nbytes=4, tenant=(-1, head.number, i)))
+            if port.dtype == dtypes.int32 and place.nbytes == 4
+            else (place, place)
+            for i, (place, port) in enumerate(zip(step.places, step.ports, strict=True))
+        ]
+        head.exchange, head.items = step, tuple(self._buffer(relay) for _, relay in relays)
+        words = [(place, relay) for place, relay in relays if relay is not place]
         for item in head.items:
             item.exchanged = True
-        for word, relay in () if step.feeds else relays.items():
+        for word, relay in () if step.feeds else words:
             self._call(Call((relay, word), copy, ()))
         head.targets = (self._open(turns),)
-        for word, relay in relays.items() if step.feeds else ():
+        for word, relay in words if step.feeds else ():
             self._call(Call((word, relay), copy, ()))
 
     def _word(self, step: Step) -> Buffer:

@@ -76,14 +76,23 @@ class Work:
         return [(i, axis) for i, axis in enumerate(axes) if axis != bound and highest(axis.extent) > 1]
 
     def _widest_cuts(self, blocks: int) -> list[Cut]:
-        """From the outermost axis in. Columns are cut where vectors end."""
+        """From the outermost axis in."""
         cuts = []
         for i, axis in self._free_axes:
-            grain = 1 if axis != self.kernel.columns else 2 if isinstance(self.kernel, ContractionKernel) else 8
+            grain = self._grain(axis)
             most = min(blocks, -(-highest(axis.extent) // grain))
             each = round_up(ceil_div(ceiling(axis.extent), most), grain)
             cuts.append(Cut(-(-highest(axis.extent) // each) if isinstance(each, int) and each else most, i, each))
         return [cut for cut in cuts if cut.blocks > 1]
+
+    def _grain(self, axis: Axis) -> int:
+        """Columns are cut where vectors end, and so are the rows of operands that tensor cores may take."""
+        if not isinstance(kernel := self.kernel, ContractionKernel):
+            return 8 if axis == kernel.columns else 1
+        along = 1 in (kernel.lhs.stride(axis), kernel.rhs.stride(axis))
+        if along and kernel.operand_type.itemsize == 2 and not kernel.is_skinny:
+            return 8
+        return 2 if axis == kernel.columns else 1
 
     def _cut_like(self, slot: int, count: int, slabs: Slabs) -> list[Cut]:
         """The cuts that might give each block the same slabs of a slot."""

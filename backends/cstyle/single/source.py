@@ -56,11 +56,13 @@ class Timer:
 
 
 class Source:
+    name = "whole"
+
     def __init__(self, timetable: Timetable, signature: Signature, scheduling: Scheduling, *, timed: bool) -> None:
         """If `timed`, each stage and each wide barrier is clocked."""
         self._timetable, self._signature, self._scheduling, self._timed = timetable, signature, scheduling, timed
         self._placement, self._memory = timetable.placement, timetable.memory
-        self._machine, self._segments = timetable.placement.costs.machine, list(timetable.segments)
+        self.machine, self._segments = timetable.placement.costs.machine, list(timetable.segments)
         self._dims: dict[Symbol, str] = {dim: f"n{i}" for i, dim in enumerate(signature.dims)}
         uses = Counter(self._key(stage) for stage in timetable.segments.stages if stage.work)
         names = {self._key(x): x.step.layers for x in timetable.segments.stages[::-1] if isinstance(x.step, Call)}
@@ -74,25 +76,24 @@ class Source:
         self.exchanges = [
             replace(x.exchange, places=tuple(map(self._place, x.items))) for x in self._segments if x.exchange
         ]
-        self.rings = make_rings(self.exchanges) if self._machine.attended else ()
+        self.rings = make_rings(self.exchanges) if self.machine.attended else ()
         self.scope, self.loops = timetable.scope, bool(timetable.segments.loops)
         self.may_fault = any(not x.work or x.work.kernel.lookups for x in timetable.segments.stages)
-        self._resumes = bool(self.exchanges) or (self.loops and not self._machine.attended)
+        self._resumes = bool(self.exchanges) or (self.loops and not self.machine.attended)
         self._saved_at, self.peaks = packing.size, packing.peaks
         saved = round_up(self.shared_bytes, ALIGNMENT) * timetable.scope.blocks * self._resumes
         self.arena_bytes = packing.size + saved
         self.messages: dict[str, int] = {}
         self.timers: list[Timer] = []
         self._phases = 0
+        self._lines = list(self._kernel())
 
-    def text(self, name: str, prelude: str) -> str:
-        scope, machine = self._timetable.scope, self._machine
+    def text(self, prelude: str) -> str:
+        scope, machine = self._timetable.scope, self.machine
         settings = {"THREADS": machine.threads, "WARP": machine.warp, "BLOCKS": scope.blocks}
         defines = [f"#define {key} {value}" for key, value in settings.items()]
         functions = [function.source for function in self._functions.values()]
-        return "\n".join(
-            [*defines, f"#define SCOPE_{scope.name.upper()}\n", prelude, *functions, *self._kernel(name), ""]
-        )
+        return "\n".join([*defines, f"#define SCOPE_{scope.name.upper()}\n", prelude, *functions, *self._lines, ""])
 
     def _key(self, stage: Stage) -> _Key:
         assert stage.work
@@ -104,7 +105,7 @@ class Source:
         kernel, dealt = work.narrowed(cut), cut.blocks if cut.axis is None else 1
         schedule, tile = self._scheduling(kernel, dealt, near), Tile(kernel, near)
         schedule.write(tile)
-        workers, tiles = self._machine.threads // schedule.threads, schedule.tiles(kernel)
+        workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = schedule.shared_bytes(kernel), highest(ceiling(tiles))
         parameters = ", ".join(f"{kind} {name}" for name, kind in tile.parameters.items())
         call = f"{name}_tile(tile, THREAD % {schedule.threads}, shared, {', '.join(tile.parameters)});"
@@ -118,13 +119,13 @@ class Source:
         ]
         return _Function(name, tile, workers, workers if dealt > 1 else min(most, workers), scratch, "\n".join(lines))
 
-    def _kernel(self, name: str) -> Iterator[str]:
+    def _kernel(self) -> Iterator[str]:
         signature, homes = self._signature, self._memory.homes
         parameters = ["GLOBAL char* weights", "GLOBAL char* arena", "GLOBAL i64* state"]
         parameters += [f"GLOBAL char* input{i}" for i in range(len(signature.inputs))]
         parameters += [f"GLOBAL char* output{i}" for i in range(len(signature.outputs))]
-        parameters += ["char* rings"] * self._machine.attended + [f"i64 {x}" for x in ("start", *self._dims.values())]
-        yield f"SINGLE_KERNEL {name}({', '.join(parameters)}) {{"
+        parameters += ["char* rings"] * self.machine.attended + [f"i64 {x}" for x in ("start", *self._dims.values())]
+        yield f"SINGLE_KERNEL {self.name}({', '.join(parameters)}) {{"
         saved = f"arena + {self._size(self._saved_at)} + block * {round_up(self.shared_bytes, ALIGNMENT)}"
         resumes = self._resumes and self.shared_bytes > 0
         body = [f"BEGIN({max(self.shared_bytes, 16)});", "int segment = start, exchange = -1;", "bool failed = false;"]
@@ -191,7 +192,7 @@ class Source:
             blocks, start = self._placement.blocks(share), free[share.first]
             worker = "0" if function.workers == 1 else f"WORKER({start})"
             free[share.first] = (start + function.busy * (function.workers > 1)) % (
-                self._machine.threads // self._machine.warp
+                self.machine.threads // self.machine.warp
             )
             conditions = [*self._among(blocks), *[f"{worker} < {function.busy}"] * (function.busy < function.workers)]
             if share.cut.axis is None and share.cut.blocks > 1:
@@ -215,7 +216,7 @@ class Source:
     def _clocked(self, stage: Stage | None, statements: list[str]) -> list[str]:
         if not self._timed:
             return statements
-        counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self._machine.threads // self._machine.warp
+        counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self.machine.threads // self.machine.warp
         call = stage.step if stage and isinstance(stage.step, Call) else None
         if stage and call:
             function, blocks = self._functions[self._key(stage)], self._placement.blocks(self._placement.shares[stage])
