@@ -1,7 +1,8 @@
 """Works out small integer tensors that depend only on sizes, such as the shape that a model computes for a reshape."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,21 @@ import numpy as np
 from tandem.compiler.control import Custom, Result
 from tandem.compiler.dtypes import FLOATS, INTEGERS, Array, bool_, int32
 from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Node, topological
-from tandem.compiler.primitives import Cast, Concat, Elementwise, Gather, Input, Iota, Reduce, Update, View
-from tandem.compiler.symbolic import Expr, Size, floor_div, maximum, minimum, total
+from tandem.compiler.graph import Node, post_order
+from tandem.compiler.primitives import (
+    Cast,
+    Compound,
+    Concat,
+    Constant,
+    Elementwise,
+    Gather,
+    Input,
+    Iota,
+    Reduce,
+    Update,
+    View,
+)
+from tandem.compiler.symbolic import Expr, Size, floor_div, highest, maximum, minimum, product
 from tandem.errors import ProgramError
 
 ARITHMETIC: dict[Fn, Callable[..., Size]] = {
@@ -26,12 +39,21 @@ ARITHMETIC: dict[Fn, Callable[..., Size]] = {
 }
 """The functions that give a size from sizes."""
 _ON_SIZES: dict[Fn, Callable[..., Any]] = {
-    **ARITHMETIC,
-    Fn.LT: operator.lt,
-    Fn.LE: operator.le,
+    Fn.LT: lambda a, b: bool(a < b),
+    Fn.LE: lambda a, b: bool(a <= b),
     Fn.EQ: lambda a, b: not (a - b),
     Fn.SELECT: lambda condition, a, b: a if condition else b,
 }
+_ON_SIZES.update(ARITHMETIC)
+
+
+_MOST_ELEMENTS = 1 << 16
+
+
+class DataDependence(ProgramError):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(f"it needs a constant or a size, but its value depends on the data in input {name!r}")
 
 
 class ShapeValues:
@@ -39,23 +61,42 @@ class ShapeValues:
 
     def __init__(self) -> None:
         self._values: dict[Node, Any] = {}
+        self._equals: dict[Node, Node] = {}
+        self._inputs: dict[Node, Input | None] = {}
+        """For each node, one of the inputs that it depends on."""
+
+    def equate(self, node: Node, other: Node) -> None:
+        """Tells it that a region's input stands for a node outside."""
+        if node is not other:
+            self._equals[node] = other
 
     def __call__(self, root: Node) -> Array:
-        for node in topological([root], self._values):
-            if isinstance(node.op, Custom):
-                self._values[node] = [self._values[source] for source in node.inputs]
+        for node in post_order([root], self._sources, self._inputs):
+            own = node.op if isinstance(node.op, Input) and node not in self._equals else None
+            self._inputs[node] = own or next(filter(None, map(self._inputs.get, self._sources(node))), None)
+        if needed := self._inputs[root]:
+            raise DataDependence(needed.name)
+        for node in post_order([root], self._sources, self._values):
+            operands = [self._values[source] for source in self._sources(node)]
+            if isinstance(node.op, Custom) or node in self._equals:
+                self._values[node] = operands[0] if node in self._equals else operands
                 continue
-            value = np.asarray(_compute(node, [self._values[source] for source in node.inputs]))
+            value = np.asarray(_compute(node, operands))
             symbolic = value.dtype == object and any(isinstance(item, Expr) for item in value.flat)
             self._values[node] = value if symbolic else value.astype(node.dtype, copy=False)
         return np.asarray(self._values[root])
+
+    def _sources(self, node: Node) -> Sequence[Node]:
+        return [self._equals[node]] if node in self._equals else node.inputs
 
 
 def _compute(node: Node, inputs: list[Array]) -> Any:
     symbolic = [isinstance(value, np.ndarray) and value.dtype == object for value in inputs]
     match node.op:
-        case Input(name):
-            raise ProgramError(f"it needs a constant or a size, but its value depends on the data in input {name!r}")
+        case Compound():
+            raise ProgramError("it needs a constant or a size, but its value comes from a branch or a loop")
+        case op if not isinstance(op, Constant) and highest(product(node.shape)) > _MOST_ELEMENTS:
+            raise ProgramError(f"it needs a constant or a size, but its value comes from a large tensor, {node.type}")
         case Result():
             return node.op.compute(inputs, int)
         case Iota(start, step, length):
@@ -73,6 +114,6 @@ def _compute(node: Node, inputs: list[Array]) -> Any:
             return np.frompyfunc(bool, 1, 1)(inputs[0])
         case Elementwise(fn) if fn in _ON_SIZES and node.dtype not in FLOATS:
             return np.frompyfunc(_ON_SIZES[fn], len(inputs), 1)(*(value.astype(object) for value in inputs))
-        case Reduce(Fn.ADD, axis):
-            return np.apply_along_axis(lambda row: np.array(total(row), object), axis, inputs[0])
+        case Reduce(fn, axis):
+            return np.apply_along_axis(lambda row: np.array(reduce(ARITHMETIC[fn], row), object), axis, inputs[0])
     raise ProgramError(f"it needs a size, but {node.op} of a dynamic size cannot be worked out while compiling")

@@ -30,6 +30,11 @@ class Port:
         return tuple(evaluate(size, sizes) for size in self.shape)
 
 
+def size_name(output: str, axis: int) -> str:
+    """Of the output that gives how much of another's axis is filled, where data decide that."""
+    return f"{output}.shape[{axis}]"
+
+
 @dataclass(frozen=True)
 class Signature:
     dims: tuple[Dim, ...]

@@ -32,5 +32,7 @@ from tandem.generation import *  # noqa: F403
 from tandem.isa.config import ChipConfig as ChipConfig
 from tandem.model import Model as Model
 from tandem.model import load as load
+from tandem.operators import register_operator as register_operator
+from tandem.sorting import *  # noqa: F403
 from tandem.streams import *  # noqa: F403
 from tandem.tracing import jit as jit

@@ -6,7 +6,7 @@ from itertools import filterfalse, takewhile
 from pathlib import PurePath
 from types import FrameType
 
-_NO_LINE = ("tandem.onnx", "tandem.model", "tandem.cli", "threading", "concurrent")
+_NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.cli", "threading", "concurrent")
 """Under these, a graph comes from a file, or the work is on a thread of ours."""
 
 

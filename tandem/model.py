@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -21,8 +21,11 @@ from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 from tandem.tensor import Tensor
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
 Source: TypeAlias = str | os.PathLike[str]
-"""An ONNX file, a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the Hugging Face hub."""
+"""An ONNX file, a program of torch.export (.pt2), a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the hub."""
 Ranges: TypeAlias = Mapping[str, tuple[int, int] | int | Dim | str]
 
 
@@ -52,8 +55,8 @@ class Model:
             for name in names
         ]
         outputs, self.stats = runner.call(self.executable, arrays, self.stats.compiles)
-        ports = self.signature.outputs
-        return {port.name: Tensor.holding(array, self.device) for port, array in zip(ports, outputs, strict=True)}
+        named = runner.trimmed(self.signature, outputs)
+        return {name: Tensor.holding(array, self.device) for name, array in named.items()}
 
     @property
     def binary(self) -> Binary:
@@ -73,7 +76,7 @@ class Model:
 
 
 def load(
-    source: Source,
+    source: "Source | ExportedProgram",
     *,
     device: str | None = None,
     chip: runner.Chip | None = None,
@@ -90,18 +93,21 @@ def load(
     `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
     chip that passes `cycle_limit` is stopped with an error. `mode` and `profile` are as for `jit`.
     """
-    path = locate(source)
+    if not isinstance(source, str | os.PathLike) and type(source).__name__ != "ExportedProgram":
+        raise ConfigError(f"td.load takes a file or what torch.export.export gives, not a {type(source).__name__}")
+    origin = locate(source) if isinstance(source, str | os.PathLike) else source
+    path = origin if isinstance(origin, Path) else None
     if waveform is not None:
         if (device := device or "rtl") != "rtl":
             raise ConfigError(f"only rtl can write a waveform, and the device is {device}")
         check_destinations([Path(waveform.path)], [path])
-    if is_binary(path) and profile:
+    if path and is_binary(path) and profile:
         raise ConfigError(f"{path} is a chip binary; a profile needs the model that it was compiled from")
-    if is_binary(path):
+    if path and is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
         backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip, mode)
-        model = Model(runner.compile_for(backend, import_graph(path, dims), options, profile=profile), backend.name)
+        model = Model(runner.compile_for(backend, import_graph(origin, dims), options, profile=profile), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit
     if waveform is not None:
@@ -131,16 +137,27 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
     return Model(ChipProgram(binary, backend.open_chip), backend.name, compiles=0)
 
 
-def import_graph(path: Path, dims: Ranges | None = None) -> Graph:
+def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> Graph:
     from tandem.onnx import import_model, read_model
 
+    if isinstance(path, Path) and path.suffix.lower() != ".pt2":
+        with progress.task(f"Reading {path.name}"):
+            return import_model(read_model(path), _ranges(dims))
+    try:
+        from tandem.torch import import_archive, import_program
+    except ImportError as error:
+        raise FileError(f"reading {path} needs PyTorch, which is Tandem's `torch` extra ({error})") from error
+    with progress.task("Reading the exported program"):
+        return import_archive(path, _ranges(dims)) if isinstance(path, Path) else import_program(path, _ranges(dims))
+
+
+def _ranges(dims: Ranges | None) -> dict[str, tuple[int, int] | str]:
     ranges: dict[str, tuple[int, int] | str] = {}
     firsts: dict[Dim, str] = {}
     for name, given in (dims or {}).items():
         shared = isinstance(given, Dim) and firsts.setdefault(given, name) != name
         ranges[name] = firsts[given] if isinstance(given, Dim) and shared else _as_range(name, given)
-    with progress.task(f"Reading {path.name}"):
-        return import_model(read_model(path), ranges)
+    return ranges
 
 
 def _as_range(name: str, given: Any) -> tuple[int, int] | str:

@@ -1,7 +1,8 @@
 """Random numbers. Each is Threefry of the seed, the number of the draw and its own position, so all devices agree."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +41,19 @@ def seed(number: int) -> None:
     _key.assign(np.array([number], "<u8").view("<i4"))
     _draws.assign(np.zeros((), np.int32))
     _initializer = np.random.default_rng(number)
+
+
+@contextmanager
+def seeded(number: int) -> Iterator[None]:
+    """The draws inside start from this seed, and those after it go on as if there had been none."""
+    before = _key.node, _draws.node
+    _key.keep(np.array([number], "<u8").view("<i4"), None)
+    _draws.keep(np.zeros((), np.int32), None)
+    try:
+        yield
+    finally:
+        _key.rebind(before[0])
+        _draws.rebind(before[1])
 
 
 def host_generator() -> np.random.Generator:

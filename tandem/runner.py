@@ -28,7 +28,7 @@ from tandem.compiler.control import Flow
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Gather, Scatter
-from tandem.compiler.signature import Port
+from tandem.compiler.signature import Port, Signature, size_name
 from tandem.compiler.symbolic import Size, highest, lowest
 from tandem.errors import ConfigError, IndexRangeError, InputError, ProgramError
 from tandem.isa.config import ChipConfig
@@ -84,6 +84,17 @@ def call(
     sizes = signature.bind([array.shape for array in inputs])
     outputs, stats = executable.run([fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes, host)
     return outputs, replace(stats, compiles=compiles)
+
+
+def trimmed(signature: Signature, outputs: Sequence[Stored]) -> dict[str, Stored]:
+    """A model's outputs by name. Those whose sizes are outputs too are cut to them."""
+    named = {port.name: array for port, array in zip(signature.outputs, outputs, strict=True)}
+    for port in signature.outputs:
+        sizes = [named.pop(size_name(port.name, axis), None) for axis in range(len(port.shape))]
+        if any(size is not None for size in sizes):
+            window = tuple(slice(None if size is None else to_host(size).item()) for size in sizes)
+            named[port.name] = np.asarray(to_host(named[port.name])[window], order="C")
+    return named
 
 
 def remembered(backend: Backend, graph: Graph) -> Executable:

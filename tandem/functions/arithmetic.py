@@ -33,6 +33,7 @@ __all__ = [
     "exp",
     "floor",
     "floor_divide",
+    "fmod",
     "greater",
     "greater_equal",
     "isfinite",
@@ -207,6 +208,22 @@ def remainder(x: TensorLike, y: TensorLike) -> Tensor:
     return astype(where(_opposed(rest, b), rest + b, rest), dtype)
 
 
+def fmod(x: TensorLike, y: TensorLike) -> Tensor:
+    """Has the sign of `x`. For integers, it is 0 where `y` is."""
+    a, b = promoted(x, y)
+    if a.dtype in dtypes.FLOATS:
+        return elementwise(Fn.FMOD, a, b)
+    return where(_opposed(rest := remainder(a, b), a), rest - b, rest)
+
+
+def truncated_quotient(x: TensorLike, y: TensorLike) -> Tensor:
+    """Rounds toward zero, as C does."""
+    a, b = promoted(x, y)
+    if a.dtype in dtypes.FLOATS:
+        return trunc(a / b)
+    return where(_opposed(a % b, a), a // b + 1, a // b)
+
+
 def _opposed(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
@@ -216,10 +233,8 @@ def pow(x: TensorLike, y: TensorLike) -> Tensor:
     exponent = math.nan if given is None else float(given)
     a, b = broadcast_arrays(*promoted(x, y))
     if a.dtype not in dtypes.FLOATS:
-        require(
-            exponent >= 0, "a power of integers needs a constant exponent that is not negative; cast to float first"
-        )
-        return _whole_power(a, int(exponent))
+        require(not exponent < 0, "a power of integers needs an exponent that is not negative; cast to float first")
+        return _power_by_bits(a, b) if given is None else _whole_power(a, int(exponent))
     (a, dtype), (b, _) = widened(a), widened(b)
     if exponent.is_integer() and builtins.abs(exponent) <= 64:
         result = _whole_power(a, int(exponent)) if exponent >= 0 else 1 / _whole_power(a, -int(exponent))
@@ -244,6 +259,14 @@ def _real_power(a: Tensor, b: Tensor) -> Tensor:
     return with_gradient(
         where(a < 0, where(whole, where(even, magnitude, -magnitude), math.nan), magnitude), gradients, a, b
     )
+
+
+def _power_by_bits(base: Tensor, exponent: Tensor) -> Tensor:
+    """It wraps. Under a negative exponent only 1 and -1 give more than 0."""
+    result = where((exponent < 0) & (abs(base) != 1), 0, ones_like(base))
+    for _ in range(8 * base.dtype.itemsize):
+        result, base, exponent = where(exponent & 1, result * base, result), base * base, exponent >> 1
+    return result
 
 
 def _whole_power(x: Tensor, exponent: int) -> Tensor:
@@ -373,12 +396,17 @@ def logical_not(x: TensorLike) -> Tensor:
 
 def matmul(x: TensorLike, y: TensorLike) -> Tensor:
     a, b = promoted(asarray(x), asarray(y))
+    return astype(wide_matmul(a, b), a.dtype)
+
+
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Of operands of one type, in the type that the sums are kept in."""
     fits = a.ndim > 0 and b.ndim > 0 and a.shape[-1] == b.shape[-min(b.ndim, 2)]
     require(fits, f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal")
     if a.ndim == 1:
-        return squeeze(matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
+        return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
     if b.ndim == 1:
-        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+        return squeeze(wide_matmul(a, expand_dims(b, 1)), -1)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     operands = (astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b))
-    return astype(build(MatMul(), *(broadcast_to(t, batch + t.shape[-2:]) for t in operands)), a.dtype)
+    return build(MatMul(), *(broadcast_to(t, batch + t.shape[-2:]) for t in operands))

@@ -262,7 +262,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
     return broadcast_to(value, shape)
 
 
-def _along(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+def along(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
     """The index that pairs each of the indices with its own position on the other axes."""
     ramps = [reshape(arange(n), (n,) + (1,) * (indices.ndim - 1 - i)) for i, n in enumerate(indices.shape)]
     return (*ramps[:axis], indices, *ramps[axis + 1 :])
@@ -284,7 +284,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
 def gather(x: TensorLike, axis: int, indices: TensorLike) -> Tensor:
     """As `torch.gather`: the result has the shape of the indices."""
     x = asarray(x)
-    return index(x, _along(*_elementwise_indices(x, indices, axis)))
+    return index(x, along(*_elementwise_indices(x, indices, axis)))
 
 
 def scatter(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike, *, add: bool = False) -> Tensor:
@@ -295,7 +295,7 @@ def scatter(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike, *
         values = values[
             tuple(slice(None if m in (1, n) else n) for m, n in zip(values.shape, indices.shape, strict=True))
         ]
-    return updated(x, _along(indices, axis), values, add=add)
+    return updated(x, along(indices, axis), values, add=add)
 
 
 def scatter_add(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike) -> Tensor:

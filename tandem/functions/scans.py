@@ -1,19 +1,19 @@
 """Running sums and products. They work in blocks, and then on the blocks' totals, so time is linear in the length."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import Slice, replace_axis
-from tandem.compiler.symbolic import ceil_div, highest, maximum, product
+from tandem.compiler.symbolic import ceil_div, excess, highest, maximum, product
 from tandem.functions import reductions
 from tandem.functions.arithmetic import multiply, where
 from tandem.functions.creation import TensorLike, arange, asarray, astype, build
-from tandem.functions.shapes import as_axes, as_axis, expand_dims, moveaxis, pad, permute_dims, reshape
+from tandem.functions.shapes import as_axes, as_axis, concat, expand_dims, moveaxis, pad, permute_dims, reshape
 from tandem.tensor import Tensor
 
-__all__ = ["cumsum", "cumulative_sum", "prod"]
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
 _SUM_BLOCK, _PRODUCT_BLOCK = 16, 6
 
@@ -54,6 +54,28 @@ def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 def cumulative_sum(x: TensorLike, *, axis: int | None = None, dtype: Any = None) -> Tensor:
     return cumsum(x, axis, dtype)
+
+
+def doubling(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    """The running result of any associative `combine(earlier, later)`, in one pass for each bit of the length."""
+    axis = as_axis(axis, x.ndim)
+    for bit in range(max(highest(length := x.shape[axis]) - 1, 0).bit_length()):
+        rest = excess(length - (1 << bit))
+        head, earlier, later = (
+            build(Slice(axis, start, 1, count), x)
+            for start, count in ((0, length - rest), (0, rest), (length - rest, rest))
+        )
+        x = concat([head, combine(earlier, later)], axis)
+    return x
+
+
+def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
+    wide, dtype = _widened(x, dtype)
+    return astype(doubling(multiply, reshape(wide, wide.size) if axis is None else wide, axis or 0), dtype)
+
+
+def cumulative_prod(x: TensorLike, *, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return cumprod(x, axis, dtype)
 
 
 def prod(

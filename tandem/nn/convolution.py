@@ -1,6 +1,7 @@
 """Convolutions, as matrix products over windows."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tandem import functions as F
@@ -9,6 +10,7 @@ from tandem.compiler.primitives import Window, require
 from tandem.compiler.symbolic import excess, highest, product
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike
+from tandem.functions.indexing import slice_axis
 from tandem.nn import init
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Module
@@ -16,6 +18,8 @@ from tandem.nn.windows import PerAxis, Windows, patches, per_axis
 from tandem.tensor import Tensor
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
+
+_SPACES = {1: "length", 2: "height, width"}
 
 
 def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, transposed: bool) -> tuple[Tensor, Tensor]:
@@ -26,7 +30,7 @@ def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, tran
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
     require(
         x.ndim - axes in (1, 2) and x.shape[-axes - 1] == channels,
-        f"this convolution takes [batch, {channels}, {('length', 'height, width')[axes - 1]}], not {x.type}",
+        f"this convolution takes [batch, {channels}, {_SPACES.get(axes, '...')}], not {x.type}",
     )
     return x, weight
 
@@ -46,7 +50,7 @@ def _convolve(
     groups: int = 1,
 ) -> Tensor:
     x, weight = _operands(axes, x, weight, groups, transposed=False)
-    widths, batch = [int(size) for size in weight.shape[2:]], x.shape[: -axes - 1]
+    widths = [int(size) for size in weight.shape[2:]]
     steps, gaps = per_axis(stride, axes, "stride"), per_axis(dilation, axes, "dilation")
     if isinstance(padding, str):
         require(padding in ("same", "valid"), f"padding is 'same', 'valid' or a number, not {padding!r}")
@@ -55,11 +59,24 @@ def _convolve(
     else:
         totals = [2 * width for width in per_axis(padding, axes, "padding", 0)]
     margins = [(total // 2, total - total // 2) for total in totals]
-    windows = list(map(Windows.strided, x.shape[-axes:], widths, steps, margins, gaps))
-    counts, depth = [along.count for along in windows], product(weight.shape[1:])
-    columns = F.reshape(patches(x, windows), (*batch, groups, depth, product(counts)))
-    y = F.reshape(weight, (groups, weight.shape[0] // groups, depth)) @ columns
-    return _with_bias(F.reshape(y, (*batch, weight.shape[0], *counts)), bias, axes)
+    return convolve(x, weight, bias, list(map(Windows.strided, x.shape[-axes:], widths, steps, margins, gaps)), groups)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: TensorLike,
+    windows: Sequence[Windows],
+    groups: int,
+    fill: TensorLike = 0,
+    multiply: Callable[[Tensor, Tensor], Tensor] = F.matmul,
+) -> Tensor:
+    """Over any windows on the last axes. `multiply` takes the weights as [group, output, depth], and the patches."""
+    x, weight = _operands(len(windows), x, weight, groups, transposed=False)
+    batch, counts, depth = x.shape[: -len(windows) - 1], [along.count for along in windows], product(weight.shape[1:])
+    columns = F.reshape(patches(x, windows, fill), (*batch, groups, depth, product(counts)))
+    y = multiply(F.reshape(weight, (groups, weight.shape[0] // groups, depth)), columns)
+    return _with_bias(F.reshape(y, (*batch, weight.shape[0], *counts)), bias, len(windows))
 
 
 def _convolve_transposed(
@@ -73,21 +90,41 @@ def _convolve_transposed(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    x, weight = _operands(axes, x, weight, groups, transposed=True)
     steps, gaps = per_axis(stride, axes, "stride"), per_axis(dilation, axes, "dilation")
     cuts, extras = per_axis(padding, axes, "padding", 0), per_axis(output_padding, axes, "output_padding", 0)
+    fits = all(extra < max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True))
+    require(fits, "output_padding must be less than the stride or the dilation")
+    margins = [(cut, cut - extra) for cut, extra in zip(cuts, extras, strict=True)]
+    return convolve_transposed(x, weight, bias, steps, margins, gaps, groups)
+
+
+def convolve_transposed(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike,
+    steps: Sequence[int],
+    cuts: Sequence[tuple[int, int]],
+    gaps: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """`cuts` are taken from the two ends of each axis of the whole result. A negative one adds zeros."""
+    x, weight = _operands(axes := len(steps), x, weight, groups, transposed=True)
     batch, counts, first, depth = x.shape[: -axes - 1], x.shape[-axes:], x.ndim - axes, weight.shape[0] // groups
     matrix = F.reshape(weight, (groups, depth, product(weight.shape[1:]))).mT
     y = matrix @ F.reshape(x, (*batch, groups, depth, product(counts)))
     y = F.reshape(y, (*batch, groups * weight.shape[1], *weight.shape[2:], *counts))
     y = F.permute_dims(y, [*range(first), *(first + i + half for i in range(axes) for half in (0, axes))])
     y, dtype = widened(y)
-    for i, (step, gap, cut, extra) in enumerate(zip(steps, gaps, cuts, extras, strict=True)):
-        require(extra < max(step, gap), "output_padding must be less than the stride or the dilation")
+    for i, (step, gap, (before, after)) in enumerate(zip(steps, gaps, cuts, strict=True)):
         window = Window(first + i, int(weight.shape[2 + i]), gap, counts[i], step)
-        length = excess((window.count - 1) * step + (window.size - 1) * gap + 1 + extra)
-        require(highest(length) > 2 * cut, f"a padding of {cut} leaves nothing of an axis of {length}")
-        y = Tensor(overlap_add(y.node, window, length))[(slice(None),) * window.axis + (slice(cut, -cut or None),)]
+        length = excess((window.count - 1) * step + (window.size - 1) * gap + 1 - min(after, 0))
+        require(
+            highest(length) > before + max(after, 0), f"a padding of {before} leaves nothing of an axis of {length}"
+        )
+        y = slice_axis(
+            Tensor(overlap_add(y.node, window, length)), window.axis, slice(max(before, 0), -max(after, 0) or None)
+        )
+        y = F.pad(y, [(-before * (axis == window.axis), 0) for axis in range(y.ndim)]) if before < 0 else y
     return _with_bias(F.astype(y, dtype), bias, axes)
 
 

@@ -39,7 +39,7 @@ class Windows:
 
     @staticmethod
     def strided(
-        size: Size, width: int, step: int, padding: tuple[int, int], dilation: int = 1, ceil_mode: bool = False
+        size: Size, width: int, step: int, padding: tuple[Size, Size], dilation: int = 1, ceil_mode: bool = False
     ) -> Windows:
         before, after = padding
         slack = size + before + after - dilation * (width - 1) - 1

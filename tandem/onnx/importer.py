@@ -1,128 +1,244 @@
 """Builds a graph from an ONNX model, by running its nodes through the table of operators."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, MutableSequence
-from pathlib import Path
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import helper
 
-from tandem.compiler.graph import Graph, apply, layer
-from tandem.compiler.primitives import Input, TensorType
+from tandem.compiler.dtypes import Array
+from tandem.compiler.graph import Graph, Node
+from tandem.compiler.primitives import Constant, Input, TensorType
 from tandem.compiler.shape_values import ShapeValues
-from tandem.compiler.symbolic import Dim, Size
-from tandem.errors import ConfigError, FileError, ModelError, TandemError
-from tandem.onnx.operators import OPERATORS, OnnxNode, constant, element_type
-from tandem.tensor import Tensor, tracing
-
-DEFAULT_LEADING_RANGE = (1, 32)
-DEFAULT_RANGE = (1, 512)
-"""For a dynamic dimension that is given no range: the first if it is the leading axis of its input, as a batch is."""
-
-_STANDARD_DOMAINS = ("", "ai.onnx")
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        _check_names(model.graph)
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
-    except OSError as error:
-        raise FileError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
-    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
-        raise FileError(f"{path} is truncated, corrupt or not an ONNX model ({error})") from error
-    if not model.graph.output or not model.opset_import:
-        raise FileError(f"{path} is truncated, corrupt or not an ONNX model (it has no graph or no operator set)")
-    return model
+from tandem.errors import ModelError
+from tandem.functions import asarray
+from tandem.onnx.node import OnnxNode, Value, constant, element_type
+from tandem.onnx.operators import OPERATORS
+from tandem.onnx.reading import read_model as read_model
+from tandem.operators.building import DEFAULT_LEADING_RANGE as DEFAULT_LEADING_RANGE
+from tandem.operators.building import DEFAULT_RANGE as DEFAULT_RANGE
+from tandem.operators.building import Dimensions, Ranges, check_nodes, check_results, importing, model_graph
+from tandem.operators.registry import REGISTERED, refuse_missing
+from tandem.tensor import Tensor
 
 
-def _check_names(message: Any) -> None:
-    """Where a string is not UTF-8, protobuf raises nothing and hands over bytes."""
-    for field in message.DESCRIPTOR.fields:
-        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in ("doc_string", "metadata_props"):
-            continue
-        value = getattr(message, field.name)
-        for item in value if isinstance(value, MutableSequence) else [value] * message.HasField(field.name):
-            if isinstance(item, bytes):
-                raise ValueError(f"the name {item[:40]!r} is not text")
-            if not isinstance(item, str):
-                _check_names(item)
+def import_model(model: onnx.ModelProto, ranges: Ranges) -> Graph:
+    dims, given = Dimensions(ranges), {proto.name for proto in model.graph.initializer}
+    importer = Importer(model)
+    inputs = [_input(proto, dims) for proto in model.graph.input if proto.name not in given]
+    return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
 
 
-def import_model(model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int] | str]) -> Graph:
-    """`ranges` gives the least and the greatest size of dynamic dimensions, or the name of an equal one."""
-    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=0)
-    _check_operators(model.graph.node)
-    with tracing():
-        values = {proto.name: constant(proto) for proto in model.graph.initializer}
-        dims: dict[str, Size] = {}
-        inputs = [apply(_input(proto, ranges, dims)) for proto in model.graph.input if proto.name not in values]
-        _check_ranges(ranges, list(dims))
-        values |= {node.op.name: Tensor(node) for node in inputs if isinstance(node.op, Input)}
-        shapes = ShapeValues()
-        for proto in model.graph.node:
-            values.update(_run(OnnxNode(proto, opset, shapes), values))
-        names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
-        outputs = tuple(_lookup(values, name, "the model's output").node for name in names)
-    return Graph(tuple({dim: None for dim in dims.values() if isinstance(dim, Dim)}), tuple(inputs), outputs, names)
-
-
-def _check_operators(nodes: Iterable[onnx.NodeProto]) -> None:
-    missing: dict[str, list[str]] = defaultdict(list)
-    for node in nodes:
-        name = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        if name not in OPERATORS:
-            missing[name].append(repr(OnnxNode.label(node)))
-    if missing:
-        rows = (
-            f"\n  {name}: {', '.join(users[:3])}" + f" and {len(users) - 3} more" * (len(users) > 3)
-            for name, users in sorted(missing.items())
-        )
-        raise ModelError("the model uses operators that Tandem does not support, in these nodes:" + "".join(rows))
-
-
-def _check_ranges(ranges: Mapping[str, tuple[int, int] | str], names: list[str]) -> None:
-    others = [other for other in ranges.values() if isinstance(other, str)]
-    if unknown := sorted({*ranges, *others} - set(names)):
-        raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {names or 'none'}")
-    if chained := [other for other in others if isinstance(ranges.get(other), str)]:
-        raise ConfigError(f"dimension {chained[0]!r} stands for another, so no dimension can stand for it")
-
-
-def _input(proto: onnx.ValueInfoProto, ranges: Mapping[str, tuple[int, int] | str], dims: dict[str, Size]) -> Input:
+def _input(proto: onnx.ValueInfoProto, dims: Dimensions) -> Input:
     tensor = proto.type.tensor_type
     if not tensor.HasField("shape"):
         raise ModelError(f"input {proto.name!r} is not a tensor with a known number of axes")
-    shape: list[Size] = []
-    for axis, size in enumerate(tensor.shape.dim):
-        if size.HasField("dim_value") and size.dim_value >= 0:
-            shape.append(size.dim_value)
-            continue
-        name = size.dim_param or f"{proto.name}_{axis}"
-        chief = other if isinstance(other := ranges.get(name), str) else name
-        default = DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE
-        low, high = given if isinstance(given := ranges.get(chief), tuple) else default
-        equals = (dim for dim in dims.values() if isinstance(dim, Dim) and dim.name == chief)
-        dim = next(equals, Dim(chief, min=low, max=high))
-        shape.append(dims.setdefault(name, low if low == high else dim))
+    shape = (
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else dims(size.dim_param or f"{proto.name}_{axis}", DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)
+        for axis, size in enumerate(tensor.shape.dim)
+    )
     return Input(proto.name, TensorType(element_type(tensor.elem_type, f"input {proto.name!r}"), tuple(shape)))
 
 
-def _lookup(values: Mapping[str, Tensor], name: str, user: str) -> Tensor:
-    if name not in values:
-        raise ModelError(f"the model is malformed: {user} needs {name!r}, which nothing before it produces")
-    return values[name]
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
-def _run(node: OnnxNode, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    label = OnnxNode.label(node.proto)
-    where = f"{node.proto.op_type} node {label!r}"
-    inputs = [_lookup(values, name, where) if name else None for name in node.proto.input]
+def _name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
+def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in sorted(entries, key=lambda entry: entry.version)}
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the nodes of one graph or function can see."""
+
+    values: MutableMapping[str, Value]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    caller: str = ""
+    """What comes before the names of its layers."""
+    whole: bool = False
+    """Whether it is all the one layer, as the standard's definition of an operator is."""
+
+
+class Importer:
+    """It refuses a model at once if operators are missing, or if it is past the limits."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self._opsets = model, _opsets(model.opset_import)
+        self.output_names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self._missing: list[tuple[str, str]] = []
+        self._survey(model.graph.node, self._opsets, 0)
+        refuse_missing(self._missing)
+
+    def _survey(self, nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int], depth: int) -> tuple[int, int]:
+        """The count of nodes with every function written out, and how deep they nest."""
+        count, nesting = len(nodes), 0
+        check_nodes(count, depth)
+        for node in nodes:
+            inner = [self._survey(x.g.node, opsets, depth + 1) for x in node.attribute if x.HasField("g")]
+            if _name(node) in REGISTERED:
+                continue
+            if function := self._functions.get(key := (node.domain, node.op_type, node.overload)):
+                if key not in self._extents:
+                    self._extents[key] = self._survey(
+                        function.node, {**opsets, **_opsets(function.opset_import)}, depth + 1
+                    )
+                inner.append(self._extents[key])
+            elif _name(node) not in OPERATORS and not _defined(node, opsets):
+                self._missing.append((_name(node), OnnxNode.label(node)))
+            count, nesting = count + sum(x for x, _ in inner), max([nesting, *(x + 1 for _, x in inner)])
+            check_nodes(count, depth + nesting)
+        return count, nesting
+
+    def outputs(self, inputs: Sequence[Input], constants: Mapping[str, Array], *tensors: Tensor) -> list[Tensor]:
+        """Builds the model on tensors for the inputs. `constants` are the values of others."""
+        self._shapes = ShapeValues()
+        self._makers: dict[Node, tuple[OnnxNode, Sequence[Value]]] = {}
+        self._origins: dict[Tensor, Node] = {}
+        context = _Context({}, self._opsets)
+        given = {op.name: x for op, x in zip(inputs, tensors, strict=True)} | {
+            name: asarray(x) for name, x in constants.items()
+        }
+        self._run(self._model.graph, given, context)
+        results = [self._read(context, name, "the model's output") for name in self.output_names]
+        for name, result in zip(self.output_names, results, strict=True):
+            if not isinstance(result, Tensor):
+                raise ModelError(f"output {name!r} is a sequence or an optional, and only tensors can be outputs")
+        return results
+
+    def _run(self, graph: onnx.GraphProto, inputs: Mapping[str, Value], context: _Context) -> None:
+        self._write(context, [(proto.name, constant(proto)) for proto in graph.initializer if proto.name not in inputs])
+        self._write(context, inputs.items())
+        for proto in graph.node:
+            self._node(proto, context)
+
+    def _subgraph(self, outer: _Context, graph: onnx.GraphProto, *inputs: Value) -> list[Value]:
+        context = replace(outer, values=ChainMap({}, outer.values))
+        self._run(graph, {proto.name: x for proto, x in zip(graph.input, inputs, strict=True)}, context)
+        return [self._read(context, proto.name, "its graph's output") for proto in graph.output]
+
+    def _write(self, context: _Context, values: Iterable[tuple[str, Value]]) -> None:
+        for name, value in values:
+            context.values[name] = value
+            if isinstance(value, Tensor):
+                self._origins.setdefault(value, value.node)
+
+    def _read(self, context: _Context, name: str, user: str) -> Value:
+        """Inside a branch or a loop, an outer constant stays a constant, and an outer size stays known."""
+        if name not in context.values:
+            raise ModelError(f"the model is malformed: {user} needs {name!r}, which nothing before it produces")
+        if not isinstance(value := context.values[name], Tensor):
+            return value
+        if isinstance((origin := self._origins[value]).op, Constant):
+            return Tensor(origin)
+        self._shapes.equate(value.node, origin)
+        return value
+
+    def _node(self, proto: onnx.NodeProto, context: _Context) -> None:
+        name, label = _name(proto), OnnxNode.label(proto)
+        layer = context.caller if context.whole else context.caller + label
+        inputs = [self._read(context, x, f"{name} node {label!r}") if x else None for x in proto.input]
+        opset = context.opsets.get(_domain(proto.domain), 0)
+        node = OnnxNode(
+            _resolved(proto, context.attributes), opset, self._shapes, partial(self._subgraph, context), self._makers
+        )
+        with importing(name, label, layer):
+            if name in REGISTERED:
+                results = REGISTERED[name](*inputs, **{key: _plain(node.get(key)) for key in node.attributes})
+                results = list(map(asarray, results if isinstance(results, tuple | list) else [results]))
+            elif function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+                defaults = {x.name: x for x in function.attribute_proto}
+                results = self._call(function, node, inputs, _Context({}, context.opsets, defaults, f"{layer}/"))
+            else:
+                node.check()
+                results = (
+                    OPERATORS[name](node, *inputs)
+                    if name in OPERATORS
+                    else self._defined_call(node, inputs, context, layer)
+                )
+                if isinstance(results, Tensor):
+                    self._makers.setdefault(results.node, (node, inputs))
+            results = results if isinstance(results, list) else [results]
+            check_results(results)
+            if any(proto.output[len(results) :]):
+                raise ModelError(f"it gives {len(results)} outputs, not {len(proto.output)}")
+        self._write(context, zip(proto.output, results, strict=False))
+
+    def _call(
+        self, function: onnx.FunctionProto, node: OnnxNode, inputs: Sequence[Value], context: _Context
+    ) -> list[Value]:
+        attributes = {**context.attributes, **{x.name: x for x in node.proto.attribute}}
+        context = replace(context, opsets={**context.opsets, **_opsets(function.opset_import)}, attributes=attributes)
+        self._write(context, zip_longest(function.input, inputs))
+        for proto in function.node:
+            self._node(proto, context)
+        wanted = zip(function.output, node.proto.output, strict=False)
+        return [self._read(context, name, "its output") if used else None for name, used in wanted]
+
+    def _defined_call(self, node: OnnxNode, inputs: Sequence[Value], outer: _Context, layer: str) -> list[Value]:
+        """By the function that the standard defines the operator as."""
+        if not (schema := _defined(node.proto, outer.opsets)):
+            raise ModelError("Tandem does not support it")
+        versions = schema.all_function_opset_versions
+        version = max((x for x in versions if x <= node.opset), default=min(versions))
+        if schema.has_context_dependent_function:
+            given = node.proto.SerializeToString(), [_type_of(x).SerializeToString() for x in inputs]
+            text = schema.get_context_dependent_function_with_opset_version(version, *given)
+        else:
+            text = schema.get_function_with_opset_version(version)
+        if not (function := onnx.FunctionProto.FromString(text)).node:
+            raise ModelError("the standard does not define it for these inputs and attributes")
+        defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.name}
+        return self._call(
+            function, node, inputs, _Context(ChainMap({}, outer.values), outer.opsets, defaults, layer, whole=True)
+        )
+
+
+def _defined(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
+    """The node's schema, if that holds a function."""
+    domain = _domain(node.domain)
     try:
-        node.check()
-        with layer(label):
-            results = OPERATORS[node.proto.op_type](node, *inputs)
-    except TandemError as error:
-        raise ModelError(f"{where}: {error}") from error
-    return dict(zip(node.proto.output, [results] if isinstance(results, Tensor) else results, strict=False))
+        schema: Any = onnx.defs.get_schema(node.op_type, min(max(opsets.get(domain, 0), 0), 1 << 20), domain)
+    except onnx.defs.SchemaError:
+        return None
+    return schema if schema.all_function_opset_versions else None
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    if not isinstance(value, Tensor):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _resolved(proto: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
+    """The node, with the attributes that it takes from the call of its function."""
+    if not any(x.ref_attr_name for x in proto.attribute):
+        return proto
+
+    def attributes() -> Iterator[onnx.AttributeProto]:
+        for x in proto.attribute:
+            if source := given.get(x.ref_attr_name) if x.ref_attr_name else x:
+                (copy := onnx.AttributeProto()).CopyFrom(source)
+                copy.name = x.name
+                yield copy
+
+    same = {name: getattr(proto, name) for name in ("op_type", "domain", "name", "input", "output")}
+    return onnx.NodeProto(attribute=attributes(), **same)
+
+
+def _plain(attribute: Any) -> Any:
+    return constant(attribute) if isinstance(attribute, onnx.TensorProto) else attribute

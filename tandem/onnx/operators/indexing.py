@@ -1,0 +1,81 @@
+"""Operators that read and write where tensors say."""
+
+from tandem import functions as td
+from tandem.compiler import dtypes
+from tandem.compiler.rewrites import uniform_value
+from tandem.functions.indexing import along
+from tandem.functions.shapes import as_axis
+from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
+from tandem.operators.rearranging import scattered, scattered_mean
+from tandem.tensor import Tensor
+
+_COMBINATIONS = {"none": None, "add": td.add, "mul": td.multiply, "max": td.maximum, "min": td.minimum}
+
+_TABLE: dict[str, Operator] = {
+    "GatherElements": lambda node, x, indices: td.gather(x, node.get("axis", 0), indices),
+    "NonZero": lambda node, x: td.stack(td.nonzero(x)),
+}
+OPERATORS.update(_TABLE)
+
+
+@operator("Compress")
+def _compress(node: OnnxNode, x: Tensor, condition: Tensor) -> Tensor:
+    return td.take(x, td.nonzero(condition)[0], node.get("axis"))
+
+
+@operator("Gather")
+def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    axis = as_axis(node.get("axis", 0), x.ndim)
+    if indices.ndim == 0 and (position := uniform_value(indices.node)) is not None:
+        return x[(slice(None),) * axis + (int(position),)]
+    return td.take(x, indices, axis)
+
+
+def _coordinates(indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, ...]:
+    """The last axis of the indices as a key."""
+    columns = td.unstack(indices, axis=-1)
+    return (*along(columns[0], indices.ndim)[:batch_axes], *columns)
+
+
+@operator("GatherND")
+def _gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    return x[_coordinates(indices, node.get("batch_dims", 0))]
+
+
+@operator("OneHot")
+def _one_hot(node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    (classes,), indices = node.sizes(td.astype(depth, dtypes.int64)), td.astype(indices, dtypes.int64)
+    chosen = td.where(indices < 0, indices + classes, indices)[..., None] == td.arange(classes)
+    return td.moveaxis(td.where(chosen, values[1], values[0]), -1, node.get("axis", -1))
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
+    time = node.get("time_axis", 0)
+    steps = td.arange((x := td.swapaxes(x, 0, time)).shape[0])[:, None]
+    return td.swapaxes(x[td.where(steps < lengths, lengths - 1 - steps, steps), td.arange(x.shape[1])], 0, time)
+
+
+def _scatter(node: OnnxNode, x: Tensor, key: tuple[Tensor, ...], updates: Tensor) -> Tensor:
+    rule = node.get("reduction", "none")
+    return scattered_mean(x, key, updates) if rule == "mean" else scattered(x, key, updates, _COMBINATIONS[rule])
+
+
+@operator("Scatter", "ScatterElements")
+def _scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    key = along(indices, as_axis(node.get("axis", 0), x.ndim))
+    return _scatter(node, x, key, updates)
+
+
+@operator("ScatterND")
+def _scatter_nd(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return _scatter(node, x, _coordinates(indices), updates)
+
+
+@operator("TensorScatter")
+def _tensor_scatter(node: OnnxNode, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+    axis = node.get("axis", -2)
+    cache, update = (td.moveaxis(x, axis, 1) for x in (cache, update))
+    places = td.arange(update.shape[1]) + (0 if starts is None else starts[:, None])
+    places = places % cache.shape[1] if node.get("mode") == "circular" else places
+    return td.moveaxis(td.updated(cache, (td.arange(cache.shape[0])[:, None], places), update), 1, axis)

@@ -1,0 +1,128 @@
+"""Operators that make tensors, or rearrange them by rules that do not depend on data."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from onnx import numpy_helper
+
+from tandem import functions as td
+from tandem.compiler import dtypes
+from tandem.compiler.measured import clamped
+from tandem.compiler.primitives import require
+from tandem.compiler.symbolic import Size, ceil_div, minimum, product, total
+from tandem.functions.indexing import slice_axis
+from tandem.functions.shapes import as_axes, as_axis, broadcast_shapes
+from tandem.onnx.node import OPERATORS, OnnxNode, Operator, constant, element_type, operator
+from tandem.operators.rearranging import padded
+from tandem.tensor import Tensor
+
+_TABLE: dict[str, Operator] = {
+    "Concat": lambda node, *parts: td.concat(parts, node.get("axis")),
+    "Expand": lambda node, x, shape: td.broadcast_to(x, broadcast_shapes(x.shape, tuple(node.sizes(shape)))),
+    "Identity": lambda node, x: x,
+    "Size": lambda node, x: td.asarray(x.size),
+    "Squeeze": lambda node, x, axes=None: td.squeeze(x, node.ints("axes", axes)),
+    "Tile": lambda node, x, repeats: td.tile(x, node.sizes(repeats)),
+    "Transpose": lambda node, x: td.transpose(x, node.get("perm")),
+    "Trilu": lambda node, x, k=None: (td.triu if node.get("upper", 1) else td.tril)(x, 0 if k is None else k),
+    "Unsqueeze": lambda node, x, axes=None: td.expand_dims(x, node.ints("axes", axes) or []),
+}
+OPERATORS.update(_TABLE)
+
+
+@operator("Constant")
+def _constant(node: OnnxNode) -> Tensor:
+    require(len(node.attributes) == 1, "it needs exactly one value")
+    ((kind, value),) = node.attributes.items()
+    require("string" not in kind and "sparse" not in kind, f"a constant given as {kind} is not supported")
+    return constant(value) if kind == "value" else td.asarray(value, dtypes.int64 if "int" in kind else dtypes.float32)
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(node: OnnxNode, shape: Tensor) -> Tensor:
+    value = constant(node.get("value", numpy_helper.from_array(np.zeros(1, np.float32))))
+    return td.full(node.sizes(shape), td.reshape(value, ()))
+
+
+@operator("EyeLike")
+def _eye_like(node: OnnxNode, x: Tensor) -> Tensor:
+    (rows, columns), kind = x.shape, node.get("dtype")
+    diagonal = td.arange(columns) - td.arange(rows)[:, None] == node.get("k", 0)
+    return td.astype(diagonal, element_type(kind, "its result") if kind else x.dtype)
+
+
+@operator("Flatten")
+def _flatten(node: OnnxNode, x: Tensor) -> Tensor:
+    axis = node.get("axis", 1)
+    return td.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@operator("Pad")
+def _pad(
+    node: OnnxNode, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor:
+    sizes, listed = node.get("pads") if pads is None else node.sizes(pads), as_axes(node.ints("", axes), x.ndim)
+    widths = dict(zip(listed, zip(sizes[: len(listed)], sizes[len(listed) :], strict=True), strict=True))
+    fill = node.get("value", 0) if value is None or value.size == 0 else td.reshape(value, ())
+    return padded(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant"), fill)
+
+
+@operator("Range")
+def _range(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    (step,) = node.sizes(delta)
+    require(step != 0, "its step is 0")
+    if start.dtype in dtypes.FLOATS:
+        count: Size = max(math.ceil((float(*node.sizes(limit)) - float(*node.sizes(start))) / float(step)), 0)
+    else:
+        (length,) = node.sizes(limit - start)
+        count = ceil_div(clamped(length if step > 0 else -length), abs(int(step)))
+    wide = dtypes.arithmetic_type(start.dtype)
+    return td.astype(td.arange(count, dtype=wide) * step + td.astype(td.reshape(start, ()), wide), start.dtype)
+
+
+@operator("Reshape")
+def _reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
+    sizes, copies = node.sizes(shape), not node.get("allowzero")
+    return td.reshape(x, [x.shape[i] if size == 0 and copies and i < x.ndim else size for i, size in enumerate(sizes)])
+
+
+@operator("Shape")
+def _shape(node: OnnxNode, x: Tensor) -> Tensor:
+    sizes = x.shape[node.get("start") : node.get("end")]
+    return td.stack(sizes) if sizes else td.zeros(0, dtypes.int64)
+
+
+def _bounds(node: OnnxNode, given: Tensor) -> Sequence[Size | Tensor]:
+    return node.known(given) or td.unstack(given)
+
+
+@operator("Slice")
+def _slice(
+    node: OnnxNode,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = node.get("starts") if starts is None else _bounds(node, starts)
+    lasts = node.get("ends") if ends is None else _bounds(node, ends)
+    columns = (node.ints("axes", axes) or range(len(firsts)), firsts, lasts, node.ints("", steps) or [1] * len(firsts))
+    require(len(set(map(len, columns))) == 1, "its starts, ends, axes and steps must have one length")
+    for axis, first, last, step in zip(*columns, strict=True):
+        x = slice_axis(x, as_axis(axis, x.ndim), slice(first, last, step))
+    return x
+
+
+@operator("Split")
+def _split(node: OnnxNode, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
+    axis, count = as_axis(node.get("axis", 0), x.ndim), len(node.proto.output)
+    size = x.shape[axis]
+    if lengths := (node.get("split") if split is None else node.sizes(split)):
+        require(total(lengths) == size, f"its parts {lengths} do not add up to {size}")
+        cuts = [0, *accumulate(lengths)]
+    else:
+        cuts = [minimum(ceil_div(size, count) * i, size) for i in range(count + 1)]
+    return [slice_axis(x, axis, slice(*window)) for window in pairwise(cuts)]

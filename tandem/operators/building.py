@@ -1,0 +1,105 @@
+"""The frame of an import: the ranges of dimensions, the limits, each node's errors, and the finished graph."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from tandem.compiler.graph import Graph, layer
+from tandem.compiler.primitives import Input
+from tandem.compiler.signature import size_name
+from tandem.compiler.symbolic import Dim, Size, lowest
+from tandem.errors import ConfigError, ModelError, TandemError
+from tandem.padding import Padding
+from tandem.regions import trace
+from tandem.scope import within
+from tandem.tensor import Tensor
+from tandem.trees import flatten
+
+Ranges: TypeAlias = Mapping[str, tuple[int, int] | str]
+"""The least and the greatest size of dynamic dimensions, or the name of an equal one."""
+
+MOST_NODES, MOST_NESTING, MOST_AXES, MOST_ELEMENTS = 200_000, 16, 16, 2**36
+DEFAULT_LEADING_RANGE = (1, 32)
+DEFAULT_RANGE = (1, 512)
+"""For a dynamic dimension that is given no range: the first if it is the leading axis of its input, as a batch is."""
+
+
+class Dimensions:
+    """A model's dynamic dimensions, as its inputs name them."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._named: dict[str, Size] = {}
+        self._chiefs: dict[str, Size] = {}
+
+    def __call__(self, name: str, default: tuple[int, int]) -> Size:
+        chief = other if isinstance(other := self._ranges.get(name), str) else name
+        low, high = given if isinstance(given := self._ranges.get(chief), tuple) else default
+        dim = Dim(chief, min=low, max=high)
+        return self._named.setdefault(name, self._chiefs.setdefault(chief, low if low == high else dim))
+
+    def finish(self) -> tuple[Dim, ...]:
+        others, names = [other for other in self._ranges.values() if isinstance(other, str)], list(self._named)
+        if unknown := sorted({*self._ranges, *others} - set(names)):
+            raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {names or 'none'}")
+        if chained := [other for other in others if isinstance(self._ranges.get(other), str)]:
+            raise ConfigError(f"dimension {chained[0]!r} stands for another, so no dimension can stand for it")
+        return tuple(dim for dim in self._chiefs.values() if isinstance(dim, Dim))
+
+
+def check_nodes(count: int, nesting: int) -> None:
+    if count > MOST_NODES:
+        raise ModelError(f"the model has over {MOST_NODES:,} nodes, once its functions are written out")
+    if nesting > MOST_NESTING:
+        raise ModelError(f"the model's branches, loops and functions nest over {MOST_NESTING} deep, or without end")
+
+
+def check_shape(shape: Sequence[Size], what: str) -> None:
+    if len(shape) > MOST_AXES:
+        raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}")
+    elements = 1
+    for size in shape:
+        elements *= max(lowest(size), 1)
+    if elements > MOST_ELEMENTS:
+        raise ModelError(f"{what} has shape {list(shape)}, which is over the limit of 2**36 elements")
+
+
+def check_results(results: Any) -> None:
+    for tensor in flatten(results, lambda x: isinstance(x, Tensor))[0].values():
+        check_shape(tensor.shape, "its result")
+
+
+@contextmanager
+def importing(operator: str, node: str, name: str) -> Iterator[None]:
+    """Around the work of one node. What it builds belongs to the layer `name`, and what goes wrong names the node."""
+    try:
+        with layer(name):
+            yield
+    except TandemError as error:
+        raise ModelError(f"{operator} node {node!r}: {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{operator} node {node!r}: its inputs or attributes do not fit it ({error})") from error
+
+
+def model_graph(
+    function: Callable[..., Sequence[Tensor]], dims: Sequence[Dim], inputs: Sequence[Input], names: Sequence[str]
+) -> Graph:
+    """An output whose shape depends on data is padded to its bound, and each such size is one more output."""
+    for op in inputs:
+        check_shape(op.type.shape, f"input {op.name!r}")
+    with within(None):
+        traced = trace(lambda *tensors: list(function(*tensors)), inputs)
+    if traced.captured:
+        raise ModelError("the model draws random numbers or uses an outer tensor, which a loaded model cannot")
+    results = list(traced.results.values())
+    padding = Padding(results)
+    outputs, sizes = (
+        dict(zip(names, padding.nodes, strict=False)),
+        dict(zip(padding.sizes, padding.nodes[len(names) :], strict=True)),
+    )
+    for name, result in zip(names, results, strict=True):
+        for axis, size in enumerate(result.shape):
+            if size_name(name, axis) in names:
+                raise ModelError(f"the output name {size_name(name, axis)!r} is reserved for a size of {name!r}")
+            outputs |= {size_name(name, axis): sizes[size]} if size in sizes else {}
+    return Graph(tuple(dims), tuple(traced.arguments), tuple(outputs.values()), tuple(outputs), tuple(traced.effects))

@@ -1,0 +1,59 @@
+"""Sorting, as a loop over the stages of a bitonic network. It is stable, and NaN counts as the largest value."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tandem import functions as F
+from tandem.compiler import dtypes
+from tandem.compiler.primitives import require
+from tandem.compiler.symbolic import Size, highest, lowest
+from tandem.flow import for_loop
+from tandem.functions.creation import TensorLike
+from tandem.running import staged
+from tandem.tensor import Tensor
+
+__all__ = ["argsort", "sort", "topk"]
+
+
+def _stages(length: int) -> Iterator[int]:
+    """What each stage XORs a place with to find its partner. The lesser always goes first, so any length will do."""
+    for level in range(max(length - 1, 0).bit_length()):
+        yield (2 << level) - 1
+        yield from (1 << bit for bit in reversed(range(level)))
+
+
+@staged
+def argsort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
+    keys = F.moveaxis(F.stop_gradient(x), axis, 0)
+    keys = F.astype(keys, dtypes.int32 if keys.dtype == dtypes.bool_ else keys.dtype)
+    length, column = keys.shape[0], (keys.shape[0],) + (1,) * (keys.ndim - 1)
+    stages = np.array(list(_stages(highest(length))), np.int32)
+
+    def before(a: Tensor, b: Tensor) -> Tensor:
+        a, b = (b, a) if descending else (a, b)
+        return (a < b) | (F.isnan(b) & ~F.isnan(a))
+
+    def exchange(stage: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        places = F.arange(length, dtype=dtypes.int32)
+        partners = F.where((partners := places ^ F.asarray(stages)[stage]) < length, partners, places)
+        (key, origin), (other_key, other_origin) = state, (others := [F.take(x, partners, 0) for x in state])
+        other_first = before(other_key, key) | (~before(key, other_key) & (other_origin < origin))
+        swapped = other_first == F.reshape(places < partners, column)
+        return tuple(F.where(swapped, *pair) for pair in zip(others, state, strict=True))
+
+    order = F.broadcast_to(F.reshape(F.arange(length, dtype=dtypes.int32), column), keys.shape)
+    order = for_loop(len(stages), exchange, (keys, order))[1] if len(stages) else order
+    return F.astype(F.moveaxis(order, 0, axis), dtypes.int64)
+
+
+def sort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
+    return F.take_along_axis(x, argsort(x, axis, descending=descending), axis)
+
+
+def topk(x: TensorLike, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The values in order, and their positions."""
+    order = argsort(x, axis, descending=largest)
+    require(lowest(k) >= 0 and highest(order.shape[axis] - k) >= 0, f"an axis of {order.shape[axis]} has no top {k}")
+    places = F.narrow(order, axis, 0, k)
+    return F.take_along_axis(x, places, axis), places

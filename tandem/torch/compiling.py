@@ -1,0 +1,191 @@
+"""The backend of `torch.compile`. PyTorch hands it a forward graph, and for training a backward one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tandem import functions as F
+from tandem import random, runner
+from tandem.backends import get_backend
+from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored, to_host
+from tandem.compiler import dtypes
+from tandem.compiler.primitives import Input, TensorType
+from tandem.compiler.symbolic import Dim, Size
+from tandem.errors import CompileError, ConfigError, ModelError
+from tandem.regions import trace
+from tandem.running import Whole
+from tandem.scope import within
+from tandem.tensor import Tensor
+from tandem.torch.graphs import check_operators, run_graph
+from tandem.torch.operators import decompositions
+from tandem.torch.values import as_size, element_type, expression, is_known, to_array, to_tensor
+
+_OPTIONS = ("device", "dtype", "chip", "mode", "report")
+_ROOM = 8
+"""A dynamic size is compiled for up to this many times what it first is, and at least for the square of this."""
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    """`options` has `device`, `dtype`, `chip` and `mode` as `td.jit` does, and `report`, a function that is given the
+    statistics of each graph that runs. PyTorch's own modes are for its own compiler, and change nothing.
+    """
+    given = dict(options or {})
+    if unknown := given.keys() - set(_OPTIONS):
+        raise ConfigError(f"the backend has no option {min(unknown)!r}; it has {', '.join(_OPTIONS)}")
+    gpu = next((str(x.device) for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    device = get_backend(runner.device_for(given.get("device"), given.get("chip")) or gpu)
+    settings = runner.make_options(given.get("dtype"), given.get("chip"), given.get("mode"))
+
+    def compiler(graph: fx.GraphModule, _: Any) -> _Compiled:
+        return _Compiled(graph, device, settings, given.get("report"))
+
+    split = aot_autograd(
+        fw_compiler=compiler, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
+    )
+    with (
+        sdpa_kernel(SDPBackend.MATH) if gpu else nullcontext(),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+    ):
+        return split(module, inputs)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    sizes: Mapping[Any, Size]
+    whole: Whole
+    executable: Executable
+
+    def holds(self, values: Mapping[Any, int]) -> bool:
+        pairs = ((self.sizes[symbol], value) for symbol, value in values.items())
+        return all(size.min <= value <= size.max if isinstance(size, Dim) else size == value for size, value in pairs)
+
+
+class _Compiled:
+    """One graph. It is compiled at its first call, and again for sizes outside the ranges so far."""
+
+    _boxed_call = True
+
+    def __init__(
+        self, module: fx.GraphModule, device: Backend, options: Options, report: Callable[[Stats], Any] | None
+    ) -> None:
+        check_operators(module)
+        self._module, self._device, self._options, self._report = module, device, options, report
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        (self._outputs,) = module.graph.output_node().args
+        self._variants: list[_Variant] = []
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        given = dict(zip(self._inputs, arguments, strict=True))
+        arguments.clear()
+        values = _sizes_in(given)
+        variant = next((x for x in self._variants if x.holds(values)), None) or self._compile(values)
+        lengths = (0, *(values[symbol] for symbol, size in variant.sizes.items() if isinstance(size, Dim)))
+        arrays = [self._stored(value) for node, value in given.items() if not _is_size(node, values)]
+        results = iter(self._run(variant, [np.empty(lengths, dtypes.int32), *arrays]))
+        return [self._result(node, given, values, results) for node in self._outputs]
+
+    def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Tensor]:
+        """Random numbers are Tandem's, from a seed that PyTorch draws."""
+        with random.seeded(int(torch.randint(2**62, ()))) if variant.whole.traced.captured else nullcontext():
+            results, stats = variant.whole.run(
+                variant.executable, self._device.name, arrays, arrays, len(self._variants)
+            )
+        if self._report:
+            self._report(stats)
+        return list(results)
+
+    def _stored(self, value: Any) -> Stored:
+        if not isinstance(value, torch.Tensor):
+            return runner.host_array(value, "a number")
+        return to_array(value)
+
+    def _result(self, node: Any, given: Mapping[fx.Node, Any], values: Mapping[Any, int], results: Any) -> Any:
+        if not isinstance(node, fx.Node) or node in given:
+            return given.get(node, node)
+        if _is_size(node, values):
+            return as_size(node.meta["val"], values)
+        if not isinstance(like := node.meta.get("val"), torch.Tensor):
+            return None if like is None else next(results).item()
+        order = _memory_order(like)
+        dense = to_tensor(np.array(to_host(next(results).stored()))).to(like.device)
+        return dense.permute([order.index(axis) for axis in range(like.ndim)])
+
+    def _compile(self, values: Mapping[Any, int]) -> _Variant:
+        """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""
+        try:
+            variant = self._variant(dict(zip(values, map(self._ranged, values, values.values()), strict=True)))
+        except (ModelError, CompileError):
+            if not values:
+                raise
+            variant = self._variant(values)
+        self._variants.insert(0, variant)
+        return variant
+
+    def _ranged(self, symbol: Any, value: int) -> Size:
+        sizes = (size for node in self._inputs for size in _symbolic(node.meta.get("val")))
+        known = next(size.node.shape_env for size in sizes if expression(size) == symbol).bound_sympy(symbol)
+        low, high = int(max(known.lower, 0)), int(min(known.upper, _ROOM * max(value, _ROOM)))
+        return Dim(str(symbol), min=low, max=high) if low <= value <= high and low < high else value
+
+    def _variant(self, sizes: Mapping[Any, Size]) -> _Variant:
+        dims = tuple(size for size in sizes.values() if isinstance(size, Dim))
+        fed = [node for node in self._inputs if not _is_size(node, sizes)]
+        ports = [Input("sizes", TensorType(dtypes.int32, (0, *dims))), *(_port(node, sizes) for node in fed)]
+        with within(None):
+            whole = Whole(trace(partial(self._build, sizes, fed), ports), dims)
+        return _Variant(sizes, whole, self._device.compile(whole.graph, self._options))
+
+    def _build(self, sizes: Mapping[Any, Size], fed: Sequence[fx.Node], _: Tensor, *tensors: Tensor) -> list[Tensor]:
+        given = dict(zip(fed, tensors, strict=True))
+        inputs = (given[node] if node in given else as_size(node.meta["val"], sizes) for node in self._inputs)
+        results = []
+        for node, result in zip(self._outputs, run_graph(self._module, dict(sizes), *inputs), strict=True):
+            if isinstance(node, fx.Node) and node.op != "placeholder" and not _is_size(node, sizes):
+                if isinstance(like := node.meta.get("val"), torch.Tensor):
+                    results.append(F.permute_dims(result, _memory_order(like)))
+                elif like is not None:
+                    results.append(F.asarray(result))
+        return results
+
+
+def _symbolic(value: Any) -> Sequence[torch.SymInt]:
+    return [x for x in (value.shape if isinstance(value, torch.Tensor) else [value]) if isinstance(x, torch.SymInt)]
+
+
+def _sizes_in(given: Mapping[fx.Node, Any]) -> dict[Any, int]:
+    values = {}
+    for node, value in given.items():
+        like = node.meta.get("val")
+        for size, actual in (
+            zip(like.shape, value.shape, strict=True) if isinstance(like, torch.Tensor) else [(like, value)]
+        ):
+            if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
+                values[expression(size)] = int(actual)
+    return values
+
+
+def _is_size(node: fx.Node, sizes: Mapping[Any, Size]) -> bool:
+    return isinstance(like := node.meta.get("val"), torch.SymInt | int) and is_known(like, sizes)
+
+
+def _port(node: fx.Node, sizes: Mapping[Any, Size]) -> Input:
+    if isinstance(like := node.meta["val"], torch.Tensor):
+        return Input(node.name, TensorType(element_type(like.dtype), tuple(as_size(x, sizes) for x in like.shape)))
+    return Input(node.name, TensorType(dtypes.int64 if isinstance(like, torch.SymInt) else dtypes.float32, ()))
+
+
+def _memory_order(like: torch.Tensor) -> list[int]:
+    """The axes from the outermost in, since code after the graph may count on PyTorch's own strides."""
+    strides = [x if isinstance(x, int) else x.node.hint for x in like.stride()]
+    return sorted(range(like.ndim), key=lambda axis: -strides[axis]) if all(strides) else list(range(like.ndim))

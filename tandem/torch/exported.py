@@ -1,0 +1,230 @@
+"""Imports a program of `torch.export`."""
+
+import ast
+import json
+import math
+import operator
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import product as combinations
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from tandem.compiler.dtypes import Array
+from tandem.compiler.graph import Graph
+from tandem.compiler.primitives import Constant, Input, TensorType
+from tandem.compiler.symbolic import Dim, Size, terms
+from tandem.errors import ConfigError, ModelError
+from tandem.functions import asarray
+from tandem.functions.creation import build
+from tandem.operators.building import DEFAULT_LEADING_RANGE, DEFAULT_RANGE, Dimensions, Ranges, check_shape, model_graph
+from tandem.operators.registry import refuse_missing
+from tandem.tensor import Tensor
+from tandem.torch.archive import Archive, opened, scalar_type
+from tandem.torch.graphs import check_operators, run_graph
+from tandem.torch.operators import decompositions
+from tandem.torch.replay import replay, unknown_operators
+from tandem.torch.values import TYPES, element_type
+
+_WEIGHTS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
+
+
+def import_program(program: torch.export.ExportedProgram, ranges: Ranges) -> Graph:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(program, path := Path(folder, "model.pt2"))
+        return import_archive(path, ranges)
+
+
+def import_archive(path: Path, ranges: Ranges) -> Graph:
+    with opened(path) as archive:
+        return _Program(archive, ranges).graph()
+
+
+class _Program:
+    def __init__(self, archive: Archive, ranges: Ranges) -> None:
+        self._module, self._bounds = archive.program["graph_module"], archive.program["range_constraints"]
+        self._graph, self._specs = self._module["graph"], self._module["signature"]["input_specs"]
+        refuse_missing(unknown_operators(self._graph))
+        self._environment, self._dimensions = ShapeEnv(), Dimensions(ranges)
+        self._mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=self._environment)
+        self._sizes: dict[str, Size] = {}
+        self._fake_sizes: dict[Size, Any] = {}
+        self._names = [self._name(spec) for spec in self._specs]
+        self._weights: dict[int, Array] = {
+            i: archive.weight(self._names[i]) for i, spec in enumerate(self._specs) if spec.keys() & _WEIGHTS.keys()
+        }
+        self._types = {i: TensorType(x.dtype, x.shape) for i, x in self._weights.items()} | self._input_types()
+        self._dims = self._dimensions.finish()
+
+    @staticmethod
+    def _name(spec: Mapping[str, Any]) -> str:
+        ((kind, content),) = spec.items()
+        if kind in _WEIGHTS or kind == "constant_input":
+            return str(content[_WEIGHTS.get(kind, "name")])
+        if kind != "user_input" or "as_tensor" not in content["arg"]:
+            raise ModelError(
+                f"the model has an input that is neither a tensor nor a constant: {json.dumps(spec)[:200]}"
+            )
+        return str(content["arg"]["as_tensor"]["name"])
+
+    def _input_types(self) -> dict[int, TensorType]:
+        """A dimension is named after the first input and axis that it is the whole of."""
+        metas = {
+            i: self._graph["tensor_values"][self._names[i]] for i, x in enumerate(self._specs) if "user_input" in x
+        }
+        forms = {
+            i: [
+                ast.parse(
+                    x["as_expr"]["expr_str"] if "as_expr" in x else f"Integer({int(x['as_int'])})", mode="eval"
+                ).body
+                for x in meta["sizes"]
+            ]
+            for i, meta in metas.items()
+        }
+        for i, shape in forms.items():
+            for axis, form in enumerate(shape):
+                match form:
+                    case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]) if symbol not in self._sizes:
+                        self._sizes[symbol] = self._dimension(symbol, f"{self._names[i]}_{axis}", axis)
+        return {
+            i: TensorType(element_type(scalar_type(metas[i]["dtype"])), tuple(map(self._size, shape)))
+            for i, shape in forms.items()
+        }
+
+    def _dimension(self, symbol: str, name: str, axis: int) -> Size:
+        """PyTorch traces with sizes from 2, and takes what it finds to hold for 0 and 1 too."""
+        low, high = (self._bounds[symbol][key] for key in ("min_val", "max_val"))
+        low, usual = 0 if (low or 0) <= 2 else low, (DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)[1]
+        size = self._dimensions(name, (max(low, 1), max(usual, low) if high is None else high))
+        least, most = (size.min, size.max) if isinstance(size, Dim) else (size, size)
+        if least < low or (high is not None and most > high):
+            raise ConfigError(f"dimension {name!r} was exported for {low}:{high or ''}, and cannot be {least}:{most}")
+        return size
+
+    def _size(self, form: ast.expr) -> Size:
+        match form:
+            case ast.Call(ast.Name("Integer"), [number]):
+                return operator.index(ast.literal_eval(number))
+            case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]) if symbol in self._sizes:
+                return self._sizes[symbol]
+            case ast.Call(ast.Name("Add" | "Mul" as name), parts):
+                return reduce(operator.add if name == "Add" else operator.mul, map(self._size, parts))
+        raise ModelError(f"an input has the size {ast.unparse(form)[:200]}, which is not made of other inputs' sizes")
+
+    def _fake_size(self, size: Size) -> Any:
+        if isinstance(size, Dim) and size not in self._fake_sizes:
+            low, high, environment = max(size.min, 2), max(size.max, 2), self._environment
+            source = ConstantSource(f"size{len(self._fake_sizes)}")
+            symbol = environment.create_symbol(
+                hint := min(low + 5 + 2 * len(self._fake_sizes), high), source, DimDynamic.DYNAMIC
+            )
+            environment.constrain_symbol_range(symbol, low, high + (low == high))
+            self._fake_sizes[size] = environment.create_symintnode(symbol, hint=hint, source=source)
+        if isinstance(size, int | Dim):
+            return self._fake_sizes.get(size, size)
+        return sum(factor * math.prod(map(self._fake_size, monomial)) for monomial, factor in terms(size))
+
+    def _traced(self) -> tuple[fx.GraphModule, list[int]]:
+        """The graph takes the tensors. After the outputs it gives those of them that it changes, which are listed."""
+        torch_types, changed = {ours: theirs for theirs, ours in TYPES.items()}, list[int]()
+        for i, kind in self._types.items():
+            check_shape(kind.shape, f"input {self._names[i]!r}")
+        shapes = [list(map(self._fake_size, kind.shape)) for kind in self._types.values()]
+        with self._mode:
+            fakes = [
+                torch.empty(shape, dtype=torch_types[x.dtype])
+                for shape, x in zip(shapes, self._types.values(), strict=True)
+            ]
+
+        def run(*tensors: torch.Tensor) -> list[Any]:
+            given = dict(zip(self._types, tensors, strict=True))
+            outputs = replay(self._graph, *map(given.get, range(len(self._specs))))
+            changed[:] = [i for i, x in given.items() if x._version]
+            return [*outputs, *(given[i] for i in changed)]
+
+        with (
+            torch.no_grad(),
+            enable_python_dispatcher(),
+            torch.fx.traceback.preserve_node_meta(),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):
+            module = make_fx(dispatch_functionalize(run), decompositions(), tracing_mode="symbolic")(*fakes)
+        return module, changed
+
+    def _check_guards(self) -> None:
+        """Tracing may assume something of the sizes that it sees, which must then hold over their ranges."""
+        symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
+        for guard in self._environment.guards:
+            used = [symbol for symbol in guard.expr.free_symbols if symbol in symbols]
+            ends = (
+                {max(x, 2) for x in (dim.min, dim.min + 1, dim.min + 2, dim.max - 1, dim.max) if x <= dim.max}
+                for dim in map(symbols.__getitem__, used)
+            )
+            for point in combinations(*ends):
+                if guard.expr.subs(dict(zip(used, point, strict=True))) == False:  # noqa: E712  SymPy's false.
+                    sizes = ", ".join(f"{symbols[x]} = {n}" for x, n in zip(used, point, strict=True))
+                    raise ModelError(f"the exported program does not hold at {sizes}; narrow or fix that dimension")
+
+    def _output_names(self) -> list[str]:
+        """As the function nested them. What a functional program gives as a tensor's new value is named after that."""
+        root = next(x["signature"] for x in self._module["module_call_graph"] if x["fqn"] == "")
+        paths = _paths(json.loads(root["out_spec"])[1], ())
+        names = []
+        for spec in self._module["signature"]["output_specs"]:
+            ((kind, content),) = spec.items()
+            if kind == "user_output":
+                first, *rest = next(paths) or ["output"]
+                names.append(".".join(map(str, [*["output"] * isinstance(first, int), first, *rest])))
+            else:
+                names.append(content.get("buffer_name") or content["user_input_name"])
+        return names
+
+    def graph(self) -> Graph:
+        """A buffer that the program changes is an input, and its new value an output of the same name."""
+        module, changed = self._traced()
+        module.graph.eliminate_dead_code()
+        check_operators(module)
+        self._check_guards()
+        names = [*self._output_names(), *(self._names[i] for i in changed)]
+        stated = {
+            x["buffer_mutation"]["buffer_name"]
+            for x in self._module["signature"]["output_specs"]
+            if "buffer_mutation" in x
+        }
+        fed = [i for i in self._types if i not in self._weights]
+        fed += [i for i in self._weights if i in changed or self._names[i] in stated]
+        (outputs,) = module.graph.output_node().args
+        kept = [i for i, output in enumerate(outputs) if output is not None]
+        symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            given = dict(zip(fed, tensors, strict=True))
+            inputs = (given[i] if i in given else build(Constant(self._weights[i])) for i in self._types)
+            results = run_graph(module, symbols, *inputs)
+            return [asarray(results[i]) for i in kept]
+
+        return model_graph(
+            run, self._dims, [Input(self._names[i], self._types[i]) for i in fed], [names[i] for i in kept]
+        )
+
+
+def _paths(tree: Mapping[str, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Of each leaf. A mapping's context is its keys, as JSON."""
+    if tree["type"] is None:
+        yield path
+    children = tree["children_spec"]
+    keys = json.loads(tree["context"]) if isinstance(tree["context"], str) and tree["context"].startswith("[") else None
+    named = isinstance(keys, list) and len(keys) == len(children) and all(isinstance(key, str) for key in keys)
+    for key, child in zip(keys if named and keys else range(len(children)), children, strict=True):
+        yield from _paths(child, (*path, key))

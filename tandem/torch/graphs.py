@@ -1,0 +1,140 @@
+"""Builds on tensors what a graph of ATen's operators does, by running its nodes through the table."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tandem import flow
+from tandem import functions as F
+from tandem.compiler import dtypes
+from tandem.compiler.primitives import TensorType, require
+from tandem.compiler.symbolic import Size
+from tandem.functions.sizes import check
+from tandem.operators.building import check_nodes, check_results, importing
+from tandem.operators.registry import REGISTERED, refuse_missing
+from tandem.tensor import Tensor
+from tandem.torch.operators import find
+from tandem.torch.table import name_of
+from tandem.torch.values import OPERATIONS, as_size, element_type, expression, is_known, to_array
+
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{f"_operator::{name}": getattr(operator, name) for name in OPERATIONS},
+    **{f"math::{name}": getattr(F, name) for name in ("ceil", "floor", "trunc")},
+    **{f"torch::_sym_{name}": getattr(F, name) for name in ("sqrt", "sin", "cos", "log2")},
+    "torch::sym_float": lambda x: x,
+    "torch::sym_int": F.trunc,
+    "torch::sym_ite": F.where,
+    "torch::sym_max": F.maximum,
+    "torch::sym_min": F.minimum,
+    "torch::sym_not": F.logical_not,
+    "aten::_local_scalar_dense": lambda x: F.reshape(x, ()),
+}
+"""For numbers that are not sizes. Each is a tensor with no axes."""
+_NUMBER_TYPES = {torch.SymInt: dtypes.int64, torch.SymFloat: dtypes.float32, torch.SymBool: dtypes.bool_}
+_CONTROL: dict[str, Callable[..., Any]] = {
+    "_operator::getitem": operator.getitem,
+    "aten::_assert_async": lambda holds, message="an assertion failed": check(F.logical_not(F.all(holds)), message),
+    "aten::_assert_scalar": lambda holds, message: None if holds is True else check(F.logical_not(holds), message),
+    "aten::_assert_tensor_metadata": lambda *_, **__: None,
+    "aten::sym_constrain_range_for_size": lambda *_, **__: None,
+    "higher_order::cond": lambda pred, then, otherwise, operands: flow.cond(
+        pred, partial(then, *operands), partial(otherwise, *operands)
+    ),
+    "higher_order::while_loop": lambda test, body, state, others: flow.while_loop(
+        lambda state: test(*state, *others)[0], lambda state: body(*state, *others), list(map(F.asarray, state))
+    ),
+}
+
+
+def layer_of(node: fx.Node) -> str:
+    """The path of the module that it came from, or else the node's own name."""
+    modules = [*(node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()]
+    return str(node.meta.get("custom", {}).get("layer") or (modules[-1][0] if modules else node.name))
+
+
+def check_operators(module: fx.GraphModule) -> None:
+    graphs = [(name, part.graph) for name, part in module.named_modules() if isinstance(part, fx.GraphModule)]
+    check_nodes(sum(len(graph.nodes) for _, graph in graphs), max(name.count(".") for name, _ in graphs))
+    calls = (node for _, graph in graphs for node in graph.nodes if node.op == "call_function")
+    refuse_missing((name_of(node.target), layer_of(node)) for node in calls if not _is_supported(node))
+
+
+def _is_supported(node: fx.Node) -> bool:
+    name, sizes = name_of(node.target), isinstance(node.meta.get("val"), torch.SymInt | int)
+    return name in REGISTERED or name in _CONTROL or name in _ON_NUMBERS or sizes or bool(find(node.target))
+
+
+def run_graph(module: fx.GraphModule, symbols: dict[Any, Size], *inputs: Any) -> list[Any]:
+    """A size that depends on data joins the symbols, once a result has it."""
+    values: dict[fx.Node, Any] = {}
+    given = iter(inputs)
+    for node in module.graph.nodes:
+        arguments, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        match node.op:
+            case "placeholder":
+                values[node] = next(given)
+            case "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                is_graph = isinstance(found, fx.GraphModule)
+                values[node] = partial(run_graph, found, symbols) if is_graph else F.asarray(to_array(found))
+            case "call_function":
+                with importing(name_of(node.target), layer_of(node), layer_of(node)):
+                    values[node] = _call(node, symbols, arguments, named)
+    return list(arguments[0]) if isinstance(arguments[0], tuple | list) else [arguments[0]]
+
+
+def _call(node: fx.Node, symbols: dict[Any, Size], arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    name, expected = name_of(node.target), node.meta.get("val")
+    if isinstance(expected, torch.SymInt) and is_known(expected, symbols):
+        return as_size(expected, symbols)
+    if isinstance(expected, int | float):
+        return expected
+    if name in _CONTROL:
+        return _CONTROL[name](*arguments, **named)
+    if name in _ON_NUMBERS:
+        return F.astype(_ON_NUMBERS[name](*map(F.asarray, arguments)), _NUMBER_TYPES[type(expected)])
+    listed = list(expected) if isinstance(expected, tuple | list) else [expected]
+    if name in REGISTERED:
+        results = REGISTERED[name](*_in_order(node.target, arguments, named))
+    else:
+        first = next((_type_of(x, symbols) for x in listed if isinstance(x, torch.Tensor)), None)
+        require(bool(function := find(node.target)), "its value depends on data, and cannot serve as a size")
+        results = function and function(first, *_in_order(node.target, arguments, named))
+    results = results if isinstance(results, tuple | list) else [results]
+    used = (
+        {user.args[1] for user in node.users if user.target is operator.getitem} if listed[0] is not expected else {0}
+    )
+    results = [
+        _fitted(*pair, symbols) if i in used else None for i, pair in enumerate(zip(results, listed, strict=True))
+    ]
+    check_results(results)
+    return results[0] if listed[0] is expected else results
+
+
+def _in_order(target: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Iterator[Any]:
+    yield from arguments
+    yield from (named.get(x.name, x.default_value) for x in target._schema.arguments[len(arguments) :])
+
+
+def _type_of(tensor: torch.Tensor, symbols: dict[Any, Size]) -> TensorType:
+    shape: Any = tuple(as_size(size, symbols) if is_known(size, symbols) else None for size in tensor.shape)
+    return TensorType(element_type(tensor.dtype), shape)
+
+
+def _fitted(result: Any, expected: Any, symbols: dict[Any, Size]) -> Any:
+    if not isinstance(expected, torch.Tensor):
+        return None if expected is None else result
+    require(isinstance(result, Tensor), "Tandem does not have this result of it")
+    for ours, theirs in zip(result.shape, map(expression, expected.shape), strict=False):
+        if getattr(theirs, "is_Symbol", False):
+            symbols.setdefault(theirs, ours)
+    wanted = _type_of(expected, symbols)
+    fits = result.ndim == len(wanted.shape) and all(
+        b is None or a == b for a, b in zip(result.shape, wanted.shape, strict=True)
+    )
+    require(fits, f"it gives the shape {list(result.shape)}, and PyTorch has {list(wanted.shape)}")
+    return F.astype(result, wanted.dtype)

@@ -1,0 +1,183 @@
+"""Convolutions, pooling, norms, attention and resizing, and the gradients that PyTorch does not decompose."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tandem import functions as td
+from tandem.compiler.primitives import TensorType
+from tandem.compiler.symbolic import Size
+from tandem.differentiation import grad
+from tandem.nn import functional
+from tandem.nn.convolution import convolve, convolve_transposed
+from tandem.nn.windows import Windows, patches, per_axis
+from tandem.operators import sampling, spatial
+from tandem.operators.sampling import Points, Ratio
+from tandem.tensor import Tensor
+from tandem.torch.table import OPERATORS, Operator, operator
+
+
+def _pulled_back(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def weighted(inputs: Sequence[Tensor]) -> Tensor:
+        return td.sum(function(*inputs) * upstream)
+
+    return list(grad(weighted)(list(inputs)))
+
+
+@operator("convolution")
+def _convolution(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    strides, padding, dilation, transposed, extras, groups = geometry
+    steps, pads, gaps, extras = (
+        per_axis(y, weight.ndim - 2, "its geometry", 0) for y in (strides, padding, dilation, extras)
+    )
+    if transposed:
+        cuts = [(pad, pad - extra) for pad, extra in zip(pads, extras, strict=True)]
+        return convolve_transposed(x, weight, bias, steps, cuts, gaps, groups)
+    margins, widths = zip(pads, pads, strict=True), map(int, weight.shape[2:])
+    return convolve(x, weight, bias, list(map(Windows.strided, x.shape[2:], widths, steps, margins, gaps)), groups)
+
+
+@operator("convolution_backward")
+def _convolution_backward(
+    out: TensorType, upstream: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
+) -> list[Tensor]:
+    gradients = _pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), upstream, x, weight)
+    return [*gradients, td.sum(upstream, [0, *range(2, upstream.ndim)])]
+
+
+def _windows(axes: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Windows]:
+    widths, steps, pads, gaps = (
+        per_axis(y, axes, "its geometry", 0) for y in (size, stride or size, padding, dilation)
+    )
+    return list(
+        map(
+            partial(Windows.strided, ceil_mode=ceil), x.shape[-axes:], widths, steps, zip(pads, pads, strict=True), gaps
+        )
+    )
+
+
+def _adaptive(x: Tensor, counts: Sequence[Size]) -> list[Windows]:
+    return list(map(Windows.adaptive, x.shape[-len(counts) :], counts))
+
+
+def _maxima(x: Tensor, windows: Sequence[Windows]) -> list[Tensor]:
+    return [functional.pool(x, windows, "max"), spatial.places_of_maxima(x, windows)]
+
+
+def _average(
+    axes: int, x: Tensor, size: Any, stride: Any, padding: Any, ceil: bool, padded: bool, divisor: Any
+) -> Tensor:
+    windows = _windows(axes, x, size, stride, padding, 1, ceil)
+    if divisor is not None:
+        return td.sum(patches(x, windows), -axes - 1) / divisor
+    return functional.pool(x, windows, "padded_mean" if padded else "mean")
+
+
+def _unpooled(axes: int, upstream: Tensor, x: Tensor, places: Tensor) -> Tensor:
+    images, places, upstream = (td.flatten(y, -axes) for y in (td.zeros_like(x), places, upstream))
+    return td.reshape(td.scatter_add(images, -1, places, upstream), x.shape)
+
+
+def _pooling(axes: int) -> dict[str, Operator]:
+    def adaptive_mean(x: Tensor, counts: Sequence[Size]) -> Tensor:
+        return functional.pool(x, _adaptive(x, counts), "mean")
+
+    return {
+        f"_adaptive_avg_pool{axes}d": lambda out, x, counts: adaptive_mean(x, out.shape[-axes:]),
+        f"_adaptive_avg_pool{axes}d_backward": lambda out, g, x: _pulled_back(
+            lambda x: adaptive_mean(x, g.shape[-axes:]), g, x
+        ),
+        f"adaptive_max_pool{axes}d": lambda out, x, counts: _maxima(x, _adaptive(x, out.shape[-axes:])),
+        f"adaptive_max_pool{axes}d_backward": lambda out, g, x, places: _unpooled(axes, g, x, places),
+        f"avg_pool{axes}d": lambda out, x, *geometry: _average(axes, x, *geometry),
+        f"avg_pool{axes}d_backward": lambda out, g, x, *geometry: _pulled_back(
+            lambda x: _average(axes, x, *geometry), g, x
+        ),
+        f"max_pool{axes}d_with_indices": lambda out, x, *geometry: _maxima(x, _windows(axes, x, *geometry)),
+        f"max_pool{axes}d_with_indices_backward": lambda out, g, x, *rest: _unpooled(axes, g, x, rest[-1]),
+    }
+
+
+@operator("native_layer_norm")
+def _layer_norm(out: TensorType, x: Tensor, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> list[Tensor]:
+    mean, variance = spatial.moments(x, axes := range(-len(shape), 0))
+    return [td.layer_norm(x, weight, bias, axis=axes, eps=eps), mean, td.rsqrt(variance + eps)]
+
+
+@operator("native_group_norm")
+def _group_norm(out: TensorType, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    *_, groups, eps = rest
+    mean, variance = spatial.moments(spatial.grouped(x, groups), [2])
+    return [spatial.group_norm(x, groups, weight, bias, eps), mean[..., 0], td.rsqrt(variance[..., 0] + eps)]
+
+
+def _attended(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: Any) -> Tensor:
+    """Keys and values may each serve a group of the queries' heads."""
+    batch, heads, *_ = query.shape
+    key, value = (
+        td.reshape(
+            td.broadcast_to(x[:, :, None], (batch, x.shape[1], heads // x.shape[1], *x.shape[2:])),
+            (batch, heads, *x.shape[2:]),
+        )
+        for x in (key, value)
+    )
+    return functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale)
+
+
+@operator("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, _: float, *options: Any) -> list[Tensor]:
+    """Its second result is only for its own gradient, which does not use it here."""
+    return [_attended(query, key, value, *options), td.zeros(query.shape[:-1])]
+
+
+@operator("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(out: TensorType, upstream: Tensor, *arguments: Any) -> list[Tensor]:
+    return _pulled_back(
+        lambda *inputs: _attended(inputs[0], inputs[1], inputs[2], *arguments[6:]), upstream, *arguments[:3]
+    )
+
+
+def _grid_sample(x: Tensor, grid: Tensor, kind: int, padding: int, corners: bool) -> Tensor:
+    kernel = (sampling.LINEAR, None, sampling.cubic())[kind]
+    return sampling.grid_sample(x, grid, kernel, ("zeros", "border", "reflection")[padding], corners=corners)
+
+
+def _resized(x: Tensor, kind: str, counts: Sequence[Size], corners: bool, scales: Sequence[float | None]) -> Tensor:
+    for axis, (count, scale) in enumerate(zip(counts, scales, strict=True), 2):
+        size = x.shape[axis]
+        step = Ratio.near(scale).inverse if scale else Ratio(size) * Ratio(count).inverse
+        if kind.startswith("nearest"):
+            x = sampling.nearest(x, axis, Points(step * Ratio(int("exact" in kind), 2), step, count), "floor")
+            continue
+        step = Ratio(size - 1) * Ratio(count - 1).inverse * Ratio(int(count != 1)) if corners else step
+        points = Points(Ratio(0), step, count) if corners and "aa" not in kind else Points.centred(step, count)
+        kernel = sampling.LINEAR if "linear" in kind else sampling.cubic(-0.5 if "aa" in kind else -0.75)
+        x = sampling.filtered(x, axis, points, kernel, step if "aa" in kind else Ratio(1), within="aa" in kind)
+    return x
+
+
+def _resizing(name: str) -> dict[str, Operator]:
+    def forward(x: Tensor, counts: Sequence[Size], *options: Any) -> Tensor:
+        corners, *scales = (False, *options) if "nearest" in name else options
+        return _resized(x, name.partition("upsample_")[2], counts, corners, scales)
+
+    return {
+        f"{name}.default": lambda out, x, counts, *options: forward(x, counts, *options),
+        f"{name}_backward": lambda out, g, counts, shape, *options: _pulled_back(
+            lambda x: forward(x, counts, *options), g, td.zeros(shape, g.dtype)
+        ),
+    }
+
+
+for _axes in (2, 3):
+    OPERATORS.update(_pooling(_axes))
+    OPERATORS[f"grid_sampler_{_axes}d"] = lambda out, *arguments: _grid_sample(*arguments)
+    OPERATORS[f"grid_sampler_{_axes}d_backward"] = lambda out, g, x, grid, *rest: _pulled_back(
+        lambda x, grid: _grid_sample(x, grid, *rest[:3]), g, x, grid
+    )
+for _name in (
+    *(f"{kind}{axes}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic")),
+):
+    OPERATORS.update(_resizing(_name))

@@ -1,0 +1,116 @@
+"""Operators that combine or order the elements along axes, and matrix products."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tandem import functions as td
+from tandem import sorting
+from tandem.compiler.primitives import TensorType
+from tandem.compiler.symbolic import product
+from tandem.functions.arithmetic import wide_matmul, widened
+from tandem.functions.scans import doubling
+from tandem.functions.shapes import as_axes, as_axis
+from tandem.tensor import Tensor
+from tandem.torch.table import OPERATORS, Operator
+
+
+def _axes(x: Tensor, axes: Any) -> Any:
+    """None, or no axes, means all of them."""
+    return () if not x.ndim else None if axes is None or axes == [] else axes
+
+
+def _reduction(function: Callable[[Tensor, Any], Tensor], *, converts: bool = False) -> Operator:
+    def run(out: TensorType, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+        x = td.astype(x, out.dtype) if converts else x
+        return td.reshape(function(x, _axes(x, axes)), out.shape)
+
+    return run
+
+
+def _of_all(operator: Operator) -> Operator:
+    return lambda out, x, *_: operator(out, x)
+
+
+def _along(function: Callable[..., Any]) -> Operator:
+    """PyTorch takes a tensor with no axes for one of a single element."""
+
+    def run(out: TensorType, x: Tensor, *arguments: Any) -> list[Tensor]:
+        results = function(out, x if x.ndim else x[None], *arguments)
+        return [td.reshape(y, out.shape) for y in ([results] if isinstance(results, Tensor) else results)]
+
+    return run
+
+
+def _variance(out: TensorType, x: Tensor, axes: Any, correction: Any, *_: Any) -> Tensor:
+    (x, _type), axes = widened(x), _axes(x, axes)
+    squares = td.sum(td.square(x - td.mean(x, axes, keepdims=True)), axes)
+    count = product(x.shape[i] for i in as_axes(axes, x.ndim))
+    return td.reshape(
+        squares / td.maximum(td.asarray(count, x.dtype) - (1 if correction is None else correction), 0), out.shape
+    )
+
+
+def _running_extreme(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
+    def run(out: TensorType, x: Tensor, axis: int) -> list[Tensor]:
+        values, axis = doubling(function, x, axis), as_axis(axis, x.ndim)
+        places = td.reshape(td.arange(x.shape[axis]), (x.shape[axis],) + (1,) * (x.ndim - 1 - axis))
+        return [values, doubling(td.maximum, td.where((x == values) | td.isnan(x), places, 0), axis)]
+
+    return _along(run)
+
+
+def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
+    return [td.take_along_axis(x, order := sorting.argsort(x, axis, descending=descending), axis), order]
+
+
+def _addmm(out: TensorType, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    result = td.multiply(wide_matmul(a, b), alpha)
+    return result if beta == 0 else result + td.astype(bias, result.dtype) * beta
+
+
+def _distances(a: Tensor, b: Tensor, p: float) -> Tensor:
+    gaps = td.abs(a[..., None, :] - b[..., None, :, :])
+    return (
+        td.sum(gaps != 0, -1) if p == 0 else td.max(gaps, -1) if p == math.inf else td.pow(td.sum(gaps**p, -1), 1 / p)
+    )
+
+
+_TABLE: dict[str, Operator] = {
+    "_cdist_forward": lambda out, a, b, p, *_: _distances(a, b, p),
+    "_log_softmax": _along(lambda out, x, axis, *_: td.log_softmax(td.astype(x, out.dtype), axis)),
+    "_safe_softmax": _along(lambda out, x, axis, *_: td.softmax(td.astype(x, out.dtype), axis)),
+    "_softmax": _along(lambda out, x, axis, *_: td.softmax(td.astype(x, out.dtype), axis)),
+    "addmm": _addmm,
+    "amax": _reduction(td.max),
+    "amin": _reduction(td.min),
+    "any": _reduction(td.any),
+    "any.dims": lambda out, x, axes, *_: td.reshape(td.any(x, axes if x.ndim else None), out.shape),
+    "argmax": _along(lambda out, x, axis, *_: td.argmax(x, axis)),
+    "argmin": _along(lambda out, x, axis, *_: td.argmin(x, axis)),
+    "bmm": lambda out, a, b, *_: wide_matmul(a, b),
+    "cummax": _running_extreme(td.maximum),
+    "cummin": _running_extreme(td.minimum),
+    "cumprod": _along(lambda out, x, axis, *_: td.cumprod(x, axis, out.dtype)),
+    "cumsum": _along(lambda out, x, axis, *_: td.cumsum(x, axis, out.dtype)),
+    "logcumsumexp": _along(lambda out, x, axis: doubling(td.logaddexp, widened(x)[0], axis)),
+    "max.default": _reduction(td.max),
+    "max.dim": _along(lambda out, x, axis, *_: (td.max(x, axis), td.argmax(x, axis))),
+    "mean.default": _of_all(_reduction(td.mean, converts=True)),
+    "mean.dim": _reduction(td.mean, converts=True),
+    "min.default": _reduction(td.min),
+    "min.dim": _along(lambda out, x, axis, *_: (td.min(x, axis), td.argmin(x, axis))),
+    "mm": lambda out, a, b, *_: wide_matmul(a, b),
+    "_int_mm": lambda out, a, b: wide_matmul(a, b),
+    "prims::sum": _reduction(td.sum, converts=True),
+    "prims::var": _variance,
+    "prod.default": _of_all(_reduction(td.prod, converts=True)),
+    "prod.dim_int": _reduction(td.prod, converts=True),
+    "sort.default": _along(lambda out, x, axis, descending: _sorted(x, axis, descending)),
+    "sort.stable": _along(lambda out, x, _, axis, descending: _sorted(x, axis, descending)),
+    "sum.default": _of_all(_reduction(td.sum, converts=True)),
+    "sum.dim_IntList": _reduction(td.sum, converts=True),
+    "topk": _along(lambda out, x, k, axis, largest, _: sorting.topk(x, k, axis, largest=largest)),
+    "var.correction": _variance,
+}
+OPERATORS.update(_TABLE)

@@ -1,0 +1,142 @@
+"""Calls the operators of an archive's graph on PyTorch's fake tensors, which have shapes and no data.
+
+PyTorch traces those calls, and so takes out their mutations and decomposes them.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.fx.traceback
+
+from tandem.errors import ModelError
+from tandem.operators.building import check_nodes, importing
+from tandem.operators.registry import REGISTERED
+from tandem.torch.archive import scalar_type
+from tandem.torch.values import OPERATIONS
+
+_MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d, torch.preserve_format)
+_OUTSIDE = ("aten::from_file", "aten::_print")
+"""The operators of the dispatcher that reach beyond their arguments."""
+
+
+def _autocast(device: str, dtype: Any, enabled: bool, cached: Any, body: Callable[..., Any], *operands: Any) -> Any:
+    with torch.autocast("cpu", dtype, enabled):
+        return body(*operands)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"_operator.{name}": getattr(operator, name) for name in OPERATIONS},
+    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in ("float", "int", "ite", "max", "min", "not")},
+    "torch._sym_sqrt": torch.sym_sqrt,
+    "torch.ops.higher_order.cond": torch.ops.higher_order.cond,
+    "torch.ops.higher_order.while_loop": lambda test, body, state, others: torch.ops.higher_order.while_loop(
+        lambda *x: test(*x)[0], body, tuple(state), tuple(others)
+    ),
+    "torch.ops.higher_order.wrap_with_autocast": _autocast,
+    "torch.ops.higher_order.wrap_with_set_grad_enabled": lambda enabled, body, *operands: body(*operands),
+}
+
+
+def _function(target: str) -> Callable[..., Any] | None:
+    """Only the dispatcher's operators are found, since fake tensors stand in for just those."""
+    match target.split("."):
+        case ["torch", "ops", space, name, overload] if f"{space}::{name}" not in _OUTSIDE:
+            found = reduce(lambda owner, key: getattr(owner, key, None), (space, name, overload), torch.ops)
+            is_operator = isinstance(found, torch._ops.OpOverload) and space in ("aten", "prims")
+            is_operator |= isinstance(found, torch._ops.OpOverload) and f"{space}::{name}" in REGISTERED
+            if is_operator and (torch._C._dispatch_has_kernel(found.name()) or name.startswith("sym_")):
+                return found
+    return _FUNCTIONS.get(target)
+
+
+def _layer(node: Mapping[str, Any]) -> str:
+    """The path of the module that it came from, and then its own name."""
+    _, path, *_ = (*node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(","), "")
+    name = node.get("name") or node["target"]
+    return f"{path}/{name}" if path and not path.startswith("_empty_nn_module_stack") else str(name)
+
+
+def _nodes(graph: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
+    check_nodes(len(graph["nodes"]), depth)
+    for node in graph["nodes"]:
+        yield node
+        for inner in (x["arg"]["as_graph"]["graph"] for x in node["inputs"] if "as_graph" in x["arg"]):
+            yield from _nodes(inner, depth + 1)
+
+
+def unknown_operators(graph: Mapping[str, Any]) -> list[tuple[str, str]]:
+    check_nodes(len(nodes := list(_nodes(graph))), 0)
+    names = ((node["target"].removeprefix("torch.ops.").split(".")[:2], node) for node in nodes)
+    return [("::".join(name), _layer(node)) for name, node in names if not _function(node["target"])]
+
+
+def replay(graph: Mapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
+    values: dict[str, Any] = {}
+    for target, value in zip(graph["inputs"], inputs, strict=True):
+        _bind(target, value, values)
+    for node in graph["nodes"]:
+        function, layer = _function(node["target"]), _layer(node)
+        assert function
+        by_name = isinstance(function, torch._ops.OpOverload)
+        arguments = [
+            (x["name"] if by_name and x.get("kind") == 2 else None, _value(x["arg"], values)) for x in node["inputs"]
+        ]
+        with importing(node["target"], layer, layer), torch.fx.traceback.annotate({"layer": layer}):
+            try:
+                results = function(
+                    *(x for name, x in arguments if not name), **{name: x for name, x in arguments if name}
+                )
+            except (RuntimeError, AssertionError) as error:
+                raise ModelError(f"PyTorch cannot trace it: {str(error).strip().partition(chr(10))[0]}") from error
+        outputs = node["outputs"]
+        listed = isinstance(results, tuple | list) and not (len(outputs) == 1 and "as_tensors" in outputs[0])
+        for target, result in zip(outputs, results if listed else [results], strict=False):
+            _bind(target, result, values)
+    return tuple(_value(output, values) for output in graph["outputs"])
+
+
+def _bind(target: Mapping[str, Any], value: Any, values: dict[str, Any]) -> None:
+    ((kind, content),) = target.items()
+    if kind == "as_tensors":
+        values.update(zip((x["name"] for x in content), value, strict=True))
+    elif isinstance(content, dict) and (name := content.get("name") or content.get("as_name")):
+        values[name] = value
+
+
+def _value(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    ((kind, content),) = argument.items()
+    match kind.removeprefix("as_"):
+        case "none":
+            return None
+        case "int" | "ints" | "int_lists" | "bool" | "bools" | "string" | "strings":
+            return content
+        case "float":
+            return float(content)
+        case "floats":
+            return list(map(float, content))
+        case "name":
+            return values[content]
+        case "tensor":
+            return values[content["name"]]
+        case "tensors":
+            return [values[x["name"]] for x in content]
+        case "sym_int" | "sym_bool" | "sym_float" | "optional_tensor":
+            return _value(content, values)
+        case "sym_ints" | "sym_bools" | "sym_floats" | "optional_tensors":
+            return [_value(x, values) for x in content]
+        case "scalar_type":
+            return scalar_type(content)
+        case "memory_format":
+            return _MEMORY_FORMATS[content]
+        case "layout" if content == 7:
+            return torch.strided
+        case "device":
+            return torch.device("cpu")
+        case "graph":
+            return partial(replay, content["graph"])
+    raise ModelError(f"the model has an argument of the kind {kind!r}, which Tandem does not support")

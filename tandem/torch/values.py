@@ -1,0 +1,107 @@
+"""PyTorch's types, sizes and tensors as Tandem's."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from tandem.compiler import dtypes
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.symbolic import Size, ceil_div, maximum, minimum, product, total
+from tandem.errors import ModelError, ProgramError
+
+TYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+OPERATIONS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "neg",
+    "pow",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "and_",
+    "or_",
+)
+"""Those of the module `operator` that graphs apply to numbers."""
+Symbols = Mapping[Any, Size]
+"""The size that each of SymPy's symbols stands for."""
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    if dtype not in TYPES:
+        raise ModelError(f"Tandem has no element type like {dtype}")
+    return TYPES[dtype]
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """It shares a dense tensor's memory, if that is the host's."""
+    dense = tensor.detach().cpu().contiguous()
+    return dense.reshape(-1).view(torch.uint8).numpy().view(element_type(tensor.dtype)).reshape(tensor.shape)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def expression(size: Any) -> Any:
+    """SymPy's form of a symbolic number; any other as it is."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def is_known(size: Any, symbols: Symbols) -> bool:
+    return all(symbol in symbols for symbol in getattr(expression(size), "free_symbols", ()))
+
+
+def as_size(size: Any, symbols: Symbols) -> Size:
+    if isinstance(form := expression(size), int):
+        return form
+    if all(isinstance(symbols[symbol], int) for symbol in form.free_symbols):
+        return int(form.subs({symbol: symbols[symbol] for symbol in form.free_symbols}))
+    above, below = _ratio(form, symbols)
+    return above // below
+
+
+def _ratio(form: Any, symbols: Symbols) -> tuple[Size, Size]:
+    """A numerator and a denominator, since sizes pass through floats when they are scaled."""
+    if form.is_Symbol:
+        return symbols[form], 1
+    if form.is_Number:
+        return Fraction(str(form)).limit_denominator(1 << 20).as_integer_ratio()
+    parts = [_ratio(part, symbols) for part in form.args]
+    wholes = [above for above, below in parts if below == 1]
+    match type(form).__name__, parts:
+        case "Add", _ if len(wholes) == len(parts):
+            return total(wholes), 1
+        case "Add", _:
+            return reduce(lambda a, b: (a[0] * b[1] + b[0] * a[1], a[1] * b[1]), parts)
+        case "Mul", _:
+            return product(x for x, _ in parts), product(x for _, x in parts)
+        case "Pow" | "PowByNatural", [(above, below), (int(power), 1)] if 0 <= power <= 16:
+            return product([above] * power), product([below] * power)
+        case "IntTrueDiv" | "FloatTrueDiv", [(a, b), (c, d)]:
+            return a * d, b * c
+        case "FloorDiv" | "CleanDiv", [(a, 1), (b, 1)]:
+            return a // b, 1
+        case "Mod" | "PythonMod", [(a, 1), (b, 1)]:
+            return a % b, 1
+        case "Max" | "Min" as name, _ if len(wholes) == len(parts):
+            return (maximum if name == "Max" else minimum)(*wholes), 1
+        case "ToFloat" | "Identity", [part]:
+            return part
+        case "FloorToInt" | "TruncToInt" | "floor", [(above, below)]:
+            return above // below, 1
+        case "CeilToInt" | "ceiling", [(above, below)]:
+            return ceil_div(above, below), 1
+    raise ProgramError(f"the size {form} cannot be worked out for a range of shapes; fix its dimensions")
