@@ -1,13 +1,15 @@
-"""A model's inputs and outputs outside Python: .npz files, and seeded inputs where there is no file."""
+"""A model's inputs and outputs outside Python: files of arrays, and seeded inputs where there is no file."""
 
 import io
+import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
+import safetensors.numpy
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
@@ -22,15 +24,56 @@ SEEDED_LEADING_SIZE, SEEDED_SIZE = 1, 128
 """What a dimension is in seeded inputs, as near as its range allows: the first if it is a leading axis."""
 
 
+UNNAMED = ""
+"""The name of an array that is alone in its file."""
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+)
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    with zipfile.ZipFile(path) as archive:
+        names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
+        arrays = {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
+    return {UNNAMED: arrays["arr_0"]} if [*arrays] == ["arr_0"] else arrays
+
+
+def _read_npy(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        return {UNNAMED: np.lib.format.read_array(file, allow_pickle=False)}
+
+
+def _read_json(path: Path) -> dict[str, Array]:
+    content = json.loads(path.read_bytes())
+    return {name: np.array(x) for name, x in (content if isinstance(content, dict) else {UNNAMED: content}).items()}
+
+
+_FORMATS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
+    ".npz": (_read_npz, "an .npz file of numeric arrays, as numpy.savez writes"),
+    ".npy": (_read_npy, "an .npy file of a numeric array, as numpy.save writes"),
+    ".json": (_read_json, "JSON with a list of numbers, or of equal lists, for each input"),
+    ".safetensors": (safetensors.numpy.load_file, "a safetensors file"),
+}
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
+    """In the format that the suffix names, or else as .npz."""
+    read, kind = _FORMATS.get(path.suffix.lower(), _FORMATS[".npz"])
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
-            return {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
+        return read(path)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError, TokenError, ValueError) as error:
-        raise FileError(f"{path} is not an .npz file of numeric arrays, as numpy.savez writes ({error})") from error
+    except _DAMAGE as error:
+        raise FileError(f"{path} is not {kind} ({error})") from error
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,7 +1,7 @@
 """Runs a model on two devices, and where they disagree finds the first layer that does."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -13,14 +13,16 @@ from tandem.backends.chip.lockstep import Divergence, first_divergence, instruct
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram
 from tandem.backends.protocol import Backend, Options
 from tandem.compiler import dtypes
+from tandem.compiler.control import Result
 from tandem.compiler.dtypes import Array
-from tandem.compiler.graph import Graph
+from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import Constant, Input
 from tandem.errors import IndexRangeError, InputError, TandemError
 from tandem.isa.binary import Binary
 from tandem.isa.faults import ChipFault, CycleLimitError
 from tandem.isa.host import Trace
 from tandem.model import Model
+from tandem.padding import Padding
 from tandem.sim.machine import Machine
 
 _STOPS = (ChipFault, CycleLimitError, IndexRangeError)
@@ -38,7 +40,7 @@ def differs_in_bits(actual: Array, expected: Array) -> float:
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The L2 norm of the difference over that of `expected`. Integers, infinities and NaN must be the same."""
-    if expected.dtype not in dtypes.FLOATS:
+    if expected.dtype not in dtypes.FLOATS or actual.shape != expected.shape:
         return 0.0 if np.array_equal(actual, expected) else np.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(actual) & np.isfinite(expected)
@@ -71,17 +73,23 @@ class Comparison:
 
         Cutting in one place leaves the kernels before it fused as they are in the whole model.
         """
-        nodes = [node for node in self.graph.nodes if not isinstance(node.op, Input | Constant)]
+        nodes = [node for node in self.graph.nodes if not isinstance(node.op, Input | Constant | Result)]
         ends = [i + 1 for i, (node, after) in enumerate(pairwise(nodes)) if node.layer != after.layer]
 
         def differs(end: int) -> bool:
-            needed = {source for node in nodes[end:] for source in node.inputs}.union(self.graph.outputs)
-            alive = tuple(node for node in nodes[:end] if node in needed)
-            cut = replace(self.graph, outputs=alive, output_names=tuple(map(str, range(len(alive)))))
-            return any(error > tolerance for error in replace(self, graph=cut).errors().values())
+            errors = replace(self, graph=_cut(self.graph, nodes[:end], nodes[end:])).errors()
+            return any(error > tolerance for error in errors.values())
 
         end = [*ends, len(nodes)][bisect_left(ends, True, key=differs)]
         return nodes[end - 1].layer if nodes else ""
+
+
+def _cut(graph: Graph, before: Sequence[Node], after: Sequence[Node]) -> Graph:
+    """Its outputs are the tensors that the nodes before hand on."""
+    done, needed = set(before), {source for node in after for source in node.inputs}.union(graph.outputs)
+    alive = [x for x in graph.nodes if x in needed and (x.inputs[0] if isinstance(x.op, Result) else x) in done]
+    outputs, effects = Padding(alive).nodes, tuple(node for node in graph.effects if node in done)
+    return Graph(graph.dims, graph.inputs, tuple(outputs), tuple(map(str, range(len(outputs)))), effects)
 
 
 class ChipComparison:

@@ -91,6 +91,9 @@ class Device(ABC):
         with self.active():
             return Resident(self, self.upload(array), array.dtype, array.shape)
 
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> "Resident":
+        return Resident(self, self.allocate(max(dtype.itemsize * math.prod(shape), 1)), dtype, shape)
+
     def upload(self, array: Array) -> Buffer:
         buffer = self.allocate(max(array.nbytes, 1))
         self.fill(buffer, array)
@@ -124,6 +127,7 @@ class DeviceProgram:
             isinstance(step, Fail) for step in walk(self.manifest.launches)
         )
         self.steers, self._lock = device.steers, threading.RLock()
+        self.new_output: Callable[[DType, tuple[int, ...]], Resident] = device.empty
         with device.active():
             if self.manifest.single:
                 self.start = device.load_single(module)
@@ -140,10 +144,8 @@ class DeviceProgram:
                 if plan.stats.arena_bytes > self._arena_bytes:
                     self._arena, self._arena_bytes = device.allocate(plan.stats.arena_bytes), plan.stats.arena_bytes
                 given = [self._buffer(array) for array in inputs]
-                outputs = [
-                    Resident(device, device.allocate(max(port.dtype.itemsize * math.prod(shape), 1)), port.dtype, shape)
-                    for port, shape in zip(self.signature.outputs, plan.output_shapes, strict=True)
-                ]
+                wanted = zip(self.signature.outputs, plan.output_shapes, strict=True)
+                outputs = [self.new_output(port.dtype, shape) for port, shape in wanted]
             run = _Run(self, [self._weights, self._arena, self.state, *given, *(x.buffer for x in outputs)], plan, host)
             try:
                 run.batches(plan.batches)

@@ -13,18 +13,16 @@ from tandem.cli.options import (
     Chip,
     CycleLimit,
     Dims,
+    GivenInputs,
     Inputs,
     Mode,
     Precision,
     Sizes,
     Source,
-    given_inputs,
     parse_ranges,
-    seeded,
     uncompiled,
 )
 from tandem.cli.printing import print_ranges
-from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError
 from tandem.model import Ranges, import_graph, is_binary, load, locate
@@ -48,7 +46,7 @@ def verify(
     mode: Mode = None,
 ) -> None:
     """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
-    options, ranges, given = make_options(dtype, chip, mode), parse_ranges(dim), given_inputs(input, size)
+    options, ranges, given = make_options(dtype, chip, mode), parse_ranges(dim), GivenInputs(input, size)
     tested = get_backend(device or ("sim" if against == "rtl" else device_for(None, chip)))
     reference = get_backend(against)
     if tested is reference:
@@ -57,12 +55,12 @@ def verify(
         if tolerance is not None:
             raise ConfigError("sim and rtl are compared bit for bit, with no --tolerance")
         chips = (tested, reference) if tested.name == "sim" else (reference, tested)
-        return _verify_chips(locate(model), chips, chip, dtype, ranges, given, size, cycle_limit)
+        return _verify_chips(locate(model), chips, chip, dtype, ranges, given, cycle_limit)
     if cycle_limit is not None:
         raise ConfigError("--cycle-limit is for comparing sim with rtl")
     graph = import_graph(uncompiled(model, f"verify on {tested.name} and {reference.name}"), ranges)
     print_ranges(Signature.of(graph), ranges)
-    inputs = seeded(Signature.of(graph), size, index_limits(graph)) if given is None else given
+    inputs = given.of(Signature.of(graph), index_limits(graph))
     limit = default_tolerance(options, tested.name, reference.name) if tolerance is None else tolerance
     comparison = Comparison(graph, inputs, tested, reference, options)
     errors = comparison.errors()
@@ -81,15 +79,14 @@ def _verify_chips(
     chip: str | None,
     dtype: str | None,
     ranges: Ranges,
-    given: dict[str, Array] | None,
-    size: list[str] | None,
+    given: GivenInputs,
     cycle_limit: int | None,
 ) -> None:
     compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
     graph = None if is_binary(path) else import_graph(path, ranges)
     if graph:
         print_ranges(compiled.signature, ranges)
-    inputs = seeded(compiled.signature, size, index_limits(graph) if graph else None) if given is None else given
+    inputs = given.of(compiled.signature, index_limits(graph) if graph else None)
     comparison = ChipComparison(compiled.binary, inputs, *backends, cycle_limit)
     names, differences = " and ".join(comparison.names), []
     if comparison.failure:

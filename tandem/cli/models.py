@@ -18,14 +18,13 @@ from tandem.cli.options import (
     CycleLimit,
     Device,
     Dims,
+    GivenInputs,
     Inputs,
     Mode,
     Precision,
     Sizes,
     Source,
-    given_inputs,
     parse_ranges,
-    seeded,
     uncompiled,
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
@@ -101,15 +100,15 @@ def run(
 ) -> None:
     """Run a model, and print its statistics."""
     ranges, path = parse_ranges(dim), locate(model)
-    check_destinations([output, report, waveform], [path, input])
-    given = given_inputs(input, size)
+    given = GivenInputs(input, size)
+    check_destinations([output, report, waveform], [path, *given.paths])
     waves = _waveform(waveform, waveform_cycles)
     compiled = load(
         path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves, mode=mode
     )
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
-    inputs = seeded(compiled.signature, size) if given is None else given
+    inputs = given.of(compiled.signature)
     outputs = {name: tensor.numpy() for name, tensor in compiled(**inputs).items()}
     stats = {name: value for name, value in asdict(compiled.stats).items() if value is not None}
     if output:
@@ -141,11 +140,11 @@ def profile(
 ) -> None:
     """Time each kernel of a model, or each stage of its single kernel, against the roofline."""
     ranges, path = parse_ranges(dim), locate(model)
-    check_destinations(report_paths(output) if output else (), [path, input])
-    given = given_inputs(input, size)
+    given = GivenInputs(input, size)
+    check_destinations(report_paths(output) if output else (), [path, *given.paths])
     compiled = load(path, device=device, dtype=dtype, dims=ranges, mode=mode, profile=True)
     print_ranges(compiled.signature, ranges)
-    inputs, profiles = seeded(compiled.signature, size) if given is None else given, []
+    inputs, profiles = given.of(compiled.signature), []
     for _ in range(1 + runs):
         compiled(**inputs)
         assert compiled.stats.profile

@@ -1,5 +1,6 @@
 """Options that several commands take, and their parsing."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tandem.arrays import read_arrays, seeded_inputs
+from tandem.arrays import UNNAMED, read_arrays, seeded_inputs
 from tandem.cli.printing import print_arrays
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
@@ -15,17 +16,19 @@ from tandem.errors import ConfigError
 from tandem.isa.config import PRESETS
 from tandem.model import is_binary, locate
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, hf:OWNER/REPO/FILE, or a .tdm binary.")]
+Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
 Precision = Annotated[str | None, typer.Option(help="Of weights and activations: fp32 (the default), bf16 or fp16.")]
 Mode = Annotated[str | None, typer.Option(help="On a GPU: a single kernel, a graph of them, or auto (the default).")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
 Inputs = Annotated[
-    Path | None, typer.Option(help="An .npz file with an array for each input. By default, seeded ones.")
+    list[str] | None,
+    typer.Option(metavar="[NAME=]FILE", help="Inputs in .npz, .npy, .safetensors or .json. By default, seeded ones."),
 ]
 CycleLimit = Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")]
 Sizes = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A dimension's size in seeded inputs.")]
+_NAMELESS = "an array with no name could be any input; write --input NAME=FILE for"
 
 
 def uncompiled(source: str, command: str) -> Path:
@@ -40,17 +43,45 @@ def parse_ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:
     return {name: match[4] or (int(match[2]), int(match[3] or match[2])) for name, match in matches.items()}
 
 
-def given_inputs(path: Path | None, sizes: list[str] | None) -> dict[str, Array] | None:
-    if path and sizes:
-        raise ConfigError("--size is for seeded inputs; with --input the sizes come from the arrays")
-    return read_arrays(path) if path else None
+class GivenInputs:
+    """The arrays of --input, read at once. With none, they are seeded at the sizes of --size."""
+
+    def __init__(self, options: list[str] | None, sizes: list[str] | None) -> None:
+        if options and sizes:
+            raise ConfigError("--size is for seeded inputs; with --input the sizes come from the arrays")
+        files, self._sizes = list(map(_name_and_file, options or [])), sizes
+        self.paths = [path for _, path in files]
+        self._arrays: dict[str, Array] = {}
+        for name, path in files:
+            for key, array in _chosen(read_arrays(path), name, path).items():
+                if self._arrays.setdefault(key, array) is not array:
+                    raise ConfigError(f"input {key!r} is given twice" if key else f"{_NAMELESS} {path}")
+
+    def of(self, signature: Signature, limits: Mapping[str, int] | None = None) -> dict[str, Array]:
+        if not self.paths:
+            matches = _named(self._sizes, r"(\d{1,19})", "--size takes NAME=SIZE, such as sequence_length=128")
+            inputs = seeded_inputs(signature, {name: int(match[2]) for name, match in matches.items()}, limits)
+            print_arrays("Seeded inputs", inputs)
+            return inputs
+        left = [port.name for port in signature.inputs if port.name not in self._arrays]
+        if UNNAMED in self._arrays and len(left) != 1:
+            raise ConfigError(f"{_NAMELESS} each of {[port.name for port in signature.inputs]}")
+        return {left[0] if name == UNNAMED else name: array for name, array in self._arrays.items()}
 
 
-def seeded(signature: Signature, sizes: list[str] | None, limits: Mapping[str, int] | None = None) -> dict[str, Array]:
-    matches = _named(sizes, r"(\d{1,19})", "--size takes NAME=SIZE, such as sequence_length=128")
-    inputs = seeded_inputs(signature, {name: int(match[2]) for name, match in matches.items()}, limits)
-    print_arrays("Seeded inputs", inputs)
-    return inputs
+def _name_and_file(option: str) -> tuple[str | None, Path]:
+    """Either may have an equals sign in it."""
+    ways = [(None, option), *((option[:i], option[i + 1 :]) for i, x in enumerate(option) if x == "=")]
+    name, file = next((way for way in ways if os.path.lexists(way[1])), ways[:2][-1])
+    return name, Path(file)
+
+
+def _chosen(arrays: dict[str, Array], name: str | None, path: Path) -> dict[str, Array]:
+    if name is None:
+        return arrays
+    if name not in arrays and len(arrays) != 1:
+        raise ConfigError(f"{path} has no array {name!r}; it has {list(arrays)}")
+    return {name: arrays.get(name, next(iter(arrays.values())))}
 
 
 def _named(options: list[str] | None, pattern: str, usage: str) -> dict[str, re.Match[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tandem import functions as F
 from tandem import random, runner
 from tandem.backends import get_backend
-from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored, to_host
+from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import Input, TensorType
 from tandem.compiler.symbolic import Dim, Size
@@ -25,9 +25,10 @@ from tandem.regions import trace
 from tandem.running import Whole
 from tandem.scope import within
 from tandem.tensor import Tensor
+from tandem.torch.exchange import Exchange, exchange_with
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
-from tandem.torch.values import as_size, element_type, expression, is_known, to_array, to_tensor
+from tandem.torch.values import as_size, element_type, expression, is_known, memory_order
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
 _ROOM = 8
@@ -43,12 +44,12 @@ def backend(
     given = dict(options or {})
     if unknown := given.keys() - set(_OPTIONS):
         raise ConfigError(f"the backend has no option {min(unknown)!r}; it has {', '.join(_OPTIONS)}")
-    gpu = next((str(x.device) for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
-    device = get_backend(runner.device_for(given.get("device"), given.get("chip")) or gpu)
+    gpu = next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    device = get_backend(runner.device_for(given.get("device"), given.get("chip")) or (str(gpu) if gpu else None))
     settings = runner.make_options(given.get("dtype"), given.get("chip"), given.get("mode"))
 
     def compiler(graph: fx.GraphModule, _: Any) -> _Compiled:
-        return _Compiled(graph, device, settings, given.get("report"))
+        return _Compiled(graph, device, settings, exchange_with(device, gpu), given.get("report"))
 
     split = aot_autograd(
         fw_compiler=compiler, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
@@ -74,16 +75,26 @@ class _Variant:
 class _Compiled:
     """One graph. It is compiled at its first call, and again for sizes outside the ranges so far."""
 
-    _boxed_call = True
-
     def __init__(
-        self, module: fx.GraphModule, device: Backend, options: Options, report: Callable[[Stats], Any] | None
+        self,
+        module: fx.GraphModule,
+        device: Backend,
+        options: Options,
+        exchange: Exchange,
+        report: Callable[[Stats], Any] | None,
     ) -> None:
         check_operators(module)
         self._module, self._device, self._options, self._report = module, device, options, report
+        self._exchange = exchange
         self._inputs = module.graph.find_nodes(op="placeholder")
-        (self._outputs,) = module.graph.output_node().args
+        self._outputs = cast(Sequence[Any], module.graph.output_node().args[0])
+        self._orders = {
+            node: memory_order(like)
+            for node in (*self._inputs, *self._outputs)
+            if isinstance(node, fx.Node) and isinstance(like := node.meta.get("val"), torch.Tensor)
+        }
         self._variants: list[_Variant] = []
+        self._boxed_call = True  # Tells PyTorch to pass one list. Its wrappers copy only the instance's attributes.
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         given = dict(zip(self._inputs, arguments, strict=True))
@@ -91,13 +102,14 @@ class _Compiled:
         values = _sizes_in(given)
         variant = next((x for x in self._variants if x.holds(values)), None) or self._compile(values)
         lengths = (0, *(values[symbol] for symbol, size in variant.sizes.items() if isinstance(size, Dim)))
-        arrays = [self._stored(value) for node, value in given.items() if not _is_size(node, values)]
+        arrays = [self._stored(node, value) for node, value in given.items() if not _is_size(node, values)]
         results = iter(self._run(variant, [np.empty(lengths, dtypes.int32), *arrays]))
         return [self._result(node, given, values, results) for node in self._outputs]
 
     def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Tensor]:
         """Random numbers are Tandem's, from a seed that PyTorch draws."""
-        with random.seeded(int(torch.randint(2**62, ()))) if variant.whole.traced.captured else nullcontext():
+        seeded = random.seeded(int(torch.randint(2**62, ()))) if variant.whole.traced.captured else nullcontext()
+        with seeded, self._exchange.running(variant.executable):
             results, stats = variant.whole.run(
                 variant.executable, self._device.name, arrays, arrays, len(self._variants)
             )
@@ -105,21 +117,21 @@ class _Compiled:
             self._report(stats)
         return list(results)
 
-    def _stored(self, value: Any) -> Stored:
+    def _stored(self, node: fx.Node, value: Any) -> Stored:
+        """A tensor goes with its axes in the order that they have in memory, so that it needs no copy."""
         if not isinstance(value, torch.Tensor):
             return runner.host_array(value, "a number")
-        return to_array(value)
+        return self._exchange.given(value.detach().permute(self._orders[node]))
 
     def _result(self, node: Any, given: Mapping[fx.Node, Any], values: Mapping[Any, int], results: Any) -> Any:
+        """A tensor has the order of axes in memory that PyTorch gives it, since later code may count on that."""
         if not isinstance(node, fx.Node) or node in given:
             return given.get(node, node)
         if _is_size(node, values):
             return as_size(node.meta["val"], values)
         if not isinstance(like := node.meta.get("val"), torch.Tensor):
             return None if like is None else next(results).item()
-        order = _memory_order(like)
-        dense = to_tensor(np.array(to_host(next(results).stored()))).to(like.device)
-        return dense.permute([order.index(axis) for axis in range(like.ndim)])
+        return self._exchange.taken(next(results).stored()).to(like.device).permute(_inverse(self._orders[node]))
 
     def _compile(self, values: Mapping[Any, int]) -> _Variant:
         """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""
@@ -141,22 +153,31 @@ class _Compiled:
     def _variant(self, sizes: Mapping[Any, Size]) -> _Variant:
         dims = tuple(size for size in sizes.values() if isinstance(size, Dim))
         fed = [node for node in self._inputs if not _is_size(node, sizes)]
-        ports = [Input("sizes", TensorType(dtypes.int32, (0, *dims))), *(_port(node, sizes) for node in fed)]
+        ports = [Input("sizes", TensorType(dtypes.int32, (0, *dims))), *(self._port(node, sizes) for node in fed)]
         with within(None):
             whole = Whole(trace(partial(self._build, sizes, fed), ports), dims)
         return _Variant(sizes, whole, self._device.compile(whole.graph, self._options))
 
     def _build(self, sizes: Mapping[Any, Size], fed: Sequence[fx.Node], _: Tensor, *tensors: Tensor) -> list[Tensor]:
-        given = dict(zip(fed, tensors, strict=True))
+        pairs = zip(fed, tensors, strict=True)
+        given = {node: F.permute_dims(x, _inverse(self._orders.get(node, ()))) for node, x in pairs}
         inputs = (given[node] if node in given else as_size(node.meta["val"], sizes) for node in self._inputs)
-        results = []
-        for node, result in zip(self._outputs, run_graph(self._module, dict(sizes), *inputs), strict=True):
-            if isinstance(node, fx.Node) and node.op != "placeholder" and not _is_size(node, sizes):
-                if isinstance(like := node.meta.get("val"), torch.Tensor):
-                    results.append(F.permute_dims(result, _memory_order(like)))
-                elif like is not None:
-                    results.append(F.asarray(result))
-        return results
+        return [
+            F.permute_dims(F.asarray(result), self._orders.get(node, ()))
+            for node, result in zip(self._outputs, run_graph(self._module, dict(sizes), *inputs), strict=True)
+            if isinstance(node, fx.Node) and node.op != "placeholder" and node.meta.get("val") is not None
+            if not _is_size(node, sizes)
+        ]
+
+    def _port(self, node: fx.Node, sizes: Mapping[Any, Size]) -> Input:
+        if isinstance(like := node.meta["val"], torch.Tensor):
+            shape = tuple(as_size(like.shape[axis], sizes) for axis in self._orders[node])
+            return Input(node.name, TensorType(element_type(like.dtype), shape))
+        return Input(node.name, TensorType(dtypes.int64 if isinstance(like, torch.SymInt) else dtypes.float32, ()))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _symbolic(value: Any) -> Sequence[torch.SymInt]:
@@ -177,15 +198,3 @@ def _sizes_in(given: Mapping[fx.Node, Any]) -> dict[Any, int]:
 
 def _is_size(node: fx.Node, sizes: Mapping[Any, Size]) -> bool:
     return isinstance(like := node.meta.get("val"), torch.SymInt | int) and is_known(like, sizes)
-
-
-def _port(node: fx.Node, sizes: Mapping[Any, Size]) -> Input:
-    if isinstance(like := node.meta["val"], torch.Tensor):
-        return Input(node.name, TensorType(element_type(like.dtype), tuple(as_size(x, sizes) for x in like.shape)))
-    return Input(node.name, TensorType(dtypes.int64 if isinstance(like, torch.SymInt) else dtypes.float32, ()))
-
-
-def _memory_order(like: torch.Tensor) -> list[int]:
-    """The axes from the outermost in, since code after the graph may count on PyTorch's own strides."""
-    strides = [x if isinstance(x, int) else x.node.hint for x in like.stride()]
-    return sorted(range(like.ndim), key=lambda axis: -strides[axis]) if all(strides) else list(range(like.ndim))

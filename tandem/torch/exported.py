@@ -35,7 +35,7 @@ from tandem.torch.archive import Archive, opened, scalar_type
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
 from tandem.torch.replay import replay, unknown_operators
-from tandem.torch.values import TYPES, element_type
+from tandem.torch.values import TORCH_TYPES, element_type
 
 _WEIGHTS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 
@@ -59,7 +59,7 @@ class _Program:
         self._environment, self._dimensions = ShapeEnv(), Dimensions(ranges)
         self._mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=self._environment)
         self._sizes: dict[str, Size] = {}
-        self._fake_sizes: dict[Size, Any] = {}
+        self._fake_sizes: dict[Any, Any] = {}
         self._names = [self._name(spec) for spec in self._specs]
         self._weights: dict[int, Array] = {
             i: archive.weight(self._names[i]) for i, spec in enumerate(self._specs) if spec.keys() & _WEIGHTS.keys()
@@ -137,13 +137,13 @@ class _Program:
 
     def _traced(self) -> tuple[fx.GraphModule, list[int]]:
         """The graph takes the tensors. After the outputs it gives those of them that it changes, which are listed."""
-        torch_types, changed = {ours: theirs for theirs, ours in TYPES.items()}, list[int]()
+        changed = list[int]()
         for i, kind in self._types.items():
             check_shape(kind.shape, f"input {self._names[i]!r}")
         shapes = [list(map(self._fake_size, kind.shape)) for kind in self._types.values()]
         with self._mode:
             fakes = [
-                torch.empty(shape, dtype=torch_types[x.dtype])
+                torch.empty(shape, dtype=TORCH_TYPES[x.dtype])
                 for shape, x in zip(shapes, self._types.values(), strict=True)
             ]
 
@@ -204,7 +204,7 @@ class _Program:
         }
         fed = [i for i in self._types if i not in self._weights]
         fed += [i for i in self._weights if i in changed or self._names[i] in stated]
-        (outputs,) = module.graph.output_node().args
+        outputs: Any = module.graph.output_node().args[0]
         kept = [i for i, output in enumerate(outputs) if output is not None]
         symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
 

@@ -1,6 +1,7 @@
 """Builds on tensors what a graph of ATen's operators does, by running its nodes through the table."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -51,9 +52,10 @@ _CONTROL: dict[str, Callable[..., Any]] = {
 
 
 def layer_of(node: fx.Node) -> str:
-    """The path of the module that it came from, or else the node's own name."""
+    """The path of the module that it came from, and then the node's own name."""
     modules = [*(node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()]
-    return str(node.meta.get("custom", {}).get("layer") or (modules[-1][0] if modules else node.name))
+    path = re.sub(r"^L\['\w+'\]\.?", "", modules[-1][0]) if modules else ""
+    return str(node.meta.get("custom", {}).get("layer") or f"{path}/{node.name}".lstrip("/"))
 
 
 def check_operators(module: fx.GraphModule) -> None:

@@ -6,8 +6,8 @@ PyTorch traces those calls, and so takes out their mutations and decomposes them
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.fx.traceback
@@ -46,17 +46,17 @@ def _function(target: str) -> Callable[..., Any] | None:
     """Only the dispatcher's operators are found, since fake tensors stand in for just those."""
     match target.split("."):
         case ["torch", "ops", space, name, overload] if f"{space}::{name}" not in _OUTSIDE:
-            found = reduce(lambda owner, key: getattr(owner, key, None), (space, name, overload), torch.ops)
+            found: Any = getattr(getattr(getattr(torch.ops, space, None), name, None), overload, None)
             is_operator = isinstance(found, torch._ops.OpOverload) and space in ("aten", "prims")
             is_operator |= isinstance(found, torch._ops.OpOverload) and f"{space}::{name}" in REGISTERED
             if is_operator and (torch._C._dispatch_has_kernel(found.name()) or name.startswith("sym_")):
-                return found
+                return cast(Callable[..., Any], found)
     return _FUNCTIONS.get(target)
 
 
 def _layer(node: Mapping[str, Any]) -> str:
     """The path of the module that it came from, and then its own name."""
-    _, path, *_ = (*node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(","), "")
+    path = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].partition(",")[2].partition(",")[0]
     name = node.get("name") or node["target"]
     return f"{path}/{name}" if path and not path.startswith("_empty_nn_module_stack") else str(name)
 

@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 import torch
 import torch._decomp
 
+from tandem.errors import ModelError
 from tandem.operators.registry import REGISTERED
+from tandem.torch.values import memory_order
 
 Operator: TypeAlias = Callable[..., Any]
 """Takes the type that PyTorch gives its result, or the first of them, and then every argument in the schema's order.
@@ -46,4 +48,28 @@ def decompositions() -> dict[Any, Any]:
 @cache
 def _all_decompositions() -> dict[Any, Any]:
     rules = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}
+    rules |= {torch.ops.aten.as_strided.default: _strided, torch.ops.aten.as_strided_scatter.default: _strided_scatter}
     return {op: rule for op, rule in rules.items() if name_of(op).startswith("aten::") and not op._schema.is_mutable}
+
+
+def _in_memory(x: Any, sizes: Any, strides: Any, offset: Any) -> tuple[list[int], Any]:
+    """The order in which PyTorch has the axes of x, and where in that lies each element that the strides reach."""
+    order, start = memory_order(x), 0 if offset is None else offset - x.storage_offset()
+    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if not x.permute(order).is_contiguous() or start < 0 or (last >= x.numel() and 0 not in sizes):
+        raise ModelError("as_strided reaches outside its tensor, or takes one with gaps in its memory")
+    places = torch.full((), start, device=x.device)
+    for size, stride in zip(sizes, strides, strict=True):
+        places = places.unsqueeze(-1) + torch.arange(size, device=x.device) * stride
+    return order, places
+
+
+def _strided(x: Any, sizes: Any, strides: Any, offset: Any = None) -> Any:
+    order, places = _in_memory(x, sizes, strides, offset)
+    return torch.ops.aten.index(x.permute(order).reshape(-1), [places])
+
+
+def _strided_scatter(x: Any, part: Any, sizes: Any, strides: Any, offset: Any = None) -> Any:
+    order, places = _in_memory(x, sizes, strides, offset)
+    changed = torch.ops.aten.index_put((dense := x.permute(order)).reshape(-1), [places], part)
+    return changed.reshape(dense.shape).permute([order.index(axis) for axis in range(x.ndim)])

@@ -14,6 +14,7 @@ from tandem.compiler.symbolic import Size, ceil_div, maximum, minimum, product, 
 from tandem.errors import ModelError, ProgramError
 
 TYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+TORCH_TYPES = {ours: theirs for theirs, ours in TYPES.items()}
 OPERATIONS = (
     "add",
     "sub",
@@ -53,6 +54,12 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.dtype == dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes from the outermost in."""
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.stride()]
+    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis]) if all(strides) else list(range(tensor.ndim))
 
 
 def expression(size: Any) -> Any:

@@ -8,6 +8,7 @@ from tandem import functions as td
 from tandem.compiler import dtypes
 from tandem.compiler.elementwise import Fn, identity
 from tandem.compiler.primitives import TensorType
+from tandem.compiler.symbolic import product
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
@@ -71,6 +72,13 @@ def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) ->
     return td.where(mask, td.take(td.pad(td.flatten(source), (1, 0)), places), x)
 
 
+@operator("masked_scatter_backward")
+def _masked_scatter_backward(out: TensorType, upstream: Tensor, mask: Tensor, _: Any) -> Tensor:
+    mask = td.flatten(td.broadcast_to(mask, upstream.shape))
+    room = td.zeros(product(out.shape) + 1, out.dtype)
+    return td.reshape(td.updated(room, td.where(mask, td.cumsum(mask), 0), td.flatten(upstream))[1:], out.shape)
+
+
 @operator("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(
     out: TensorType, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
@@ -96,6 +104,9 @@ _TABLE: dict[str, Operator] = {
     ),
     "index_select": lambda out, x, axis, indices: td.reshape(td.take(_vector(x), _vector(indices), axis), out.shape),
     "nonzero": lambda out, x: td.stack(td.nonzero(_vector(x)), 1)[:, : x.ndim],
+    "put": lambda out, x, indices, values, adds: td.reshape(
+        td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), x.shape
+    ),
     "scatter_add": lambda out, *operands: _scatter(out, *operands, "sum"),
     "searchsorted": lambda out, edges, x, _, right, side, order: _searched(
         edges if order is None else td.take_along_axis(edges, order), x, right=right or side == "right"

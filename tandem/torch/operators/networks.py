@@ -69,7 +69,7 @@ def _average(
 ) -> Tensor:
     windows = _windows(axes, x, size, stride, padding, 1, ceil)
     if divisor is not None:
-        return td.sum(patches(x, windows), -axes - 1) / divisor
+        return td.divide(td.sum(patches(x, windows), -axes - 1), divisor)
     return functional.pool(x, windows, "padded_mean" if padded else "mean")
 
 
@@ -167,6 +167,11 @@ def _resizing(name: str) -> dict[str, Operator]:
             lambda x: forward(x, counts, *options), g, td.zeros(shape, g.dtype)
         ),
     }
+
+
+@operator(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
+def _replication_backward(out: TensorType, upstream: Tensor, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
+    return _pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), upstream, x)
 
 
 for _axes in (2, 3):

@@ -18,6 +18,9 @@ _SAME_NAMES = """
 """
 
 
+_SAME_IN_PRIMS = "abs eq exp ge gt le log lt maximum minimum mul ne neg pow rsqrt sqrt"
+
+
 def _pointwise(function: Callable[..., Tensor]) -> Operator:
     """Its numbers are brought to the type that the result is computed in."""
 
@@ -48,10 +51,6 @@ def _divide(x: Tensor, y: Tensor, rounding: str | None = None) -> Tensor:
     return x / y if rounding is None else x // y if rounding == "floor" else truncated_quotient(x, y)
 
 
-def _erfc(x: Tensor) -> Tensor:
-    return 1 - td.erf(x)
-
-
 OPERATORS.update({name: _pointwise(getattr(td, name)) for name in _SAME_NAMES.split()})
 _TABLE: dict[str, Operator] = {
     "add": _pointwise(lambda x, y, alpha: x + y * alpha),
@@ -60,7 +59,7 @@ _TABLE: dict[str, Operator] = {
     "div": _pointwise(_divide),
     "elu": _pointwise(lambda x, alpha, scale, inner: scale * td.where(x > 0, x, alpha * td.expm1(x * inner))),
     "eq": _comparison(td.equal),
-    "erfc": _pointwise(_erfc),
+    "erfc": _pointwise(lambda x: 1 - td.erf(x)),
     "ge": _comparison(td.greater_equal),
     "gelu": _pointwise(td.gelu),
     "gt": _comparison(td.greater),
@@ -77,6 +76,13 @@ _TABLE: dict[str, Operator] = {
     "mul": _pointwise(td.multiply),
     "ne": _comparison(td.not_equal),
     "neg": _pointwise(td.negative),
+    "prims::add": _pointwise(td.add),
+    "prims::div": _pointwise(lambda x, y: _divide(x, y, None if x.dtype in dtypes.FLOATS else "trunc")),
+    "prims::fmax": _pointwise(lambda x, y: td.where(td.isnan(y) | (x >= y), x, y)),
+    "prims::fmin": _pointwise(lambda x, y: td.where(td.isnan(y) | (x <= y), x, y)),
+    "prims::hypot": _pointwise(lambda x, y: td.sqrt(x * x + y * y)),
+    "prims::signbit": lambda out, x: (x < 0) | ((x == 0) & (1 / x < 0)),
+    "prims::sub": _pointwise(td.subtract),
     "round": _pointwise(td.round),
     "round.decimals": _pointwise(lambda x, decimals: td.round(x * 10**decimals) / 10**decimals),
     "sign": lambda out, x: td.astype(x > 0, dtypes.int32) - td.astype(x < 0, dtypes.int32),
@@ -84,6 +90,8 @@ _TABLE: dict[str, Operator] = {
     "where.self": lambda out, condition, x, y: td.where(condition, td.asarray(x, out.dtype), td.asarray(y, out.dtype)),
 }
 OPERATORS.update(_TABLE)
+OPERATORS["prims::where"] = OPERATORS["where.self"]
+OPERATORS.update({f"prims::{name}": OPERATORS[name] for name in _SAME_IN_PRIMS.split()})
 
 
 @operator("native_dropout")

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tandem import functions as td
 from tandem import sorting
 from tandem.compiler.primitives import TensorType
-from tandem.compiler.symbolic import product
+from tandem.compiler.symbolic import Size, product
 from tandem.functions.arithmetic import wide_matmul, widened
 from tandem.functions.scans import doubling
 from tandem.functions.shapes import as_axes, as_axis
@@ -64,6 +66,28 @@ def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
     return [td.take_along_axis(x, order := sorting.argsort(x, axis, descending=descending), axis), order]
 
 
+def _ranked(x: Tensor, axis: int, rank: Size) -> list[Tensor]:
+    return [td.narrow(y, axis, rank, 1) for y in _sorted(x, axis, descending=False)]
+
+
+def _median(x: Tensor, axis: int) -> list[Tensor]:
+    """The lower of two in the middle, or the first NaN."""
+    (values, places), spoilt = _ranked(x, axis, (x.shape[axis] - 1) // 2), td.any(td.isnan(x), axis, keepdims=True)
+    return [
+        td.where(spoilt, td.max(x, axis, keepdims=True), values),
+        td.where(spoilt, td.argmax(x, axis, keepdims=True), places),
+    ]
+
+
+def _pair_distances(out: TensorType, x: Tensor, p: float) -> Tensor:
+    return _distances(x, x, p)[tuple(np.triu_indices(int(x.shape[0]), 1))]
+
+
+def _trilinear(out: TensorType, *arguments: Any) -> Tensor:
+    a, b, c = map(td.expand_dims, arguments[:3], arguments[3:6])
+    return td.sum(a * b * c, arguments[6])
+
+
 def _addmm(out: TensorType, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     result = td.multiply(wide_matmul(a, b), alpha)
     return result if beta == 0 else result + td.astype(bias, result.dtype) * beta
@@ -81,6 +105,11 @@ _TABLE: dict[str, Operator] = {
     "_log_softmax": _along(lambda out, x, axis, *_: td.log_softmax(td.astype(x, out.dtype), axis)),
     "_safe_softmax": _along(lambda out, x, axis, *_: td.softmax(td.astype(x, out.dtype), axis)),
     "_softmax": _along(lambda out, x, axis, *_: td.softmax(td.astype(x, out.dtype), axis)),
+    "_pdist_forward": _pair_distances,
+    "_trilinear": _trilinear,
+    "addbmm": lambda out, bias, a, b, *factors: _addmm(
+        out, bias, td.flatten(td.swapaxes(a, 0, 1), 1), td.flatten(b, 0, 1), *factors
+    ),
     "addmm": _addmm,
     "amax": _reduction(td.max),
     "amin": _reduction(td.min),
@@ -93,11 +122,14 @@ _TABLE: dict[str, Operator] = {
     "cummin": _running_extreme(td.minimum),
     "cumprod": _along(lambda out, x, axis, *_: td.cumprod(x, axis, out.dtype)),
     "cumsum": _along(lambda out, x, axis, *_: td.cumsum(x, axis, out.dtype)),
+    "kthvalue": _along(lambda out, x, k, axis, *_: _ranked(x, axis, k - 1)),
     "logcumsumexp": _along(lambda out, x, axis: doubling(td.logaddexp, widened(x)[0], axis)),
     "max.default": _reduction(td.max),
     "max.dim": _along(lambda out, x, axis, *_: (td.max(x, axis), td.argmax(x, axis))),
     "mean.default": _of_all(_reduction(td.mean, converts=True)),
     "mean.dim": _reduction(td.mean, converts=True),
+    "median.default": _along(lambda out, x: _median(td.flatten(x), 0)[0]),
+    "median.dim": _along(lambda out, x, axis, *_: _median(x, axis)),
     "min.default": _reduction(td.min),
     "min.dim": _along(lambda out, x, axis, *_: (td.min(x, axis), td.argmin(x, axis))),
     "mm": lambda out, a, b, *_: wide_matmul(a, b),

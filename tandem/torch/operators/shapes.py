@@ -82,7 +82,7 @@ def _padding(mode: str) -> Operator:
 def _arange(out: TensorType, start: Any, end: Any, step: Any, *_: Any) -> Tensor:
     if out.dtype not in dtypes.FLOATS and isinstance(start, int | Expr) and isinstance(step, int):
         return build(Iota(start, step, *out.shape))
-    return td.arange(*out.shape, dtype=dtypes.arithmetic_type(out.dtype)) * step + start
+    return td.add(td.arange(out.shape[0], dtype=dtypes.arithmetic_type(out.dtype)) * step, start)
 
 
 @operator("prims::broadcast_in_dim")
@@ -115,7 +115,9 @@ def _reshape(out: TensorType, x: Tensor, *_: Any) -> Tensor:
     return td.reshape(x, [-1 if size is None else size for size in out.shape])
 
 
-@operator("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+@operator(
+    "_efficientzerotensor", "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"
+)
 def _empty(out: TensorType, *_: Any) -> Tensor:
     return td.zeros(out.shape, out.dtype)
 

@@ -1,0 +1,76 @@
+"""How tensors pass between PyTorch and a device."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from tandem.backends.cstyle.runtime import DeviceProgram, Resident
+from tandem.backends.dlpack import Loan
+from tandem.backends.protocol import Backend, Executable, Stored, to_host
+from tandem.compiler.dtypes import DType
+from tandem.torch.values import TORCH_TYPES, element_type, to_array, to_tensor
+
+_ALIGNMENT = 16
+"""Of the widest load that a kernel makes."""
+
+
+def exchange_with(device: Backend, place: torch.device | None) -> "Exchange":
+    """For tensors that PyTorch has on the GPU `place`, if any."""
+    shared = place is not None and device.name == str(place).removesuffix(":0")
+    return SharedGpu(device, place) if shared and place else Exchange()
+
+
+class Exchange:
+    """Through the host's memory."""
+
+    def given(self, tensor: torch.Tensor) -> Stored:
+        return to_array(tensor)
+
+    def running(self, executable: Executable) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def taken(self, array: Stored) -> torch.Tensor:
+        """The host's arrays are copied, since one may be a view of an input or of a constant."""
+        return to_tensor(np.array(array) if isinstance(array, np.ndarray) else to_host(array))
+
+
+class SharedGpu(Exchange):
+    """Kernels read PyTorch's tensors where they lie, and write to tensors from its allocator.
+
+    Tandem's stream waits for PyTorch's current one, and that then waits for Tandem's. The host waits for neither.
+    """
+
+    def __init__(self, device: Any, place: torch.device) -> None:
+        self._device, self._place = device, place
+        self._stream = torch.cuda.ExternalStream(device.stream.handle, place)  # type: ignore[no-untyped-call]
+
+    def given(self, tensor: torch.Tensor) -> Stored:
+        if tensor.device != self._place:
+            return super().given(tensor)
+        dense = tensor.detach().contiguous()
+        return self._lent(dense.clone() if dense.data_ptr() % _ALIGNMENT else dense)
+
+    @contextmanager
+    def running(self, executable: Executable) -> Iterator[None]:
+        assert isinstance(executable, DeviceProgram)
+        executable.new_output, theirs = self._new_output, torch.cuda.current_stream(self._place)
+        self._stream.wait_stream(theirs)
+        try:
+            yield
+        finally:
+            theirs.wait_stream(self._stream)
+
+    def taken(self, array: Stored) -> torch.Tensor:
+        tensor: torch.Tensor = array.buffer.array if isinstance(array, Resident) else super().taken(array)
+        return tensor
+
+    def _new_output(self, dtype: DType, shape: tuple[int, ...]) -> Resident:
+        return self._lent(torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place))
+
+    def _lent(self, tensor: torch.Tensor) -> Resident:
+        with torch.cuda.device(self._place):
+            loan = Loan(tensor, stream=-1)
+        return Resident(self._device, loan, element_type(tensor.dtype), loan.shape)
