@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import tandem as td
+from tandem.backends.protocol import Stats
 from tandem.runner import make_options
 from tandem.verify import default_tolerance, relative_error
 
@@ -64,8 +65,8 @@ def export(model: Any, inputs: dict[str, torch.Tensor], path: Path) -> None:
     torch.export.save(torch.export.export(model, (), inputs, dynamic_shapes=shapes), path)
 
 
-def compiled(model: Any, inputs: dict[str, torch.Tensor], device: str, dtype: str) -> tuple[Any, td.Stats]:
-    reports: list[td.Stats] = []
+def compiled(model: Any, inputs: dict[str, torch.Tensor], device: str, dtype: str) -> tuple[Any, Stats]:
+    reports: list[Stats] = []
     torch.compiler.reset()
     if device.startswith("cuda") and torch.cuda.is_available():
         model, inputs = copy.deepcopy(model).to(device), {name: x.to(device) for name, x in inputs.items()}
@@ -75,7 +76,7 @@ def compiled(model: Any, inputs: dict[str, torch.Tensor], device: str, dtype: st
     return first.cpu().numpy(), stats
 
 
-def exported(model: Any, inputs: dict[str, torch.Tensor], device: str, dtype: str) -> tuple[Any, td.Stats]:
+def exported(model: Any, inputs: dict[str, torch.Tensor], device: str, dtype: str) -> tuple[Any, Stats]:
     with tempfile.TemporaryDirectory() as folder:
         export(model, inputs, path := Path(folder, "model.pt2"))
         loaded = td.load(path, device=device, dtype=dtype)
@@ -86,7 +87,7 @@ ROUTES = {"compile": compiled, "export": exported}
 
 
 @torch.no_grad()
-def compare(model: Any, subject: Subject, route: str, device: str, dtype: str) -> tuple[float, float, td.Stats]:
+def compare(model: Any, subject: Subject, route: str, device: str, dtype: str) -> tuple[float, float, Stats]:
     """The error of the first output, and the most that it may be. In bf16 that is at least 1.5 times PyTorch's own."""
     torch.manual_seed(0)
     inputs, limit = subject.inputs(model.config, 2, 19), default_tolerance(make_options(dtype, None), device)

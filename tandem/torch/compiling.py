@@ -28,6 +28,7 @@ from tandem.tensor import Tensor
 from tandem.torch.exchange import Exchange, exchange_with
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
+from tandem.torch.table import without_libraries
 from tandem.torch.values import as_size, element_type, expression, is_known, memory_order
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
@@ -54,10 +55,7 @@ def backend(
     split = aot_autograd(
         fw_compiler=compiler, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
     )
-    with (
-        sdpa_kernel(SDPBackend.MATH) if gpu else nullcontext(),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-    ):
+    with sdpa_kernel(SDPBackend.MATH) if gpu else nullcontext(), without_libraries():
         return split(module, inputs)
 
 

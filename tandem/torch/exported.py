@@ -35,6 +35,7 @@ from tandem.torch.archive import Archive, opened, scalar_type
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
 from tandem.torch.replay import replay, unknown_operators
+from tandem.torch.table import without_libraries
 from tandem.torch.values import TORCH_TYPES, element_type
 
 _WEIGHTS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
@@ -157,7 +158,7 @@ class _Program:
             torch.no_grad(),
             enable_python_dispatcher(),
             torch.fx.traceback.preserve_node_meta(),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+            without_libraries(),
         ):
             module = make_fx(dispatch_functionalize(run), decompositions(), tracing_mode="symbolic")(*fakes)
         return module, changed

@@ -1,6 +1,7 @@
 """The table of ATen's operators. PyTorch decomposes those that are not in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Operator: TypeAlias = Callable[..., Any]
 What it gives is cast to that type. A size that depends on data is None there.
 """
 
+aten = torch.ops.aten
 OPERATORS: dict[str, Operator] = {}
 """By `name.overload`, or by `name` for every other overload. Those of `prims` have that before them."""
 
@@ -41,6 +43,13 @@ def find(target: Any) -> Operator | None:
     return OPERATORS.get(f"{name}.{getattr(target, '_overloadname', '')}") or OPERATORS.get(name)
 
 
+@contextmanager
+def without_libraries() -> Iterator[None]:
+    """Otherwise tracing asks which of them would run a convolution, and then holds only for sizes that answer alike."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.nnpack.flags(enabled=False):  # type: ignore[no-untyped-call]
+        yield
+
+
 def decompositions() -> dict[Any, Any]:
     return {op: rule for op, rule in _all_decompositions().items() if not find(op) and name_of(op) not in REGISTERED}
 
@@ -48,8 +57,9 @@ def decompositions() -> dict[Any, Any]:
 @cache
 def _all_decompositions() -> dict[Any, Any]:
     rules = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}
-    rules |= {torch.ops.aten.as_strided.default: _strided, torch.ops.aten.as_strided_scatter.default: _strided_scatter}
-    return {op: rule for op, rule in rules.items() if name_of(op).startswith("aten::") and not op._schema.is_mutable}
+    rules |= {aten.as_strided.default: _strided, aten.as_strided_scatter.default: _strided_scatter}
+    kept = {op: rule for op, rule in rules.items() if name_of(op).startswith("aten::") and not op._schema.is_mutable}
+    return kept | {(op := aten._native_batch_norm_legit.default): rules[op]}  # The rules for inference lead to it.
 
 
 def _in_memory(x: Any, sizes: Any, strides: Any, offset: Any) -> tuple[list[int], Any]:
@@ -66,10 +76,10 @@ def _in_memory(x: Any, sizes: Any, strides: Any, offset: Any) -> tuple[list[int]
 
 def _strided(x: Any, sizes: Any, strides: Any, offset: Any = None) -> Any:
     order, places = _in_memory(x, sizes, strides, offset)
-    return torch.ops.aten.index(x.permute(order).reshape(-1), [places])
+    return aten.index(x.permute(order).reshape(-1), [places])
 
 
 def _strided_scatter(x: Any, part: Any, sizes: Any, strides: Any, offset: Any = None) -> Any:
     order, places = _in_memory(x, sizes, strides, offset)
-    changed = torch.ops.aten.index_put((dense := x.permute(order)).reshape(-1), [places], part)
+    changed = aten.index_put((dense := x.permute(order)).reshape(-1), [places], part)
     return changed.reshape(dense.shape).permute([order.index(axis) for axis in range(x.ndim)])

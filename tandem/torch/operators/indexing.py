@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 from tandem import functions as td
@@ -103,6 +104,7 @@ _TABLE: dict[str, Operator] = {
         else td.zeros(out.shape)
     ),
     "index_select": lambda out, x, axis, indices: td.reshape(td.take(_vector(x), _vector(indices), axis), out.shape),
+    "masked_select": lambda out, x, mask: getitem(*td.broadcast_arrays(x, mask)),
     "nonzero": lambda out, x: td.stack(td.nonzero(_vector(x)), 1)[:, : x.ndim],
     "put": lambda out, x, indices, values, adds: td.reshape(
         td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), x.shape

@@ -136,6 +136,7 @@ _TABLE: dict[str, Operator] = {
     "flip": lambda out, x, axes: td.flip(x, axes) if x.ndim else x,
     "permute": lambda out, x, axes: td.permute_dims(x, axes),
     "prims::iota": lambda out, length, start, step, *_: _arange(out, start, None, step),
+    "prims::scalar_tensor": lambda out, value, *_: td.asarray(value, out.dtype),
     "repeat": lambda out, x, counts: td.tile(x, counts),
     "scalar_tensor": lambda out, value, *_: td.asarray(value, out.dtype),
     "select.int": lambda out, x, axis, position: x[_at(x, axis, position)],
