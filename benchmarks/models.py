@@ -58,6 +58,18 @@ SUBJECTS = {
 }
 
 
+class Positional(torch.nn.Module):
+    """For the ONNX exporter, which passes every argument by position. It gives the first output."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
 def export(model: Any, inputs: dict[str, torch.Tensor], path: Path) -> None:
     shapes = {
         name: dict.fromkeys([0] if x.ndim > 2 else [0, 1], torch.export.Dim.DYNAMIC) for name, x in inputs.items()

@@ -15,9 +15,9 @@ from benchmarks.common import Results
 
 UNDEFINED = re.compile(
     r"empty|rand|bernoulli|dropout|normal|uniform|multinomial|cauchy|exponential|geometric|rrelu|fractional_max|resize"
-    r"|sparse|jiterator|as_strided.partial_views"
+    r"|sparse|jiterator|as_strided.partial_views|masked.(log_)?softm"
 )
-"""Those whose results are random, unset or not dense, or depend on memory outside their inputs."""
+"""Those whose results are random, undefined or not dense, or depend on memory outside their inputs."""
 OPERATORS = {x.full_name: x for x in op_db if not UNDEFINED.search(x.full_name)}
 
 
@@ -89,8 +89,7 @@ def main():
         if found.get(kind):
             print(f"{kind:<8}{name}: {' '.join(found[kind].split())[:230]}", flush=True)
     results = Results(f"PyTorch {torch.__version__}, {given.dtype} on {given.device}")
-    results.add("operators that pass", len(names["passed"]), "d")
-    results.add("refused", len(names["refused"]), "d")
+    print(", ".join(f"{len(names[kind])} operators {kind}" for kind in ("passed", "refused", "skipped")))
     results.add("wrong", len(names["wrong"]), "d", at_most=0)
     results.exit()
 

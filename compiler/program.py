@@ -1,5 +1,6 @@
 """The compiler's pipeline, and its result: a tree of steps over planned memory."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -37,22 +38,22 @@ def compile_graph(graph: Graph, target: Target) -> Program:
     compiler = _Compiler(target)
     block = _Block(compiler, graph, looped=False)
     costs = Costs(block.packing.size, block.packing.peaks, _macs(block.steps))
-    return Program(Signature.of(graph), block.steps, bytes(compiler.weights), costs)
+    return Program(Signature.of(graph), block.steps, compiler.weights.getvalue(), costs)
 
 
 class _Compiler:
     """What the regions of one program share."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.weights = target, bytearray()
+        self.target, self.weights = target, io.BytesIO()
         self._constants: dict[tuple[Constant, Layout], Place] = {}
         self._blocks: dict[tuple[str, bool], _Block] = {}
 
     def constant(self, op: Constant, layout: Layout) -> Place:
         if (op, layout) not in self._constants:
-            self._constants[op, layout] = Place(Space.WEIGHTS, offset=len(self.weights), nbytes=layout.nbytes)
-            self.weights += layout.pack(op.array)
-            self.weights += bytes(-len(self.weights) % self.target.alignment)
+            self._constants[op, layout] = Place(Space.WEIGHTS, offset=self.weights.tell(), nbytes=layout.nbytes)
+            self.weights.write(layout.pack(op.array))
+            self.weights.write(bytes(-self.weights.tell() % self.target.alignment))
         return self._constants[op, layout]
 
     def blocks(self, node: Node) -> Iterator["_Block"]:

@@ -70,7 +70,10 @@ def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
             simple[old] = shared[key]
         return simple[root]
 
-    return graph.rewrite(settle)
+    simplified = graph.rewrite(settle)
+    simple.clear()  # `settle` refers to itself, and would keep the weights in memory until cycles are next collected.
+    shared.clear()
+    return simplified
 
 
 def _with_constants_inside(node: Node) -> Node:

@@ -77,7 +77,8 @@ def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str
     text = json.dumps(header)
     arrays = {name: np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for name, x in sections.items()}
     arrays["checksum"] = np.frombuffer(_checksum(text, arrays), np.uint8)
-    write_atomically(path, safetensors.numpy.save(arrays, {"tandem": text}))
+    with drafting(path) as draft:
+        safetensors.numpy.save_file(arrays, draft, {"tandem": text})
 
 
 def read_tensors(path: Path, cure: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

@@ -128,12 +128,13 @@ class DeviceProgram:
         )
         self.steers, self._lock = device.steers, threading.RLock()
         self.new_output: Callable[[DType, tuple[int, ...]], Resident] = device.empty
+        self._weights: bytes | Buffer = module.weights
+        """They move to the device at the first run, when the graph that they came from is no longer in memory."""
         with device.active():
             if self.manifest.single:
                 self.start = device.load_single(module)
             else:
                 self.launch = device.load(module)
-            self._weights = device.upload(np.frombuffer(module.weights, np.uint8))
             self.state = device.upload(np.zeros(state_words, np.int64))
             self._arena, self._arena_bytes = device.allocate(1), 1
 
@@ -141,6 +142,8 @@ class DeviceProgram:
         device, plan = self.device, self.plan(tuple(sizes[dim] for dim in self.signature.dims))
         with self._lock:
             with device.active():
+                if isinstance(self._weights, bytes):
+                    self._weights = device.upload(np.frombuffer(self._weights, np.uint8))
                 if plan.stats.arena_bytes > self._arena_bytes:
                     self._arena, self._arena_bytes = device.allocate(plan.stats.arena_bytes), plan.stats.arena_bytes
                 given = [self._buffer(array) for array in inputs]

@@ -113,6 +113,7 @@ class Importer:
             name: asarray(x) for name, x in constants.items()
         }
         self._run(self._model.graph, given, context)
+        self._makers.clear()  # They refer to this importer, and would keep the model's bytes in memory.
         results = [self._read(context, name, "the model's output") for name in self.output_names]
         for name, result in zip(self.output_names, results, strict=True):
             if not isinstance(result, Tensor):

@@ -2,9 +2,14 @@
 
 import json
 import math
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,7 @@ import numpy as np
 import torch
 
 from tandem.compiler.dtypes import Array
+from tandem.compiler.primitives import Constant
 from tandem.errors import FileError, ModelError
 from tandem.operators.building import check_shape
 from tandem.torch.values import element_type
@@ -52,7 +58,20 @@ def opened(path: Path) -> Iterator["Archive"]:
         raise FileError(f"{path} is truncated, corrupt or not from torch.export.save ({error!r})") from error
 
 
+class _Mapped(Constant):
+    """A weight that is in memory only while it is used."""
+
+    def __init__(self, view: Callable[[], Array]) -> None:
+        self._view = view
+
+    @property
+    def array(self) -> Array:  # type: ignore[override]
+        return self._view()
+
+
 class Archive:
+    """Weights are copied to a file with no name, since the archive may be compressed, or be written again."""
+
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file, self._root = file, file.namelist()[0].partition("/")[0]
         programs = [x for x in file.namelist() if x.startswith(f"{self._root}/models/") and x.endswith(".json")]
@@ -69,7 +88,9 @@ class Archive:
         }
         if pickled := [name for name, (_, entry) in self._entries.items() if entry["use_pickle"]]:
             raise ModelError(f"{pickled[0]!r} is pickled, and Tandem reads only plain tensors")
-        self._storages: dict[str, bytes] = {}
+        self._extents: dict[str, tuple[int, int]] = {}
+        self._copies = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._copies.close)
 
     def _entries_in(self, folder: str) -> Any:
         if f"{self._root}/data/{folder}/{self._name}.pt" in self._file.namelist():
@@ -81,7 +102,7 @@ class Archive:
             raise ModelError(f"the archive's {name} is over the limit of {MOST_JSON_BYTES >> 20} MiB")
         return json.loads(self._file.read(f"{self._root}/{name}"))
 
-    def weight(self, name: str) -> Array:
+    def weight(self, name: str) -> Constant:
         """A view of its storage, which tied weights share. Making the view checks that it lies inside."""
         folder, entry = self._entries[name]
         meta, member = entry["tensor_meta"], f"{self._root}/data/{folder}/{entry['path_name']}"
@@ -89,8 +110,23 @@ class Archive:
         dtype = element_type(scalar_type(meta["dtype"]))
         check_shape(shape, f"weight {name!r}")
         if not math.prod(shape):
-            return np.zeros(shape, dtype)
-        if member not in self._storages:
-            self._storages[member] = self._file.read(member)
-        offset = meta["storage_offset"]["as_int"] * dtype.itemsize
-        return np.ndarray(shape, dtype, self._storages[member], offset, [x * dtype.itemsize for x in strides])
+            return Constant(np.zeros(shape, dtype))
+        if member not in self._extents:
+            self._extents[member] = self._copy(member)
+        (start, length), offset = self._extents[member], meta["storage_offset"]["as_int"] * dtype.itemsize
+
+        def view() -> Array:
+            storage = mmap.mmap(self._copies.fileno(), length, access=mmap.ACCESS_READ, offset=start)
+            return np.ndarray(shape, dtype, storage, offset, [x * dtype.itemsize for x in strides])
+
+        return _Mapped(view) if view().flags.c_contiguous else Constant(view())
+
+    def _copy(self, member: str) -> tuple[int, int]:
+        """Its start and its length."""
+        start = self._copies.seek(-self._copies.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
+        with self._file.open(member) as source:
+            shutil.copyfileobj(source, self._copies)
+        self._copies.flush()
+        if self._copies.tell() == start:
+            raise ValueError(f"{member} is empty")
+        return start, self._copies.tell() - start

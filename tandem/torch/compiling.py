@@ -30,6 +30,7 @@ from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
 from tandem.torch.table import without_libraries
 from tandem.torch.values import as_size, element_type, expression, is_known, memory_order
+from tandem.torch.views import split_off_views
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
 _ROOM = 8
@@ -45,6 +46,9 @@ def backend(
     given = dict(options or {})
     if unknown := given.keys() - set(_OPTIONS):
         raise ConfigError(f"the backend has no option {min(unknown)!r}; it has {', '.join(_OPTIONS)}")
+    for node in module.graph.nodes:
+        if isinstance(like := node.meta.get("example_value"), torch.Tensor):
+            element_type(like.dtype)
     gpu = next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
     device = get_backend(runner.device_for(given.get("device"), given.get("chip")) or (str(gpu) if gpu else None))
     settings = runner.make_options(given.get("dtype"), given.get("chip"), given.get("mode"))
@@ -85,11 +89,12 @@ class _Compiled:
         self._module, self._device, self._options, self._report = module, device, options, report
         self._exchange = exchange
         self._inputs = module.graph.find_nodes(op="placeholder")
-        self._outputs = cast(Sequence[Any], module.graph.output_node().args[0])
+        self._outputs, self._views = split_off_views(module)
+        self._computed = module.graph.output_node().all_input_nodes
         self._orders = {
             node: memory_order(like)
-            for node in (*self._inputs, *self._outputs)
-            if isinstance(node, fx.Node) and isinstance(like := node.meta.get("val"), torch.Tensor)
+            for node in (*self._inputs, *self._computed)
+            if isinstance(like := node.meta.get("val"), torch.Tensor)
         }
         self._variants: list[_Variant] = []
         self._boxed_call = True  # Tells PyTorch to pass one list. Its wrappers copy only the instance's attributes.
@@ -102,7 +107,11 @@ class _Compiled:
         lengths = (0, *(values[symbol] for symbol, size in variant.sizes.items() if isinstance(size, Dim)))
         arrays = [self._stored(node, value) for node, value in given.items() if not _is_size(node, values)]
         results = iter(self._run(variant, [np.empty(lengths, dtypes.int32), *arrays]))
-        return [self._result(node, given, values, results) for node in self._outputs]
+        given |= {node: self._result(node, values, results) for node in self._computed}
+        for node in self._views:
+            operands, named = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+            given[node] = cast(Callable[..., Any], node.target)(*operands, **named)
+        return list(fx.node.map_arg(self._outputs, given.__getitem__))
 
     def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Tensor]:
         """Random numbers are Tandem's, from a seed that PyTorch draws."""
@@ -121,10 +130,8 @@ class _Compiled:
             return runner.host_array(value, "a number")
         return self._exchange.given(value.detach().permute(self._orders[node]))
 
-    def _result(self, node: Any, given: Mapping[fx.Node, Any], values: Mapping[Any, int], results: Any) -> Any:
+    def _result(self, node: fx.Node, values: Mapping[Any, int], results: Any) -> Any:
         """A tensor has the order of axes in memory that PyTorch gives it, since later code may count on that."""
-        if not isinstance(node, fx.Node) or node in given:
-            return given.get(node, node)
         if _is_size(node, values):
             return as_size(node.meta["val"], values)
         if not isinstance(like := node.meta.get("val"), torch.Tensor):
@@ -162,9 +169,8 @@ class _Compiled:
         inputs = (given[node] if node in given else as_size(node.meta["val"], sizes) for node in self._inputs)
         return [
             F.permute_dims(F.asarray(result), self._orders.get(node, ()))
-            for node, result in zip(self._outputs, run_graph(self._module, dict(sizes), *inputs), strict=True)
-            if isinstance(node, fx.Node) and node.op != "placeholder" and node.meta.get("val") is not None
-            if not _is_size(node, sizes)
+            for node, result in zip(self._computed, run_graph(self._module, dict(sizes), *inputs), strict=True)
+            if node.meta.get("val") is not None and not _is_size(node, sizes)
         ]
 
     def _port(self, node: fx.Node, sizes: Mapping[Any, Size]) -> Input:

@@ -21,9 +21,8 @@ from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
-from tandem.compiler.primitives import Constant, Input, TensorType
+from tandem.compiler.primitives import Input, TensorType
 from tandem.compiler.symbolic import Dim, Size, terms
 from tandem.errors import ConfigError, ModelError
 from tandem.functions import asarray
@@ -62,10 +61,10 @@ class _Program:
         self._sizes: dict[str, Size] = {}
         self._fake_sizes: dict[Any, Any] = {}
         self._names = [self._name(spec) for spec in self._specs]
-        self._weights: dict[int, Array] = {
+        self._weights = {
             i: archive.weight(self._names[i]) for i, spec in enumerate(self._specs) if spec.keys() & _WEIGHTS.keys()
         }
-        self._types = {i: TensorType(x.dtype, x.shape) for i, x in self._weights.items()} | self._input_types()
+        self._types = {i: x.infer(()) for i, x in self._weights.items()} | self._input_types()
         self._dims = self._dimensions.finish()
 
     @staticmethod
@@ -211,7 +210,7 @@ class _Program:
 
         def run(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(fed, tensors, strict=True))
-            inputs = (given[i] if i in given else build(Constant(self._weights[i])) for i in self._types)
+            inputs = (given[i] if i in given else build(self._weights[i]) for i in self._types)
             results = run_graph(module, symbols, *inputs)
             return [asarray(results[i]) for i in kept]
 

@@ -19,7 +19,7 @@ from tandem.operators.building import check_nodes, check_results, importing
 from tandem.operators.registry import REGISTERED, refuse_missing
 from tandem.tensor import Tensor
 from tandem.torch.operators import find
-from tandem.torch.table import name_of
+from tandem.torch.table import UNREAD, name_of
 from tandem.torch.values import OPERATIONS, as_size, element_type, expression, is_known, to_array
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -130,6 +130,7 @@ def _type_of(tensor: torch.Tensor, symbols: dict[Any, Size]) -> TensorType:
 def _fitted(result: Any, expected: Any, symbols: dict[Any, Size]) -> Any:
     if not isinstance(expected, torch.Tensor):
         return None if expected is None else result
+    result = F.zeros(_type_of(expected, symbols).shape) if result is UNREAD else result
     require(isinstance(result, Tensor), "Tandem does not have this result of it")
     for ours, theirs in zip(result.shape, map(expression, expected.shape), strict=False):
         if getattr(theirs, "is_Symbol", False):

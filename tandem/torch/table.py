@@ -21,6 +21,8 @@ What it gives is cast to that type. A size that depends on data is None there.
 aten = torch.ops.aten
 OPERATORS: dict[str, Operator] = {}
 """By `name.overload`, or by `name` for every other overload. Those of `prims` have that before them."""
+UNREAD = object()
+"""A result that is only for the operator's own gradient, which does without it here."""
 
 
 def operator(*names: str) -> Callable[[Operator], Operator]:

@@ -46,8 +46,8 @@ def element_type(dtype: torch.dtype) -> DType:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """It shares a dense tensor's memory, if that is the host's."""
-    dense = tensor.detach().cpu().contiguous()
-    return dense.reshape(-1).view(torch.uint8).numpy().view(element_type(tensor.dtype)).reshape(tensor.shape)
+    dtype, dense = element_type(tensor.dtype), tensor.detach().contiguous()
+    return (dense.view(torch.int16) if dtype == dtypes.bfloat16 else dense).numpy(force=True).view(dtype)
 
 
 def to_tensor(array: Array) -> torch.Tensor:

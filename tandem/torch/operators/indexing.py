@@ -8,15 +8,17 @@ from typing import Any
 from tandem import functions as td
 from tandem.compiler import dtypes
 from tandem.compiler.elementwise import Fn, identity
-from tandem.compiler.primitives import TensorType
-from tandem.compiler.symbolic import product
+from tandem.compiler.primitives import TensorType, require
+from tandem.compiler.symbolic import Size, product
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
 from tandem.operators.rearranging import scattered, scattered_mean
 from tandem.tensor import Tensor
-from tandem.torch.table import OPERATORS, Operator, operator
+from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
 
+_MAXIMUM = 2
+"""The mode of an embedding bag, after the sum and the mean."""
 _COMBINATIONS = {
     "sum": td.add,
     "add": td.add,
@@ -66,6 +68,32 @@ def _scatter(
     return td.reshape(scattered(x, key, values, combine), out.shape)
 
 
+@operator("index_reduce")
+def _index_reduce(out: TensorType, x: Tensor, axis: int, indices: Tensor, values: Tensor, *rule: Any) -> Tensor:
+    later = max(x.ndim, 1) - 1 - as_axis(axis, max(x.ndim, 1))
+    indices = td.broadcast_to(td.reshape(indices, (indices.size,) + (1,) * later), values.shape or (1,))
+    return _scatter(out, x, axis, indices, values, *rule)
+
+
+@operator("repeat_interleave.Tensor")
+def _repeat_interleave(out: TensorType, counts: Tensor, _: Any) -> Tensor:
+    require(out.shape[0] is not None, "its length has no bound; give it an output_size")
+    return _groups(td.cumsum(counts), out.shape[0])
+
+
+def _groups(ends: Tensor, count: Size) -> Tensor:
+    """For each position below the count, how many of the ends are not past it."""
+    return td.cumsum(td.updated(td.zeros(count + 1, dtypes.int32), ends, 1, add=True))[:-1]
+
+
+@operator("histc")
+def _histogram(out: TensorType, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    require(low < high, "it needs a least and a greatest value")
+    places = td.minimum(td.astype((td.astype(x, dtypes.float32) - low) * bins / (high - low), dtypes.int32), bins - 1)
+    places = td.where((x >= low) & (x <= high), places, bins)
+    return td.updated(td.zeros(bins + 1, dtypes.int32), td.flatten(places), 1, add=True)[:-1]
+
+
 @operator("masked_scatter")
 def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = td.broadcast_to(mask, out.shape)
@@ -80,20 +108,45 @@ def _masked_scatter_backward(out: TensorType, upstream: Tensor, mask: Tensor, _:
     return td.reshape(td.updated(room, td.where(mask, td.cumsum(mask), 0), td.flatten(upstream))[1:], out.shape)
 
 
+def _bags(indices: Tensor, offsets: Tensor, count: Size, padding: int) -> Tensor:
+    """The bag of each index. One more bag takes those that are left out."""
+    return td.where(indices == padding, count, _groups(offsets, indices.size) - 1)
+
+
 @operator("_embedding_bag", "_embedding_bag_forward_only")
-def _embedding_bag(
-    out: TensorType, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
-) -> list[Tensor | None]:
-    _, mode, _, weights, _, padding = options
-    bags = td.cumsum(td.updated(td.zeros(indices.size + 1, dtypes.int32), offsets, 1, add=True))[:-1] - 1
-    bags = td.where(indices == padding, out.shape[0], bags)  # One more bag takes what is left out.
+def _embedding_bag(out: TensorType, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Any]:
+    """Its last result has the row of the table that each maximum is in, or -1."""
+    (_, mode, _, weights, _, padding), (count, width) = options, out.shape
+    bags, room = _bags(indices, offsets, count, padding), td.zeros((count + 1, width), table.dtype)
     rows = td.take(table, indices, 0) * (1 if weights is None else weights[:, None])
-    room = td.zeros((out.shape[0] + 1, table.shape[1]), table.dtype)
-    if mode == 2:
+    if mode == _MAXIMUM:
         result = scattered(td.updated(room, bags, -math.inf), bags, rows, td.maximum)
-    else:
-        result = scattered_mean(room, bags, rows, with_own=False) if mode else td.updated(room, bags, rows, add=True)
-    return [result[:-1], None, None, None]
+        holders = td.where(rows == result[bags], indices[:, None], -1)
+        holders = scattered(td.full(room.shape, -1, holders.dtype), bags, holders, td.maximum)
+        return [result[:-1], UNREAD, UNREAD, holders[:-1]]
+    result = scattered_mean(room, bags, rows, with_own=False) if mode else td.updated(room, bags, rows, add=True)
+    return [result[:-1], UNREAD, UNREAD, UNREAD]
+
+
+@operator("_embedding_bag_backward")
+def _embedding_bag_backward(out: TensorType, upstream: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+    _, _, holders, _, by_frequency, mode, sparse, weights, padding = rest
+    require(not (by_frequency or sparse), "a gradient that is sparse, or scaled by frequency, is not supported")
+    table, count = td.zeros(out.shape, out.dtype), upstream.shape[0]
+    if mode == _MAXIMUM:
+        return td.scatter_add(table, 0, td.maximum(holders, 0), td.where(holders < 0, 0, upstream))
+    bags = _bags(indices, offsets, count, padding)
+    if mode:
+        weights = 1 / td.updated(td.zeros(count + 1), bags, 1, add=True)[bags]
+    rows = td.pad(upstream, [(0, 1), (0, 0)])[bags]
+    return td.updated(table, indices, rows if weights is None else rows * weights[:, None], add=True)
+
+
+@operator("_embedding_bag_per_sample_weights_backward")
+def _sample_weights_backward(out: TensorType, upstream: Tensor, table: Tensor, *rest: Any) -> Tensor:
+    indices, offsets, _, _, padding = rest
+    bags = _bags(indices, offsets, upstream.shape[0], padding)
+    return td.sum(td.pad(upstream, [(0, 1), (0, 0)])[bags] * table[indices], 1)
 
 
 _TABLE: dict[str, Operator] = {
@@ -104,7 +157,7 @@ _TABLE: dict[str, Operator] = {
         else td.zeros(out.shape)
     ),
     "index_select": lambda out, x, axis, indices: td.reshape(td.take(_vector(x), _vector(indices), axis), out.shape),
-    "masked_select": lambda out, x, mask: getitem(*td.broadcast_arrays(x, mask)),
+    "masked_select": lambda out, x, mask: getitem(*map(td.flatten, td.broadcast_arrays(x, mask))),
     "nonzero": lambda out, x: td.stack(td.nonzero(_vector(x)), 1)[:, : x.ndim],
     "put": lambda out, x, indices, values, adds: td.reshape(
         td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), x.shape

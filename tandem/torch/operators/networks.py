@@ -14,7 +14,7 @@ from tandem.nn.windows import Windows, patches, per_axis
 from tandem.operators import sampling, spatial
 from tandem.operators.sampling import Points, Ratio
 from tandem.tensor import Tensor
-from tandem.torch.table import OPERATORS, Operator, operator
+from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
 
 
 def _pulled_back(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
@@ -125,9 +125,8 @@ def _attended(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Ten
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, _: float, *options: Any) -> list[Tensor]:
-    """Its second result is only for its own gradient, which does not use it here."""
-    return [_attended(query, key, value, *options), td.zeros(query.shape[:-1])]
+def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, _: float, *options: Any) -> list[Any]:
+    return [_attended(query, key, value, *options), UNREAD]
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -25,8 +25,10 @@ def _start(position: Size | None, size: Size) -> Size:
 def _slice(out: TensorType, x: Tensor, axis: int, start: Any, end: Any, step: Size) -> Tensor:
     """PyTorch's own length is taken, so that later shapes have the forms that it gives them."""
     axis = as_axis(axis, x.ndim)
-    if (length := out.shape[axis]) is None or isinstance(start, Tensor):
+    if (length := out.shape[axis]) is None:
         return slice_axis(x, axis, slice(start, end, step))
+    if isinstance(start, Tensor):
+        return td.take(x, start + td.arange(length) * step, axis)
     return build(Slice(axis, _start(start, x.shape[axis]) if length != 0 else 0, int(step), length), x)
 
 
