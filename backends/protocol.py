@@ -22,6 +22,8 @@ class Options:
     precision: DType = dtypes.float32
     chip: ChipConfig = PRESETS["base"]
     mode: Mode = "auto"
+    precise: bool = False
+    """Whether the chip's float32 products are as accurate as a GPU's, in three passes through its array."""
 
 
 @dataclass(frozen=True)

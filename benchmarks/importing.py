@@ -44,7 +44,7 @@ def write_files(folder):
 
 
 def main():
-    results = Results("BERT-base in fp32, for batch 1:32 and length 1:512, with every cache empty")
+    results = Results("BERT-base in fp32, with dynamic batch and length, and every cache empty")
     with tempfile.TemporaryDirectory() as folder:
         weights = write_files(Path(folder))
         for name, device in itertools.product(["bert.onnx", "bert.pt2"], ["opencl", "sim"]):

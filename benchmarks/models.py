@@ -71,9 +71,9 @@ class Positional(torch.nn.Module):
 
 
 def export(model: Any, inputs: dict[str, torch.Tensor], path: Path) -> None:
-    shapes = {
-        name: dict.fromkeys([0] if x.ndim > 2 else [0, 1], torch.export.Dim.DYNAMIC) for name, x in inputs.items()
-    }
+    """For batches of up to 4, and texts of any length."""
+    axes = [torch.export.Dim("batch", max=4), torch.export.Dim.DYNAMIC]
+    shapes = {name: dict(enumerate(axes[: 1 if x.ndim > 2 else 2])) for name, x in inputs.items()}
     torch.export.save(torch.export.export(model, (), inputs, dynamic_shapes=shapes), path)
 
 
@@ -120,7 +120,8 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["fp32", "bf16"])
     parser.add_argument("--seeded", type=Path, metavar="FOLDER", help="with OWNER/REPO/config.json; needs no network")
     given, missed = parser.parse_args(), 0
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     for name in given.models:
         model = SUBJECTS[name].model(given.seeded)
         for case in itertools.product(given.routes, given.devices, given.dtypes):

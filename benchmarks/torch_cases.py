@@ -1,6 +1,7 @@
 """PyTorch's own samples of its operators through `torch.compile`, values and gradients, against eager PyTorch."""
 
 import argparse
+import logging
 import random
 import re
 import warnings
@@ -81,6 +82,7 @@ def main():
     parser.add_argument("--dynamic", action="store_true")
     given, names = parser.parse_args(), defaultdict(list)
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     for name in filter(re.compile(given.pattern).search, OPERATORS):
         chosen = samples(OPERATORS[name], getattr(torch, given.dtype), given.samples)
         found = dict(outcome(OPERATORS[name], sample, given.device, given.dynamic) for sample in chosen)

@@ -11,6 +11,7 @@ from tandem.compiler.kernel import ContractionKernel, copy_kernel
 from tandem.compiler.layout import Layout, Layouts
 from tandem.compiler.lowering import Lowered
 from tandem.compiler.measured import Measured, ceiling, measured, only_measured
+from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
 from tandem.compiler.signature import Costs, Port, Signature
@@ -73,6 +74,7 @@ class _Block:
         self._compiler, target = compiler, compiler.target
         self.free = only_measured(graph.dims)
         graph = _checked(simplify(_checked(graph), target.precision))
+        graph = _checked(simplify(graph.rewrite(in_three_passes))) if target.precise else graph
         graph = _checked(insert_copies(graph, target))
         layouts = Layouts(graph, target)
         self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}

@@ -27,6 +27,8 @@ class Target:
     max_operations: int = 192
     max_operands: int = 12
     """With `max_operations`, where fusion stops adding to a kernel."""
+    precise: bool = False
+    """Whether a float32 product takes three passes, to make up for an array's rounding."""
 
     def held(self, dtype: DType) -> DType:
         held = self.stand_ins.get(dtype, dtype)

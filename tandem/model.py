@@ -177,14 +177,23 @@ def locate(source: Source) -> Path:
     """The file that a source names, downloaded first if it is on the hub and not yet in the hub's cache."""
     if not str(source).startswith("hf:"):
         return Path(source)
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
     match str(source).removeprefix("hf:").split("/", 2):
         case [owner, repository, name]:
-            try:
-                found = try_to_load_from_cache(f"{owner}/{repository}", name)
-                return Path(found if isinstance(found, str) else hf_hub_download(f"{owner}/{repository}", name))
-            except Exception as error:  # The hub's client passes on whatever its HTTP library raises.
-                reason = str(error).strip().partition("\n")[0]
-                raise FileError(f"cannot download {source}: {reason}") from error
+            from tandem.onnx.reading import data_names
+
+            path = _download(f"{owner}/{repository}", name)
+            for data in data_names(path) if path.suffix == ".onnx" else ():
+                _download(f"{owner}/{repository}", Path(name).parent.joinpath(data).as_posix())
+            return path
     raise FileError(f"{source} is not of the form hf:OWNER/REPO/FILE")
+
+
+def _download(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repository, name)
+        return Path(found if isinstance(found, str) else hf_hub_download(repository, name))
+    except Exception as error:  # The hub's client passes on whatever its HTTP library raises.
+        reason = str(error).strip().partition("\n")[0]
+        raise FileError(f"cannot download hf:{repository}/{name}: {reason}") from error

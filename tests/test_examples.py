@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from examples import digits, lstm, train_on_chip, transformer
+from examples import chat, digits, lstm, train_on_chip, transformer
 
 pytestmark = pytest.mark.full
 on_gpu_languages = pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
@@ -90,3 +91,18 @@ def test_a_whole_training_run_is_one_start_of_the_chip_and_the_rtl_agrees():
     assert steps >= 20
     assert stats.launches == 1
     assert outcome("rtl") == expected
+
+
+def test_a_conversation_has_the_tokens_of_transformers():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 70, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=99, num_hidden_layers=2, initializer_range=0.4, eos_token_id=None, **sizes
+    )
+    model, text = transformers.LlamaForCausalLM(config).eval(), [5, 6, 7]
+    conversation = chat.Conversation(chat.compiled(model, 32, dtype="fp32"))
+    for unread in (3, 4):
+        tokens, counts, _ = zip(*itertools.islice(conversation.extend(text), 6), strict=True)
+        assert [*text, *tokens] == model.generate(torch.tensor([text]), max_new_tokens=6, do_sample=False)[0].tolist()
+        assert counts == (unread, 1, 1, 1, 1, 1)
+        text = [*text, *tokens[:3], 90, 91, 92, 93]

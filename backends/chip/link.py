@@ -35,7 +35,7 @@ _FENCES = (Op(Opcode.STORE, {"wait": 1}), Op(Opcode.LOAD, {"wait": 1}))
 """Transfers of nothing, which order a kernel's memory traffic after that of all before it."""
 
 
-def compile_binary(graph: Graph, config: ChipConfig, precision: DType) -> Binary:
+def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precise: bool = False) -> Binary:
     """Where a fused kernel turns out too large for the chip, the graph is fused again under tighter limits."""
     target = Target(
         "the chip",
@@ -46,6 +46,7 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType) -> Binary
         alignment=abi.ALIGNMENT,
         row_alignment=config.bus_bytes,
         max_operands=8,
+        precise=precise,
     )
     while True:
         try:

@@ -32,7 +32,7 @@ _MAILBOX = Port("the mailbox", dtypes.int32, ())
 def build_binary(graph: Graph, options: Options) -> Binary:
     def build() -> Binary:
         with progress.task("Compiling for the chip"):
-            return compile_binary(graph, options.chip, options.precision)
+            return compile_binary(graph, options.chip, options.precision, precise=options.precise)
 
     return cached(Binary, (graph.fingerprint, options), build)
 

@@ -1,6 +1,7 @@
 """Tandem behind the `onnx.backend` API."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,17 +26,11 @@ class Prepared(base.BackendRep):
     """It is compiled for the shapes of each call, and for the values of the inputs that serve as shapes or axes."""
 
     def __init__(self, model: onnx.ModelProto, device: str | None, dtype: Any, chip: runner.Chip | None) -> None:
-        self._importer, self._options = Importer(model), runner.make_options(dtype, chip)
-        self._backend, self._declared = (
-            get_backend(runner.device_for(device, chip)),
-            {x.name: x for x in model.graph.input},
-        )
-        ports = (*model.graph.input, *model.graph.output)
-        if (
-            self._backend.name in CHIPS
-            and dtype is None
-            and onnx.TensorProto.DOUBLE in (x.type.tensor_type.elem_type for x in ports)
-        ):
+        self._importer, self._backend = Importer(model), get_backend(runner.device_for(device, chip))
+        self._options = replace(runner.make_options(dtype, chip), precise=dtype is None)
+        self._declared = {x.name: x for x in model.graph.input}
+        types = {x.type.tensor_type.elem_type for x in (*model.graph.input, *model.graph.output)}
+        if self._backend.name in CHIPS and dtype is None and onnx.TensorProto.DOUBLE in types:
             raise CompileError(
                 "the model is in float64, and the chip holds that as float32; to accept this, give a dtype"
             )
@@ -99,7 +94,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """Takes `dtype` and `chip`, as `td.load` does."""
+        """Takes `dtype` and `chip`, as `td.load` does. With no `dtype`, results have the accuracy of their types."""
         return Prepared(model, _device(device), kwargs.get("dtype"), kwargs.get("chip"))
 
     @classmethod

@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import onnx
@@ -14,6 +14,7 @@ from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import Constant, Input, TensorType
 from tandem.compiler.shape_values import ShapeValues
+from tandem.compiler.symbolic import Dim
 from tandem.errors import ModelError
 from tandem.functions import asarray
 from tandem.onnx.node import OnnxNode, Value, constant, element_type
@@ -27,23 +28,33 @@ from tandem.tensor import Tensor
 
 
 def import_model(model: onnx.ModelProto, ranges: Ranges) -> Graph:
-    dims, given = Dimensions(ranges), {proto.name for proto in model.graph.initializer}
-    importer = Importer(model)
-    inputs = [_input(proto, dims) for proto in model.graph.input if proto.name not in given]
-    return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
+    """A default range that fails for being longer than a table that is cut to it, as of positions, ends there."""
+    importer, given = Importer(model), {proto.name for proto in model.graph.initializer}
+    shapes = [(proto, _declared(proto)) for proto in model.graph.input if proto.name not in given]
+    dims = Dimensions(ranges, dict.fromkeys(size for _, shape in shapes for size in shape if isinstance(size, str)))
+    inputs = [_input(proto, shape, dims) for proto, shape in shapes]
+    try:
+        return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
+    except ModelError:
+        if not (shorter := {dim.name: (dim.min, end) for dim, end in importer.ends.items() if dim.name not in ranges}):
+            raise
+    return import_model(model, {**ranges, **shorter})
 
 
-def _input(proto: onnx.ValueInfoProto, dims: Dimensions) -> Input:
-    tensor = proto.type.tensor_type
-    if not tensor.HasField("shape"):
+def _declared(proto: onnx.ValueInfoProto) -> list[int | str]:
+    if not (tensor := proto.type.tensor_type).HasField("shape"):
         raise ModelError(f"input {proto.name!r} is not a tensor with a known number of axes")
-    shape = (
-        size.dim_value
-        if size.HasField("dim_value") and size.dim_value >= 0
-        else dims(size.dim_param or f"{proto.name}_{axis}", DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)
-        for axis, size in enumerate(tensor.shape.dim)
-    )
-    return Input(proto.name, TensorType(element_type(tensor.elem_type, f"input {proto.name!r}"), tuple(shape)))
+    return [
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or f"{proto.name}_{axis}"
+        for axis, x in enumerate(tensor.shape.dim)
+    ]
+
+
+def _input(proto: onnx.ValueInfoProto, declared: Sequence[int | str], dims: Dimensions) -> Input:
+    dtype = element_type(proto.type.tensor_type.elem_type, f"input {proto.name!r}")
+    defaults = chain([DEFAULT_LEADING_RANGE], repeat(DEFAULT_RANGE))
+    shape = (dims(x, default) if isinstance(x, str) else x for x, default in zip(declared, defaults, strict=False))
+    return Input(proto.name, TensorType(dtype, tuple(shape)))
 
 
 def _domain(name: str) -> str:
@@ -79,6 +90,8 @@ class Importer:
         self.output_names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self.ends: dict[Dim, int] = {}
+        """For each dimension that a slice ends at and that may be longer than the axis, the axis's length."""
         self._missing: list[tuple[str, str]] = []
         self._survey(model.graph.node, self._opsets, 0)
         refuse_missing(self._missing)
@@ -153,9 +166,8 @@ class Importer:
         layer = context.caller if context.whole else context.caller + label
         inputs = [self._read(context, x, f"{name} node {label!r}") if x else None for x in proto.input]
         opset = context.opsets.get(_domain(proto.domain), 0)
-        node = OnnxNode(
-            _resolved(proto, context.attributes), opset, self._shapes, partial(self._subgraph, context), self._makers
-        )
+        run = partial(self._subgraph, context)
+        node = OnnxNode(_resolved(proto, context.attributes), opset, self._shapes, run, self._makers, self.ends)
         with importing(name, label, layer):
             if name in REGISTERED:
                 results = REGISTERED[name](*inputs, **{key: _plain(node.get(key)) for key in node.attributes})

@@ -1,13 +1,13 @@
 """The frame of an import: the ranges of dimensions, the limits, each node's errors, and the finished graph."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tandem.compiler.graph import Graph, layer
 from tandem.compiler.primitives import Input
 from tandem.compiler.signature import size_name
-from tandem.compiler.symbolic import Dim, Size, lowest
+from tandem.compiler.symbolic import Dim, Size, lowest, total
 from tandem.errors import ConfigError, ModelError, TandemError
 from tandem.padding import Padding
 from tandem.regions import trace
@@ -25,26 +25,33 @@ DEFAULT_RANGE = (1, 512)
 
 
 class Dimensions:
-    """A model's dynamic dimensions, as its inputs name them."""
+    """A model's dynamic dimensions, as its inputs name them. One may be a sum of others, as in `past + length`."""
 
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges = ranges
-        self._named: dict[str, Size] = {}
-        self._chiefs: dict[str, Size] = {}
-
-    def __call__(self, name: str, default: tuple[int, int]) -> Size:
-        chief = other if isinstance(other := self._ranges.get(name), str) else name
-        low, high = given if isinstance(given := self._ranges.get(chief), tuple) else default
-        dim = Dim(chief, min=low, max=high)
-        return self._named.setdefault(name, self._chiefs.setdefault(chief, low if low == high else dim))
-
-    def finish(self) -> tuple[Dim, ...]:
-        others, names = [other for other in self._ranges.values() if isinstance(other, str)], list(self._named)
-        if unknown := sorted({*self._ranges, *others} - set(names)):
-            raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {names or 'none'}")
+    def __init__(self, ranges: Ranges, names: Collection[str]) -> None:
+        sums = {name: name for name in names if "+" in name and set(_parts(name)) <= {*names} - {name}}
+        self._ranges, self._names, self._chiefs = {**sums, **ranges}, names, dict[str, Size]()
+        others = [x for other in self._ranges.values() if isinstance(other, str) for x in self._summands(other)]
+        others = [x for x in others if x in names or not x.isdecimal()]
+        if unknown := sorted({*ranges, *others} - set(names)):
+            raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {[*names] or 'none'}")
         if chained := [other for other in others if isinstance(self._ranges.get(other), str)]:
             raise ConfigError(f"dimension {chained[0]!r} stands for another, so no dimension can stand for it")
+
+    def _summands(self, text: str) -> list[str]:
+        return [text] if text in self._names and self._ranges.get(text) != text else _parts(text)
+
+    def __call__(self, name: str, default: tuple[int, int]) -> Size:
+        if isinstance(given := self._ranges.get(name, default), str):
+            return total(self(x, default) if x in self._names else int(x) for x in self._summands(given))
+        dim = Dim(name, min=given[0], max=given[1])
+        return self._chiefs.setdefault(name, dim.min if dim.min == dim.max else dim)
+
+    def finish(self) -> tuple[Dim, ...]:
         return tuple(dim for dim in self._chiefs.values() if isinstance(dim, Dim))
+
+
+def _parts(text: str) -> list[str]:
+    return [part.strip() for part in text.split("+")]
 
 
 def check_nodes(count: int, nesting: int) -> None:

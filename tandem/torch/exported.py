@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Input, TensorType
-from tandem.compiler.symbolic import Dim, Size, terms
+from tandem.compiler.symbolic import Dim, Size, bounds, terms
 from tandem.errors import ConfigError, ModelError
 from tandem.functions import asarray
 from tandem.functions.creation import build
@@ -56,16 +56,14 @@ class _Program:
         self._module, self._bounds = archive.program["graph_module"], archive.program["range_constraints"]
         self._graph, self._specs = self._module["graph"], self._module["signature"]["input_specs"]
         refuse_missing(unknown_operators(self._graph))
-        self._environment, self._dimensions = ShapeEnv(), Dimensions(ranges)
+        self._environment = ShapeEnv()
         self._mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=self._environment)
-        self._sizes: dict[str, Size] = {}
         self._fake_sizes: dict[Any, Any] = {}
         self._names = [self._name(spec) for spec in self._specs]
         self._weights = {
             i: archive.weight(self._names[i]) for i, spec in enumerate(self._specs) if spec.keys() & _WEIGHTS.keys()
         }
-        self._types = {i: x.infer(()) for i, x in self._weights.items()} | self._input_types()
-        self._dims = self._dimensions.finish()
+        self._types = {i: x.infer(()) for i, x in self._weights.items()} | self._input_types(ranges)
 
     @staticmethod
     def _name(spec: Mapping[str, Any]) -> str:
@@ -78,7 +76,7 @@ class _Program:
             )
         return str(content["arg"]["as_tensor"]["name"])
 
-    def _input_types(self) -> dict[int, TensorType]:
+    def _input_types(self, ranges: Ranges) -> dict[int, TensorType]:
         """A dimension is named after the first input and axis that it is the whole of."""
         metas = {
             i: self._graph["tensor_values"][self._names[i]] for i, x in enumerate(self._specs) if "user_input" in x
@@ -92,22 +90,26 @@ class _Program:
             ]
             for i, meta in metas.items()
         }
+        places: dict[str, tuple[str, int]] = {}
         for i, shape in forms.items():
             for axis, form in enumerate(shape):
                 match form:
-                    case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]) if symbol not in self._sizes:
-                        self._sizes[symbol] = self._dimension(symbol, f"{self._names[i]}_{axis}", axis)
+                    case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]):
+                        places.setdefault(symbol, (f"{self._names[i]}_{axis}", axis))
+        dimensions = Dimensions(ranges, [name for name, _ in places.values()])
+        self._sizes = {symbol: self._dimension(dimensions, symbol, *place) for symbol, place in places.items()}
+        self._dims = dimensions.finish()
         return {
             i: TensorType(element_type(scalar_type(metas[i]["dtype"])), tuple(map(self._size, shape)))
             for i, shape in forms.items()
         }
 
-    def _dimension(self, symbol: str, name: str, axis: int) -> Size:
+    def _dimension(self, dimensions: Dimensions, symbol: str, name: str, axis: int) -> Size:
         """PyTorch traces with sizes from 2, and takes what it finds to hold for 0 and 1 too."""
         low, high = (self._bounds[symbol][key] for key in ("min_val", "max_val"))
         low, usual = 0 if (low or 0) <= 2 else low, (DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)[1]
-        size = self._dimensions(name, (max(low, 1), max(usual, low) if high is None else high))
-        least, most = (size.min, size.max) if isinstance(size, Dim) else (size, size)
+        size = dimensions(name, (max(low, 1), max(usual, low) if high is None else high))
+        least, most = bounds(size)
         if least < low or (high is not None and most > high):
             raise ConfigError(f"dimension {name!r} was exported for {low}:{high or ''}, and cannot be {least}:{most}")
         return size

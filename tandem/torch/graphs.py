@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -19,8 +19,8 @@ from tandem.operators.building import check_nodes, check_results, importing
 from tandem.operators.registry import REGISTERED, refuse_missing
 from tandem.tensor import Tensor
 from tandem.torch.operators import find
-from tandem.torch.table import UNREAD, name_of
-from tandem.torch.values import OPERATIONS, as_size, element_type, expression, is_known, to_array
+from tandem.torch.table import BY_LAYOUT, UNREAD, name_of
+from tandem.torch.values import OPERATIONS, as_size, element_type, expression, is_known, memory_order, to_array
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{f"_operator::{name}": getattr(operator, name) for name in OPERATIONS},
@@ -105,7 +105,8 @@ def _call(node: fx.Node, symbols: dict[Any, Size], arguments: Sequence[Any], nam
     else:
         first = next((_type_of(x, symbols) for x in listed if isinstance(x, torch.Tensor)), None)
         require(bool(function := find(node.target)), "its value depends on data, and cannot serve as a size")
-        results = function and function(first, *_in_order(node.target, arguments, named))
+        layout = _layout(node.all_input_nodes[0].meta["val"], symbols) if name in BY_LAYOUT else ()
+        results = function and function(first, *_in_order(node.target, arguments, named), *layout)
     results = results if isinstance(results, tuple | list) else [results]
     used = (
         {user.args[1] for user in node.users if user.target is operator.getitem} if listed[0] is not expected else {0}
@@ -115,6 +116,15 @@ def _call(node: fx.Node, symbols: dict[Any, Size], arguments: Sequence[Any], nam
     ]
     check_results(results)
     return results[0] if listed[0] is expected else results
+
+
+def _layout(like: torch.Tensor, symbols: dict[Any, Size]) -> tuple[list[int], Size]:
+    order, span = memory_order(like), cast(Size, 1)
+    for axis in reversed(order):
+        size, stride = as_size(like.shape[axis], symbols), as_size(like.stride(axis), symbols)
+        require(size == 1 or stride == span, "its tensor has gaps in its memory")
+        span *= size
+    return order, as_size(like.storage_offset(), symbols)
 
 
 def _in_order(target: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Iterator[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from safetensors.numpy import save_file
 
 from tandem.backends.chip import recipes
 from tandem.cli import main
@@ -49,6 +50,18 @@ def test_a_binary_runs_without_its_model(tandem):
     report = json.loads(Path("r.json").read_text())
     assert (report["launches"], report["macs"]) == (1, 6 * 24 * 37)
     assert report["utilization"] == report["macs"] / 64 / report["cycles"]
+
+
+def test_inputs_as_people_save_them(tandem):
+    np.save("ids.npy", np.asfortranarray(INPUTS["ids"].astype(">u2")))
+    np.save("mask.npy", INPUTS["mask"].astype(np.float16))
+    save_file({name: x.astype(np.int8) for name, x in INPUTS.items()}, "in.safetensors")
+    Path("in.json").write_text(json.dumps({name: x.tolist() for name, x in INPUTS.items()}), encoding="utf-8-sig")
+    expected = onnxruntime.InferenceSession("m.onnx").run(None, INPUTS)[0]
+    for given in ("in.json", "in.safetensors", "ids=ids.npy --input mask.npy", "ids=in.npz --input mask=in.json"):
+        tandem(f"run m.onnx --device numpy -o out.npz --input {given}")
+        assert_close(np.load("out.npz")["y"], expected, 1e-6)
+    assert "--input NAME=FILE" in tandem("run m.onnx --device numpy --input ids.npy", fails=True)
 
 
 def test_only_an_ordinary_file_is_replaced(tandem):

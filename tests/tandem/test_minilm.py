@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -85,3 +86,26 @@ def test_the_program_does_not_grow_with_the_ranges():
     models = (td.load(MINILM, device="sim", dtype="bf16", dims=RANGES | {"batch_size": (1, n)}) for n in (8, 32, 128))
     narrow, wide, widest = (len(model.executable.binary.program) for model in models)
     assert widest == wide <= 1.01 * narrow < 64 * 1024
+
+
+def nudged(path, share):
+    """ONNX Runtime on the model with the weights of its norms changed by about this share."""
+    model, rng = onnx.load(path), np.random.default_rng(0)
+    for tensor in (x for x in model.graph.initializer if x.name.endswith("LayerNorm.weight")):
+        weights = onnx.numpy_helper.to_array(tensor) * (1 + share * rng.standard_normal(tensor.dims))
+        tensor.raw_data = weights.astype(np.float32).tobytes()
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["opencl", "cuda", "sim"], indirect=True)
+def test_the_quantised_model_is_within_onnx_runtimes_own_spread(device):
+    """One value that rounds to another byte makes others do so, and so the least error grows to that of quantising."""
+    path = locate(MINILM.replace("model.onnx", "model_quantized.onnx"))
+    model, same, near = td.load(path, device=device, dims=RANGES), nudged(path, 0), nudged(path, 1e-5)
+    for shape in [(1, 1), (1, 7), (3, 19), (1, 70)]:
+        inputs = padded_batch(*shape)
+        expected = same.run(None, inputs)[0]
+        error, spread = (relative_l2(x, expected) for x in (*model(**inputs).values(), *near.run(None, inputs)))
+        print(f"{device} {shape}: error {error:.1e}, spread {spread:.1e}")
+        assert error <= 1.5 * spread

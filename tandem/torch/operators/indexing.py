@@ -8,6 +8,7 @@ from typing import Any
 from tandem import functions as td
 from tandem.compiler import dtypes
 from tandem.compiler.elementwise import Fn, identity
+from tandem.compiler.measured import is_never_negative
 from tandem.compiler.primitives import TensorType, require
 from tandem.compiler.symbolic import Size, product
 from tandem.functions.creation import TensorLike
@@ -94,6 +95,27 @@ def _histogram(out: TensorType, x: Tensor, bins: int, low: float, high: float) -
     return td.updated(td.zeros(bins + 1, dtypes.int32), td.flatten(places), 1, add=True)[:-1]
 
 
+def _in_memory(x: Tensor, sizes: Any, strides: Any, offset: Any, order: Any, start: Size) -> tuple[Tensor, Tensor]:
+    """The elements of x as they lie, and the places among them that the strides reach."""
+    require(is_never_negative(first := 0 if offset is None else offset - start), "it reaches outside its tensor")
+    places = td.asarray(first)
+    for size, stride in zip(sizes, strides, strict=True):
+        places = places[..., None] + td.arange(size) * stride
+    return td.flatten(td.permute_dims(x, order)), places
+
+
+@operator("as_strided")
+def _strided(out: TensorType, x: Tensor, *layout: Any) -> Tensor:
+    return td.take(*_in_memory(x, *layout))
+
+
+@operator("as_strided_scatter")
+def _strided_scatter(out: TensorType, x: Tensor, part: Tensor, *layout: Any) -> Tensor:
+    order = layout[-2]
+    changed = td.reshape(td.updated(*_in_memory(x, *layout), part), [x.shape[axis] for axis in order])
+    return td.permute_dims(changed, map(order.index, range(x.ndim)))
+
+
 @operator("masked_scatter")
 def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = td.broadcast_to(mask, out.shape)
@@ -162,7 +184,7 @@ _TABLE: dict[str, Operator] = {
     "put": lambda out, x, indices, values, adds: td.reshape(
         td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), x.shape
     ),
-    "scatter_add": lambda out, *operands: _scatter(out, *operands, "sum"),
+    "scatter_add": lambda out, *operands: OPERATORS["scatter"](out, *operands, "sum"),
     "searchsorted": lambda out, edges, x, _, right, side, order: _searched(
         edges if order is None else td.take_along_axis(edges, order), x, right=right or side == "right"
     ),

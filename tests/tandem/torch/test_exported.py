@@ -1,0 +1,93 @@
+"""Programs of `torch.export`, and their files."""
+
+import json
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export, save
+
+import tandem as td
+from tandem.backends import get_backend
+from tandem.backends.chip import recipes
+from tandem.compiler.elementwise import Fn
+from tandem.errors import ConfigError, FileError, ModelError
+from tandem.model import import_graph
+from tandem.runner import make_options
+from tandem.verify import Comparison
+from tests.support import assert_close
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
+        self.body[2].weight = self.body[0].weight
+        self.turned = nn.Parameter(torch.randn(9, 5)[2:7].T)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += x.shape[0]
+        y = self.body(x) @ self.turned
+        return {"y": torch.cond(x.sum() > 0, torch.relu, torch.neg, (y,)), "large": x[x > 1]}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    torch.manual_seed(0)
+    net, path = Net(), tmp_path_factory.mktemp("exported") / "m.pt2"
+    save(export(net, (torch.randn(3, 5),), dynamic_shapes=({0: Dim("rows", max=40)},)), path)
+    return net, path
+
+
+def changed(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+    return target
+
+
+def test_a_file_becomes_a_binary_for_its_whole_range(stored, tmp_path):
+    net, path = stored
+    td.load(path, device="sim").save(tmp_path / "m.tdm")
+    model = td.load(tmp_path / "m.tdm")
+    for x in (torch.rand(1, 5) + 0.5, -torch.rand(40, 5)):
+        actual = model(x=x, seen=2)
+        assert actual.pop("seen").item() == 2 + len(x)
+        for name, expected in net(x).items():
+            assert_close(actual[name], expected.detach(), 1e-4)
+    with pytest.raises(ConfigError, match="exported for 0:40"):
+        td.load(path, dims={"x_0": (1, 41)})
+
+
+def test_nothing_is_unpickled_or_needed_later(stored, tmp_path):
+    copy = changed(stored[1], tmp_path / "m.pt2", lambda name, data: b"no pickle" if "sample_inputs" in name else data)
+    model, x = td.load(copy, device="numpy"), torch.ones(2, 5)
+    copy.write_bytes(b"")
+    assert_close(model(x, 0)["y"], stored[0](x)["y"].detach(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"use_pickle": false', b'"use_pickle": true', "is pickled"),
+        (b"torch.ops.aten.tanh.default", b"torch.load", "torch::load: 'body.1/tanh'"),
+        (b"Symbol('s", b"exit(), Symbol('s", "is not made of other inputs' sizes"),
+        (b'"storage_offset": {"as_int": 10}', b'"storage_offset": {"as_int": 99}', "truncated, corrupt"),
+    ],
+)
+def test_a_file_that_asks_for_more_is_refused(stored, old, new, message, tmp_path):
+    def change(name, data):
+        return json.dumps(json.loads(data)).encode().replace(old, new) if name.endswith(".json") else data
+
+    with pytest.raises((ModelError, FileError), match=message):
+        td.load(changed(stored[1], tmp_path / "m.pt2", change), device="numpy")
+
+
+def test_the_first_layer_that_differs_has_its_modules_name(stored, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    monkeypatch.setitem(recipes._REAL, Fn.TANH, recipes._REAL[Fn.NEG])
+    inputs, devices = {"x": torch.ones(3, 5).numpy(), "seen": 0}, map(get_backend, ("sim", "numpy"))
+    comparison = Comparison(import_graph(stored[1]), inputs, *devices, make_options(None, None))
+    assert comparison.first_differing_layer(1e-3) == "body.1/tanh"
