@@ -29,6 +29,9 @@ lint: .venv/developer
 benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.chip
 	$(BIN)/python -m benchmarks.compiler
+	$(BIN)/python -m benchmarks.importing
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.onnx_cases
 	$(BIN)/python -m benchmarks.opencl
 	$(BIN)/python -m benchmarks.rtl
 	$(BIN)/python -m benchmarks.single.stopping

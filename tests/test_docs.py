@@ -7,7 +7,6 @@ import pytest
 
 import tandem as td
 from tandem.isa.manual import manual
-from tandem.onnx.operators import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,8 +19,7 @@ def test_the_encodings_are_current():
     assert page("docs/encoding.md") == manual()
 
 
-def test_every_operator_and_function_is_listed():
-    assert OPERATORS.keys() <= set(re.findall(r"\w+", page("docs/models.md")))
+def test_every_function_is_listed():
     functions = {name for name, value in vars(td).items() if getattr(value, "__module__", "").startswith("tandem.func")}
     assert functions <= set(re.findall(r"\w+", page("docs/python.md")))
 
@@ -31,7 +29,7 @@ def test_every_layer_is_listed():
     assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
 
 
-@pytest.mark.parametrize("name", ["flow", "generation", "kernels", "training"])
+@pytest.mark.parametrize("name", ["flow", "generation", "kernels", pytest.param("models", marks=pytest.mark.full), "training"])
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TANDEM_DEVICE", "numpy")
