@@ -29,7 +29,9 @@ def test_every_layer_is_listed():
     assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
 
 
-@pytest.mark.parametrize("name", ["flow", "generation", "kernels", pytest.param("models", marks=pytest.mark.full), "training"])
+@pytest.mark.parametrize(
+    "name", ["flow", "generation", "kernels", pytest.param("models", marks=pytest.mark.full), "training"]
+)
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TANDEM_DEVICE", "numpy")

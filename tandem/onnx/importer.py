@@ -14,9 +14,9 @@ from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import Constant, Input, TensorType
 from tandem.compiler.shape_values import ShapeValues
-from tandem.compiler.symbolic import Dim
 from tandem.errors import ModelError
 from tandem.functions import asarray
+from tandem.onnx.guesses import Guesses
 from tandem.onnx.node import OnnxNode, Value, constant, element_type
 from tandem.onnx.operators import OPERATORS
 from tandem.onnx.reading import read_model as read_model
@@ -28,17 +28,17 @@ from tandem.tensor import Tensor
 
 
 def import_model(model: onnx.ModelProto, ranges: Ranges) -> Graph:
-    """A default range that fails for being longer than a table that is cut to it, as of positions, ends there."""
-    importer, given = Importer(model), {proto.name for proto in model.graph.initializer}
+    importer, given = Importer(model, guesses := Guesses(ranges)), {proto.name for proto in model.graph.initializer}
     shapes = [(proto, _declared(proto)) for proto in model.graph.input if proto.name not in given]
-    dims = Dimensions(ranges, dict.fromkeys(size for _, shape in shapes for size in shape if isinstance(size, str)))
-    inputs = [_input(proto, shape, dims) for proto, shape in shapes]
-    try:
-        return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
-    except ModelError:
-        if not (shorter := {dim.name: (dim.min, end) for dim, end in importer.ends.items() if dim.name not in ranges}):
-            raise
-    return import_model(model, {**ranges, **shorter})
+    names = dict.fromkeys(size for _, shape in shapes for size in shape if isinstance(size, str))
+    while True:
+        dims = Dimensions(guesses.ranges, names)
+        inputs = [_input(proto, shape, dims) for proto, shape in shapes]
+        try:
+            return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
+        except ModelError:
+            if not guesses.amend(inputs):
+                raise
 
 
 def _declared(proto: onnx.ValueInfoProto) -> list[int | str]:
@@ -85,13 +85,12 @@ class _Context:
 class Importer:
     """It refuses a model at once if operators are missing, or if it is past the limits."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, guesses: Guesses | None = None) -> None:
         self._model, self._opsets = model, _opsets(model.opset_import)
         self.output_names = tuple(dict.fromkeys(proto.name for proto in model.graph.output))
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
-        self.ends: dict[Dim, int] = {}
-        """For each dimension that a slice ends at and that may be longer than the axis, the axis's length."""
+        self._guesses = guesses or Guesses({})
         self._missing: list[tuple[str, str]] = []
         self._survey(model.graph.node, self._opsets, 0)
         refuse_missing(self._missing)
@@ -167,7 +166,8 @@ class Importer:
         inputs = [self._read(context, x, f"{name} node {label!r}") if x else None for x in proto.input]
         opset = context.opsets.get(_domain(proto.domain), 0)
         run = partial(self._subgraph, context)
-        node = OnnxNode(_resolved(proto, context.attributes), opset, self._shapes, run, self._makers, self.ends)
+        node = OnnxNode(_resolved(proto, context.attributes), opset, self._shapes, run, self._makers, self._guesses)
+        self._guesses.operands = [x.shape for x in inputs if isinstance(x, Tensor)]
         with importing(name, label, layer):
             if name in REGISTERED:
                 results = REGISTERED[name](*inputs, **{key: _plain(node.get(key)) for key in node.attributes})

@@ -13,9 +13,10 @@ from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Node
 from tandem.compiler.primitives import Constant
 from tandem.compiler.shape_values import ShapeValues
-from tandem.compiler.symbolic import Dim, Size
+from tandem.compiler.symbolic import Size
 from tandem.errors import ModelError, ProgramError
 from tandem.functions.creation import build
+from tandem.onnx.guesses import Guesses
 from tandem.operators.building import check_shape
 from tandem.tensor import Tensor
 
@@ -37,8 +38,7 @@ class OnnxNode:
     """Imports a graph among its attributes, given that and its inputs."""
     makers: dict[Node, tuple["OnnxNode", Sequence[Value]]] = field(default_factory=dict)
     """For the model's tensors so far, the node that made each, and its inputs."""
-    ends: dict[Dim, int] = field(default_factory=dict)
-    """The importer's."""
+    guesses: Guesses = field(default_factory=lambda: Guesses({}))
 
     @staticmethod
     def label(proto: onnx.NodeProto) -> str:

@@ -119,7 +119,9 @@ def test_inputs_are_checked_and_converted(tmp_path):
         td.load(tmp_path / "m.onnx", device="numpy", dims={"size": 3})
 
 
-@pytest.mark.parametrize("dims", [{"a": "b"}, {"a": (1, 8), "b": "a"}, dict.fromkeys("ab", td.Dim("n", max=8))])
+@pytest.mark.parametrize(
+    "dims", [{}, {"b": (1, 8)}, {"a": "b"}, {"a": (1, 8), "b": "a"}, dict.fromkeys("ab", td.Dim("n", max=8))]
+)
 def test_two_names_for_one_dimension(dims, tmp_path):
     inputs = {"x": (np.float32, ["a", 2]), "z": (np.float32, ["b", 2])}
     onnx.save(onnx_model([helper.make_node("Add", ["x", "z"], ["y"])], inputs, ["y"]), tmp_path / "m.onnx")

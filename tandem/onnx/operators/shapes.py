@@ -11,7 +11,7 @@ from tandem import functions as td
 from tandem.compiler import dtypes
 from tandem.compiler.measured import clamped
 from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Dim, Size, ceil_div, minimum, product, total
+from tandem.compiler.symbolic import Size, ceil_div, minimum, product, total
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shapes import as_axes, as_axis, broadcast_shapes
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, constant, element_type, operator
@@ -112,9 +112,7 @@ def _slice(
     columns = (node.ints("axes", axes) or range(len(firsts)), firsts, lasts, node.ints("", steps) or [1] * len(firsts))
     require(len(set(map(len, columns))) == 1, "its starts, ends, axes and steps must have one length")
     for axis, first, last, step in zip(*columns, strict=True):
-        axis = as_axis(axis, x.ndim)
-        if isinstance(last, Dim) and isinstance(length := x.shape[axis], int) and last.min < length < last.max:
-            node.ends[last] = min(length, node.ends.get(last, length))
+        node.guesses.note_slice(x.shape[axis := as_axis(axis, x.ndim)], last)
         x = slice_axis(x, axis, slice(first, last, step))
     return x
 

@@ -111,6 +111,12 @@ def _group_norm(out: TensorType, x: Tensor, weight: Any, bias: Any, *rest: Any) 
     return [spatial.group_norm(x, groups, weight, bias, eps), mean[..., 0], td.rsqrt(variance[..., 0] + eps)]
 
 
+@operator("_weight_norm_interface_backward")
+def _weight_norm_backward(out: TensorType, upstream: Tensor, v: Tensor, g: Tensor, _: Any, axis: int) -> list[Tensor]:
+    others = [i for i in range(v.ndim) if i != axis % v.ndim]
+    return _pulled_back(lambda v, g: v * g * td.rsqrt(td.sum(v * v, others, keepdims=True)), upstream, v, g)
+
+
 def _attended(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: Any) -> Tensor:
     """Keys and values may each serve a group of the queries' heads."""
     batch, heads, *_ = query.shape

@@ -94,6 +94,8 @@ FAMILIES = {
         "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}),
     "whisper": (speech, {**HALVES, "num_mel_bins": 8, "max_source_positions": 10, "pad_token_id": 1}),
 }  # fmt: skip
+NOT_EXPORTED = {("swin", "onnx_by_export"), ("t5", "onnx_by_export"), ("whisper", "onnx_by_script")}
+"""PyTorch's exporter fails on these."""
 QUICK = {("llama", "exported"), ("resnet", "trained")}
 
 
@@ -134,7 +136,9 @@ def onnx_by_script(model, example, inputs, axes, device, path):
 def with_gradients(function, model, inputs):
     output = function(*inputs)
     weights = torch.arange(output.numel()).cos().reshape(output.shape)
-    gradients = torch.autograd.grad(output, [*model.parameters()], weights, materialize_grads=True)
+    gradients = torch.autograd.grad(
+        output, [x for x in model.parameters() if x.requires_grad], weights, materialize_grads=True
+    )
     return output.detach(), torch.cat([x.flatten() for x in gradients])
 
 
@@ -149,6 +153,7 @@ CASES = [
     pytest.param(family, route, marks=() if (family, route.__name__) in QUICK else pytest.mark.full)
     for family in FAMILIES
     for route in (trained, exported, onnx_by_export, onnx_by_script)
+    if (family, route.__name__) not in NOT_EXPORTED
 ]
 
 
