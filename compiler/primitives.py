@@ -13,7 +13,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import MEANINGS, NUMBERS, REDUCTIONS, Fn, identity
 from tandem.compiler.symbolic import Size, Symbol, highest, lowest, product, total
-from tandem.errors import IndexRangeError, ProgramError
+from tandem.errors import IndexRangeError, ProgramError, UnequalSizes
 
 Shape: TypeAlias = tuple[Size, ...]
 Known: TypeAlias = Callable[[Size], int]
@@ -290,7 +290,9 @@ class Concat(Primitive):
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         kinds = {(x.dtype, len(x.shape), replace_axis(x.shape, self.axis)) for x in inputs}
-        require(len(kinds) == 1, f"cannot join {list(inputs)} along axis {self.axis}")
+        if len(kinds) != 1:
+            others = zip(*(replace_axis(x.shape, self.axis) for x in inputs), strict=False)
+            raise UnequalSizes(f"cannot join {list(inputs)} along axis {self.axis}", others)
         length = total(x.shape[self.axis] for x in inputs)
         return TensorType(inputs[0].dtype, replace_axis(inputs[0].shape, self.axis, length))
 
@@ -312,8 +314,9 @@ class Reshape(View):
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (x,) = inputs
-        fits = product(x.shape) == product(self.shape) and all(highest(size) >= 0 for size in self.shape)
-        require(fits, f"cannot reshape {x} to {list(self.shape)}")
+        counts = product(x.shape), product(self.shape)
+        if counts[0] != counts[1] or any(highest(size) < 0 for size in self.shape):
+            raise UnequalSizes(f"cannot reshape {x} to {list(self.shape)}", [counts])
         return TensorType(x.dtype, self.shape)
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:

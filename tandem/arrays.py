@@ -30,6 +30,7 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     safetensors.SafetensorError,
+    AttributeError,
     EOFError,
     MemoryError,
     RuntimeError,
@@ -43,8 +44,7 @@ _DAMAGE = (
 def _read_npz(path: Path) -> dict[str, Array]:
     with zipfile.ZipFile(path) as archive:
         names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
-        arrays = {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
-    return {UNNAMED: arrays["arr_0"]} if [*arrays] == ["arr_0"] else arrays
+        return {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
 
 
 def _read_npy(path: Path) -> dict[str, Array]:

@@ -78,7 +78,13 @@ def write_container(path: Path, header: Mapping[str, Any], sections: Mapping[str
     arrays = {name: np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for name, x in sections.items()}
     arrays["checksum"] = np.frombuffer(_checksum(text, arrays), np.uint8)
     with drafting(path) as draft:
-        safetensors.numpy.save_file(arrays, draft, {"tandem": text})
+        draft.touch()
+        mode = draft.stat().st_mode  # The library makes its files private.
+        try:
+            safetensors.numpy.save_file(arrays, draft, {"tandem": text})
+        except safetensors.SafetensorError as error:
+            raise FileError(f"cannot write {path}: {error}") from error
+        draft.chmod(mode)
 
 
 def read_tensors(path: Path, cure: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

@@ -78,7 +78,7 @@ def _name_and_file(option: str) -> tuple[str | None, Path]:
 
 def _chosen(arrays: dict[str, Array], name: str | None, path: Path) -> dict[str, Array]:
     if name is None:
-        return arrays
+        return {UNNAMED: arrays["arr_0"]} if [*arrays] == ["arr_0"] else arrays
     if name not in arrays and len(arrays) != 1:
         raise ConfigError(f"{path} has no array {name!r}; it has {list(arrays)}")
     return {name: arrays.get(name, next(iter(arrays.values())))}

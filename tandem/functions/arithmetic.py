@@ -10,6 +10,7 @@ from tandem.compiler.elementwise import MEANINGS, Fn
 from tandem.compiler.primitives import Elementwise, MatMul, require
 from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.symbolic import Expr
+from tandem.errors import UnequalSizes
 from tandem.functions.creation import TensorLike, asarray, astype, build, ones_like
 from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.shapes import broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, squeeze
@@ -401,8 +402,9 @@ def matmul(x: TensorLike, y: TensorLike) -> Tensor:
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Of operands of one type, in the type that the sums are kept in."""
-    fits = a.ndim > 0 and b.ndim > 0 and a.shape[-1] == b.shape[-min(b.ndim, 2)]
-    require(fits, f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal")
+    inner = (*a.shape[-1:], *b.shape[-2:][:1])
+    if len(inner) < 2 or inner[0] != inner[1]:
+        raise UnequalSizes(f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal", [inner])
     if a.ndim == 1:
         return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
     if b.ndim == 1:

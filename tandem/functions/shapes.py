@@ -9,7 +9,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.measured import measured
 from tandem.compiler.primitives import Broadcast, Concat, Permute, Reshape, Shape, Slice, Update, replace_axis, require
 from tandem.compiler.symbolic import Expr, Size, exact_quotient, highest, product, total
-from tandem.errors import ProgramError
+from tandem.errors import UnequalSizes
 from tandem.functions.creation import TensorLike, as_shape, asarray, astype, build, full
 from tandem.tensor import Tensor
 
@@ -55,7 +55,7 @@ def reshape(x: TensorLike, shape: Size | Iterable[Size]) -> Tensor:
         free = shape.index(-1)
         rest = exact_quotient(x.size, product(replace_axis(shape, free)))
         if rest is None:
-            raise ProgramError(f"cannot reshape {x.type} to {list(shape)}")
+            raise UnequalSizes(f"cannot reshape {x.type} to {list(shape)}", [(x.size, -product(shape))])
         shape = replace_axis(shape, free, rest)
     return x if shape == x.shape else build(Reshape(shape), x)
 
@@ -118,7 +118,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             hint = "; the sizes must always be equal, so give equal axes one td.Dim, or --dim NAME=OTHER" * dynamic
             if measured(*sizes):
                 hint = "; a slice by tensors may be cut short, and td.narrow takes one of a fixed length"
-            raise ProgramError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast{hint}")
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise UnequalSizes(f"shapes {listed} do not broadcast{hint}", [[size for size in column if size != 1]])
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
 

@@ -3,40 +3,48 @@
 A guess is made once an import has failed without it. It narrows the inputs that a model takes, and changes no result.
 """
 
-from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
+from typing import Any
 
-from tandem.compiler.primitives import Input, Shape
-from tandem.compiler.symbolic import Dim, Size
+from tandem.compiler.symbolic import Dim, Size, symbols
+from tandem.errors import ModelError, UnequalSizes
 from tandem.operators.building import Ranges
 
 
 class Guesses:
     def __init__(self, given: Ranges) -> None:
         self._given, self.ranges = given, dict(given)
-        self._ends: dict[str, tuple[int, int]] = {}
-        self.operands: Sequence[Shape] = ()
-        """Of the latest node."""
+        self._ends: dict[Dim, int] = {}
 
     def note_slice(self, length: Size, end: object) -> None:
         if isinstance(end, Dim) and isinstance(length, int) and end.min < length < end.max:
-            self._ends[end.name] = min((end.min, length), self._ends.get(end.name, (end.min, length)))
+            self._ends[end] = min(length, self._ends.get(end, length))
 
-    def amend(self, inputs: Sequence[Input]) -> bool:
-        """After a failure. False if nothing is left to try."""
-        ends, self._ends = {name: x for name, x in self._ends.items() if name not in self._given}, {}
-        self.ranges |= ends
-        facing = (pair for a, b in combinations(self.operands, 2) for pair in zip(a[::-1], b[::-1], strict=False))
-        leading = dict.fromkeys(op.type.shape[0] for op in inputs if op.type.shape)
-        return bool(ends) or any(self._tie(*pair) for pair in (*facing, *combinations(leading, 2)))
+    def amend(self, error: ModelError) -> bool:
+        """False if the error suggests nothing."""
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, UnequalSizes):
+            cause = cause.__cause__
+        groups: list[Any] = cause.groups if isinstance(cause, UnequalSizes) else []
+        pairs = [(_dims(a), _dims(b)) for group in groups for a, b in combinations(group, 2)]
+        return any(self._shorten(dim) for a, b in pairs for dim in a if dim in b) or any(self._tie(*x) for x in pairs)
 
-    def _tie(self, one: Size, other: Size) -> bool:
-        if not (isinstance(one, Dim) and isinstance(other, Dim)) or one == other:
+    def _shorten(self, dim: Dim) -> bool:
+        if dim not in self._ends or dim.name in self._given:
             return False
-        chief, follower = sorted(
-            (one.name, other.name), key=lambda name: (name not in self._given, name not in self.ranges)
-        )
-        if follower in self._given or follower in self._given.values():
-            return False
-        self.ranges = {name: chief if x == follower else x for name, x in self.ranges.items()} | {follower: chief}
+        self.ranges[dim.name] = dim.min, self._ends[dim]
         return True
+
+    def _tie(self, ours: list[Dim], theirs: list[Dim]) -> bool:
+        """Of several that only one side has, those with the same range are likeliest to be one."""
+        pairs = product((x for x in ours if x not in theirs), (x for x in theirs if x not in ours))
+        for pair in sorted(pairs, key=lambda pair: pair[0].max != pair[1].max):
+            chief, follower = sorted((x.name for x in pair), key=lambda x: (x not in self._given, x not in self.ranges))
+            if follower not in self._given:
+                self.ranges[follower] = chief
+                return True
+        return False
+
+
+def _dims(size: Size) -> list[Dim]:
+    return sorted((x for x in symbols(size) if isinstance(x, Dim)), key=str)

@@ -36,8 +36,8 @@ def import_model(model: onnx.ModelProto, ranges: Ranges) -> Graph:
         inputs = [_input(proto, shape, dims) for proto, shape in shapes]
         try:
             return model_graph(partial(importer.outputs, inputs, {}), dims.finish(), inputs, importer.output_names)
-        except ModelError:
-            if not guesses.amend(inputs):
+        except ModelError as error:
+            if not guesses.amend(error):
                 raise
 
 
@@ -167,7 +167,6 @@ class Importer:
         opset = context.opsets.get(_domain(proto.domain), 0)
         run = partial(self._subgraph, context)
         node = OnnxNode(_resolved(proto, context.attributes), opset, self._shapes, run, self._makers, self._guesses)
-        self._guesses.operands = [x.shape for x in inputs if isinstance(x, Tensor)]
         with importing(name, label, layer):
             if name in REGISTERED:
                 results = REGISTERED[name](*inputs, **{key: _plain(node.get(key)) for key in node.attributes})

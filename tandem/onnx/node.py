@@ -1,7 +1,7 @@
 """A node as its operator sees it, and the table of operators."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -34,11 +34,11 @@ class OnnxNode:
     proto: onnx.NodeProto
     opset: int
     shapes: ShapeValues
-    run: Callable[..., list[Value]] = field(default=lambda *_: [])
+    run: Callable[..., list[Value]]
     """Imports a graph among its attributes, given that and its inputs."""
-    makers: dict[Node, tuple["OnnxNode", Sequence[Value]]] = field(default_factory=dict)
+    makers: dict[Node, tuple["OnnxNode", Sequence[Value]]]
     """For the model's tensors so far, the node that made each, and its inputs."""
-    guesses: Guesses = field(default_factory=lambda: Guesses({}))
+    guesses: Guesses
 
     @staticmethod
     def label(proto: onnx.NodeProto) -> str:

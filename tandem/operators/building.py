@@ -31,18 +31,19 @@ class Dimensions:
         sums = {name: name for name in names if "+" in name and set(_parts(name)) <= {*names} - {name}}
         self._ranges, self._names, self._chiefs = {**sums, **ranges}, names, dict[str, Size]()
         others = [x for other in self._ranges.values() if isinstance(other, str) for x in self._summands(other)]
-        others = [x for x in others if x in names or not x.isdecimal()]
-        if unknown := sorted({*ranges, *others} - set(names)):
+        if unknown := sorted({*ranges, *(x for x in others if not x.isdecimal())} - set(names)):
             raise ConfigError(f"the model has no dynamic dimension {unknown[0]!r}; it has {[*names] or 'none'}")
-        if chained := [other for other in others if isinstance(self._ranges.get(other), str)]:
-            raise ConfigError(f"dimension {chained[0]!r} stands for another, so no dimension can stand for it")
 
     def _summands(self, text: str) -> list[str]:
         return [text] if text in self._names and self._ranges.get(text) != text else _parts(text)
 
-    def __call__(self, name: str, default: tuple[int, int]) -> Size:
+    def __call__(self, name: str, default: tuple[int, int], *through: str) -> Size:
+        if name in through:
+            raise ConfigError(f"dimension {name!r} is given in terms of itself")
         if isinstance(given := self._ranges.get(name, default), str):
-            return total(self(x, default) if x in self._names else int(x) for x in self._summands(given))
+            return total(
+                self(x, default, name, *through) if x in self._names else int(x) for x in self._summands(given)
+            )
         dim = Dim(name, min=given[0], max=given[1])
         return self._chiefs.setdefault(name, dim.min if dim.min == dim.max else dim)
 

@@ -10,7 +10,7 @@ from tandem.errors import ModelError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 REGISTERED: dict[str, Callable[..., Any]] = {}
-_NODES_SHOWN = 10
+_NODES_SHOWN = 100
 
 
 def register_operator(name: str) -> Callable[[Function], Function]:
@@ -18,6 +18,7 @@ def register_operator(name: str) -> Callable[[Function], Function]:
 
     For ONNX the name is `domain.Type`, or `Type` in the standard's domain, and the function takes the node's inputs and
     then its attributes by name. For PyTorch it is `namespace::name`, and the function takes the operator's arguments.
+    One that PyTorch always writes out as others, as it does `aten::linear`, never reaches Tandem.
     """
     require(isinstance(name, str), "register_operator takes the operator's name, and gives a decorator")
 

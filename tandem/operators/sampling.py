@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product as combinations
 
+import numpy as np
+
 from tandem import functions as F
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import require
@@ -44,7 +46,8 @@ class Ratio:
     @staticmethod
     def near(value: float) -> "Ratio":
         """The simple fraction that a float32 was rounded from."""
-        return Ratio(*Fraction(value).limit_denominator(1 << 12).as_integer_ratio())
+        simple, close = (Fraction(value).limit_denominator(1 << bits) for bits in (12, 16))
+        return Ratio(*(simple if np.float32(float(simple)) == np.float32(value) else close).as_integer_ratio())
 
     def __add__(self, other: "Ratio") -> "Ratio":
         return Ratio(self.above * other.below + other.above * self.below, self.below * other.below)._reduced()

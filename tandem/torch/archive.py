@@ -34,6 +34,7 @@ _DAMAGE = (
     ArithmeticError,
     AttributeError,
     LookupError,
+    SyntaxError,
     TypeError,
     ValueError,
 )

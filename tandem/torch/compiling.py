@@ -1,5 +1,6 @@
 """The backend of `torch.compile`. PyTorch hands it a forward graph, and for training a backward one."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import Input, TensorType
 from tandem.compiler.symbolic import Dim, Size
-from tandem.errors import CompileError, ConfigError, ModelError
+from tandem.errors import CompileError, ConfigError, ModelError, ProgramError
 from tandem.regions import trace
 from tandem.running import Whole
 from tandem.scope import within
@@ -56,11 +57,18 @@ def backend(
     def compiler(graph: fx.GraphModule, _: Any) -> _Compiled:
         return _Compiled(graph, device, settings, exchange_with(device, gpu), given.get("report"))
 
-    split = aot_autograd(
-        fw_compiler=compiler, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
-    )
+    split = aot_autograd(fw_compiler=compiler, decompositions=decompositions(), partition_fn=_partition)
     with sdpa_kernel(SDPBackend.MATH) if gpu else nullcontext(), without_libraries():
         return split(module, inputs)
+
+
+def _partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
+    """Random numbers are kept for the backward graph, even where checkpointing asks to draw them again."""
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
+                drawn.meta.pop("recompute", None)
+    return min_cut_rematerialization_partition(joint, *arguments, **options)
 
 
 @dataclass(frozen=True)
@@ -142,7 +150,7 @@ class _Compiled:
         """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""
         try:
             variant = self._variant(dict(zip(values, map(self._ranged, values, values.values()), strict=True)))
-        except (ModelError, CompileError):
+        except (ModelError, CompileError, ProgramError):
             if not values:
                 raise
             variant = self._variant(values)

@@ -40,7 +40,8 @@ class Exchange:
 class SharedGpu(Exchange):
     """Kernels read PyTorch's tensors where they lie, and write to tensors from its allocator.
 
-    Tandem's stream waits for PyTorch's current one, and that then waits for Tandem's. The host waits for neither.
+    Tandem's stream waits for PyTorch's current one, and that then waits for Tandem's. The host waits only
+    for a program that checks indices.
     """
 
     def __init__(self, device: Any, place: torch.device) -> None:
@@ -56,19 +57,27 @@ class SharedGpu(Exchange):
     @contextmanager
     def running(self, executable: Executable) -> Iterator[None]:
         assert isinstance(executable, DeviceProgram)
-        executable.new_output, theirs = self._new_output, torch.cuda.current_stream(self._place)
-        self._stream.wait_stream(theirs)
+        executable.new_output = self._new_output
+        self._follow()
         try:
             yield
         finally:
-            theirs.wait_stream(self._stream)
+            with self._device.active():
+                torch.cuda.current_stream(self._place).wait_stream(self._stream)
+
+    def _follow(self) -> None:
+        with self._device.active():
+            self._stream.wait_stream(torch.cuda.current_stream(self._place))
 
     def taken(self, array: Stored) -> torch.Tensor:
         tensor: torch.Tensor = array.buffer.array if isinstance(array, Resident) else super().taken(array)
         return tensor
 
     def _new_output(self, dtype: DType, shape: tuple[int, ...]) -> Resident:
-        return self._lent(torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place))
+        tensor = torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place)
+        if torch.are_deterministic_algorithms_enabled():  # PyTorch then fills it.
+            self._follow()
+        return self._lent(tensor)
 
     def _lent(self, tensor: torch.Tensor) -> Resident:
         with torch.cuda.device(self._place):

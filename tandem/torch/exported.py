@@ -25,13 +25,15 @@ from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Input, TensorType
 from tandem.compiler.symbolic import Dim, Size, bounds, terms
 from tandem.errors import ConfigError, ModelError
-from tandem.functions import asarray
+from tandem.functions import asarray, logical_not
 from tandem.functions.creation import build
+from tandem.functions.sizes import check
 from tandem.operators.building import DEFAULT_LEADING_RANGE, DEFAULT_RANGE, Dimensions, Ranges, check_shape, model_graph
 from tandem.operators.registry import refuse_missing
 from tandem.tensor import Tensor
 from tandem.torch.archive import Archive, opened, scalar_type
 from tandem.torch.graphs import check_operators, run_graph
+from tandem.torch.guards import conditions
 from tandem.torch.operators import decompositions
 from tandem.torch.replay import replay, unknown_operators
 from tandem.torch.table import without_libraries
@@ -55,7 +57,7 @@ class _Program:
     def __init__(self, archive: Archive, ranges: Ranges) -> None:
         self._module, self._bounds = archive.program["graph_module"], archive.program["range_constraints"]
         self._graph, self._specs = self._module["graph"], self._module["signature"]["input_specs"]
-        refuse_missing(unknown_operators(self._graph))
+        self._unknown, self._guards = unknown_operators(self._graph), archive.program.get("guards_code", [])
         self._environment = ShapeEnv()
         self._mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=self._environment)
         self._fake_sizes: dict[Any, Any] = {}
@@ -81,24 +83,18 @@ class _Program:
         metas = {
             i: self._graph["tensor_values"][self._names[i]] for i, x in enumerate(self._specs) if "user_input" in x
         }
-        forms = {
-            i: [
-                ast.parse(
-                    x["as_expr"]["expr_str"] if "as_expr" in x else f"Integer({int(x['as_int'])})", mode="eval"
-                ).body
-                for x in meta["sizes"]
-            ]
-            for i, meta in metas.items()
-        }
+        forms = {i: _forms(meta) for i, meta in metas.items()}
         places: dict[str, tuple[str, int]] = {}
+        examples: dict[str, int] = {}
         for i, shape in forms.items():
             for axis, form in enumerate(shape):
                 match form:
                     case ast.Call(ast.Name("Symbol"), [ast.Constant(str(symbol))]):
                         places.setdefault(symbol, (f"{self._names[i]}_{axis}", axis))
+                        examples[symbol] = (metas[i]["sizes"][axis]["as_expr"]["hint"] or {}).get("as_int", 0)
         dimensions = Dimensions(ranges, [name for name, _ in places.values()])
         self._sizes = {symbol: self._dimension(dimensions, symbol, *place) for symbol, place in places.items()}
-        self._dims = dimensions.finish()
+        self._dims, self._examples = dimensions.finish(), {self._sizes[x]: size for x, size in examples.items()}
         return {
             i: TensorType(element_type(scalar_type(metas[i]["dtype"])), tuple(map(self._size, shape)))
             for i, shape in forms.items()
@@ -128,17 +124,19 @@ class _Program:
         if isinstance(size, Dim) and size not in self._fake_sizes:
             low, high, environment = max(size.min, 2), max(size.max, 2), self._environment
             source = ConstantSource(f"size{len(self._fake_sizes)}")
-            symbol = environment.create_symbol(
-                hint := min(low + 5 + 2 * len(self._fake_sizes), high), source, DimDynamic.DYNAMIC
-            )
+            hint = min(max(self._examples.get(size, 0), low), high)
+            symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
             environment.constrain_symbol_range(symbol, low, high + (low == high))
             self._fake_sizes[size] = environment.create_symintnode(symbol, hint=hint, source=source)
         if isinstance(size, int | Dim):
             return self._fake_sizes.get(size, size)
         return sum(factor * math.prod(map(self._fake_size, monomial)) for monomial, factor in terms(size))
 
+    def _blank(self, meta: Mapping[str, Any]) -> torch.Tensor:
+        return torch.empty([self._fake_size(self._size(x)) for x in _forms(meta)], dtype=scalar_type(meta["dtype"]))
+
     def _traced(self) -> tuple[fx.GraphModule, list[int]]:
-        """The graph takes the tensors. After the outputs it gives those of them that it changes, which are listed."""
+        """The graph takes the tensors. After the outputs it gives those that it changes, as listed, and its guards."""
         changed = list[int]()
         for i, kind in self._types.items():
             check_shape(kind.shape, f"input {self._names[i]!r}")
@@ -151,9 +149,11 @@ class _Program:
 
         def run(*tensors: torch.Tensor) -> list[Any]:
             given = dict(zip(self._types, tensors, strict=True))
-            outputs = replay(self._graph, *map(given.get, range(len(self._specs))))
+            truths = conditions(self._guards, {self._names[i]: x for i, x in given.items() if i not in self._weights})
+            self._guards = list(truths)
+            outputs = replay(self._graph, self._blank, *map(given.get, range(len(self._specs))))
             changed[:] = [i for i, x in given.items() if x._version]
-            return [*outputs, *(given[i] for i in changed)]
+            return [*outputs, *(given[i] for i in changed), *truths.values()]
 
         with (
             torch.no_grad(),
@@ -194,11 +194,17 @@ class _Program:
 
     def graph(self) -> Graph:
         """A buffer that the program changes is an input, and its new value an output of the same name."""
-        module, changed = self._traced()
-        module.graph.eliminate_dead_code()
-        check_operators(module)
+        try:
+            module, changed = self._traced()
+        except ModelError:
+            refuse_missing(self._unknown)
+            raise
+        if not self._unknown:
+            module.graph.eliminate_dead_code()
+        check_operators(module, self._unknown)
         self._check_guards()
-        names = [*self._output_names(), *(self._names[i] for i in changed)]
+        names = self._output_names()
+        names += [self._names[i] + ".changed" * (self._names[i] in names) for i in changed]
         stated = {
             x["buffer_mutation"]["buffer_name"]
             for x in self._module["signature"]["output_specs"]
@@ -207,18 +213,26 @@ class _Program:
         fed = [i for i in self._types if i not in self._weights]
         fed += [i for i in self._weights if i in changed or self._names[i] in stated]
         outputs: Any = module.graph.output_node().args[0]
-        kept = [i for i, output in enumerate(outputs) if output is not None]
+        kept = [i for i, output in enumerate(outputs[: len(names)]) if output is not None]
         symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
 
         def run(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(fed, tensors, strict=True))
             inputs = (given[i] if i in given else build(self._weights[i]) for i in self._types)
             results = run_graph(module, symbols, *inputs)
+            for code, holds in zip(self._guards, results[len(names) :], strict=True):
+                check(logical_not(holds), f"the program was exported for inputs with {code}")
             return [asarray(results[i]) for i in kept]
 
         return model_graph(
             run, self._dims, [Input(self._names[i], self._types[i]) for i in fed], [names[i] for i in kept]
         )
+
+
+def _forms(meta: Mapping[str, Any]) -> list[ast.expr]:
+    """Of a tensor's sizes, as SymPy writes them."""
+    texts = (x["as_expr"]["expr_str"] if "as_expr" in x else f"Integer({int(x['as_int'])})" for x in meta["sizes"])
+    return [ast.parse(text, mode="eval").body for text in texts]
 
 
 def _paths(tree: Mapping[str, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:

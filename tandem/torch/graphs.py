@@ -58,11 +58,11 @@ def layer_of(node: fx.Node) -> str:
     return str(node.meta.get("custom", {}).get("layer") or f"{path}/{node.name}".lstrip("/"))
 
 
-def check_operators(module: fx.GraphModule) -> None:
+def check_operators(module: fx.GraphModule, missing: Sequence[tuple[str, str]] = ()) -> None:
     graphs = [(name, part.graph) for name, part in module.named_modules() if isinstance(part, fx.GraphModule)]
     check_nodes(sum(len(graph.nodes) for _, graph in graphs), max(name.count(".") for name, _ in graphs))
     calls = (node for _, graph in graphs for node in graph.nodes if node.op == "call_function")
-    refuse_missing((name_of(node.target), layer_of(node)) for node in calls if not _is_supported(node))
+    refuse_missing([*missing, *((name_of(node.target), layer_of(node)) for node in calls if not _is_supported(node))])
 
 
 def _is_supported(node: fx.Node) -> bool:

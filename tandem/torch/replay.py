@@ -75,16 +75,23 @@ def unknown_operators(graph: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [("::".join(name), _layer(node)) for name, node in names if not _function(node["target"])]
 
 
-def replay(graph: Mapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
+def replay(graph: Mapping[str, Any], blank: Callable[[Any], Any], *inputs: Any) -> tuple[Any, ...]:
+    """`blank` makes a tensor from its description. It stands for an unknown operator's, so that tracing goes on."""
     values: dict[str, Any] = {}
     for target, value in zip(graph["inputs"], inputs, strict=True):
         _bind(target, value, values)
     for node in graph["nodes"]:
         function, layer = _function(node["target"]), _layer(node)
-        assert function
+        if not function:
+            for target in node["outputs"]:
+                if "as_tensor" not in target:
+                    raise ModelError(f"{node['target']} is not supported")
+                _bind(target, blank(graph["tensor_values"][target["as_tensor"]["name"]]), values)
+            continue
         by_name = isinstance(function, torch._ops.OpOverload)
         arguments = [
-            (x["name"] if by_name and x.get("kind") == 2 else None, _value(x["arg"], values)) for x in node["inputs"]
+            (x["name"] if by_name and x.get("kind") == 2 else None, _value(x["arg"], values, blank))
+            for x in node["inputs"]
         ]
         with importing(node["target"], layer, layer), torch.fx.traceback.annotate({"layer": layer}):
             try:
@@ -97,7 +104,7 @@ def replay(graph: Mapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
         listed = isinstance(results, tuple | list) and not (len(outputs) == 1 and "as_tensors" in outputs[0])
         for target, result in zip(outputs, results if listed else [results], strict=False):
             _bind(target, result, values)
-    return tuple(_value(output, values) for output in graph["outputs"])
+    return tuple(_value(output, values, blank) for output in graph["outputs"])
 
 
 def _bind(target: Mapping[str, Any], value: Any, values: dict[str, Any]) -> None:
@@ -108,7 +115,7 @@ def _bind(target: Mapping[str, Any], value: Any, values: dict[str, Any]) -> None
         values[name] = value
 
 
-def _value(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+def _value(argument: Mapping[str, Any], values: Mapping[str, Any], blank: Callable[[Any], Any]) -> Any:
     ((kind, content),) = argument.items()
     match kind.removeprefix("as_"):
         case "none":
@@ -126,9 +133,9 @@ def _value(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
         case "tensors":
             return [values[x["name"]] for x in content]
         case "sym_int" | "sym_bool" | "sym_float" | "optional_tensor":
-            return _value(content, values)
+            return _value(content, values, blank)
         case "sym_ints" | "sym_bools" | "sym_floats" | "optional_tensors":
-            return [_value(x, values) for x in content]
+            return [_value(x, values, blank) for x in content]
         case "scalar_type":
             return scalar_type(content)
         case "memory_format":
@@ -138,5 +145,5 @@ def _value(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
         case "device":
             return torch.device("cpu")
         case "graph":
-            return partial(replay, content["graph"])
+            return partial(replay, content["graph"], blank)
     raise ModelError(f"the model has an argument of the kind {kind!r}, which Tandem does not support")

@@ -84,8 +84,8 @@ def _ratio(form: Any, symbols: Symbols) -> tuple[Size, Size]:
     """A numerator and a denominator, since sizes pass through floats when they are scaled."""
     if form.is_Symbol:
         return symbols[form], 1
-    if form.is_Number:
-        return Fraction(str(form)).limit_denominator(1 << 20).as_integer_ratio()
+    if form.is_Number and (ratio := Fraction(str(form) if form.is_Rational else float(form))).denominator <= 1 << 20:
+        return ratio.as_integer_ratio()  # With any other float, the rounding of a product could change its floor.
     parts = [_ratio(part, symbols) for part in form.args]
     wholes = [above for above, below in parts if below == 1]
     match type(form).__name__, parts:

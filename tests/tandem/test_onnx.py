@@ -137,7 +137,7 @@ def test_a_dimension_may_be_a_sum(tmp_path):
         inputs = {"w": ("f4", [name]), "x": ("f4", ["a"]), "z": ("f4", ["b"])}
         model = td.load(saved(tmp_path, onnx_model(nodes, inputs, ["y"])), device="sim", dims=dims)
         assert model([1, 1, 1], [1, 2], [3])["y"].tolist() == [2, 3, 4]
-    with pytest.raises(ConfigError, match="'all' stands for another"):
+    with pytest.raises(ConfigError, match="'all' is given in terms of itself"):
         td.load(tmp_path / "m.onnx", device="numpy", dims={"all": "all+1"})
 
 
@@ -257,3 +257,22 @@ def test_a_layers_name_changes_no_code(language, tmp_path):
         return export_sources(import_graph(path), dialect_for(language)[0], td.float32, tmp_path)[-1].read_text()
 
     assert source("\"a\n*/ \\ 'b") == source("a_b")
+
+
+def test_only_the_dimensions_that_must_be_equal_become_one(tmp_path):
+    text = """m (float[a, n] x, float[b, k] z, float[j, p] w) => (float[] y) {
+        both = Concat <axis = 1> (x, z)
+        y = MatMul (z, w)
+    }"""
+    model = td.load(saved(tmp_path, parsed(text)), device="numpy")
+    assert model(np.ones((2, 3)), np.ones((2, 5)), np.ones((5, 1)))["y"].tolist() == [[5], [5]]
+
+
+def test_a_loop_with_the_greatest_count_is_a_while(device, tmp_path):
+    text = """m (float x) => (float y) <int64 most = {9223372036854775807}, bool go = {1}, float end = {100}> {
+        y = Loop (most, go, x) <body = turn (int64 i, bool c, float v) => (bool more, float w) {
+            w = Add (v, v)
+            more = Less (w, end)
+        }>
+    }"""
+    assert td.load(saved(tmp_path, parsed(text)), device=device)(3)["y"].item() == 192

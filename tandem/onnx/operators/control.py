@@ -10,7 +10,7 @@ from tandem import flow
 from tandem import functions as td
 from tandem.compiler import dtypes
 from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import excess
+from tandem.compiler.symbolic import excess, lowest
 from tandem.onnx.node import OnnxNode, Value, operator
 from tandem.scope import open_scope, within
 from tandem.tensor import Tensor
@@ -29,6 +29,8 @@ def _if(node: OnnxNode, condition: Tensor) -> list[Value]:
 def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None = None, *state: Value) -> list[Value]:
     """What each turn gives is stacked in room for the trip count, and cut to the turns that were made."""
     graph, carried, outer = node.get("body"), len(state), open_scope()
+    if count is not None and condition is not None and lowest(*node.known(count) or [0]) >= 2**31 - 1:
+        count = None  # Exporters write a `while` so.
     stacked = len(graph.output) > 1 + carried
     require(count is not None or not stacked, "it stacks an output of each turn, so it needs a trip count")
     room = excess(*node.sizes(count)) if stacked and count is not None else 0

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tandem import functions as td
 from tandem import sorting
 from tandem.compiler import dtypes
+from tandem.compiler.symbolic import highest, product
 from tandem.functions.arithmetic import widened
 from tandem.functions.scans import doubling
 from tandem.functions.shapes import as_axes, as_axis
@@ -57,8 +60,11 @@ def _log_softmax(x: Tensor, axes: Any) -> Tensor:
 
 
 def _softmax(x: Tensor, axes: Any) -> Tensor:
-    """In float16 it rounds at each step of the standard's definition."""
-    if x.dtype != dtypes.float16:
+    """In float16 it rounds at each step of the standard's definition, unless the sum might then overflow."""
+    if (
+        x.dtype != dtypes.float16
+        or highest(product(x.shape[i] for i in as_axes(axes, x.ndim))) > np.finfo(x.dtype).max.item()
+    ):
         return td.softmax(x, axes)
     weights = td.exp(x - td.where(td.isinf(top := td.max(x, axes, keepdims=True)), 0, top))
     return weights / td.maximum(td.sum(weights, axes, keepdims=True), 1)

@@ -14,6 +14,7 @@ from tandem.compiler.symbolic import Size, product
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
+from tandem.functions.sizes import check
 from tandem.operators.rearranging import scattered, scattered_mean
 from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
@@ -33,6 +34,12 @@ _COMBINATIONS = {
 def _key(indices: Sequence[Tensor | None]) -> Any:
     items = [slice(None) if x is None else x != 0 if x.dtype == dtypes.uint8 else x for x in indices]
     return items[0] if len(items) == 1 else tuple(items)
+
+
+def _from_zero(indices: Tensor) -> Tensor:
+    """PyTorch counts from the end only where it is given square brackets."""
+    check(td.any(indices < 0), "an index is negative")
+    return indices
 
 
 def _vector(x: TensorLike) -> TensorLike:
@@ -172,9 +179,9 @@ def _sample_weights_backward(out: TensorType, upstream: Tensor, table: Tensor, *
 
 
 _TABLE: dict[str, Operator] = {
-    "embedding": lambda out, table, indices, *_: td.take(table, indices, 0),
+    "embedding": lambda out, table, indices, *_: td.take(table, _from_zero(indices), 0),
     "gather": lambda out, x, axis, indices, *_: (
-        td.reshape(td.gather(_vector(x), axis, _vector(indices)), out.shape)
+        td.reshape(td.gather(_vector(x), axis, _vector(_from_zero(indices))), out.shape)
         if indices.size != 0
         else td.zeros(out.shape)
     ),

@@ -1,5 +1,6 @@
 """Operators on each element alone."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,19 @@ def _divide(x: Tensor, y: Tensor, rounding: str | None = None) -> Tensor:
     return x / y if rounding is None else x // y if rounding == "floor" else truncated_quotient(x, y)
 
 
+def _erfc(x: Tensor) -> Tensor:
+    """Far out, by its continued fraction."""
+    far = below = td.maximum(x, 2)
+    for term in range(16, 0, -1):
+        below = far + term / 2 / below
+    return td.where(x > 2, td.exp(-far * far) / (math.sqrt(math.pi) * below), 1 - td.erf(x))
+
+
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    small, large = (extreme(td.abs(x), td.abs(y)) for extreme in (td.minimum, td.maximum))
+    return large * td.sqrt(1 + td.square(td.where(small == large, 1, small / large)))
+
+
 OPERATORS.update({name: _pointwise(getattr(td, name)) for name in _SAME_NAMES.split()})
 _TABLE: dict[str, Operator] = {
     "add": _pointwise(lambda x, y, alpha: x + y * alpha),
@@ -59,7 +73,7 @@ _TABLE: dict[str, Operator] = {
     "div": _pointwise(_divide),
     "elu": _pointwise(lambda x, alpha, scale, inner: scale * td.where(x > 0, x, alpha * td.expm1(x * inner))),
     "eq": _comparison(td.equal),
-    "erfc": _pointwise(lambda x: 1 - td.erf(x)),
+    "erfc": _pointwise(_erfc),
     "ge": _comparison(td.greater_equal),
     "gelu": _pointwise(td.gelu),
     "gt": _comparison(td.greater),
@@ -80,7 +94,7 @@ _TABLE: dict[str, Operator] = {
     "prims::div": _pointwise(lambda x, y: _divide(x, y, None if x.dtype in dtypes.FLOATS else "trunc")),
     "prims::fmax": _pointwise(lambda x, y: td.where(td.isnan(y) | (x >= y), x, y)),
     "prims::fmin": _pointwise(lambda x, y: td.where(td.isnan(y) | (x <= y), x, y)),
-    "prims::hypot": _pointwise(lambda x, y: td.sqrt(x * x + y * y)),
+    "prims::hypot": _pointwise(_hypot),
     "prims::signbit": lambda out, x: (x < 0) | ((x == 0) & (1 / x < 0)),
     "prims::sub": _pointwise(td.subtract),
     "round": _pointwise(td.round),
@@ -90,7 +104,7 @@ _TABLE: dict[str, Operator] = {
     "where.self": lambda out, condition, x, y: td.where(condition, td.asarray(x, out.dtype), td.asarray(y, out.dtype)),
 }
 OPERATORS.update(_TABLE)
-OPERATORS["prims::where"] = OPERATORS["where.self"]
+OPERATORS.update({"prims::where": OPERATORS["where.self"], "true_divide": OPERATORS["div"]})
 OPERATORS.update({f"prims::{name}": OPERATORS[name] for name in _SAME_IN_PRIMS.split()})
 
 

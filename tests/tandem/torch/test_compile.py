@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tandem as td
 from benchmarks import models, torch_cases
@@ -72,6 +73,25 @@ def test_views_and_changes_are_as_in_pytorch():
     assert actual[0].data_ptr() == expected[0].data_ptr()
 
 
+def test_sizes_that_are_scaled_by_floats():
+    def function(x):
+        return nn.functional.interpolate(x, scale_factor=2), x[..., : int(x.shape[-1] * 0.7)] + 1
+
+    for x in (torch.randn(1, 2, n) for n in (11, 90)):
+        torch.testing.assert_close(compiled(function, "numpy", dynamic=True)(x), function(x))
+
+
+def test_checkpointing_keeps_its_dropout():
+    x = torch.ones(99, requires_grad=True)
+    y = compiled(lambda x: checkpoint(nn.functional.dropout, x, use_reentrant=False), "numpy")(x)
+    assert torch.equal(*torch.autograd.grad(y.sum(), x), y)
+
+
+def test_a_negative_token_is_an_error():
+    with pytest.raises(td.TandemError, match="an index is negative"):
+        compiled(nn.Embedding(5, 2), "sim")(torch.tensor([1, -1]))
+
+
 def test_dropout_follows_pytorchs_seed():
     function, x = compiled(nn.Dropout(0.25), "numpy"), torch.ones(4000, requires_grad=True)
     first, second, _, again = function(x), function(x), torch.manual_seed(0), function(x)
@@ -101,8 +121,8 @@ def test_a_loan_is_of_the_memory_itself():
 def test_cuda_tensors_pass_in_stream_order(device, monkeypatch):
     function = compiled(lambda x: x * 2 + 1, device)
     function(x := torch.zeros(1 << 20, device=place_of(device)))
-    for copying in ("upload", "download"):
-        monkeypatch.delattr(f"tandem.backends.cstyle.runtime.Device.{copying}")
+    for copying in ("read", "write"):
+        monkeypatch.setattr(f"tandem.backends.cuda.runtime.CudaDevice.{copying}", None)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         assert (function(x.add_(1)) * 2).unique().tolist() == [6]

@@ -91,3 +91,32 @@ def test_the_first_layer_that_differs_has_its_modules_name(stored, monkeypatch, 
     inputs, devices = {"x": torch.ones(3, 5).numpy(), "seen": 0}, map(get_backend, ("sim", "numpy"))
     comparison = Comparison(import_graph(stored[1]), inputs, *devices, make_options(None, None))
     assert comparison.first_differing_layer(1e-3) == "body.1/tanh"
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_what_the_export_assumed_is_checked(device):
+    even = Function(lambda x: x * (2 if x.shape[0] % 2 == 0 else 3))
+    model = td.load(export(even, (torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},)), device=device)
+    assert model(torch.ones(2))["output"].tolist() == [2, 2]
+    with pytest.raises(td.TandemError, match=r"exported for inputs with .* % 2\) == 0"):
+        model(torch.ones(5))
+
+
+def test_a_changed_input_does_not_replace_an_output():
+    model = td.load(export(Function(lambda x: {"x": x.add_(1) * 10}), (torch.ones(1),)), device="numpy")
+    assert {name: x.item() for name, x in model([1]).items()} == {"x": 20, "x.changed": 2}
+
+
+def test_missing_operators_are_listed_at_once():
+    mine = torch.library.custom_op("tests::mine", torch.neg, mutates_args=(), schema="(Tensor x) -> Tensor")
+    mine.register_fake(torch.empty_like)
+    with pytest.raises(ModelError, match=r"lgamma: 'lgamma', 'lgamma_1'\s+tests::mine: 'mine'"):
+        td.load(export(Function(lambda x: mine(x.lgamma()).lgamma()), (torch.ones(3),)), device="numpy")

@@ -1,0 +1,70 @@
+"""What an exported program assumes of its inputs' sizes. Its file has that as Python, which is parsed and never run."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tandem.errors import ModelError
+
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.USub: operator.neg,
+    ast.Not: torch.sym_not,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
+    "max": lambda *sizes: reduce(torch.sym_max, sizes),
+    "min": lambda *sizes: reduce(torch.sym_min, sizes),
+    "torch.sym_float": torch.sym_float,
+}
+
+
+def conditions(codes: Iterable[str], inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Those that the ranges do not settle, as symbolic truths. One on an input's layout says nothing of its values."""
+    on_sizes = (code for code in codes if not re.search(r"\.(stride|storage_offset)\(", code))
+    truths = {code: _value(ast.parse(code, mode="eval").body, inputs) for code in on_sizes}
+    return {code: truth for code, truth in truths.items() if not statically_known_true(truth)}
+
+
+def _value(form: ast.expr, inputs: Mapping[str, torch.Tensor]) -> Any:
+    def applied(function: Callable[..., Any], *operands: ast.expr) -> Any:
+        return function(*(_value(operand, inputs) for operand in operands))
+
+    match form:
+        case ast.Constant(int(number) | float(number)):
+            return number
+        case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
+            return applied(_OPERATORS[type(op)], a, b)
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return applied(_OPERATORS[type(op)], operand)
+        case ast.BoolOp(op, operands):
+            return applied(lambda *values: reduce(_OPERATORS[type(op)], values), *operands)
+        case ast.Call(function, operands) if ast.unparse(function) in _FUNCTIONS:
+            return applied(_FUNCTIONS[ast.unparse(function)], *operands)
+        case ast.Subscript(ast.Call(ast.Attribute(path, "size")), ast.Constant(int(axis))):
+            words = re.findall(r"[a-z0-9]+", ast.unparse(path).lower())  # An input is named by the end of its path.
+            named = {tuple(re.findall(r"[a-z0-9]+", name.lower())): x for name, x in inputs.items()}
+            for ending in (tuple(words[i:]) for i in range(1, len(words))):
+                if ending in named:
+                    return named[ending].shape[axis]
+    raise ModelError(f"the program assumes something of {ast.unparse(form)[:200]}, which Tandem cannot check")
