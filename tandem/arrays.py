@@ -63,17 +63,26 @@ _FORMATS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
     ".json": (_read_json, "JSON with a list of numbers, or of equal lists, for each input"),
     ".safetensors": (safetensors.numpy.load_file, "a safetensors file"),
 }
+_KNOWN = f"inputs may be in {', '.join(_FORMATS)} files"
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """In the format that the suffix names, or else as .npz."""
     read, kind = _FORMATS.get(path.suffix.lower(), _FORMATS[".npz"])
     try:
-        return read(path)
+        arrays = read(path)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from error
     except _DAMAGE as error:
-        raise FileError(f"{path} is not {kind} ({error})") from error
+        raise FileError(f"{path} is not {kind} ({error}); {_KNOWN}") from error
+    if not arrays:
+        raise FileError(f"{path} holds no arrays; {_KNOWN}")
+    return arrays
+
+
+def check_output_name(path: Path) -> None:
+    if path.suffix.lower() in _FORMATS.keys() - {".npz"}:
+        raise FileError(f"cannot write {path}: outputs are written as .npz")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -42,6 +42,8 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         names = [port.name for port in self.signature.inputs]
+        if any(isinstance(x, Mapping) for x in args):
+            raise InputError("the model takes its inputs one by one; pass a dict as **inputs")
         given = dict(zip(names, args, strict=False))
         if len(args) > len(names) or given.keys() & kwargs.keys():
             raise InputError(f"the model takes each of {names} once")
@@ -140,6 +142,8 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
 def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> Graph:
     from tandem.onnx import import_model, read_model
 
+    if isinstance(path, Path) and path.suffix.lower() in (".pt", ".pth"):
+        raise FileError(f"{path} is a pickle of torch.save, which Tandem never opens; torch.export.save writes a .pt2")
     if isinstance(path, Path) and path.suffix.lower() != ".pt2":
         with progress.task(f"Reading {path.name}"):
             return import_model(read_model(path), _ranges(dims))

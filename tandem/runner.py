@@ -49,7 +49,11 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Opti
     if (mode := mode or os.environ.get("TANDEM_MODE") or "auto") not in get_args(Mode):
         raise ConfigError(f"there is no mode {mode!r}; choose from {', '.join(get_args(Mode))}")
     try:
-        precision = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
+        precision = (
+            dtypes.float32
+            if dtype is None
+            else dtypes.as_dtype(str(dtype).removeprefix("torch.") if hasattr(dtype, "is_complex") else dtype)
+        )
     except ProgramError:
         precision = dtypes.bool_
     if precision not in _PRECISIONS:

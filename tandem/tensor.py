@@ -249,6 +249,13 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self._leaving(), dtype)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """Of a copy on the host."""
+        return np.array(self._leaving()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     def _leaving(self) -> Array:
         """The value, for a library that took the tensor for a number or an array."""
         array, scope = self.numpy(), current_scope()

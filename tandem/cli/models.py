@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tandem import progress
-from tandem.arrays import write_arrays
+from tandem.arrays import check_output_name, write_arrays
 from tandem.backends import CHIPS, get_backend, parse_device, survey
 from tandem.backends.chip.verilated import Waveform
 from tandem.backends.export import dialect_for, export_sources
@@ -102,6 +102,8 @@ def run(
     ranges, path = parse_ranges(dim), locate(model)
     given = GivenInputs(input, size)
     check_destinations([output, report, waveform], [path, *given.paths])
+    if output:
+        check_output_name(output)
     waves = _waveform(waveform, waveform_cycles)
     compiled = load(
         path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves, mode=mode

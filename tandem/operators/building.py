@@ -98,7 +98,9 @@ def model_graph(
     with within(None):
         traced = trace(lambda *tensors: list(function(*tensors)), inputs)
     if traced.captured:
-        raise ModelError("the model draws random numbers or uses an outer tensor, which a loaded model cannot")
+        raise ModelError(
+            "a loaded model cannot draw random numbers or use an outer tensor; was it exported without .eval()?"
+        )
     results = list(traced.results.values())
     padding = Padding(results)
     outputs, sizes = (

@@ -77,7 +77,7 @@ class Archive:
         self._file, self._root = file, file.namelist()[0].partition("/")[0]
         programs = [x for x in file.namelist() if x.startswith(f"{self._root}/models/") and x.endswith(".json")]
         if len(programs) != 1:
-            raise ModelError(f"the archive must hold one exported program, and has {len(programs)}")
+            raise ModelError(f"the archive has {len(programs)} programs of torch.export.save, and must have one")
         self._name = Path(programs[0]).stem
         self.program = self._json(f"models/{self._name}.json")
         if (version := self.program["schema_version"]["major"]) != 8:

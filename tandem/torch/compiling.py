@@ -47,6 +47,8 @@ def backend(
     given = dict(options or {})
     if unknown := given.keys() - set(_OPTIONS):
         raise ConfigError(f"the backend has no option {min(unknown)!r}; it has {', '.join(_OPTIONS)}")
+    if not callable(given.get("report") or bool):
+        raise ConfigError("the option 'report' is a function, such as print")
     for node in module.graph.nodes:
         if isinstance(like := node.meta.get("example_value"), torch.Tensor):
             element_type(like.dtype)

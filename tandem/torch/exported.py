@@ -6,6 +6,7 @@ import math
 import operator
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import product as combinations
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch.fx.traceback
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -93,18 +95,18 @@ class _Program:
                         places.setdefault(symbol, (f"{self._names[i]}_{axis}", axis))
                         examples[symbol] = (metas[i]["sizes"][axis]["as_expr"]["hint"] or {}).get("as_int", 0)
         dimensions = Dimensions(ranges, [name for name, _ in places.values()])
-        self._sizes = {symbol: self._dimension(dimensions, symbol, *place) for symbol, place in places.items()}
+        self._sizes = {x: self._dimension(dimensions, x, *place, examples[x]) for x, place in places.items()}
         self._dims, self._examples = dimensions.finish(), {self._sizes[x]: size for x, size in examples.items()}
         return {
             i: TensorType(element_type(scalar_type(metas[i]["dtype"])), tuple(map(self._size, shape)))
             for i, shape in forms.items()
         }
 
-    def _dimension(self, dimensions: Dimensions, symbol: str, name: str, axis: int) -> Size:
+    def _dimension(self, dimensions: Dimensions, symbol: str, name: str, axis: int, example: int) -> Size:
         """PyTorch traces with sizes from 2, and takes what it finds to hold for 0 and 1 too."""
         low, high = (self._bounds[symbol][key] for key in ("min_val", "max_val"))
         low, usual = 0 if (low or 0) <= 2 else low, (DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)[1]
-        size = dimensions(name, (max(low, 1), max(usual, low) if high is None else high))
+        size = dimensions(name, (max(low, 1), max(usual, example, 2 * low) if high is None else high))
         least, most = bounds(size)
         if least < low or (high is not None and most > high):
             raise ConfigError(f"dimension {name!r} was exported for {low}:{high or ''}, and cannot be {least}:{most}")
@@ -118,7 +120,10 @@ class _Program:
                 return self._sizes[symbol]
             case ast.Call(ast.Name("Add" | "Mul" as name), parts):
                 return reduce(operator.add if name == "Add" else operator.mul, map(self._size, parts))
-        raise ModelError(f"an input has the size {ast.unparse(form)[:200]}, which is not made of other inputs' sizes")
+        raise ModelError(
+            "an input has a size that is not made of other inputs' sizes, as that of `2 * Dim(...)` alone is not; "
+            "export its axis with a Dim of its own"
+        )
 
     def _fake_size(self, size: Size) -> Any:
         if isinstance(size, Dim) and size not in self._fake_sizes:
@@ -152,7 +157,7 @@ class _Program:
             truths = conditions(self._guards, {self._names[i]: x for i, x in given.items() if i not in self._weights})
             self._guards = list(truths)
             outputs = replay(self._graph, self._blank, *map(given.get, range(len(self._specs))))
-            changed[:] = [i for i, x in given.items() if x._version]
+            changed[:] = [i for i, x in given.items() if has_data_mutation(x)]
             return [*outputs, *(given[i] for i in changed), *truths.values()]
 
         with (
@@ -168,6 +173,8 @@ class _Program:
         """Tracing may assume something of the sizes that it sees, which must then hold over their ranges."""
         symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
         for guard in self._environment.guards:
+            if getattr(guard.expr, "rel_op", "") == "!=" and guard.expr.rhs == 1:  # As it does of every size.
+                continue
             used = [symbol for symbol in guard.expr.free_symbols if symbol in symbols]
             ends = (
                 {max(x, 2) for x in (dim.min, dim.min + 1, dim.min + 2, dim.max - 1, dim.max) if x <= dim.max}
@@ -176,7 +183,8 @@ class _Program:
             for point in combinations(*ends):
                 if guard.expr.subs(dict(zip(used, point, strict=True))) == False:  # noqa: E712  SymPy's false.
                     sizes = ", ".join(f"{symbols[x]} = {n}" for x, n in zip(used, point, strict=True))
-                    raise ModelError(f"the exported program does not hold at {sizes}; narrow or fix that dimension")
+                    needed = guard.expr.xreplace({x: type(x)(symbols[x].name) for x in used})
+                    raise ModelError(f"the exported program needs {needed}, which fails at {sizes}; narrow the range")
 
     def _output_names(self) -> list[str]:
         """As the function nested them. What a functional program gives as a tensor's new value is named after that."""
@@ -195,7 +203,9 @@ class _Program:
     def graph(self) -> Graph:
         """A buffer that the program changes is an input, and its new value an output of the same name."""
         try:
-            module, changed = self._traced()
+            with ThreadPoolExecutor(1) as pool:
+                pool.map(hash, self._weights.values())  # They keep their hashes, which take as long as tracing.
+                module, changed = self._traced()
         except ModelError:
             refuse_missing(self._unknown)
             raise

@@ -141,7 +141,7 @@ def _fitted(result: Any, expected: Any, symbols: dict[Any, Size]) -> Any:
     if not isinstance(expected, torch.Tensor):
         return None if expected is None else result
     result = F.zeros(_type_of(expected, symbols).shape) if result is UNREAD else result
-    require(isinstance(result, Tensor), "Tandem does not have this result of it")
+    require(isinstance(result, Tensor), "its function gives no tensor for this result")
     for ours, theirs in zip(result.shape, map(expression, expected.shape), strict=False):
         if getattr(theirs, "is_Symbol", False):
             symbols.setdefault(theirs, ours)

@@ -38,7 +38,7 @@ def _key(indices: Sequence[Tensor | None]) -> Any:
 
 def _from_zero(indices: Tensor) -> Tensor:
     """PyTorch counts from the end only where it is given square brackets."""
-    check(td.any(indices < 0), "an index is negative")
+    check(td.any(indices < 0), "an index is negative, as a token or a label must not be")
     return indices
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, norms, attention and resizing, and the gradients that PyTorch does not decompose."""
+"""Convolutions, pooling, norms and resizing, and the gradients that PyTorch does not decompose."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,10 +14,10 @@ from tandem.nn.windows import Windows, patches, per_axis
 from tandem.operators import sampling, spatial
 from tandem.operators.sampling import Points, Ratio
 from tandem.tensor import Tensor
-from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
+from tandem.torch.table import OPERATORS, Operator, operator
 
 
-def _pulled_back(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+def pulled_back(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
     def weighted(inputs: Sequence[Tensor]) -> Tensor:
         return td.sum(function(*inputs) * upstream)
 
@@ -41,7 +41,7 @@ def _convolution(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None
 def _convolution_backward(
     out: TensorType, upstream: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
 ) -> list[Tensor]:
-    gradients = _pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), upstream, x, weight)
+    gradients = pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), upstream, x, weight)
     return [*gradients, td.sum(upstream, [0, *range(2, upstream.ndim)])]
 
 
@@ -84,13 +84,13 @@ def _pooling(axes: int) -> dict[str, Operator]:
 
     return {
         f"_adaptive_avg_pool{axes}d": lambda out, x, counts: adaptive_mean(x, out.shape[-axes:]),
-        f"_adaptive_avg_pool{axes}d_backward": lambda out, g, x: _pulled_back(
+        f"_adaptive_avg_pool{axes}d_backward": lambda out, g, x: pulled_back(
             lambda x: adaptive_mean(x, g.shape[-axes:]), g, x
         ),
         f"adaptive_max_pool{axes}d": lambda out, x, counts: _maxima(x, _adaptive(x, out.shape[-axes:])),
         f"adaptive_max_pool{axes}d_backward": lambda out, g, x, places: _unpooled(axes, g, x, places),
         f"avg_pool{axes}d": lambda out, x, *geometry: _average(axes, x, *geometry),
-        f"avg_pool{axes}d_backward": lambda out, g, x, *geometry: _pulled_back(
+        f"avg_pool{axes}d_backward": lambda out, g, x, *geometry: pulled_back(
             lambda x: _average(axes, x, *geometry), g, x
         ),
         f"max_pool{axes}d_with_indices": lambda out, x, *geometry: _maxima(x, _windows(axes, x, *geometry)),
@@ -114,32 +114,7 @@ def _group_norm(out: TensorType, x: Tensor, weight: Any, bias: Any, *rest: Any) 
 @operator("_weight_norm_interface_backward")
 def _weight_norm_backward(out: TensorType, upstream: Tensor, v: Tensor, g: Tensor, _: Any, axis: int) -> list[Tensor]:
     others = [i for i in range(v.ndim) if i != axis % v.ndim]
-    return _pulled_back(lambda v, g: v * g * td.rsqrt(td.sum(v * v, others, keepdims=True)), upstream, v, g)
-
-
-def _attended(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: Any) -> Tensor:
-    """Keys and values may each serve a group of the queries' heads."""
-    batch, heads, *_ = query.shape
-    key, value = (
-        td.reshape(
-            td.broadcast_to(x[:, :, None], (batch, x.shape[1], heads // x.shape[1], *x.shape[2:])),
-            (batch, heads, *x.shape[2:]),
-        )
-        for x in (key, value)
-    )
-    return functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale)
-
-
-@operator("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, _: float, *options: Any) -> list[Any]:
-    return [_attended(query, key, value, *options), UNREAD]
-
-
-@operator("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _attention_backward(out: TensorType, upstream: Tensor, *arguments: Any) -> list[Tensor]:
-    return _pulled_back(
-        lambda *inputs: _attended(inputs[0], inputs[1], inputs[2], *arguments[6:]), upstream, *arguments[:3]
-    )
+    return pulled_back(lambda v, g: v * g * td.rsqrt(td.sum(v * v, others, keepdims=True)), upstream, v, g)
 
 
 def _grid_sample(x: Tensor, grid: Tensor, kind: int, padding: int, corners: bool) -> Tensor:
@@ -168,7 +143,7 @@ def _resizing(name: str) -> dict[str, Operator]:
 
     return {
         f"{name}.default": lambda out, x, counts, *options: forward(x, counts, *options),
-        f"{name}_backward": lambda out, g, counts, shape, *options: _pulled_back(
+        f"{name}_backward": lambda out, g, counts, shape, *options: pulled_back(
             lambda x: forward(x, counts, *options), g, td.zeros(shape, g.dtype)
         ),
     }
@@ -176,13 +151,13 @@ def _resizing(name: str) -> dict[str, Operator]:
 
 @operator(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
 def _replication_backward(out: TensorType, upstream: Tensor, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
-    return _pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), upstream, x)
+    return pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), upstream, x)
 
 
 for _axes in (2, 3):
     OPERATORS.update(_pooling(_axes))
     OPERATORS[f"grid_sampler_{_axes}d"] = lambda out, *arguments: _grid_sample(*arguments)
-    OPERATORS[f"grid_sampler_{_axes}d_backward"] = lambda out, g, x, grid, *rest: _pulled_back(
+    OPERATORS[f"grid_sampler_{_axes}d_backward"] = lambda out, g, x, grid, *rest: pulled_back(
         lambda x, grid: _grid_sample(x, grid, *rest[:3]), g, x, grid
     )
 for _name in (

@@ -92,6 +92,7 @@ _TABLE: dict[str, Operator] = {
     "neg": _pointwise(td.negative),
     "prims::add": _pointwise(td.add),
     "prims::div": _pointwise(lambda x, y: _divide(x, y, None if x.dtype in dtypes.FLOATS else "trunc")),
+    "prims::fma": _pointwise(lambda x, y, z: x * y + z),
     "prims::fmax": _pointwise(lambda x, y: td.where(td.isnan(y) | (x >= y), x, y)),
     "prims::fmin": _pointwise(lambda x, y: td.where(td.isnan(y) | (x <= y), x, y)),
     "prims::hypot": _pointwise(_hypot),

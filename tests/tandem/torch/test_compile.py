@@ -81,6 +81,16 @@ def test_sizes_that_are_scaled_by_floats():
         torch.testing.assert_close(compiled(function, "numpy", dynamic=True)(x), function(x))
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_layers_of_inference(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, activation="gelu", batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[4], [2]])
+    attention, weights = torch._native_multi_head_attention, [*layer.self_attn.parameters()]
+    for function in (lambda: layer(x, None, padding), lambda: attention(x, x, x, 8, 2, *weights, padding, mask_type=1)):
+        torch.testing.assert_close(compiled(function, "numpy")(), function())
+
+
 def test_checkpointing_keeps_its_dropout():
     x = torch.ones(99, requires_grad=True)
     y = compiled(lambda x: checkpoint(nn.functional.dropout, x, use_reentrant=False), "numpy")(x)

@@ -120,3 +120,18 @@ def test_missing_operators_are_listed_at_once():
     mine.register_fake(torch.empty_like)
     with pytest.raises(ModelError, match=r"lgamma: 'lgamma', 'lgamma_1'\s+tests::mine: 'mine'"):
         td.load(export(Function(lambda x: mine(x.lgamma()).lgamma()), (torch.ones(3),)), device="numpy")
+
+
+def test_running_statistics_are_outputs_and_the_example_is_in_range():
+    norm, x = nn.BatchNorm1d(3), torch.randn(40, 3)
+    model = td.load(export(norm, (x,), dynamic_shapes=({0: Dim.AUTO},)), device="numpy")
+    outputs = model(x, **dict(norm.named_buffers()))
+    torch.testing.assert_close(torch.from_dlpack(outputs["output"]), norm(x))
+    for name, expected in norm.named_buffers():
+        assert_close(outputs[name], expected, 1e-6)
+
+
+def test_a_convolution_of_any_height_and_width():
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(1, 3, 9, 4)
+    program = export(layer, (torch.randn(1, 3, 12, 16),), dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))
+    assert_close(td.load(program, device="numpy")(x)["output"], layer(x).detach(), 1e-5)
