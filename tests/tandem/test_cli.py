@@ -78,11 +78,13 @@ def test_a_chip_implies_its_device(tandem):
     assert "sim and numpy agree" in tandem("verify m.onnx --chip tiny --size length=5")
 
 
+@pytest.mark.full
 def test_sim_and_rtl_agree_on_a_binary(tandem):
     tandem("compile m.onnx -o m.tdm --chip tiny")
     assert "sim and rtl agree on every output bit" in tandem("verify m.tdm --against rtl --input in.npz")
 
 
+@pytest.mark.full
 def test_verify_names_the_first_instruction_whose_time_differs(tandem, monkeypatch):
     monkeypatch.setattr("tandem.sim.compute.VECTOR_ACCUMULATE_CYCLES", 15)
     message = tandem("verify m.onnx --device sim --against rtl --chip tiny --input in.npz", fails=True)
@@ -91,12 +93,14 @@ def test_verify_names_the_first_instruction_whose_time_differs(tandem, monkeypat
     )
 
 
+@pytest.mark.full
 def test_verify_stops_an_rtl_that_takes_too_long(tandem, monkeypatch):
     monkeypatch.setattr("tandem.sim.timing.Scoreboard.drained", 1000)
     message = tandem("verify m.onnx --device rtl --against sim --chip tiny --input in.npz", fails=True)
     assert re.match(r"On rtl alone, no halt by cycle 2000.*\nsim and rtl differ in time", message)
 
 
+@pytest.mark.full
 def test_verify_names_the_first_layer_whose_bits_differ(tandem, monkeypatch):
     exp2 = arithmetic._LANES[Lane.EXP2]
     monkeypatch.setitem(arithmetic._LANES, Lane.EXP2, lambda a: exp2(a) ^ 1)

@@ -58,6 +58,7 @@ def test_the_ends_of_the_ranges(device, precision):
         assert model.stats.arena_bytes <= 1.1 * model.stats.live_bytes
 
 
+@pytest.mark.full
 def test_every_opencl_driver():
     names = [name for name in survey() if name.startswith("opencl")]
     assert names

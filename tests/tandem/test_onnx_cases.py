@@ -9,11 +9,12 @@ from tandem.onnx import Backend
 from tests.support import assert_close
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in ("opencl", "cuda", "sim"))],
-    indirect=True,
-)
+def test_a_sample_passes_or_is_refused():
+    assert {outcome(name, "numpy")[0] for name in sorted(cases())[::11]} == {"passed", "refused"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["numpy", "opencl", "cuda", "sim"], indirect=True)
 def test_most_pass_and_none_is_wrong(device):
     kinds = {name: outcome(name, device)[0] for name in cases()}
     assert [name for name, kind in kinds.items() if kind == "wrong"] == []

@@ -96,7 +96,7 @@ FAMILIES = {
 }  # fmt: skip
 NOT_EXPORTED = {("swin", "onnx_by_export"), ("t5", "onnx_by_export"), ("whisper", "onnx_by_script")}
 """PyTorch's exporter fails on these."""
-QUICK = {("llama", "exported"), ("resnet", "trained")}
+QUICK = {("llama", "exported")}
 
 
 @cache

@@ -40,7 +40,7 @@ def losses(function, model, batches, rate):
         yield loss.item()
 
 
-@pytest.mark.parametrize("device", ["opencl", "cuda", "sim"], indirect=True)
+@pytest.mark.parametrize("device", [pytest.param("opencl", marks=pytest.mark.full), "cuda", "sim"], indirect=True)
 def test_training_at_many_sizes_is_one_compilation(device):
     ours = nn.Sequential(nn.Linear(5, 9, bias=False), nn.BatchNorm1d(9), nn.GELU(), nn.Linear(9, 3)).to(
         place_of(device)
