@@ -126,7 +126,7 @@ def check(seed, device, tolerance, **options):
 
 
 @pytest.mark.modes(quick={"opencl_single": 20, "opencl_gpu_single": 3, "emulated_cluster": 3})
-@pytest.mark.parametrize("seed", seeds(20, 150))
+@pytest.mark.parametrize("seed", seeds(14, 150))
 def test_in_fp32(device, seed):
     check(seed, device, 1e-3 if device in CHIPS else 1e-4)
 

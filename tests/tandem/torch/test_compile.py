@@ -155,6 +155,7 @@ def test_no_sample_of_pytorchs_operators_is_wrong(dynamic):
 def test_fine_tuning_distilgpt2_follows_pytorch(device):
     """Dropout is off, since the two would draw different numbers."""
     ours = models.SUBJECTS["distilgpt2"].model().to(place_of(device))
+    ours.loss_type = "ForCausalLM"  # Without it transformers logs a warning, which PyTorch cannot capture.
     theirs, batches = copy.deepcopy(ours), [*torch.randint(1000, 1100, (20, 2, 16), device=place_of(device))]
     actual = list(losses(compiled(lambda x: ours(x, labels=x).loss, device), ours, batches, 5e-5))
     expected = list(losses(lambda x: theirs(x, labels=x).loss, theirs, batches, 5e-5))
