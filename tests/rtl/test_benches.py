@@ -52,7 +52,7 @@ def simulators():
 
 
 @pytest.mark.parametrize("simulator", simulators())
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * x.startswith("whole")) for x in BLOCKS])
 def test_bench(name, simulator, tmp_path):
     bench = HERE / "benches" / f"{name.partition('.')[0]}.py"
     run_bench(BLOCKS[name](), bench, tmp_path, simulator=simulator, only=f"^{name}$")
