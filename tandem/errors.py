@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import filterfalse, takewhile
 from pathlib import PurePath
 from types import FrameType
+from typing import Any, TypeVar
+
+Cause = TypeVar("Cause", bound=BaseException)
 
 _NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.cli", "threading", "concurrent")
 """Under these, a graph comes from a file, or the work is on a thread of ours."""
@@ -59,6 +62,13 @@ def called_from_traced_code() -> bool:
     return not next(ours, True) and any(ours)
 
 
+def cause_of(error: BaseException | None, kind: type[Cause]) -> Cause | None:
+    """The first of a kind among an error and those that it was raised from."""
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__
+    return error
+
+
 class TandemError(Exception):
     """The base of every error that is not a bug in Tandem."""
 
@@ -75,7 +85,7 @@ class ProgramError(_BlamingError):
 class UnequalSizes(ProgramError):
     """`groups` has the sizes that would have to be equal."""
 
-    def __init__(self, message: str, groups: Iterable[Iterable[object]] = ()) -> None:
+    def __init__(self, message: str, groups: Iterable[Iterable[Any]]) -> None:
         super().__init__(message)
         self.groups = [list(dict.fromkeys(group)) for group in groups]
 

@@ -16,7 +16,7 @@ from tandem.compiler.dtypes import Array
 from tandem.compiler.primitives import Input, TensorType
 from tandem.compiler.shape_values import DataDependence
 from tandem.compiler.signature import Port
-from tandem.errors import CompileError, InputError, ModelError, TandemError
+from tandem.errors import CompileError, InputError, ModelError, TandemError, cause_of
 from tandem.onnx.importer import Importer
 from tandem.onnx.node import element_type
 from tandem.operators.building import model_graph
@@ -76,17 +76,12 @@ class Prepared(base.BackendRep):
             try:
                 graph = model_graph(build, (), inputs, self._importer.output_names)
             except ModelError as error:
-                if (name := _needed_input(error)) not in (op.name for op in inputs):
+                needed = cause_of(error, DataDependence)
+                if not needed or needed.name not in (op.name for op in inputs):
                     raise
-                self._fixed.add(name)
+                self._fixed.add(needed.name)
             else:
                 self._compiled[key] = self._backend.compile(graph, self._options)
-
-
-def _needed_input(error: BaseException | None) -> str:
-    while error and not isinstance(error, DataDependence):
-        error = error.__cause__
-    return error.name if isinstance(error, DataDependence) else ""
 
 
 class Backend(base.Backend):

@@ -4,10 +4,9 @@ A guess is made once an import has failed without it. It narrows the inputs that
 """
 
 from itertools import combinations, product
-from typing import Any
 
 from tandem.compiler.symbolic import Dim, Size, symbols
-from tandem.errors import ModelError, UnequalSizes
+from tandem.errors import ModelError, UnequalSizes, cause_of
 from tandem.operators.building import Ranges
 
 
@@ -22,10 +21,7 @@ class Guesses:
 
     def amend(self, error: ModelError) -> bool:
         """False if the error suggests nothing."""
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, UnequalSizes):
-            cause = cause.__cause__
-        groups: list[Any] = cause.groups if isinstance(cause, UnequalSizes) else []
+        groups = cause.groups if (cause := cause_of(error, UnequalSizes)) else []
         pairs = [(_dims(a), _dims(b)) for group in groups for a, b in combinations(group, 2)]
         return any(self._shorten(dim) for a, b in pairs for dim in a if dim in b) or any(self._tie(*x) for x in pairs)
 

@@ -30,7 +30,7 @@ from tandem.torch.exchange import Exchange, exchange_with
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.operators import decompositions
 from tandem.torch.table import without_libraries
-from tandem.torch.values import as_size, element_type, expression, is_known, memory_order
+from tandem.torch.values import as_size, element_type, expression, inverse_order, is_known, memory_order
 from tandem.torch.views import split_off_views
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
@@ -146,7 +146,7 @@ class _Compiled:
             return as_size(node.meta["val"], values)
         if not isinstance(like := node.meta.get("val"), torch.Tensor):
             return None if like is None else next(results).item()
-        return self._exchange.taken(next(results).stored()).to(like.device).permute(_inverse(self._orders[node]))
+        return self._exchange.taken(next(results).stored()).to(like.device).permute(inverse_order(self._orders[node]))
 
     def _compile(self, values: Mapping[Any, int]) -> _Variant:
         """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""
@@ -175,7 +175,7 @@ class _Compiled:
 
     def _build(self, sizes: Mapping[Any, Size], fed: Sequence[fx.Node], _: Tensor, *tensors: Tensor) -> list[Tensor]:
         pairs = zip(fed, tensors, strict=True)
-        given = {node: F.permute_dims(x, _inverse(self._orders.get(node, ()))) for node, x in pairs}
+        given = {node: F.permute_dims(x, inverse_order(self._orders.get(node, ()))) for node, x in pairs}
         inputs = (given[node] if node in given else as_size(node.meta["val"], sizes) for node in self._inputs)
         return [
             F.permute_dims(F.asarray(result), self._orders.get(node, ()))
@@ -188,10 +188,6 @@ class _Compiled:
             shape = tuple(as_size(like.shape[axis], sizes) for axis in self._orders[node])
             return Input(node.name, TensorType(element_type(like.dtype), shape))
         return Input(node.name, TensorType(dtypes.int64 if isinstance(like, torch.SymInt) else dtypes.float32, ()))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _symbolic(value: Any) -> Sequence[torch.SymInt]:

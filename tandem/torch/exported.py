@@ -169,9 +169,8 @@ class _Program:
             module = make_fx(dispatch_functionalize(run), decompositions(), tracing_mode="symbolic")(*fakes)
         return module, changed
 
-    def _check_guards(self) -> None:
+    def _check_guards(self, symbols: Mapping[Any, Dim]) -> None:
         """Tracing may assume something of the sizes that it sees, which must then hold over their ranges."""
-        symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
         for guard in self._environment.guards:
             if getattr(guard.expr, "rel_op", "") == "!=" and guard.expr.rhs == 1:  # As it does of every size.
                 continue
@@ -212,7 +211,8 @@ class _Program:
         if not self._unknown:
             module.graph.eliminate_dead_code()
         check_operators(module, self._unknown)
-        self._check_guards()
+        symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
+        self._check_guards(symbols)
         names = self._output_names()
         names += [self._names[i] + ".changed" * (self._names[i] in names) for i in changed]
         stated = {
@@ -224,7 +224,6 @@ class _Program:
         fed += [i for i in self._weights if i in changed or self._names[i] in stated]
         outputs: Any = module.graph.output_node().args[0]
         kept = [i for i, output in enumerate(outputs[: len(names)]) if output is not None]
-        symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
 
         def run(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(fed, tensors, strict=True))

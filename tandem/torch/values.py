@@ -1,6 +1,6 @@
 """PyTorch's types, sizes and tensors as Tandem's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -60,6 +60,10 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     """Its axes from the outermost in."""
     strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.stride()]
     return sorted(range(tensor.ndim), key=lambda axis: -strides[axis]) if all(strides) else list(range(tensor.ndim))
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def expression(size: Any) -> Any:

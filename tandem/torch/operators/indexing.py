@@ -18,6 +18,7 @@ from tandem.functions.sizes import check
 from tandem.operators.rearranging import scattered, scattered_mean
 from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
+from tandem.torch.values import inverse_order
 
 _MAXIMUM = 2
 """The mode of an embedding bag, after the sum and the mean."""
@@ -120,7 +121,7 @@ def _strided(out: TensorType, x: Tensor, *layout: Any) -> Tensor:
 def _strided_scatter(out: TensorType, x: Tensor, part: Tensor, *layout: Any) -> Tensor:
     order = layout[-2]
     changed = td.reshape(td.updated(*_in_memory(x, *layout), part), [x.shape[axis] for axis in order])
-    return td.permute_dims(changed, map(order.index, range(x.ndim)))
+    return td.permute_dims(changed, inverse_order(order))
 
 
 @operator("masked_scatter")

@@ -15,6 +15,7 @@ from tandem.nn.windows import Windows
 from tandem.operators.rearranging import padded
 from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, Operator, operator
+from tandem.torch.values import inverse_order
 
 
 def _start(position: Size | None, size: Size) -> Size:
@@ -62,7 +63,7 @@ def _diagonal_scatter(out: TensorType, x: Tensor, part: Tensor, offset: int, fir
     axes, places = [as_axis(first, x.ndim), as_axis(second, x.ndim)], td.arange(part.shape[-1])
     order = [*(i for i in range(x.ndim) if i not in axes), *axes]
     x = td.updated(td.permute_dims(x, order), (..., places + max(-offset, 0), places + max(offset, 0)), part)
-    return td.permute_dims(x, map(order.index, range(x.ndim)))
+    return td.permute_dims(x, inverse_order(order))
 
 
 @operator("unfold")
