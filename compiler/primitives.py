@@ -406,15 +406,19 @@ class Window(View):
 
     axis: int
     size: int
-    dilation: int
+    dilation: Size
     count: Size
     step: int
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.dilation,)
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return TensorType(inputs[0].dtype, replace_axis(inputs[0].shape, self.axis, self.size, self.count))
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        places = np.add.outer(np.arange(self.size) * self.dilation, np.arange(known(self.count)) * self.step)
+        places = np.add.outer(np.arange(self.size) * known(self.dilation), np.arange(known(self.count)) * self.step)
         return np.asarray(np.take(inputs[0], places, self.axis))
 
     def source_index(self, index: Shape, source: Shape) -> Shape:

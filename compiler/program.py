@@ -15,6 +15,7 @@ from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
 from tandem.compiler.signature import Costs, Port, Signature
+from tandem.compiler.splits import in_parts
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
 from tandem.compiler.storage import Storage, Storages
 from tandem.compiler.symbolic import Size, excess, maximum, product, round_up, total
@@ -75,7 +76,7 @@ class _Block:
         self.free = only_measured(graph.dims)
         graph = _checked(simplify(_checked(graph), target.precision))
         graph = _checked(simplify(graph.rewrite(in_three_passes))) if target.precise else graph
-        graph = _checked(insert_copies(graph, target))
+        graph = _checked(insert_copies(graph.rewrite(lambda node: in_parts(node, target.processors)), target))
         layouts = Layouts(graph, target)
         self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}
         inputs = (*graph.inputs, *self._words.values())

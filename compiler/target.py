@@ -29,6 +29,8 @@ class Target:
     """With `max_operations`, where fusion stops adding to a kernel."""
     precise: bool = False
     """Whether a float32 product takes three passes, to make up for an array's rounding."""
+    processors: int = 1
+    """A long reduction with fewer results is cut into parts, so that each of these has one."""
 
     def held(self, dtype: DType) -> DType:
         held = self.stand_ins.get(dtype, dtype)

@@ -25,7 +25,8 @@ INLINE float from_bf16(bf16 x) { return bits_to_float((u32)x << 16); }
   INLINE T floor_div_##T(T a, T b) { return b == 0 ? 0 : a / b; }
 #define REAL_FUNCTIONS(T)                                                         \
   INLINE T add_##T(T a, T b) { return a + b; }                                    \
-  INLINE T mad_##T(T a, T b, T c) { return fma(a, b, c); }                        \
+  INLINE T mad_##T(T a, T b, T c) { return fma(a, b, c); }
+#define EXTREMES(T)                                                               \
   INLINE T max_##T(T a, T b) { return (a > b) | (a != a) ? a : b; }               \
   INLINE T min_##T(T a, T b) { return (a < b) | (a != a) ? a : b; }
 #define LIBRARY_FUNCTIONS(T)                                                      \
@@ -38,11 +39,15 @@ SIGNED_FUNCTIONS(i64, u64)
 UNSIGNED_FUNCTIONS(u32)
 UNSIGNED_FUNCTIONS(u64)
 REAL_FUNCTIONS(float)
+#ifndef HAS_FLOAT_EXTREMES
+EXTREMES(float)
+#endif
 #ifndef HAS_FLOAT_FUNCTIONS
 LIBRARY_FUNCTIONS(float)
 #endif
 #ifdef HAS_DOUBLE
 REAL_FUNCTIONS(double)
+EXTREMES(double)
 LIBRARY_FUNCTIONS(double)
 #endif
 

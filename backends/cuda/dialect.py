@@ -27,7 +27,7 @@ class Cuda(Dialect):
         return tensor_cores.TYPES if self.architecture >= 80 else ()
 
     def target(self, precision: DType) -> Target:
-        return Target("cuda", precision, aligned_operands=self.tensor_types)
+        return Target("cuda", precision, aligned_operands=self.tensor_types, processors=self.processors)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if self._suits_tensor_cores(kernel):

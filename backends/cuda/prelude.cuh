@@ -53,11 +53,37 @@ INLINE fp16 to_fp16(float x) {
   return narrow;
 }
 
+#if __CUDA_ARCH__ >= 800
+#define HAS_FLOAT_EXTREMES
+#define EXTREME(name)                                                   \
+  INLINE float name##_float(float a, float b) {                         \
+    asm(#name ".NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));       \
+    return a;                                                           \
+  }
+EXTREME(max)
+EXTREME(min)
+#endif
+
 // A strip as one value, so that it moves in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Strip {
   T elements[N];
 };
+
+// Narrow elements load as whole words. To take a word apart under a condition would wait for each load in turn.
+template <int N, class T>
+INLINE void load_whole(T* to, const T* from, bool wanted) {
+  if constexpr (sizeof(T) < 4 && sizeof(T) * N >= 4) {
+    constexpr int EACH = 4 / sizeof(T);
+    u32 words[N / EACH];
+    load_whole<N / EACH>(words, (const u32*)from, wanted);
+    UNROLL for (int e = 0; e < N; ++e) to[e] = words[e / EACH] >> e % EACH * 8 * sizeof(T);
+  } else {
+    Strip<T, N> strip = {};
+    if (wanted) strip = *(const Strip<T, N>*)from;
+    UNROLL for (int e = 0; e < N; ++e) to[e] = strip.elements[e];
+  }
+}
 
 // ALIGNED says that the compiler has proved the address aligned. Otherwise it is tested.
 template <int N, bool ALIGNED, class T>
@@ -69,14 +95,9 @@ template <int N, bool ALIGNED, class T>
 INLINE void load_strip(T (&to)[N], const T* from, int count) {
   if (ALIGNED) {  // Buffers end on a boundary too, so an access that starts inside one lies inside it.
     constexpr int PART = alignof(Strip<T, N>) / sizeof(T);
-    UNROLL for (int first = 0; first < N; first += PART) {
-      Strip<T, PART> part = {};
-      if (first < count) part = *(const Strip<T, PART>*)(from + first);
-      UNROLL for (int e = 0; e < PART; ++e) to[first + e] = part.elements[e];
-    }
+    UNROLL for (int first = 0; first < N; first += PART) load_whole<PART>(to + first, from + first, first < count);
   } else if (moves_whole<N, false>(from, count)) {
-    const Strip<T, N> strip = *(const Strip<T, N>*)from;
-    UNROLL for (int e = 0; e < N; ++e) to[e] = strip.elements[e];
+    load_whole<N>(to, from, true);
   } else {
     UNROLL for (int e = 0; e < N; ++e) to[e] = e < count ? from[e] : 0;
   }

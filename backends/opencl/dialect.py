@@ -24,7 +24,7 @@ class OpenCL(Dialect):
 
     def target(self, precision: DType) -> Target:
         types = tuple(dtype for dtype in dtypes.ALL if self.has_double or dtype != dtypes.float64)
-        return Target("this OpenCL device", precision, types)
+        return Target("this OpenCL device", precision, types, processors=self.processors)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         return [Candidate(cpu_schedule(kernel))] if self.is_cpu else gpu_candidates(kernel, self.machine)

@@ -139,15 +139,25 @@ def test_every_size_of_a_range_is_covered(device, rng):
 
 @pytest.mark.modes(quick={"emulated_grid": 1})
 @pytest.mark.kernels
-def test_a_row_of_any_length(device, rng):
+@pytest.mark.parametrize("rows", [1, 35])
+def test_a_row_of_any_length(device, rows, rng):
+    """Few rows are cut into parts, and many stream whole."""
     f = td.jit(
         lambda x: (td.argmax(x, 1), td.logsumexp(x, 1)), device=device, dims={"x": {1: td.Dim("n", min=1, max=40_000)}}
     )
     for n in (1, 8191, 8192, 24_579):
-        x = rng.standard_normal((2, n), np.float32)
+        x = rng.standard_normal((rows, n), np.float32)
         places, sums = f(x)
         assert_close(places, x.argmax(1), 0)
         assert_close(sums, np.log(np.exp(x.astype(np.float64)).sum(1)), 1e-4)
+
+
+@pytest.mark.kernels
+def test_the_parts_of_a_long_sum_count_each_element_once(device, rng):
+    x = rng.integers(-99, 99, (2, 20_011, 2), np.int32)
+    f = td.jit(lambda x: td.sum(x, 1, dtype=td.int32), device=device, dims={"x": {1: td.Dim("n", max=30_000)}})
+    for n in (0, 5, 20_011):
+        assert_close(f(x[:, :n]), x[:, :n].sum(1, np.int32), 0)
 
 
 @single_kernels
