@@ -6,20 +6,25 @@ of the tiny encoder. Times are wall-clock, and leave out imports and the opening
 
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 
 import numpy as np
 
 from benchmarks.common import Results
 from benchmarks.compiler import CACHES
+from benchmarks.single.worker import MODES
 from benchmarks.single.workloads import LARGE, TINY, WORKLOADS
 from tandem.backends import get_backend
 
 PEERS = ("jax", "tinygrad", "torch")
 SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "DEV": "CUDA"}
+PATIENCE = 100
+"""Seconds for a first result. A peer that takes longer is named, and left out."""
 
 
 class Worker:
@@ -41,6 +46,9 @@ class Worker:
             sys.exit(f"{self.system} failed on {self.name}")
         self.figures |= json.loads(line)
 
+    def answers_by(self, deadline):
+        return bool(select.select([self.process.stdout], [], [], max(deadline - time.monotonic(), 0))[0])
+
     @property
     def values(self):
         return np.load(f"{self.folder}/values.npy").astype(np.float64)
@@ -61,9 +69,9 @@ def disagreement(name, ours, theirs):
 
 
 def judge(results, name, workers):
-    ours, peers = workers["auto"], [worker for system, worker in workers.items() if system not in ("auto", "graph")]
+    ours, peers = workers["auto"], [worker for system, worker in workers.items() if system not in MODES]
     step, cold = ({system: x.figures[key] for system, x in workers.items()} for key in ("step", "cold"))
-    print(f"{name}, µs a step:", ", ".join(f"{system} {time * 1e6:.1f}" for system, time in step.items()))
+    print(f"{name}, µs a step:", ", ".join(f"{system} {taken * 1e6:.1f}" for system, taken in step.items()))
     what, error, bound = max(disagreement(name, ours.values, x.values) for x in workers.values())
     results.add(f"{what}, worst relative difference", error, ".1e", at_most=bound)
     results.add("time over the graph mode's", step["auto"] / step["graph"], ".2f", at_most=1.05)
@@ -74,7 +82,7 @@ def judge(results, name, workers):
             "speed over the fastest peer's", gain, ".2f", at_least=5 if name in TINY else 1.7 if name == "gpt2" else 1.5
         )
     if name in TINY:
-        detail = ", ".join(f"{system} {time:.2f} s" for system, time in cold.items())
+        detail = ", ".join(f"{system} {taken:.2f} s" for system, taken in cold.items())
         share = cold["auto"] / min(cold[x.system] for x in peers)
         results.add("first run, over the quickest peer's", share, ".2f", at_most=0.5, detail=detail)
 
@@ -88,8 +96,13 @@ def main(*names):
             worker.hear()
         for worker in (worker for worker in workers if worker.name in TINY):
             worker.ask().hear()
+        deadline = time.monotonic() + PATIENCE
         for worker in [worker.ask() for worker in workers if worker.name not in TINY]:
-            worker.hear()
+            if worker.system in MODES or worker.answers_by(deadline):
+                worker.hear()
+            else:
+                print(f"{worker.system} has no result on {worker.name} after {PATIENCE} s")
+                table[worker.name].pop(worker.system).process.kill()
         for name, row in table.items():
             for worker in row.values():
                 worker.ask().hear()

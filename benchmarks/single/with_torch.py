@@ -64,7 +64,11 @@ def _unrolled(cell, weights, x):
 
 
 def trainer(work, weights, x, y, variant=None):
-    weights, x, y = {name: torch.tensor(x).cuda() for name, x in weights.items()}, *torch.tensor([x, y]).cuda()
+    weights, x, y = (
+        {name: torch.tensor(x).cuda() for name, x in weights.items()},
+        torch.tensor(x).cuda(),
+        torch.tensor(y).cuda(),
+    )
     if variant == "cell":
         cell = torch.compile(_cell, fullgraph=True)
         loss_of = lambda: functional.mse_loss(_unrolled(cell, weights, x), y)  # noqa: E731
