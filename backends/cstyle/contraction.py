@@ -5,10 +5,11 @@ the fused work and the store are written once, and move whole vectors.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem.backends.cstyle.expressions import converted
-from tandem.backends.cstyle.tile import Tile
+from tandem.backends.cstyle.tile import Tile, unrolled
 from tandem.compiler import dtypes
 from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, ceil_div, is_multiple, product, substitute
@@ -99,52 +100,104 @@ def operand(kernel: ContractionKernel, name: str) -> tuple[Access, Axis]:
 
 @dataclass(frozen=True)
 class SharedTiles(Contraction):
-    """Both operands pass through shared memory, and each thread keeps a square of sums in registers."""
+    """Both operands pass through shared memory, a step ahead, and each thread keeps a block of sums in registers.
+
+    That block is squares of 4 × 4, which lie far apart so that neighbouring threads read neighbouring vectors.
+    """
 
     square: int = 4
+    """A thread's rows."""
+    stretch: int = 1
+    """Its columns over its rows."""
+    resident: int = 0
+    """Blocks that a processor should hold at once, if that is to limit their registers."""
+
+    width = 4
 
     @property
     def threads(self) -> int:
-        return self.rows * self.columns // self.square**2
-
-    @property
-    def width(self) -> int:
-        return self.square
+        return self.rows * self.columns // (self.square**2 * self.stretch)
 
     def shared_bytes(self, kernel: Kernel) -> int:
         assert isinstance(kernel, ContractionKernel)
-        elements = max(self.rows * self.columns, self.depth * (self.rows + self.columns + 2 * self.square))
-        return elements * kernel.body[kernel.product].dtype.itemsize
+        return 2 * self.depth * (self.rows + self.columns + 8) * kernel.body[kernel.product].dtype.itemsize
 
     def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
-        number, square, depth = tile.type_of(kernel.product), self.square, tile.size(kernel.depth.extent)
-        pitches = {"lhs": self.rows + square, "rhs": self.columns + square}
-        across = self.columns // square
-        each = f"UNROLL for (int i = 0; i < {square}; ++i) UNROLL for (int j = 0; j < {square}; ++j)"
-        tile.line(f"SHARED {number}* sums = (SHARED {number}*)shared;")
-        tile.line(f"SHARED {number}* lhs_block = sums;")
-        tile.line(f"SHARED {number}* rhs_block = sums + {self.depth * pitches['lhs']};")
-        tile.line(f"const int down = thread / {across} * {square}, right = thread % {across} * {square};")
-        tile.line(f"{number} own[{square}][{square}];")
-        tile.line(f"{each} own[i][j] = 0;")
-        with tile.block(f"for ({tile.index} done = 0; done < {depth}; done += {self.depth})"):
-            for name, wide, limit in (("lhs", self.rows, "rows"), ("rhs", self.columns, "columns")):
-                with tile.block(f"UNROLL for (int s = 0; s < {wide * self.depth}; s += {self.threads})"):
-                    if operand(kernel, name)[0].stride(kernel.depth) == 1:
-                        tile.line(f"const int w = (s + thread) / {self.depth}, k = (s + thread) % {self.depth};")
-                    else:
-                        tile.line(f"const int w = (s + thread) % {wide}, k = (s + thread) / {wide};")
-                    value = element(tile, kernel, name, "w", "done + k")
-                    tile.line(
-                        f"{name}_block[k * {pitches[name]} + w] = w < {limit} && done + k < {depth} ? {value} : 0;"
-                    )
+        number, depth = tile.type_of(kernel.product), tile.size(kernel.depth.extent)
+        high, wide, half = self.square, self.square * self.stretch, self.depth * (self.rows + self.columns + 8)
+        sides = (("lhs", self.rows, 0), ("rhs", self.columns, self.depth * (self.rows + 4)))
+        across, each = self.columns // wide, f"{unrolled('i', high)} {unrolled('j', wide)}"
+        tile.line(f"const int down = (thread / 32 / {across // 8} * 4 + thread % 32 / 8) * 4;")
+        tile.line(f"const int right = (thread / 32 % {across // 8} * 8 + thread % 8) * 4;")
+        tile.line(f"SHARED {number}* block = (SHARED {number}*)shared;")
+        tile.line(f"{number} sums[{high}][{wide}];")
+        tile.line(f"{each} sums[i][j] = 0;")
+        for name, size, _ in sides:
+            tile.line(f"{tile.slot_type(kernel.lhs.slot)} {name}_next[{self._runs(size)}][4];")
+
+        def each_side(write: Callable[[Tile, ContractionKernel, str, int], None]) -> None:
+            for name, size, start in sides:
+                with tile.block(unrolled("s", self._runs(size))):
+                    self._write_place(tile, kernel, name, size)
+                    write(tile, kernel, name, start)
+
+        with tile.block(""):
+            tile.define("ahead", "0")
+            each_side(self._write_load)
+        with tile.block(f"UNROLL_NONE for ({tile.index} done = 0; done < {depth}; done += {self.depth})"):
+            each_side(self._write_sharing)
+            tile.define("ahead", f"done + {self.depth}")
+            each_side(self._write_load)
             tile.line("BARRIER();")
-            with tile.block(f"UNROLL for (int k = 0; k < {self.depth}; ++k)"):
-                tile.line(f"{number} a[{square}], b[{square}];")
-                tile.line(f"LOAD({square}, true, a, lhs_block + k * {pitches['lhs']} + down, {square});")
-                tile.line(f"LOAD({square}, true, b, rhs_block + k * {pitches['rhs']} + right, {square});")
-                tile.line(f"{each} own[i][j] = mad_{number}(a[i], b[j], own[i][j]);")
-            tile.line("BARRIER();")
-        tile.line(f"{each} sums[(down + i) * {self.columns} + right + j] = own[i][j];")
-        tile.line("BARRIER();")
-        return self.columns
+            with tile.block(unrolled("k", self.depth)):
+                for (name, size, start), own, first in zip(sides, (high, wide), ("down", "right"), strict=True):
+                    source = f"block + {start} + k * {size + 4} + {first} + i * {4 * size // own}"
+                    tile.line(f"{number} {name}_own[{own // 4}][4];")
+                    tile.line(f"{unrolled('i', own // 4)} LOAD(4, true, {name}_own[i], {source}, 4);")
+                tile.line(
+                    f"{each} sums[i][j] = mad_{number}(lhs_own[i / 4][i % 4], rhs_own[j / 4][j % 4], sums[i][j]);"
+                )
+            tile.line(f"block += done / {self.depth} % 2 ? -{half} : {half};")
+        return wide
+
+    def _runs(self, size: int) -> int:
+        """Of four elements, that a thread moves in a step."""
+        return size * self.depth // (4 * self.threads)
+
+    def _write_place(self, tile: Tile, kernel: ContractionKernel, name: str, size: int) -> None:
+        run, deep = f"(s * {self.threads} + thread)", _runs_deep(kernel, name)
+        runs = (self.depth if deep else size) // 4
+        along, other = f"{run} % {runs} * 4", f"{run} / {runs}"
+        tile.line(f"const int w = {other if deep else along}, k = {along if deep else other};")
+
+    def _write_load(self, tile: Tile, kernel: ContractionKernel, name: str, start: int) -> None:
+        (access, axis), deep = operand(kernel, name), _runs_deep(kernel, name)
+        wide, depth = "rows - w" if name == "lhs" else "columns - w", f"{tile.size(kernel.depth.extent)} - ahead - k"
+        count = f"{wide} > 0 ? {depth} : 0" if deep else f"{depth} > 0 ? {wide} : 0"
+        aligned = tile.aligned(access, kernel.depth if deep else axis, 4)
+        source = f"&{stored(tile, kernel, name, 'w', 'ahead + k')}"
+        tile.line(f"const int count = min_{tile.index}({count}, 4);")
+        tile.line(f"LOAD(4, {aligned}, {name}_next[s], {source}, count);")
+
+    def _write_sharing(self, tile: Tile, kernel: ContractionKernel, name: str, start: int) -> None:
+        pitch, value = (self.rows if name == "lhs" else self.columns) + 4, widened(kernel, f"{name}_next[s][e]")
+        if _runs_deep(kernel, name):
+            if not is_multiple(kernel.depth.extent, 4):
+                value = f"done + k + e < {tile.size(kernel.depth.extent)} ? {value} : 0"
+            tile.line(f"{unrolled('e', 4)} block[{start} + (k + e) * {pitch} + w] = {value};")
+        else:
+            tile.line(f"{tile.type_of(kernel.product)} run[4];")
+            tile.line(f"{unrolled('e', 4)} run[e] = {value};")
+            tile.line(f"STORE(4, true, block + {start} + k * {pitch} + w, run, 4);")
+
+    def write_epilogue(self, tile: Tile, kernel: ContractionKernel, pitch: int) -> None:
+        row = f"row0 + i * {4 * self.rows // self.square} + down + s"
+        column = f"column0 + j * {4 * self.columns // pitch} + right"
+        tile.known[kernel.product] = "sums[4 * i + s][4 * j + e]"
+        with tile.block(f"{unrolled('i', self.square // 4)} {unrolled('j', pitch // 4)}"):
+            tile.store_strips(4, 4, {kernel.rows: row, kernel.columns: column}, (self.rows, self.columns))
+
+
+def _runs_deep(kernel: ContractionKernel, name: str) -> bool:
+    access, axis = operand(kernel, name)
+    return access.stride(kernel.depth) == 1 or not access.is_contiguous(axis)

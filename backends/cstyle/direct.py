@@ -10,7 +10,7 @@ from itertools import product as combinations
 import numpy as np
 
 from tandem.backends.cstyle.contraction import Contraction, operand, stored, widened
-from tandem.backends.cstyle.tile import Tile
+from tandem.backends.cstyle.tile import Tile, unrolled
 from tandem.compiler.dtypes import Array
 from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel
 from tandem.compiler.symbolic import highest, is_multiple, product
@@ -68,8 +68,8 @@ class Direct(Contraction):
         with tile.block(f"UNROLL_NONE for ({tile.index} done = 0; done < {depth}; done += {self.depth})"):
             a = self._write_loads(tile, kernel, "lhs", "i")
             b = self._write_loads(tile, kernel, "rhs", "j")
-            tile.line(f"{_each('s', self.steps)} {_each('e', self.own_depth)}")
-            tile.line(f"  {_each('i', self.own_rows)} {_each('j', self.own_columns)}")
+            tile.line(f"{unrolled('s', self.steps)} {unrolled('e', self.own_depth)}")
+            tile.line(f"  {unrolled('i', self.own_rows)} {unrolled('j', self.own_columns)}")
             total = f"sums[i * {self.own_columns} + j]"
             tile.line(f"    {total} = mad_{number}({a}, {b}, {total});")
         if lanes > 1:
@@ -93,19 +93,19 @@ class Direct(Contraction):
         run, held = _run(kernel, name, own, deep), f"{name}_own"
         shape = f"[{deep}][{own}]" if run is _Run.WIDE else f"[{own}][{deep}]"
         tile.line(f"{tile.slot_type(access.slot)} {held}[{self.steps}]{shape};")
-        with tile.block(_each("s", self.steps)):
+        with tile.block(unrolled("s", self.steps)):
             tile.define("k", f"done + (s * {self.depth_lanes} + deep) * {deep}")
             if run is _Run.DEEP:
                 source = f"{name} + {wide} * {tile.size(access.stride(axis))} + k"
-                tile.line(f"{_each(i, own)} LOAD({deep}, true, {held}[s][{i}], {source}, {guarded(deep)});")
+                tile.line(f"{unrolled(i, own)} LOAD({deep}, true, {held}[s][{i}], {source}, {guarded(deep)});")
                 return widened(kernel, f"{held}[s][{i}][e]")
             if run is _Run.WIDE:
                 source = f"{name} + {first} + (k + e) * {tile.size(access.stride(kernel.depth))}"
                 count = guarded(own if whole else f"{limit} - {first}")
-                tile.line(f"{_each('e', deep)} LOAD({own}, true, {held}[s][e], {source}, {count});")
+                tile.line(f"{unrolled('e', deep)} LOAD({own}, true, {held}[s][e], {source}, {count});")
                 return widened(kernel, f"{held}[s][e][{i}]")
             value = guarded(stored(tile, kernel, name, wide, "k + e"))
-            tile.line(f"{_each(i, own)} {_each('e', deep)} {held}[s][{i}][e] = {value};")
+            tile.line(f"{unrolled(i, own)} {unrolled('e', deep)} {held}[s][{i}][e] = {value};")
             return widened(kernel, f"{held}[s][{i}][e]")
 
     def write_epilogue(self, tile: Tile, kernel: ContractionKernel, pitch: int) -> None:
@@ -121,10 +121,6 @@ class Direct(Contraction):
                 tile.define("column", "column0 + c")
                 tile.known[kernel.product] = "sums[s + e]"
                 tile.store_strip(self.width)
-
-
-def _each(name: str, count: int) -> str:
-    return f"UNROLL for (int {name} = 0; {name} < {count}; ++{name})"
 
 
 def _run(kernel: ContractionKernel, name: str, own: int, deep: int) -> _Run:

@@ -5,14 +5,17 @@ from tandem.backends.cstyle.direct import direct_schedule
 from tandem.backends.cstyle.module import Candidate
 from tandem.backends.cstyle.scatter import Scatter
 from tandem.backends.cstyle.single.machine import Machine
+from tandem.backends.cstyle.squares import Squares, crossing_axis
 from tandem.backends.cstyle.sweep import Sweep
 from tandem.backends.cstyle.tile import Schedule
 from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
-from tandem.compiler.symbolic import ceil_div, excess, highest, lowest, product
+from tandem.compiler.symbolic import Size, ceil_div, excess, highest, lowest, product
 
 _THREADS = 128
 _ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
+_SHARED_TILES = ((SharedTiles(128, 128, 8, 8, resident=2), 100), (SharedTiles(64, 64, 16), 64))
+"""With the multiply-accumulates a cycle that each sustains on a processor. The first is for sums of 32 bits."""
 
 
 def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candidate]:
@@ -21,11 +24,15 @@ def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candi
             return [
                 Candidate(direct_schedule(kernel, machine.processors, 16, machine.far_latency, folds=machine.shuffles))
             ]
-        return [Candidate(SharedTiles(64, 64, 16))]
+        return _shared_tiles(kernel, machine.processors if machine else 32)
     length = kernel.columns.extent
     if isinstance(kernel, ScatterKernel):
         return [Candidate(Scatter(min(_power_of_two(highest(length)), _THREADS), 1, _classes(kernel, 256)))]
     runs, width = _runs(kernel), _width(kernel)
+    if not isinstance(kernel, RowKernel) and (axis := crossing_axis(kernel)) is not None:
+        width = 8 if max(x.itemsize for x in kernel.slots) <= 2 else 4
+        down, across = (min(_power_of_two(-(-highest(x.extent) // width)), 16) for x in (axis, kernel.columns))
+        return [Candidate(Squares(width, down, across, min(down, 8)))]
     if not isinstance(kernel, RowKernel):
         lanes = min(_power_of_two(-(-highest(length) // width)), _THREADS)
         return [Candidate(Sweep(width, lanes, _THREADS // lanes, strips=1))]
@@ -41,6 +48,15 @@ def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candi
         if highest(length) <= longest:
             return candidates
     return [*candidates, Candidate(Sweep(width, 256, 1), len(_ROW_CLASSES), exact=True)]
+
+
+def _shared_tiles(kernel: ContractionKernel, processors: int) -> list[Candidate]:
+    def cycles(schedule: SharedTiles, rate: int) -> Size:
+        turns = ceil_div(schedule.tiles(kernel), processors)
+        return (2 * turns + 1) * (kernel.depth.extent + 32) * (schedule.rows * schedule.columns // (2 * rate))
+
+    shapes = _SHARED_TILES[kernel.body[kernel.product].dtype.itemsize > 4 :]
+    return [Candidate(schedule, cycles(schedule, rate)) for schedule, rate in shapes]
 
 
 def gpu_stage_schedule(kernel: Kernel, machine: Machine, blocks: int, near: frozenset[int]) -> Schedule:

@@ -13,7 +13,7 @@ from tandem.backends.cstyle.single.rings import Ring
 from tandem.backends.cstyle.single.scheduler import best_timetable, timetable_that_pays
 from tandem.backends.cstyle.single.segments import Segments
 from tandem.backends.cstyle.single.source import Source
-from tandem.backends.cstyle.tile import Schedule, Tile
+from tandem.backends.cstyle.tile import Schedule, TensorMap, Tile
 from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
 from tandem.compiler.dtypes import DType
@@ -41,7 +41,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel under one schedule. Its arguments are its buffers, the fault record if it has one, and its dims."""
+    """A kernel under one schedule. Its arguments are its maps, its buffers, any fault record, and its dims."""
 
     name: str
     source: str
@@ -49,6 +49,7 @@ class Variant:
     shared_bytes: int
     tiles: Size
     cost: Size
+    maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -221,11 +222,14 @@ def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dial
     schedule.write(tile)
     if (shared := schedule.shared_bytes(kernel)) and kernel.measured:
         tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
-    arguments = [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in range(len(kernel.slots))]
+    arguments = [(f"const __grid_constant__ TensorMap {name}", name) for name in tile.maps.values()]
+    arguments += [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in range(len(kernel.slots))]
     words = (dialect.buffer("GLOBAL const i32*", tile.names[size]) for size in kernel.measured)
     arguments += [(declared, f"*{word}") for declared, word in words]
     arguments += [dialect.buffer("GLOBAL i64*", "fault")] * checks
     arguments += [(f"i64 {tile.names[dim]}", tile.names[dim]) for dim in kernel.dims]
     declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
     source = f"// {schedule}\n{tile.function(name)}\n{dialect.entry(name, schedule, shared, declared, passed)}"
-    return Variant(name, source, schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost)
+    return Variant(
+        name, source, schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost, tuple(tile.maps)
+    )

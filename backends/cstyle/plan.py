@@ -10,6 +10,7 @@ from itertools import groupby
 import numpy as np
 
 from tandem.backends.cstyle.module import Launch, Manifest, Single, Variant
+from tandem.backends.cstyle.tile import TensorMap
 from tandem.backends.protocol import Stats
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Exchange, Fail, Repeat, Space, Steer, Step, walk
@@ -36,6 +37,7 @@ class Bound:
     variant: Variant | None = None
     dims: tuple[int, ...] = ()
     bodies: tuple[tuple[Batch, ...], ...] = ()
+    maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,8 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
                     raise DeviceError(f"kernel {variant.name} needs {tiles} tiles, more than one launch can have")
                 if tiles > 0:
                     buffers += ((FAULT, 0),) * function.checks_indices
-                    yield Bound(step, buffers, tiles, variant, tuple(sizes[dim] for dim in function.dims))
+                    dims, maps = tuple(sizes[x] for x in function.dims), tuple(x.at(known) for x in variant.maps)
+                    yield Bound(step, buffers, tiles, variant, dims, maps=maps)
             case Single():
                 messages.update({message: i for i, message in enumerate(step.messages)})
                 (variant,) = manifest.variants

@@ -7,10 +7,11 @@ time: a few neighbouring columns that one thread loads, then computes, then stor
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 
 from tandem.backends.cstyle.expressions import TYPE_NAMES, applied, converted, literal, sized
-from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import Access, Apply, Axis, Convert, Kernel, Literal, Load, Position
 from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, bounds, is_multiple, product, terms
 
@@ -31,6 +32,21 @@ class Schedule(Protocol):
     def write(self, tile: "Tile") -> None: ...
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """A buffer as a copy engine sees it. The first axis is contiguous; the start and the others' strides are bytes."""
+
+    slot: int
+    itemsize: int
+    start: Size
+    extents: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    def at(self, known: Callable[[Size], int]) -> "TensorMap":
+        extents, strides = (tuple(map(known, sizes)) for sizes in (self.extents, self.strides))
+        return TensorMap(self.slot, self.itemsize, known(self.start), extents, strides)
+
+
 class Tile:
     def __init__(self, kernel: Kernel, near: Container[int] = ()) -> None:
         """`near` are the slots that lie in shared memory."""
@@ -43,14 +59,18 @@ class Tile:
         """C for each value that has been computed in the enclosing scopes."""
         magnitudes = map(_magnitude, [*kernel.sizes, product(axis.extent for axis in kernel.axes)])
         self.index = "i32" if max(magnitudes) < _INT32_SAFE else "i64"
+        self.helpers: dict[str, str] = {}
+        """Functions that its lines call, by name."""
+        self.maps: dict[TensorMap, str] = {}
         self._depth = 1
 
     @property
     def parameters(self) -> dict[str, str]:
-        """The type of each, by name: the buffers, the measured sizes, the fault record if it is used, and the dims."""
+        """The type of each, by name: the maps, the buffers, the measured sizes, any fault record, and the dims."""
         kernel = self.kernel
         return (
-            {f"p{slot}": f"{self.pointer(slot)} RESTRICT" for slot in range(len(kernel.slots))}
+            dict.fromkeys(self.maps.values(), "const TensorMap&")
+            | {f"p{slot}": f"{self.pointer(slot)} RESTRICT" for slot in range(len(kernel.slots))}
             | {self.names[size]: self.index for size in kernel.measured}
             | ({"fault": "GLOBAL i64*"} if kernel.lookups else {})
             | {self.names[dim]: self.index for dim in kernel.dims}
@@ -60,7 +80,11 @@ class Tile:
         """What has been written, as `name_tile`."""
         parameters = ", ".join(f"{kind} {name}" for name, kind in self.parameters.items())
         heading = f"INLINE void {name}_tile({self.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{"
-        return "\n".join([heading, *self.lines, "}\n"])
+        helpers = (f"#ifndef HAS_{key}\n#define HAS_{key}\n{text}\n#endif\n" for key, text in self.helpers.items())
+        return "\n".join([*helpers, heading, *self.lines, "}\n"])
+
+    def handed(self, wanted: TensorMap) -> str:
+        return self.maps.setdefault(wanted, f"map{len(self.maps)}")
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -70,7 +94,7 @@ class Tile:
         """A scope. With no opening it is a scope for `known` alone."""
         outer = dict(self.known)
         if opening is not None:
-            self.line(f"{opening} {{")
+            self.line(f"{opening} {{".lstrip())
             self._depth += 1
         yield
         self.known = outer
@@ -114,18 +138,22 @@ class Tile:
                 self._compute(i, {}, None)
 
     def strip(
-        self, width: int, targets: Sequence[int], use: Callable[[str | None], None], *, whole: bool = False
+        self,
+        width: int,
+        targets: Sequence[int],
+        use: Callable[[str | None], None],
+        *,
+        whole: bool = False,
+        live: str = "",
     ) -> None:
         """Computes the targets at `column + e` for e below `width`, and calls `use` to write what becomes of them.
 
         `use` is given the condition under which e lies inside the row, or None if it always does, as the
-        caller can promise with `whole`.
+        caller can promise with `whole`. Unless the condition `live` holds, no e does.
         """
         kernel, columns = self.kernel, self.kernel.columns
         self.compute_invariants(targets)
-        whole = whole or is_multiple(columns.extent, width)
-        left = f"{self.size(columns.extent)} - column"
-        self.line(f"const int count = {width if whole else f'min_{self.index}({left}, {width})'};")
+        whole = self._count(width, whole, live)
         for i in kernel.needed(targets, self.known):
             value = kernel.body[i]
             if isinstance(value, Load) and self._is_run(value.access):
@@ -136,16 +164,63 @@ class Tile:
                 self._compute(i, {columns: "(column + e)"}, inside)
             use(inside)
 
+    def _count(self, width: int, whole: bool, live: str) -> bool:
+        """Defines how many of a strip's elements exist, and says whether all are sure to."""
+        extent = self.kernel.columns.extent
+        whole = whole or is_multiple(extent, width)
+        count = width if whole else f"min_{self.index}({self.size(extent)} - column, {width})"
+        self.line(f"const int count = {f'{live} ? {count} : 0' if live else count};")
+        return whole and not live
+
     def store_strip(self, width: int) -> None:
+        self.line(f"{self.type_of(self.kernel.result)} result[{width}];")
+        self._compute_result(width, "result")
+        self._store(width, "result")
+
+    def store_strips(
+        self,
+        strips: int,
+        width: int,
+        places: Mapping[Axis, str],
+        block: tuple[int, int],
+        begin: Callable[[], None] = lambda: None,
+    ) -> None:
+        """For each `s`, the strip at these places along some axis and the columns, within a `block` that may jut out.
+
+        `begin` writes what a strip starts from. None is stored before all are computed, so that their loads overlap.
+        """
+        kernel, each, (down, across) = self.kernel, unrolled("s", strips), places
+        juts = [not is_multiple(axis.extent, size) for axis, size in zip(places, block, strict=True)]
+        tests = f"wanted < {self.size(down.extent)}", f"column < {self.size(across.extent)}"
+        live = " && ".join(compress(tests, juts))
+
+        def place() -> None:
+            self.define("wanted", places[down])
+            self.define(down.name, f"min_{self.index}(wanted, {self.size(down.extent - 1)})" if juts[0] else "wanted")
+            self.define("column", places[across])
+
+        self.line(f"{self.type_of(kernel.result)} results[{strips}][{width}];")
+        with self.block(each):
+            place()
+            begin()
+            self._compute_result(width, "results[s]", live)
+        with self.block(each):
+            place()
+            self._count(width, False, live)
+            self._store(width, "results[s]")
+
+    def _compute_result(self, width: int, name: str, live: str = "") -> None:
+        result = self.kernel.result
+        self.strip(width, [result], lambda inside: self.line(f"{name}[e] = {self.known[result]};"), live=live)
+
+    def _store(self, width: int, name: str) -> None:
         kernel, store = self.kernel, self.kernel.store
-        self.line(f"{self.type_of(kernel.result)} result[{width}];")
-        self.strip(width, [kernel.result], lambda inside: self.line(f"result[e] = {self.known[kernel.result]};"))
         if store.is_contiguous(kernel.columns):
-            aligned = self._aligned(store, kernel.slots[0], width)
-            self.line(f"STORE({width}, {aligned}, {self.address(store)}, result, count);")
+            aligned = self.aligned(store, kernel.columns, width)
+            self.line(f"STORE({width}, {aligned}, {self.address(store)}, {name}, count);")
         else:
             address = self.address(store, {kernel.columns: "(column + e)"})
-            self.line(f"UNROLL for (int e = 0; e < {width}; ++e) if (e < count) *({address}) = result[e];")
+            self.line(f"UNROLL for (int e = 0; e < {width}; ++e) if (e < count) *({address}) = {name}[e];")
 
     def _is_run(self, access: Access) -> bool:
         """Whether a strip's elements are neighbours in memory."""
@@ -153,17 +228,18 @@ class Tile:
         same_row = access.lookup is None or columns not in self.kernel.varies[access.lookup.index]
         return access.is_contiguous(columns) and same_row
 
-    def _aligned(self, access: Access, dtype: DType, width: int) -> str:
-        starts = [access.offset - self.kernel.columns * access.stride(self.kernel.columns)]
-        starts += [access.lookup.stride] if access.lookup else []
-        return str(all(is_multiple(start, min(width, 16 // dtype.itemsize)) for start in starts)).lower()
+    def aligned(self, access: Access, axis: Axis, width: int) -> str:
+        """Whether runs of this width along the axis are sure to start on a boundary."""
+        starts = [access.offset - axis * access.stride(axis), *([access.lookup.stride] if access.lookup else [])]
+        step = min(width, 16 // self.kernel.slots[access.slot].itemsize)
+        return str(all(is_multiple(start, step) for start in starts)).lower()
 
     def _load_run(self, i: int, load: Load, width: int) -> None:
         address, count = self.address(load.access), "count"
         if load.access.lookup:
             address, count = f"{address} + {self._look_up(i, load.access, None)}", f"at{i} < 0 ? 0 : count"
         self.line(f"{self.type_of(i)} v{i}[{width}];")
-        self.line(f"LOAD({width}, {self._aligned(load.access, load.dtype, width)}, v{i}, {address}, {count});")
+        self.line(f"LOAD({width}, {self.aligned(load.access, self.kernel.columns, width)}, v{i}, {address}, {count});")
         self.known[i] = f"v{i}[e]"
 
     def _look_up(self, i: int, access: Access, inside: str | None) -> str:
@@ -191,6 +267,10 @@ class Tile:
                 raise AssertionError(f"the schedule must provide {value}")
         self.line(f"const {self.type_of(i)} v{i} = {text};")
         self.known[i] = f"v{i}"
+
+
+def unrolled(name: str, count: int) -> str:
+    return f"UNROLL for (int {name} = 0; {name} < {count}; ++{name})"
 
 
 def _magnitude(size: Size) -> int:

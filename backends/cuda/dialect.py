@@ -1,12 +1,13 @@
 """The CUDA dialect of the renderer. It needs no device; its defaults describe an H100."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
-from tandem.backends.cuda import tensor_cores
+from tandem.backends.cuda import hopper, tensor_cores
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, Symbol, is_multiple, substitute
@@ -32,9 +33,10 @@ class Cuda(Dialect):
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if self._suits_tensor_cores(kernel):
             assert isinstance(kernel, ContractionKernel)
-            return [
-                Candidate(*pair) for pair in tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
-            ]
+            costed: Sequence[tuple[Schedule, Size]] = (
+                hopper.costed_schedules(kernel, self.processors) if self.architecture == 90 else []
+            ) or tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
+            return [Candidate(*pair) for pair in costed]
         return gpu_candidates(kernel, self.machine)
 
     def _suits_tensor_cores(self, kernel: Kernel) -> bool:
@@ -73,14 +75,16 @@ class Cuda(Dialect):
         return device_code("cuda/single.cuh")
 
     def prelude(self) -> str:
-        return device_code("cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh")
+        return device_code("cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh")
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         return f"{pointer} RESTRICT {name}", name
 
     def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
+        bounds = f"__launch_bounds__({schedule.threads}, {getattr(schedule, 'resident', 0)})"
+        cluster = f" __cluster_dims__({size})" if (size := getattr(schedule, "cluster", 1)) > 1 else ""
         return (
-            f'extern "C" __global__ void __launch_bounds__({schedule.threads})\n'
+            f'extern "C" __global__ void {bounds}{cluster}\n'
             f"{name}({parameters}) {{\n"
             "  extern __shared__ __align__(128) char shared[];\n"
             f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"

@@ -32,7 +32,8 @@ def compile_manifest(manifest: Manifest, architecture: int) -> tuple[bytes, ...]
 def compile_source(source: str, architecture: int) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"tandem.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--disable-warnings"]
+        name = f"sm_{architecture}{'a' * (architecture == 90)}"  # Only that variant has warpgroup products.
+        options = [f"--gpu-architecture={name}".encode(), b"--std=c++17", b"--disable-warnings"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))

@@ -1,9 +1,10 @@
 """Launches batches of kernels, and replays them as CUDA graphs, whose conditional nodes run branches and loops."""
 
+import ctypes
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pycuda.driver as cuda
@@ -12,7 +13,9 @@ from cuda.bindings import driver
 from tandem.backends.cstyle.module import Manifest
 from tandem.backends.cstyle.plan import FAULT, Batch, Bound
 from tandem.backends.cstyle.runtime import Buffer
+from tandem.backends.cstyle.tile import TensorMap
 from tandem.backends.cuda.nvrtc import checked
+from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS
 from tandem.compiler.steps import Fail, Repeat
 
 _GRAPHS_KEPT = 256
@@ -35,7 +38,8 @@ class Replayer:
             for variant in function.variants:
                 kernel = next(modules).get_function(variant.name)
                 kernel.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
-                kernel.prepare("P" * (function.slots + function.checks_indices) + "q" * len(function.dims))
+                buffers = function.slots + function.checks_indices
+                kernel.prepare("128s" * len(variant.maps) + "P" * buffers + "q" * len(function.dims))
                 self._kernels[variant.name] = kernel
 
     def __call__(self, batch: Batch, buffers: Sequence[Buffer]) -> None:
@@ -56,11 +60,13 @@ class Replayer:
             assert isinstance(step.step, Fail)
             self._steer("check", step.number, step, addresses)
             return
+        pointers = [addresses[which] + offset for which, offset in step.buffers]
         self._kernels[variant.name].prepared_async_call(
             (step.number, 1),
             (variant.threads, 1, 1),
             self._stream,
-            *(addresses[which] + offset for which, offset in step.buffers),
+            *(_encoded(x, pointers[x.slot]) for x in step.maps),
+            *pointers,
             *step.dims,
             shared_size=variant.shared_bytes,
         )
@@ -109,6 +115,28 @@ class Replayer:
         checked(driver.cuStreamUpdateCaptureDependencies(stream, [node], None, 1, replace))
         bodies = zip(parameters.conditional.phGraph_out, step.bodies, strict=True)
         return [(graph, body, decide if loops else lambda: None) for graph, body in bodies]
+
+
+@lru_cache(maxsize=4096)
+def _encoded(source: TensorMap, address: int) -> bytes:
+    """With five axes. The driver takes no empty one, and nothing is then read."""
+    extents = [driver.cuuint64_t(max(int(size), 1)) for size in (*source.extents, 1, 1, 1)[:5]]
+    strides = [driver.cuuint64_t(max(int(size), 16)) for size in (*source.strides, 0, 0, 0)[:4]]
+    box = [driver.cuuint32_t(size) for size in (BOX_BYTES // source.itemsize, BOX_ROWS, 1, 1, 1)]
+    encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * source.itemsize}"),
+        len(extents),
+        address + int(source.start),
+        extents,
+        strides,
+        box,
+        [driver.cuuint32_t(1)] * len(extents),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(checked(encoded).getPtr(), 128)
 
 
 class _Graph:

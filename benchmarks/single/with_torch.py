@@ -26,6 +26,7 @@ def _captured(step, state):
         step()
     with torch.no_grad():
         torch._foreach_copy_(state, before)
+    graph.step = step  # A graph does not keep the tensors that it reads alive.
     return graph.replay
 
 

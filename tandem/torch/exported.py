@@ -209,7 +209,7 @@ class _Program:
             refuse_missing(self._unknown)
             raise
         if not self._unknown:
-            module.graph.eliminate_dead_code()
+            module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
         check_operators(module, self._unknown)
         symbols = {size.node._expr: dim for dim, size in self._fake_sizes.items()}
         self._check_guards(symbols)

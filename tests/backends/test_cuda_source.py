@@ -24,7 +24,7 @@ def compiled(graph, dialect, precision):
 @pytest.mark.parametrize("precision", [td.float32, td.bfloat16])
 def test_a_whole_model(precision):
     source = compiled(import_graph(locate(MINILM)), Cuda(), precision)
-    assert ("tensor_core_tile<" in source) == (precision == td.bfloat16)
+    assert ("wgmma" in source) == (precision == td.bfloat16)
     assert "encoder_layer_0_attention_self_Softmax" in source
 
 
@@ -36,7 +36,8 @@ def test_every_family_and_type(dialect):
         return [*products, td.softmax(wide, 0), td.argmax(x, 1), x[n], n.astype(td.uint16) // 3, td.erf(x) > td.log(x)]
 
     graph = td.jit(function).graph(np.ones((33, 50), np.float32), np.ones((3, 5), np.int64))
-    assert ("tensor_core_tile<" in compiled(graph, dialect, td.float32)) == (dialect.architecture >= 80)
+    source = compiled(graph, dialect, td.float32)
+    assert ["tensor_core_tile<" in source, "wgmma" in source] == [dialect.architecture == x for x in (86, 90)]
 
 
 def test_the_kernels_that_steer_a_graph():

@@ -1,0 +1,174 @@
+"""Contractions on Hopper's warpgroups: the schedule, and the model that chooses among its sizes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tandem.backends.cstyle.contraction import operand
+from tandem.backends.cstyle.tile import Tile
+from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS, SPARE_BYTES, THREADS, Boxed, boxed, product_function
+from tandem.compiler.kernel import ContractionKernel, Kernel
+from tandem.compiler.symbolic import Size, ceil_div, highest, minimum, product
+
+_BAND = 2048
+"""Tiles go down this many rows before they go across, so that those which run together share their operands."""
+
+
+@dataclass(frozen=True)
+class Warpgroups:
+    """A block stays on its multiprocessor and takes tile after tile, so that it fetches one while it stores another."""
+
+    rows: int
+    columns: int
+    stages: int
+    """Steps of depth that shared memory holds."""
+    alternate: bool = False
+    """Whether each warpgroup has whole tiles, and runs its epilogue while the other multiplies. Otherwise each has
+    half the rows of every tile."""
+    cluster: int = 1
+    """Blocks with tiles one above another, which fetch their rhs once."""
+    blocks: int = 132
+
+    threads, resident = THREADS, 1
+
+    @property
+    def own_rows(self) -> int:
+        return self.rows if self.alternate else self.rows // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * BOX_BYTES
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        return self.stages * self.stage_bytes + SPARE_BYTES
+
+    def tiles(self, kernel: Kernel) -> Size:
+        """To the launch, a tile is all that one block does."""
+        return minimum(self.turns(kernel), self.blocks // self.cluster) * self.cluster
+
+    def turns(self, kernel: Kernel) -> Size:
+        """Of all clusters together."""
+        return product([*(axis.extent for axis in kernel.axes[:-2]), *self._grid(kernel)])
+
+    def _grid(self, kernel: Kernel) -> tuple[Size, Size]:
+        return ceil_div(kernel.rows.extent, self.rows * self.cluster), ceil_div(kernel.columns.extent, self.columns)
+
+    def write(self, tile: Tile) -> None:
+        kernel, readers = tile.kernel, 1 if self.alternate else 2
+        assert isinstance(kernel, ContractionKernel)
+        depth = BOX_BYTES // kernel.operand_type.itemsize
+        tile.line(f"const u32 boxes = boxes_in(shared), rank = tile % {self.cluster};")
+        tile.line(f"const u32 clusters = gridDim.x / {self.cluster};")
+        tile.line(f"const u32 steps = {tile.size(ceil_div(kernel.depth.extent, depth))};")
+        ring = f"boxes, boxes + {self.stages * self.stage_bytes}, {readers}, thread"
+        tile.line(f"Stages<{self.stages}, {self.stage_bytes}, {self.cluster}> stages({ring});")
+        tile.line("const u32 group = __shfl_sync(~0u, thread / 128, 0) - 1;")
+        tile.line(f"meet_cluster<{self.cluster}>();")
+        with tile.block("if (group == ~0u)"):
+            tile.line("become_fetcher();")
+            with tile.block("if (thread == 0)"), self._each_turn(tile, "0", 1):
+                self._write_fetches(tile, kernel, depth)
+        with tile.block("else"):
+            tile.line("become_multiplier();")
+            if self.alternate:
+                tile.line("if (group) stages.skip(steps), pass_turn(group);")
+            with self._each_turn(tile, *(("group", 2) if self.alternate else ("0", 1))):
+                self._write_products(tile, kernel)
+                self._write_epilogue(tile, kernel)
+        if self.cluster > 1:
+            tile.line(f"meet_cluster<{self.cluster}>();  // A block must outlive the others' signals to it.")
+
+    @contextmanager
+    def _each_turn(self, tile: Tile, first: str, step: int) -> Iterator[None]:
+        kernel, height = tile.kernel, self.rows * self.cluster
+        (down, across), band, turns = map(tile.size, self._grid(kernel)), _BAND // height, tile.size(self.turns(kernel))
+        start = f"{tile.index} turn = tile / {self.cluster} + {first} * clusters"
+        with tile.block(f"UNROLL_NONE for ({start}; turn < {turns}; turn += {step} * clusters)"):
+            tile.unravel(f"turn / {across} / {down}", kernel.axes[:-2])
+            tile.define("top", f"turn / {across} % {down} / {band} * {band}")
+            tile.define("within", f"turn % ({across} * {down}) - top * {across}")
+            tile.define("high", f"min_{tile.index}({down} - top, {band})")
+            tile.define("row0", f"(top + within % high) * {height} + rank * {self.rows}")
+            tile.define("column0", f"within / high * {self.columns}")
+            yield
+
+    def _write_fetches(self, tile: Tile, kernel: ContractionKernel, depth: int) -> None:
+        places = ((self.rows, 1, 0, "row0"), (self.columns, self.cluster, self.rows * BOX_BYTES, "column0"))
+        with tile.block("UNROLL_NONE for (u32 step = 0; step < steps; ++step, stages.next())"):
+            tile.line("const u32 to = stages.fill();")
+            for source, (wide, sharers, offset, corner) in zip(operands(kernel), places, strict=True):
+                (name, batch), along = source.arguments(tile), str(source.inner == kernel.depth).lower()
+                arguments = f"to + {offset}, {name}, stages.full(), {corner}, step * {depth}, {batch}, rank"
+                tile.line(f"fetch_operand<{wide}, {along}, {sharers}>({arguments});")
+
+    def _write_products(self, tile: Tile, kernel: ContractionKernel) -> None:
+        along, down = [source.inner == kernel.depth for source in operands(kernel)], self.own_rows // BOX_ROWS
+        types = [kernel.slots[access.slot] for access in (kernel.lhs, kernel.rhs)]
+        multiply = product_function(tile, self.columns, types, [not flag for flag in along])
+        lhs, rhs = (f"quarter<{str(flag).lower()}>" for flag in along)
+        own = "i" if self.alternate else f"(group * {down} + i)"
+        tile.line(f"float sums[{down}][{self.columns // 2}] = {{}};")
+        tile.line("u32 previous = 0;")
+        tile.line("pin(sums);")
+        if self.alternate:
+            tile.line("await_turn(group);")
+        with tile.block("UNROLL_NONE for (u32 step = 0; step < steps; ++step, stages.next())"):
+            tile.line(f"const u32 lhs = stages.take(), rhs = lhs + {self.rows * BOX_BYTES};")
+            tile.line("open_products();")
+            tile.line(f"UNROLL for (int k = 0; k < 4; ++k) UNROLL for (int i = 0; i < {down}; ++i)")
+            tile.line(f"  {multiply}(sums[i], {lhs}(lhs + {own} * BOX, k), {rhs}(rhs, k), true);")
+            tile.line("close_products();")
+            tile.line("await_products<1>();")
+            tile.line("if (step) stages.release(previous, thread);")
+            tile.line("previous = stages.empty();")
+        if self.alternate:
+            tile.line("pass_turn(group), stages.skip(steps);")
+        tile.line("await_products<0>();")
+        tile.line("pin(sums);")
+        tile.line("if (steps) stages.release(previous, thread);")
+
+    def _write_epilogue(self, tile: Tile, kernel: ContractionKernel) -> None:
+        def sums() -> None:
+            tile.line("float product[8];")
+            tile.line("gather_strip(product, sums[i] + (2 * j + s / 2) * 16 + s % 2 * 2, thread);")
+            tile.known[kernel.product] = "product[e]"
+
+        own = "" if self.alternate else f" + group * {self.own_rows}"
+        row = f"row0{own} + 64 * i + thread % 128 / 32 * 16 + s % 2 * 8 + thread % 32 / 4"
+        column = "column0 + 64 * j + s / 2 * 32 + thread % 4 * 8"
+        corner, block = {kernel.rows: row, kernel.columns: column}, (self.rows * self.cluster, self.columns)
+        with (
+            tile.block(f"UNROLL for (int i = 0; i < {self.own_rows // BOX_ROWS}; ++i)"),
+            tile.block(f"UNROLL for (int j = 0; j < {self.columns // 64}; ++j)"),
+        ):
+            tile.store_strips(4, 8, corner, block, sums)
+
+
+def operands(kernel: ContractionKernel) -> list[Boxed]:
+    """Those that the copy engine can read."""
+    sides = (operand(kernel, name) for name in ("lhs", "rhs"))
+    found = (boxed(access, kernel.slots[access.slot], kernel.depth, wide, kernel.axes[:-2]) for access, wide in sides)
+    return [source for source in found if source]
+
+
+_SHAPES = (
+    (Warpgroups(128, 256, 4, cluster=2), 1950, 3000),
+    (Warpgroups(128, 192, 5), 1800, 2500),
+    (Warpgroups(128, 128, 7, alternate=True), 1700, 500),
+    (Warpgroups(128, 128, 7), 1650, 1500),
+    (Warpgroups(128, 64, 8), 1200, 1000),
+    (Warpgroups(64, 64, 8, alternate=True), 800, 300),
+)
+"""Each with two figures fitted on an H100: the multiply-accumulates of 16 bits that it sustains in a cycle on a
+multiprocessor, and the cycles that a tile takes beside."""
+
+
+def costed_schedules(kernel: ContractionKernel, processors: int) -> list[tuple[Warpgroups, Size]]:
+    """Each with the cycles that its busiest multiprocessor is expected to take. None if the operands do not suit."""
+    result = []
+    steps = ceil_div(kernel.depth.extent, BOX_BYTES // kernel.operand_type.itemsize)
+    for shape, rate, overhead in _SHAPES if len(operands(kernel)) == 2 and not kernel.measured else ():
+        schedule = replace(shape, blocks=processors, stages=min(shape.stages, max(2 * highest(steps), 2)))
+        turns = ceil_div(schedule.turns(kernel), processors // schedule.cluster)
+        result.append((schedule, turns * (steps * (schedule.rows * schedule.columns * 64 // rate) + overhead)))
+    return result
