@@ -5,7 +5,7 @@ import numpy as np
 from tandem.compiler.dtypes import DType
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
-from tandem.compiler.primitives import Cast, Elementwise, Reduce, Reshape, Shape, Slice, Update, Window
+from tandem.compiler.primitives import Cast, Elementwise, Permute, Reduce, Reshape, Shape, Slice, Update, Window
 from tandem.compiler.rewrites import filled
 from tandem.compiler.symbolic import Size
 
@@ -27,6 +27,11 @@ def call(fn: Fn, *operands: Node | float) -> Node:
 
 def reshaped(x: Node, *shape: Size) -> Node:
     return x if x.shape == shape else apply(Reshape(shape), x)
+
+
+def transposed(x: Node) -> Node:
+    rank = len(x.shape)
+    return apply(Permute((*range(rank - 2), rank - 1, rank - 2)), x)
 
 
 def overlap_add(windows: Node, op: Window, length: Size) -> Node:

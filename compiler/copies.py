@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from tandem.compiler import dtypes
+from tandem.compiler.builders import transposed
 from tandem.compiler.control import Loop, Receive
 from tandem.compiler.dtypes import Array
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node, apply
 from tandem.compiler.kernel import Access, new_axis
 from tandem.compiler.layout import Layouts
+from tandem.compiler.measured import measured
 from tandem.compiler.primitives import (
     Broadcast,
     Cast,
@@ -22,7 +24,8 @@ from tandem.compiler.primitives import (
     Reduce,
     Reshape,
 )
-from tandem.compiler.symbolic import is_multiple, symbols
+from tandem.compiler.scores import Attend, Scores
+from tandem.compiler.symbolic import is_multiple, lowest, symbols
 from tandem.compiler.target import Target
 
 
@@ -34,7 +37,7 @@ def insert_copies(graph: Graph, target: Target) -> Graph:
         (position, side)
         for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, MatMul))
         for side in (0, 1)
-        if not _is_readable(node.inputs[side], layouts, target)
+        if not _is_readable(node, side, layouts, target)
     }
     positions = iter(range(len(graph.nodes)))
     copies: dict[Node, Node] = {}
@@ -54,10 +57,18 @@ def insert_copies(graph: Graph, target: Target) -> Graph:
         if not isinstance(node.op, MatMul):
             return node
         position = next(positions)
-        inputs = (copied(x) if (position, side) in unreadable else x for side, x in enumerate(node.inputs))
+        inputs = list(node.inputs)
+        for side in (side for side in (0, 1) if (position, side) in unreadable):
+            keys = isinstance(node.op, Scores) and side == 1
+            inputs[side] = transposed(copied(_untransposed(inputs[side]))) if keys else copied(inputs[side])
         return replace(node, inputs=tuple(inputs))
 
     return graph.rewrite(fix)
+
+
+def _untransposed(node: Node) -> Node:
+    turned = transposed(node)
+    return node.inputs[0] if node.op == turned.op else turned
 
 
 def _copy(node: Node) -> Node:
@@ -97,7 +108,11 @@ def _separate_outputs(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
-def _is_readable(operand: Node, layouts: Layouts, target: Target) -> bool:
+def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> bool:
+    """Attention reads whole rows of features, which lie one after another from a place that the host knows."""
+    if isinstance(node.op, Attend) and side == 0:
+        return True
+    operand = node.inputs[side]
     axes = [new_axis(f"i{i}", size) for i, size in enumerate(operand.shape)]
     base, offset = layouts.locate(operand, tuple(0 if axis.extent == 1 else axis for axis in axes))
     held, stored = target.held(operand.dtype), layouts[base].dtype
@@ -105,9 +120,12 @@ def _is_readable(operand: Node, layouts: Layouts, target: Target) -> bool:
         return False
     access = Access(0, offset)
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
-    return any(
-        access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in axes[-2:]
-    )
+    runs = axes[-2:]
+    if isinstance(node.op, Attend | Scores):
+        features, positions = runs if isinstance(node.op, Scores) and side == 1 else runs[::-1]
+        forward = all(lowest(access.stride(axis)) >= 0 for axis in axes) and access.stride(positions) != 0
+        runs = [features] * (forward and not measured(offset))
+    return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
 
 
 def _expand_product(node: Node, target: Target) -> Node:

@@ -33,10 +33,13 @@ from tandem.compiler.primitives import (
     replace_axis,
 )
 from tandem.compiler.rewrites import uniform_value
+from tandem.compiler.scores import Attend, Scores, Summary
 from tandem.compiler.symbolic import Size
 from tandem.compiler.target import Target
 
 Element: TypeAlias = tuple[Node, Shape]
+
+_MOST_SCORES = 2
 
 
 @dataclass(eq=False)
@@ -52,6 +55,9 @@ class Group:
     column: Axis | None = None
     """The axis that the group's reductions run along. It need not be among `axes`."""
     product: Element | None = None
+    key: Axis | None = None
+    """If its product is attention's, the axis that that runs along."""
+    scores: int = 0
     operations: int = 0
     operands: int = 1
 
@@ -66,6 +72,9 @@ class Group:
         match node.op if element in self.computed else None:
             case Elementwise() | Cast():
                 return [(source, index) for source in node.inputs]
+            case Attend() | Summary():
+                assert self.key is not None
+                return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.key))]
             case Reduce(_, axis):
                 assert self.column is not None
                 return [(node.inputs[0], (*index[:axis], self.column, *index[axis:]))]
@@ -90,6 +99,7 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
             requests[source][group, index] = None
         if isinstance(node.op, MatMul | Gather) or merges_axes(node):
             read = [base_of(node)] if merges_axes(node) else [base_of(source) for source in node.inputs]
+            read = read[isinstance(node.op, Attend) :]
             stored.update(read)
             group.operands += len(read)
 
@@ -153,14 +163,19 @@ def _join(node: Node, group: Group, index: Shape) -> bool:
     """Whether the group can compute this element. If so, it becomes the family of kernel that does."""
     if not isinstance(node.op, Reduce | MatMul):
         return not isinstance(node.op, Input | Constant | Concat | Overwrite | Result)
+    if isinstance(node.op, Scores) and group.key in index[-2:]:
+        group.scores += 1
+        return group.scores <= _MOST_SCORES
     positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
     own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
     if group.product or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
         return False
     others = [axis for axis in group.axes if axis not in own]
-    if isinstance(node.op, MatMul):
+    if isinstance(node.op, MatMul | Summary):
         if others or group.column is not None:
             return False
+        if isinstance(node.op, Attend | Summary):
+            group.key = new_axis("key", node.inputs[0].shape[-1])
         group.product = (node, index)
         return True
     length = node.inputs[0].shape[node.op.axis]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from tandem.compiler import dtypes
-from tandem.compiler.builders import call, cast, overlap_add, reshaped, zeros
+from tandem.compiler.builders import call, cast, overlap_add, reshaped, transposed, zeros
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.primitives import (
@@ -146,15 +146,10 @@ def _reduce(op: Reduce, node: Node, upstream: Node) -> Gradients:
     return (call(Fn.SELECT, extreme, spread(call(Fn.DIV, upstream, ties)), 0),)
 
 
-def _transposed(x: Node) -> Node:
-    rank = len(x.shape)
-    return apply(Permute((*range(rank - 2), rank - 1, rank - 2)), x)
-
-
 @gradient(MatMul)
 def _matmul(op: MatMul, node: Node, upstream: Node) -> Gradients:
     (a, b), upstream = node.inputs, cast(upstream, node.inputs[0].dtype)
-    return apply(op, upstream, _transposed(b)), apply(op, _transposed(a), upstream)
+    return apply(op, upstream, transposed(b)), apply(op, transposed(a), upstream)
 
 
 @gradient(Broadcast)
@@ -181,7 +176,7 @@ def _product_over(axes: Sequence[int], a: Node, b: Node) -> Node:
         x = apply(Permute((*kept, *axes, rank - 2, rank - 1)), x)
         return reshaped(x, *x.shape[: len(kept)], product(x.shape[len(kept) : -1]), x.shape[-1])
 
-    return apply(MatMul(), _transposed(deepened(_transposed(a))), deepened(b))
+    return apply(MatMul(), transposed(deepened(transposed(a))), deepened(b))
 
 
 @gradient(Reshape)
@@ -193,7 +188,7 @@ def _reshape(op: Reshape, node: Node, upstream: Node) -> Gradients:
 def _permute(op: Permute, node: Node, upstream: Node) -> Gradients:
     rank = len(op.axes)
     if isinstance(upstream.op, MatMul) and op.axes == (*range(rank - 2), rank - 1, rank - 2):
-        return (apply(MatMul(), *map(_transposed, reversed(upstream.inputs))),)
+        return (apply(MatMul(), *map(transposed, reversed(upstream.inputs))),)
     return (apply(Permute(tuple(map(op.axes.index, range(rank)))), upstream),)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.measured import Measured, measured
-from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, product, symbols, total
+from tandem.compiler.symbolic import Dim, Size, Symbol, coefficient, highest, product, substitute, symbols, total
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,14 +111,38 @@ class Product:
     dtype: DType
 
 
-Value: TypeAlias = Literal | Position | Load | Convert | Apply | Fold | Product
+@dataclass(frozen=True)
+class Score:
+    """The sum over `depth` of the products of a row's features and a key's, in an attention kernel."""
+
+    dtype: DType
+    depth: Axis
+    of_row: Access
+    of_key: Access
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The sum over the keys of a weight times `values`, or with no values the weights' reduction by `fn`.
+
+    With `softmax` the weights are that of the operand, and with no values the result is the logarithm of its divisor.
+    """
+
+    dtype: DType
+    operand: int
+    values: Access | None
+    fn: Fn
+    softmax: bool
+
+
+Value: TypeAlias = Literal | Position | Load | Convert | Apply | Fold | Product | Score | Attended
 
 
 def operands(value: Value) -> tuple[int, ...]:
     match value:
         case Apply():
             return value.operands
-        case Convert() | Fold():
+        case Convert() | Fold() | Attended():
             return (value.operand,)
         case Load(access=Access(lookup=Lookup(index))):
             return (index,)
@@ -152,9 +176,14 @@ class Kernel:
         return [value.access for value in self.body if isinstance(value, Load)]
 
     @property
+    def matrices(self) -> list[Access]:
+        """The operands of its products."""
+        return []
+
+    @property
     def accesses(self) -> list[Access]:
         """The store first."""
-        return [self.store, *self.loads]
+        return [self.store, *self.loads, *self.matrices]
 
     @property
     def effort(self) -> tuple[Size, Size]:
@@ -198,7 +227,7 @@ class Kernel:
     def linear_forms(self) -> list[Size]:
         """Every expression over the axes."""
         positions = [value.value for value in self.body if isinstance(value, Position)]
-        return [self.store.offset, *(access.offset for access in self.loads), *positions]
+        return [*(access.offset for access in self.accesses), *positions]
 
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
         def changed(value: Value) -> Value:
@@ -236,7 +265,7 @@ class Kernel:
                     axes |= frozenset(self.axes).intersection(symbols(form))
                 case Fold():
                     axes -= {self.columns}
-                case Product():
+                case Product() | Score() | Attended():
                     axes = frozenset(self.axes)
             result.append(axes)
         return tuple(result)
@@ -301,8 +330,8 @@ class ContractionKernel(Kernel):
     rhs: Access
 
     @property
-    def accesses(self) -> list[Access]:
-        return [*super().accesses, self.lhs, self.rhs]
+    def matrices(self) -> list[Access]:
+        return [self.lhs, self.rhs]
 
     @property
     def operand_type(self) -> DType:
@@ -321,11 +350,57 @@ class ContractionKernel(Kernel):
     def all_axes(self) -> tuple[Axis, ...]:
         return (*self.axes, self.depth)
 
-    @property
-    def linear_forms(self) -> list[Size]:
-        return [*super().linear_forms, self.lhs.offset, self.rhs.offset]
-
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
         return replace(
             super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change)
         )
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """What leads to its one `Attended` varies along the keys where the rest of the body does along the columns."""
+
+    key: Axis
+
+    @property
+    def attended(self) -> tuple[int, Attended]:
+        return next((i, value) for i, value in enumerate(self.body) if isinstance(value, Attended))
+
+    @property
+    def scores(self) -> dict[int, Score]:
+        return {i: value for i, value in enumerate(self.body) if isinstance(value, Score)}
+
+    @property
+    def matrices(self) -> list[Access]:
+        pairs = (access for score in self.scores.values() for access in (score.of_row, score.of_key))
+        return [*pairs, *filter(None, [self.attended[1].values])]
+
+    @property
+    def weighing(self) -> MapKernel:
+        """What leads to the weights, with the keys as its columns."""
+        column = new_axis("column", self.key.extent)
+        kernel = self.map_linear_forms(lambda form: substitute(form, {self.columns: 0, self.key: column}))
+        return MapKernel(
+            self.slots, (*self.axes[:-1], column), kernel.body[: self.attended[1].operand + 1], kernel.store
+        )
+
+    @property
+    def effort(self) -> tuple[Size, Size]:
+        """Masked blocks count too."""
+        depth = total(x.depth.extent for x in self.scores.values()) + self.columns.extent
+        return super().effort[0], 2 * depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, self.key, *dict.fromkeys(score.depth for score in self.scores.values()))
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        def changed(value: Value) -> Value:
+            if isinstance(value, Score):
+                return replace(value, of_row=value.of_row.map_offset(change), of_key=value.of_key.map_offset(change))
+            if isinstance(value, Attended) and value.values:
+                return replace(value, values=value.values.map_offset(change))
+            return value
+
+        kernel = super().map_linear_forms(change)
+        return replace(kernel, body=tuple(map(changed, kernel.body)))

@@ -11,6 +11,8 @@ from tandem.compiler.graph import Node
 from tandem.compiler.kernel import (
     Access,
     Apply,
+    Attended,
+    AttentionKernel,
     Axis,
     ContractionKernel,
     Convert,
@@ -24,6 +26,7 @@ from tandem.compiler.kernel import (
     Product,
     RowKernel,
     ScatterKernel,
+    Score,
     Value,
     new_axis,
 )
@@ -41,6 +44,7 @@ from tandem.compiler.primitives import (
     View,
     replace_axis,
 )
+from tandem.compiler.scores import Attend, Scores, Summary
 from tandem.compiler.symbolic import Size, Symbol, coefficient, product, substitute
 from tandem.compiler.target import Target
 
@@ -85,6 +89,8 @@ class _Builder:
         if lookup and isinstance(group.output.op, Scatter):
             return self.scatter(group.output.op, lookup, body)
         store = Access(0, flatten(group.store_index, layout.shape))
+        if group.product and group.key is not None:
+            return self.attention(body, store, group.key, *group.product)
         if group.product:
             return self.contraction(body, store, *group.product)
         if group.column is None:
@@ -125,6 +131,19 @@ class _Builder:
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
         return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)
 
+    def attention(self, body: tuple[Value, ...], store: Access, key: Axis, node: Node, index: Shape) -> Kernel:
+        row, column = index[-2:] if isinstance(node.op, Attend) else (index[-1], new_axis("column", 1))
+        assert isinstance(row, Axis) and isinstance(column, Axis)
+        axes = (*(axis for axis in self.group.axes if axis not in (row, column)), row, column)
+        return _merged(AttentionKernel(self.slot_types, axes, body, store, key), fixed=2)
+
+    def score(self, node: Node, index: Shape, dtype: DType) -> Score:
+        (a, b), depth, (*batch, down, across) = node.inputs, new_axis("depth", node.inputs[0].shape[-1]), index
+        sides = [
+            self.access(*self.layouts.locate(*x)) for x in ((a, (*batch, down, depth)), (b, (*batch, depth, across)))
+        ]
+        return Score(dtype, depth, *(sides if across == self.group.key else sides[::-1]))
+
     @property
     def slot_types(self) -> tuple[DType, ...]:
         return tuple(self.layouts[node].dtype for node in self.slots)
@@ -141,6 +160,14 @@ class _Builder:
                 return self.convert(operands[0], dtype)
             case Elementwise(fn):
                 return self.add(Apply(dtype, fn, operands))
+            case Attend(softmax):
+                assert self.group.key is not None
+                values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.key, index[-1]))
+                return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax))
+            case Summary(fn, _, softmax):
+                return self.add(Attended(dtype, operands[0], None, fn, softmax))
+            case Scores() if self.group.key is not None:
+                return self.add(self.score(node, index, dtype))
             case Reduce(fn):
                 return self.add(Fold(dtype, fn, operands[0]))
             case MatMul():

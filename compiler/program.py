@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tandem.compiler import control
+from tandem.compiler.attention import fuse_attention
 from tandem.compiler.copies import insert_copies
 from tandem.compiler.graph import Graph, Node, apply, verify
 from tandem.compiler.kernel import ContractionKernel, copy_kernel
@@ -76,6 +77,7 @@ class _Block:
         self.free = only_measured(graph.dims)
         graph = _checked(simplify(_checked(graph), target.precision))
         graph = _checked(simplify(graph.rewrite(in_three_passes))) if target.precise else graph
+        graph = _checked(fuse_attention(graph, target))
         graph = _checked(insert_copies(graph.rewrite(lambda node: in_parts(node, target.processors)), target))
         layouts = Layouts(graph, target)
         self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}

@@ -12,7 +12,7 @@ _VECTOR = 8
 
 def in_parts(node: Node, processors: int) -> Node:
     """The parts are equally long and overlap a little, so that one view holds them all whatever the length."""
-    if not isinstance(op := node.op, Reduce) or highest(length := node.inputs[0].shape[op.axis]) < _LONG:
+    if type(op := node.op) is not Reduce or highest(length := node.inputs[0].shape[op.axis]) < _LONG:
         return node
     parts = min(processors // max(highest(product(node.shape)), 1), highest(length) // _LEAST_PART)
     if parts < _LEAST_PARTS:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tandem.compiler.graph import Node
-from tandem.compiler.kernel import ContractionKernel
 from tandem.compiler.layout import Layouts
 from tandem.compiler.primitives import Constant
 from tandem.compiler.tasks import Task
@@ -74,7 +73,7 @@ class Storages:
         slots = {slot for slot, node in enumerate(buffers) if slot and self.of[node] is storage}
         if kernel.store.lookup or any(self.of[word] is storage for word in task.words):
             return False
-        if isinstance(kernel, ContractionKernel) and slots & {kernel.lhs.slot, kernel.rhs.slot}:
+        if any(x.slot in slots for x in kernel.matrices):
             return False
         return all(x.offset == kernel.store.offset and not x.lookup for x in kernel.loads if x.slot in slots)
 

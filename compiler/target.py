@@ -29,6 +29,8 @@ class Target:
     """With `max_operations`, where fusion stops adding to a kernel."""
     precise: bool = False
     """Whether a float32 product takes three passes, to make up for an array's rounding."""
+    head_width: int = 0
+    """The most features of attention that it runs without storing the scores."""
     processors: int = 1
     """A long reduction with fewer results is cut into parts, so that each of these has one."""
 

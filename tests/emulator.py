@@ -66,7 +66,7 @@ class Emulator(Device):
         yield
 
     def build(self, manifest):
-        text = manifest.source.replace(device_code("cuda/tensor_cores.cuh", "cuda/hopper.cuh"), "").replace(*SHARED)
+        text = manifest.source.replace(device_code("cuda/tensor_cores.cuh"), "").replace(*SHARED)
         text = re.sub(r'asm(?: volatile)?\("([\w.]+).*\);', lambda found: PTX.get(found[1], found[0]), text)
         for x in manifest.variants:
             text += f'extern "C" bool run_{x.name}(const long long* words, int blocks) {{\n'

@@ -18,7 +18,7 @@ from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
-from tandem.compiler.kernel import Kernel
+from tandem.compiler.kernel import AttentionKernel, Kernel
 from tandem.compiler.measured import ceiling
 from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.signature import Costs, Signature
@@ -158,14 +158,20 @@ def device_code(*names: str) -> str:
 
 def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph") -> tuple[Manifest, bytes]:
     """The manifest and the weights."""
-    program = compile_graph(graph, dialect.target(precision))
+    program = program_for(graph, dialect, precision, mode)
     source = single_source(program, dialect, mode)
     return as_single(program, dialect, source) if source else as_kernels(program, dialect), program.weights
 
 
+def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
+    """Fused attention owns its launch, and so cannot be part of a single kernel."""
+    target = dialect.target(precision)
+    return compile_graph(graph, replace(target, head_width=0) if mode == "single" else target)
+
+
 def single_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
     """None if the program is to run as separate kernels."""
-    if (machine := dialect.machine) is None:
+    if (machine := dialect.machine) is None or any(isinstance(x.kernel, AttentionKernel) for x in program.calls):
         return None
     signature = program.signature
     ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)

@@ -7,6 +7,7 @@ time: a few neighbouring columns that one thread loads, then computes, then stor
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from itertools import compress
 from typing import Protocol
@@ -82,6 +83,12 @@ class Tile:
         heading = f"INLINE void {name}_tile({self.index} tile, int thread, SHARED char* shared,\n    {parameters}) {{"
         helpers = (f"#ifndef HAS_{key}\n#define HAS_{key}\n{text}\n#endif\n" for key, text in self.helpers.items())
         return "\n".join([*helpers, heading, *self.lines, "}\n"])
+
+    def nested(self, kernel: Kernel) -> "Tile":
+        """Writes on from here, for a kernel with the same buffers, the same leading values and other columns."""
+        inner = copy(self)
+        inner.kernel, inner.names, inner.known = kernel, self.names | {kernel.columns: "column"}, dict(self.known)
+        return inner
 
     def handed(self, wanted: TensorMap) -> str:
         return self.maps.setdefault(wanted, f"map{len(self.maps)}")

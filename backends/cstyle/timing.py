@@ -8,16 +8,15 @@ from itertools import groupby
 import numpy as np
 
 from tandem import progress
-from tandem.backends.cstyle.module import Manifest, Module, as_kernels, as_single, single_source
+from tandem.backends.cstyle.module import Manifest, Module, as_kernels, as_single, program_for, single_source
 from tandem.backends.cstyle.plan import STATE_WORDS, Batch
 from tandem.backends.cstyle.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.cstyle.single.source import Source
 from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored
 from tandem.compiler import dtypes
 from tandem.compiler.graph import Graph
-from tandem.compiler.kernel import ContractionKernel
 from tandem.compiler.measured import ceiling, measured
-from tandem.compiler.program import Program, compile_graph
+from tandem.compiler.program import Program
 from tandem.compiler.signature import Sizes
 from tandem.compiler.steps import Call, walk
 from tandem.compiler.symbolic import evaluate
@@ -59,7 +58,7 @@ class Timed(DeviceProgram, ABC):
         kind = type(kernel).__name__.removesuffix("Kernel").lower() if kernel else "barrier"
         extents = [axis.extent for axis in kernel.all_axes] if kernel else []
         shape = "×".join(f"{'≤' * bool(measured(x))}{evaluate(ceiling(x), self._sizes)}" for x in extents)
-        roof = self.device.roof(kernel.operand_type if isinstance(kernel, ContractionKernel) else dtypes.float32)
+        roof = self.device.roof(kernel.slots[kernel.matrices[0].slot] if kernel and kernel.matrices else dtypes.float32)
         return Part(call.layers if call else (), kind, shape, blocks, start, seconds, runs, nbytes, operations, roof)
 
 
@@ -123,6 +122,6 @@ def compile_timed(device: Device, graph: Graph, options: Options) -> Timed:
     if options.mode == "single" and not device.hertz:
         raise ConfigError(f"a kernel on {device.name} cannot read a clock, so profile with the mode graph or auto")
     with progress.task(f"Compiling for {device.name}"):
-        program = compile_graph(graph, device.dialect.target(options.precision))
+        program = program_for(graph, device.dialect, options.precision, options.mode)
         source = single_source(program, device.dialect, options.mode, timed=True) if device.hertz else None
         return TimedSingle(device, program, source) if source else TimedKernels(device, program)

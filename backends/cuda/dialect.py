@@ -7,9 +7,9 @@ from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_sched
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
-from tandem.backends.cuda import hopper, tensor_cores
+from tandem.backends.cuda import attention, hopper, tensor_cores
 from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import ContractionKernel, Kernel
+from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, Symbol, is_multiple, substitute
 from tandem.compiler.target import Target
 
@@ -28,9 +28,14 @@ class Cuda(Dialect):
         return tensor_cores.TYPES if self.architecture >= 80 else ()
 
     def target(self, precision: DType) -> Target:
-        return Target("cuda", precision, aligned_operands=self.tensor_types, processors=self.processors)
+        head = attention.HEAD_WIDTH * (self.architecture == 90)
+        return Target(
+            "cuda", precision, aligned_operands=self.tensor_types, head_width=head, processors=self.processors
+        )
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
+        if isinstance(kernel, AttentionKernel):
+            return [Candidate(attention.attention_schedule(kernel, self.processors, self.shared_limit))]
         if self._suits_tensor_cores(kernel):
             assert isinstance(kernel, ContractionKernel)
             costed: Sequence[tuple[Schedule, Size]] = (
@@ -75,7 +80,9 @@ class Cuda(Dialect):
         return device_code("cuda/single.cuh")
 
     def prelude(self) -> str:
-        return device_code("cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh")
+        return device_code(
+            "cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh", "cuda/attention.cuh"
+        )
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         return f"{pointer} RESTRICT {name}", name

@@ -5,8 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tandem.backends.cstyle.contraction import operand
-from tandem.backends.cstyle.tile import Tile
-from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS, SPARE_BYTES, THREADS, Boxed, boxed, product_function
+from tandem.backends.cstyle.tile import Tile, unrolled
+from tandem.backends.cuda.warpgroups import (
+    BOX_BYTES,
+    BOX_ROWS,
+    SPARE_BYTES,
+    THREADS,
+    Boxed,
+    boxed,
+    product_function,
+    write_roles,
+    write_stores,
+)
 from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, ceil_div, highest, minimum, product
 
@@ -62,21 +72,19 @@ class Warpgroups:
         tile.line(f"const u32 steps = {tile.size(ceil_div(kernel.depth.extent, depth))};")
         ring = f"boxes, boxes + {self.stages * self.stage_bytes}, {readers}, thread"
         tile.line(f"Stages<{self.stages}, {self.stage_bytes}, {self.cluster}> stages({ring});")
-        tile.line("const u32 group = __shfl_sync(~0u, thread / 128, 0) - 1;")
-        tile.line(f"meet_cluster<{self.cluster}>();")
-        with tile.block("if (group == ~0u)"):
-            tile.line("become_fetcher();")
-            with tile.block("if (thread == 0)"), self._each_turn(tile, "0", 1):
+
+        def fetch() -> None:
+            with self._each_turn(tile, "0", 1):
                 self._write_fetches(tile, kernel, depth)
-        with tile.block("else"):
-            tile.line("become_multiplier();")
+
+        def multiply() -> None:
             if self.alternate:
                 tile.line("if (group) stages.skip(steps), pass_turn(group);")
             with self._each_turn(tile, *(("group", 2) if self.alternate else ("0", 1))):
                 self._write_products(tile, kernel)
                 self._write_epilogue(tile, kernel)
-        if self.cluster > 1:
-            tile.line(f"meet_cluster<{self.cluster}>();  // A block must outlive the others' signals to it.")
+
+        write_roles(tile, self.cluster, fetch, multiply)
 
     @contextmanager
     def _each_turn(self, tile: Tile, first: str, step: int) -> Iterator[None]:
@@ -128,20 +136,13 @@ class Warpgroups:
         tile.line("if (steps) stages.release(previous, thread);")
 
     def _write_epilogue(self, tile: Tile, kernel: ContractionKernel) -> None:
-        def sums() -> None:
-            tile.line("float product[8];")
-            tile.line("gather_strip(product, sums[i] + (2 * j + s / 2) * 16 + s % 2 * 2, thread);")
-            tile.known[kernel.product] = "product[e]"
-
         own = "" if self.alternate else f" + group * {self.own_rows}"
-        row = f"row0{own} + 64 * i + thread % 128 / 32 * 16 + s % 2 * 8 + thread % 32 / 4"
-        column = "column0 + 64 * j + s / 2 * 32 + thread % 4 * 8"
-        corner, block = {kernel.rows: row, kernel.columns: column}, (self.rows * self.cluster, self.columns)
-        with (
-            tile.block(f"UNROLL for (int i = 0; i < {self.own_rows // BOX_ROWS}; ++i)"),
-            tile.block(f"UNROLL for (int j = 0; j < {self.columns // 64}; ++j)"),
-        ):
-            tile.store_strips(4, 8, corner, block, sums)
+        row, block = (
+            f"row0{own} + 64 * i + thread % 128 / 32 * 16 + thread % 32 / 4",
+            (self.rows * self.cluster, self.columns),
+        )
+        with tile.block(unrolled("i", self.own_rows // BOX_ROWS)):
+            write_stores(tile, kernel.product, "sums[i]", row, "column0", block)
 
 
 def operands(kernel: ContractionKernel) -> list[Boxed]:

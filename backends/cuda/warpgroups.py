@@ -1,9 +1,9 @@
 """What Hopper's schedules share: the operands that its copy engine can read, and its warpgroup products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.tile import TensorMap, Tile
+from tandem.backends.cstyle.tile import TensorMap, Tile, unrolled
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import Access, Axis
@@ -73,3 +73,32 @@ def product_function(tile: Tile, columns: int, types: Sequence[DType], transpose
     ]
     tile.helpers[name] = "\n".join(lines)
     return name
+
+
+def write_roles(tile: Tile, cluster: int, fetch: Callable[[], None], multiply: Callable[[], None]) -> None:
+    """One thread fetches. Those of the other two warpgroups multiply, and `group` says which of the two they are in."""
+    tile.line("const u32 group = __shfl_sync(~0u, thread / 128, 0) - 1;")
+    tile.line(f"meet_cluster<{cluster}>();")
+    with tile.block("if (group == ~0u)"):
+        tile.line("become_fetcher();")
+        with tile.block("if (thread == 0)"):
+            fetch()
+    with tile.block("else"):
+        tile.line("become_multiplier();")
+        multiply()
+    if cluster > 1:
+        tile.line(f"meet_cluster<{cluster}>();  // A block must outlive the others' signals to it.")
+
+
+def write_stores(tile: Tile, value: int, sums: str, row: str, column: str, block: tuple[int, int]) -> None:
+    """The rest of the kernel's body, from 64 rows of sums. `row` is the upper of a thread's two."""
+
+    def gather() -> None:
+        tile.line("float product[8];")
+        tile.line(f"gather_strip(product, {sums} + (2 * j + s / 2) * 16 + s % 2 * 2, thread);")
+        tile.known[value] = "product[e]"
+
+    kernel = tile.kernel
+    places = {kernel.rows: f"{row} + s % 2 * 8", kernel.columns: f"{column} + 64 * j + s / 2 * 32 + thread % 4 * 8"}
+    with tile.block(unrolled("j", block[1] // 64)):
+        tile.store_strips(4, 8, places, block, gather)

@@ -1,7 +1,7 @@
 """Scaled dot-product attention, the multi-head layer around it, and the cache that decoding keeps."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tandem import functions as F
@@ -9,6 +9,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.measured import clamped, is_never_negative
 from tandem.compiler.primitives import require
 from tandem.compiler.symbolic import Size
+from tandem.functions.arithmetic import promoted, wide_matmul
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.sizes import check, lifted, measure
 from tandem.nn import init
@@ -19,16 +20,26 @@ from tandem.tensor import Tensor
 
 __all__ = ["KeyValueCache", "MultiheadAttention"]
 
+_FOUR_AXES = "score, mask and enable_gqa need tensors of [batch, head, position, feature]"
 
-def _weights(query: Tensor, key: Tensor, masks: Iterable[Tensor], is_causal: bool, scale: float | None) -> Tensor:
+
+def _weights(
+    query: Tensor,
+    key: Tensor,
+    masks: Iterable[Tensor],
+    is_causal: bool,
+    scale: float | None,
+    change: Callable[[Tensor], Tensor] = lambda scores: scores,
+) -> Tensor:
     """A boolean mask is true where a query may attend, and any other is added. A query with no key gives zeros."""
-    scores = query @ key.mT * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+    query, key = promoted(query, key)
+    scores = change(wide_matmul(query, key.mT) * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale))
     if is_causal:
         masks = [*masks, F.tril(F.ones(scores.shape[-2:], dtypes.bool_))]
     for mask in masks:
         require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
         scores = F.where(mask, scores, -math.inf) if mask.dtype == dtypes.bool_ else scores + mask.astype(scores.dtype)
-    return F.softmax(scores)
+    return F.softmax(scores).astype(query.dtype if query.dtype in dtypes.FLOATS else scores.dtype)
 
 
 def scaled_dot_product_attention(
@@ -39,10 +50,49 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    score: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], TensorLike] | None = None,
+    mask: Callable[[Tensor, Tensor, Tensor, Tensor], TensorLike] | None = None,
 ) -> Tensor:
-    """A boolean mask is true where a query may attend."""
+    """A boolean mask is true where a query may attend. With `enable_gqa` a head of keys serves several of queries.
+
+    `score(scores, batch, head, query, key)` changes the scaled scores, and `mask(batch, head, query, key)` makes a
+    mask. They are given positions, as integer tensors that broadcast against the scores.
+    """
+    query, key, value = map(F.asarray, (query, key, value))
     masks = [] if attn_mask is None else [F.asarray(attn_mask)]
-    return F.matmul(dropout(_weights(F.asarray(query), F.asarray(key), masks, is_causal, scale), dropout_p), value)
+    needs_heads = enable_gqa or score or mask
+    require(not needs_heads or query.ndim == key.ndim == value.ndim == 4, _FOUR_AXES)
+    places = _positions(*query.shape[:-1], key.shape[-2]) if score or mask else []
+    if grouped := enable_gqa and query.shape[1] != key.shape[1]:
+        heads, shared = int(query.shape[1]), int(key.shape[1])
+        require(shared > 0 and heads % shared == 0, f"{shared} heads of keys cannot serve {heads} of queries")
+        query, key, value = (_in_groups(x, shared) for x in (query, key, value))
+        # The factor keeps each head's gradient a product of its own, which can be fused, and costs nothing.
+        key, value = (F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])) * 1 for x in (key, value))
+        masks, places = ([_in_groups(x, shared) for x in tensors] for tensors in (masks, places))
+    if mask:
+        masks.append(F.asarray(mask(*places)))
+
+    def change(scores: Tensor) -> Tensor:
+        return F.broadcast_to(F.asarray(score(scores, *places)), scores.shape) if score else scores
+
+    result = F.matmul(dropout(_weights(query, key, masks, is_causal, scale, change), dropout_p), value)
+    return F.flatten(result, 1, 2) if grouped else result
+
+
+def _positions(*sizes: Size) -> list[Tensor]:
+    ramps = (F.astype(F.arange(size), dtypes.int32) for size in sizes)
+    return [F.reshape(x, (*[1] * i, sizes[i], *[1] * (len(sizes) - 1 - i))) for i, x in enumerate(ramps)]
+
+
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    """The axis of heads as two."""
+    if x.ndim < 3:
+        return x
+    heads = x.shape[-3]
+    return F.reshape(x, (*x.shape[:-3], *((1, 1) if heads == 1 else (groups, heads // groups)), *x.shape[-2:]))
 
 
 class KeyValueCache:

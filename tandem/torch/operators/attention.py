@@ -17,16 +17,7 @@ _BY_KEY = 1
 
 
 def _attended(query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None, scale: Any) -> Tensor:
-    """Keys and values may each serve a group of the queries' heads."""
-    batch, heads, *_ = query.shape
-    key, value = (
-        td.reshape(
-            td.broadcast_to(x[:, :, None], (batch, x.shape[1], heads // x.shape[1], *x.shape[2:])),
-            (batch, heads, *x.shape[2:]),
-        )
-        for x in (key, value)
-    )
-    return functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale)
+    return functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale, enable_gqa=True)
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu")

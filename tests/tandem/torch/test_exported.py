@@ -115,6 +115,11 @@ def test_a_changed_input_does_not_replace_an_output():
     assert {name: x.item() for name, x in model([1]).items()} == {"x": 20, "x.changed": 2}
 
 
+def test_a_random_number_that_nothing_uses_is_dropped():
+    model = td.load(export(Function(lambda x: (torch.rand(()), x + 1)[1]), (torch.ones(1),)), device="numpy")
+    assert model([1])["output"].item() == 2
+
+
 def test_missing_operators_are_listed_at_once():
     mine = torch.library.custom_op("tests::mine", torch.neg, mutates_args=(), schema="(Tensor x) -> Tensor")
     mine.register_fake(torch.empty_like)
