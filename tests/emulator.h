@@ -99,7 +99,11 @@ static void spread(void (*kernel)(Arguments...), const long long* words, std::in
 
 // False if threads wait for each other for ever, or if one writes past the end of its block's shared memory.
 template <class... Arguments>
-static bool launch(void (*kernel)(Arguments...), const long long* words, int blocks, int threads, int shared_bytes) {
+static bool launch(void (*kernel)(Arguments...), const long long* words, int blocks, int threads, int shared_bytes,
+                   int first_block = 0) {
+  constexpr int AT_ONCE = 256;
+  for (; blocks > AT_ONCE; blocks -= AT_ONCE, first_block += AT_ONCE)
+    if (!launch(kernel, words, AT_ONCE, threads, shared_bytes, first_block)) return false;
   constexpr size_t STACK = 128 << 10, GUARD = 256;
   static struct { decltype(kernel) function; const long long* words; } call;
   static unsigned seed;
@@ -110,7 +114,7 @@ static bool launch(void (*kernel)(Arguments...), const long long* words, int blo
   Fiber* fibers = (Fiber*)calloc(grid_size, sizeof(Fiber));
   memset(memory, 0xff, blocks * pitch);
   for (unsigned i = 0; i < grid_size; ++i) {
-    Fiber& fiber = fibers[i] = {{i % threads}, {i / threads}, all + i / threads, &NEVER};
+    Fiber& fiber = fibers[i] = {{i % threads}, {first_block + i / threads}, all + i / threads, &NEVER};
     fiber.block->shared = memory + i / threads * pitch;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {.ss_sp = stacks + i * STACK, .ss_size = STACK};

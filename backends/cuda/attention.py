@@ -56,7 +56,7 @@ def attention_schedule(kernel: AttentionKernel, processors: int, shared_limit: i
     return next((x for x in options if x.shared_bytes(kernel) <= shared_limit), Streamed(64, 1, 1, processors))
 
 
-_STAGES = ((4, 2), (3, 2), (4, 1), (3, 1), (2, 1))
+_STAGES = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1))
 
 
 class _Ring:
@@ -182,11 +182,20 @@ class _Writer:
             tile.line(unrolled("k", int(ceil_div(score.depth.extent, 16))))
             tile.line(f"  {multiply}(scores{i}, quarter<true>({lhs}, k % 4), quarter<true>({rhs}, k % 4), k > 0);")
         tile.line("close_products();")
+        self._write_prefetches()
         tile.line("await_products<0>();")
         for i in self.kernel.scores:
             tile.line(f"pin(scores{i});")
         if not self.attended.values:
             tile.line("keys.release(keys.empty(), thread);")
+
+    def _write_prefetches(self) -> None:
+        """What is read for each key is asked for a step ahead, since a warpgroup would wait for it alone."""
+        kernel, tile, count = self.kernel, self.tile, self.schedule.keys
+        for access in kernel.loads:
+            if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
+                ahead = f"min_{tile.index}(key0 + {count} + thread % 32 * {count // 32}, {tile.size(kernel.key.extent - 1)})"
+                tile.line(f"prefetch({tile.address(access, {kernel.key: ahead})});")
 
     def _write_weights(self) -> None:
         tile, count, length = self.tile, self.schedule.keys, self.kernel.key.extent

@@ -153,23 +153,26 @@ def operands(kernel: ContractionKernel) -> list[Boxed]:
 
 
 _SHAPES = (
-    (Warpgroups(128, 256, 4, cluster=2), 1950, 3000),
-    (Warpgroups(128, 192, 5), 1800, 2500),
-    (Warpgroups(128, 128, 7, alternate=True), 1700, 500),
-    (Warpgroups(128, 128, 7), 1650, 1500),
-    (Warpgroups(128, 64, 8), 1200, 1000),
-    (Warpgroups(64, 64, 8, alternate=True), 800, 300),
+    (Warpgroups(128, 256, 4), 1065, 5100),
+    (Warpgroups(128, 192, 5), 810, 4200),
+    (Warpgroups(128, 128, 7, alternate=True, cluster=2), 610, 1200),
+    (Warpgroups(128, 128, 7, alternate=True), 660, 1700),
+    (Warpgroups(64, 128, 8, alternate=True), 410, 850),
+    (Warpgroups(64, 64, 8, alternate=True), 310, 250),
 )
-"""Each with two figures fitted on an H100: the multiply-accumulates of 16 bits that it sustains in a cycle on a
-multiprocessor, and the cycles that a tile takes beside."""
+"""Each with two figures fitted on an H100: the cycles of a step of depth, and those that a tile takes beside."""
+_CLUSTER_START, _LOAD = 3000, 12_000
+"""Cycles that a cluster adds to a launch, and that waiting for an epilogue's loads adds for 4 bytes × 128 × 256."""
 
 
 def costed_schedules(kernel: ContractionKernel, processors: int) -> list[tuple[Warpgroups, Size]]:
     """Each with the cycles that its busiest multiprocessor is expected to take. None if the operands do not suit."""
     result = []
     steps = ceil_div(kernel.depth.extent, BOX_BYTES // kernel.operand_type.itemsize)
-    for shape, rate, overhead in _SHAPES if len(operands(kernel)) == 2 and not kernel.measured else ():
+    loaded = sum(kernel.slots[x.slot].itemsize for x in kernel.loads if 0 not in map(x.stride, kernel.axes[-2:]))
+    for shape, step, beside in _SHAPES if len(operands(kernel)) == 2 and not kernel.measured else ():
         schedule = replace(shape, blocks=processors, stages=min(shape.stages, max(2 * highest(steps), 2)))
+        waiting = _LOAD * loaded * shape.rows * shape.columns // (4 * 128 * 256) // (1 + 2 * shape.alternate)
         turns = ceil_div(schedule.turns(kernel), processors // schedule.cluster)
-        result.append((schedule, turns * (steps * (schedule.rows * schedule.columns * 64 // rate) + overhead)))
+        result.append((schedule, turns * (steps * step + beside + waiting) + _CLUSTER_START * (shape.cluster > 1)))
     return result

@@ -15,7 +15,7 @@ from tandem.backends.cstyle.plan import FAULT, Batch, Bound
 from tandem.backends.cstyle.runtime import Buffer
 from tandem.backends.cstyle.tile import TensorMap
 from tandem.backends.cuda.nvrtc import checked
-from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS
+from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS, FIRST_MAP
 from tandem.compiler.steps import Fail, Repeat
 
 _GRAPHS_KEPT = 256
@@ -39,7 +39,8 @@ class Replayer:
                 kernel = next(modules).get_function(variant.name)
                 kernel.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, variant.shared_bytes)
                 buffers = function.slots + function.checks_indices
-                kernel.prepare("128s" * len(variant.maps) + "P" * buffers + "q" * len(function.dims))
+                maps = f"{FIRST_MAP}x" * bool(variant.maps) + "128s" * len(variant.maps)
+                kernel.prepare(maps + "P" * buffers + "q" * len(function.dims))
                 self._kernels[variant.name] = kernel
 
     def __call__(self, batch: Batch, buffers: Sequence[Buffer]) -> None:
