@@ -147,11 +147,7 @@ def _with_short_sums(graph: Graph, scores: set[Node]) -> Graph:
                     a, b = new[upstream].inputs
                     result = cast(apply(MatMul(), cast(new[weights], b.dtype), transposed(b)), b.dtype)
                     new[node] = apply(node.op, apply(terms.op, cast(a, node.dtype), cast(result, node.dtype)))
-    return _renewed(graph, new) if any(old is not x for old, x in new.items()) else graph
-
-
-def _renewed(graph: Graph, new: dict[Node, Node]) -> Graph:
-    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), effects=tuple(new[x] for x in graph.effects))
+    return graph.renewed(new) if any(old is not x for old, x in new.items()) else graph
 
 
 class _Copier:
@@ -165,7 +161,7 @@ class _Copier:
         for node in graph.nodes:
             with layer(node.layer):
                 self._visit(node)
-        self.graph = _renewed(graph, self._new)
+        self.graph = graph.renewed(self._new)
 
     def _visit(self, node: Node) -> None:
         self._new[node] = node.over(self._new)

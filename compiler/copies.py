@@ -1,5 +1,6 @@
 """The copies that a target needs where a view will not do."""
 
+import math
 from dataclasses import replace
 
 from tandem.compiler import dtypes
@@ -9,7 +10,7 @@ from tandem.compiler.dtypes import Array
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node, apply
 from tandem.compiler.kernel import Access, new_axis
-from tandem.compiler.layout import Layouts
+from tandem.compiler.layout import Layouts, base_of
 from tandem.compiler.measured import measured
 from tandem.compiler.primitives import (
     Broadcast,
@@ -25,14 +26,14 @@ from tandem.compiler.primitives import (
     Reshape,
 )
 from tandem.compiler.scores import Attend, Scores
-from tandem.compiler.symbolic import is_multiple, lowest, symbols
+from tandem.compiler.symbolic import highest, is_multiple, lowest, product, symbols
 from tandem.compiler.target import Target
 
 
 def insert_copies(graph: Graph, target: Target) -> Graph:
     """Gives outputs and whatever is overwritten tensors of their own, and products operands that they can read."""
     graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_product(node, target))))
-    layouts = Layouts(graph, target)
+    layouts = Layouts(graph := _with_narrow_bases(graph, target), target)
     unreadable = {
         (position, side)
         for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, MatMul))
@@ -64,6 +65,33 @@ def insert_copies(graph: Graph, target: Target) -> Graph:
         return replace(node, inputs=tuple(inputs))
 
     return graph.rewrite(fix)
+
+
+def _with_narrow_bases(graph: Graph, target: Target) -> Graph:
+    """A large operand that is stored too wide is rounded as it lies, once for all the products that view it."""
+    if target.precision == dtypes.float32 or target.large == math.inf:
+        return graph
+    layouts, copies = Layouts(graph, target), dict[Node, Node]()
+    wide = {x for node in graph.nodes if isinstance(node.op, MatMul) for x in map(base_of, node.inputs)}
+    wide = {x for x in wide if layouts[x].dtype == dtypes.float32 and target.is_large(x.shape)}
+
+    def rounded(view: Node, base: Node) -> Node:
+        if view is base:
+            return copies.get(base) or copies.setdefault(base, apply(Copy(base.dtype), new[base]))
+        return replace(view, inputs=(rounded(view.inputs[0], base),))
+
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if isinstance(node.op, MatMul):
+            whole = [x for x in node.inputs if base_of(x) in wide and _size(base_of(x)) <= _size(x)]
+            inputs = (rounded(x, base_of(x)) if x in whole else new[x] for x in node.inputs)
+            new[node] = replace(node, inputs=tuple(inputs))
+    return graph.renewed(new)
+
+
+def _size(node: Node) -> int:
+    return highest(product(node.shape))
 
 
 def _untransposed(node: Node) -> Node:

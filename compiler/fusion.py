@@ -32,6 +32,7 @@ from tandem.compiler.primitives import (
     View,
     replace_axis,
 )
+from tandem.compiler.recomputing import recomputed
 from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.scores import Attend, Scores, Summary
 from tandem.compiler.symbolic import Size
@@ -39,7 +40,7 @@ from tandem.compiler.target import Target
 
 Element: TypeAlias = tuple[Node, Shape]
 
-_MOST_SCORES = 2
+_MOST_SCORES, _MOST_COPIES = 2, 8
 
 
 @dataclass(eq=False)
@@ -85,7 +86,7 @@ class Group:
 
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     """The groups and the compound nodes, in an order they can run in."""
-    stored = set(graph.outputs)
+    stored, again = set(graph.outputs), recomputed(graph, target)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -106,7 +107,8 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
         fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
-        if fits or (_is_free(node) and node not in stored):
+        cheap = node in again and len(asked) <= _MOST_COPIES and all(_has_room(group, target) for group, _ in asked)
+        if fits or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))
             continue

@@ -31,8 +31,8 @@ from tandem.compiler.primitives import (
     Window,
     replace_axis,
 )
-from tandem.compiler.rewrites import uniform_value
-from tandem.compiler.symbolic import Size, product
+from tandem.compiler.rewrites import uniform_value, update_chain, update_windows
+from tandem.compiler.symbolic import Size, lowest, product
 
 Gradients: TypeAlias = Sequence[Node | None]
 Rule = TypeVar("Rule", bound=Callable[..., Gradients])
@@ -55,6 +55,8 @@ def summed(total: Node | None, part: Node) -> Node:
     match part.op:
         case Scatter(adds=True) if _is_zero(part.inputs[0]):
             return apply(part.op, total, *part.inputs[1:])
+        case Update() if _is_zero(part.inputs[0]) and _is_blank(total, part):
+            return apply(part.op, total, part.inputs[1])
         case Update() if _is_zero(part.inputs[0]):
             return apply(part.op, total, summed(_updated_part(part.op, total, part.inputs[1].shape), part.inputs[1]))
     return call(Fn.ADD, total, part)
@@ -62,6 +64,16 @@ def summed(total: Node | None, part: Node) -> Node:
 
 def _is_zero(node: Node) -> bool:
     return bool(uniform_value(node) == 0)
+
+
+def _is_blank(total: Node, part: Node) -> bool:
+    """Whether a total is a few other parts of zeros, none of which meets this one."""
+    base, earlier = update_chain(total)
+    windows = [update_windows(x) for x in (*earlier, part)]
+    return _is_zero(base) and all(
+        any(lowest(a - d) >= 0 or lowest(c - b) >= 0 for (a, b), (c, d) in zip(other, windows[-1], strict=False))
+        for other in windows[:-1]
+    )
 
 
 def _updated_part(op: Update, whole: Node, shape: Shape) -> Node:

@@ -129,6 +129,10 @@ class Graph:
         inputs, outputs, effects = (tuple(map(new.__getitem__, x)) for x in (self.inputs, self.outputs, self.effects))
         return replace(self, inputs=inputs, outputs=outputs, effects=effects)
 
+    def renewed(self, new: Mapping[Node, Node]) -> Graph:
+        """With the same inputs, and what stands for each of its outputs and effects."""
+        return replace(self, outputs=tuple(new[x] for x in self.outputs), effects=tuple(new[x] for x in self.effects))
+
     def inlined(self, arguments: Iterable[Node]) -> Graph:
         return self.rewrite(lambda node: node, arguments)
 

@@ -59,6 +59,10 @@ def merges_axes(node: Node) -> bool:
     return isinstance(node.op, Reshape) and node.op.source_index((0,) * len(node.shape), node.inputs[0].shape) is None
 
 
+def _keeps_rows(node: Node) -> bool:
+    return node.shape[-1:] == node.inputs[0].shape[-1:]
+
+
 def base_of(node: Node) -> Node:
     """The tensor that a chain of views reads."""
     while isinstance(node.op, View):
@@ -79,7 +83,10 @@ class Layouts:
                 self._external.update(node.inputs)
             elif isinstance(node.op, Overwrite | Result):
                 self._external.update((node, node.inputs[0]))
-        self._dense = self._external | {node.inputs[0] for node in graph.nodes if merges_axes(node)}
+        merging = (node for node in graph.nodes if merges_axes(node))
+        self._dense = self._external | {
+            x.inputs[0] for x in merging if not (_keeps_rows(x) and target.is_large(x.shape))
+        }
         self._operands = {base_of(x) for node in graph.nodes if isinstance(node.op, MatMul) for x in node.inputs}
         self._narrow = (_weights_and_activations(graph) - _extremes(graph, target) | self._operands) - self._external
 
@@ -100,13 +107,14 @@ class Layouts:
             (source,) = node.inputs
             inner = node.op.source_index(index, source.shape)
             if inner is None:
-                return source, flatten(index, node.shape)
+                pitch = self[source].shape[-1:] if _keeps_rows(node) else node.shape[-1:]
+                return source, flatten(index, (*node.shape[:-1], *pitch))
             node, index = source, inner
         return node, flatten(index, self[node].shape)
 
 
 def _weights_and_activations(graph: Graph) -> set[Node]:
-    """What a 16-bit precision applies to. Sums, vectors such as biases, and masks and positions are not among them."""
+    """What a 16-bit precision applies to. Not among them: sums, single numbers, biases, masks and positions."""
     data: set[Node] = set()
     sums: set[Node] = set()
     for node in graph.nodes:
@@ -119,7 +127,7 @@ def _weights_and_activations(graph: Graph) -> set[Node]:
             sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)
         ):
             sums.add(node)
-    return data - sums
+    return {node for node in data - sums if product(node.shape) != 1}
 
 
 def _extremes(graph: Graph, target: Target) -> set[Node]:

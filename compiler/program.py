@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tandem.compiler import control
 from tandem.compiler.attention import fuse_attention
@@ -12,6 +13,7 @@ from tandem.compiler.kernel import ContractionKernel, copy_kernel
 from tandem.compiler.layout import Layout, Layouts
 from tandem.compiler.lowering import Lowered
 from tandem.compiler.measured import Measured, ceiling, measured, only_measured
+from tandem.compiler.orders import in_readers_orders
 from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
@@ -78,13 +80,14 @@ class _Block:
         graph = _checked(simplify(_checked(graph), target.precision))
         graph = _checked(simplify(graph.rewrite(in_three_passes))) if target.precise else graph
         graph = _checked(fuse_attention(graph, target))
-        graph = _checked(insert_copies(graph.rewrite(lambda node: in_parts(node, target.processors)), target))
+        graph = _checked(in_readers_orders(graph.rewrite(partial(in_parts, target=target)), target))
+        graph = _checked(insert_copies(graph, target))
         layouts = Layouts(graph, target)
         self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}
         inputs = (*graph.inputs, *self._words.values())
         self._words |= {x.op.symbol: x.inputs[0] for x in graph.effects if isinstance(x.op, control.Measure)}
         successors = dict(zip(graph.outputs, graph.inputs, strict=False)) if looped else {}
-        tasks = in_order(make_tasks(graph, layouts, target, self._words), successors)
+        tasks = in_order(make_tasks(graph, layouts, target, self._words), successors, target)
         storages = Storages(tasks, inputs, graph.outputs, successors, layouts)
         self._plan_memory(tasks, storages, inputs, () if looped else graph.outputs, layouts)
         steps = [step for task in tasks for step in self._steps(task)]

@@ -37,8 +37,9 @@ from tandem.compiler.primitives import (
     Slice,
     Update,
     View,
+    replace_axis,
 )
-from tandem.compiler.symbolic import product, total
+from tandem.compiler.symbolic import Size, product, total
 from tandem.errors import IndexRangeError
 
 Rule: TypeAlias = Callable[[Node], Node | None]
@@ -47,6 +48,7 @@ RELAXED: list[Rule] = []
 
 _SMALL = 1024
 """A table of so few elements is cheaper to store than to build on the device."""
+_PARTS = 8
 
 
 def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
@@ -110,6 +112,22 @@ def uniform_value(node: Node) -> Array | None:
 
 def filled(value: Array, shape: Shape) -> Node:
     return apply(Broadcast(shape), apply(Constant(value)))
+
+
+def update_chain(node: Node) -> tuple[Node, list[Node]]:
+    """Up to a few updates that end with the node, the last first, and what the first of them changes."""
+    chain: list[Node] = []
+    while isinstance(node.op, Update) and len(chain) < _PARTS:
+        chain.append(node)
+        node = node.inputs[0]
+    return node, chain
+
+
+def update_windows(node: Node) -> list[tuple[Size, Size]]:
+    """Where an update starts and ends along each axis. None if it has gaps or runs backward."""
+    assert isinstance(node.op, Update)
+    spans = zip(node.op.starts, node.inputs[1].shape, strict=True)
+    return [(start, start + size) for start, size in spans] if set(node.op.steps) == {1} else []
 
 
 def _call(fn: Fn, *inputs: Node) -> Node:
@@ -182,6 +200,22 @@ def merge_views(node: Node) -> Node | None:
             return apply(Iota(first + start * stride, step * stride, length))
         case _, Broadcast() if (value := uniform_value(source)) is not None:
             return filled(value, node.shape)
+    return None
+
+
+@rule
+def join_updates(node: Node) -> Node | None:
+    """Updates that lie end to end along one axis leave nothing of what they change."""
+    chain = update_chain(node)[1]
+    for axis, size in enumerate(node.shape if len(chain) > 1 else ()):
+        others = [(0, length) for length in replace_axis(node.shape, axis)]
+        spans = [(update_windows(x), x.inputs[1]) for x in chain]
+        if all(windows and windows[:axis] + windows[axis + 1 :] == others for windows, _ in spans):
+            following, parts = {windows[axis][0]: part for windows, part in spans}, list[Node]()
+            while part := following.pop(total(x.shape[axis] for x in parts), None):
+                parts.append(part)
+            if len(parts) == len(chain) and total(x.shape[axis] for x in parts) == size:
+                return apply(Concat(axis), *parts)
     return None
 
 

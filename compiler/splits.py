@@ -3,19 +3,29 @@
 from tandem.compiler.builders import call, reshaped
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
-from tandem.compiler.primitives import Broadcast, Iota, Reduce, Shape, Window
+from tandem.compiler.layout import merges_axes
+from tandem.compiler.primitives import Broadcast, Cast, Elementwise, Iota, Reduce, Shape, Window
 from tandem.compiler.symbolic import Size, highest, product
+from tandem.compiler.target import Target
 
 _LONG, _LEAST_PART, _LEAST_PARTS = 16384, 512, 4
-_VECTOR = 8
+_VECTOR, _SIDE_BY_SIDE = 8, 64
+"""The second is how many results a processor works on at once, where they are neighbours in memory."""
 
 
-def in_parts(node: Node, processors: int) -> Node:
+def in_parts(node: Node, target: Target) -> Node:
     """The parts are equally long and overlap a little, so that one view holds them all whatever the length."""
-    if type(op := node.op) is not Reduce or highest(length := node.inputs[0].shape[op.axis]) < _LONG:
+    if type(op := node.op) is not Reduce:
         return node
-    parts = min(processors // max(highest(product(node.shape)), 1), highest(length) // _LEAST_PART)
-    if parts < _LEAST_PARTS:
+    if (axes := _joined_axes(node, op, target)) is not None:
+        node = node.inputs[0].inputs[0]
+        for axis in reversed(axes):
+            node = in_parts(apply(Reduce(op.fn, axis), node), target)
+        return node
+    length, across = node.inputs[0].shape[op.axis], highest(product(node.shape[op.axis :]))
+    busy = max(highest(product(node.shape[: op.axis])) * -(-across // _SIDE_BY_SIDE), 1)
+    parts = min(target.processors * (1 + (across > 1)) // busy, highest(length) // _LEAST_PART)
+    if parts < _LEAST_PARTS or not (highest(length) >= _LONG or target.is_large(node.inputs[0].shape)):
         return node
     own = length // (parts * _VECTOR) * _VECTOR
     x = apply(Window(op.axis, parts, own, length - (parts - 1) * own, 1), *node.inputs)
@@ -24,6 +34,16 @@ def in_parts(node: Node, processors: int) -> Node:
         last = call(Fn.EQ, _positions(x.shape, op.axis), parts - 1)
         x = call(Fn.SELECT, call(Fn.OR, before_overlap, last), x, 0)
     return apply(op, apply(Reduce(op.fn, op.axis + 1), x))
+
+
+def _joined_axes(node: Node, op: Reduce, target: Target) -> range | None:
+    """The axes of a large computed tensor that were joined only to be reduced, for which it would have to be stored."""
+    (x,) = node.inputs
+    if not (merges_axes(x) and isinstance(x.inputs[0].op, Elementwise | Cast) and target.is_large(x.shape)):
+        return None
+    shape = x.inputs[0].shape
+    end = op.axis + 1 + len(shape) - len(x.shape)
+    return range(op.axis, end) if end > op.axis + 1 and (*shape[: op.axis], *shape[end:]) == node.shape else None
 
 
 def _positions(shape: Shape, axis: int, start: Size = 0, step: int = 1) -> Node:

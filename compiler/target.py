@@ -1,10 +1,12 @@
 """All that the compiler needs to know of a device."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
+from tandem.compiler.symbolic import Size, highest
 from tandem.errors import CompileError
 
 
@@ -33,6 +35,12 @@ class Target:
     """The most features of attention that it runs without storing the scores."""
     processors: int = 1
     """A long reduction with fewer results is cut into parts, so that each of these has one."""
+
+    large: float = math.inf
+    """Elements from which a tensor's trips through memory cost more than to start a kernel or to compute it again."""
+
+    def is_large(self, shape: Sequence[Size]) -> bool:
+        return math.prod(map(highest, shape)) >= self.large
 
     def held(self, dtype: DType) -> DType:
         held = self.stand_ins.get(dtype, dtype)

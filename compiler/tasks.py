@@ -14,7 +14,8 @@ from tandem.compiler.kernel import Load
 from tandem.compiler.layout import Layouts
 from tandem.compiler.lowering import Lowered, lower
 from tandem.compiler.measured import Measured, only_measured
-from tandem.compiler.primitives import Compound, Overwrite
+from tandem.compiler.primitives import Compound, Overwrite, Reduce
+from tandem.compiler.symbolic import highest, product
 from tandem.compiler.target import Target
 
 
@@ -66,10 +67,11 @@ def make_tasks(graph: Graph, layouts: Layouts, target: Target, words: Mapping[Me
     return list(tasks.values())
 
 
-def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node]) -> list[Task]:
+def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node], target: Target | None = None) -> list[Task]:
     """The given order, except that a task waits for the other readers of a tensor that it would like to overwrite.
 
     `successors` gives the input that each output of a loop's body replaces. Where all tasks wait, the first gives up.
+    A task that makes much less of a large tensor, as a weight's gradient does, runs at once, so that that can be freed.
     """
     makers = {node: i for i, task in enumerate(tasks) for node in task.writes}
     readers: dict[Node, list[int]] = defaultdict(list)
@@ -83,24 +85,31 @@ def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node]) -> list[Tas
     for i, task in enumerate(tasks):
         coveted = [tasks[makers[copy]].copied for copy, _ in task.overwrites] + list(map(successors.get, task.writes))
         wishes.append({reader for node in coveted if node for reader in readers[node]} - {i})
-    return [tasks[i] for i in _list_schedule(needs, wishes)]
+    patient = [not target or not any(x in makers and _shrinks(x, task, target) for x in task.reads) for task in tasks]
+    return [tasks[i] for i in _list_schedule(needs, wishes, patient)]
 
 
-def _list_schedule(needs: Sequence[set[int]], wishes: Sequence[set[int]]) -> list[int]:
+def _shrinks(source: Node, task: Task, target: Target) -> bool:
+    read, written = (highest(product(node.shape)) for node in (source, task.node))
+    finishes = isinstance(source.op, Reduce) and target.is_large(source.inputs[0].shape)
+    return bool(task.kernels) and (finishes or target.is_large(source.shape)) and 2 * written <= read
+
+
+def _list_schedule(needs: Sequence[set[int]], wishes: Sequence[set[int]], patient: Sequence[bool]) -> list[int]:
     """Each item after all its needs, and after its wishes where some order allows; otherwise the lowest first."""
     waiting: dict[int, list[int]] = defaultdict(list)
     for i, (needed, wished) in enumerate(zip(needs, wishes, strict=True)):
         for other in needed | wished:
             waiting[other].append(i)
-    ready = sorted((bool(wishes[i]), i) for i, needed in enumerate(needs) if not needed)
+    ready = sorted((bool(wishes[i]), patient[i], i) for i, needed in enumerate(needs) if not needed)
     done: dict[int, None] = {}
     while ready:
-        if (item := heapq.heappop(ready)[1]) in done:
+        if (item := heapq.heappop(ready)[-1]) in done:
             continue
         done[item] = None
         for i in waiting[item]:
             needs[i].discard(item)
             wishes[i].discard(item)
             if not needs[i]:
-                heapq.heappush(ready, (bool(wishes[i]), i))
+                heapq.heappush(ready, (bool(wishes[i]), patient[i], i))
     return list(done)

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <ucontext.h>
 
+#include <tuple>
 #include <utility>
 
 typedef unsigned long long Count;
@@ -22,7 +23,7 @@ struct Block {
 };
 
 struct Fiber {
-  struct { unsigned x; } thread, block_index;
+  struct { unsigned x, y; } thread, block_index;
   Block* block;
   const Count* counter;  // It can run once this reaches the goal.
   Count goal, block_turns, warp_turns, cluster_turns;
@@ -77,6 +78,7 @@ struct alignas(16) uint4 {
 #define __CUDA_ARCH__ 750
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
@@ -92,18 +94,23 @@ struct alignas(16) uint4 {
 #define threadIdx (self->thread)
 #define blockIdx (self->block_index)
 
-template <class... Arguments, size_t... I>
-static void spread(void (*kernel)(Arguments...), const long long* words, std::index_sequence<I...>) {
-  kernel((Arguments)words[I]...);
+template <class T>
+static T next_argument(const long long*& words) {
+  return *(const T*)std::exchange(words, words + (sizeof(T) + 7) / 8);
+}
+
+template <class... Arguments>
+static void spread(void (*kernel)(Arguments...), const long long* words) {
+  std::apply(kernel, std::tuple<Arguments...>{next_argument<Arguments>(words)...});
 }
 
 // False if threads wait for each other for ever, or if one writes past the end of its block's shared memory.
 template <class... Arguments>
 static bool launch(void (*kernel)(Arguments...), const long long* words, int blocks, int threads, int shared_bytes,
-                   int first_block = 0) {
+                   int which_call, int first_block = 0) {
   constexpr int AT_ONCE = 256;
   for (; blocks > AT_ONCE; blocks -= AT_ONCE, first_block += AT_ONCE)
-    if (!launch(kernel, words, AT_ONCE, threads, shared_bytes, first_block)) return false;
+    if (!launch(kernel, words, AT_ONCE, threads, shared_bytes, which_call, first_block)) return false;
   constexpr size_t STACK = 128 << 10, GUARD = 256;
   static struct { decltype(kernel) function; const long long* words; } call;
   static unsigned seed;
@@ -114,12 +121,12 @@ static bool launch(void (*kernel)(Arguments...), const long long* words, int blo
   Fiber* fibers = (Fiber*)calloc(grid_size, sizeof(Fiber));
   memset(memory, 0xff, blocks * pitch);
   for (unsigned i = 0; i < grid_size; ++i) {
-    Fiber& fiber = fibers[i] = {{i % threads}, {first_block + i / threads}, all + i / threads, &NEVER};
+    Fiber& fiber = fibers[i] = {{i % threads}, {first_block + i / threads, which_call}, all + i / threads, &NEVER};
     fiber.block->shared = memory + i / threads * pitch;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {.ss_sp = stacks + i * STACK, .ss_size = STACK};
     makecontext(&fiber.context, [] {
-      spread(call.function, call.words, std::index_sequence_for<Arguments...>());
+      spread(call.function, call.words);
       wait_for(&NEVER, 1);
     }, 0);
   }

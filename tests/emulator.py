@@ -70,7 +70,8 @@ class Emulator(Device):
         text = re.sub(r'asm(?: volatile)?\("([\w.]+).*\);', lambda found: PTX.get(found[1], found[0]), text)
         for x in manifest.variants:
             text += f'extern "C" bool run_{x.name}(const long long* words, int blocks) {{\n'
-            text += f"  return launch({x.name}, words, blocks, {x.threads}, {x.shared_bytes});\n}}\n"
+            each = (f"launch({x.name}, words, blocks, {x.threads}, {x.shared_bytes}, {i})" for i in range(x.calls))
+            text += f"  return {' && '.join(each)};\n}}\n"
         with tempfile.TemporaryDirectory() as folder:
             flags = ["-std=c++20", "-w", "-shared", "-fPIC", "-include", Path(__file__).with_suffix(".h")]
             subprocess.run(["g++", *flags, "-xc++", "-", "-o", f"{folder}/k.so"], input=text.encode(), check=True)

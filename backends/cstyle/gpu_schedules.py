@@ -6,11 +6,13 @@ from tandem.backends.cstyle.module import Candidate
 from tandem.backends.cstyle.scatter import Scatter
 from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.squares import Squares, crossing_axis
+from tandem.backends.cstyle.stacks import Stacks, only_fold
 from tandem.backends.cstyle.sweep import Sweep
 from tandem.backends.cstyle.tile import Schedule
 from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
 from tandem.compiler.symbolic import Size, ceil_div, excess, highest, lowest, product
 
+LARGE = 1 << 19
 _THREADS = 128
 _ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
@@ -36,6 +38,8 @@ def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candi
     if not isinstance(kernel, RowKernel):
         lanes = min(_power_of_two(-(-highest(length) // width)), _THREADS)
         return [Candidate(Sweep(width, lanes, _THREADS // lanes, strips=1))]
+    if stacks := _stacks(kernel):
+        return [Candidate(stacks)]
     if not runs and lowest(product(axis.extent for axis in kernel.axes[:-1])) >= _THREADS:
         return [Candidate(Sweep(1, 1, _THREADS))]  # Neighbouring rows are neighbours in memory.
     candidates = []
@@ -48,6 +52,17 @@ def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candi
         if highest(length) <= longest:
             return candidates
     return [*candidates, Candidate(Sweep(width, 256, 1), len(_ROW_CLASSES), exact=True)]
+
+
+def _stacks(kernel: RowKernel) -> Stacks | None:
+    rows, length = kernel.rows, highest(kernel.columns.extent)
+    runs = [
+        kernel.slots[x.slot].itemsize for x in kernel.loads if x.stride(rows) == 1 and x.stride(kernel.columns) != 0
+    ]
+    if not runs or only_fold(kernel) is None or min(highest(rows.extent), length) < 16:
+        return None
+    width = 8 if min(runs) <= 2 else 4
+    return Stacks(width, 8, min(_power_of_two(length // 4), 64 if length > 512 else 32))
 
 
 def _shared_tiles(kernel: ContractionKernel, processors: int) -> list[Candidate]:

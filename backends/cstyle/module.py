@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
+from tandem.backends.cstyle.bundles import Bundle, bundled
 from tandem.backends.cstyle.expressions import label
 from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.single.rings import Ring
@@ -50,6 +51,8 @@ class Variant:
     tiles: Size
     cost: Size
     maps: tuple[TensorMap, ...] = ()
+    calls: int = 1
+    """That a launch makes, each with buffers of its own, along the second axis of its grid."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,8 @@ class Dialect(ABC):
     """What a language and a kind of device add to the shared renderer. Its repr is part of the cache key."""
 
     suffix: str
+    most_pointers = 0
+    """That a launch can take in one array. With none, it makes one call."""
 
     @abstractmethod
     def target(self, precision: DType) -> Target: ...
@@ -160,7 +165,14 @@ def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "gra
     """The manifest and the weights."""
     program = program_for(graph, dialect, precision, mode)
     source = single_source(program, dialect, mode)
-    return as_single(program, dialect, source) if source else as_kernels(program, dialect), program.weights
+    if source:
+        return as_single(program, dialect, source), program.weights
+
+    def most_calls(kernel: Kernel) -> int:
+        return 1 if kernel.matrices or kernel.measured else dialect.most_pointers // len(kernel.slots)
+
+    steps = bundled(program.steps, most_calls) if dialect.most_pointers else program.steps
+    return as_kernels(replace(program, steps=steps), dialect), program.weights
 
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
@@ -198,17 +210,22 @@ def as_single(program: Program, dialect: Dialect, source: Source) -> Manifest:
 
 
 def as_kernels(program: Program, dialect: Dialect) -> Manifest:
-    numbers: dict[Kernel, int] = {}
+    numbers: dict[tuple[Kernel, int], int] = {}
     functions = []
-    for call in program.calls:
-        if call.kernel not in numbers:
-            functions.append(_function(call.kernel, f"k{len(numbers)}{label(call.layers)}", dialect))
-            numbers[call.kernel] = len(numbers)
-    launches = map_steps(program.steps, lambda x: Launch(x.places, numbers[x.kernel]) if isinstance(x, Call) else x)
+
+    def launch(step: Step) -> Step:
+        if not isinstance(step, Call):
+            return step
+        if (key := (step.kernel, step.count if isinstance(step, Bundle) else 1)) not in numbers:
+            functions.append(_function(*key, f"k{len(numbers)}{label(step.layers)}", dialect))
+            numbers[key] = len(numbers)
+        return Launch(step.places, numbers[key])
+
+    launches = map_steps(program.steps, launch)
     return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches)
 
 
-def _function(kernel: Kernel, name: str, dialect: Dialect) -> Function:
+def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect) -> Function:
     candidates = [replace(candidate, cost=ceiling(candidate.cost)) for candidate in dialect.candidates(kernel)]
     dims = [s for s in symbols(*(candidate.cost for candidate in candidates)) if s not in kernel.dims]
     winners = [
@@ -216,12 +233,13 @@ def _function(kernel: Kernel, name: str, dialect: Dialect) -> Function:
         for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
     ]
     kept = [candidate for candidate in candidates if candidate.exact or candidate in winners]
-    checks = bool(kernel.lookups)
-    variants = (_variant(kernel, f"{name}_v{i}", c, checks, dialect) for i, c in enumerate(kept))
-    return Function(tuple(variants), len(kernel.slots) + len(kernel.measured), checks, kernel.dims)
+    variants = (_variant(kernel, calls, f"{name}_v{i}", c, dialect) for i, c in enumerate(kept))
+    return Function(
+        tuple(variants), calls * len(kernel.slots) + len(kernel.measured), bool(kernel.lookups), kernel.dims
+    )
 
 
-def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dialect: Dialect) -> Variant:
+def _variant(kernel: Kernel, calls: int, name: str, candidate: Candidate, dialect: Dialect) -> Variant:
     schedule, tile = candidate.schedule, Tile(kernel)
     if kernel.measured:  # The launch is sized for the bounds.
         tile.line(f"if (tile >= {tile.size(schedule.tiles(kernel))}) return;")
@@ -229,13 +247,18 @@ def _variant(kernel: Kernel, name: str, candidate: Candidate, checks: bool, dial
     if (shared := schedule.shared_bytes(kernel)) and kernel.measured:
         tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
     arguments = [(f"const __grid_constant__ TensorMap {name}", name) for name in tile.maps.values()]
-    arguments += [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in range(len(kernel.slots))]
+    slots = range(len(kernel.slots))
+    if calls == 1:
+        arguments += [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in slots]
+    else:
+        own = ", ".join(f"({tile.pointer(slot)})all.buffers[blockIdx.y][{slot}]" for slot in slots)
+        arguments += [(f"const __grid_constant__ Calls<{calls}, {len(slots)}> all", own)]
     words = (dialect.buffer("GLOBAL const i32*", tile.names[size]) for size in kernel.measured)
     arguments += [(declared, f"*{word}") for declared, word in words]
-    arguments += [dialect.buffer("GLOBAL i64*", "fault")] * checks
+    arguments += [dialect.buffer("GLOBAL i64*", "fault")] * bool(kernel.lookups)
     arguments += [(f"i64 {tile.names[dim]}", tile.names[dim]) for dim in kernel.dims]
     declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
     source = f"// {schedule}\n{tile.function(name)}\n{dialect.entry(name, schedule, shared, declared, passed)}"
     return Variant(
-        name, source, schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost, tuple(tile.maps)
+        name, source, schedule.threads, shared, ceiling(schedule.tiles(kernel)), candidate.cost, tuple(tile.maps), calls
     )

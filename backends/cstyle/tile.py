@@ -85,9 +85,9 @@ class Tile:
         return "\n".join([*helpers, heading, *self.lines, "}\n"])
 
     def nested(self, kernel: Kernel) -> "Tile":
-        """Writes on from here, for a kernel with the same buffers, the same leading values and other columns."""
+        """Writes on from here, for a kernel with the same buffers, the same leading values and other axes."""
         inner = copy(self)
-        inner.kernel, inner.names, inner.known = kernel, self.names | {kernel.columns: "column"}, dict(self.known)
+        inner.kernel, inner.names, inner.known = kernel, self.names | {x: x.name for x in kernel.axes}, dict(self.known)
         return inner
 
     def handed(self, wanted: TensorMap) -> str:

@@ -194,7 +194,8 @@ class _Writer:
         kernel, tile, count = self.kernel, self.tile, self.schedule.keys
         for access in kernel.loads:
             if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
-                ahead = f"min_{tile.index}(key0 + {count} + thread % 32 * {count // 32}, {tile.size(kernel.key.extent - 1)})"
+                ahead = f"key0 + {count} + thread % 32 * {count // 32}"
+                ahead = f"min_{tile.index}({ahead}, {tile.size(kernel.key.extent - 1)})"
                 tile.line(f"prefetch({tile.address(access, {kernel.key: ahead})});")
 
     def _write_weights(self) -> None:

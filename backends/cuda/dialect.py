@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.gpu_schedules import gpu_candidates, gpu_stage_schedule
+from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
@@ -21,7 +21,7 @@ class Cuda(Dialect):
     shared_limit: int = 227 * 1024
     cache_bytes: int = 50 << 20
 
-    suffix = ".cu"
+    suffix, most_pointers = ".cu", 480
 
     @property
     def tensor_types(self) -> tuple[DType, ...]:
@@ -30,7 +30,12 @@ class Cuda(Dialect):
     def target(self, precision: DType) -> Target:
         head = attention.HEAD_WIDTH * (self.architecture == 90)
         return Target(
-            "cuda", precision, aligned_operands=self.tensor_types, head_width=head, processors=self.processors
+            "cuda",
+            precision,
+            aligned_operands=self.tensor_types,
+            head_width=head,
+            processors=self.processors,
+            large=LARGE,
         )
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:

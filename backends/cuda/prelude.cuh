@@ -64,6 +64,11 @@ EXTREME(max)
 EXTREME(min)
 #endif
 
+template <int COUNT, int SLOTS>
+struct Calls {
+  char* buffers[COUNT][SLOTS];
+};
+
 // A strip as one value, so that it moves in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Strip {

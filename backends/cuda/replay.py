@@ -63,7 +63,7 @@ class Replayer:
             return
         pointers = [addresses[which] + offset for which, offset in step.buffers]
         self._kernels[variant.name].prepared_async_call(
-            (step.number, 1),
+            (step.number, variant.calls),
             (variant.threads, 1, 1),
             self._stream,
             *(_encoded(x, pointers[x.slot]) for x in step.maps),

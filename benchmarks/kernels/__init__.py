@@ -1,0 +1,1 @@
+"""Generated kernels and whole models against the vendor's libraries and torch.compile, on an NVIDIA GPU."""
