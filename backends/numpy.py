@@ -11,6 +11,7 @@ from tandem.compiler import control, dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import MatMul
+from tandem.compiler.scaled import with_scaled_products
 from tandem.compiler.signature import Signature, Sizes
 from tandem.compiler.symbolic import Symbol, evaluate
 from tandem.errors import RunError
@@ -77,7 +78,7 @@ class NumpyBackend:
     description = f"the reference interpreter, on NumPy {np.__version__}"
 
     def compile(self, graph: Graph, options: Options) -> Interpreter:
-        return Interpreter(graph, options.precision)
+        return Interpreter(*with_scaled_products(graph, options.precision))
 
     def place(self, array: Array) -> Stored:
         return array.copy()

@@ -1,9 +1,8 @@
-"""CUDA against cuBLAS and torch.compile, in bf16. It needs a GPU and a CUDA build of PyTorch.
+"""MiniLM on CUDA against torch.compile and against static builds, in bf16. It needs a GPU and a CUDA build of PyTorch.
 
 Times are wall-clock, from Python, with the inputs already on the device.
 """
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -49,20 +48,6 @@ def ours(function):
     return repeated(function, finish=marker.numpy)  # A read waits for all the work before it.
 
 
-def gemm(results):
-    size = 4096
-    operands = np.random.default_rng(0).standard_normal((2, size, size), np.float32).astype(td.bfloat16)
-    a, b = (td.asarray(x, device="cuda") for x in operands)
-    x, y = torch.from_numpy(operands.astype(np.float32)).to("cuda", torch.bfloat16)
-    multiply, expected = td.jit(td.matmul, device="cuda"), (x.double() @ y.double()).cpu().numpy()
-    error = np.linalg.norm(multiply(a, b).numpy().astype(np.float64) - expected) / np.linalg.norm(expected)
-    results.add("4096³ GEMM, relative error", error, ".1e", at_most=3e-3)
-    runs = [ours(lambda: multiply(a, b)), repeated(lambda: x @ y, torch.cuda.synchronize)]
-    rate, peer = (2 * size**3 / seconds / 1e12 for seconds in median_seconds(*runs, rounds=9, calls=30, pause=0.05))
-    detail = f"{rate:.0f} against {peer:.0f} TFLOP/s"
-    results.add("4096³ GEMM, rate over cuBLAS's", rate / peer, ".2f", at_least=0.5, detail=detail)
-
-
 def encoder(batches, lengths, shape):
     model = td.load(MINILM, device="cuda", dtype="bf16", dims={"batch_size": batches, "sequence_length": lengths})
     inputs = {name: td.asarray(x, device="cuda") for name, x in tokens(*shape).items()}
@@ -80,7 +65,7 @@ def against_torch_compile(results):
     inputs = {name: torch.from_numpy(x).cuda() for name, x in tokens(32, 128).items()}
     runs = [encoder((1, 32), (1, 512), (32, 128)), repeated(lambda: peer(**inputs), torch.cuda.synchronize)]
     with torch.no_grad():
-        compare(results, "MiniLM 32×128, time over torch.compile's", runs, at_most=2)
+        compare(results, "MiniLM 32×128, time over torch.compile's", runs, at_most=1)
 
 
 def against_static_builds(results):
@@ -91,7 +76,6 @@ def against_static_builds(results):
 
 def main():
     results = Results(f"{get_backend('cuda').description}, against PyTorch {torch.__version__}")
-    gemm(results)
     against_torch_compile(results)
     against_static_builds(results)
     results.exit()

@@ -41,18 +41,16 @@ def insert_copies(graph: Graph, target: Target) -> Graph:
         if not _is_readable(node, side, layouts, target)
     }
     positions = iter(range(len(graph.nodes)))
-    copies: dict[Node, Node] = {}
+    copies: dict[tuple[Node, bool], Node] = {}
 
-    def copied(operand: Node) -> Node:
-        if operand not in copies:
-            source = operand.inputs[0] if isinstance(operand.op, Broadcast) else operand
-            if source.shape[-2:] != operand.shape[-2:]:
-                source = operand
-            if source not in copies:
-                copies[source] = _copy(source)
-            if source is not operand:
-                copies[operand] = apply(operand.op, copies[source])
-        return copies[operand]
+    def copied(operand: Node, *, turned: bool) -> Node:
+        if (operand, turned) not in copies:
+            if isinstance(operand.op, Broadcast) and operand.inputs[0].shape[-2:] == operand.shape[-2:]:
+                copy = apply(operand.op, copied(operand.inputs[0], turned=turned))
+            else:
+                copy = transposed(_copy(_untransposed(operand))) if turned else _copy(operand)
+            copies[operand, turned] = copy
+        return copies[operand, turned]
 
     def fix(node: Node) -> Node:
         if not isinstance(node.op, MatMul):
@@ -60,8 +58,7 @@ def insert_copies(graph: Graph, target: Target) -> Graph:
         position = next(positions)
         inputs = list(node.inputs)
         for side in (side for side in (0, 1) if (position, side) in unreadable):
-            keys = isinstance(node.op, Scores) and side == 1
-            inputs[side] = transposed(copied(_untransposed(inputs[side]))) if keys else copied(inputs[side])
+            inputs[side] = copied(inputs[side], turned=side == 1 and _runs_deep(node, target))
         return replace(node, inputs=tuple(inputs))
 
     return graph.rewrite(fix)
@@ -136,6 +133,13 @@ def _separate_outputs(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
+def _runs_deep(node: Node, target: Target) -> bool:
+    """Whether both operands of a product must be contiguous along its depth."""
+    return isinstance(node.op, Scores) or (
+        node.inputs[1].dtype in target.aligned_operands and node.inputs[1].dtype in dtypes.FLOAT8
+    )
+
+
 def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> bool:
     """Attention reads whole rows of features, which lie one after another from a place that the host knows."""
     if isinstance(node.op, Attend) and side == 0:
@@ -149,9 +153,11 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
     access = Access(0, offset)
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
     runs = axes[-2:]
-    if isinstance(node.op, Attend | Scores):
-        features, positions = runs if isinstance(node.op, Scores) and side == 1 else runs[::-1]
-        forward = all(lowest(access.stride(axis)) >= 0 for axis in axes) and access.stride(positions) != 0
+    if isinstance(node.op, Attend) or _runs_deep(node, target):
+        features, positions = runs if _runs_deep(node, target) and side == 1 else runs[::-1]
+        forward = all(lowest(access.stride(axis)) >= 0 for axis in axes) and (
+            access.stride(positions) != 0 or positions.extent == 1
+        )
         runs = [features] * (forward and not measured(offset))
     return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
 

@@ -17,6 +17,7 @@ from tandem.compiler.orders import in_readers_orders
 from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
+from tandem.compiler.scaled import with_scaled_products
 from tandem.compiler.signature import Costs, Port, Signature
 from tandem.compiler.splits import in_parts
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
@@ -40,8 +41,9 @@ class Program:
 
 
 def compile_graph(graph: Graph, target: Target) -> Program:
-    compiler = _Compiler(target)
-    block = _Block(compiler, graph, looped=False)
+    scaled, precision = with_scaled_products(graph, target.precision)
+    compiler = _Compiler(replace(target, precision=precision))
+    block = _Block(compiler, scaled, looped=False)
     costs = Costs(block.packing.size, block.packing.peaks, _macs(block.steps))
     return Program(Signature.of(graph), block.steps, compiler.weights.getvalue(), costs)
 

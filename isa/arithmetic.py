@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +25,11 @@ STORAGE = {
     Format.F16: np.uint16,
     Format.I8: np.int8,
     Format.U8: np.uint8,
+    Format.E4M3: np.uint8,
+    Format.E5M2: np.uint8,
 }
+_FLOAT8 = {Format.E4M3: (ml_dtypes.float8_e4m3fn, 448), Format.E5M2: (ml_dtypes.float8_e5m2, 57344)}
+"""With the largest of each."""
 
 NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1))
 _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
@@ -38,11 +43,16 @@ def widen(stored: NDArray[Any], format: Format) -> Words:
         return stored.astype(np.uint32) << 16
     if format is Format.F16:
         return _canonical(stored.view(np.float16).astype(np.float32).view(np.uint32))
+    if format in _FLOAT8:
+        return _canonical(stored.view(_FLOAT8[format][0]).astype(np.float32).view(np.uint32))
     return stored.astype(np.uint32, copy=False)
 
 
 def narrow(words: Words, format: Format) -> NDArray[Any]:
-    """Floats round to nearest even, subnormals included. Integers keep their low bits."""
+    """Floats round to nearest even, subnormals included, and those of 8 bits saturate. Integers keep their low bits."""
+    if format in _FLOAT8:
+        (kind, largest), reals = _FLOAT8[format], _canonical(words).view(np.float32)
+        return np.where(np.isnan(reals), np.uint8(0x7F), np.clip(reals, -largest, largest).astype(kind).view(np.uint8))
     if format is Format.BF16:
         words = _canonical(words)
         words = (words + (0x7FFF + (words >> 16 & 1))) >> 16

@@ -143,10 +143,12 @@ class Format(IntEnum):
     F16 = 2
     I8 = 3
     U8 = 4
+    E4M3 = 5
+    E5M2 = 6
 
     @cached_property
     def size(self) -> int:
-        return (4, 2, 2, 1, 1)[self]
+        return (4, 2, 2, 1, 1, 1, 1)[self]
 
 
 class Mode(IntEnum):

@@ -8,8 +8,10 @@ from tandem.rtl import floats
 from tandem.rtl.block import Cell
 from tandem.rtl.logic import Value, choose, fit, leading_one, wire
 
-_HALF_OFFSET = floats.BIAS - 15
-"""From a float16's exponent to a float32's."""
+_LAYOUTS = {Format.F16: (5, 10), Format.E4M3: (4, 3), Format.E5M2: (5, 2)}
+"""The bits of each small float's exponent and fraction."""
+_CEILINGS = {Format.F16: 0x7C00, Format.E4M3: 0x7E, Format.E5M2: 0x7B}
+"""What too large a number becomes: infinity, or the largest that there is."""
 
 
 class Widener(Cell):
@@ -20,9 +22,11 @@ class Widener(Cell):
 
     def build(self, m: Module) -> None:
         stored = self.stored
+        half = wire(m, Mux(self.format == Format.E5M2, Cat(Const(0, 8), stored[:8]), stored[:16]))
         words = {
             Format.BF16: stored[:16].shift_left(16),
-            Format.F16: _from_half(m, stored[:16]),
+            **dict.fromkeys((Format.F16, Format.E5M2), _widened(m, half, Format.F16)),
+            Format.E4M3: _widened(m, stored[:8], Format.E4M3),
             Format.I8: fit(stored[:8].as_signed(), 32),
             Format.U8: stored[:8],
         }
@@ -39,24 +43,36 @@ class Narrower(Cell):
 
     def build(self, m: Module) -> None:
         word, nan = self.word, wire(m, floats.is_nan(self.word))
-        halves = {
+        smaller = {
             Format.BF16: Mux(nan, floats.NAN >> 16, floats.round_even(word, 16)),
-            Format.F16: Mux(nan, 0x7E00, _to_half(m, word)),
+            Format.F16: Mux(nan, 0x7E00, _narrowed(m, word, Format.F16)),
+            **{x: Mux(nan, 0x7F, _narrowed(m, word, x)) for x in (Format.E4M3, Format.E5M2)},
         }
-        m.d.sync += self.stored.eq(choose(m, self.format, halves, word))
+        m.d.sync += self.stored.eq(choose(m, self.format, smaller, word))
 
 
-def _from_half(m: Module, half: Value) -> Value:
-    fraction, exponent = half[:10], half[10:15]
-    normalized = (Cat(Const(0, 23 - i), fraction[:i], Const(_HALF_OFFSET - 9 + i, 8)) for i in range(10))
-    subnormal = choose(m, fraction, {leading_one(10, i): word for i, word in enumerate(normalized)})
-    normal = Cat(Const(0, 13), fraction, Mux(exponent.all(), 255, exponent + _HALF_OFFSET))
-    return Mux(exponent.all() & fraction.any(), floats.NAN, Cat(Mux(exponent.any(), normal, subnormal), half[15]))
+def _widened(m: Module, small: Value, format: Format) -> Value:
+    """E4M3 has no infinity, and its top exponent holds numbers but for one NaN."""
+    width, digits = _LAYOUTS[format]
+    fraction, exponent, offset = small[:digits], small[digits:-1], _offset(width)
+    normalized = (Cat(Const(0, 23 - i), fraction[:i], Const(offset - digits + 1 + i, 8)) for i in range(digits))
+    subnormal = choose(m, fraction, {leading_one(digits, i): word for i, word in enumerate(normalized)})
+    top, nan = (0, small[:-1].all()) if format is Format.E4M3 else (exponent.all(), exponent.all() & fraction.any())
+    normal = Cat(Const(0, 23 - digits), fraction, Mux(top, 255, exponent + offset))
+    return Mux(nan, floats.NAN, Cat(Mux(exponent.any(), normal, subnormal), small[-1]))
 
 
-def _to_half(m: Module, word: Value) -> Value:
-    exponent = wire(m, word[23:31] - _HALF_OFFSET)
-    distance = wire(m, Mux(exponent > 0, 0, Mux(exponent < -14, 15, 1 - exponent))[:4])
-    significand = floats.shift_sticky(m, wire(m, Cat(word[:12].any(), word[12:23], 1)), distance)
-    rounded = floats.round_even(wire(m, Cat(significand[:12], Mux(exponent > 0, exponent[:5], 0))), 2)
-    return Cat(Mux(exponent > 30, 0x7C00, rounded[:15]), word[31])
+def _narrowed(m: Module, word: Value, format: Format) -> Value:
+    (width, digits), ceiling = _LAYOUTS[format], _CEILINGS[format]
+    exponent, cut, steps = wire(m, word[23:31] - _offset(width)), 22 - digits, (digits + 2).bit_length()
+    farthest = (1 << steps) - 1
+    distance = wire(m, Mux(exponent > 0, 0, Mux(exponent < 1 - farthest, farthest, 1 - exponent))[:steps])
+    significand = floats.shift_sticky(m, wire(m, Cat(word[:cut].any(), word[cut:23], 1)), distance)
+    rounded = floats.round_even(wire(m, Cat(significand[: digits + 2], Mux(exponent > 0, exponent[:width], 0))), 2)
+    over = exponent > 30 if format is Format.F16 else word[23 - digits : 31] >= ceiling + (_offset(width) << digits)
+    return Cat(Mux(over, ceiling, rounded[: width + digits]), word[31])
+
+
+def _offset(width: int) -> int:
+    """From an exponent of so many bits to a float32's."""
+    return floats.BIAS - (1 << width - 1) + 1

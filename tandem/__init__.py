@@ -12,6 +12,8 @@ from tandem.backends.chip.verilated import Waveform as Waveform
 from tandem.checkpoints import *  # noqa: F403
 from tandem.compiler.dtypes import bfloat16 as bfloat16
 from tandem.compiler.dtypes import bool_ as bool  # noqa: F401
+from tandem.compiler.dtypes import float8_e4m3fn as float8_e4m3fn
+from tandem.compiler.dtypes import float8_e5m2 as float8_e5m2
 from tandem.compiler.dtypes import float16 as float16
 from tandem.compiler.dtypes import float32 as float32
 from tandem.compiler.dtypes import float64 as float64

@@ -86,12 +86,13 @@ def check_output_name(path: Path) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The format has no bfloat16, so that is widened to float32."""
+    """The format has no bfloat16 or 8-bit floats, so those are widened to float32."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array)
+                foreign = array.dtype in (dtypes.bfloat16, *dtypes.FLOAT8)
+                np.lib.format.write_array(member, array.astype(np.float32) if foreign else array)
     write_atomically(path, data.getvalue())
 
 

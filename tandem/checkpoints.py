@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tandem import random
-from tandem.compiler.dtypes import Array
+from tandem.compiler.dtypes import FLOAT8, Array
 from tandem.compiler.primitives import require
 from tandem.errors import FileError, InputError
 from tandem.files import read_tensors, write_container
@@ -67,7 +67,8 @@ def _encoded(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     require(hasattr(value, "__array__"), f"a checkpoint cannot hold {name}, which is a {type(value).__name__}")
     while name in arrays or name in ("checksum", "__metadata__"):
         name += "_"
-    arrays[name] = array = np.asarray(host_array(value, name), order="C")
+    array = np.asarray(host_array(value, name), order="C")
+    arrays[name] = array.view(np.uint8) if array.dtype in FLOAT8 else array
     return {"array": [name, str(array.dtype), array.shape]}
 
 

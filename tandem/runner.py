@@ -35,7 +35,7 @@ from tandem.isa.config import ChipConfig
 
 Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
 
-_PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
+_PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16, dtypes.float8_e4m3fn)
 _PROGRAMS_KEPT = 128
 _programs: OrderedDict[tuple[str, str, Mode], Executable] = OrderedDict()
 
@@ -57,7 +57,7 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Opti
     except ProgramError:
         precision = dtypes.bool_
     if precision not in _PRECISIONS:
-        raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16 or fp16")
+        raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16, fp16 or fp8")
     return Options(precision, ChipConfig.of("base" if chip is None else chip), cast(Mode, mode))
 
 

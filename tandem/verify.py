@@ -30,7 +30,7 @@ _STOPS = (ChipFault, CycleLimitError, IndexRangeError)
 
 def default_tolerance(options: Options, *devices: str) -> float:
     if options.precision != dtypes.float32:
-        return 2e-2
+        return 2e-1 if options.precision in dtypes.FLOAT8 else 2e-2
     return 1e-3 if set(devices) & set(CHIPS) else 1e-4
 
 

@@ -16,6 +16,8 @@ FORMATS = {
     dtypes.float32: Format.W32,
     dtypes.bfloat16: Format.BF16,
     dtypes.float16: Format.F16,
+    dtypes.float8_e4m3fn: Format.E4M3,
+    dtypes.float8_e5m2: Format.E5M2,
     dtypes.int32: Format.W32,
     dtypes.int8: Format.I8,
     dtypes.uint8: Format.U8,

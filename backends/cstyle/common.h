@@ -2,6 +2,25 @@
 
 INLINE float from_bf16(bf16 x) { return bits_to_float((u32)x << 16); }
 
+typedef u8 e4m3;
+typedef u8 e5m2;
+
+INLINE float from_e5m2(e5m2 x) { return from_fp16(x << 8); }
+INLINE float from_e4m3(e4m3 x) { return 256 * from_fp16((x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7); }
+
+// To nearest even, saturating. Adding a power of two that is large enough leaves the rounded digits in the lowest bits.
+INLINE u8 to_float8(float x, int digits, int bias, float largest) {
+  const float size = fmin(fabs(x), largest);
+  const u32 own = float_to_bits(size) >> 23, least = 128 - bias, exponent = own < least ? least : own;
+  const u32 power = (exponent + 23 - digits) << 23, rounded = float_to_bits(size + bits_to_float(power)) - power;
+  return x != x ? 127 : (float_to_bits(x) >> 24 & 128) | (rounded + ((exponent - least) << digits));
+}
+
+#ifndef HAS_FLOAT8
+INLINE e4m3 to_e4m3(float x) { return to_float8(x, 3, 7, 448.0f); }
+INLINE e5m2 to_e5m2(float x) { return to_float8(x, 2, 15, 57344.0f); }
+#endif
+
 // Signed arithmetic goes through the unsigned type, so that it wraps.
 #define INTEGER_FUNCTIONS(T, U)                                                   \
   INLINE T add_##T(T a, T b) { return (T)((U)a + (U)b); }                         \

@@ -12,12 +12,15 @@ from tandem.compiler.symbolic import Atom, Excess, Quotient, Size, Symbol, lowes
 
 TYPE_NAMES = {
     dtypes.bool_: "u8",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
     dtypes.float16: "fp16",
     dtypes.bfloat16: "bf16",
     dtypes.float32: "float",
     dtypes.float64: "double",
     **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
 }
+_NARROW_FLOATS = (dtypes.float16, dtypes.bfloat16, *dtypes.FLOAT8)
 
 _ANY_TYPE = {
     Fn.MAX: "max_{T}({0}, {1})",
@@ -55,13 +58,13 @@ def applied(fn: Fn, dtype: DType, operands: list[str]) -> str:
 
 
 def converted(text: str, source: DType, target: DType) -> str:
-    if source in (dtypes.float16, dtypes.bfloat16):
+    if source in _NARROW_FLOATS:
         text, source = f"from_{TYPE_NAMES[source]}({text})", dtypes.float32
     if source == target:
         return text
     if target == dtypes.bool_:
         return f"{text} != 0"
-    if target in (dtypes.float16, dtypes.bfloat16):
+    if target in _NARROW_FLOATS:
         return f"to_{TYPE_NAMES[target]}({text})"
     if source in dtypes.FLOATS and target in dtypes.INTEGERS:
         text = f"saturate_{TYPE_NAMES[dtypes.arithmetic_type(target)]}({text})"

@@ -8,6 +8,7 @@ from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
 from tandem.backends.cuda import attention, hopper, tensor_cores
+from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, Symbol, is_multiple, substitute
@@ -27,12 +28,16 @@ class Cuda(Dialect):
     def tensor_types(self) -> tuple[DType, ...]:
         return tensor_cores.TYPES if self.architecture >= 80 else ()
 
+    @property
+    def warpgroup_types(self) -> tuple[DType, ...]:
+        return (*tensor_cores.TYPES, *dtypes.FLOAT8) if self.architecture == 90 else ()
+
     def target(self, precision: DType) -> Target:
         head = attention.HEAD_WIDTH * (self.architecture == 90)
         return Target(
             "cuda",
             precision,
-            aligned_operands=self.tensor_types,
+            aligned_operands=self.warpgroup_types or self.tensor_types,
             head_width=head,
             processors=self.processors,
             large=LARGE,
@@ -41,13 +46,12 @@ class Cuda(Dialect):
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if isinstance(kernel, AttentionKernel):
             return [Candidate(attention.attention_schedule(kernel, self.processors, self.shared_limit))]
-        if self._suits_tensor_cores(kernel):
-            assert isinstance(kernel, ContractionKernel)
-            costed: Sequence[tuple[Schedule, Size]] = (
-                hopper.costed_schedules(kernel, self.processors) if self.architecture == 90 else []
-            ) or tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
-            return [Candidate(*pair) for pair in costed]
-        return gpu_candidates(kernel, self.machine)
+        costed: Sequence[tuple[Schedule, Size]] = ()
+        if isinstance(kernel, ContractionKernel) and kernel.operand_type in self.warpgroup_types:
+            costed = () if kernel.is_skinny else hopper.costed_schedules(kernel, self.processors)
+        if not costed and isinstance(kernel, ContractionKernel) and self._suits_tensor_cores(kernel):
+            costed = tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
+        return [Candidate(*pair) for pair in costed] or gpu_candidates(kernel, self.machine)
 
     def _suits_tensor_cores(self, kernel: Kernel) -> bool:
         return (
@@ -90,7 +94,8 @@ class Cuda(Dialect):
         )
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        return f"{pointer} RESTRICT {name}", name
+        """Not restricted, since a load through the read-only cache could then start before the last kernel ends."""
+        return f"{pointer} {name}", name
 
     def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
         bounds = f"__launch_bounds__({schedule.threads}, {getattr(schedule, 'resident', 0)})"
@@ -99,5 +104,6 @@ class Cuda(Dialect):
             f'extern "C" __global__ void {bounds}{cluster}\n'
             f"{name}({parameters}) {{\n"
             "  extern __shared__ __align__(128) char shared[];\n"
+            "  follow_last_kernel();\n"
             f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
         )

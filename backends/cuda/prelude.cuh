@@ -24,6 +24,7 @@ typedef unsigned short fp16;
 #define CLAIM(flag) (atomicCAS((int*)(flag), 0, 1) == 0)
 
 #define bits_to_float __uint_as_float
+#define float_to_bits __float_as_uint
 #define bits_to_double __longlong_as_double
 #define saturate_i32(x) ((x) != (x) ? 0 : (i32)(x))  // The hardware's conversions saturate.
 #define saturate_i64(x) ((x) != (x) ? 0 : (i64)(x))
@@ -53,6 +54,18 @@ INLINE fp16 to_fp16(float x) {
   return narrow;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOAT8
+#define TO_FLOAT8(name)                                                        \
+  INLINE u8 to_##name(float x) {                                               \
+    u16 pair;                                                                  \
+    asm("cvt.rn.satfinite." #name "x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x)); \
+    return pair;                                                               \
+  }
+TO_FLOAT8(e4m3)
+TO_FLOAT8(e5m2)
+#endif
+
 #if __CUDA_ARCH__ >= 800
 #define HAS_FLOAT_EXTREMES
 #define EXTREME(name)                                                   \
@@ -63,6 +76,13 @@ INLINE fp16 to_fp16(float x) {
 EXTREME(max)
 EXTREME(min)
 #endif
+
+// A kernel may be started while the one before it ends, and waits for that here.
+INLINE void follow_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 template <int COUNT, int SLOTS>
 struct Calls {

@@ -67,7 +67,7 @@ class CudaDevice(Device):
         with self.active():
             self.stream, self._side_stream = cuda.Stream(), cuda.Stream()
         self._spare_pinned: dict[int, list[Array]] = defaultdict(list)
-        self._single_modules = cache(lambda code: checked(driver.cuModuleLoadData(code)))
+        self._modules = cache(lambda code: checked(driver.cuModuleLoadData(code)))
         self._spare: dict[int, list[Any]] = defaultdict(list)
         self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
         self._steering = cache(self._steering_kernel)
@@ -127,14 +127,15 @@ class CudaDevice(Device):
     def load_single(self, module: Module) -> Starter:
         (variant,), step = module.manifest.variants, module.manifest.single
         assert step
-        kernel = checked(driver.cuModuleGetFunction(self._single_modules(*module.binaries), variant.name.encode()))
+        kernel = checked(driver.cuModuleGetFunction(self._modules(*module.binaries), variant.name.encode()))
         return SingleKernel(self, kernel, step, int(variant.tiles), variant.threads, variant.shared_bytes)
 
     def build(self, manifest: Manifest) -> tuple[bytes, ...]:
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)
 
     def load(self, module: Module) -> Launcher:
-        return Replayer(module.manifest, map(self._loaded, module.binaries), self._steering, self.stream)
+        overlaps = self.dialect.architecture >= 90
+        return Replayer(module.manifest, map(self._modules, module.binaries), self._steering, self.stream, overlaps)
 
     def _steering_kernel(self, name: str) -> Any:
         code = nvrtc.compile_source(device_code("cuda/steering.cuh"), self.dialect.architecture)
@@ -153,6 +154,7 @@ class CudaDevice(Device):
         known, dialect = cuda.device_attribute, self.dialect
         bandwidth = 2e3 * self._attribute(known.MEMORY_CLOCK_RATE) * self._attribute(known.GLOBAL_MEMORY_BUS_WIDTH) / 8
         lanes = _TENSOR_LANES.get(dialect.architecture, 512) if dtype in dialect.tensor_types else dialect.machine.lanes
+        lanes = 2 * _TENSOR_LANES[90] if dtype in dialect.warpgroup_types and dtype.itemsize == 1 else lanes
         return Roof(bandwidth, 2 * lanes * dialect.processors * self.hertz)
 
     def allocate(self, size: int) -> Buffer:

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from tandem.backends.cstyle.module import Single
 from tandem.backends.cstyle.plan import FAULT, Bound
 from tandem.backends.cstyle.runtime import Buffer
+from tandem.backends.cuda.launches import configured
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.rings import Rings
 from tandem.backends.protocol import Host
@@ -34,13 +35,8 @@ class Gpu(Protocol):
 class SingleKernel:
     def __init__(self, device: Gpu, kernel: Any, step: Single, blocks: int, threads: int, shared_bytes: int) -> None:
         self._device, self._kernel, self._step = device, kernel, step
-        checked(
-            driver.cuFuncSetAttribute(kernel, _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-        )
-        config = self._config = driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = driver.CUstream(device.stream.handle)
+        config = self._config = configured(kernel, threads, shared_bytes, device.stream)
+        config.gridDimX = blocks
         scope = driver.CUlaunchAttribute()
         if step.scope == "cluster":
             checked(driver.cuFuncSetAttribute(kernel, _FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))

@@ -13,9 +13,7 @@ from tandem.compiler.symbolic import Size, highest, is_multiple, lowest, substit
 THREADS, BOX_ROWS, BOX_BYTES = 384, 64, 128
 SPARE_BYTES = 1024 + 256
 """Of shared memory, to align the boxes and for their barriers."""
-FIRST_MAP = 48
-"""Its offset among a kernel's parameters, which start 16 bytes past the boundary of 64 that a map needs."""
-_PTX_TYPES = {dtypes.bfloat16: "bf16", dtypes.float16: "f16"}
+_PTX_TYPES = {dtypes.bfloat16: "bf16", dtypes.float16: "f16", dtypes.float8_e4m3fn: "e4m3", dtypes.float8_e5m2: "e5m2"}
 _BATCH_AXES = 3
 
 

@@ -28,6 +28,7 @@ typedef ushort fp16;
 #define CLAIM(flag) (atomic_cmpxchg((volatile __global int*)(flag), 0, 1) == 0)
 
 #define bits_to_float as_float
+#define float_to_bits as_uint
 #define bits_to_double as_double
 #define saturate_i32(x) ((x) != (x) ? 0 : convert_int_sat(x))
 #define saturate_i64(x) ((x) != (x) ? 0 : convert_long_sat(x))

@@ -1,13 +1,22 @@
 """A training step of GPT-2 124M with AdamW: products in bf16, and float32 weights. The weights and text are seeded."""
 
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
 import numpy as np
 
 import tandem as td
+from benchmarks.compiler import CACHES
 from tandem import nn
 from tandem.nn import functional
 
 LAYERS, HEADS, WIDTH, VOCABULARY = 12, 12, 768, 50257
 BATCH, LENGTH, RATE = 8, 1024, 3e-4
+STEPS = 20
 
 
 def arrays(layers=LAYERS):
@@ -72,3 +81,42 @@ def with_torch(weights):
         return loss.detach()
 
     return step
+
+
+def measure(system):
+    """In a process of its own. Memory is what the driver has handed out since before the weights went in."""
+    import torch
+
+    weights, text = arrays()
+    if system == "torch":
+        import torch._inductor.compile_fx
+    text = torch.tensor(text, device="cuda") if system == "torch" else td.asarray(text, device="cuda")
+    free, _ = torch.cuda.mem_get_info()
+    step, start = with_torch(weights) if system == "torch" else with_tandem(weights), time.perf_counter()
+    losses = [step(text).item()]
+    cold = time.perf_counter() - start
+    losses += [step(text).item() for _ in range(STEPS - 1)]
+    start = time.perf_counter()
+    [step(text) for _ in range(STEPS)][-1].item()
+    seconds, used = (time.perf_counter() - start) / STEPS, free - torch.cuda.mem_get_info()[0]
+    print(json.dumps({"cold": cold, "step": seconds, "memory": used / 2**30, "losses": losses}))
+
+
+def run(results):
+    def measured(system):
+        with tempfile.TemporaryDirectory() as folder:
+            caches = dict.fromkeys((*CACHES, "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
+            return json.loads(
+                subprocess.check_output([sys.executable, "-m", __name__, system], env=os.environ | caches)
+            )
+
+    ours, theirs = measured("tandem"), measured("torch")
+    gap, ends = np.abs(np.divide(ours["losses"], theirs["losses"]) - 1).max(), ours["losses"][:: STEPS - 1]
+    results.add("GPT-2's losses, worst relative difference", gap, ".1e", at_most=2e-2, detail=f"{np.round(ends, 2)}")
+    for key, unit, target in [("step", "s", 1.15), ("memory", "GiB", 1), ("cold", "s", 0.5)]:
+        detail = f"{ours[key]:.3g} against {theirs[key]:.3g} {unit}"
+        results.add(f"GPT-2, {key} over torch.compile's", ours[key] / theirs[key], ".2f", at_most=target, detail=detail)
+
+
+if __name__ == "__main__":
+    measure(*sys.argv[1:])

@@ -19,7 +19,9 @@ from tandem.model import is_binary, locate
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
-Precision = Annotated[str | None, typer.Option(help="Of weights and activations: fp32 (the default), bf16 or fp16.")]
+Precision = Annotated[
+    str | None, typer.Option(help="Of weights and activations: fp32 (the default), bf16, fp16 or fp8.")
+]
 Mode = Annotated[str | None, typer.Option(help="On a GPU: a single kernel, a graph of them, or auto (the default).")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
 Inputs = Annotated[

@@ -3,6 +3,7 @@
 import builtins
 import math
 from functools import reduce
+from typing import Any
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
@@ -395,9 +396,10 @@ def logical_not(x: TensorLike) -> Tensor:
     return ~_truth(x)
 
 
-def matmul(x: TensorLike, y: TensorLike) -> Tensor:
+def matmul(x: TensorLike, y: TensorLike, *, dtype: Any = None) -> Tensor:
+    """The sums are kept in 32 bits or more, and then rounded to `dtype`, which by default is the operands'."""
     a, b = promoted(asarray(x), asarray(y))
-    return astype(wide_matmul(a, b), a.dtype)
+    return astype(wide_matmul(a, b), a.dtype if dtype is None else dtype)
 
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:

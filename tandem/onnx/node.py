@@ -1,6 +1,7 @@
 """A node as its operator sees it, and the table of operators."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -92,11 +93,12 @@ class OnnxNode:
 
 
 def element_type(code: int, user: str) -> DType:
-    try:
-        return dtypes.as_dtype(helper.tensor_dtype_to_np_dtype(code))
-    except (KeyError, ProgramError):
-        name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
-        raise ModelError(f"{user} has element type {name}, which Tandem does not support") from None
+    """ONNX's operators have rules of their own for 8-bit floats, which the table does not follow."""
+    with suppress(KeyError, ProgramError):
+        if (dtype := dtypes.as_dtype(helper.tensor_dtype_to_np_dtype(code))) not in dtypes.FLOAT8:
+            return dtype
+    name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
+    raise ModelError(f"{user} has element type {name}, which Tandem does not support")
 
 
 def constant(proto: onnx.TensorProto) -> Tensor:

@@ -13,7 +13,10 @@ from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.symbolic import Size, ceil_div, maximum, minimum, product, total
 from tandem.errors import ModelError, ProgramError
 
-TYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+TYPES: dict[torch.dtype, DType] = {
+    getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if dtype not in dtypes.FLOAT8
+}
+"""PyTorch's casts to 8-bit floats do not saturate as Tandem's do."""
 TORCH_TYPES = {ours: theirs for theirs, ours in TYPES.items()}
 OPERATIONS = (
     "add",

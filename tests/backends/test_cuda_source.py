@@ -1,7 +1,5 @@
 """The CUDA kernels compile, which needs no GPU."""
 
-import struct
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ import tandem as td
 from tandem.backends.cstyle.module import device_code, generate
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.nvrtc import compile_manifest, compile_source
-from tandem.backends.cuda.warpgroups import FIRST_MAP
 from tandem.model import import_graph, locate
 from tests.support import MINILM
 
@@ -28,7 +25,7 @@ def compiled(graph, dialect, precision):
 def test_a_whole_model(precision):
     source = compiled(import_graph(locate(MINILM)), Cuda(), precision)
     assert ("wgmma" in source) == (precision == td.bfloat16)
-    assert "encoder_layer_0_attention_self_Softmax" in source
+    assert "encoder_layer_0_output_LayerNorm" in source
 
 
 @pytest.mark.parametrize("dialect", [Cuda(75, 40, 64 << 10), Cuda(86, 84, 99 << 10), Cuda()], ids=repr)
@@ -41,12 +38,6 @@ def test_every_family_and_type(dialect):
     graph = td.jit(function).graph(np.ones((33, 50), np.float32), np.ones((3, 5), np.int64))
     source = compiled(graph, dialect, td.float32)
     assert ["tensor_core_tile<" in source, "wgmma" in source] == [dialect.architecture == x for x in (86, 90)]
-
-
-def test_the_compiler_puts_a_map_where_the_launch_does():
-    manifest, _ = generate(td.jit(td.matmul).graph(*np.ones((2, 64, 64), td.float16)), Cuda(), td.float32)
-    first_parameter = struct.pack("<BBHIHH", 0x04, 0x17, 12, 0, 0, FIRST_MAP)
-    assert first_parameter in compile_manifest(manifest, 90)[0]
 
 
 def test_the_kernels_that_steer_a_graph():

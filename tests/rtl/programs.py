@@ -310,7 +310,9 @@ class Generator:
         self.unit = Unit.MATRIX
         r, sticky = self.random, self.sticky
         (rows, m), (columns, n), (depth, k) = map(self.count, (self.most, sticky[Sticky.TO_PITCH], self.most))
-        formats = r.choices([Format.I8, Format.U8] if self.chance(0.2) else [Format.W32, Format.BF16, Format.F16], k=2)
+        formats = r.choices(
+            [Format.I8, Format.U8] if self.chance(0.2) else [x for x in Format if "8" not in x.name], k=2
+        )
         flags = {"a_transposed": self.chance(0.4), "b_transposed": self.chance(0.5)}
         to = self.spot(Format.W32, m, n, sticky[Sticky.TO_PITCH])
         a_shape, b_shape = (k, m) if flags["a_transposed"] else (m, k), (n, k) if flags["b_transposed"] else (k, n)

@@ -1,0 +1,44 @@
+"""The precision fp8: products with a matrix of weights take scaled 8-bit operands, and all else is as in bf16."""
+
+from dataclasses import replace
+from functools import partial
+
+from tandem.compiler import dtypes
+from tandem.compiler.builders import call, cast, reshaped, transposed
+from tandem.compiler.control import Flow
+from tandem.compiler.dtypes import DType
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.primitives import Broadcast, MatMul, Reduce
+
+_LEAST_PEAK = 2.0**-60
+
+
+def with_scaled_products(graph: Graph, precision: DType) -> tuple[Graph, DType]:
+    """The graph, and the precision that is left to apply to it."""
+    if precision not in dtypes.FLOAT8:
+        return graph, precision
+    return graph.rewrite(partial(_scaled_product, dtype=precision)), dtypes.bfloat16
+
+
+def _scaled_product(node: Node, dtype: DType) -> Node:
+    if isinstance(node.op, Flow):
+        return replace(node, op=node.op.map_regions(lambda region: with_scaled_products(region, dtype)[0]))
+    if not isinstance(node.op, MatMul) or node.inputs[0].dtype != dtypes.float32:
+        return node
+    a, b = node.inputs
+    weights = b.inputs[0] if isinstance(b.op, Broadcast) and b.inputs[0].shape[-2:] == b.shape[-2:] else b
+    if any(size != 1 for size in weights.shape[:-2]):
+        return node
+    (a, down), (columns, across) = _scaled_rows(a, dtype), _scaled_rows(transposed(weights), dtype)
+    result = apply(node.op, a, apply(Broadcast(b.shape), transposed(columns)))
+    for scales in (down, transposed(across)):
+        result = call(Fn.MUL, result, apply(Broadcast(node.shape), scales))
+    return result
+
+
+def _scaled_rows(x: Node, dtype: DType) -> tuple[Node, Node]:
+    """Each row with its largest element at the type's largest, and the column of factors that bring them back."""
+    peaks = call(Fn.MAX, apply(Reduce(Fn.MAX, len(x.shape) - 1), call(Fn.ABS, x)), _LEAST_PEAK)
+    scales = reshaped(call(Fn.DIV, peaks, dtypes.largest(dtype)), *x.shape[:-1], 1)
+    return cast(call(Fn.DIV, x, apply(Broadcast(x.shape), scales)), dtype), scales

@@ -1,0 +1,75 @@
+"""Each GPU schedule on odd sizes, and the passes that only large tensors meet."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem import nn
+from tandem.backends.cstyle.module import generate
+from tandem.backends.cuda.dialect import Cuda
+from tandem.compiler.program import compile_graph
+from tandem.compiler.symbolic import highest
+from tests.support import assert_close, run
+
+on_gpus = pytest.mark.parametrize("device", ["opencl_gpu_schedules", "emulated_graph", "cuda_graph"], indirect=True)
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", [td.float16, td.float32], ids=str)
+def test_transposes_and_sums_of_columns(device, dtype, rng):
+    def function(x, y):
+        return td.permute_dims(x, (2, 0, 1)) * 2 + y, td.max(x, 1), td.sum(x * y[:, 0, 0], 1, dtype=td.float32) + 1
+
+    n = td.Dim("n", min=1, max=140)
+    f = td.jit(function, device=device, dims={"x": {1: n}, "y": {2: n}})
+    for size in (1, 133):
+        x, y = (rng.integers(-9, 9, shape).astype(dtype) for shape in [(2, size, 75), (75, 2, size)])
+        for actual, expected in zip(f(x, y), td.jit(function, device="numpy")(x, y), strict=True):
+            assert_close(actual, expected, 0)
+
+
+def trainer(device, **options):
+    td.random.seed(0)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True) for _ in range(2)))
+    optimizer = td.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+    def step(x):
+        loss, gradients = td.value_and_grad(lambda model: td.mean((model(x) - td.tanh(x)) ** 2))(model)
+        optimizer.step(gradients)
+        return loss, td.argmax(x * 3 + 1, 1), *model.parameters()
+
+    return td.jit(step, device=device, **options)
+
+
+@pytest.mark.parametrize(
+    "device", ["opencl_graph", pytest.param("emulated_graph", marks=pytest.mark.full), "cuda_graph"], indirect=True
+)
+def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    for family in ("cuda", "opencl"):
+        monkeypatch.setattr(f"tandem.backends.{family}.dialect.LARGE", 400)
+    x, ours, theirs = rng.standard_normal((3, 19, 16), np.float32), trainer(device), trainer("numpy")
+    for _ in range(2):
+        for actual, expected in zip(ours(x), theirs(x), strict=True):
+            assert_close(actual, expected, 1e-4)
+
+
+def test_a_large_step_moves_less_and_holds_less():
+    graph, target = trainer(None).graph(np.zeros((64, 40, 16), np.float32)), Cuda().target(td.float32)
+    plain, large = (compile_graph(graph, replace(target, large=size)) for size in (np.inf, 40_000))
+    moved = [sum(highest(call.kernel.effort[0]) for call in program.calls) for program in (plain, large)]
+    assert moved[1] < 0.9 * moved[0]
+    assert large.costs.arena < 0.8 * plain.costs.arena
+
+
+@on_gpus
+def test_equal_independent_kernels_are_one_launch(device, rng):
+    def function(xs):
+        firsts = [td.softmax(x) for x in xs]
+        return [td.softmax(x.T) for x in firsts] + firsts
+
+    xs = list(rng.standard_normal((5, 9, 9), np.float32))
+    assert_close(run(device, function, xs), run("numpy", function, xs), 1e-5)
+    assert len(generate(td.jit(function).graph(xs), Cuda(), td.float32)[0].launches) == 2
