@@ -1,3 +1,4 @@
+import signal
 from collections import OrderedDict
 from dataclasses import asdict
 
@@ -16,6 +17,7 @@ from tests.support import small_encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to the interrupts of tests.
 
 DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
 MODES = ["opencl_graph", "opencl_single", "opencl_gpu_single", "cuda_graph", "cuda_single", "cuda_cluster", "cuda_grid"]

@@ -63,6 +63,8 @@ class Plan:
     messages: tuple[str, ...]
     output_shapes: tuple[tuple[int, ...], ...]
     stats: Stats
+    tail: tuple[Batch, ...] = ()
+    """Launches that follow the batches and cannot fail, so that the host need not wait for them."""
 
 
 def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
@@ -112,7 +114,11 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
             result += [Batch(group, on_device=True)] if alone else [Batch((x,), on_device=False) for x in group]
         return tuple(result)
 
-    top, shapes = batches(manifest.launches), tuple(port.shape_at(sizes) for port in signature.outputs)
-    return Plan(
-        sizes, top, tuple(messages), shapes, Stats(0, 0, known(manifest.costs.arena), manifest.costs.live_bytes(sizes))
-    )
+    def is_safe(step: Step) -> bool:
+        return isinstance(step, Launch) and not manifest.functions[step.function].checks_indices
+
+    steps, shapes = manifest.launches, tuple(port.shape_at(sizes) for port in signature.outputs)
+    end = next((i + 1 for i in reversed(range(len(steps))) if not is_safe(steps[i])), len(steps))
+    top, tail = batches(steps[:end]), batches(steps[end:])
+    stats = Stats(0, 0, known(manifest.costs.arena), manifest.costs.live_bytes(sizes))
+    return Plan(sizes, top, tuple(messages), shapes, stats, tail)

@@ -3,8 +3,8 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -77,6 +77,13 @@ class Device(ABC):
 
     @abstractmethod
     def read(self, buffer: Buffer, data: Array, offset: int = 0) -> None: ...
+
+    @contextmanager
+    def reading(self, buffer: Buffer, data: Array) -> Iterator[None]:
+        """Reads what the buffer holds before the work that is queued inside. Called outside `active`."""
+        with self.active():
+            self.read(buffer, data.view(np.uint8))
+        yield
 
     def compile(self, graph: Graph, options: Options) -> "DeviceProgram":
         def build() -> Module:
@@ -152,7 +159,7 @@ class DeviceProgram:
             run = _Run(self, [self._weights, self._arena, self.state, *given, *(x.buffer for x in outputs)], plan, host)
             try:
                 run.batches(plan.batches)
-                run.check()
+                run.check(meanwhile=plan.tail)
             except BaseException:
                 with device.active():
                     device.fill(self.state, NO_FAULT)
@@ -186,10 +193,13 @@ class _Run:
             else:
                 self._attend(*batch.steps)
 
-    def check(self) -> None:
+    def check(self, meanwhile: Sequence[Batch] = ()) -> None:
         """Raises the error that a kernel left, if one did."""
-        if self.program.may_fault:
-            self._raise(self._read((FAULT, 0), NO_FAULT.dtype, NO_FAULT.shape).tolist())
+        if not self.program.may_fault:
+            return self.batches(meanwhile)
+        with self.device.reading(self.buffers[FAULT], fault := NO_FAULT.copy()):
+            self.batches(meanwhile)
+        return self._raise(fault.tolist())
 
     def _raise(self, fault: Sequence[int]) -> None:
         match fault:

@@ -11,8 +11,6 @@ INLINE float quick_exp(float x) {
   return x;
 }
 
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
 template <class Combine>
 INLINE float across_row(Combine combine, float x) {
   UNROLL for (int gap = 1; gap <= 2; gap *= 2) x = combine(x, __shfl_xor_sync(~0u, x, gap));

@@ -196,7 +196,7 @@ class _Writer:
             if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
                 ahead = f"key0 + {count} + thread % 32 * {count // 32}"
                 ahead = f"min_{tile.index}({ahead}, {tile.size(kernel.key.extent - 1)})"
-                tile.line(f"prefetch({tile.address(access, {kernel.key: ahead})});")
+                tile.line(f"prefetch_near({tile.address(access, {kernel.key: ahead})});")
 
     def _write_weights(self) -> None:
         tile, count, length = self.tile, self.schedule.keys, self.kernel.key.extent

@@ -30,6 +30,9 @@ INLINE void await_phase(u32 barrier, u32 phase) {
                ::"r"(barrier), "r"(phase) : "memory");
 }
 
+INLINE void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+INLINE void prefetch_far(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // A ring of buffers. Each has two barriers: one says that it is full, the other that the cluster's readers are done.
 template <int STAGES, int BYTES, int CLUSTER = 1>
 struct Stages {

@@ -81,6 +81,7 @@ class Warpgroups:
             if self.alternate:
                 tile.line("if (group) stages.skip(steps), pass_turn(group);")
             with self._each_turn(tile, *(("group", 2) if self.alternate else ("0", 1))):
+                self._write_prefetches(tile, kernel)
                 self._write_products(tile, kernel)
                 self._write_epilogue(tile, kernel)
 
@@ -108,6 +109,18 @@ class Warpgroups:
                 (name, batch), along = source.arguments(tile), str(source.inner == kernel.depth).lower()
                 arguments = f"to + {offset}, {name}, stages.full(), {corner}, step * {depth}, {batch}, rank"
                 tile.line(f"fetch_operand<{wide}, {along}, {sharers}>({arguments});")
+
+    def _write_prefetches(self, tile: Tile, kernel: ContractionKernel) -> None:
+        """What the epilogue reads for each element is on its way while the tile is multiplied."""
+        own, rows, columns = "0" if self.alternate else f"group * {self.own_rows}", kernel.rows, kernel.columns
+        for access in (x for x in kernel.loads if x.stride(rows) != 0 and x.stride(columns) == 1 and not x.lookup):
+            each = 128 // kernel.slots[access.slot].itemsize
+            lines = -(-self.columns // each)
+            with tile.block(f"for (int i = thread % 128; i < {self.own_rows * lines}; i += 128)"):
+                tile.define("row", f"row0 + {own} + i / {lines}")
+                tile.define("column", f"column0 + i % {lines} * {each}")
+                inside = f"row < {tile.size(rows.extent)} && column < {tile.size(columns.extent)}"
+                tile.line(f"if ({inside}) prefetch_far({tile.address(access)});")
 
     def _write_products(self, tile: Tile, kernel: ContractionKernel) -> None:
         along, down = [source.inner == kernel.depth for source in operands(kernel)], self.own_rows // BOX_ROWS

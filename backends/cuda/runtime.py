@@ -124,6 +124,21 @@ class CudaDevice(Device):
         finally:
             spare.append(memory)
 
+    @contextmanager
+    def reading(self, buffer: Buffer, data: Array) -> Iterator[None]:
+        with self.pinned(data.nbytes) as memory:
+            with self.active():
+                cuda.memcpy_dtoh_async(memory[: data.nbytes], int(buffer), self.stream)
+                event = cuda.Event(cuda.event_flags.DISABLE_TIMING)
+                event.record(self.stream)
+            try:
+                yield
+            finally:
+                with self._current():
+                    event.synchronize()
+                    del event  # It is destroyed in its context.
+            data[:] = memory[: data.nbytes].view(data.dtype)
+
     def load_single(self, module: Module) -> Starter:
         (variant,), step = module.manifest.variants, module.manifest.single
         assert step
