@@ -1,13 +1,14 @@
 """What a backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
+from tandem.compiler.kernel import Kernel
 from tandem.compiler.signature import Signature, Sizes
 from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
@@ -24,6 +25,8 @@ class Options:
     mode: Mode = "auto"
     precise: bool = False
     """Whether the chip's float32 products are as accurate as a GPU's, in three passes through its array."""
+    schedules: Callable[[Kernel, Any], Any] | None = None
+    """From a GPU kernel and its default schedule to another, or None."""
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def against_torch_compile(results):
     torch.manual_seed(0)
     peer = torch.compile(Encoder().to("cuda", torch.bfloat16), mode="reduce-overhead", fullgraph=True)
     inputs = {name: torch.from_numpy(x).cuda() for name, x in tokens(32, 128).items()}
-    runs = [encoder((1, 32), (1, 512), (32, 128)), repeated(lambda: peer(**inputs), torch.cuda.synchronize)]
+    runs = [encoder(32, 128, (32, 128)), repeated(lambda: peer(**inputs), torch.cuda.synchronize)]
     with torch.no_grad():
         compare(results, "MiniLM 32×128, time over torch.compile's", runs, at_most=1)
 

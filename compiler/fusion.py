@@ -21,6 +21,7 @@ from tandem.compiler.primitives import (
     Constant,
     Elementwise,
     Gather,
+    Hint,
     Input,
     Iota,
     MatMul,
@@ -40,7 +41,7 @@ from tandem.compiler.target import Target
 
 Element: TypeAlias = tuple[Node, Shape]
 
-_MOST_SCORES, _MOST_COPIES = 2, 8
+_MOST_SCORES = 2
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ class Group:
         """The elements that one is made from. What a gather or a product reads straight from memory is not listed."""
         node, index = element
         match node.op if element in self.computed else None:
-            case Elementwise() | Cast():
+            case Elementwise() | Cast() | Hint():
                 return [(source, index) for source in node.inputs]
             case Attend() | Summary():
                 assert self.key is not None
@@ -86,7 +87,8 @@ class Group:
 
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     """The groups and the compound nodes, in an order they can run in."""
-    stored, again = set(graph.outputs), recomputed(graph, target)
+    stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
+    again = recomputed(graph, target)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -107,7 +109,7 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
         fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
-        cheap = node in again and len(asked) <= _MOST_COPIES and all(_has_room(group, target) for group, _ in asked)
+        cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
         if fits or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))

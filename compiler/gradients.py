@@ -18,6 +18,7 @@ from tandem.compiler.primitives import (
     Concat,
     Elementwise,
     Gather,
+    Hint,
     Iota,
     MatMul,
     Permute,
@@ -141,6 +142,11 @@ def _elementwise(op: Elementwise, node: Node, upstream: Node) -> Gradients:
 @gradient(Cast)
 def _cast(op: Cast, node: Node, upstream: Node) -> Gradients:
     return (cast(upstream, dtypes.arithmetic_type(node.inputs[0].dtype)),)
+
+
+@gradient(Hint)
+def _hint(op: Hint, node: Node, upstream: Node) -> Gradients:
+    return (upstream,)
 
 
 @gradient(Reduce)

@@ -160,6 +160,10 @@ class Kernel:
     store: Access
 
     @property
+    def family(self) -> str:
+        return type(self).__name__.removesuffix("Kernel").lower()
+
+    @property
     def rows(self) -> Axis:
         return self.axes[-2]
 

@@ -169,6 +169,19 @@ class Copy(Cast):
 
 
 @dataclass(frozen=True)
+class Hint(Primitive):
+    """The same values. The user says that they are to be stored, or else computed by each kernel that needs them."""
+
+    stored: bool
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return inputs[0]
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
 class Reduce(Primitive):
     fn: Fn
     axis: int

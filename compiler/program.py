@@ -1,6 +1,7 @@
 """The compiler's pipeline, and its result: a tree of steps over planned memory."""
 
 import io
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,6 +49,18 @@ def compile_graph(graph: Graph, target: Target) -> Program:
     return Program(Signature.of(graph), block.steps, compiler.weights.getvalue(), costs)
 
 
+def passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
+    """The graph after each step on its way to fusion. A region takes them when it is compiled."""
+    yield "traced", _checked(graph)
+    yield "simplified", (graph := _checked(simplify(graph, target.precision)))
+    if target.precise:
+        yield "precise", (graph := _checked(simplify(graph.rewrite(in_three_passes))))
+    yield "attention", (graph := _checked(fuse_attention(graph, target)))
+    yield "parts", (graph := _checked(graph.rewrite(partial(in_parts, target=target))))
+    yield "orders", (graph := _checked(in_readers_orders(graph, target)))
+    yield "copies", _checked(insert_copies(graph, target))
+
+
 class _Compiler:
     """What the regions of one program share."""
 
@@ -79,11 +92,7 @@ class _Block:
     def __init__(self, compiler: _Compiler, graph: Graph, *, looped: bool) -> None:
         self._compiler, target = compiler, compiler.target
         self.free = only_measured(graph.dims)
-        graph = _checked(simplify(_checked(graph), target.precision))
-        graph = _checked(simplify(graph.rewrite(in_three_passes))) if target.precise else graph
-        graph = _checked(fuse_attention(graph, target))
-        graph = _checked(in_readers_orders(graph.rewrite(partial(in_parts, target=target)), target))
-        graph = _checked(insert_copies(graph, target))
+        ((_, graph),) = deque(passes(graph, target), maxlen=1)
         layouts = Layouts(graph, target)
         self._words: dict[Measured, Node] = {s: apply(Input(s.name, control.WORD)) for s in self.free}
         inputs = (*graph.inputs, *self._words.values())

@@ -4,17 +4,25 @@ from collections import Counter
 
 from tandem.compiler import dtypes
 from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Graph, Node
+from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.layout import base_of, merges_axes
-from tandem.compiler.primitives import Cast, Compound, Elementwise, Gather, Iota, MatMul, Overwrite, View
+from tandem.compiler.primitives import Cast, Compound, Elementwise, Gather, Hint, Iota, MatMul, Overwrite, View
 from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.target import Target
 
+_MOST_COPIES = 8
 _MOST_OPERATIONS = 16
 """On an element, that take about as long as its trip through memory."""
 
 
-def recomputed(graph: Graph, target: Target) -> set[Node]:
+def recomputed(graph: Graph, target: Target) -> dict[Node, int]:
+    """Each with the most times that it may be computed."""
+    hints = (node for node in graph.nodes if node.op == Hint(stored=False))
+    wished = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
+    return dict.fromkeys(_cheap(graph, target), _MOST_COPIES) | dict.fromkeys(wished, len(graph.nodes))
+
+
+def _cheap(graph: Graph, target: Target) -> set[Node]:
     """Large tensors that a few steps make from at most one other, which is no wider. To read that costs no more."""
     uses = Counter(source for node in graph.nodes for source in set(node.inputs))
     stored, found = _stored_anyway(graph), set[Node]()

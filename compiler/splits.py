@@ -1,20 +1,23 @@
-"""Long reductions with few results, as two: one of parts that run side by side, and one of those parts' results."""
+"""Long reductions and deep products with few results, as parts that run side by side and a reduction of those."""
 
 from tandem.compiler.builders import call, reshaped
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
 from tandem.compiler.layout import merges_axes
-from tandem.compiler.primitives import Broadcast, Cast, Elementwise, Iota, Reduce, Shape, Window
-from tandem.compiler.symbolic import Size, highest, product
+from tandem.compiler.primitives import Broadcast, Cast, Elementwise, Iota, MatMul, Permute, Reduce, Shape, Window
+from tandem.compiler.symbolic import Size, ceil_div, highest, product
 from tandem.compiler.target import Target
 
 _LONG, _LEAST_PART, _LEAST_PARTS = 16384, 512, 4
+_DEEP, _STEP = 4096, 64
 _VECTOR, _SIDE_BY_SIDE = 8, 64
 """The second is how many results a processor works on at once, where they are neighbours in memory."""
 
 
 def in_parts(node: Node, target: Target) -> Node:
     """The parts are equally long and overlap a little, so that one view holds them all whatever the length."""
+    if type(node.op) is MatMul:
+        return _product_in_parts(node, target)
     if type(op := node.op) is not Reduce:
         return node
     if (axes := _joined_axes(node, op, target)) is not None:
@@ -34,6 +37,19 @@ def in_parts(node: Node, target: Target) -> Node:
         last = call(Fn.EQ, _positions(x.shape, op.axis), parts - 1)
         x = call(Fn.SELECT, call(Fn.OR, before_overlap, last), x, 0)
     return apply(op, apply(Reduce(op.fn, op.axis + 1), x))
+
+
+def _product_in_parts(node: Node, target: Target) -> Node:
+    """Only a fixed depth that divides evenly into whole steps."""
+    (a, b), (*batch, rows, columns), rank = node.inputs, node.shape, len(node.shape)
+    if not isinstance(depth := a.shape[-1], int) or depth < _DEEP or min(highest(rows), highest(columns)) < _STEP // 4:
+        return node
+    tiles = highest(product([*batch, ceil_div(rows, 128), ceil_div(columns, 256)]))
+    counts = range(min(target.processors // max(tiles, 1), depth // _LEAST_PART), _LEAST_PARTS - 1, -1)
+    if not (parts := next((count for count in counts if depth % (count * _STEP) == 0), 0)):
+        return node
+    a = apply(Permute((*range(rank - 2), rank - 1, rank - 2, rank)), reshaped(a, *batch, rows, parts, depth // parts))
+    return apply(Reduce(Fn.ADD, rank - 2), apply(node.op, a, reshaped(b, *batch, parts, depth // parts, columns)))
 
 
 def _joined_axes(node: Node, op: Reduce, target: Target) -> range | None:

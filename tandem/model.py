@@ -1,7 +1,7 @@
 """`td.load`: a model from a file, compiled for a device."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -88,12 +88,13 @@ def load(
     waveform: Waveform | None = None,
     mode: str | None = None,
     profile: bool = False,
+    schedules: Callable[..., Any] | None = None,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
     `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
-    chip that passes `cycle_limit` is stopped with an error. `mode` and `profile` are as for `jit`.
+    chip that passes `cycle_limit` is stopped with an error. `mode`, `profile` and `schedules` are as for `jit`.
     """
     if not isinstance(source, str | os.PathLike) and type(source).__name__ != "ExportedProgram":
         raise ConfigError(f"td.load takes a file or what torch.export.export gives, not a {type(source).__name__}")
@@ -108,7 +109,10 @@ def load(
     if path and is_binary(path):
         model = _open_binary(path, device, chip, dtype is not None or bool(dims))
     else:
-        backend, options = get_backend(runner.device_for(device, chip)), runner.make_options(dtype, chip, mode)
+        backend, options = (
+            get_backend(runner.device_for(device, chip)),
+            runner.make_options(dtype, chip, mode, schedules),
+        )
         model = Model(runner.compile_for(backend, import_graph(origin, dims), options, profile=profile), backend.name)
     if cycle_limit is not None:
         model._on_chip("have a cycle limit").cycle_limit = cycle_limit

@@ -45,7 +45,11 @@ def device_for(device: str | None, chip: Chip | None) -> str | None:
     return "sim" if device is None and chip is not None else device
 
 
-def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Options:
+def make_options(dtype: Any, chip: Chip | None, mode: str | None = None, schedules: Any = None) -> Options:
+    if schedules is not None:
+        if not callable(schedules) or mode == "single":
+            raise ConfigError("`schedules` is a function of a kernel and its schedule, and needs the mode graph")
+        mode = "graph"
     if (mode := mode or os.environ.get("TANDEM_MODE") or "auto") not in get_args(Mode):
         raise ConfigError(f"there is no mode {mode!r}; choose from {', '.join(get_args(Mode))}")
     try:
@@ -58,7 +62,7 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None) -> Opti
         precision = dtypes.bool_
     if precision not in _PRECISIONS:
         raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, bf16, fp16 or fp8")
-    return Options(precision, ChipConfig.of("base" if chip is None else chip), cast(Mode, mode))
+    return Options(precision, ChipConfig.of("base" if chip is None else chip), cast(Mode, mode), schedules=schedules)
 
 
 def compile_for(backend: Backend, graph: Graph, options: Options, *, profile: bool) -> Executable:

@@ -18,6 +18,7 @@ from tandem.regions import is_operand, trace
 from tandem.running import Whole
 from tandem.tensor import Tensor, is_tracing
 from tandem.trees import flatten, hashable, name_of, unflatten
+from tandem.workbench import Workbench
 
 Dims: TypeAlias = Mapping[str, Mapping[int, Dim]]
 """For each parameter, the dynamic dimension of each of its axes that has one."""
@@ -46,11 +47,12 @@ class Jitted:
         chip: runner.Chip | None,
         mode: str | None = None,
         profile: bool = False,
+        schedules: Callable[..., Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
         self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
-        self._options, self._profile = runner.make_options(dtype, chip, mode), profile
+        self._options, self._profile = runner.make_options(dtype, chip, mode, schedules), profile
         self._parameters = inspect.signature(function)
         self._compiled: dict[Hashable, list[tuple[Whole, Executable, object]]] = {}
         self._compiles = 0
@@ -87,6 +89,13 @@ class Jitted:
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph that a call with these arguments would compile."""
         return self._trace(self._split(args, kwargs, self._device)).graph
+
+    def workbench(self, *args: Any, **kwargs: Any) -> Workbench:
+        """For looking into, and tuning, what a call with these arguments would compile."""
+        given = self._split(args, kwargs, self._device)
+        whole = self._trace(given)
+        arrays = [*given.arrays, *(tensor.stored(self._device) for tensor in whole.traced.captured)]
+        return Workbench(whole.graph, self._device, self._options, arrays)
 
     def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
         """Takes the arrays out of a call's arguments."""
@@ -144,6 +153,7 @@ def jit(
     chip: runner.Chip | None = None,
     mode: str | None = None,
     profile: bool = False,
+    schedules: Callable[..., Any] | None = None,
 ) -> Jitted: ...
 @overload
 def jit(
@@ -154,6 +164,7 @@ def jit(
     chip: runner.Chip | None = None,
     mode: str | None = None,
     profile: bool = False,
+    schedules: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -164,15 +175,17 @@ def jit(
     chip: runner.Chip | None = None,
     mode: str | None = None,
     profile: bool = False,
+    schedules: Callable[..., Any] | None = None,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a function of tensors. Use it as a decorator, with or without options, or call it on a function.
 
     Arrays, lists of numbers and Python floats are inputs, also inside tuples, lists and dicts. Any other argument, an
     integer included, is a constant of the compilation. `mode` is how a GPU runs it: "single", "graph" or "auto".
-    With `profile`, each call is timed part by part, into `stats.profile`.
+    With `profile`, each call is timed part by part, into `stats.profile`. `schedules(kernel, default)`
+    may give another schedule for each GPU kernel.
     """
 
     def decorate(function: Callable[..., Any]) -> Jitted:
-        return Jitted(function, device, dims or {}, dtype, chip, mode, profile)
+        return Jitted(function, device, dims or {}, dtype, chip, mode, profile, schedules)
 
     return decorate if function is None else decorate(function)

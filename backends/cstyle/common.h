@@ -88,3 +88,11 @@ INLINE bool fail(GLOBAL i64* fault, int number) {
   }
   return true;
 }
+
+// How many of the first `count` bytes are set, each being 0 or 1. There are at most 255.
+INLINE int flags_before(SHARED const u8* flags, int count) {
+  SHARED const u32* words = (SHARED const u32*)flags;
+  u32 sums = count % 4 ? words[count / 4] << (32 - count % 4 * 8) : 0;
+  for (int i = 0; i < count / 4; ++i) sums += words[i];
+  return sums * 0x01010101U >> 24;
+}

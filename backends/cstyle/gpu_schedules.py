@@ -3,7 +3,7 @@
 from tandem.backends.cstyle.contraction import SharedTiles
 from tandem.backends.cstyle.direct import direct_schedule
 from tandem.backends.cstyle.module import Candidate
-from tandem.backends.cstyle.scatter import Scatter
+from tandem.backends.cstyle.scatter import ListedScatter, Scatter
 from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.squares import Squares, crossing_axis
 from tandem.backends.cstyle.stacks import Stacks, only_fold
@@ -29,6 +29,8 @@ def gpu_candidates(kernel: Kernel, machine: Machine | None = None) -> list[Candi
         return _shared_tiles(kernel, machine.processors if machine else 32)
     length = kernel.columns.extent
     if isinstance(kernel, ScatterKernel):
+        if highest(kernel.rows.extent) >= 4 * _THREADS and highest(length) >= _THREADS // 4:
+            return [Candidate(ListedScatter(_THREADS, 1, _classes(kernel, 256)))]
         return [Candidate(Scatter(min(_power_of_two(highest(length)), _THREADS), 1, _classes(kernel, 256)))]
     runs, width = _runs(kernel), _width(kernel)
     if not isinstance(kernel, RowKernel) and (axis := crossing_axis(kernel)) is not None:
@@ -59,10 +61,10 @@ def _stacks(kernel: RowKernel) -> Stacks | None:
     runs = [
         kernel.slots[x.slot].itemsize for x in kernel.loads if x.stride(rows) == 1 and x.stride(kernel.columns) != 0
     ]
-    if not runs or only_fold(kernel) is None or min(highest(rows.extent), length) < 16:
+    if not runs or only_fold(kernel) is None or highest(rows.extent) < (16 if length >= 16 else 4096):
         return None
-    width = 8 if min(runs) <= 2 else 4
-    return Stacks(width, 8, min(_power_of_two(length // 4), 64 if length > 512 else 32))
+    along = min(_power_of_two(length // 4), 64 if length > 512 else 32)
+    return Stacks(8 if min(runs) <= 2 else 4, max(_THREADS // along, 8), along)
 
 
 def _shared_tiles(kernel: ContractionKernel, processors: int) -> list[Candidate]:
@@ -115,3 +117,23 @@ def _classes(kernel: ScatterKernel, most: int) -> int:
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def gpu_alternatives(kernel: Kernel) -> list[Schedule]:
+    """Around the default for the greatest sizes."""
+    match gpu_candidates(kernel)[-1].schedule:
+        case SharedTiles() if all(kernel.slots[x.slot].itemsize <= 4 for x in kernel.matrices):
+            shapes = [(128, 128, 8, 8, 2, 2), (128, 128, 16, 8, 1, 2), (128, 128, 8, 8, 1, 2), (64, 128, 8, 8, 1, 4)]
+            return [*(SharedTiles(*shape) for shape in shapes), SharedTiles(64, 64, 16), SharedTiles(32, 32, 16)]
+        case Squares(width):
+            return [Squares(width, down, across, 8) for down, across in ((16, 16), (8, 32), (32, 8), (8, 8))]
+        case Stacks(width):
+            return [Stacks(width, across, along) for across, along in ((8, 32), (4, 64), (16, 16), (32, 8), (8, 64))]
+        case Sweep(width, lanes) if not isinstance(kernel, RowKernel):
+            pairs = ((128, 2), (256, 1), (128, 4), (256, 2))
+            return [Sweep(width, lanes, threads // lanes, strips=strips) for threads, strips in pairs]
+        case Sweep(width):
+            strips = int(ceil_div(max(highest(kernel.columns.extent), 1), width))
+            each = {lanes: -(-strips // lanes) for lanes in (32, 16, 64, 8, 128, 256) if lanes < 2 * strips}
+            return [Sweep(width, x, max(_THREADS // x, 1), strips=n * (n * width <= 64)) for x, n in each.items()]
+    return []

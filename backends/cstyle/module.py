@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
+from typing import TypeAlias
 
 from tandem.backends.cstyle.bundles import Bundle, bundled
 from tandem.backends.cstyle.expressions import label
@@ -38,6 +40,10 @@ class Candidate:
     cost: Size = 0
     exact: bool = False
     """Whether it is the only one that is right for some sizes, and so must be kept whatever sampling says."""
+
+
+Choose: TypeAlias = Callable[[Kernel, list[Candidate]], list[Candidate]]
+"""From a kernel's default candidates to those that it is to have."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,10 @@ class Dialect(ABC):
     @abstractmethod
     def candidates(self, kernel: Kernel) -> list[Candidate]: ...
 
+    def alternatives(self, kernel: Kernel) -> list[Schedule]:
+        """What a tuner tries. Each is right at every size."""
+        return []
+
     @abstractmethod
     def prelude(self) -> str: ...
 
@@ -161,7 +171,9 @@ def device_code(*names: str) -> str:
     return "\n".join(files("tandem.backends").joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
-def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph") -> tuple[Manifest, bytes]:
+def generate(
+    graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph", choose: Choose | None = None
+) -> tuple[Manifest, bytes]:
     """The manifest and the weights."""
     program = program_for(graph, dialect, precision, mode)
     source = single_source(program, dialect, mode)
@@ -172,7 +184,7 @@ def generate(graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "gra
         return 1 if kernel.matrices or kernel.measured else dialect.most_pointers // len(kernel.slots)
 
     steps = bundled(program.steps, most_calls) if dialect.most_pointers else program.steps
-    return as_kernels(replace(program, steps=steps), dialect), program.weights
+    return as_kernels(replace(program, steps=steps), dialect, choose), program.weights
 
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
@@ -209,7 +221,7 @@ def as_single(program: Program, dialect: Dialect, source: Source) -> Manifest:
     return Manifest(signature, costs, dialect.prelude(), (function,), (step,))
 
 
-def as_kernels(program: Program, dialect: Dialect) -> Manifest:
+def as_kernels(program: Program, dialect: Dialect, choose: Choose | None = None) -> Manifest:
     numbers: dict[tuple[Kernel, int], int] = {}
     functions = []
 
@@ -217,7 +229,8 @@ def as_kernels(program: Program, dialect: Dialect) -> Manifest:
         if not isinstance(step, Call):
             return step
         if (key := (step.kernel, step.count if isinstance(step, Bundle) else 1)) not in numbers:
-            functions.append(_function(*key, f"k{len(numbers)}{label(step.layers)}", dialect))
+            defaults, name = dialect.candidates(step.kernel), f"k{len(numbers)}{label(step.layers)}"
+            functions.append(_function(*key, name, dialect, choose(step.kernel, defaults) if choose else defaults))
             numbers[key] = len(numbers)
         return Launch(step.places, numbers[key])
 
@@ -225,8 +238,8 @@ def as_kernels(program: Program, dialect: Dialect) -> Manifest:
     return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches)
 
 
-def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect) -> Function:
-    candidates = [replace(candidate, cost=ceiling(candidate.cost)) for candidate in dialect.candidates(kernel)]
+def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidates: list[Candidate]) -> Function:
+    candidates = [replace(candidate, cost=ceiling(candidate.cost)) for candidate in candidates]
     dims = [s for s in symbols(*(candidate.cost for candidate in candidates)) if s not in kernel.dims]
     winners = [
         min(candidates, key=lambda c: evaluate(c.cost, point))

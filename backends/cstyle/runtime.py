@@ -13,6 +13,7 @@ import numpy as np
 
 from tandem import progress
 from tandem.backends.cache import cached
+from tandem.backends.cstyle.choices import Choices
 from tandem.backends.cstyle.module import Dialect, Launch, Manifest, Module, Single, generate
 from tandem.backends.cstyle.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, Bound, Plan, make_plan
 from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Options, Stats, Stored, to_host
@@ -86,13 +87,16 @@ class Device(ABC):
         yield
 
     def compile(self, graph: Graph, options: Options) -> "DeviceProgram":
+        """A function that gives schedules cannot be part of a key, so with one nothing is cached."""
+        choices = Choices(self.dialect, self.description, options.schedules)
+
         def build() -> Module:
             with progress.task(f"Compiling for {self.name}"), self.active():
-                manifest, weights = generate(graph, self.dialect, options.precision, options.mode)
+                manifest, weights = generate(graph, self.dialect, options.precision, options.mode, choices)
                 return Module(manifest, weights, self.build(manifest))
 
-        key = (graph.fingerprint, self.description, self.dialect, options.precision, options.mode)
-        return DeviceProgram(self, cached(Module, key, build))
+        key = (graph.fingerprint, self.description, self.dialect, options.precision, options.mode, choices.winners)
+        return DeviceProgram(self, build() if options.schedules else cached(Module, key, build))
 
     def place(self, array: Array) -> "Resident":
         with self.active():

@@ -8,7 +8,8 @@ from itertools import groupby
 import numpy as np
 
 from tandem import progress
-from tandem.backends.cstyle.module import Manifest, Module, as_kernels, as_single, program_for, single_source
+from tandem.backends.cstyle.choices import Choices
+from tandem.backends.cstyle.module import Choose, Manifest, Module, as_kernels, as_single, program_for, single_source
 from tandem.backends.cstyle.plan import STATE_WORDS, Batch
 from tandem.backends.cstyle.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.cstyle.single.source import Source
@@ -55,7 +56,7 @@ class Timed(DeviceProgram, ABC):
         """`counts` are its runs, bytes and operations."""
         runs, nbytes, operations = counts
         kernel = call.kernel if call else None
-        kind = type(kernel).__name__.removesuffix("Kernel").lower() if kernel else "barrier"
+        kind = kernel.family if kernel else "barrier"
         extents = [axis.extent for axis in kernel.all_axes] if kernel else []
         shape = "×".join(f"{'≤' * bool(measured(x))}{evaluate(ceiling(x), self._sizes)}" for x in extents)
         roof = self.device.roof(kernel.slots[kernel.matrices[0].slot] if kernel and kernel.matrices else dtypes.float32)
@@ -67,8 +68,8 @@ class TimedKernels(Timed):
 
     how = "separate kernels"
 
-    def __init__(self, device: Device, program: Program) -> None:
-        super().__init__(device, program, as_kernels(program, device.dialect))
+    def __init__(self, device: Device, program: Program, choose: Choose | None = None) -> None:
+        super().__init__(device, program, as_kernels(program, device.dialect, choose))
         pairs = zip(walk(self.manifest.launches), walk(program.steps), strict=True)
         self._calls = {id(launch): call for launch, call in pairs if isinstance(call, Call)}
         self._untimed, self.launch = self.launch, self._timed
@@ -124,4 +125,5 @@ def compile_timed(device: Device, graph: Graph, options: Options) -> Timed:
     with progress.task(f"Compiling for {device.name}"):
         program = program_for(graph, device.dialect, options.precision, options.mode)
         source = single_source(program, device.dialect, options.mode, timed=True) if device.hertz else None
-        return TimedSingle(device, program, source) if source else TimedKernels(device, program)
+        choices = Choices(device.dialect, device.description, options.schedules)
+        return TimedSingle(device, program, source) if source else TimedKernels(device, program, choices)

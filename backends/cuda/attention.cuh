@@ -5,12 +5,6 @@
 
 #define EACH_OF_ROW(N, h) UNROLL for (int g = 0; g < N / 4; ++g) UNROLL for (int i = 4 * g + 2 * h; i < 4 * g + 2 * h + 2; ++i)
 
-// Weights are rounded to 16 bits, so the hardware's own exponential is close enough.
-INLINE float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-  return x;
-}
-
 template <class Combine>
 INLINE float across_row(Combine combine, float x) {
   UNROLL for (int gap = 1; gap <= 2; gap *= 2) x = combine(x, __shfl_xor_sync(~0u, x, gap));

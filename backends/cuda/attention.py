@@ -51,12 +51,13 @@ class Streamed:
 def attention_schedule(kernel: AttentionKernel, processors: int, shared_limit: int) -> Streamed:
     """The most keys whose scores fit the registers beside the sums, and the most stages that then fit."""
     registers = round_up(int(kernel.columns.extent), 64) // 2 * bool(kernel.attended[1].values)
-    steps = [128, 64][registers + 64 * len(kernel.scores) > 160 :]
-    options = (Streamed(keys, *stages, processors) for keys in steps for stages in _STAGES)
-    return next((x for x in options if x.shared_bytes(kernel) <= shared_limit), Streamed(64, 1, 1, processors))
+    most = 64 if registers + 64 * len(kernel.scores) > 160 else 128
+    return next(x for x in streamed_schedules(processors) if x.keys <= most and x.shared_bytes(kernel) <= shared_limit)
 
 
-_STAGES = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1))
+def streamed_schedules(processors: int) -> list[Streamed]:
+    depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1))
+    return [*(Streamed(keys, *x, processors) for keys in (128, 64) for x in depths), Streamed(64, 1, 1, processors)]
 
 
 class _Ring:
@@ -219,7 +220,6 @@ class _Writer:
             value = converted(tile.known[weight], weighing.body[weight].dtype, dtypes.float32)
             tile.line(f"weights[4 * g + 2 * h + e] = {f'{inside} ? {value} : {self._nothing}' if inside else value};")
 
-        tile.line("const auto exp_float = quick_exp;")
         with tile.block(f"{unrolled('g', self.schedule.keys // 8)} {unrolled('h', 2)}"):
             row = "upper + 8 * h"
             tile.define("row", row if is_multiple(rows, ROWS) else f"min_{tile.index}({row}, {tile.size(rows - 1)})")

@@ -1,9 +1,9 @@
 """The CUDA dialect of the renderer. It needs no device; its defaults describe an H100."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_candidates, gpu_stage_schedule
+from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine, Scope
 from tandem.backends.cstyle.tile import Schedule
@@ -52,6 +52,19 @@ class Cuda(Dialect):
         if not costed and isinstance(kernel, ContractionKernel) and self._suits_tensor_cores(kernel):
             costed = tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
         return [Candidate(*pair) for pair in costed] or gpu_candidates(kernel, self.machine)
+
+    def alternatives(self, kernel: Kernel) -> list[Schedule]:
+        others: Sequence[Schedule]
+        match (defaults := [candidate.schedule for candidate in self.candidates(kernel)])[0]:
+            case attention.Streamed():
+                others = attention.streamed_schedules(self.processors)
+            case hopper.Warpgroups():
+                others = [*(replace(x, blocks=self.processors) for x in hopper.OTHER_SHAPES), *defaults]
+            case tensor_cores.TensorCores():
+                others = defaults
+            case _:
+                others = gpu_alternatives(kernel)
+        return [schedule for schedule in others if schedule.shared_bytes(kernel) <= self.shared_limit]
 
     def _suits_tensor_cores(self, kernel: Kernel) -> bool:
         return (

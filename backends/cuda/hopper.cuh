@@ -140,6 +140,30 @@ INLINE void become_multiplier() { asm volatile("setmaxnreg.inc.sync.aligned.u32 
 INLINE void await_turn(u32 group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void pass_turn(u32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
+// Few warps run an epilogue, so its functions are short. They are within 3e-5, far below the operands' own rounding.
+#define QUICK_FUNCTIONS const auto exp_float = quick_exp, tanh_float = quick_tanh, erf_float = quick_erf
+
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+
+INLINE float quick_exp(float x) { return power_of_two(x * 1.44269504f); }
+
+INLINE float quick_tanh(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(power_of_two(x * 2.88539008f) + 1));
+  return fabs(x) < 0.0078125f ? x : 1 - 2 * inverse;
+}
+
+// log2(1 - erf |x|) is close to a polynomial.
+INLINE float quick_erf(float x) {
+  const float size = min_float(fabs(x), 4);
+  const float high = -1.2014605e-3f + size * (-1.1935671e-3f + size * (3.431494e-4f + size * -3.1515225e-5f));
+  const float tail = -1.6279099f + size * (-0.91839403f + size * (-0.14860836f + size * (0.02857869f + size * high)));
+  return size < 0.0078125f ? x * 1.1283792f : copysignf(1 - power_of_two(tail * size), x);
+}
+
 // A lane holds two neighbouring sums out of every eight. Four lanes swap those of 32 columns, and each has eight in a row.
 // `sums` is the first of them, in the upper or the lower of the lane's two rows.
 INLINE void gather_strip(float (&to)[8], const float* sums, u32 thread) {

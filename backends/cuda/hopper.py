@@ -174,6 +174,15 @@ _SHAPES = (
     (Warpgroups(64, 64, 8, alternate=True), 310, 250),
 )
 """Each with two figures fitted on an H100: the cycles of a step of depth, and those that a tile takes beside."""
+OTHER_SHAPES = (
+    Warpgroups(128, 256, 4, cluster=2),
+    Warpgroups(256, 128, 4),
+    Warpgroups(128, 192, 5, cluster=2),
+    Warpgroups(64, 256, 5, alternate=True, cluster=2),
+    Warpgroups(128, 128, 7),
+    Warpgroups(128, 64, 8),
+)
+"""They win too seldom to be worth compiling, unless by a tuner."""
 _CLUSTER_START, _LOAD = 3000, 12_000
 """Cycles that a cluster adds to a launch, and that waiting for an epilogue's loads adds for 4 bytes × 128 × 256."""
 

@@ -29,7 +29,7 @@ def compile_manifest(manifest: Manifest, architecture: int) -> tuple[bytes, ...]
         return tuple(pool.map(lambda source: compile_source(source, architecture), sources))
 
 
-def compile_source(source: str, architecture: int) -> bytes:
+def compile_source(source: str, architecture: int, *, ptx: bool = False) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"tandem.cu", 0, [], []))
     try:
         name = f"sm_{architecture}{'a' * (architecture == 90)}"  # Only that variant has warpgroup products.
@@ -38,6 +38,10 @@ def compile_source(source: str, architecture: int) -> bytes:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise CompileError(f"NVRTC {version()} cannot compile for sm_{architecture}:\n{log[:-1].decode()}")
+        if ptx:
+            text = bytes(checked(nvrtc.nvrtcGetPTXSize(program)))
+            checked(nvrtc.nvrtcGetPTX(program, text))
+            return text[:-1]
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin

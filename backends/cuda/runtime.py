@@ -1,6 +1,7 @@
 """CUDA devices: their context, buffers and code."""
 
 import ctypes
+import heapq
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from tandem.errors import DeviceError
 from tandem.profiles.parts import Roof
 
 _STOP = np.array([3], np.int64)
-_HEAD_START = 200_000
+_HEAD_START, _FOR_EACH_BUFFER = 200_000, 2000
 """Cycles for which the GPU is held up, so that a timed kernel does not wait for the host."""
 _TENSOR_LANES = {80: 1024, 90: 2048, 100: 4096}
 """Multiply-accumulates a cycle on a multiprocessor, in the architectures that have more than 512."""
@@ -157,8 +158,8 @@ class CudaDevice(Device):
         return self._loaded(code).get_function(name).prepare("QPP")
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
-        start, end = cuda.Event(), cuda.Event()
-        self._steering("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, _HEAD_START, 0, 0)
+        start, end, cycles = cuda.Event(), cuda.Event(), _HEAD_START + _FOR_EACH_BUFFER * len(buffers)
+        self._steering("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, cycles, 0, 0)
         start.record(self.stream)
         launch(batch, buffers)
         end.record(self.stream)
@@ -173,16 +174,20 @@ class CudaDevice(Device):
         return Roof(bandwidth, 2 * lanes * dialect.processors * self.hertz)
 
     def allocate(self, size: int) -> Buffer:
-        """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current."""
+        """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current.
+
+        It gives the lowest address first, so that a loop soon repeats itself, and its graphs can be replayed.
+        """
         size += -size % max(1 << size.bit_length() >> 4, 512)
         if not (spare := self._spare[size]):
             try:
-                spare.append(cuda.mem_alloc(size))
+                memory = cuda.mem_alloc(size)
             except cuda.MemoryError:
                 for others in self._spare.values():
                     others.clear()
-                spare.append(cuda.mem_alloc(size))
-        return _Lease(spare.pop(), spare)
+                memory = cuda.mem_alloc(size)
+            return _Lease((int(memory), memory), spare)
+        return _Lease(heapq.heappop(spare), spare)
 
     def write(self, buffer: Buffer, data: Array, offset: int = 0) -> None:
         cuda.memcpy_htod_async(int(buffer) + offset, data, self.stream)  # Pageable memory is staged before it returns.
@@ -193,11 +198,11 @@ class CudaDevice(Device):
 
 
 class _Lease:
-    def __init__(self, memory: Any, pool: list[Any]) -> None:
-        self._memory, self._pool = memory, pool
+    def __init__(self, block: tuple[int, Any], pool: list[tuple[int, Any]]) -> None:
+        self._block, self._pool = block, pool
 
     def __int__(self) -> int:
-        return int(self._memory)
+        return self._block[0]
 
-    def __del__(self) -> None:
-        self._pool.append(self._memory)
+    def __del__(self, push: Callable[..., None] = heapq.heappush) -> None:
+        push(self._pool, self._block)

@@ -85,6 +85,7 @@ def write_roles(tile: Tile, cluster: int, fetch: Callable[[], None], multiply: C
             fetch()
     with tile.block("else"):
         tile.line("become_multiplier();")
+        tile.line("QUICK_FUNCTIONS;")
         multiply()
     if cluster > 1:
         tile.line(f"meet_cluster<{cluster}>();  // A block must outlive the others' signals to it.")

@@ -1,6 +1,6 @@
 """Schedules for a CPU: a tile is one work-item, which runs plain loops over vector registers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
 from tandem.backends.cstyle.scatter import Scatter
@@ -25,6 +25,16 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
     length = max(highest(kernel.columns.extent), 1)
     streams = isinstance(kernel, RowKernel) and length > _TILE_ELEMENTS
     return Sweep(1, 1, 1, max(_TILE_ELEMENTS // length, 1), 0 if streams else min(length, _TILE_ELEMENTS))
+
+
+def cpu_alternatives(kernel: Kernel) -> list[Schedule]:
+    match usual := cpu_schedule(kernel):
+        case Panels(lanes=lanes):
+            shapes = [(384, 4, 256, 6), (384, 2, 384, 6), (192, 3, 256, 4), (96, 2, 512, 6), (384, 2, 256, 12)]
+            return [Panels(rows, vectors * lanes, depth, block, lanes) for rows, vectors, depth, block in shapes]
+        case Sweep(rounds=rounds):
+            return [replace(usual, rounds=count) for count in (4 * rounds, 16 * rounds)]
+    return []
 
 
 @dataclass(frozen=True)

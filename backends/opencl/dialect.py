@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_candidates, gpu_stage_schedule
+from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule
 from tandem.backends.cstyle.module import Candidate, Dialect, device_code
 from tandem.backends.cstyle.single.machine import Machine
 from tandem.backends.cstyle.tile import Schedule
-from tandem.backends.opencl.cpu import cpu_schedule
+from tandem.backends.opencl.cpu import cpu_alternatives, cpu_schedule
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import Kernel
@@ -28,6 +28,9 @@ class OpenCL(Dialect):
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         return [Candidate(cpu_schedule(kernel))] if self.is_cpu else gpu_candidates(kernel, self.machine)
+
+    def alternatives(self, kernel: Kernel) -> list[Schedule]:
+        return cpu_alternatives(kernel) if self.is_cpu else gpu_alternatives(kernel)
 
     @property
     def machine(self) -> Machine:

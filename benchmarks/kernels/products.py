@@ -17,8 +17,8 @@ SHAPES = [
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
 
-def rates(shape, layout="NN", dtype=td.bfloat16):
-    """Ours and cuBLAS's in TFLOP/s, and our error against a product in float32."""
+def rates(shape, layout="NN", dtype=td.bfloat16, tuning=0):
+    """Ours and cuBLAS's in TFLOP/s, and our error against a product in float32. `tuning` is in seconds."""
     m, n, k = shape
     ours, theirs = operands(dtype, (k, m) if layout[0] == "T" else (m, k), (n, k) if layout[1] == "T" else (k, n))
 
@@ -28,6 +28,8 @@ def rates(shape, layout="NN", dtype=td.bfloat16):
     (a, b), one, narrow = turned(*theirs), torch.ones((), device="cuda"), dtype.itemsize == 1
     multiply = td.jit(lambda *pair: td.matmul(*turned(*pair), dtype=td.bfloat16 if narrow else None), device="cuda")
     peer = (lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)) if narrow else lambda: a @ b
+    if tuning:
+        multiply.workbench(*ours).tune(tuning)
     found = error(multiply(*ours), a.float() @ b.float())
     return *(2 * m * n * k / time / 1e6 for time in microseconds(lambda: multiply(*ours), peer)), found
 
@@ -59,4 +61,10 @@ def run(results):
     every = [x for row in table.values() for x in row]
     mean = statistics.geometric_mean(rate / peer for rate, peer, _ in every)
     results.add("transformer shapes, geometric mean", mean, ".2f", at_least=0.8)
+    for shape, dtype in [((8192, 3072, 768), td.bfloat16), ((4096,) * 3, td.float32)]:
+        print(
+            f"    {dtype} {shape} tuned for 5 s: {{:.0f}} against {{:.0f}} TFLOP/s".format(
+                *rates(shape, "NN", dtype, 5)
+            )
+        )
     results.add("transformer shapes, worst relative error", max(x[2] for x in every), ".1e", at_most=3e-3)

@@ -42,8 +42,18 @@ def sigmoid(x: Tensor) -> Tensor:
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"), f"approximate is 'none' or 'tanh', not {approximate!r}")
     x, dtype = widened(x)
-    odd = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) if approximate == "tanh" else erf(x * math.sqrt(0.5))
-    return astype(x * (0.5 + 0.5 * odd), dtype)
+
+    def odd(x: Tensor) -> Tensor:
+        return (
+            tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) if approximate == "tanh" else erf(x * math.sqrt(0.5))
+        )
+
+    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        rise = odd(x)
+        bell = (1 - rise * rise) * (1 + 3 * 0.044715 * (x * x)) if approximate == "tanh" else exp(-0.5 * (x * x))
+        return scaled(upstream, 0.5 + 0.5 * rise + x * bell * (2 * math.pi) ** -0.5)
+
+    return astype(with_gradient(x * (0.5 + 0.5 * odd(x)), gradient, x), dtype)
 
 
 def _below_peak(x: Tensor, axis: Axes) -> Tensor:

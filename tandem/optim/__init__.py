@@ -7,3 +7,4 @@ from tandem.optim.named import AdamW as AdamW
 from tandem.optim.named import RMSprop as RMSprop
 from tandem.optim.optimizer import Optimizer as Optimizer
 from tandem.optim.rule import Rule as Rule
+from tandem.optim.scaling import GradScaler as GradScaler

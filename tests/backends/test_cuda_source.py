@@ -25,7 +25,7 @@ def compiled(graph, dialect, precision):
 def test_a_whole_model(precision):
     source = compiled(import_graph(locate(MINILM)), Cuda(), precision)
     assert ("wgmma" in source) == (precision == td.bfloat16)
-    assert "encoder_layer_0_output_LayerNorm" in source
+    assert "encoder_layer_0_attention_output_LayerNorm" in source
 
 
 @pytest.mark.parametrize("dialect", [Cuda(75, 40, 64 << 10), Cuda(86, 84, 99 << 10), Cuda()], ids=repr)

@@ -73,3 +73,34 @@ def test_equal_independent_kernels_are_one_launch(device, rng):
     xs = list(rng.standard_normal((5, 9, 9), np.float32))
     assert_close(run(device, function, xs), run("numpy", function, xs), 1e-5)
     assert len(generate(td.jit(function).graph(xs), Cuda(), td.float32)[0].launches) == 2
+
+
+@on_gpus
+@pytest.mark.parametrize("add", [False, True])
+def test_many_scattered_rows_take_effect_in_order(device, add, rng):
+    table, rows = rng.standard_normal((5, 37), np.float32), rng.standard_normal((530, 37), np.float32)
+    indices = np.minimum(rng.zipf(2, 530), 9) - 5
+
+    def function(table, indices, rows):
+        return td.updated(table, indices, rows, add=add)
+
+    np.testing.assert_array_equal(*(run(x, function, table, indices, rows) for x in (device, "numpy")))
+
+
+@pytest.mark.parametrize("device", ["opencl_gpu_schedules", "cuda_graph"], indirect=True)
+def test_a_deep_product_with_few_results_is_cut_into_parts(device, rng):
+    a, b = (rng.integers(-3, 4, shape).astype(td.bfloat16) for shape in [(2, 4608, 40), (4608, 24)])
+    f = td.jit(lambda a, b: td.matmul(a.mT, b, dtype=td.float32) + 1, device=device)
+    assert_close(f(a, b), a.astype(np.float64).mT @ b.astype(np.float64) + 1, 0)
+    assert f.stats.launches == 2
+
+
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+def test_the_functions_of_an_epilogue(device):
+    x = np.float32([sign * 2.0 ** (i / 8) for i in range(-200, 40) for sign in (1, -1)] + [0, np.inf, -np.inf, np.nan])
+    x, zeros = np.tile(x, (16, 1)), np.zeros((x.size, 16), td.bfloat16)
+    for function in (td.exp, td.tanh, td.erf):
+        found = run(
+            device, lambda a, b, x, f=function: f(td.matmul(a, b.T, dtype=td.float32) + x), zeros[:16], zeros, x
+        )
+        np.testing.assert_allclose(found, run("numpy", function, x.astype(np.float64)), rtol=5e-5)

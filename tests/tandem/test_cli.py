@@ -240,3 +240,12 @@ def test_profile(tandem):
 def test_sources_of_a_single_kernel(tandem):
     tandem("compile m.onnx --device cuda --mode single -o out")
     assert "SINGLE_KERNEL whole" in Path("out/kernels.cu").read_text(encoding="utf-8")
+
+
+def test_inspect_and_tune(tandem):
+    assert "k1_linear: contraction" in tandem("inspect m.onnx --device cuda")
+    assert "MatMul" in tandem("inspect m.onnx --device cuda --after simplified")
+    assert ".entry k2_softmax" in tandem("inspect m.onnx --device cuda --kernel 2 --ptx")
+    assert "choose from traced, simplified" in tandem("inspect m.onnx --device cuda --after all", fails=True)
+    assert "there is no kernel 9" in tandem("inspect m.onnx --device opencl --kernel 9", fails=True)
+    assert "now take" in tandem("tune m.onnx --device opencl --input in.npz --seconds 2")

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from tokenizers import Tokenizer
 
 import tandem as td
 from tandem.backends import CHIPS, survey
@@ -110,3 +111,18 @@ def test_the_quantised_model_is_within_onnx_runtimes_own_spread(device):
         error, spread = (relative_l2(x, expected) for x in (*model(**inputs).values(), *near.run(None, inputs)))
         print(f"{device} {shape}: error {error:.1e}, spread {spread:.1e}")
         assert error <= 1.5 * spread
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["opencl", "cuda", "sim"], indirect=True)
+def test_fp8_products_keep_the_sentence_embeddings(device):
+    tokenizer = Tokenizer.from_file(str(locate(MINILM.replace("onnx/model.onnx", "tokenizer.json"))))
+    tokenizer.enable_padding()
+    sentences = ["The cat sleeps on the warm roof.", "Interest rates rose again in March, and markets fell.", "Hello"]
+    ids = np.array([x.ids for x in tokenizer.encode_batch(sentences)])
+    inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": 0 * ids}
+    states = *td.load(MINILM, device=device, dtype="fp8", dims=RANGES)(**inputs).values(), *oracle().run(None, inputs)
+    ours, theirs = ((np.asarray(x) * (ids > 0)[..., None]).sum(1) for x in states)
+    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    print(device, "cosines", cosines)
+    assert 0.99 < cosines.min() < 0.9999

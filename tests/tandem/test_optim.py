@@ -7,6 +7,7 @@ import torch
 import tandem as td
 from tandem.errors import InputError, ProgramError
 from tests.pytorch import assert_near, to_torch, tolerance, twins
+from tests.support import assert_close
 
 OPTIMIZERS = {
     "SGD": ("SGD", {"lr": 0.1}),
@@ -160,3 +161,23 @@ def test_a_rate_that_was_read_stays_as_it_was():
     before = group["lr"]
     group["lr"] *= 3
     assert (before, group["lr"]) == (0.1, 0.3)
+
+
+@pytest.mark.parametrize("device", ["opencl", "cuda", "sim"], indirect=True)
+def test_loss_scaling_saves_gradients_that_fp16_would_lose(device, rng):
+    x, start = rng.standard_normal((9, 12), np.float32), rng.standard_normal((12, 12), np.float32) / 4
+
+    def moved(scaler, steps, **options):
+        optimizer = td.optim.SGD([w := td.nn.Parameter(start)], 1e6)
+        gradient = td.grad(lambda w: scaler.scale(td.sum(td.tanh(x @ w) @ w) * 1e-9))
+        step = td.jit(lambda: scaler.step(optimizer, [gradient(w)]), **options)
+        return [step().item() for _ in range(steps)], w.numpy() - start
+
+    _, expected = moved(td.optim.GradScaler(1), 2, device="numpy")
+    assert not moved(td.optim.GradScaler(1), 2, device=device, dtype="fp16")[1].any()
+    scaler = td.optim.GradScaler(2.0**60, backoff_factor=2.0**-15, growth_interval=2)
+    taken, actual = moved(scaler, 4, device=device, dtype="fp16")
+    assert (taken, scaler.get_scale().item()) == ([False, False, True, True], 2.0**31)
+    assert_close(actual * 100, expected * 100, 5e-3)
+    (other := td.optim.GradScaler()).load_state_dict(scaler.state_dict())
+    assert other.get_scale().item() == 2.0**31

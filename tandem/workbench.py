@@ -1,0 +1,91 @@
+"""A program on its way to GPU kernels: its graph after each pass, its kernels' code, and their tuning."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tandem import runner
+from tandem.backends import get_backend
+from tandem.backends.cstyle.choices import Choices
+from tandem.backends.cstyle.module import Dialect, as_kernels, program_for
+from tandem.backends.cstyle.runtime import Device
+from tandem.backends.cstyle.tuning import Tuned, tune
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.export import dialect_for
+from tandem.backends.protocol import Options, Stored
+from tandem.compiler.graph import Graph
+from tandem.compiler.kernel import Kernel
+from tandem.compiler.program import Program, passes
+from tandem.compiler.scaled import with_scaled_products
+from tandem.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel, with the code for each of its schedules."""
+
+    name: str
+    kernel: Kernel
+    calls: int
+    source: str
+    dialect: Dialect
+
+    def __str__(self) -> str:
+        shape = "×".join(str(axis.extent) for axis in self.kernel.all_axes)
+        schedules = (line[3:] for line in self.source.splitlines() if line.startswith("// "))
+        return "\n    ".join([f"{self.name}: {self.kernel.family} {shape}, called {self.calls}×", *schedules])
+
+    @property
+    def ptx(self) -> str:
+        if not isinstance(self.dialect, Cuda):
+            raise ConfigError("only a kernel for cuda has PTX")
+        from tandem.backends.cuda.nvrtc import compile_source
+
+        return compile_source(f"{self.dialect.prelude()}\n{self.source}", self.dialect.architecture, ptx=True).decode()
+
+
+class Workbench:
+    """It shows the mode `graph`. Only tuning needs the device: without it, cuda stands for an H100."""
+
+    def __init__(self, graph: Graph, device: str | None, options: Options, inputs: Sequence[Stored] = ()) -> None:
+        self._graph, self._options, self._inputs = graph, options, inputs
+        self._device = device or get_backend(None).name
+        if not self._device.startswith(("cuda", "opencl")):
+            raise ConfigError(
+                f"the workbench is for kernels, which {self._device} does not have; choose cuda or opencl"
+            )
+        self._dialect, self._description = dialect_for(self._device)
+
+    @cached_property
+    def graphs(self) -> dict[str, Graph]:
+        """By the name of the pass that each follows."""
+        graph, precision = with_scaled_products(self._graph, self._options.precision)
+        return dict(passes(graph, self._dialect.target(precision)))
+
+    @cached_property
+    def _program(self) -> Program:
+        return program_for(self._graph, self._dialect, self._options.precision, "graph")
+
+    @property
+    def kernels(self) -> list[Generated]:
+        """In the order that they first run."""
+        choices = Choices(self._dialect, self._description, self._options.schedules)
+        functions = as_kernels(self._program, self._dialect, choices).functions
+        calls = Counter(call.kernel for call in self._program.calls)
+        return [
+            Generated(
+                x.variants[0].name.rpartition("_")[0], *counted, "".join(v.source for v in x.variants), self._dialect
+            )
+            for x, counted in zip(functions, calls.items(), strict=True)
+        ]
+
+    def tune(self, seconds: float = 60) -> list[Tuned]:
+        """Later compilations for this device take the winners, at these inputs' sizes. The slowest comes first."""
+        backend, signature = get_backend(self._device), self._program.signature
+        assert isinstance(backend, Device)
+        if not seconds > 0:
+            raise ConfigError(f"tuning needs some time, not {seconds} seconds")
+        sizes = signature.bind([array.shape for array in self._inputs])
+        inputs = [runner.fit(*pair) for pair in zip(self._inputs, signature.inputs, strict=True)]
+        return tune(backend, self._program, inputs, sizes, seconds)

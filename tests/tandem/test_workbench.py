@@ -1,0 +1,106 @@
+"""Looking into a compilation, overruling its choices, and tuning it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.backends import get_backend
+from tandem.errors import ConfigError
+from tests.support import assert_close
+
+on_gpus = pytest.mark.parametrize("device", ["opencl", "cuda"], indirect=True)
+
+
+def network(x, w):
+    return td.softmax(td.tanh(x @ w) + 1)
+
+
+def families(function, *arguments):
+    return [x.kernel.family for x in td.jit(function, device="cuda").workbench(*arguments).kernels]
+
+
+def test_graphs_sources_and_ptx_need_no_gpu():
+    bench = td.jit(network, device="cuda", dtype="bf16").workbench(*np.ones((2, 256, 256), np.float32))
+    assert ["Copy" in str(bench.graphs[name]) for name in ("simplified", "copies")] == [False, True]
+    (product,) = (x for x in bench.kernels if x.kernel.family == "contraction")
+    assert "contraction 256×256×256" in str(product)
+    assert "__global__" in product.source and "mma" in product.ptx
+    with pytest.raises(ConfigError, match="choose cuda or opencl"):
+        td.jit(td.exp, device="sim").workbench(1.0)
+
+
+def test_hints_decide_what_is_stored():
+    x = np.ones((9, 9), np.float32)
+    assert [families(lambda x, f=f: td.sum(f(td.exp(x)), 1), x) for f in (td.asarray, td.stored)] == [
+        ["row"],
+        ["map", "row"],
+    ]
+    counts = [
+        len(families(lambda x, f=f: (td.sum(y := f(td.exp(x) + 1), 1), y * 2), x)) for f in (td.asarray, td.recomputed)
+    ]
+    assert counts == [3, 2]
+    first = td.jit(lambda x: td.sum(td.stored(x + 1, (1, 0)), 1), device="cuda").workbench(x).kernels[0].kernel
+    assert first.loads[0].stride(first.columns) == 9
+
+
+def test_hints_change_no_value(device, rng):
+    def function(x):
+        return td.sum(td.stored(td.recomputed(td.tanh(x)) * x, (2, 0, -2)) @ td.stored(x).mT)
+
+    x = rng.standard_normal((3, 5, 7), np.float32)
+    expected = td.jit(td.grad(lambda x: td.sum(td.tanh(x) * x @ x.mT)), device="numpy")(x)
+    assert_close(td.jit(td.grad(function), device=device)(x), expected, 1e-4)
+
+
+@on_gpus
+def test_a_schedule_can_be_changed_or_written_by_hand(device, rng):
+    def schedules(kernel, default):
+        if kernel.family == "map":
+            return td.Handwritten("p0[tile * 4 + thread] = 3 * p1[tile * 4 + thread];", blocks=10, threads=4)
+        return replace(default, rounds=3)
+
+    x, f = (
+        rng.standard_normal((5, 8), np.float32),
+        td.jit(lambda x: (2 * x, x.sum(1)), device=device, schedules=schedules),
+    )
+    for actual, expected in zip(f(x), (3 * x, x.sum(1)), strict=True):
+        assert_close(actual, expected, 1e-6)
+    assert "rounds=3" in str(f.workbench(x).kernels[1])
+    with pytest.raises(ConfigError, match="must give a schedule or None, and gave 7"):
+        td.jit(td.exp, device=device, schedules=lambda *_: 7)(x)
+
+
+@on_gpus
+def test_tuning_keeps_the_quickest_that_is_right_for_its_sizes(device, rng, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    n, times = td.Dim("n", max=99), iter([1] + [9] * 5 + [1] * 10 + [2] * 5)
+    right, wrong, lazy = (
+        td.Handwritten(f"if (tile < {most}) p0[tile] = p1[tile] + {addend};", n, 1, scratch)
+        for most, addend, scratch in ((99, 1, 0), (99, 2, 16), (6, 1, 32))
+    )
+    monkeypatch.setattr(type(get_backend(device).dialect), "alternatives", lambda *_: [wrong, lazy, right])
+    monkeypatch.setattr(get_backend(device), "seconds", lambda *_: next(times))
+    f, x = td.jit(lambda x: x + 1, device=device, dims={"x": {0: n}}, mode="graph"), rng.random(7, np.float32)
+    (result,) = f.workbench(x).tune()
+    assert (result.winner, result.default, result.best, result.tried, result.wrong) == (right, 9, 2, 3, 2)
+    assert_close(f(x), x + 1, 0)
+    (program,) = (variant[1] for variants in f._compiled.values() for variant in variants)
+    chosen = [program.plan((size,)).batches[0].steps[0].variant.source for size in (7, 8)]
+    assert ["Handwritten" in source for source in chosen] == [True, False]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["opencl", "opencl_gpu_schedules", "cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_every_alternative_is_right(device, dtype, rng, monkeypatch, tmp_path):
+    def function(x, w):
+        heads = td.stack([x, -x] * 4)
+        return network(x, w), x.T + 1, x.sum(0), td.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    given = rng.standard_normal((203, 77), np.float32), rng.standard_normal((77, 141), np.float32)
+    results = td.jit(function, device=device, dtype=dtype).workbench(*given).tune(1e6)
+    assert sum(x.tried for x in results) > 15
+    assert not any(x.wrong for x in results)
