@@ -6,7 +6,7 @@ node that cannot be is stored, and opens a kernel of its own.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tandem.compiler import dtypes
@@ -108,7 +108,8 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
 
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
-        fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target) and _join(node, *asked[0])
+        fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target)
+        fits = fits and not _is_better_stored(node, *asked[0], target) and _join(node, *asked[0])
         cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
         if fits or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
@@ -157,6 +158,14 @@ def _is_free(node: Node) -> bool:
     if isinstance(node.op, Cast):
         return dtypes.holds(node.dtype, node.inputs[0].dtype)
     return isinstance(node.op, View | Iota) or uniform_value(node) is not None
+
+
+def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) -> bool:
+    """Whether it rounds a large product that the group cannot make, and which would otherwise be stored wide."""
+    if not (isinstance(node.op, Cast) and isinstance((product := node.inputs[0]).op, MatMul)):
+        return False
+    narrows = node.dtype.itemsize < product.dtype.itemsize
+    return narrows and target.is_large(node.shape) and not _join(product, replace(group), index)
 
 
 def _has_room(group: Group, target: Target) -> bool:

@@ -19,6 +19,7 @@ from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
 from tandem.compiler.rewrites import simplify
 from tandem.compiler.scaled import with_scaled_products
+from tandem.compiler.siblings import with_siblings_joined
 from tandem.compiler.signature import Costs, Port, Signature
 from tandem.compiler.splits import in_parts
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
@@ -55,6 +56,7 @@ def passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     yield "simplified", (graph := _checked(simplify(graph, target.precision)))
     if target.precise:
         yield "precise", (graph := _checked(simplify(graph.rewrite(in_three_passes))))
+    yield "siblings", (graph := _checked(with_siblings_joined(graph, target)))
     yield "attention", (graph := _checked(fuse_attention(graph, target)))
     yield "parts", (graph := _checked(graph.rewrite(partial(in_parts, target=target))))
     yield "orders", (graph := _checked(in_readers_orders(graph, target)))

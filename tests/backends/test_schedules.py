@@ -9,7 +9,8 @@ import tandem as td
 from tandem import nn
 from tandem.backends.cstyle.module import generate
 from tandem.backends.cuda.dialect import Cuda
-from tandem.compiler.program import compile_graph
+from tandem.backends.numpy import Interpreter
+from tandem.compiler.program import compile_graph, passes
 from tandem.compiler.symbolic import highest
 from tests.support import assert_close, run
 
@@ -104,3 +105,22 @@ def test_the_functions_of_an_epilogue(device):
             device, lambda a, b, x, f=function: f(td.matmul(a, b.T, dtype=td.float32) + x), zeros[:16], zeros, x
         )
         np.testing.assert_allclose(found, run("numpy", function, x.astype(np.float64)), rtol=5e-5)
+
+
+def test_layers_with_one_input_are_one_product(rng):
+    layers = [(rng.standard_normal((24, n), np.float32) / 5, rng.standard_normal(n, np.float32)) for n in (8, 8, 16)]
+
+    def function(x):
+        q, k, v = (x @ w + b for w, b in layers)
+        return q @ k.mT @ v
+
+    x, target = rng.standard_normal((2, 9, 24), np.float32), replace(Cuda().target(td.bfloat16), large=1)
+    *_, (_, graph) = passes(td.jit(function).graph(x), target)
+    assert str(graph).count("MatMul") == 3
+    assert_close(Interpreter(graph).run([x], {})[0][0], function(x), 1e-5)
+
+
+def test_a_product_is_stored_once_it_is_rounded():
+    x = np.zeros((4, 512, 512), td.bfloat16)
+    program = compile_graph(td.jit(lambda x: td.sum(x @ x, 0)).graph(x), Cuda().target(td.float32))
+    assert program.costs.arena == x.nbytes
