@@ -29,9 +29,10 @@ def test_every_layer_is_listed():
     assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
 
 
-@pytest.mark.parametrize(
-    "name", ["flow", "generation", "kernels", pytest.param("models", marks=pytest.mark.full), "training"]
-)
+PAGES = ["attention", "flow", "generation", "kernels", "training", "workbench"]
+
+
+@pytest.mark.parametrize("name", [*PAGES, pytest.param("models", marks=pytest.mark.full)])
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TANDEM_DEVICE", "numpy")
