@@ -19,7 +19,7 @@ _VECTOR_TYPES = {"i32": "int", "i64": "long", "u32": "uint", "u64": "ulong"}
 def cpu_schedule(kernel: Kernel) -> Schedule:
     if isinstance(kernel, ContractionKernel):
         lanes = _VECTOR_BYTES // kernel.body[kernel.product].dtype.itemsize
-        return Panels(rows=192, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
+        return Panels(rows=384, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
     if isinstance(kernel, ScatterKernel):
         return Scatter(lanes=1, strips=256, classes=1)
     length = max(highest(kernel.columns.extent), 1)
@@ -30,7 +30,7 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
 def cpu_alternatives(kernel: Kernel) -> list[Schedule]:
     match usual := cpu_schedule(kernel):
         case Panels(lanes=lanes):
-            shapes = [(384, 4, 256, 6), (384, 2, 384, 6), (192, 3, 256, 4), (96, 2, 512, 6), (384, 2, 256, 12)]
+            shapes = [(384, 4, 256, 6), (192, 2, 384, 6), (192, 3, 256, 4), (96, 2, 512, 6), (384, 2, 256, 12)]
             return [Panels(rows, vectors * lanes, depth, block, lanes) for rows, vectors, depth, block in shapes]
         case Sweep(rounds=rounds):
             return [replace(usual, rounds=count) for count in (4 * rounds, 16 * rounds)]
