@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from tandem.compiler import dtypes
@@ -12,7 +12,7 @@ from tandem.compiler.kernel import Kernel
 from tandem.compiler.signature import Signature, Sizes
 from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
-from tandem.profiles import Profile
+from tandem.profiles import ChipProfile, Profile
 
 Mode: TypeAlias = Literal["auto", "single", "graph"]
 """How a GPU runs a program: as a single kernel, as a graph of them, or as a cost model finds quicker."""
@@ -47,7 +47,9 @@ class Stats:
     """For each unit of the chip. The three add up to `cycles`."""
     dram_read_bytes: int | None = None
     dram_write_bytes: int | None = None
-    profile: Profile | None = None
+    cause_cycles: dict[str, int] | None = field(default=None, kw_only=True)
+    """By the first unit that works in each cycle, or else by what all wait for. They add up to `cycles`."""
+    profile: Profile | ChipProfile | None = None
     """If the program was compiled to make one."""
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import AssemblyError, TandemError
-from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, decode
 from tandem.isa.syntax import parse_instruction, show_instruction
@@ -23,6 +23,7 @@ _DIRECTIVES = {
     "input": ('"NAME" DTYPE [SIZE, ...] at OFFSET', rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+)"),
     "workspace": ("BYTES", r"(.+)"),
     "note": ('"TEXT"', rf"({_STRING})"),
+    "section": ("KIND [SIZE, ...], and perhaps `inert`", r"(\w+)\s*\[(.*)\]\s*(inert|)"),
     "data": ("HEXADECIMAL BYTES", r"((?:[0-9a-fA-F]{2}\s*)+)"),
     "data_from": ('"FILE.tdm"', rf"({_STRING})"),
     "word": ("0xNUMBER", rf"0x([0-9a-fA-F]{{1,{2 * WORD_BYTES}}})"),
@@ -106,6 +107,8 @@ class _Assembly:
                 self.lists["peaks"].append(parts[0])
             case "note":
                 self.lists["notes"].append((len(self.words), json.loads(parts[0])))
+            case "section":
+                self.lists["sections"].append(Section(len(self.words), parts[0], _split_sizes(parts[1]), not parts[2]))
             case "data":
                 self.weights += bytes.fromhex(parts[0])
             case "data_from":
@@ -172,7 +175,7 @@ def _listing(binary: Binary) -> Iterator[str]:
     instructions = [decode(word) for word in binary.words]
     targets = {i + x.target for i, x in enumerate(instructions) if x and hasattr(x, "target")}
     targets &= set(range(len(instructions)))
-    notes = dict(binary.notes)
+    notes, sections = dict(binary.notes), {section.word: section for section in binary.sections}
 
     def name(index: int, distance: int) -> str:
         return f"L{index + distance}" if index + distance in targets else f"{distance:+}"
@@ -180,6 +183,8 @@ def _listing(binary: Binary) -> Iterator[str]:
     for index, (word, instruction) in enumerate(zip(binary.words, instructions, strict=True)):
         if index in notes:
             yield f".note {json.dumps(notes[index])}"
+        if section := sections.get(index):
+            yield f".section {section.kind} [{', '.join(section.shape)}]{' inert' * (not section.steers)}"
         exact = instruction is not None and _spells_out(show_instruction(instruction), word)
         text = show_instruction(instruction, partial(name, index)) if instruction and exact else f".word {word:#x}"
         yield f"{f'L{index}:' * (index in targets):<8}{text}"

@@ -16,8 +16,8 @@ from tandem.files import read_container, write_container
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
 
-FORMAT_VERSION = 2
-"""Version 1 has no mailbox and no requests."""
+FORMAT_VERSION = 3
+"""Version 2 has no sections, and version 1 no mailbox and no requests either."""
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4
 ADDRESS_SPACE = 1 << 31
 ALIGNMENT = 128
@@ -53,6 +53,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Section:
+    """All that runs from when the sequencer reaches this word until it reaches another section's."""
+
+    word: int
+    kind: str
+    shape: tuple[str, ...] = ()
+    steers: bool = True
+    """Whether an address or a branch may depend on a value that it computes."""
+
+
+@dataclass(frozen=True)
 class Binary:
     config: ChipConfig
     words: tuple[int, ...]
@@ -71,6 +82,7 @@ class Binary:
     mailbox: str = "0"
     """Its offset in the workspace."""
     requests: tuple[Request, ...] = ()
+    sections: tuple[Section, ...] = ()
 
     @property
     def program(self) -> bytes:
@@ -108,6 +120,7 @@ class Binary:
                 tuple((index, text) for index, text in header["notes"]),
                 header["mailbox"],
                 tuple(Request(**{**entry, "buffers": _buffers(entry["buffers"])}) for entry in header["requests"]),
+                tuple(Section(**{**entry, "shape": tuple(entry["shape"])}) for entry in header.get("sections", ())),
             )
         except (KeyError, TypeError, ValueError, ConfigError) as error:
             raise FileError(f"{path} is not a well-formed chip binary ({error})") from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,13 @@ class ChipConfig:
         theirs = asdict(actual)
         if changes := [f"{k} {v}, not {theirs[k]}" for k, v in asdict(self).items() if v != theirs[k]]:
             raise ConfigError(f"{what} was compiled for another chip ({'; '.join(changes)}); compile it again")
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(astuple(self))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __str__(self) -> str:
         name = next((name for name, preset in PRESETS.items() if preset == self), "custom")

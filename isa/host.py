@@ -10,7 +10,7 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 
 Counters: TypeAlias = dict[str, int]
-"""By the names in `registers.COUNTERS`."""
+"""By the names in `registers.COUNTER_ADDRESSES`."""
 
 
 class Memory(Protocol):

@@ -57,6 +57,7 @@ def _register_map() -> Iterator[str]:
     yield f"| control | {', '.join(f'`{name.lower()}` 1' for name in registers.Control.__members__)} |"
     yield f"| status | {_fields(registers.STATUS)} (Fault, or 0) |"
     yield f"| counters | {', '.join(f'`{name}`' for name in registers.COUNTERS)}; {registers.COUNTER_BITS} bits each |"
+    yield f"| causes | {', '.join(f'`{name}`' for name in registers.CAUSES)} |"
 
 
 def manual() -> str:

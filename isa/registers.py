@@ -28,6 +28,7 @@ class Register(IntEnum):
     INSPECT = 0x28
     INSTRUCTION = 0x30
     UNIT_PC = 0x40
+    CAUSES = 0x50
     COUNTERS = 0x80
     SCALARS = 0x100
 
@@ -46,6 +47,7 @@ MEANINGS = {
     Register.INSPECT: "writable: a word of instruction RAM",
     Register.INSTRUCTION: "four registers: that word, while the chip is idle",
     Register.UNIT_PC: "for each of load, store, matrix and vector: its oldest instruction in progress, or all ones",
+    Register.CAUSES: "the cycles of each cause, laid out as the counters are",
     Register.COUNTERS: "the counters, each as a low and a high register",
     Register.SCALARS: "r0 to r63, writable while the chip is idle",
 }
@@ -74,6 +76,15 @@ CONFIG = data.StructLayout(
 ACTIVITIES = ("busy", "blocked", "idle")
 """In each cycle a unit is working, or has an instruction that may not start, or has none."""
 COUNTERS = ("cycles", "read_bytes", "write_bytes", *(f"{u.name.lower()}_{what}" for what in ACTIVITIES for u in Unit))
+WORKERS = (Unit.MATRIX, Unit.VECTOR, Unit.LOAD, Unit.STORE)
+CAUSES = (*(unit.name.lower() for unit in WORKERS), "latency", "sequencer")
+"""A cycle goes to the first of these units that is busy; else to latency, if an instruction is in progress."""
+CAUSE_COUNTERS = tuple(f"{cause}_cause" for cause in CAUSES)
+COUNTER_ADDRESSES = {
+    name: first + 8 * i
+    for first, names in ((Register.COUNTERS, COUNTERS), (Register.CAUSES, CAUSE_COUNTERS))
+    for i, name in enumerate(names)
+}
 COUNTER_BITS = 48
 
 

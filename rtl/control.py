@@ -48,7 +48,7 @@ class ControlRegisters(Block):
             Register.INSPECT: [sequencer.inspect],
             Register.INSTRUCTION: split(sequencer.instruction, 32),
             Register.UNIT_PC: [Mux(unit.in_progress, unit.pc, 2**32 - 1) for unit in self.progress],
-            Register.COUNTERS: [half for counter in self._counters(m) for half in split(counter, 32)],
+            **{registers.COUNTER_ADDRESSES[x.name]: split(x, 32) for x in self._counters(m)},
         }
         words = {first // 4 + i: word for first, group in contents.items() for i, word in enumerate(group)}
         address = Signal(registers.ADDRESS_BITS)
@@ -82,8 +82,11 @@ class ControlRegisters(Block):
     def _counters(self, m: Module) -> list[Value]:
         run, beat = self.run, self.config.bus_bytes
         events = [getattr(unit, activity) for activity in registers.ACTIVITIES for unit in self.progress]
+        claims = [*(self.progress[unit].busy for unit in registers.WORKERS), Cat(x.in_progress for x in self.progress)]
+        claims = [*(claim.any() for claim in claims), 1]
+        events += [claim & ~Cat(claims[:i]).any() for i, claim in enumerate(claims)]
         counters = []
-        for name, event in zip(registers.COUNTERS, [1, run.read_beat, run.write_beat, *events], strict=True):
+        for name, event in zip(registers.COUNTER_ADDRESSES, [1, run.read_beat, run.write_beat, *events], strict=True):
             counter, happened = Signal(registers.COUNTER_BITS, name=name), Signal()
             m.d.sync += happened.eq(event & run.running & ~run.finishing)
             m.d.sync += counter.eq(Mux(self.start, 0, counter + happened * (beat if name.endswith("bytes") else 1)))

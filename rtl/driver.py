@@ -96,7 +96,7 @@ class Driver:
         port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
         if code := self._status("fault"):
             raise self._fault(Fault(code))
-        return {name: self._counter(name) for name in registers.COUNTERS}
+        return {name: self._counter(name) for name in registers.COUNTER_ADDRESSES}
 
     def _require_idle(self) -> None:
         """A run that was interrupted may still have stores to make."""
@@ -149,7 +149,7 @@ class Driver:
 
     def _counter(self, name: str) -> int:
         """The high half is read first, so that a counter that is running is never overstated."""
-        address = Register.COUNTERS + 8 * registers.COUNTERS.index(name)
+        address = registers.COUNTER_ADDRESSES[name]
         return self._read(address + 4) << 32 | self._read(address)
 
     def _read(self, register: int) -> int:

@@ -1,6 +1,6 @@
 """The matrix and vector units. An instruction with a count of zero names no bank, and takes one cycle."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +14,7 @@ from tandem.sim.state import State
 from tandem.sim.timing import VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cycles, port_sharing
 
 _INTEGERS = (Format.I8, Format.U8)
+_PITCHES = (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)
 
 
 def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) -> Block:
@@ -42,17 +43,22 @@ def matmul(state: State, x: Instruction) -> Issue:
     b = state.block(x.b, *((columns, depth) if x.b_transposed else (depth, columns)), Sticky.B_PITCH)
     to.require_apart(a)
     to.require_apart(b)
-    start, config = to.read() if state.number(x.accumulate) else None, state.config
-    if whole:
+    if state.computes:
+        _multiply(x, to, a, b, to.read() if state.number(x.accumulate) else None, state.config.array)
+    state.macs += rows * columns * depth
+    banks = (to.bank, a.bank, b.bank)
+    cycles = matmul_cycles(rows, columns, depth, x.a_transposed, state.config)
+    return state.scoreboard.issue(Unit.MATRIX, banks, cycles * port_sharing(banks))
+
+
+def _multiply(x: Instruction, to: Block, a: Block, b: Block, start: Words | None, array: int) -> None:
+    if a.format in _INTEGERS:
         left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
         to.write(arithmetic.integer_matmul(left, right, start))
     else:
-        lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, config.array)
-        rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, config.array)
+        lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, array)
+        rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, array)
         to.write(arithmetic.matmul(lhs, rhs, start))
-    banks = (to.bank, a.bank, b.bank)
-    cycles = matmul_cycles(rows, columns, depth, x.a_transposed, config)
-    return state.scoreboard.issue(Unit.MATRIX, banks, cycles * port_sharing(banks))
 
 
 def vector(state: State, x: Instruction) -> Issue:
@@ -61,17 +67,20 @@ def vector(state: State, x: Instruction) -> Issue:
         return state.scoreboard.issue(Unit.VECTOR, (), 1)
     to = _destination(state, x.to, rows, columns)
     operands: list[Words] = []
-    banks = []
-    for operand, pitch in ((x.a, Sticky.A_PITCH), (x.b, Sticky.B_PITCH), (x.c, Sticky.C_PITCH))[: x.function.arity]:
+    banks, shapes = [], ((rows, columns), (1, columns), (1, rows))
+    for operand, pitch in zip((x.a, x.b, x.c)[: x.function.arity], _PITCHES, strict=False):
         if operand.mode is Mode.SCALAR:
-            operands.append(np.array([[state.registers[operand.base]]], np.int32).view(np.uint32))
+            if state.computes:
+                operands.append(np.array([[state.registers[operand.base]]], np.int32).view(np.uint32))
             continue
-        shape = {Mode.TILE: (rows, columns), Mode.ROW: (1, columns), Mode.COLUMN: (1, rows)}[operand.mode]
-        block = state.block(operand, *shape, pitch)
+        block = state.block(operand, *shapes[operand.mode], pitch)
         to.require_apart(block, or_same=operand.mode is Mode.TILE)
-        operands.append(block.read().T if operand.mode is Mode.COLUMN else block.read())
         banks.append(block.bank)
-    to.write(np.arange(columns, dtype=np.uint32) if x.function is Lane.IOTA else arithmetic.lane(x.function, *operands))
+        if state.computes:
+            operands.append(block.read().T if operand.mode is Mode.COLUMN else block.read())
+    if state.computes:
+        counts = x.function is Lane.IOTA
+        to.write(np.arange(columns, dtype=np.uint32) if counts else arithmetic.lane(x.function, *operands))
     cycles = rows * chunks(columns, state.config) * port_sharing(banks)
     return state.scoreboard.issue(Unit.VECTOR, (to.bank, *banks), cycles)
 
@@ -91,11 +100,13 @@ def reduce(state: State, x: Instruction) -> Issue:
     a = state.block(x.a, rows, columns, Sticky.A_PITCH)
     to.require_apart(a)
     if along_rows:
-        to.write(arithmetic.reduce_rows(function, to.read()[0], a.read(), config.array))
+        fold = partial(arithmetic.reduce_rows, lanes=config.array)
         cycles = chunks(columns, config) * max(rows, VECTOR_ACCUMULATE_CYCLES)
     else:
-        to.write(arithmetic.reduce_columns(function, to.read()[0], a.read()))
+        fold = partial(arithmetic.reduce_columns)
         cycles = rows * max(chunks(columns, config), VECTOR_ACCUMULATE_CYCLES)
+    if state.computes:
+        to.write(fold(function, to.read()[0], a.read()))
     banks = (to.bank, a.bank)
     return state.scoreboard.issue(Unit.VECTOR, banks, cycles * port_sharing(banks))
 
@@ -106,7 +117,8 @@ def transpose(state: State, x: Instruction) -> Issue:
         return state.scoreboard.issue(Unit.VECTOR, (), 1)
     to, a = _destination(state, x.to, columns, rows), state.block(x.a, rows, columns, Sticky.A_PITCH)
     to.require_apart(a)
-    to.write(a.read().T)
+    if state.computes:
+        to.write(a.read().T)
     config = state.config
     blocks = chunks(rows, config) * chunks(columns, config)
     return state.scoreboard.issue(Unit.VECTOR, (to.bank, a.bank), (blocks + 1) * config.array)

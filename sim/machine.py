@@ -1,38 +1,23 @@
 """The sequencer, and the chip as a host sees it: start it, step or run it, and read its counters."""
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import WORD_BYTES, Alu, Condition, Fault, Instruction, Opcode, Unit, decode
+from tandem.isa.encoding import WORD_BYTES, Fault, Instruction, Opcode, Unit, decode
 from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
 from tandem.isa.host import Counters, HostMemory, Launch, Span, Trace
-from tandem.isa.registers import COUNTERS
+from tandem.isa.registers import CAUSE_COUNTERS, COUNTERS
 from tandem.sim import compute, timing
+from tandem.sim.causes import Causes
+from tandem.sim.scalar import SCALARS, Action
 from tandem.sim.scratchpad import Scratchpad
 from tandem.sim.state import State
 from tandem.sim.timing import Issue, Scoreboard
 from tandem.sim.transfers import Engines
 
-_ALU: dict[Alu, Callable[[int, int], int]] = {
-    Alu.ADD: operator.add,
-    Alu.SUB: operator.sub,
-    Alu.MIN: min,
-    Alu.MAX: max,
-    Alu.AND: operator.and_,
-    Alu.OR: operator.or_,
-    Alu.XOR: operator.xor,
-    Alu.SHL: lambda a, b: a << (b & 31),
-    Alu.SAR: lambda a, b: a >> (b & 31),
-    Alu.DIV: lambda a, b: a // b if b else 0,
-}
-_CONDITIONS = {
-    Condition.EQ: operator.eq,
-    Condition.NE: operator.ne,
-    Condition.LT: operator.lt,
-    Condition.GE: operator.ge,
-}
+_BATCH = 8192
+"""Instructions between two reports."""
 
 
 class Machine(HostMemory):
@@ -43,25 +28,18 @@ class Machine(HostMemory):
         self.config = config
         self.scratchpad = Scratchpad(config)
         self.ram: list[Instruction | None] = [None] * config.instruction_words
-        self._scalar: dict[Opcode, Callable[[Instruction], None]] = {
-            Opcode.HALT: self._halt,
-            Opcode.ALU: self._alu,
-            Opcode.MAD: self._mad,
-            Opcode.BRANCH: self._branch,
-            Opcode.CALL: self._call,
-            Opcode.RETURN: self._return,
-            Opcode.LOOP: self._loop,
-            Opcode.NEXT: self._loop,
-            Opcode.SET: self._set,
-            Opcode.PEEK: self._peek,
-            Opcode.FETCH: self._overlay,
-        }
+        self.marks: Mapping[int, Callable[[], None]] = {}
+        """What to call just before a word runs, by the word's place in the program."""
+        self.observer: Callable[[Instruction | None, Issue], None] | None = None
+        """Told of all that goes to a unit. The first fetch is no instruction."""
+        self.settling: Callable[[int], None] | None = None
+        """Told the time before which `causes` is about to forget."""
         self.halted = True
 
     def start(self, launch: Launch, trace: Trace | None = None) -> None:
         """Begins a run: fetches as much of the program as fits, and goes to its first word."""
         state = self.state = State(self.config, self.memory, self.scratchpad, Scoreboard(self.config))
-        self._engines = Engines(state)
+        self._engines, self.causes, self._issues = Engines(state), Causes(), list[Issue]()
         for register, number in launch.arguments.items():
             state.assign(register, number)
         self._units: dict[Opcode, Callable[[Instruction], Issue]] = {
@@ -73,8 +51,11 @@ class Machine(HostMemory):
             Opcode.REDUCE_COLUMNS: partial(compute.reduce, state),
             Opcode.TRANSPOSE: partial(compute.transpose, state),
         }
-        self.halted, self.pc, self._trace, self._mailbox = False, 0, trace, launch.mailbox
-        self._fetch(launch.program, min(launch.length, len(self.ram)), 0)
+        self._actions: list[Action] = [self._first_time] * len(self.ram)
+        self._known: dict[int, Action] = {}
+        self._latest: Issue | None = None
+        self.halted, self.pc, self._trace, self._launch = False, 0, trace, launch
+        self._fetch(None, launch.program, min(launch.length, len(self.ram)), 0)
 
     def run(
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
@@ -84,111 +65,111 @@ class Machine(HostMemory):
         if limit is not None and board.now > limit:
             raise CycleLimitError(limit, CycleLimitError.FETCHING)
         while not self.halted:
-            for _ in range(1024):
+            for _ in range(_BATCH):
                 pc = self.pc
                 issue = self.step()
                 if limit is not None and (issue.retire if issue else board.now) > limit:
                     raise CycleLimitError(limit, position(issue.unit if issue else None, pc, self._text(pc)))
                 if self.halted:
                     break
+            self._settle(board.drained if self.halted else board.now)
             report(board.queues[Unit.MATRIX].busy)
         return self.counters()
 
     def counters(self) -> Counters:
         """As they will stand once all that has been dispatched retires."""
         board = self.state.scoreboard
+        self._settle(board.now)
         cycles, busy, blocked = board.drained, [q.busy for q in board.queues], [q.blocked for q in board.queues]
         idle = [cycles - a - b for a, b in zip(busy, blocked, strict=True)]
-        return dict(zip(COUNTERS, [cycles, *self.state.traffic.values(), *busy, *blocked, *idle], strict=True))
+        figures = [cycles, *self.state.traffic.values(), *busy, *blocked, *idle]
+        return dict(zip((*COUNTERS, *CAUSE_COUNTERS), figures + self.causes.until([cycles])[0].tolist(), strict=True))
 
     def scalars(self) -> list[int]:
         return list(self.state.registers)
 
     def step(self) -> Issue | None:
         """Executes one instruction. Returns its timing if it went to a unit."""
-        pc = self.pc
+        pc, self._latest = self.pc, None
         try:
-            if not 0 <= pc < len(self.ram) or (x := self.ram[pc]) is None:
-                raise ChipFault(Fault.ILLEGAL, "there is no instruction there")
-            if (unit := self._units.get(x.opcode)) is None:
-                self._scalar[x.opcode](x)
-                return None
-            issue = self._record(unit(x))
+            self.pc = (self._actions[pc] if 0 <= pc < len(self.ram) else _illegal)(pc)
         except ChipFault as fault:
             fault.pc, fault.instruction, self.halted = pc, self._text(pc), True
             raise
-        self.pc += 1
-        return issue
+        return self._latest
 
-    def _advance(self, cycles: int, target: int | None = None) -> None:
-        self.state.scoreboard.now += cycles if target is None else cycles + timing.JUMP_CYCLES
-        self.pc = self.pc + 1 if target is None else target
+    def _first_time(self, pc: int) -> int:
+        action = self._actions[pc] = self._action(self.ram[pc])
+        return action(pc)
+
+    def _action(self, x: Instruction | None) -> Action:
+        if x is None:
+            return _illegal
+        if id(x) not in self._known:
+            own = {Opcode.HALT: self._halt, Opcode.PEEK: self._peek, Opcode.FETCH: self._overlay}
+            if x.opcode in SCALARS:
+                self._known[id(x)] = SCALARS[x.opcode](self.state, x)
+            else:
+                self._known[id(x)] = partial(own.get(x.opcode) or partial(self._dispatch, self._units[x.opcode]), x)
+        return self._known[id(x)]
+
+    def _marked(self, mark: Callable[[], None], pc: int) -> int:
+        mark()
+        return self._action(self.ram[pc])(pc)
+
+    def _dispatch(self, unit: Callable[[Instruction], Issue], x: Instruction, pc: int) -> int:
+        self._latest = self._record(x, unit(x))
+        return pc + 1
 
     def _store_tile(self, x: Instruction) -> Issue:
         """The reference host answers a request at once: the clock stands while it works."""
         issue = self._engines.transfer(x)
-        if self._mailbox:
-            self._mailbox.attend(self)
+        if self._launch.mailbox:
+            self._launch.mailbox.attend(self)
         return issue
 
-    def _set(self, x: Instruction) -> None:
-        self.state.sticky[x.function] = self.state.value(x.a)
-        self._advance(1)
+    def _peek(self, x: Instruction, pc: int) -> int:
+        self.state.scoreboard.now = self._record(x, compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES + 1
+        return pc + 1
 
-    def _alu(self, x: Instruction) -> None:
-        state = self.state
-        state.assign(x.to, _ALU[x.function](state.value(x.a), state.value(x.b)))
-        self._advance(timing.DIV_CYCLES if x.function is Alu.DIV else 1)
+    def _overlay(self, x: Instruction, pc: int) -> int:
+        self._fetch(x, self.state.value(x.address), self.state.value(x.length), x.first)
+        return int(x.resume)
 
-    def _mad(self, x: Instruction) -> None:
-        state = self.state
-        state.assign(x.to, state.value(x.a) * state.value(x.b) + state.value(x.c))
-        self._advance(timing.MAD_CYCLES)
-
-    def _loop(self, x: Instruction) -> None:
-        """LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
-        state, again = self.state, x.opcode is Opcode.NEXT
-        total, step = state.value(x.total), state.value(x.step)
-        index = state.registers[x.index] + step if again else 0
-        state.assign(x.index, index)
-        state.assign(x.tail, min(step, total - index))
-        self._advance(timing.LOOP_CYCLES, self.pc + x.target if (index < total) == again else None)
-
-    def _branch(self, x: Instruction) -> None:
-        taken = _CONDITIONS[x.function](self.state.value(x.a), self.state.value(x.b))
-        self._advance(1, self.pc + x.target if taken else None)
-
-    def _call(self, x: Instruction) -> None:
-        self.state.assign(x.link, self.pc + 1)
-        self._advance(1, self.pc + x.target)
-
-    def _return(self, x: Instruction) -> None:
-        self._advance(1, self.state.value(x.a))
-
-    def _peek(self, x: Instruction) -> None:
-        self.state.scoreboard.now = self._record(compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES
-        self._advance(1)
-
-    def _overlay(self, x: Instruction) -> None:
-        self._fetch(self.state.value(x.address), self.state.value(x.length), x.first)
-        self.pc = x.resume
-
-    def _halt(self, x: Instruction) -> None:
+    def _halt(self, x: Instruction, pc: int) -> int:
         self.halted = True
-        self._advance(1)
+        self.state.scoreboard.now += 1
+        return pc + 1
 
-    def _fetch(self, address: int, length: int, first: int) -> None:
+    def _fetch(self, x: Instruction | None, address: int, length: int, first: int) -> None:
         if not 0 <= length <= len(self.ram) - first:
             raise ChipFault(Fault.ILLEGAL, f"{length} words from word {first} do not fit instruction RAM")
         data, issue = self._engines.fetch(address, length)
         words = (int.from_bytes(data[i : i + WORD_BYTES], "little") for i in range(0, len(data), WORD_BYTES))
         self.ram[first : first + length] = map(decode, words)
-        self.state.scoreboard.now = self._record(issue).retire + timing.JUMP_CYCLES + timing.DISPATCH_CYCLES
+        origin = (address - self._launch.program) // WORD_BYTES
+        marks = map(self.marks.get, range(origin, origin + length))
+        self._actions[first : first + length] = (partial(self._marked, m) if m else self._first_time for m in marks)
+        self.state.scoreboard.now = self._record(x, issue).retire + timing.JUMP_CYCLES + timing.DISPATCH_CYCLES
 
-    def _record(self, issue: Issue) -> Issue:
+    def _record(self, x: Instruction | None, issue: Issue) -> Issue:
+        self._issues.append(issue)
         if self._trace is not None:
             self._trace.setdefault(issue.unit, []).append(Span(self.pc, issue.start, issue.retire))
+        if self.observer:
+            self.observer(x, issue)
         return issue
+
+    def _settle(self, time: int) -> None:
+        self.causes.add(self._issues)
+        self._issues.clear()
+        if self.settling:
+            self.settling(time)
+        self.causes.settle(max(time, self.causes.settled))
 
     def _text(self, pc: int) -> str:
         return describe(self.ram[pc] if 0 <= pc < len(self.ram) else None)
+
+
+def _illegal(pc: int) -> int:
+    raise ChipFault(Fault.ILLEGAL, "there is no instruction there")

@@ -1,6 +1,8 @@
 """What instructions read and write, and how their fields are resolved against it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +25,11 @@ class State:
     """The bytes that each engine has moved, in whole bus beats."""
     registers: list[int] = field(default_factory=lambda: [0] * REGISTERS)
     sticky: list[int] = field(default_factory=lambda: [0] * len(Sticky))
+    computes: bool = True
+    """If not, the units keep their time and leave all data as they are."""
+    macs: int = 0
+    touched: Callable[[Unit, int, int], None] | None = None
+    """Told the first and the end address of each transfer."""
 
     def assign(self, register: int, number: int) -> None:
         if register:
@@ -32,12 +39,19 @@ class State:
         number: int = value.immediate
         return signed32(self.registers[value.register] + number) if value.register else number
 
+    def reader(self, value: SimpleNamespace) -> Callable[[], int]:
+        registers, register, number = self.registers, value.register, value.immediate
+        if register and number:
+            return lambda: signed32(registers[register] + number)
+        return partial(registers.__getitem__, register) if register else number.__int__
+
     def number(self, count: SimpleNamespace) -> int:
         return self.registers[count.number % REGISTERS] if count.in_register else int(count.number)
 
     def counts(self, *counts: SimpleNamespace) -> list[int]:
         """Repeat counts. One that is negative is zero."""
-        numbers = [max(self.number(count), 0) for count in counts]
+        registers = self.registers
+        numbers = [max(registers[x.number % REGISTERS], 0) if x.in_register else x.number for x in counts]
         if max(numbers) > (most := self.config.bank_bytes):
             raise ChipFault(Fault.ILLEGAL, f"a repeat count of {max(numbers)} is over {most}, the bytes in a bank")
         return numbers

@@ -84,10 +84,13 @@ class Issue(NamedTuple):
     retire: int
     after: tuple[int, int]
     """How many loads, and how many stores, have retired before it starts, whatever the memory's timing."""
+    free: int = 0
+    """When its unit can start another."""
 
 
 _Retirement: TypeAlias = tuple[int, int, int]
 """When an instruction retires, and how many loads and stores are then sure to have."""
+_LOAD, _STORE = Unit.LOAD, Unit.STORE
 
 
 @dataclass
@@ -100,6 +103,7 @@ class _Queue:
     busy: int = 0
     blocked: int = 0
     after: tuple[int, int] = (0, 0)
+    latest: _Retirement = (0, 0, 0)
 
 
 @dataclass
@@ -122,32 +126,26 @@ class Scoreboard:
         queue = self.queues[unit]
         dispatch = max(self.now, queue.starts[0] + 1)
         due = max(dispatch + 1, queue.free)
-        needs = [(max(due, queue.retirements[0]), *queue.after), *map(self.owners.__getitem__, banks)]
+        start, (loads, stores), owners = max(due, queue.retirements[0]), queue.after, self.owners
+        needs = [owners[bank] for bank in banks]
         if wait:
-            other = Unit(1 - unit)
-            needs.append(self._latest(other))
-        start, loads, stores = map(max, zip(*needs, strict=True))
+            needs.append(self.queues[1 - unit].latest)
+        for time, loaded, stored in needs:  # This is the simulator's innermost loop, and `max` is slower.
+            start = time if time > start else start
+            loads = loaded if loaded > loads else loads
+            stores = stored if stored > stores else stores
         queue.after = loads, stores
         queue.starts.append(start)
-        queue.free = start + occupancy
-        queue.retirements.append(retire := queue.free + self._latencies[unit])
+        queue.free = free = start + occupancy
+        queue.retirements.append(retire := free + self._latencies[unit])
         queue.blocked += start - due
-        queue.issued += 1
+        queue.issued = issued = queue.issued + 1
         queue.busy += occupancy
-        latest = self._latest(unit)
+        queue.latest = latest = retire, issued if unit is _LOAD else loads, issued if unit is _STORE else stores
         for bank in banks:
-            self.owners[bank] = latest
+            owners[bank] = latest
         self.now = dispatch + 1
-        return Issue(unit, dispatch, start, retire, queue.after)
-
-    def _latest(self, unit: Unit) -> _Retirement:
-        queue = self.queues[unit]
-        loads, stores = queue.after
-        return (
-            queue.retirements[-1],
-            queue.issued if unit is Unit.LOAD else loads,
-            queue.issued if unit is Unit.STORE else stores,
-        )
+        return Issue(unit, dispatch, start, retire, queue.after, free)
 
     @property
     def drained(self) -> int:

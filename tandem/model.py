@@ -1,7 +1,8 @@
 """`td.load`: a model from a file, compiled for a device."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +12,7 @@ from tandem import progress, runner
 from tandem.backends import get_backend
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram
 from tandem.backends.chip.verilated import Waveform
-from tandem.backends.protocol import Executable, Stats
+from tandem.backends.protocol import Executable, Stats, Stored
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
 from tandem.compiler.symbolic import Dim
@@ -41,6 +42,19 @@ class Model:
         return self.executable.signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        outputs, self.stats = runner.call(self.executable, self._arrays(args, kwargs), self.stats.compiles)
+        named = runner.trimmed(self.signature, outputs)
+        return {name: Tensor.holding(array, self.device) for name, array in named.items()}
+
+    def time(self, /, *args: Any, **kwargs: Any) -> Stats:
+        """On sim, the statistics of a call without its outputs, which takes a fraction of the time."""
+        stats = self._on_chip("be run for timing alone").time(
+            *runner.fitted(self.signature, self._arrays(args, kwargs))
+        )
+        self.stats = replace(stats, compiles=self.stats.compiles)
+        return self.stats
+
+    def _arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Stored]:
         names = [port.name for port in self.signature.inputs]
         if any(isinstance(x, Mapping) for x in args):
             raise InputError("the model takes its inputs one by one; pass a dict as **inputs")
@@ -52,13 +66,10 @@ class Model:
             missing = [f"input {name!r} is missing" for name in names if name not in given]
             unknown = [f"there is no input {name!r}" for name in given if name not in names]
             raise InputError(f"{'; '.join(missing + unknown)}. The model takes {names}")
-        arrays = [
+        return [
             value.stored() if isinstance(value := given[name], Tensor) else runner.host_array(value, f"input {name!r}")
             for name in names
         ]
-        outputs, self.stats = runner.call(self.executable, arrays, self.stats.compiles)
-        named = runner.trimmed(self.signature, outputs)
-        return {name: Tensor.holding(array, self.device) for name, array in named.items()}
 
     @property
     def binary(self) -> Binary:
@@ -104,10 +115,8 @@ def load(
         if (device := device or "rtl") != "rtl":
             raise ConfigError(f"only rtl can write a waveform, and the device is {device}")
         check_destinations([Path(waveform.path)], [path])
-    if path and is_binary(path) and profile:
-        raise ConfigError(f"{path} is a chip binary; a profile needs the model that it was compiled from")
     if path and is_binary(path):
-        model = _open_binary(path, device, chip, dtype is not None or bool(dims))
+        model = _open_binary(path, device, chip, dtype is not None or bool(dims), profile)
     else:
         backend, options = (
             get_backend(runner.device_for(device, chip)),
@@ -130,7 +139,7 @@ def check_binary_name(path: Path) -> None:
         raise FileError(f"cannot write {path}: the name of a chip binary ends in .tdm")
 
 
-def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool) -> Model:
+def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, reconfigured: bool, profile: bool) -> Model:
     if not isinstance(backend := get_backend(device or "sim"), ChipBackend):
         raise ConfigError(
             f"{path} is a chip binary, which runs on sim or rtl; for {device}, give the model it came from"
@@ -140,7 +149,11 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
     binary = Binary.load(path)
     if chip is not None:
         binary.config.require_same(ChipConfig.of(chip), str(path))
-    return Model(ChipProgram(binary, backend.open_chip), backend.name, compiles=0)
+    if profile:
+        runner.check_profiles(backend)
+    program = ChipProgram(binary, backend.open_chip)
+    program.profiles = profile
+    return Model(program, backend.name, compiles=0)
 
 
 def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> Graph:

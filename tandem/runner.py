@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, cast, get_args
 
 import numpy as np
 
+from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.cstyle.runtime import Device
 from tandem.backends.cstyle.timing import compile_timed
 from tandem.backends.protocol import (
@@ -28,7 +29,7 @@ from tandem.compiler.control import Flow
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.primitives import Gather, Scatter
-from tandem.compiler.signature import Port, Signature, size_name
+from tandem.compiler.signature import Port, Signature, Sizes, size_name
 from tandem.compiler.symbolic import Size, highest, lowest
 from tandem.errors import ConfigError, IndexRangeError, InputError, ProgramError
 from tandem.isa.config import ChipConfig
@@ -68,9 +69,18 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None, schedul
 def compile_for(backend: Backend, graph: Graph, options: Options, *, profile: bool) -> Executable:
     if not profile:
         return backend.compile(graph, options)
-    if not isinstance(backend, Device):
-        raise ConfigError(f"a profile is of kernels, which {backend.name} does not have; choose cuda or opencl")
-    return compile_timed(backend, graph, options)
+    check_profiles(backend)
+    if isinstance(backend, Device):
+        return compile_timed(backend, graph, options)
+    program = backend.compile(graph, options)
+    assert isinstance(program, ChipProgram)
+    program.profiles = True
+    return program
+
+
+def check_profiles(backend: Backend) -> None:
+    if not isinstance(backend, Device) and backend.name != "sim":
+        raise ConfigError(f"{backend.name} makes no profiles; choose cuda, opencl or sim")
 
 
 def host_array(value: Any, name: str) -> Array:
@@ -88,10 +98,13 @@ def host_array(value: Any, name: str) -> Array:
 def call(
     executable: Executable, inputs: Sequence[Stored], compiles: int, host: Host = NO_HOST
 ) -> tuple[list[Stored], Stats]:
-    signature = executable.signature
-    sizes = signature.bind([array.shape for array in inputs])
-    outputs, stats = executable.run([fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes, host)
+    outputs, stats = executable.run(*fitted(executable.signature, inputs), host)
     return outputs, replace(stats, compiles=compiles)
+
+
+def fitted(signature: Signature, inputs: Sequence[Stored]) -> tuple[list[Stored], Sizes]:
+    sizes = signature.bind([array.shape for array in inputs])
+    return [fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes
 
 
 def trimmed(signature: Signature, outputs: Sequence[Stored]) -> dict[str, Stored]:

@@ -86,6 +86,4 @@ class Workbench:
         assert isinstance(backend, Device)
         if not seconds > 0:
             raise ConfigError(f"tuning needs some time, not {seconds} seconds")
-        sizes = signature.bind([array.shape for array in self._inputs])
-        inputs = [runner.fit(*pair) for pair in zip(self._inputs, signature.inputs, strict=True)]
-        return tune(backend, self._program, inputs, sizes, seconds)
+        return tune(backend, self._program, *runner.fitted(signature, self._inputs), seconds)

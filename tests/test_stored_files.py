@@ -17,6 +17,11 @@ def test_a_binary_of_version_1():
     assert td.load(STORED / "version1.tdm")(x=np.float32([[1, 1], [0, 2]]))["y"].tolist() == [[4, 6], [6, 8]]
 
 
+def test_a_binary_of_version_2():
+    (y,) = (model := td.load(STORED / "version2.tdm", profile=True))(x=np.float32([[1, -1]])).values()
+    assert (y.tolist(), model.stats.profile.total.cycles) == ([[0.5, 0.5]], model.stats.cycles)
+
+
 def test_a_binary_with_requests_survives_a_file_and_its_text(tmp_path):
     feeder, report = td.Feeder([np.ones(3)]), td.Receiver(print)
     binary = build_binary(td.jit(lambda: report(feeder())).graph(), Options())

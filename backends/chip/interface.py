@@ -7,11 +7,12 @@ from typing import Any
 
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType, as_dtype
+from tandem.compiler.measured import measured
 from tandem.compiler.program import Program
-from tandem.compiler.signature import Costs, Port, Signature
+from tandem.compiler.signature import Costs, Port, Signature, Sizes
 from tandem.compiler.steps import Exchange, Fail
-from tandem.compiler.symbolic import Dim, Size, Symbol, parse, show
-from tandem.errors import FileError, ProgramError
+from tandem.compiler.symbolic import Dim, Size, Symbol, evaluate, highest, parse, show
+from tandem.errors import FileError, ProgramError, printable
 from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request
 from tandem.isa.encoding import REGISTERS
 
@@ -26,13 +27,21 @@ def held_bytes(port: Port) -> Size:
     return port.elements * held_type(port).itemsize
 
 
+def _by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
+    return {f"r{i}": dim for i, dim in enumerate(dims, FIRST_DIM_REGISTER)}
+
+
+def written(size: Size, dims: Sequence[Dim]) -> str:
+    """One that comes from a tensor is given by its bound."""
+    return f"≤{highest(size)}" if measured(size) else show(size, {x: name for name, x in _by_register(dims).items()})
+
+
 def describe(
     program: Program, offsets: Sequence[Size], workspace: Size, requests: Mapping[Exchange | Fail, Sequence[Size]]
 ) -> dict[str, Any]:
     """The fields of a `Binary` that `Interface.of` reads. `offsets` are those of the inputs, outputs and mailbox."""
     signature, costs = program.signature, program.costs
-    names: dict[Symbol, str] = {dim: f"r{i}" for i, dim in enumerate(signature.dims, FIRST_DIM_REGISTER)}
-    text = partial(show, names=names)
+    text = partial(written, dims=signature.dims)
 
     def buffers_at(ports: Sequence[Port], starts: Sequence[Size]) -> tuple[Buffer, ...]:
         pairs = zip(ports, starts, strict=False)
@@ -68,11 +77,18 @@ class Interface:
     requests: tuple[tuple[tuple[Port, Size], ...], ...]
     """The buffers of each, with their offsets."""
 
+    def shown(self, text: str, sizes: Sizes) -> str:
+        """A size of a section in this run. Text that is no size, such as a bound, stands for itself."""
+        try:
+            return str(evaluate(parse(text, _by_register(self.signature.dims)), sizes))
+        except ValueError:
+            return printable(text)
+
     @staticmethod
     def of(binary: Binary) -> "Interface":
         try:
             dims = tuple(Dim(dim.name, min=dim.least, max=dim.greatest) for dim in binary.dims)
-            size = partial(parse, names={f"r{i}": dim for i, dim in enumerate(dims, FIRST_DIM_REGISTER)})
+            size = partial(parse, names=_by_register(dims))
 
             def port_of(buffer: Buffer) -> Port:
                 return Port(buffer.name, as_dtype(buffer.dtype), tuple(map(size, buffer.shape)))

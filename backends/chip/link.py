@@ -82,17 +82,19 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
     start.compute(_WORKSPACE + offsets[-1], start.register_of(arena))
     for size in _worth_keeping([address(place) for call in program.calls for place in call.places]):
         start.compute(size, start.register_of(size))
-    main = MainProgram(config, start.registers, address, _WORKSPACE + offsets[-2])
+    main = MainProgram(program, config, start.registers, address, _WORKSPACE + offsets[-2])
     parts = [Code(start.words()), *main.parts(program.steps)]
     kernels = dict.fromkeys(call.kernel for call in program.calls)
     subroutines = {kernel: _subroutine(kernel, config, precision, start.registers) for kernel in kernels}
-    words, notes = lay_out(parts, subroutines, config)
+    words, notes, sections = lay_out(parts, subroutines, config)
 
     def in_workspace(place: Place) -> Size:
         return substitute(address(place), {arena: offsets[-1], _WORKSPACE: 0})
 
     fields = describe(program, offsets, workspace, {x: list(map(in_workspace, x.places)) for x in main.requests})
-    return Binary(config, tuple(words), program.weights, notes=tuple(sorted(notes.items())), **fields)
+    return Binary(
+        config, tuple(words), program.weights, notes=tuple(sorted(notes.items())), sections=tuple(sections), **fields
+    )
 
 
 def _check_size(program: Program, workspace: Size) -> None:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tandem.backends.chip.banks import Spot
 from tandem.backends.chip.emit import Emitter
+from tandem.backends.chip.interface import written
 from tandem.backends.chip.ir import Op, Scalar, Tile, Use
 from tandem.backends.chip.overlays import Code, Jump, Label, Part
+from tandem.backends.chip.steering import steering_buffers, steers
 from tandem.backends.chip.tile_body import slot_address
 from tandem.compiler.kernel import Kernel
+from tandem.compiler.program import Program
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Step
 from tandem.compiler.symbolic import Size
+from tandem.isa.binary import Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Format, Lane, Opcode
 
@@ -24,8 +28,14 @@ def parameters(kernel: Kernel) -> list[Size]:
 
 class MainProgram:
     def __init__(
-        self, config: ChipConfig, registers: Mapping[Size, int], address: Callable[[Place], Size], mailbox: Size
+        self,
+        program: Program,
+        config: ChipConfig,
+        registers: Mapping[Size, int],
+        address: Callable[[Place], Size],
+        mailbox: Size,
     ) -> None:
+        self.dims, self.steering = program.signature.dims, steering_buffers(program.steps)
         self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
         self.first_free = max(registers.values()) + 1
         self.requests: dict[Exchange | Fail, int] = {}
@@ -64,7 +74,9 @@ class MainProgram:
                 emitter.compute(self.address(place), self.first_free + i)
             else:
                 emitter.block(_peek(self.address(place), self.first_free + i))
-        return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "")
+        shape = tuple(written(axis.extent, self.dims) for axis in call.kernel.all_axes)
+        section = Section(0, call.kernel.family, shape, steers(call, self.steering))
+        return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
 
     def _read(self, address: Size) -> Code:
         (emitter := self._emitter([slot_address(0)])).block(_peek(address, self.first_free))

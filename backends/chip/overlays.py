@@ -1,16 +1,19 @@
 """Lays the main program and its subroutines out in one image, with overlays if instruction RAM cannot hold them all."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tandem.backends.chip.emit import KERNEL_LINK
 from tandem.backends.chip.ir import TooLarge
-from tandem.compiler.kernel import Kernel
+from tandem.backends.chip.profiling import CONTROL, KERNEL_NOTE
 from tandem.isa import binary as abi
+from tandem.isa.binary import Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, Condition, Opcode, encode
+
+_CONTROL = Section(0, CONTROL)
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,9 @@ class Code:
     """Instructions that run straight through, and then perhaps a call."""
 
     words: list[int]
-    kernel: Kernel | None = None
+    kernel: Hashable = None
     note: str = ""
+    section: Section = _CONTROL
 
 
 class Label:
@@ -37,9 +41,9 @@ Part: TypeAlias = Code | Label | Jump
 
 
 def lay_out(
-    parts: Sequence[Part], subroutines: Mapping[Kernel, list[int]], config: ChipConfig
-) -> tuple[list[int], dict[int, str]]:
-    """The main program, then each subroutine once, with the layers that start at each word.
+    parts: Sequence[Part], subroutines: Mapping[Any, list[int]], config: ChipConfig
+) -> tuple[list[int], dict[int, str], list[Section]]:
+    """The main program, then each subroutine once, with the layers that start at each word, and the sections.
 
     If that is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth a
     page at a time, and a subroutine is fetched into the rest before it is called.
@@ -52,15 +56,19 @@ def lay_out(
         draft = _Main(parts, subroutines, window, None)
     main = _Main(parts, subroutines, draft.window, draft)
     calls = (part for part in reversed(parts) if isinstance(part, Code))
-    firsts = {main.starts[call.kernel]: f"kernel of {call.note}" for call in calls if call.kernel and call.note}
-    return main.words + [word for code in subroutines.values() for word in code], main.notes | firsts
+    firsts = {main.starts[call.kernel]: KERNEL_NOTE + call.note for call in calls if call.kernel and call.note}
+    return main.words + [word for code in subroutines.values() for word in code], main.notes | firsts, main.sections
 
 
 class _Main:
     """A draft has the right length, and tells the final version where everything lies."""
 
     def __init__(
-        self, parts: Sequence[Part], subroutines: Mapping[Kernel, list[int]], window: int | None, draft: "_Main | None"
+        self,
+        parts: Sequence[Part],
+        subroutines: Mapping[Any, list[int]],
+        window: int | None,
+        draft: "_Main | None",
     ) -> None:
         self.subroutines, self.window, self.draft = subroutines, window, draft
         self.length = len(draft.words) if draft else 0
@@ -68,6 +76,7 @@ class _Main:
         self.starts = dict(zip(subroutines, lengths, strict=False))
         self.words: list[int] = []
         self.notes: dict[int, str] = {}
+        self.sections: list[Section] = []
         self.labels: dict[Label, int] = {}
         self._resident: list[int] | None = None
         for part in parts:
@@ -81,6 +90,8 @@ class _Main:
         self._append(encode(Opcode.HALT))
 
     def _code(self, code: Code) -> None:
+        self._next_pc()
+        self.sections.append(replace(code.section, word=len(self.words)))
         if code.note:
             self.notes[len(self.words)] = code.note
         for word in code.words:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,20 +11,23 @@ from tandem import progress
 from tandem.backends.cache import cached
 from tandem.backends.chip.interface import Interface, held_bytes, held_type
 from tandem.backends.chip.link import compile_binary
+from tandem.backends.chip.profiling import profile_of, sections_of
 from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Port, Sizes
 from tandem.compiler.symbolic import Size, evaluate
-from tandem.errors import FileError, IndexRangeError, InputError, RunError
+from tandem.errors import ConfigError, FileError, IndexRangeError, InputError, RunError
 from tandem.isa import binary as abi
-from tandem.isa.binary import Binary
+from tandem.isa.binary import Binary, Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Fault, Unit
 from tandem.isa.faults import ChipFault
 from tandem.isa.host import Chip, Counters, Launch, Mailbox, Memory, Trace
-from tandem.isa.registers import ACTIVITIES
+from tandem.isa.registers import ACTIVITIES, CAUSES
+from tandem.sim.machine import Machine
+from tandem.sim.recorder import Recorder
 
 _MAILBOX = Port("the mailbox", dtypes.int32, ())
 
@@ -50,6 +53,8 @@ class ChipProgram:
         self.cycle_limit: int | None = None
         self.trace: Trace | None = None
         """Set it to a dict to collect when each instruction of the latest run started and retired."""
+        self.profiles = False
+        """Whether each run gives a profile, which only the simulator can."""
         self._weights = _aligned(len(binary.program))
         self.workspace = self._weights + _aligned(len(binary.weights))
         """Its address."""
@@ -66,9 +71,43 @@ class ChipProgram:
 
     def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
         with self._lock:
-            counters = self._wait(self.prepare(inputs, sizes, host), max(evaluate(self.interface.costs.macs, sizes), 0))
+            stats = self._measured(self.prepare(inputs, sizes, host), sizes, computes=True)
             outputs = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
-            return [self._read(self.chip, *output, sizes) for output in outputs], self._stats(counters, sizes)
+            return [self._read(self.chip, *output, sizes) for output in outputs], stats
+
+    def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
+        """Those of `run`. The simulator computes only the values that addresses and branches depend on."""
+        with self._lock:
+            return self._measured(self.prepare(inputs, sizes), sizes, computes=False)
+
+    @property
+    def machine(self) -> Machine:
+        if not isinstance(self.chip, Machine):
+            raise ConfigError("profiles and runs for timing alone are the simulator's; choose the device sim")
+        return self.chip
+
+    def _measured(self, launch: Launch, sizes: Sizes, *, computes: bool) -> Stats:
+        macs = max(evaluate(self.interface.costs.macs, sizes), 0)
+        if computes and not self.profiles:
+            return self._stats(self._wait(launch, macs), sizes)
+        machine = self.machine
+        recorder = Recorder(machine) if self.profiles else None
+
+        def enter(section: Section) -> None:
+            machine.state.computes = computes or section.steers
+            if recorder:
+                recorder.enter(section.word)
+
+        machine.marks = {section.word: partial(enter, section) for section in sections_of(self.binary)}
+        try:
+            stats = self._stats(self._wait(launch, macs), sizes)
+        finally:
+            machine.marks, machine.observer, machine.settling = {}, None, None
+        if not recorder:
+            return stats
+        recorder.finish()
+        shown = partial(self.interface.shown, sizes=sizes)
+        return replace(stats, profile=profile_of(self.binary, recorder, shown, self.workspace))
 
     def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
         """Puts the inputs in memory."""
@@ -142,6 +181,7 @@ class ChipProgram:
             idle_cycles=idle,
             dram_read_bytes=counters["read_bytes"],
             dram_write_bytes=counters["write_bytes"],
+            cause_cycles={cause: counters[f"{cause}_cause"] for cause in CAUSES},
         )
 
 

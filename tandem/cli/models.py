@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -28,12 +29,13 @@ from tandem.cli.options import (
     uncompiled,
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
+from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError, DeviceError, printable
 from tandem.files import check_destinations, write_atomically
 from tandem.isa.config import PRESETS
-from tandem.model import check_binary_name, import_graph, is_binary, load, locate
-from tandem.profiles import report_paths
+from tandem.model import Model, check_binary_name, import_graph, is_binary, load, locate
+from tandem.profiles import Profile, report_paths
 from tandem.runner import make_options
 
 
@@ -97,8 +99,12 @@ def run(
     waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
     waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
     mode: Mode = None,
+    timing_only: Annotated[bool, typer.Option("--timing-only", help="On sim: the cycles without the outputs.")] = False,
 ) -> None:
     """Run a model, and print its statistics."""
+    if timing_only and output:
+        raise ConfigError("--timing-only computes no outputs to write")
+    device = device or ("sim" if timing_only else None)
     ranges, path = parse_ranges(dim), locate(model)
     given = GivenInputs(input, size)
     check_destinations([output, report, waveform], [path, *given.paths])
@@ -111,13 +117,15 @@ def run(
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
     inputs = given.of(compiled.signature)
-    outputs = {name: tensor.numpy() for name, tensor in compiled(**inputs).items()}
-    stats = {name: value for name, value in asdict(compiled.stats).items() if value is not None}
+    outputs = {} if timing_only else {name: tensor.numpy() for name, tensor in compiled(**inputs).items()}
+    figures = asdict(compiled.time(**inputs) if timing_only else compiled.stats)
+    stats = {name: value for name, value in figures.items() if value is not None}
     if output:
         write_arrays(output, outputs)
     if report:
         write_atomically(report, f"{json.dumps(stats, indent=2)}\n".encode())
-    print_arrays(f"Outputs on {compiled.device}", outputs)
+    if not timing_only:
+        print_arrays(f"Outputs on {compiled.device}", outputs)
     for name, value in stats.items():
         text = ", ".join(f"{unit} {count:,}" for unit, count in value.items()) if isinstance(value, dict) else None
         print(f"{name:<18}{text or format(value, '.1%' if isinstance(value, float) else ',')}")
@@ -132,28 +140,37 @@ def profile(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="An HTML report. A Perfetto trace goes beside it.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="cuda or opencl. By default the best GPU.")] = None,
+    device: Annotated[str | None, typer.Option(help="cuda, opencl or sim. By default the best GPU.")] = None,
     input: Inputs = None,
     dtype: Precision = None,
     dim: Dims = None,
     size: Sizes = None,
     mode: Mode = None,
-    runs: Annotated[int, typer.Option(min=1, help="Calls after the first. The one of median time is shown.")] = 5,
+    runs: Annotated[int, typer.Option(min=1, help="GPU calls after the first. That of median time is shown.")] = 5,
+    chip: Chip = None,
 ) -> None:
-    """Time each kernel of a model, or each stage of its single kernel, against the roofline."""
+    """Show where a model's time goes: in each GPU kernel or stage, or in each layer on the chip."""
     ranges, path = parse_ranges(dim), locate(model)
     given = GivenInputs(input, size)
     check_destinations(report_paths(output) if output else (), [path, *given.paths])
-    compiled = load(path, device=device, dtype=dtype, dims=ranges, mode=mode, profile=True)
-    print_ranges(compiled.signature, ranges)
-    inputs, profiles = given.of(compiled.signature), []
+    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, mode=mode, profile=True)
+    if not is_binary(path):
+        print_ranges(compiled.signature, ranges)
+    inputs = given.of(compiled.signature)
+    found = compiled.time(**inputs).profile if compiled.device in CHIPS else _median_profile(compiled, inputs, runs)
+    assert found
+    print(f"\n{(found := replace(found, title=f'{printable(model)} on {found.title}'))}")
+    if output:
+        print("\nWrote {} and, for Perfetto, {}".format(*found.save(output)))
+
+
+def _median_profile(compiled: Model, inputs: Mapping[str, Array], runs: int) -> Profile:
+    profiles = []
     for _ in range(1 + runs):
         compiled(**inputs)
-        assert compiled.stats.profile
-        profiles.append(replace(compiled.stats.profile, title=f"{printable(model)} on {compiled.stats.profile.title}"))
-    print(f"\n{(median := sorted(profiles[1:], key=lambda x: x.seconds)[runs // 2])}")
-    if output:
-        print("\nWrote {} and, for Perfetto, {}".format(*median.save(output)))
+        assert isinstance(compiled.stats.profile, Profile)
+        profiles.append(compiled.stats.profile)
+    return sorted(profiles[1:], key=lambda x: x.seconds)[runs // 2]
 
 
 def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:

@@ -9,13 +9,13 @@ from tandem.profiles.parts import Part, length
 HEADINGS = ("name", "kind", "shape", "blocks", "runs", "µs a run", "time", "GB/s", "GFLOP/s", "of roof", "limit")
 TEXTS = 3
 """So many columns come before the figures."""
-_MOST_ROWS, _LONGEST_NAME = 20, 44
+MOST_ROWS, _LONGEST_NAME = 20, 44
 
 
 def cells(part: Part, whole: float) -> list[str]:
     """`whole` is the seconds of the profile."""
     blocks, each = str(len(part.blocks)) if part.blocks else "", f"{1e6 * part.seconds / part.runs:,.2f}"
-    times = [printable(part.name), part.kind, part.shape, blocks, f"{part.runs:,}", each, _share(part.seconds, whole)]
+    times = [printable(part.name), part.kind, part.shape, blocks, f"{part.runs:,}", each, share(part.seconds, whole)]
     rates = [f"{part.rate(amount) / 1e9:,.1f}" for amount in (part.nbytes, part.operations)]
     return times + ([*rates, f"{part.efficiency:.1%}", part.limit] if part.nbytes else [""] * 4)
 
@@ -28,7 +28,7 @@ def summary(parts: Sequence[Part]) -> Iterator[str]:
     whole, kinds = length(parts), Counter[str]()
     for part in parts:
         kinds[part.kind] += round(1e9 * part.seconds)
-    shares = "".join(f", {kind} {_share(time / 1e9, whole)}" for kind, time in kinds.most_common())
+    shares = "".join(f", {kind} {share(time / 1e9, whole)}" for kind, time in kinds.most_common())
     yield f"{1e6 * whole:,.1f} µs in {len(parts):,} parts{shares}"
     if roofs := sorted({part.roof for part in parts}):
         rates = " or ".join(f"{roof.operations / 1e9:,.0f}" for roof in roofs)
@@ -37,18 +37,21 @@ def summary(parts: Sequence[Part]) -> Iterator[str]:
 
 def table(title: str, parts: Sequence[Part]) -> str:
     whole, ranked = length(parts), slowest_first(parts)
-    rows = [list(HEADINGS), *(cells(part, whole) for part in ranked[:_MOST_ROWS])]
-    for row in rows:
-        row[0] = row[0] if len(row[0]) <= _LONGEST_NAME else f"...{row[0][3 - _LONGEST_NAME :]}"
-    widths = [max(map(len, column[1:]), default=0) and max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{'<' if i < TEXTS else '>'}{widths[i]}}" for i, cell in enumerate(row) if widths[i]).rstrip()
-        for row in rows
-    ]
-    if rest := ranked[_MOST_ROWS:]:
-        lines.append(f"and {len(rest):,} more, with {_share(sum(part.seconds for part in rest), whole)} of the time")
+    lines = aligned([list(HEADINGS), *(cells(part, whole) for part in ranked[:MOST_ROWS])], TEXTS)
+    if rest := ranked[MOST_ROWS:]:
+        lines.append(f"and {len(rest):,} more, with {share(sum(part.seconds for part in rest), whole)} of the time")
     return "\n".join([title, *summary(parts), "", *lines]).rstrip()
 
 
-def _share(seconds: float, whole: float) -> str:
-    return f"{seconds / whole if whole else 0:.1%}"
+def aligned(rows: Sequence[Sequence[str]], texts: int) -> list[str]:
+    """The first row is the headings. An empty column is left out, and a long name loses its start."""
+    rows = [[x if len(x) <= _LONGEST_NAME else f"...{x[3 - _LONGEST_NAME :]}" for x in row] for row in rows]
+    widths = [max(map(len, column[1:]), default=0) and max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{'<' if i < texts else '>'}{widths[i]}}" for i, cell in enumerate(row) if widths[i]).rstrip()
+        for row in rows
+    ]
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.1%}"

@@ -1,0 +1,73 @@
+"""From the simulator's record of a run to a profile under the model's own names."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tandem.isa.binary import Binary, Section
+from tandem.isa.registers import CAUSES
+from tandem.profiles.chip import Bar, ChipProfile, Layer, Tenant
+from tandem.sim.recorder import Recorder, Visit
+
+CONTROL = "control"
+KERNEL_NOTE = "kernel of "
+
+
+def sections_of(binary: Binary) -> list[Section]:
+    """A binary that declares none has one at each note."""
+    noted = (Section(word, "code") for word, text in binary.notes if not text.startswith(KERNEL_NOTE))
+    return list(binary.sections or noted)
+
+
+def layers_of(binary: Binary) -> list[tuple[str, Section]]:
+    """They are numbered from 0 in this order."""
+    names = dict(binary.notes)
+    return [(names.get(x.word) or x.kind, x) for x in sections_of(binary) if x.kind != CONTROL]
+
+
+def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], workspace: int) -> ChipProfile:
+    """All that lies outside the layers makes one more, after them."""
+    named = layers_of(binary)
+    numbers = {section.word: number for number, (_, section) in enumerate(named)}
+    named.append((CONTROL, Section(0, CONTROL)))
+    totals = [Counter[str]() for _ in named]
+    for word, figures in recorder.totals.items():
+        totals[numbers.get(word, -1)].update(figures)
+    layers = {
+        number: Layer(
+            number,
+            name,
+            section.kind,
+            "×".join(map(size, section.shape)),
+            causes={cause: total[cause] for cause in CAUSES},
+            **{figure: total[figure] for figure in ("runs", "macs", "read_bytes", "write_bytes")},
+        )
+        for number, ((name, section), total) in enumerate(zip(named, totals, strict=True))
+    }
+    visits = [(layers[numbers.get(visit.section, len(numbers))], visit) for visit in recorder.visits]
+    bars = [Bar("layers", layer.name, layer, visit.start, visit.end) for layer, visit in visits]
+    for layer, visit in visits:
+        bars += (Bar(x.unit.name.lower(), op.name.lower(), layer, x.start, x.free) for op, x in visit.instructions)
+    config, ran = binary.config, tuple(layer for layer in layers.values() if layer.runs)
+    timeline, tenants = tuple(bar for bar in bars if bar.start < bar.end), tuple(_tenants(visits, workspace))
+    return ChipProfile(f"chip {config}", config.array**2, config.bus_bytes, ran, timeline, tenants)
+
+
+def _tenants(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> Iterator[Tenant]:
+    """What a layer stores lives until the last load from it. Stores that nothing has read yet are parts of one."""
+    alive: dict[Tenant, int | None] = {}
+    for layer, visit in visits:
+        for tenant in alive:
+            if any(tenant.low <= address - workspace < tenant.high for address in visit.reads):
+                alive[tenant] = visit.end
+        if not visit.writes:
+            continue
+        lows, highs = zip(*visit.writes, strict=True)
+        new = Tenant(layer, visit.start, visit.end, min(lows) - workspace, max(highs) - workspace)
+        for old in [x for x in alive if x.low < new.high and new.low < x.high]:
+            if (end := alive.pop(old)) is None:
+                new = replace(new, start=old.start, low=min(old.low, new.low), high=max(old.high, new.high))
+            else:
+                yield replace(old, end=end)
+        alive[new] = None
+    yield from (replace(tenant, end=end or visits[-1][1].end) for tenant, end in alive.items())

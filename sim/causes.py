@@ -1,0 +1,47 @@
+"""Gives every cycle one cause: the first unit that works in it, or else latency, or else the sequencer."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.isa.registers import CAUSES, WORKERS
+from tandem.sim.timing import Issue
+
+
+class Causes:
+    """It keeps only the instructions that are still in progress, so a run may be any length."""
+
+    def __init__(self) -> None:
+        self.settled = 0
+        self._totals = np.zeros(len(CAUSES), np.int64)
+        self._open = np.zeros((0, 4), np.int64)
+
+    def add(self, issues: Sequence[Issue]) -> None:
+        flat = np.fromiter(chain.from_iterable((x.unit, x.start, x.free, x.retire) for x in issues), np.int64)
+        self._open = np.vstack([self._open, flat.reshape(-1, 4)])
+
+    def until(self, times: Sequence[int]) -> NDArray[Any]:
+        """For each time, the cycles of each cause before it. All that starts before them must have been added."""
+        (units, starts, frees, retires), ends = self._open.T, np.array(times, np.int64)
+        working = (np.isin(units, WORKERS[: i + 1]) for i in range(len(WORKERS)))
+        spans = [*((starts[chosen], frees[chosen]) for chosen in working), (starts, retires)]
+        covered = [_covered(np.maximum(first, self.settled), last, ends) for first, last in spans]
+        return np.asarray(self._totals + np.diff([*covered, ends - self.settled], axis=0, prepend=0).T)
+
+    def settle(self, time: int) -> None:
+        """Nothing earlier will be asked for."""
+        self._totals, self.settled = self.until([time])[0], time
+        self._open = self._open[self._open[:, -1] > time]
+
+
+def _covered(starts: NDArray[Any], ends: NDArray[Any], times: NDArray[Any]) -> NDArray[Any]:
+    """How many cycles before each time lie in some span."""
+    order = np.argsort(starts)
+    starts = np.append(0, starts[order])
+    reach = np.maximum.accumulate(np.maximum(np.append(0, ends[order]), starts))
+    fresh = np.cumsum(reach - np.maximum(starts, np.append(0, reach[:-1])))
+    last = np.searchsorted(starts, times, "right") - 1
+    return np.asarray(fresh[last] - np.maximum(reach[last] - times, 0))

@@ -1,0 +1,83 @@
+"""Follows a run section by section: what each costs in all, and in detail for as long as there is room."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tandem.isa.encoding import Instruction, Opcode, Unit
+from tandem.isa.registers import CAUSES
+from tandem.sim.machine import Machine
+from tandem.sim.timing import Issue
+
+MOST_INSTRUCTIONS = 200_000
+START = -1
+"""Stands for the section that runs before any that the binary declares."""
+
+
+@dataclass
+class Visit:
+    """One run of a section. It lasts from when all before it has retired until all of its own has."""
+
+    section: int
+    start: int
+    end: int = 0
+    instructions: list[tuple[Opcode, Issue]] = field(default_factory=list)
+    reads: set[int] = field(default_factory=set)
+    """Where its loads begin."""
+    writes: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Recorder:
+    def __init__(self, machine: Machine) -> None:
+        self.totals: dict[int, Counter[str]] = defaultdict(Counter)
+        """Of each section: runs, macs, read_bytes, write_bytes, and the cycles of each cause."""
+        self.visits = [Visit(START, 0)]
+        self._machine, self._room, self._section = machine, MOST_INSTRUCTIONS, START
+        self._counts, self._causes = Counter[str](), np.zeros(len(CAUSES), np.int64)
+        self._ends: list[tuple[int, int]] = []
+        """When sections ended whose cycles have no causes yet, and which they are."""
+        self.totals[START]["runs"] = 1
+        machine.observer, machine.settling = self._observe, self._settle
+
+    def enter(self, section: int) -> None:
+        now = self._leave()
+        self._section = section
+        self.totals[section]["runs"] += 1
+        if self._room > 0:
+            self.visits.append(Visit(section, now))
+            self._machine.state.touched = self._touched
+
+    def finish(self) -> None:
+        self._settle(self._leave())
+
+    def _leave(self) -> int:
+        state = self._machine.state
+        counts = Counter(macs=state.macs, read_bytes=state.traffic[Unit.LOAD], write_bytes=state.traffic[Unit.STORE])
+        self.totals[self._section] += counts - self._counts
+        self._counts, now = counts, state.scoreboard.drained
+        self._ends.append((now, self._section))
+        self.visits[-1].end = self.visits[-1].end or now
+        return now
+
+    def _settle(self, time: int) -> None:
+        count = bisect_right(self._ends, time, key=lambda end: end[0])
+        ended, self._ends = self._ends[:count], self._ends[count:]
+        for (_, section), causes in zip(ended, self._machine.causes.until([end for end, _ in ended]), strict=True):
+            self.totals[section].update(dict(zip(CAUSES, (causes - self._causes).tolist(), strict=True)))
+            self._causes = causes
+
+    def _observe(self, x: Instruction | None, issue: Issue) -> None:
+        self._room -= 1
+        if self._room >= 0:
+            self.visits[-1].instructions.append((x.opcode if x else Opcode.FETCH, issue))
+        elif self._room == -1:
+            self.visits[-1].end = self.visits[-1].end or self._machine.state.scoreboard.drained
+            self._machine.state.touched = None
+
+    def _touched(self, unit: Unit, low: int, high: int) -> None:
+        if unit is Unit.LOAD:
+            self.visits[-1].reads.add(low)
+        else:
+            self.visits[-1].writes.append((low, high))

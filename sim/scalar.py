@@ -1,0 +1,126 @@
+"""The instructions that the sequencer runs itself. Each becomes a function from its own address to the next one."""
+
+import operator
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tandem.isa.encoding import Alu, Condition, Instruction, Opcode, signed32
+from tandem.sim import timing
+from tandem.sim.state import State
+
+Action: TypeAlias = Callable[[int], int]
+
+_ALU: dict[Alu, Callable[[int, int], int]] = {
+    Alu.ADD: operator.add,
+    Alu.SUB: operator.sub,
+    Alu.MIN: min,
+    Alu.MAX: max,
+    Alu.AND: operator.and_,
+    Alu.OR: operator.or_,
+    Alu.XOR: operator.xor,
+    Alu.SHL: lambda a, b: a << (b & 31),
+    Alu.SAR: lambda a, b: a >> (b & 31),
+    Alu.DIV: lambda a, b: a // b if b else 0,
+}
+_CONDITIONS = {
+    Condition.EQ: operator.eq,
+    Condition.NE: operator.ne,
+    Condition.LT: operator.lt,
+    Condition.GE: operator.ge,
+}
+_TAKEN = 1 + timing.JUMP_CYCLES
+
+
+def _set(state: State, x: Instruction) -> Action:
+    board, sticky, name, a = state.scoreboard, state.sticky, int(x.function), state.reader(x.a)
+
+    def run(pc: int) -> int:
+        sticky[name] = a()
+        board.now += 1
+        return pc + 1
+
+    return run
+
+
+def _alu(state: State, x: Instruction) -> Action:
+    board, registers, to, a, b = state.scoreboard, state.registers, x.to, state.reader(x.a), state.reader(x.b)
+    function, cycles = _ALU[x.function], timing.DIV_CYCLES if x.function is Alu.DIV else 1
+
+    def run(pc: int) -> int:
+        registers[to] = to and signed32(function(a(), b()))
+        board.now += cycles
+        return pc + 1
+
+    return run
+
+
+def _mad(state: State, x: Instruction) -> Action:
+    board, registers, to, (a, b, c) = state.scoreboard, state.registers, x.to, map(state.reader, (x.a, x.b, x.c))
+
+    def run(pc: int) -> int:
+        registers[to] = to and signed32(a() * b() + c())
+        board.now += timing.MAD_CYCLES
+        return pc + 1
+
+    return run
+
+
+def _loop(state: State, x: Instruction) -> Action:
+    """LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
+    board, again, ends, steps = state.scoreboard, x.opcode is Opcode.NEXT, state.reader(x.total), state.reader(x.step)
+
+    def run(pc: int) -> int:
+        total, step = ends(), steps()
+        index = state.registers[x.index] + step if again else 0
+        state.assign(x.index, index)
+        state.assign(x.tail, min(step, total - index))
+        jumps = (index < total) == again
+        board.now += timing.LOOP_CYCLES + timing.JUMP_CYCLES * jumps
+        return pc + x.target if jumps else pc + 1
+
+    return run
+
+
+def _branch(state: State, x: Instruction) -> Action:
+    board, holds, a, b = state.scoreboard, _CONDITIONS[x.function], state.reader(x.a), state.reader(x.b)
+    distance: int = x.target
+
+    def run(pc: int) -> int:
+        taken = holds(a(), b())
+        board.now += _TAKEN if taken else 1
+        return pc + distance if taken else pc + 1
+
+    return run
+
+
+def _call(state: State, x: Instruction) -> Action:
+    board, distance = state.scoreboard, int(x.target)
+
+    def run(pc: int) -> int:
+        state.assign(x.link, pc + 1)
+        board.now += _TAKEN
+        return pc + distance
+
+    return run
+
+
+def _return(state: State, x: Instruction) -> Action:
+    board, a = state.scoreboard, state.reader(x.a)
+
+    def run(pc: int) -> int:
+        board.now += _TAKEN
+        return a()
+
+    return run
+
+
+SCALARS: dict[Opcode, Callable[[State, Instruction], Action]] = {
+    Opcode.ALU: _alu,
+    Opcode.MAD: _mad,
+    Opcode.BRANCH: _branch,
+    Opcode.CALL: _call,
+    Opcode.RETURN: _return,
+    Opcode.LOOP: _loop,
+    Opcode.NEXT: _loop,
+    Opcode.SET: _set,
+}

@@ -1,0 +1,189 @@
+"""Where the cycles of a run on the chip went."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+from tandem.errors import printable
+from tandem.profiles import drawing
+from tandem.profiles.drawing import MARGIN, TRACK, WIDTH, Point, tag
+from tandem.profiles.report import Report
+from tandem.profiles.table import MOST_ROWS, aligned, share
+
+TRACKS = ("layers", "load", "matrix", "vector", "store")
+_TEXTS, _MAP_HEIGHT = 4, 300
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a kernel. Its figures are totals over all its runs."""
+
+    number: int
+    name: str
+    """The model's name for the last layer that it computes, or a line of a Python function. Any text."""
+    kind: str
+    shape: str
+    runs: int
+    macs: int
+    read_bytes: int
+    write_bytes: int
+    causes: dict[str, int] = field(hash=False)
+    """Its cycles, by the first unit that worked in each, or else by what all were waiting for."""
+
+    @property
+    def cycles(self) -> int:
+        return sum(self.causes.values())
+
+    def __str__(self) -> str:
+        return f"{self.number} {printable(self.name)}\n{self.kind} {self.shape}, {self.cycles:,} cycles"
+
+
+class Bar(NamedTuple):
+    track: str
+    name: str
+    layer: Layer
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A tensor's place in the workspace, from the layer that stores it to the last that loads it."""
+
+    layer: Layer
+    start: int
+    end: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, repr=False)
+class ChipProfile(Report):
+    title: str
+    multipliers: int
+    bus_bytes: int
+    layers: tuple[Layer, ...]
+    """Those that ran, in the program's order. Their cycles add up to the run's."""
+    timeline: tuple[Bar, ...]
+    tenants: tuple[Tenant, ...]
+    """These two may stop before a long run does."""
+
+    @property
+    def total(self) -> Layer:
+        sums = (sum(getattr(x, name) for x in self.layers) for name in ("macs", "read_bytes", "write_bytes"))
+        causes = {cause: sum(x.causes[cause] for x in self.layers) for cause in self.layers[0].causes}
+        return Layer(-1, "all", "", "", 1, next(sums), next(sums), next(sums), causes)
+
+    def utilization(self, layer: Layer) -> float:
+        return layer.macs / (self.multipliers * layer.cycles or 1)
+
+    def __repr__(self) -> str:
+        return f"<ChipProfile of {len(self.layers)} layers>"
+
+    def __str__(self) -> str:
+        rows, rest = self._rows(), sorted(x.cycles for x in self.layers)[:-MOST_ROWS]
+        more = [f"and {len(rest):,} more, with {share(sum(rest), self.total.cycles)} of the cycles"] * bool(rest)
+        return "\n".join([self.title, *self._summary(), "", *aligned(rows[: MOST_ROWS + 2], _TEXTS), *more])
+
+    def _summary(self) -> Iterator[str]:
+        total = self.total
+        yield f"{total.cycles:,} cycles, {self.utilization(total):.1%} utilization"
+        yield "A cycle goes to the first of matrix, vector, load and store that works in it, or else to a wait."
+
+    def _slowest_first(self) -> list[Layer]:
+        return [self.total, *sorted(self.layers, key=lambda layer: -layer.cycles)]
+
+    def _rows(self) -> list[list[str]]:
+        def cells(x: Layer) -> list[str]:
+            texts = [str(x.number) * (x.number >= 0), printable(x.name), x.kind, x.shape]
+            times = [f"{x.runs:,}", f"{x.cycles:,}", f"{self.utilization(x):.1%}"]
+            moved = [f"{count / 1024:,.0f}" for count in (x.read_bytes, x.write_bytes)]
+            return [*texts, *times, *moved, *(share(cycles, x.cycles) for cycles in x.causes.values())]
+
+        headings = ["#", "layer", "kind", "shape", "runs", "cycles", "utilization", "KiB read", "written"]
+        return [[*headings, *self.layers[0].causes], *map(cells, self._slowest_first())]
+
+    def page(self) -> str:
+        drawn, total = max(bar.end for bar in self.timeline), self.total
+        body = [*(tag("p", line) for line in self._summary()), tag("h2", "Causes"), *self._causes(total)]
+        body += [tag("h2", "Timeline"), drawing.key(layer.kind for layer in self.layers)]
+        body += [tag("p", f"The first {drawn:,} cycles.")] * (drawn < total.cycles)
+        body += [self._timeline(drawn), tag("p", "A unit's height is the share of the time in which it works.")]
+        if self.tenants:
+            body += [tag("h2", "Memory"), tag("p", "Each tensor in the workspace, from its store to its last load.")]
+            body.append(self._memory(drawn))
+        if points := [
+            Point(x.macs / x.read_bytes, x.macs / x.cycles, x.cycles, x.kind, str(x))
+            for x in self.layers
+            if x.macs and x.read_bytes and x.cycles
+        ]:
+            roofs = [(self.multipliers / self.bus_bytes, self.multipliers)]
+            body += drawing.roofline(points, roofs, "MACs a cycle", "MACs a byte read")
+        rows = drawing.table(self._rows(), ["", *map(str, self._slowest_first())], _TEXTS)
+        return drawing.document(self.title, [*body, tag("h2", "Layers"), rows])
+
+    def _causes(self, total: Layer) -> list[Element]:
+        marks, x = [], 0.0
+        for cause, cycles in total.causes.items():
+            hint, width = f"{cause}: {cycles:,} cycles", WIDTH * cycles / total.cycles
+            marks.append(drawing.mark("rect", cause, hint, x=x, y=0, width=width, height=TRACK))
+            x += width
+        labels = {cause: f"{cause} {share(cycles, total.cycles)}" for cause, cycles in total.causes.items()}
+        return [drawing.key(labels, labels), drawing.picture(marks, TRACK)]
+
+    def _timeline(self, cycles: int) -> Element:
+        scale, marks = (columns := WIDTH - MARGIN) / cycles, list[Element]()
+        loads = {track: [0.0] * (columns + 1) for track in TRACKS[1:]}
+        for bar in self.timeline:
+            left, right = bar.start * scale, bar.end * scale
+            if bar.track in loads:
+                for column in range(int(left), int(right) + 1):
+                    loads[bar.track][column] += min(right, column + 1) - max(left, column)
+            elif right - left > 0.1:
+                place = {"x": MARGIN + left, "y": 0, "width": right - left, "height": 2 * TRACK - 4}
+                marks.append(drawing.mark("rect", bar.layer.kind, str(bar.layer), **place))
+        for row, (track, shares) in enumerate(loads.items(), 2):
+            floor, height = 2 * TRACK * row - 4, 2 * TRACK - 4
+            steps = "".join(f"V{floor - height * x:.1f}h1" for x in shares[:-1])
+            marks.append(tag("path", d=f"M{MARGIN},{floor}{steps}V{floor}Z", class_=track))
+        marks += (tag("text", track, x=MARGIN / 2, y=TRACK * (2 * i + 1)) for i, track in enumerate(TRACKS))
+        bottom = 2 * TRACK * len(TRACKS)
+        return drawing.picture([*marks, *_cycle_ticks(cycles, bottom)], bottom + TRACK)
+
+    def _memory(self, cycles: int) -> Element:
+        low, high = min(x.low for x in self.tenants), max(x.high for x in self.tenants)
+        across, up = (WIDTH - MARGIN) / cycles, _MAP_HEIGHT / (high - low)
+        marks = [
+            drawing.mark(
+                "rect",
+                x.layer.kind,
+                f"{x.layer}\n{x.high - x.low:,} bytes at {x.low:,}",
+                x=MARGIN + x.start * across,
+                y=(high - x.high) * up,
+                width=(x.end - x.start) * across,
+                height=(x.high - x.low) * up,
+            )
+            for x in self.tenants
+        ]
+        marks += (tag("text", f"{x >> 10:,}", x=MARGIN / 2, y=y) for x, y in ((high, 12), (low, _MAP_HEIGHT)))
+        marks.append(tag("text", "KiB", x=MARGIN / 2, y=_MAP_HEIGHT / 2))
+        return drawing.picture([*marks, *_cycle_ticks(cycles, _MAP_HEIGHT)], _MAP_HEIGHT + TRACK)
+
+    def trace(self) -> str:
+        """A cycle is shown as a nanosecond."""
+        events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.title}}]
+        for number, track in enumerate(TRACKS, 1):
+            events.append({"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}})
+        for track, name, layer, start, end in self.timeline:
+            place = {"pid": 1, "tid": TRACKS.index(track) + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
+            facts = {"layer": layer.number} | ({"shape": layer.shape, **layer.causes} if track == "layers" else {})
+            events.append({"ph": "X", "name": name, "cat": layer.kind, **place, "args": facts})
+        return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
+
+
+def _cycle_ticks(cycles: int, y: float) -> Iterator[Element]:
+    step = min(x * 10**power for power in range(19) for x in (1, 2, 5) if 8 * x * 10**power >= cycles)
+    for at in range(0, cycles - cycles // 25, step):
+        yield tag("text", f"{at:,}", x=MARGIN + at * (WIDTH - MARGIN) / cycles, y=y + 14)
