@@ -33,8 +33,8 @@ from tandem.compiler.scores import Attend, Scores, Summary
 from tandem.compiler.symbolic import Size, highest, product
 from tandem.compiler.target import Target
 
-_LEAST_POSITIONS, _LEAST_SCORES = 64, 1 << 18
-"""With fewer, tiles are mostly empty, or the program may suit a single kernel."""
+_LEAST_POSITIONS = 64
+"""With fewer, tiles are mostly empty."""
 _MOST_RANK = 5
 _CHEAP = 48
 """A mask or a bias of at most so many nodes is computed again rather than read."""
@@ -74,14 +74,24 @@ def _scores(graph: Graph, target: Target) -> set[Node]:
             return other not in members and _is_narrow(other, width, target)
         return _keeps_elements(user) or (_is_along_rows(user) and user.dtype == dtypes.float32)
 
+    def only_weighs_values(region: list[Node]) -> bool:
+        products = [user for x in region for user in users[x] if isinstance(user.op, MatMul) and user not in members]
+        shallow = sum(isinstance(x.op, MatMul) for x in region)
+        sums = sum(isinstance(user.op, Reduce) for x in region for user in users[x])  # A softmax has two.
+        return (len(products), shallow, sums) == (1, 1, 2) and _logits(_uncast(products[0].inputs[0])) is not None
+
     fused = (r for r in softened if outputs.isdisjoint(r) and all(takes(user, x) for x in r for user in users[x]))
-    return {node for region in fused for node in region}
+    return {node for region in fused if target.attends_again or only_weighs_values(region) for node in region}
+
+
+def _uncast(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, Cast) else node
 
 
 def _is_shallow(node: Node, target: Target) -> bool:
     if not isinstance(node.op, MatMul) or len(node.shape) > _MOST_RANK or measured(*node.shape):
         return False
-    large = _is_square(node) and highest(product(node.shape)) >= _LEAST_SCORES
+    large = _is_square(node) and highest(product(node.shape)) >= target.least_scores
     return large and _is_narrow(node.inputs[0], node.inputs[0].shape[-1], target)
 
 
@@ -184,7 +194,7 @@ class _Copier:
         a, b = node.inputs
         if b in self._scores:
             return transposed(apply(Attend(softmax=False), transposed(self._copy(b)), transposed(self._new[a])))
-        logits = _logits(a.inputs[0] if isinstance(a.op, Cast) else a)
+        logits = _logits(_uncast(a))
         return apply(Attend(softmax=bool(logits)), self._copy(logits or a), self._new[b])
 
     def _copy(self, root: Node) -> Node:

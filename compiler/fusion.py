@@ -5,7 +5,7 @@ passes the request on with another index, and a node that only one kernel asks f
 node that cannot be is stored, and opens a kernel of its own.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from tandem.compiler.control import Result
 from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.kernel import Axis, new_axis
 from tandem.compiler.layout import base_of, merges_axes
+from tandem.compiler.patches import Patches
 from tandem.compiler.primitives import (
     Cast,
     Compound,
@@ -62,11 +63,26 @@ class Group:
     scores: int = 0
     operations: int = 0
     operands: int = 1
+    extras: tuple[Element, ...] = ()
+    """More whole tensors that it stores."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [self.output, *(node for node, _ in self.extras)]
+
+    @property
+    def reads(self) -> list[tuple[Node, Shape | None]]:
+        """The stored tensors that it needs, each with the index if it takes them element by element."""
+        found: list[tuple[Node, Shape | None]] = [x for x in self.elements if x not in self.computed]
+        direct = [x for element in self.computed for x in _read_directly(element[0])]
+        if isinstance(self.output.op, Overwrite):
+            direct += [self.output.inputs[0], *map(base_of, self.output.inputs[1:-1])]
+        return found + [(node, None) for node in direct]
 
     @property
     def elements(self) -> list[Element]:
         """In an order that depends only on the work, so that equal layers give equal kernels."""
-        return post_order([self.value], self.operands_of)
+        return post_order([*reversed(self.extras), self.value], self.operands_of)
 
     def operands_of(self, element: Element) -> list[Element]:
         """The elements that one is made from. What a gather or a product reads straight from memory is not listed."""
@@ -88,7 +104,7 @@ class Group:
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     """The groups and the compound nodes, in an order they can run in."""
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
-    again = recomputed(graph, target)
+    again, hidden = recomputed(graph, target), _epilogues(graph) if target.max_outputs > 1 else set()
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -100,15 +116,14 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
         for source, index in group.operands_of(element):
             group.operands += (group, index) not in requests[source] and uniform_value(source) is None
             requests[source][group, index] = None
-        if isinstance(node.op, MatMul | Gather) or merges_axes(node):
-            read = [base_of(node)] if merges_axes(node) else [base_of(source) for source in node.inputs]
-            read = read[isinstance(node.op, Attend) :]
-            stored.update(read)
-            group.operands += len(read)
+        stored.update(read := _read_directly(node))
+        group.operands += len(read)
 
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
         fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target)
+        if fits and node in hidden and asked[0][0].column is not None:
+            fits = False  # It costs nothing beside its product, and would cost its full time in a row kernel.
         fits = fits and not _is_better_stored(node, *asked[0], target) and _join(node, *asked[0])
         cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
         if fits or ((cheap or _is_free(node)) and node not in stored):
@@ -131,6 +146,23 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
                 _join(node, group, group.store_index)
                 compute(group, group.value)
     return groups[::-1]
+
+
+def _read_directly(node: Node) -> list[Node]:
+    """The tensors that computing a node takes straight from memory."""
+    if isinstance(node.op, MatMul | Gather | Patches):
+        return [base_of(source) for source in node.inputs[isinstance(node.op, Attend) :]]
+    return [base_of(node)] if merges_axes(node) else []
+
+
+def _epilogues(graph: Graph) -> set[Node]:
+    """Products, and the elementwise steps that are all that they are needed for."""
+    uses = Counter(source for node in graph.nodes for source in set(node.inputs))
+    found = {node for node in graph.nodes if isinstance(node.op, MatMul) and not isinstance(node.op, Scores)}
+    for node in (node for node in graph.nodes if isinstance(node.op, Elementwise | Cast)):
+        if any(x in found and uses[x] == 1 for x in node.inputs):
+            found.add(node)
+    return found
 
 
 def _open(node: Node) -> list[Group]:

@@ -8,7 +8,7 @@ a tile, and nothing ties them together but data. Buffers are numbered slots, so 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -47,6 +47,8 @@ class Access:
     slot: int
     offset: Size
     lookup: Lookup | None = None
+    bounds: tuple[tuple[Size, Size], ...] = field(default=(), repr=False)
+    """Linear positions, each with its limit. Where one is negative or not below its limit, a load gives zero."""
 
     def stride(self, axis: Axis) -> Size:
         return coefficient(self.offset, axis)
@@ -55,7 +57,11 @@ class Access:
         return axis.extent == 1 or self.stride(axis) == 1
 
     def map_offset(self, change: Callable[[Size], Size]) -> Access:
-        return replace(self, offset=change(self.offset))
+        return replace(self, offset=change(self.offset), bounds=tuple((change(x), end) for x, end in self.bounds))
+
+    @property
+    def forms(self) -> list[Size]:
+        return [self.offset, *(position for position, _ in self.bounds)]
 
 
 @dataclass(frozen=True)
@@ -158,6 +164,12 @@ class Kernel:
     body: tuple[Value, ...]
     """Values refer to earlier ones by position. The last is stored."""
     store: Access
+    extras: tuple[tuple[int, Access], ...] = field(default=(), kw_only=True, repr=False)
+    """More values that it stores, on a target that can."""
+
+    @property
+    def stores(self) -> list[tuple[int, Access]]:
+        return [*self.extras, (self.result, self.store)]
 
     @property
     def family(self) -> str:
@@ -187,7 +199,7 @@ class Kernel:
     @property
     def accesses(self) -> list[Access]:
         """The store first."""
-        return [self.store, *self.loads, *self.matrices]
+        return [self.store, *(access for _, access in self.extras), *self.loads, *self.matrices]
 
     @property
     def effort(self) -> tuple[Size, Size]:
@@ -213,7 +225,7 @@ class Kernel:
 
     @property
     def changes_nothing(self) -> bool:
-        return self.body == (Load(self.slots[0], self.store),)
+        return self.body == (Load(self.slots[0], self.store),) and not self.extras
 
     def reading_in_place(self, slots: Set[int]) -> Self:
         """The kernel, given that these slots are all the output's buffer."""
@@ -231,7 +243,7 @@ class Kernel:
     def linear_forms(self) -> list[Size]:
         """Every expression over the axes."""
         positions = [value.value for value in self.body if isinstance(value, Position)]
-        return [*(access.offset for access in self.accesses), *positions]
+        return [*(form for access in self.accesses for form in access.forms), *positions]
 
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
         def changed(value: Value) -> Value:
@@ -239,7 +251,8 @@ class Kernel:
                 return replace(value, access=value.access.map_offset(change))
             return replace(value, value=change(value.value)) if isinstance(value, Position) else value
 
-        return replace(self, body=tuple(map(changed, self.body)), store=self.store.map_offset(change))
+        extras = tuple((value, access.map_offset(change)) for value, access in self.extras)
+        return replace(self, body=tuple(map(changed, self.body)), store=self.store.map_offset(change), extras=extras)
 
     @property
     def sizes(self) -> list[Size]:
@@ -247,6 +260,7 @@ class Kernel:
         return [
             *self.linear_forms,
             *(axis.extent for axis in self.all_axes),
+            *(limit for access in self.accesses for _, limit in access.bounds),
             *(size for lookup in self.lookups for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)),
         ]
 
@@ -265,8 +279,9 @@ class Kernel:
         for value in self.body:
             axes = frozenset[Axis]().union(*(result[i] for i in operands(value)))
             match value:
-                case Position(value=form) | Load(access=Access(offset=form)):
-                    axes |= frozenset(self.axes).intersection(symbols(form))
+                case Position() | Load():
+                    forms = value.access.forms if isinstance(value, Load) else [value.value]
+                    axes |= frozenset(self.axes).intersection(symbols(*forms))
                 case Fold():
                     axes -= {self.columns}
                 case Product() | Score() | Attended():
@@ -358,6 +373,13 @@ class ContractionKernel(Kernel):
         return replace(
             super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change)
         )
+
+
+@dataclass(frozen=True)
+class ConvolutionKernel(ContractionKernel):
+    """To its lhs, the depth is several axes. It is contiguous along the last."""
+
+    window: tuple[Axis, ...]
 
 
 @dataclass(frozen=True)

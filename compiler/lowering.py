@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
+
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.elementwise import Fn
@@ -16,6 +18,7 @@ from tandem.compiler.kernel import (
     Axis,
     ContractionKernel,
     Convert,
+    ConvolutionKernel,
     Fold,
     Kernel,
     Literal,
@@ -31,6 +34,7 @@ from tandem.compiler.kernel import (
     new_axis,
 )
 from tandem.compiler.layout import Layouts, flatten, narrow_constant
+from tandem.compiler.patches import Convolve, Patches
 from tandem.compiler.primitives import (
     Cast,
     Constant,
@@ -45,7 +49,7 @@ from tandem.compiler.primitives import (
     replace_axis,
 )
 from tandem.compiler.scores import Attend, Scores, Summary
-from tandem.compiler.symbolic import Size, Symbol, coefficient, product, substitute
+from tandem.compiler.symbolic import Size, Symbol, coefficient, lowest, product, substitute
 from tandem.compiler.target import Target
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -55,7 +59,7 @@ AnyKernel = TypeVar("AnyKernel", bound=Kernel)
 class Lowered:
     kernel: Kernel
     buffers: tuple[Node, ...]
-    """The tensor in each slot."""
+    """The tensor in each slot. The outputs come first."""
     layers: tuple[str, ...]
 
 
@@ -70,7 +74,7 @@ def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
 class _Builder:
     def __init__(self, group: Group, layouts: Layouts, target: Target) -> None:
         self.group, self.layouts, self.target = group, layouts, target
-        self.slots = {group.output: 0}
+        self.slots = {node: slot for slot, node in enumerate(group.outputs)}
         self.body: list[Value] = []
         self.numbers: dict[Value, int] = {}
         self.values: dict[Element, int] = {}
@@ -78,25 +82,33 @@ class _Builder:
     def build(self) -> Kernel:
         group = self.group
         lookup = self.scattering(group.output.op) if isinstance(group.output.op, Scatter) else None
+        extras: list[tuple[int, Access]] = []
         for node, index in group.elements:
             if (node, index) in group.computed:
                 self.values[node, index] = self.compute(node, index)
             else:
                 self.values[node, index] = self.load(node, flatten(index, self.layouts[node].shape))
+            if (node, index) in group.extras:
+                rounded = self.convert(self.values[node, index], self.layouts[node].dtype)
+                extras.append((rounded, self.access(node, flatten(index, self.layouts[node].shape))))
+                self.values[node, index] = self.convert(rounded, self.target.held(node.dtype))
         layout = self.layouts[group.output]
         result = self.convert(self.values[group.value], layout.dtype)
         body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
+        if any(value > result for value, _ in extras):
+            body = (*self.body, Convert(layout.dtype, result))
         if lookup and isinstance(group.output.op, Scatter):
             return self.scatter(group.output.op, lookup, body)
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.product and group.key is not None:
             return self.attention(body, store, group.key, *group.product)
+        kernel = MapKernel(self.slot_types, tuple(group.axes), body, store, extras=tuple(extras))
         if group.product:
-            return self.contraction(body, store, *group.product)
+            return self.contraction(kernel, *group.product)
         if group.column is None:
-            return _padded(_merged(MapKernel(self.slot_types, tuple(group.axes), body, store)))
-        outer = [axis for axis in group.axes if axis != group.column]
-        return _padded(_merged(RowKernel(self.slot_types, (*outer, group.column), body, store), fixed=1))
+            return _padded(_merged(kernel))
+        axes = (*(axis for axis in group.axes if axis != group.column), group.column)
+        return _padded(_merged(RowKernel(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
 
     def scattering(self, op: Scatter) -> Lookup:
         output = self.group.output
@@ -108,12 +120,14 @@ class _Builder:
         store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), lookup)
         if op.adds:
             body += (Load(dtype, store), Apply(dtype, Fn.ADD, (len(body), len(body) - 1)))
-        rows = row if isinstance(row, Axis) else new_axis("row", 1)
+        rows = _axis(row, "row")
         others = tuple(axis for axis in group.axes if axis != rows) or (new_axis("column", 1),)
         kernel = _merged(ScatterKernel(self.slot_types, others, body, store))
         return replace(kernel, axes=(*kernel.axes[:-1], rows, kernel.axes[-1]))
 
-    def contraction(self, body: tuple[Value, ...], store: Access, node: Node, index: Shape) -> Kernel:
+    def contraction(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
+        if isinstance(node.op, Convolve):
+            return self.convolution(epilogue, node, node.op, index)
         a, b = node.inputs
         *batch, row, column = index
         depth = new_axis("depth", a.shape[-1])
@@ -123,13 +137,52 @@ class _Builder:
         outer = [axis for axis in self.group.axes if axis not in (row, column)]
         if row == 0 and outer and rhs.stride(outer[-1]) == 0 and lhs.stride(depth) == 1:
             row = outer.pop()  # A batch of single rows against one matrix is one matrix product.
-        rows = row if isinstance(row, Axis) else new_axis("row", 1)
-        columns = column if isinstance(column, Axis) else new_axis("column", 1)
-        kernel = _merged(ContractionKernel(self.slot_types, (*outer, rows, columns), body, store, depth, lhs, rhs), 1)
+        rows, columns, store = _axis(row, "row"), _axis(column, "column"), epilogue.store
+        fields = self.slot_types, (*outer, rows, columns), epilogue.body, store, depth, lhs, rhs
+        kernel = _merged(ContractionKernel(*fields, extras=epilogue.extras), 1)
         if store.is_contiguous(columns) or not store.is_contiguous(rows):
             return kernel
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
         return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)
+
+    def convolution(self, epilogue: Kernel, node: Node, op: Convolve, index: Shape) -> Kernel:
+        (image, weights), (*places, column) = node.inputs, index
+        window = [new_axis(f"tap{i}", size) for i, size in enumerate(op.patches.shape[-op.window :])]
+        depth = new_axis("depth", weights.shape[0])
+        base, offset, bounds = self.patch(image, op.patches, (*places, *(x if x.extent != 1 else 0 for x in window)))
+        lhs = replace(self.access(base, offset), bounds=bounds)
+        rhs = self.access(*self.layouts.locate(weights, (depth, column)))
+        taps = _merged(MapKernel((), tuple(axis for axis in window if axis.extent != 1), (), lhs))
+        rows = [axis for axis in places if isinstance(axis, Axis)] or [new_axis("row", 1)]
+        fields = (
+            self.slot_types,
+            (*rows, _axis(column, "column")),
+            epilogue.body,
+            epilogue.store,
+            depth,
+            taps.store,
+            rhs,
+        )
+        return _merged(ConvolutionKernel(*fields, taps.axes, extras=epilogue.extras), 1)
+
+    def patch(self, image: Node, op: Patches, index: Shape) -> tuple[Node, Size, tuple[tuple[Size, Size], ...]]:
+        """As `locate`, and the bounds that it may cross."""
+        place = op.source_index(index)
+        edges = ((place[axis], image.shape[axis]) for axis in op.padded)
+        return *self.layouts.locate(image, place), tuple(
+            x for x in edges if min(map(lowest, (x[0], x[1] - 1 - x[0]))) < 0
+        )
+
+    def padded(self, node: Node, op: Patches, index: Shape) -> int:
+        base, offset, bounds = self.patch(node.inputs[0], op, index)
+        loaded = self.add(Load(self.layouts[base].dtype, replace(self.access(base, offset), bounds=bounds)))
+        value = self.convert(loaded, dtype := self.target.held(node.dtype))
+        margins = (x for position, end in bounds for x in (position, end - 1 - position) if lowest(x) < 0)
+        for margin in margins if op.fill else ():
+            pair = self.add(Position(dtypes.int32, margin)), self.add(Literal(dtypes.int32, bytes(4)))
+            fill = self.add(Literal(dtype, narrow_constant(np.array(op.fill, node.dtype), dtype).tobytes()))
+            value = self.add(Apply(dtype, Fn.SELECT, (self.add(Apply(dtypes.bool_, Fn.LT, pair)), fill, value)))
+        return value
 
     def attention(self, body: tuple[Value, ...], store: Access, key: Axis, node: Node, index: Shape) -> Kernel:
         row, column = index[-2:] if isinstance(node.op, Attend) else (index[-1], new_axis("column", 1))
@@ -172,6 +225,8 @@ class _Builder:
                 return self.add(Fold(dtype, fn, operands[0]))
             case MatMul():
                 return self.add(Product(dtype))
+            case Patches() as op:
+                return self.padded(node, op, index)
             case Gather(axis):
                 return self.gather(node, index, axis)
         return operands[0] if operands else self.load(*self.layouts.locate(node, index))
@@ -202,6 +257,10 @@ class _Builder:
             self.numbers[value] = len(self.body)
             self.body.append(value)
         return self.numbers[value]
+
+
+def _axis(position: Size, name: str) -> Axis:
+    return position if isinstance(position, Axis) else new_axis(name, 1)
 
 
 def _merged(kernel: AnyKernel, fixed: int = 0) -> AnyKernel:

@@ -8,9 +8,10 @@ from functools import partial
 
 from tandem.compiler import control
 from tandem.compiler.attention import fuse_attention
+from tandem.compiler.convolutions import with_windows_in_place
 from tandem.compiler.copies import insert_copies
 from tandem.compiler.graph import Graph, Node, apply, verify
-from tandem.compiler.kernel import ContractionKernel, copy_kernel
+from tandem.compiler.kernel import AttentionKernel, ContractionKernel, copy_kernel
 from tandem.compiler.layout import Layout, Layouts
 from tandem.compiler.lowering import Lowered
 from tandem.compiler.measured import Measured, ceiling, measured, only_measured
@@ -58,6 +59,8 @@ def passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
         yield "precise", (graph := _checked(simplify(graph.rewrite(in_three_passes))))
     yield "siblings", (graph := _checked(with_siblings_joined(graph, target)))
     yield "attention", (graph := _checked(fuse_attention(graph, target)))
+    if target.convolves:
+        yield "windows", (graph := _checked(with_windows_in_place(graph, target)))
     yield "parts", (graph := _checked(graph.rewrite(partial(in_parts, target=target))))
     yield "orders", (graph := _checked(in_readers_orders(graph, target)))
     yield "copies", _checked(insert_copies(graph, target))
@@ -204,6 +207,8 @@ def _macs(steps: Sequence[Step]) -> Size:
         match step:
             case Call(kernel=ContractionKernel() as kernel):
                 counts.append(product(axis.extent for axis in kernel.all_axes))
+            case Call(kernel=AttentionKernel() as kernel):
+                counts.append(kernel.effort[1] // 2)
             case Branch(_, bodies):
                 counts.append(arms.pop() if len(arms := set(map(_macs, bodies))) == 1 else -1)
             case Repeat(_, (body,), count) if (each := _macs(body)) != 0:

@@ -42,6 +42,10 @@ class Call(Step):
     kernel: Kernel
     layers: tuple[str, ...]
 
+    @property
+    def written(self) -> tuple[Place, ...]:
+        return self.places[: len(self.kernel.stores)]
+
 
 @dataclass(frozen=True)
 class Steer(Step):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tandem.compiler.graph import Node
+from tandem.compiler.kernel import Load
 from tandem.compiler.layout import Layouts
 from tandem.compiler.primitives import Constant
 from tandem.compiler.tasks import Task
@@ -62,10 +63,10 @@ class Storages:
         kinds = {(self._layouts[node].dtype, self._layouts[node].nbytes) for node in (old, new)}
         if len(kinds) > 1 or ours.changed >= theirs.first:
             return
-        if ours.last < time or (ours.last == time and self._reads_as_it_writes(self._tasks[time], ours)):
+        if ours.last < time or (ours.last == time and self._reads_as_it_writes(self._tasks[time], ours, theirs)):
             self._merge(ours, theirs)
 
-    def _reads_as_it_writes(self, task: Task, storage: Storage) -> bool:
+    def _reads_as_it_writes(self, task: Task, storage: Storage, written: Storage) -> bool:
         """Whether each element that the task reads of the buffer is the one that it is about to write."""
         if len(task.kernels) != 1:
             return False
@@ -75,7 +76,11 @@ class Storages:
             return False
         if any(x.slot in slots for x in kernel.matrices):
             return False
-        return all(x.offset == kernel.store.offset and not x.lookup for x in kernel.loads if x.slot in slots)
+        value, store = next((x for x in kernel.stores if self.of[buffers[x[1].slot]] is written), kernel.stores[-1])
+        loads = {i: x.access for i, x in enumerate(kernel.body) if isinstance(x, Load) and x.access.slot in slots}
+        if kernel.extras and not loads.keys() <= set(kernel.needed([value])):
+            return False
+        return all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads.values())
 
     def _merge(self, one: Storage, other: Storage) -> None:
         small, large = sorted((one, other), key=lambda storage: len(storage.nodes))

@@ -39,6 +39,17 @@ class Target:
     large: float = math.inf
     """Elements from which a tensor's trips through memory cost more than to start a kernel or to compute it again."""
 
+    least_scores: int = 1 << 18
+    """Attention with fewer is not fused: on a GPU, the program may then suit a single kernel."""
+    attends_again: bool = True
+    """Whether it also fuses attention whose scores have several users, each of which computes them again."""
+    max_outputs: int = 1
+    """Tensors that one kernel may store."""
+    convolves: bool = False
+    """Whether its products read the windows of an image where they lie."""
+    pads: bool = False
+    """Whether such a read may reach outside the image."""
+
     def is_large(self, shape: Sequence[Size]) -> bool:
         return math.prod(map(highest, shape)) >= self.large
 

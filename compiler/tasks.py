@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -15,13 +15,14 @@ from tandem.compiler.layout import Layouts
 from tandem.compiler.lowering import Lowered, lower
 from tandem.compiler.measured import Measured, only_measured
 from tandem.compiler.primitives import Compound, Overwrite, Reduce
+from tandem.compiler.riders import with_riders
 from tandem.compiler.symbolic import highest, product
 from tandem.compiler.target import Target
 
 
 @dataclass(eq=False)
 class Task:
-    """The kernels that store one tensor, or one compound node."""
+    """The kernels that store one tensor, or one that stores several, or one compound node."""
 
     node: Node
     writes: list[Node]
@@ -32,9 +33,8 @@ class Task:
     @cached_property
     def reads(self) -> list[Node]:
         operands = self.node.inputs if isinstance(self.node.op, Compound) else [copy for copy, _ in self.overwrites]
-        return list(
-            dict.fromkeys([*operands, *(x for kernel in self.kernels for x in kernel.buffers[1:]), *self.words])
-        )
+        loaded = (x for kernel in self.kernels for x in kernel.buffers[len(self.writes) :])
+        return list(dict.fromkeys([*operands, *loaded, *self.words]))
 
     @property
     def overwrites(self) -> list[tuple[Node, Node]]:
@@ -47,7 +47,7 @@ class Task:
         """The tensor whose leading bytes the task copies, if that is all it does."""
         match self.kernels:
             case [Lowered(kernel, (_, source))] if len(kernel.body) == 1 and isinstance(load := kernel.body[0], Load):
-                return source if load.access.offset == kernel.store.offset and not load.access.lookup else None
+                return source if len(self.writes) == 1 and load.access == replace(kernel.store, slot=1) else None
         return None
 
 
@@ -55,9 +55,9 @@ def make_tasks(graph: Graph, layouts: Layouts, target: Target, words: Mapping[Me
     """`words` are the tensors that hold the measured sizes."""
     used = {(node.inputs[0], node.op.index): node for node in graph.nodes if isinstance(node.op, Result)}
     tasks: dict[Node, Task] = {}
-    for work in fuse(graph, target):
+    for work in with_riders(fuse(graph, target), graph, target):
         if not isinstance(work, Node):
-            task = tasks.setdefault(work.output, Task(work.output, [work.output]))
+            task = tasks.setdefault(work.output, Task(work.output, work.outputs))
             if 0 not in work.value[0].shape:
                 task.kernels.append(lowered := lower(work, layouts, target))
                 task.words += (words[size] for size in lowered.kernel.measured)

@@ -21,10 +21,14 @@ class Step(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, tokens, cache):
+    def advance(self, tokens, cache):
         past = transformers.DynamicCache([(layer[:1], layer[1:]) for layer in cache])
         logits = self.model(tokens, past_key_values=past, logits_to_keep=1).logits
-        return {"token": logits.argmax(), "cache": torch.stack([torch.cat([x.keys, x.values]) for x in past.layers])}
+        return logits, torch.stack([torch.cat([x.keys, x.values]) for x in past.layers])
+
+    def forward(self, tokens, cache):
+        logits, cache = self.advance(tokens, cache)
+        return {"token": logits.argmax(), "cache": cache}
 
 
 def compiled(model, room, device="sim", chip=None, dtype="bf16"):

@@ -90,12 +90,17 @@ class Jitted:
         """The graph that a call with these arguments would compile."""
         return self._trace(self._split(args, kwargs, self._device)).graph
 
+    def inputs(self, *args: Any, **kwargs: Any) -> list[Stored]:
+        """What that graph would be given: the arrays among the arguments, then the tensors that it closes over."""
+        return self._inputs(given := self._split(args, kwargs, self._device), self._trace(given))
+
     def workbench(self, *args: Any, **kwargs: Any) -> Workbench:
         """For looking into, and tuning, what a call with these arguments would compile."""
-        given = self._split(args, kwargs, self._device)
-        whole = self._trace(given)
-        arrays = [*given.arrays, *(tensor.stored(self._device) for tensor in whole.traced.captured)]
-        return Workbench(whole.graph, self._device, self._options, arrays)
+        whole = self._trace(given := self._split(args, kwargs, self._device))
+        return Workbench(whole.graph, self._device, self._options, self._inputs(given, whole))
+
+    def _inputs(self, given: _Arguments, whole: Whole) -> list[Stored]:
+        return [*given.arrays, *(tensor.stored(self._device) for tensor in whole.traced.captured)]
 
     def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
         """Takes the arrays out of a call's arguments."""

@@ -6,13 +6,13 @@ belong to different units make those units wait for each other.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
 from itertools import count, permutations
 
 from tandem.backends.chip.ir import Loop, Op, Routine, Statement, Tile, TooLarge, When, walk
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import Opcode
+from tandem.isa.encoding import Mode, Opcode
 
 _UNITS = {Opcode.LOAD: "load", Opcode.STORE: "store", Opcode.MATMUL: "matrix"}
 _MIXED_UNITS = 4.0
@@ -38,38 +38,73 @@ class _Demand:
 
 
 def allocate(body: Sequence[Statement], config: ChipConfig) -> dict[Tile, Spot]:
+    """The first tile to be loaded lies in the first bank, and a kernel without products keeps to the last ones.
+
+    So a product's weights can arrive while the kernel before it finishes.
+    """
     demands, clashes = _demands(body), _clashes(body)
     residents: list[list[Tile]] = [[] for _ in range(config.banks)]
     spots: dict[Tile, Spot] = {}
+    direction = 1 if any("matrix" in demand.units for demand in demands.values()) else -1
 
     def option(tile: Tile, bank: int) -> tuple[float, int, int] | None:
-        banks = residents[bank : bank + 1 + tile.doubled]
-        neighbours = [other for tiles in banks for other in tiles]
+        banks = residents[bank : bank + tile.copies]
+        neighbours, own = {other for tiles in banks for other in tiles}, demands[tile]
         offset = 0
-        for start, size in sorted((spots[o].offset, o.bytes) for o in neighbours if demands[o].meets(demands[tile])):
+        for start, size in sorted((spots[o].offset, o.bytes) for o in neighbours if demands[o].meets(own)):
             if start - offset >= tile.bytes:
                 break
             offset = max(offset, start + size + -size % config.line_bytes)
         if offset + tile.bytes > config.bank_bytes:
             return None
-        mixed = any(demands[o].units != demands[tile].units or o.doubled != tile.doubled for o in neighbours)
-        cost = sum(clashes[tile, other] for other in set(neighbours)) + _MIXED_UNITS * mixed
-        return cost + _NEW_BANK * sum(not tiles for tiles in banks), bank, offset
+        unlike = [o for o in neighbours if (demands[o].units, o.copies) != (own.units, tile.copies)]
+        unlike += (o for o in neighbours if spots[o].bank != bank)
+        mixing = max((_MIXED_UNITS * (1 + 3 * ("matrix" in demands[o].units | own.units)) for o in unlike), default=0)
+        cost = sum(clashes[tile, other] for other in neighbours) + mixing
+        return cost + _NEW_BANK * sum(not tiles for tiles in banks), direction * bank, offset
+
+    def turn(tile: Tile) -> tuple[bool, bool, bool, float]:
+        return "matrix" not in demands[tile].units, 4 * tile.bytes < largest, tile.copies == 1, demands[tile].first
 
     largest = max((tile.bytes for tile in demands), default=0)
-    for tile in sorted(demands, key=lambda tile: (4 * tile.bytes < largest, not tile.doubled, demands[tile].first)):
-        options = [found for bank in range(0, config.banks, 1 + tile.doubled) if (found := option(tile, bank))]
+    for tile in sorted(demands, key=turn):
+        options = [found for bank in range(config.banks - tile.copies + 1) if (found := option(tile, bank))]
         if not options:
             raise TooLarge("scratchpad")
         _, bank, offset = min(options)
-        spots[tile] = Spot(bank, offset)
-        for tiles in residents[bank : bank + 1 + tile.doubled]:
+        spots[tile] = Spot(abs(bank), offset)
+        for tiles in residents[abs(bank) : abs(bank) + tile.copies]:
             tiles.append(tile)
     return spots
 
 
+def in_place(ops: Sequence[Op], lasting: Set[Tile]) -> list[Op]:
+    """Has a vector instruction write over an operand that it is the last to read. Other units' tiles stay apart."""
+    lasts = {use.tile: i for i, op in enumerate(ops) for use in op.uses.values()}
+    apart = {use.tile for op in ops if op.opcode in _UNITS for use in op.uses.values()} | lasting
+    made: set[Tile] = set()
+    homes: dict[Tile, Tile] = {}
+    for i, op in enumerate(ops):
+        if op.opcode is Opcode.VECTOR and (to := op.uses["to"].tile) not in apart | made:
+            ending = (x.tile for x in op.uses.values() if x.mode is Mode.TILE and x.tile in made and lasts[x.tile] == i)
+            if source := next((x for x in ending if (x.format, x.bytes) == (to.format, to.bytes)), None):
+                homes[to] = homes.get(source, source)
+            made.add(to)
+    return [
+        replace(op, fields={**op.fields, **{k: replace(x, tile=homes.get(x.tile, x.tile)) for k, x in op.uses.items()}})
+        for op in ops
+    ]
+
+
+def most_alive(ops: Sequence[Op]) -> int:
+    """In bytes."""
+    demands = _demands(ops)
+    alive = ([tile.bytes for tile, x in demands.items() if x.first <= at.first <= x.last] for at in demands.values())
+    return max(map(sum, alive), default=0)
+
+
 def _demands(body: Sequence[Statement]) -> dict[Tile, _Demand]:
-    """A tile that one unit uses within one block lives from its first use to its last. Any other lives throughout."""
+    """A single tile that is used within one block lives from its first use to its last. Any other lives throughout."""
     demands: dict[Tile, _Demand] = {}
     clock = count()
 
@@ -87,8 +122,8 @@ def _demands(body: Sequence[Statement]) -> dict[Tile, _Demand]:
                     demand.blocks.add(number)
 
     visit(body)
-    for demand in demands.values():
-        if len(demand.blocks) > 1 or len(demand.units) > 1:
+    for tile, demand in demands.items():
+        if len(demand.blocks) > 1 or tile.copies > 1:
             demand.first, demand.last = -1, float("inf")
     return demands
 

@@ -5,14 +5,30 @@ from contextlib import contextmanager
 from typing import Any
 
 from tandem.backends.chip.banks import Spot
-from tandem.backends.chip.ir import Invoke, Let, Loop, Op, Routine, Scalar, Statement, Tile, TooLarge, Use, When
-from tandem.compiler.symbolic import Atom, Excess, Quotient, Size, Symbol, from_terms, terms
+from tandem.backends.chip.ir import (
+    Invoke,
+    Let,
+    Loop,
+    Op,
+    Pause,
+    Routine,
+    Scalar,
+    Statement,
+    Tile,
+    TooLarge,
+    Use,
+    Variable,
+    When,
+)
+from tandem.compiler.symbolic import Atom, Excess, Quotient, Size, Symbol, from_terms, symbols, terms
 from tandem.isa import encoding
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import LAYOUTS, Alu, Condition, Mode, Opcode, Sticky, encode, limits, signed32
 
 KERNEL_LINK, ROUTINE_LINK = encoding.REGISTERS - 1, encoding.REGISTERS - 2
 """Registers for return addresses. Variables take registers from the bottom, and temporaries from below these."""
+_PAUSED = Variable("paused", max=2**16)
+"""The word before the one at which a routine goes on."""
 
 
 def _value(register: int = 0, immediate: int = 0) -> dict[str, int]:
@@ -27,14 +43,14 @@ class Emitter:
         self.code: list[tuple[Opcode, dict[str, Any]]] = []
         self._temporary = self._lowest_temporary = ROUTINE_LINK
         self._sticky: dict[Sticky, Size] = {}
-        self._calls: list[tuple[int, Routine]] = []
-        self._routines: dict[Routine, int] = {}
+        self._calls: list[tuple[int, Invoke]] = []
+        self._routines: dict[Invoke, int] = {}
 
     def words(self) -> list[int]:
         if max(self.registers.values(), default=0) >= self._lowest_temporary:
             raise TooLarge("registers")
-        for index, routine in self._calls:
-            self.code[index][1]["target"] = self._routines[routine] - index
+        for index, call in self._calls:
+            self.code[index][1]["target"] = self._routines[call] - index
         return [encode(opcode, **fields) for opcode, fields in self.code]
 
     def emit(self, opcode: Opcode, **fields: Any) -> None:
@@ -44,7 +60,9 @@ class Emitter:
         for statement in body:
             with self._temporaries():
                 self._statement(statement)
-            if not isinstance(statement, Op):
+            if isinstance(statement, Let):
+                self._sticky = {name: x for name, x in self._sticky.items() if statement.variable not in symbols(x)}
+            elif not isinstance(statement, Op):
                 self._sticky = {}
 
     def _statement(self, statement: Statement) -> None:
@@ -63,18 +81,27 @@ class Emitter:
                     top = len(self.code)
                     self.block(body)
                     self.emit(Opcode.NEXT, **fields, target=top - len(self.code))
-            case When(positive, body):
+            case When(positive, body, repeats):
+                top = len(self.code)
                 with self._skipping(Opcode.BRANCH, function=Condition.LT, a=self.value(positive), b=_value(0, 1)):
                     self.block(body)
-            case Invoke(routine):
-                self._calls.append((len(self.code), routine))
+                    if repeats:
+                        self.emit(Opcode.CALL, target=top - len(self.code))
+            case Invoke():
+                self._calls.append((len(self.code), statement))
                 self.emit(Opcode.CALL, link=ROUTINE_LINK)
+            case Pause():
+                self.emit(Opcode.CALL, link=self.register_of(_PAUSED), target=1)
+                self.emit(Opcode.RETURN, a=_value(ROUTINE_LINK))
             case Routine(body):
                 self._temporary = self._lowest_temporary  # Below those of every loop that may invoke it.
                 with self._skipping(Opcode.CALL, link=0):
-                    self._routines[statement] = len(self.code)
+                    self._routines[Invoke(statement)] = len(self.code)
                     self.block(body)
                     self.emit(Opcode.RETURN, a=_value(ROUTINE_LINK))
+                    if _PAUSED in self.registers:
+                        self._routines[Invoke(statement, resumes=True)] = len(self.code)
+                        self.emit(Opcode.RETURN, a=_value(self.registers[_PAUSED], 1))
 
     @contextmanager
     def _skipping(self, opcode: Opcode, **fields: Any) -> Iterator[None]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tandem.compiler.symbolic import Expr, Size, Symbol, bounds, substitute
+from tandem.compiler.measured import Measured
+from tandem.compiler.symbolic import Dim, Expr, Size, Symbol, bounds, substitute
 from tandem.isa.encoding import Format, Mode, Opcode, Sticky
 
 
@@ -25,8 +26,8 @@ class Tile:
 
     format: Format
     bytes: int
-    doubled: bool = False
-    """Whether it has a twin in the next bank. A use then picks one of the two by its offset."""
+    copies: int = 1
+    """In banks that follow each other. A use picks one by its offset."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Loop:
 class When:
     positive: Size
     body: Sequence[Statement]
+    repeats: bool = False
+    """Whether it runs for as long as that holds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +103,13 @@ class Routine:
 @dataclass(frozen=True)
 class Invoke:
     routine: Routine
+    resumes: bool = False
+    """Whether it goes on from its last `Pause`."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Leaves a routine for now."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +118,12 @@ class Pipeline:
 
     ranges: Sequence[Range]
     front: Sequence[Statement]
-    back: Sequence[Op]
+    back: Sequence[Statement]
+    singles: Set[Tile] = frozenset()
+    """Tiles that need no twin."""
 
 
-Statement: TypeAlias = Op | Let | Loop | When | Routine | Invoke | Pipeline
+Statement: TypeAlias = Op | Let | Loop | When | Routine | Invoke | Pause | Pipeline
 
 
 def variable_for(name: str, value: Size) -> Variable:
@@ -143,14 +155,46 @@ def map_ops(body: Sequence[Statement], change: Callable[[Op], Op]) -> list[State
     return [changed(statement) for statement in body]
 
 
-def substituted(op: Op, values: Mapping[Symbol, Size]) -> Op:
-    def changed(value: Any) -> Any:
-        match value:
-            case Use():
-                return replace(value, offset=substitute(value.offset, values))
-            case Scalar(word):
-                return Scalar(substitute(word, values))
-        return substitute(value, values) if isinstance(value, Expr) else value
+def shifted(body: Sequence[Statement], offsets: Mapping[Tile, Size]) -> list[Statement]:
+    """With the uses of some tiles further on."""
 
-    fields = {name: changed(value) for name, value in op.fields.items()}
-    return Op(op.opcode, fields, {name: changed(value) for name, value in op.sticky.items()})
+    def changed(op: Op) -> Op:
+        moved = {
+            name: replace(x, offset=x.offset + offsets[x.tile]) for name, x in op.uses.items() if x.tile in offsets
+        }
+        return replace(op, fields={**op.fields, **moved})
+
+    return map_ops(body, changed)
+
+
+def substituted(body: Sequence[Statement], values: Mapping[Symbol, Size]) -> list[Statement]:
+    """In all that is read. What a statement sets stays."""
+
+    def changed(x: Any) -> Any:
+        match x:
+            case Op(opcode, fields, sticky):
+                return Op(opcode, changed(fields), changed(sticky))
+            case Mapping():
+                return {name: changed(value) for name, value in x.items()}
+            case Use():
+                return replace(x, offset=changed(x.offset))
+            case Scalar(word):
+                return Scalar(changed(word))
+            case Let(variable, value):
+                return Let(variable, changed(value))
+            case When(positive, inner):
+                return When(changed(positive), substituted(inner, values), x.repeats)
+            case Loop(loop, inner):
+                return Loop(
+                    replace(loop, total=changed(loop.total), step=changed(loop.step)), substituted(inner, values)
+                )
+        return substitute(x, values) if isinstance(x, Expr) else x
+
+    return list(map(changed, body))
+
+
+def latched(variables: Iterable[Size | None], name: str = "previous") -> tuple[dict[Symbol, Size], list[Let]]:
+    """A copy of each that is a variable, and the statements that take them."""
+    chosen = (x for x in variables if isinstance(x, Symbol) and not isinstance(x, Dim | Measured))
+    copies = {x: Variable(f"{name}_{x.name}", min=x.min, max=x.max) for x in chosen}
+    return {**copies}, [Let(copy, x) for x, copy in copies.items()]

@@ -5,19 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+from tandem.backends.chip.attention import tiled_attention, widest_head
 from tandem.backends.chip.banks import allocate
 from tandem.backends.chip.emit import KERNEL_LINK, Emitter
 from tandem.backends.chip.interface import STAND_INS, describe, held_bytes
-from tandem.backends.chip.ir import Op, TooLarge, Variable
+from tandem.backends.chip.ir import Op, Statement, TooLarge, Variable
 from tandem.backends.chip.main_program import MainProgram, parameters
 from tandem.backends.chip.overlays import Code, lay_out
 from tandem.backends.chip.pipelining import rotate_loops
+from tandem.backends.chip.products import tiled_products
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.tiling import tile_kernel
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
-from tandem.compiler.kernel import Kernel
+from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
 from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.steps import Exchange, Fail, Place, Space, walk
 from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, from_terms, highest, round_up, substitute, terms
@@ -31,8 +33,9 @@ from tandem.isa.encoding import Opcode
 _WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
 _SHARED_REGISTERS = 12
 """For parts of addresses that many calls need. They are worked out once, when the program starts."""
-_FENCES = (Op(Opcode.STORE, {"wait": 1}), Op(Opcode.LOAD, {"wait": 1}))
-"""Transfers of nothing, which order a kernel's memory traffic after that of all before it."""
+_STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
+"""A transfer of nothing, which orders a kernel's stores after the loads of all before it."""
+_LARGE = 1 << 14
 
 
 def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precise: bool = False) -> Binary:
@@ -45,8 +48,14 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precis
         matrix_types=tuple(dtype for dtype in FORMATS if dtype != dtypes.int32),
         alignment=abi.ALIGNMENT,
         row_alignment=config.bus_bytes,
-        max_operands=8,
         precise=precise,
+        head_width=widest_head(config),
+        large=_LARGE,
+        least_scores=0,
+        attends_again=False,
+        max_outputs=4,
+        convolves=True,
+        pads=True,
     )
     while True:
         try:
@@ -56,9 +65,9 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precis
                 raise CompileError(
                     f"even one operation of this program needs more {error} than the chip has"
                 ) from error
-            target = replace(
-                target, max_operations=target.max_operations // 2, max_operands=max(target.max_operands - 1, 4)
-            )
+            operations, operands = target.max_operations // 2, max(target.max_operands - 2, 4)
+            target = replace(target, max_operations=operations, max_operands=operands)
+            target = replace(target, head_width=0, max_outputs=1) if operations < 32 else target
 
 
 def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
@@ -126,19 +135,29 @@ def _worth_keeping(addresses: Sequence[Size]) -> list[Size]:
 
 
 def _subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
-    """Tiles are as large as a bank, or as much smaller as it takes for them all to fit."""
-    capacity = config.bank_bytes // 4
-    while True:
-        body = rotate_loops(tile_kernel(kernel, config, capacity, precision), config)
+    """The first of its tilings that fits the scratchpad and the registers."""
+    for tiled in _tilings(kernel, config, precision):
         try:
-            spots = allocate(body, config)
-            break
-        except TooLarge:
-            if (capacity := capacity // 2) < config.array**2:
-                raise
-    emitter = Emitter(config, registers, spots)
-    for parameter in parameters(kernel):
-        emitter.register_of(parameter)
-    emitter.block([*_FENCES, *body])
-    emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
-    return emitter.words()
+            body = rotate_loops(tiled, config)
+            emitter = Emitter(config, registers, allocate(body, config))
+            for parameter in parameters(kernel):
+                emitter.register_of(parameter)
+            emitter.block([_STORE_FENCE, *body])
+            emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
+            return emitter.words()
+        except TooLarge as error:
+            failure = error
+    raise failure
+
+
+def _tilings(kernel: Kernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
+    if isinstance(kernel, ContractionKernel):
+        yield from tiled_products(kernel, config, precision)
+        return
+    capacity = config.bank_bytes // 4
+    while capacity >= config.array**2:
+        if isinstance(kernel, AttentionKernel):
+            yield tiled_attention(kernel, config, capacity, precision)
+        else:
+            yield tile_kernel(kernel, config, capacity, precision)
+        capacity //= 2

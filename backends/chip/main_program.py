@@ -1,18 +1,19 @@
 """The main program: it sets each kernel's registers and calls it, follows branches and loops, and calls on the host."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from tandem.backends.chip.banks import Spot
 from tandem.backends.chip.emit import Emitter
 from tandem.backends.chip.interface import written
-from tandem.backends.chip.ir import Op, Scalar, Tile, Use
+from tandem.backends.chip.ir import Let, Op, Scalar, Statement, Tile, Use
 from tandem.backends.chip.overlays import Code, Jump, Label, Part
-from tandem.backends.chip.steering import steering_buffers, steers
+from tandem.backends.chip.products import LOAD_FENCE, UNORDERED
+from tandem.backends.chip.steering import buffer_of, steering_buffers, steers
 from tandem.backends.chip.tile_body import slot_address
-from tandem.compiler.kernel import Kernel
+from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.program import Program
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Step
-from tandem.compiler.symbolic import Size
+from tandem.compiler.symbolic import Size, lowest
 from tandem.isa.binary import Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Format, Lane, Opcode
@@ -23,7 +24,11 @@ _WORD = Use(Tile(Format.W32, 4))
 
 def parameters(kernel: Kernel) -> list[Size]:
     """What a subroutine finds in the registers after those that the whole program shares."""
-    return [*map(slot_address, range(len(kernel.slots))), *kernel.measured]
+    return [
+        *map(slot_address, range(len(kernel.slots))),
+        *kernel.measured,
+        *[UNORDERED] * isinstance(kernel, ContractionKernel),
+    ]
 
 
 class MainProgram:
@@ -40,9 +45,11 @@ class MainProgram:
         self.first_free = max(registers.values()) + 1
         self.requests: dict[Exchange | Fail, int] = {}
         """What the program may ask of the host, and the number that it asks by."""
+        self._stored: set[Hashable] | None = None
+        """The buffers that have been stored to since loads last waited for stores. None if that is not known."""
 
     def parts(self, steps: Sequence[Step]) -> Iterator[Part]:
-        word = self.first_free
+        word, self._stored = self.first_free, None
         for step in steps:
             end = Label()
             match step:
@@ -62,6 +69,7 @@ class MainProgram:
                     yield from (*self._ask(step), end)
                 case Exchange():
                     yield from self._ask(step)
+            self._stored = self._stored if isinstance(step, Call) else None
 
     def _emitter(self, taken: Sequence[Size] = ()) -> Emitter:
         registers = {**self.registers, **{size: self.first_free + i for i, size in enumerate(taken)}}
@@ -74,9 +82,26 @@ class MainProgram:
                 emitter.compute(self.address(place), self.first_free + i)
             else:
                 emitter.block(_peek(self.address(place), self.first_free + i))
+        emitter.block(self._ordering(call))
         shape = tuple(written(axis.extent, self.dims) for axis in call.kernel.all_axes)
         section = Section(0, call.kernel.family, shape, steers(call, self.steering))
         return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
+
+    def _ordering(self, call: Call) -> list[Statement]:
+        """Loads wait for earlier stores only if they need what those store. A product may fetch its rhs meanwhile."""
+        kernel, stored = call.kernel, self._stored
+        stale = {
+            x.slot
+            for x in (*kernel.loads, *kernel.matrices)
+            if stored is None or buffer_of(call.places[x.slot]) in stored
+        }
+        self._stored = set(map(buffer_of, call.written)) | (set() if stale else stored or set())
+        if stored is None:
+            stale.add(0)
+        if not isinstance(kernel, ContractionKernel):
+            return [LOAD_FENCE] * bool(stale)
+        early = stored is not None and kernel.rhs.slot not in stale and all(lowest(x.extent) for x in kernel.all_axes)
+        return [*[LOAD_FENCE] * (bool(stale) and not early), Let(UNORDERED, int(bool(stale) and early))]
 
     def _read(self, address: Size) -> Code:
         (emitter := self._emitter([slot_address(0)])).block(_peek(address, self.first_free))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tandem.backends.chip.terms import Term, constant, op, shaped, spread_of
+from tandem.backends.chip.ir import Scalar
+from tandem.backends.chip.terms import Computed, Spread, Term, constant, op, shaped, spread_of
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.elementwise import Fn
@@ -69,6 +70,34 @@ def _divide(a: Term, b: Term) -> Term:
 
 def _quick_divide(a: Term, b: Term) -> Term:
     return op(L.RECIP, b) if a == constant(1.0) else _divide(a, b)
+
+
+def _factors(x: Term, other: Term) -> tuple[Term, ...]:
+    """Those of a product that one instruction can make and add to the other term."""
+    wide = isinstance(other, Scalar) or other.format is Format.W32
+    fits = isinstance(x, Computed) and (x.function, x.format) == (L.FMUL, Format.W32) and spread_of(other) in x.spread
+    return x.operands if fits and wide and isinstance(x, Computed) else ()
+
+
+def _quick_add(a: Term, b: Term) -> Term:
+    for x, other in ((a, b), (b, a)):
+        if factors := _factors(x, other):
+            return op(L.FMA, *factors, other)
+    return op(L.FADD, a, b)
+
+
+def _quick_subtract(a: Term, b: Term) -> Term:
+    return op(L.FNMA, *factors, a) if (factors := _factors(b, a)) else op(L.FSUB, a, b)
+
+
+def _quick_multiply(a: Term, b: Term) -> Term:
+    """Two factors that are numbers, or vectors along one axis, are multiplied first."""
+    whole, part = (a, b) if spread_of(a) is Spread.BOTH else (b, a)
+    if spread_of(whole) is Spread.BOTH and (factors := _factors(whole, constant(0))):
+        x, other = factors if spread_of(factors[0]) is Spread.BOTH else factors[::-1]
+        if spread_of(other) | spread_of(part) is not Spread.BOTH:
+            return op(L.FMUL, x, op(L.FMUL, other, part))
+    return op(L.FMUL, a, b)
 
 
 def _sqrt(x: Term) -> Term:
@@ -187,8 +216,14 @@ _REAL: Recipes = _direct(
 _QUICK: Recipes = _REAL | {
     Fn.ERF: partial(_erf_from_tail, coefficients=(-1.6272713, -0.9236007, -0.13662426, 0.019126713)),
     Fn.DIV: _quick_divide,
+    Fn.SQRT: lambda x: op(L.RECIP, op(L.RSQRT, x)),
+    Fn.EXP: lambda x: op(L.EXP2, _quick_multiply(x, constant(math.log2(math.e)))),
+    Fn.ADD: _quick_add,
+    Fn.SUB: _quick_subtract,
+    Fn.MUL: _quick_multiply,
 }
-"""For a 16-bit precision, whose own rounding is far coarser: erf is within 2e-5, and a reciprocal is not refined."""
+"""For a 16-bit precision, whose own rounding is far coarser: erf is within 2e-5, a reciprocal and a root are
+not refined, and products are regrouped and fused with sums."""
 _WHOLE: Recipes = _direct(
     {Fn.ADD: L.IADD, Fn.SUB: L.ISUB, Fn.MUL: L.IMUL, Fn.MAX: L.IMAX, Fn.MIN: L.IMIN}
     | {Fn.LT: L.ILT, Fn.EQ: L.IEQ, Fn.AND: L.AND, Fn.OR: L.OR, Fn.XOR: L.XOR, Fn.SHL: L.SHL, Fn.SHR: L.SAR}

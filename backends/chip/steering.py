@@ -17,7 +17,8 @@ def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
     roots: list[Place] = []
     for step in walk(steps):
         if isinstance(step, Call):
-            sources[buffer_of(step.places[0])] += map(buffer_of, step.places)
+            for place in step.written:
+                sources[buffer_of(place)] += map(buffer_of, step.places)
             indices = (step.kernel.body[lookup.index] for lookup in step.kernel.lookups)
             roots += (step.places[x.access.slot] for x in indices if isinstance(x, Load))
             roots += step.places[len(step.kernel.slots) :]
@@ -27,4 +28,4 @@ def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
 
 
 def steers(call: Call, buffers: set[Hashable]) -> bool:
-    return bool(call.kernel.lookups or call.kernel.measured) or buffer_of(call.places[0]) in buffers
+    return bool(call.kernel.lookups or call.kernel.measured) or not buffers.isdisjoint(map(buffer_of, call.written))

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.backends.chip import recipes
-from tandem.backends.chip.ir import Op, Scalar, Statement, Tile, Use, Variable
+from tandem.backends.chip.banks import in_place
+from tandem.backends.chip.ir import Op, Scalar, Tile, Use, Variable
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Computed, Held, Spread, Term, computed, constant, op, shaped
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import identity
 from tandem.compiler.graph import post_order
-from tandem.compiler.kernel import Access, Apply, Axis, Convert, Fold, Kernel, Literal, Load, Lookup, Position
-from tandem.compiler.symbolic import Size, coefficient, highest, round_up, symbols
+from tandem.compiler.kernel import (
+    Access,
+    Apply,
+    Axis,
+    Convert,
+    Fold,
+    Kernel,
+    Literal,
+    Load,
+    Lookup,
+    Position,
+    RowKernel,
+)
+from tandem.compiler.symbolic import Size, ceil_div, coefficient, excess, highest, minimum, round_up, symbols
 from tandem.isa.encoding import Format, Lane, Mode, Opcode, Reduction, Sticky
 
 _PITCHES = {"to": Sticky.TO_PITCH, "a": Sticky.A_PITCH, "b": Sticky.B_PITCH, "c": Sticky.C_PITCH}
+_WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,26 @@ def block_transfer(
     return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
 
 
+def is_whole(kernel: Kernel, store: Access) -> bool:
+    return not isinstance(kernel, RowKernel) or store.stride(kernel.columns) != 0
+
+
+def windowed(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
+    """Zero outside the access's bounds. `axes` are those of its planes, rows and columns. A bound has at most one."""
+    if not access.bounds:
+        return load
+    firsts: list[Size] = [0, 0, 0]
+    ends = [load.fields[name] for name in ("planes", "rows", "columns")]
+    for position, limit in access.bounds:
+        steps = [0 if axis is None else coefficient(position, axis) for axis in axes]
+        if (i := next((i for i, step in enumerate(steps) if step != 0), None)) is None:
+            ends[2] *= minimum(excess(minimum(position + 1, limit - position)), 1)
+        else:
+            firsts[i], ends[i] = -(position // steps[i]), ceil_div(limit - position, steps[i])
+    edges = dict(zip(_WINDOW, (edge for pair in zip(firsts, ends, strict=True) for edge in pair), strict=True))
+    return Op(load.opcode, {**load.fields, "window": 1}, {**load.sticky, **edges})
+
+
 def _scalar(value: Array) -> Scalar:
     return constant(float(value) if value.dtype in dtypes.FLOATS else int(value))
 
@@ -81,7 +115,7 @@ class TileBody:
 
     def __init__(self, kernel: Kernel, geometry: Geometry, precision: DType) -> None:
         self.kernel, self.geometry, self.precision = kernel, geometry, precision
-        self.front: list[Statement] = []
+        self.front: list[Op] = []
         self.back: list[Op] = []
         self.terms: dict[int, Term] = {}
         self._held: dict[Term, Held] = {}
@@ -91,6 +125,11 @@ class TileBody:
         inner = copy(self)
         inner.front, inner.back, inner.terms, inner._held = [], [], dict(self.terms), dict(self._held)
         return inner
+
+    @property
+    def work(self) -> list[Op]:
+        """`back`, for a body whose values nothing else reads."""
+        return in_place(self.back, set())
 
     def term(self, target: int) -> Term:
         for i in self.kernel.needed([target], self.terms):
@@ -144,13 +183,10 @@ class TileBody:
             if isinstance(term, Computed):
                 spread = term.spread or self._across
                 result = self._held[term] = Held(self.geometry.tile(spread, term.format), spread)
-                operands = {name: self._operand(x, spread) for name, x in zip("abc", term.operands, strict=False)}
-                fields = {"function": term.function, "to": Use(result.tile), **operands, **self.geometry.extent(spread)}
-                self.back.append(self.tile_op(Opcode.VECTOR, fields))
+                self.back.append(self.vector(term.function, result, *term.operands))
         return self._held[root] if isinstance(root, Computed) else root
 
-    def _operand(self, term: Term, spread: Spread) -> Use | Scalar:
-        held = self._held[term] if isinstance(term, Computed) else term
+    def _operand(self, held: Held | Scalar, spread: Spread) -> Use | Scalar:
         if isinstance(held, Scalar):
             return held
         if held.spread is spread:
@@ -158,10 +194,16 @@ class TileBody:
         # A vector is one row, so COLUMN also serves one from a vector along the other axis whose elements are equal.
         return Use(held.tile, Mode.ROW if (held.spread, spread) == (Spread.COLUMNS, Spread.BOTH) else Mode.COLUMN)
 
-    def _tile_of(self, term: Term, spread: Spread, format: Format) -> Tile:
+    def tile_of(self, term: Term, spread: Spread, format: Format) -> Tile:
         held = self.hold(shaped(term, spread, format))
         assert isinstance(held, Held)
         return held.tile
+
+    def vector(self, function: Lane, to: Held, *operands: Term) -> Op:
+        """For a value that changes in place. Its operands are computed first."""
+        held = {name: self._operand(self.hold(x), to.spread) for name, x in zip("abc", operands, strict=False)}
+        fields = {"function": function, "to": Use(to.tile), **held, **self.geometry.extent(to.spread)}
+        return self.tile_op(Opcode.VECTOR, fields)
 
     def tile_op(self, opcode: Opcode, fields: Mapping[str, Any], **pitches: Size) -> Op:
         """An instruction whose whole-tile operands have the geometry's pitch, unless given another."""
@@ -170,27 +212,37 @@ class TileBody:
         return Op(opcode, fields, {_PITCHES[name]: pitches.get(name, self.geometry.columns.step) for name in needed})
 
     def start_fold(self, i: int) -> Held:
-        fold, total = self.kernel.body[i], Held(self.geometry.tile(self._across, Format.W32), self._across)
+        fold = self.kernel.body[i]
         assert isinstance(fold, Fold)
-        fields = {"function": Lane.MOVE, "to": Use(total.tile), "a": _scalar(identity(fold.fn, fold.dtype))}
-        self.back.append(Op(Opcode.VECTOR, fields | self.geometry.extent(total.spread)))
+        return self.totals(_scalar(identity(fold.fn, fold.dtype)))
+
+    def totals(self, first: Term) -> Held:
+        """A vector of its own, with an element for each row."""
+        total = Held(self.geometry.tile(self._across, Format.W32), self._across)
+        self.back.append(self.vector(Lane.MOVE, total, first))
         return total
 
     def fold(self, i: int, total: Held) -> None:
         fold = self.kernel.body[i]
         assert isinstance(fold, Fold)
-        term = self.term(fold.operand)
-        tile = self._tile_of(term, Spread.BOTH, Format.W32 if isinstance(term, Scalar) else term.format)
         function = Reduction[("F" if fold.dtype in dtypes.FLOATS else "I") + fold.fn.name]
+        self.reduce(function, self.term(fold.operand), total)
+
+    def reduce(self, function: Reduction, term: Term, total: Held) -> None:
+        tile = self.tile_of(term, Spread.BOTH, Format.W32 if isinstance(term, Scalar) else term.format)
         fields = {"function": function, "to": Use(total.tile), "a": Use(tile), **self.geometry.extent(Spread.BOTH)}
         opcode = Opcode.REDUCE_ROWS if total.spread is Spread.ROWS else Opcode.REDUCE_COLUMNS
         self.back.append(Op(opcode, fields, {Sticky.A_PITCH: self.geometry.columns.step}))
 
-    def store(self, *, whole: bool = True) -> None:
-        """Stores the result: the whole tile, or one element for each of a row kernel's rows."""
-        access, format = self.kernel.store, FORMATS[self.kernel.slots[0]]
+    def store_all(self) -> None:
+        for value, access in self.kernel.stores:
+            self.store(value, access)
+
+    def store(self, value: int, access: Access) -> None:
+        """The whole tile, or one element for each of a row kernel's rows."""
+        format, whole = FORMATS[self.kernel.slots[access.slot]], is_whole(self.kernel, access)
         spread = Spread.BOTH if whole else self._across
-        tile = self._tile_of(self.term(self.kernel.result), spread, format)
+        tile = self.tile_of(self.term(value), spread, format)
         if access.lookup:
             self.back += self._indexed(Opcode.STORE, tile, access, access.lookup, spread)
             return
@@ -233,12 +285,14 @@ class TileBody:
         rows, columns = self.geometry.rows, self.geometry.along(spread)
         if sideways:
             rows, columns = columns, rows
-        count = rows.count if spread is Spread.BOTH else 1
+        count, down = (rows.count, rows.axis) if spread is Spread.BOTH else (1, None)
         if access.is_contiguous(columns.axis) and not by_element:
-            return block_transfer(opcode, tile, address, count, columns.count, access.stride(rows.axis), columns.step)
+            block = block_transfer(opcode, tile, address, count, columns.count, access.stride(rows.axis), columns.step)
+            return windowed(block, access, (None, down, columns.axis))
         plane = block_transfer(opcode, tile, address, columns.count, 1, access.stride(columns.axis), 1)
         strides = {Sticky.DRAM_PLANE: access.stride(rows.axis) * tile.format.size, Sticky.TILE_PLANE: columns.step}
-        return Op(opcode, {**plane.fields, "planes": count}, {**plane.sticky, **(strides if count != 1 else {})})
+        block = Op(opcode, {**plane.fields, "planes": count}, {**plane.sticky, **(strides if count != 1 else {})})
+        return windowed(block, access, (down, columns.axis, None))
 
     def _indexed(self, opcode: Opcode, tile: Tile, access: Access, lookup: Lookup, spread: Spread) -> list[Op]:
         """A load of the indices, then the transfer.

@@ -1,7 +1,6 @@
-"""One generator for each family of kernel: it cuts the axes into tiles that fit a bank, and writes the loops over them.
+"""The generators for map, row and scatter kernels: they cut the axes into tiles that fit a bank, and write the loops.
 
-Tile sizes are expressions in the dynamic dimensions, worked out by the chip when the kernel starts. A binary for a
-range of shapes therefore uses the same tiles, at each shape, as one compiled for that shape alone.
+Tile sizes are expressions in the dynamic dimensions, worked out by the chip when the kernel starts.
 """
 
 from collections.abc import Sequence
@@ -9,37 +8,27 @@ from dataclasses import replace
 
 from tandem.backends.chip.ir import (
     Let,
-    Op,
     Pipeline,
     Range,
     Statement,
-    Tile,
-    Use,
     Variable,
-    When,
     nest,
     variable_for,
 )
-from tandem.backends.chip.pipelining import double_buffered
-from tandem.backends.chip.recipes import FORMATS
-from tandem.backends.chip.terms import Held, Spread, constant
-from tandem.backends.chip.tile_body import Geometry, Side, TileBody, address_of, block_transfer
+from tandem.backends.chip.tile_body import Geometry, Side, TileBody, is_whole
 from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel, RowKernel, ScatterKernel, operands
+from tandem.compiler.kernel import Axis, Kernel, RowKernel, ScatterKernel, operands
 from tandem.compiler.symbolic import Size, highest, lowest, maximum, minimum, round_up
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import Format, Lane, Opcode, Sticky
 
-_STREAMED_ROWS = 8
-"""Long rows stream this many at a time, which hides the latency of adding to their totals."""
+_STREAMED_ROWS, _STREAMED_CHUNKS = 8, 16
+"""So many long rows, or chunks of long columns, stream at a time, which hides the latency of adding to totals."""
 
 
 def tile_kernel(kernel: Kernel, config: ChipConfig, capacity: int, precision: DType) -> list[Statement]:
     """`capacity` is how many 32-bit words a tile may hold: a power of two, and at least a block of the array."""
     tiler = _Tiler(kernel, config, capacity, precision)
-    if isinstance(kernel, ContractionKernel):
-        body = tiler.contraction(kernel)
-    elif isinstance(kernel, ScatterKernel):
+    if isinstance(kernel, ScatterKernel):
         body = tiler.scatter(kernel)
     else:
         body = tiler.row(kernel) if isinstance(kernel, RowKernel) else tiler.map()
@@ -81,11 +70,11 @@ class _Tiler:
     def whole_tiles(self, body: TileBody) -> list[Statement]:
         geometry = body.geometry
         ranges = [*self.outer_ranges(geometry), *self.ranges(geometry.rows, geometry.columns)]
-        return [Pipeline(ranges, body.front, body.back)]
+        return [Pipeline(ranges, body.front, body.work)]
 
     def crosswise_axis(self, among: Sequence[Axis]) -> Axis | None:
         """An axis along which some access is contiguous although it is strided along the columns."""
-        strided = [a for a in (self.kernel.store, *self.kernel.loads) if a.stride(self.kernel.columns) not in (0, 1)]
+        strided = [a for a in self.kernel.accesses if a.stride(self.kernel.columns) not in (0, 1)]
         return next((axis for access in strided for axis in among if access.stride(axis) == 1), None)
 
     def longest(self, among: Sequence[Axis]) -> Axis:
@@ -98,7 +87,7 @@ class _Tiler:
         else:
             geometry = self.geometry(self.longest(outer), columns, self.capacity)
         body = TileBody(self.kernel, geometry, self.precision)
-        body.store()
+        body.store_all()
         return self.whole_tiles(body)
 
     def scatter(self, kernel: ScatterKernel) -> list[Statement]:
@@ -107,7 +96,7 @@ class _Tiler:
         if kernel.accumulates:
             geometry = replace(geometry, rows=Side(kernel.rows, 1, 1))
         body = TileBody(kernel, geometry, self.precision)
-        body.store()
+        body.store_all()
         ranges = [*self.outer_ranges(geometry), *self.ranges(geometry.rows, geometry.columns)]
         return list(nest(ranges, [*body.front, *body.back]))
 
@@ -115,14 +104,15 @@ class _Tiler:
         *outer, reduced = kernel.axes
         crosswise = self.crosswise_axis(outer)
         if crosswise is not None and not any(access.stride(reduced) == 1 for access in kernel.loads):
-            return self.streamed(kernel, self.geometry(reduced, crosswise, self.square, transposable=True))
+            widest = min(max(self.square, _STREAMED_CHUNKS * self.lanes), self.capacity // self.lanes)
+            return self.streamed(kernel, self.geometry(reduced, crosswise, widest, transposable=True))
         if highest(reduced.extent) > self.capacity:
             widest = max(self.capacity // _STREAMED_ROWS, self.lanes)
             return self.streamed(kernel, self.geometry(self.longest(outer), reduced, widest))
         body = TileBody(kernel, self.geometry(self.longest(outer), reduced, self.capacity), self.precision)
-        body.store(whole=kernel.stores_columns)
+        body.store_all()
         ranges = [*self.outer_ranges(body.geometry), *self.ranges(body.geometry.rows)]
-        return [Let(reduced, 0), Pipeline(ranges, body.front, body.back)]
+        return [Let(reduced, 0), Pipeline(ranges, body.front, body.work)]
 
     def streamed(self, kernel: RowKernel, geometry: Geometry) -> list[Statement]:
         """Rows of any length: a loop along them for each group of folds, and one more to store."""
@@ -149,44 +139,11 @@ class _Tiler:
             for i, total in totals.items():
                 inner.fold(i, total)
             outer.terms |= totals
-        if kernel.stores_columns:
-            sweep([kernel.result]).store()
-        else:
-            outer.store(whole=False)
-            flush()
+        if whole := [(value, access) for value, access in kernel.stores if is_whole(kernel, access)]:
+            inner = sweep([value for value, _ in whole])
+            for store in whole:
+                inner.store(*store)
+        for store in (store for store in kernel.stores if store not in whole):
+            outer.store(*store)
+        flush()
         return list(nest([*self.outer_ranges(geometry), *self.ranges(across)], statements))
-
-    def contraction(self, kernel: ContractionKernel) -> list[Statement]:
-        geometry = self.geometry(kernel.rows, kernel.columns, self.square, transposable=True)
-        rows, columns, format = geometry.rows, geometry.columns, FORMATS[kernel.operand_type]
-        elements = 4 * self.capacity // format.size
-        depth = self.side(kernel.depth, elements // maximum(rows.step, columns.step) // self.lanes * self.lanes)
-
-        def operand(access: Access, first: Side, second: Side) -> tuple[Op, Use, Size, bool]:
-            """An operand is loaded the way it lies in memory, and the array is told which way that is."""
-            if transposed := not access.is_contiguous(second.axis):
-                first, second = second, first
-            tile = Tile(format, min(highest(first.step * second.step), elements) * format.size)
-            address, stride = address_of(kernel, access), access.stride(first.axis)
-            load = block_transfer(Opcode.LOAD, tile, address, first.count, second.count, stride, second.step)
-            return load, Use(tile), second.step, transposed
-
-        load_a, a, a_pitch, a_transposed = operand(kernel.lhs, rows, depth)
-        load_b, b, b_pitch, b_transposed = operand(kernel.rhs, depth, columns)
-        sums, extent = Use(geometry.tile(Spread.BOTH, Format.W32)), geometry.extent(Spread.BOTH)
-        fields = {"to": sums, "a": a, "b": b, **extent, "depth": depth.count, "accumulate": kernel.depth}
-        multiply = Op(
-            Opcode.MATMUL,
-            fields | {"a_transposed": a_transposed, "b_transposed": b_transposed},
-            {Sticky.TO_PITCH: columns.step, Sticky.A_PITCH: a_pitch, Sticky.B_PITCH: b_pitch},
-        )
-        phase, steps = double_buffered("operands", [load_a, load_b, multiply], {a.tile, b.tile}, self.config)
-        self.lets.append(Let(phase, 0))
-        body = TileBody(kernel, geometry, self.precision)
-        body.front += nest(self.ranges(depth), [*steps, Let(phase, self.config.bank_bytes - phase)])
-        if lowest(kernel.depth.extent) == 0:
-            clear = body.tile_op(Opcode.VECTOR, {"function": Lane.MOVE, "to": sums, "a": constant(0), **extent})
-            body.front.append(When(1 - kernel.depth.extent, [clear]))
-        body.terms[kernel.product] = Held(sums.tile, Spread.BOTH)
-        body.store()
-        return self.whole_tiles(body)

@@ -1,0 +1,317 @@
+"""The generator for contractions and convolutions, by a plan from `plans`.
+
+An overlapped epilogue is a routine that pauses every few instructions, and goes on after each product of the next
+group. So neither it nor the products fill a queue and hold up the other's dispatch.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from tandem.backends.chip.banks import most_alive
+from tandem.backends.chip.ir import (
+    Invoke,
+    Let,
+    Loop,
+    Op,
+    Pause,
+    Range,
+    Routine,
+    Statement,
+    Tile,
+    Use,
+    Variable,
+    When,
+    latched,
+    nest,
+    shifted,
+    substituted,
+    variable_for,
+)
+from tandem.backends.chip.plans import Epilogue, Operand, Plan, Problem, best_plans
+from tandem.backends.chip.recipes import FORMATS
+from tandem.backends.chip.terms import Held, Spread, constant
+from tandem.backends.chip.tile_body import Geometry, Side, TileBody, address_of, block_transfer, windowed
+from tandem.compiler.dtypes import DType
+from tandem.compiler.kernel import Access, Axis, ContractionKernel, ConvolutionKernel, Kernel
+from tandem.compiler.symbolic import (
+    Size,
+    Symbol,
+    ceil_div,
+    coefficient,
+    highest,
+    lowest,
+    maximum,
+    product,
+    round_up,
+    symbols,
+)
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Format, Lane, Opcode, Sticky
+
+UNORDERED = Variable("unordered", max=1)
+"""A parameter. If it is 1, only the rhs is sure to be in memory, and the kernel waits for earlier stores itself."""
+LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
+_TRIES = 12
+
+
+def tiled_products(kernel: ContractionKernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
+    """The best few ways, and then the least demanding."""
+    plane = _plane(kernel, config)
+    for number, plan in enumerate(best_plans(_problem(kernel, plane, config, precision), config)):
+        if number == _TRIES:
+            break
+        yield _Generator(kernel, plan, plane, config, precision).statements()
+    lanes = config.array
+    yield _Generator(kernel, Plan(lanes, lanes, lanes, 1, 1, 0, 0, 1), None, config, precision).statements()
+
+
+def even_side(axis: Axis, most: int, unit: int, lets: list[Statement]) -> Side:
+    """The fewest tiles that cover an axis, all about as long."""
+    if highest(axis.extent) <= most:
+        return Side(axis, most, axis.extent)
+    step = maximum(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), unit), unit)
+    if not isinstance(step, int):
+        lets.append(Let(variable := Variable(f"{axis.name}_step", min=unit, max=most), step))
+        step = variable
+    return Side(axis, step, Variable(f"{axis.name}_tail", max=highest(step)))
+
+
+def operand_load(kernel: Kernel, access: Access, tile: Tile, first: Side, second: Side) -> tuple[Op, int, bool]:
+    """It is loaded the way it lies in memory. Gives the load, the pitch and whether that way is transposed.
+
+    The sides' steps are the most that the tile holds.
+    """
+    if transposed := not access.is_contiguous(second.axis):
+        first, second = second, first
+    address, stride = address_of(kernel, access), access.stride(first.axis)
+    load = block_transfer(Opcode.LOAD, tile, address, first.count, second.count, stride, second.step)
+    return load, int(second.step), transposed
+
+
+def _window(kernel: ContractionKernel) -> tuple[Axis, ...]:
+    return kernel.window if isinstance(kernel, ConvolutionKernel) else (kernel.depth,)
+
+
+def _plane(kernel: ContractionKernel, config: ChipConfig) -> Axis | None:
+    """The axis before the rows, if only the lhs tells the two apart and a tile can take several of it."""
+    rows, run = kernel.rows, _window(kernel)[-1]
+    if len(kernel.axes) < 3 or not isinstance(rows.extent, int) or not kernel.lhs.is_contiguous(run):
+        return None
+    axis, others = kernel.axes[-3], [form for form in kernel.linear_forms if form not in kernel.lhs.forms]
+    joined = all(
+        coefficient(form, axis) == coefficient(form, rows) * rows.extent for form in (*others, kernel.store.offset)
+    )
+    short = rows.extent > 1 and 2 * rows.extent**2 <= config.bank_bytes // 4
+    distinct = all(x.offset != kernel.lhs.offset for x in kernel.accesses if x is not kernel.lhs)
+    return axis if joined and short and distinct and kernel.rhs.stride(axis) == 0 else None
+
+
+def _epilogue(kernel: ContractionKernel, geometry: Geometry, sums: Tile, precision: DType) -> list[Op]:
+    body = TileBody(kernel, geometry, precision)
+    body.terms[kernel.product] = Held(sums, Spread.BOTH)
+    body.store_all()
+    return [*body.front, *body.work]
+
+
+def _problem(kernel: ContractionKernel, plane: Axis | None, config: ChipConfig, precision: DType) -> Problem:
+    side = 64 * config.array
+    geometry = Geometry(Side(kernel.rows, side, side), Side(kernel.columns, side, side), side**2, config.array, True)
+    ops = _epilogue(kernel, geometry, Tile(Format.W32, 0), precision)
+    whole = [op for op in ops if any(use.tile.bytes >= side**2 for use in op.uses.values())]
+    loads, stores = (
+        [op.uses["tile"].tile.format.size for op in whole if op.opcode is x] for x in (Opcode.LOAD, Opcode.STORE)
+    )
+    computed = [op for op in whole if "tile" not in op.uses]
+    moved = {op.uses["tile"].tile for op in ops if "tile" in op.uses}
+    passing = {use.tile for op in computed for use in op.uses.values() if use.tile.bytes >= side**2} - moved
+    banks = max(len(loads), len(whole) < len(ops)) + len(stores) + min(len(passing), 3)
+    epilogue = Epilogue(len(computed), sum(loads), sum(stores), most_alive(ops) / side**2, banks)
+
+    batches, (*taps, run) = [axis for axis in kernel.axes[:-2] if axis != plane], _window(kernel)
+    height = 1 if plane is None else int(kernel.rows.extent)
+
+    def operand(access: Access, runs_deep: bool) -> Operand:
+        distinct = product(axis.extent for axis in batches if axis in symbols(*access.forms))
+        return Operand(kernel.slots[access.slot].itemsize, runs_deep, distinct)
+
+    return Problem(
+        product(axis.extent for axis in batches),
+        kernel.rows.extent if plane is None else plane.extent * height,
+        kernel.columns.extent,
+        run.extent,
+        prod(int(axis.extent) for axis in taps),
+        height,
+        operand(kernel.lhs, kernel.lhs.is_contiguous(run)),
+        operand(kernel.rhs, not kernel.rhs.is_contiguous(kernel.columns)),
+        epilogue,
+    )
+
+
+class _Generator:
+    def __init__(
+        self, kernel: ContractionKernel, plan: Plan, plane: Axis | None, config: ChipConfig, precision: DType
+    ) -> None:
+        self.kernel, self.plan, self.plane, self.config, self.precision = kernel, plan, plane, config, precision
+        self.lets: list[Statement] = []
+        lanes, (*self.taps, run) = config.array, _window(kernel)
+        self.height = 1 if plane is None else int(kernel.rows.extent)
+        """Rows for each index of `down`."""
+        if plane is None:
+            self.down = even_side(kernel.rows, plan.rows, lanes, self.lets)
+        else:
+            self.down = even_side(plane, plan.rows // self.height, 1, self.lets)
+            self.lets.append(Let(kernel.rows, 0))
+        self.across = even_side(kernel.columns, plan.columns, lanes, self.lets)
+        self.run = even_side(run, plan.depth, lanes, self.lets)
+        count = prod(int(axis.extent) for axis in self.taps)
+        packed = max(plan.depth // max(highest(run.extent), 1), 1)
+        tap = Axis("tap", count, max=count)
+        self.tap = even_side(tap, packed, 1, self.lets) if packed > 1 else Side(tap, 1, 1)
+        self.outer, self.inner = (self.down, self.across) if plan.rows_outside else (self.across, self.down)
+
+        self.sums = Tile(Format.W32, 4 * plan.rows * plan.columns, plan.group * (1 + plan.overlapped))
+        self.a, self.b = (
+            Tile(FORMATS[dtype := kernel.slots[access.slot]], wide * plan.depth * dtype.itemsize, 2)
+            for access, wide in ((kernel.lhs, plan.rows), (kernel.rhs, plan.columns))
+        )
+        self.staying, self.passing = (self.a, self.b) if plan.rows_outside else (self.b, self.a)
+        self.staying.copies = plan.kept or 2
+        most = config.scratchpad_bytes
+        self.shelf, self.turn, self.half, self.member = (
+            Variable(x, max=most) for x in ("shelf", "turn", "half", "member")
+        )
+        """Offsets: of the outer operand's copy, the other's, the group's sums, and a tile's among them."""
+        self.fresh, self.pending = Variable("fresh", max=1), Variable("pending", max=1)
+        self.start, self.span = (
+            variable_for("start", self.inner.axis),
+            Variable("span", max=highest(self.inner.step) * plan.group),
+        )
+
+    def statements(self) -> list[Statement]:
+        kernel, plan, bank = self.kernel, self.plan, self.config.bank_bytes
+        if plan.group == 1:
+            groups = range_of(self.inner)
+        else:
+            groups = Range(self.start, self.span, self.inner.axis.extent, self.inner.step * plan.group)
+        varying = symbols(*(kernel.lhs if plan.rows_outside else kernel.rhs).forms)
+        batches = [Range(axis, None, axis.extent, 1) for axis in kernel.axes[:-2] if axis != self.plane]
+        outside = [*(x for x in batches if x.index in varying), range_of(self.outer)]
+        inside = [*(x for x in batches if x.index not in varying), groups]
+        finish, routine = self._finish(), None
+        resume, drain = list[Statement](), list[Statement]()
+        if plan.overlapped:
+            latches, copying = latched(
+                [self.half, *(x for loop in (*outside, *inside) for x in (loop.index, loop.tail))]
+            )
+            routine = Routine([*substituted(finish, latches), Let(self.pending, 0)])
+            resume = [When(self.pending, [Invoke(routine, resumes=True)])]
+            drain = [When(self.pending, [Invoke(routine, resumes=True)], repeats=True)]
+            finish = [*drain, *copying, Let(self.pending, 1), Invoke(routine)]
+            finish.append(Let(self.half, plan.group * bank - self.half))
+        depth = [*[range_of(self.tap)] * bool(self.taps), range_of(self.run)]
+        group = [*nest(depth, self._step(resume)), *finish]
+        if plan.kept:
+            body = [Let(self.fresh, 1), *nest(inside, [Let(self.shelf, 0), *group, Let(self.fresh, 0)])]
+        else:
+            body = list(nest(inside, group))
+        zeroed = [self.shelf, self.turn, self.half, *[self.pending] * plan.overlapped]
+        end = [*drain, routine] if routine else []
+        return [*self.lets, *(Let(x, 0) for x in zeroed), *nest(outside, body), *end]
+
+    def _members(self, name: str, body: Sequence[Statement]) -> list[Statement]:
+        """The body for each tile of a group, with `member` as the offset of its sums."""
+        if self.plan.group == 1:
+            return substituted(body, {self.member: self.half})
+        within, count = Variable(f"{name}_within", max=self.span.max), variable_for(f"{name}_count", self.inner.count)
+        member = Variable(f"{name}_member", max=self.member.max)
+        values: dict[Symbol, Size] = {self.member: member, self.inner.axis: self.start + within, _WITHIN: within}
+        assert isinstance(self.inner.count, Variable)
+        body = [*substituted(body, values | {self.inner.count: count}), Let(member, member + self.config.bank_bytes)]
+        return [Let(member, self.half), Loop(Range(within, count, self.span, self.inner.step), body)]
+
+    def _step(self, resume: Sequence[Statement]) -> list[Statement]:
+        """One step of depth. The rhs comes first: it is often weights, which need not wait for the last kernel."""
+        kernel, plan, bank = self.kernel, self.plan, self.config.bank_bytes
+        done = self.run.axis + (self.tap.axis * self.run.axis.extent if self.taps else 0)
+        depth = Side(kernel.depth, plan.depth, self.run.count * self.tap.count)
+        columns = Side(kernel.columns, plan.columns, self.across.count)
+        load_b, b_pitch, b_transposed = operand_load(kernel, kernel.rhs, self.b, depth, columns)
+        loads_a, a_pitch, a_transposed = self._lhs_loads()
+        loads = {self.b: substituted([load_b], {kernel.depth: done}), self.a: loads_a}
+        if plan.group > 1:
+            loads[self.staying] = [When(1 - _WITHIN, loads[self.staying])]
+        if plan.kept:
+            loads[self.staying] = [When(self.fresh, loads[self.staying])]
+        tiles = {"to": Use(self.sums, offset=self.member), "a": Use(self.a), "b": Use(self.b)}
+        counts = {"rows": self.down.count * self.height, "columns": columns.count, "depth": depth.count}
+        multiply = Op(
+            Opcode.MATMUL,
+            {**tiles, **counts, "accumulate": done, "a_transposed": a_transposed, "b_transposed": b_transposed},
+            {Sticky.TO_PITCH: plan.columns, Sticky.A_PITCH: a_pitch, Sticky.B_PITCH: b_pitch},
+        )
+        order = When(UNORDERED, [LOAD_FENCE, Let(UNORDERED, 0)])
+        body = shifted(
+            [*loads[self.b], order, *loads[self.a], multiply], {self.staying: self.shelf, self.passing: self.turn}
+        )
+        body = self._members("step", [*body, Let(self.turn, bank - self.turn), *resume])
+        return [*body, Let(self.shelf, self.shelf + bank if plan.kept else bank - self.shelf)]
+
+    def _lhs_loads(self) -> tuple[list[Statement], int, bool]:
+        """A convolution's tile has several taps side by side."""
+        kernel, plan, lhs = self.kernel, self.plan, self.kernel.lhs
+        rows = Side(kernel.rows, plan.rows, self.down.count if self.plane is None else self.height)
+        load, pitch, transposed = operand_load(
+            kernel, lhs, self.a, rows, Side(self.run.axis, plan.depth, self.run.count)
+        )
+        if self.plane is not None:
+            strides = {
+                Sticky.DRAM_PLANE: lhs.stride(self.plane) * self.a.format.size,
+                Sticky.TILE_PLANE: self.height * pitch,
+            }
+            load = Op(Opcode.LOAD, {**load.fields, "planes": self.down.count}, {**load.sticky, **strides})
+        load = windowed(load, lhs, (self.plane, kernel.rows, self.run.axis))
+        if not self.taps:
+            return [load], pitch, transposed
+        which = Variable("which_tap", max=highest(self.tap.step))
+        rest, body = self.tap.axis + which, list[Statement]()
+        for i, axis in enumerate(self.taps):
+            later = prod(int(x.extent) for x in self.taps[i + 1 :])
+            body.append(Let(axis, rest // later))
+            rest -= axis * later
+        body += shifted([load], {self.a: which * self.run.axis.extent * self.a.format.size})
+        return [Loop(Range(which, None, self.tap.count, 1), body)], pitch, transposed
+
+    def _finish(self) -> list[Statement]:
+        """The epilogue of a group."""
+        kernel, plan, lanes = self.kernel, self.plan, self.config.array
+        height, total = int(round_up(ceil_div(plan.rows, plan.strips), lanes)), self.down.count * self.height
+        top, count = Variable("top", max=plan.rows), Variable("strip", max=height)
+        rows = Side(kernel.rows, height, count if plan.strips > 1 else total)
+        geometry = Geometry(
+            rows, Side(kernel.columns, plan.columns, self.across.count), height * plan.columns, lanes, True
+        )
+        ops = _epilogue(kernel, geometry, self.sums, self.precision)
+        body: list[Statement] = []
+        if lowest(kernel.depth.extent) == 0:
+            clear = TileBody(kernel, geometry, self.precision).vector(
+                Lane.MOVE, Held(self.sums, Spread.BOTH), constant(0)
+            )
+            body.append(When(1 - kernel.depth.extent, [clear]))
+        products = -(-max(highest(kernel.depth.extent), 1) // plan.depth)
+        length = max(self.config.queue_depth // 2, -(-len(ops) * plan.strips // products))
+        for first in range(0, len(ops), length):
+            body += [*ops[first : first + length], *[Pause()] * plan.overlapped]
+        if plan.strips == 1:
+            return self._members("finish", shifted(body, {self.sums: self.member}))
+        body = shifted(
+            substituted(body, {kernel.rows: kernel.rows + top}), {self.sums: self.member + 4 * plan.columns * top}
+        )
+        return self._members("finish", [Loop(Range(top, count, total, height), body)])
+
+
+_WITHIN = Variable("within", max=2**20)
+"""Stands for how far a tile is into its group."""
+
+
+def range_of(side: Side) -> Range:
+    return Range(side.axis, side.count if isinstance(side.count, Variable) else None, side.axis.extent, side.step)

@@ -1,0 +1,121 @@
+"""The programs that the chip is judged by, at a batch of 1 and with a dynamic length, and what they should give."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+
+import tandem as td
+from benchmarks.common import MINILM, RANGES, tokens
+from benchmarks.models import SUBJECTS, Positional
+from examples.chat import Step
+from tandem import nn
+from tandem.backends import get_backend
+from tandem.compiler.graph import Graph
+from tandem.model import Model, import_graph, locate
+from tandem.runner import compile_for, make_options
+
+LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    graph: Graph
+    inputs: list
+    expected: np.ndarray
+    """The first output, in float32."""
+
+    def on(self, chip="base", device="sim", dtype="bf16", profile=False):
+        return Model(compile_for(get_backend(device), self.graph, make_options(dtype, chip), profile=profile), device)
+
+
+def gemm():
+    a, b = np.random.default_rng(0).standard_normal((2, 512, 512)).astype(td.bfloat16)
+    return Workload(td.jit(td.matmul).graph(a, b), [a, b], a.astype(np.float32) @ b.astype(np.float32))
+
+
+def minilm(ranges=RANGES):
+    inputs = tokens(1, LENGTH)
+    (expected,) = onnxruntime.InferenceSession(locate(MINILM)).run(None, inputs)
+    return Workload(import_graph(locate(MINILM), ranges), list(inputs.values()), expected)
+
+
+def _pretrained(name):
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    return SUBJECTS[name].model()
+
+
+@torch.no_grad()
+def _exported(module, inputs, shapes=None, ranges=None):
+    graph = import_graph(torch.export.export(module, inputs, dynamic_shapes=shapes), ranges)
+    return Workload(graph, [x.numpy() for x in inputs], torch.utils._pytree.tree_leaves(module(*inputs))[0].numpy())
+
+
+def _whole(name, dynamic):
+    model = _pretrained(name)
+    inputs = SUBJECTS[name].inputs(model.config, 1, LENGTH)
+    return _exported(Positional(model, [*inputs]), (*inputs.values(),), [(dynamic,) * len(inputs)])
+
+
+def bert():
+    return _whole("bert", {1: torch.export.Dim("length", max=512)})
+
+
+def resnet18():
+    return _whole("resnet18", None)
+
+
+def resnet50():
+    return _whole("resnet50", None)
+
+
+class _Decoder(Step):
+    def forward(self, tokens, cache):
+        return self.advance(tokens, cache)
+
+
+def smollm2():
+    """One token, after as many as the other texts have."""
+    decoder, dynamic = _Decoder(_pretrained("smollm2")), torch.export.Dim.DYNAMIC
+    config, text = decoder.model.config, torch.randint(1000, 30000, (1, LENGTH + 1))
+    with torch.no_grad():
+        _, cache = decoder(text[:, :-1], torch.zeros(config.num_hidden_layers, 2, config.num_key_value_heads, 0, 64))
+        program = torch.export.export(decoder, (text[:, :5], cache), dynamic_shapes=({1: dynamic}, {3: dynamic}))
+        graph = import_graph(program, {"tokens_1": (1, 512), "cache_3": (0, 512)})
+        return Workload(graph, [text[:, -1:].numpy(), cache.numpy()], decoder(text[:, -1:], cache)[0].numpy())
+
+
+class _Transformer(nn.Module):
+    def __init__(self, vocabulary=256, width=256):
+        self.words, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(LENGTH, width)
+        self.blocks = [nn.TransformerEncoderLayer(width, 4, 1024, 0.0, "gelu", batch_first=True) for _ in range(4)]
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, text, following):
+        x = self.words(text) + self.positions.weight[: text.shape[1]]
+        for block in self.blocks:
+            x = block(x, is_causal=True)
+        return nn.functional.cross_entropy(self.head(x).reshape(-1, self.head.out_features), following.reshape(-1))
+
+
+def training():
+    """A step of Adam on 4 texts. The output is the new moment of the first layer, which the whole gradient leads to."""
+    td.random.seed(0)
+    model, length = _Transformer(), {1: td.Dim("length", min=1, max=LENGTH)}
+    optimizer = td.optim.Adam(model.parameters())
+
+    @td.jit(device="numpy", dims={"text": length, "following": length})
+    def step(text, following):
+        loss, gradients = td.value_and_grad(_Transformer.forward)(model, text, following)
+        optimizer.step(gradients)
+        return optimizer.state_dict()["state"][0]["exp_avg"], loss
+
+    texts = np.random.default_rng(0).integers(256, size=(2, 4, LENGTH))
+    graph, inputs = step.graph(*texts), [np.array(x) for x in step.inputs(*texts)]
+    return Workload(graph, inputs, np.asarray(step(*texts)[0]))
+
+
+WORKLOADS = {build.__name__: build for build in (gemm, bert, minilm, training, resnet18, resnet50, smollm2)}
