@@ -140,7 +140,8 @@ class _Builder:
         rows, columns, store = _axis(row, "row"), _axis(column, "column"), epilogue.store
         fields = self.slot_types, (*outer, rows, columns), epilogue.body, store, depth, lhs, rhs
         kernel = _merged(ContractionKernel(*fields, extras=epilogue.extras), 1)
-        if store.is_contiguous(columns) or not store.is_contiguous(rows):
+        swappable = self.target.turns_lhs or rhs.is_contiguous(depth)
+        if store.is_contiguous(columns) or not store.is_contiguous(rows) or not swappable:
             return kernel
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
         return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)

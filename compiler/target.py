@@ -50,6 +50,9 @@ class Target:
     pads: bool = False
     """Whether such a read may reach outside the image."""
 
+    turns_lhs: bool = True
+    """If not, a product's lhs must be contiguous along the depth."""
+
     def is_large(self, shape: Sequence[Size]) -> bool:
         return math.prod(map(highest, shape)) >= self.large
 

@@ -88,9 +88,7 @@ class _Assembly:
         match name:
             case "chip":
                 pairs = (item.rpartition("=") for item in parts[0].split())
-                self.config = ChipConfig.from_fields(
-                    {k or "preset": int(v) if v.isdecimal() else v for k, _, v in pairs}
-                )
+                self.config = ChipConfig.from_fields({k or "preset": ChipConfig.setting(v) for k, _, v in pairs})
             case "dim":
                 if int(parts[0]) != (expected := FIRST_DIM_REGISTER + len(self.lists["dims"])):
                     raise AssemblyError(f"the next dimension arrives in r{expected}")
@@ -155,7 +153,7 @@ def disassemble(binary: Binary, source: Path | None = None) -> str:
 
 
 def _header(binary: Binary, source: Path | None) -> Iterator[str]:
-    yield ".chip " + " ".join(f"{name}={value}" for name, value in asdict(binary.config).items())
+    yield ".chip " + " ".join(f"{name}={json.dumps(value)}" for name, value in asdict(binary.config).items())
     for register, dim in enumerate(binary.dims, FIRST_DIM_REGISTER):
         yield f".dim r{register} {json.dumps(dim.name)} {dim.least} {dim.greatest}"
     yield from (*_declared("input", binary.inputs), *_declared("output", binary.outputs))

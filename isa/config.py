@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, fields, replace
@@ -12,6 +13,7 @@ from typing import Any
 
 from tandem.errors import ConfigError
 from tandem.files import read_text
+from tandem.isa.encoding import FUSED_STEPS, Instruction, Opcode
 
 _POWERS_OF_TWO = {
     "array": (4, 64),
@@ -22,6 +24,8 @@ _POWERS_OF_TWO = {
     "instruction_words": (256, 65536),
 }
 _LATENCIES = (2, 1024)
+FEATURES = ("windows", "transposed_a", "fused_steps")
+"""Hardware that a chip may do without. The compiler then takes a longer way."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,19 @@ class ChipConfig:
     """Instructions waiting at each unit."""
     instruction_words: int = 4096
     """The size of instruction RAM."""
+    windows: bool = True
+    """Whether a load can fill what lies outside a window with zeros."""
+    transposed_a: bool = True
+    """Whether the array takes its first operand either way round, as it does its second."""
+    fused_steps: bool = True
+    """Whether the lanes have the functions that stand for two or three others."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
+            if name in FEATURES:
+                if type(value) is not bool:
+                    raise ConfigError(f"impossible chip: {name} must be true or false, not {value!r}")
+                continue
             low, high = _POWERS_OF_TWO.get(name, _LATENCIES)
             if type(value) is not int or not low <= value <= high or (name in _POWERS_OF_TWO and value & (value - 1)):
                 kind = "a power of two" if name in _POWERS_OF_TWO else "an integer"
@@ -93,6 +107,11 @@ class ChipConfig:
             raise ConfigError(f"a chip has no setting {unknown[0]!r}; it has preset, {', '.join(known)}")
         return replace(PRESETS[preset], **values)
 
+    @staticmethod
+    def setting(text: str) -> int | str:
+        """A value as commands and assembly write it. Other text is returned as it is."""
+        return {"true": True, "false": False}.get(text, int(text) if re.fullmatch("[0-9]{1,18}", text) else text)
+
     def require_same(self, actual: ChipConfig, what: str) -> None:
         """Refuses to put something that was built for this configuration on another."""
         theirs = asdict(actual)
@@ -105,6 +124,15 @@ class ChipConfig:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def lacks(self, x: Instruction) -> str | None:
+        """The feature that an instruction needs, if this chip is without it."""
+        needs = {
+            "windows": getattr(x, "window", 0),
+            "transposed_a": getattr(x, "a_transposed", 0),
+            "fused_steps": x.opcode is Opcode.VECTOR and x.function in FUSED_STEPS,
+        }
+        return next((name for name, needed in needs.items() if needed and not getattr(self, name)), None)
 
     def __str__(self) -> str:
         name = next((name for name, preset in PRESETS.items() if preset == self), "custom")

@@ -115,6 +115,9 @@ class Lane(IntEnum):
     SHL = 35
     SHR = 36
     SAR = 37
+    FSCALE = 38
+    COPYSIGN = 39
+    FABSMIN = 40
     FMA = 48
     FNMA = 49
     SELECT = 50
@@ -122,6 +125,9 @@ class Lane(IntEnum):
     @cached_property
     def arity(self) -> int:
         return 3 if self >= 48 else 2 if self >= 16 else min(self, 1)
+
+
+FUSED_STEPS = (Lane.FSCALE, Lane.COPYSIGN, Lane.FABSMIN)
 
 
 class Reduction(IntEnum):

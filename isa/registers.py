@@ -1,11 +1,10 @@
 """The registers through which a host drives the chip, over AXI4-Lite."""
 
-from dataclasses import asdict
 from enum import IntEnum, IntFlag
 
 from amaranth.lib import data
 
-from tandem.isa.config import ChipConfig
+from tandem.isa.config import FEATURES, ChipConfig
 from tandem.isa.encoding import Unit
 
 ADDRESS_BITS = 9
@@ -26,6 +25,7 @@ class Register(IntEnum):
     FAULT_INDEX = 0x20
     FAULT_LIMIT = 0x24
     INSPECT = 0x28
+    FEATURES = 0x2C
     INSTRUCTION = 0x30
     UNIT_PC = 0x40
     CAUSES = 0x50
@@ -45,6 +45,7 @@ MEANINGS = {
     Register.FAULT_INDEX: "after an index fault, the index",
     Register.FAULT_LIMIT: "and its limit",
     Register.INSPECT: "writable: a word of instruction RAM",
+    Register.FEATURES: f"a bit for each of {', '.join(FEATURES)}, from the lowest",
     Register.INSTRUCTION: "four registers: that word, while the chip is idle",
     Register.UNIT_PC: "for each of load, store, matrix and vector: its oldest instruction in progress, or all ones",
     Register.CAUSES: "the cycles of each cause, laid out as the counters are",
@@ -89,10 +90,16 @@ COUNTER_BITS = 48
 
 
 def config_word(config: ChipConfig) -> int:
-    fields = {name: n if name == "memory_latency" else n.bit_length() - 1 for name, n in asdict(config).items()}
+    settings = {name: getattr(config, name) for name, _ in CONFIG}
+    fields = {name: n if name == "memory_latency" else n.bit_length() - 1 for name, n in settings.items()}
     return int(CONFIG.const(fields).as_bits())
 
 
-def config_of(word: int) -> ChipConfig:
+def features_word(config: ChipConfig) -> int:
+    return sum(getattr(config, name) << bit for bit, name in enumerate(FEATURES))
+
+
+def config_of(word: int, features: int = -1) -> ChipConfig:
     fields = CONFIG.from_bits(word)
-    return ChipConfig(**{name: fields[name] if name == "memory_latency" else 1 << fields[name] for name, _ in CONFIG})
+    settings = {name: fields[name] if name == "memory_latency" else 1 << fields[name] for name, _ in CONFIG}
+    return ChipConfig(**settings, **{name: bool(features >> bit & 1) for bit, name in enumerate(FEATURES)})

@@ -29,11 +29,14 @@ class Alu(Cell):
 
     latency = 3 + floats.ADD_CYCLES
 
-    def __init__(self) -> None:
+    def __init__(self, fused_steps: bool = True) -> None:
+        self.fused_steps = fused_steps
         super().__init__({"function": In(6), "a": In(32), "b": In(32), "c": In(32), "result": Out(32)})
 
     def build(self, m: Module) -> None:
         function, a, b = self.function, self.a, self.b
+        if self.fused_steps:
+            function, a = _in_plain_steps(m, function, a, b)
         p = Pipeline(m, function=function, a=a, b=b)
         addends = {Lane.FADD: b, Lane.FSUB: b ^ floats.SIGN, Lane.FMUL: floats.SIGN}
         x = floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA))))
@@ -109,6 +112,13 @@ class Tree(Block):
 def identity(m: Module, function: Value) -> Value:
     """The word that changes nothing in a reduction."""
     return choose(m, function, _IDENTITIES)
+
+
+def _in_plain_steps(m: Module, function: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """A fused step is another function, of an `a` with another sign."""
+    plain = {Lane.FSCALE: Mux(a[23:31].any(), Lane.FMUL, Lane.MOVE), Lane.FABSMIN: Lane.FMIN}
+    sign = choose(m, function, {Lane.COPYSIGN: b[31], Lane.FABSMIN: 0}, a[31])
+    return choose(m, function, plain, function), wire(m, Cat(a[:31], sign[0]))
 
 
 def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:

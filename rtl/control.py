@@ -38,6 +38,7 @@ class ControlRegisters(Block):
         contents = {
             Register.ID: [registers.IDENTITY],
             Register.CONFIG: [registers.config_word(self.config)],
+            Register.FEATURES: [registers.features_word(self.config)],
             Register.STATUS: [Cat(status)],
             Register.PROGRAM: [sequencer.program],
             Register.LENGTH: [sequencer.length],

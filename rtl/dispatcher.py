@@ -7,7 +7,7 @@ from amaranth.hdl import Cat, Module, Mux, Signal, signed
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import UNITS, WORD_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
+from tandem.isa.encoding import FUSED_STEPS, UNITS, WORD_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Job, Layouts, dispatch_port
 from tandem.rtl.decoder import Fields, number_port
@@ -75,14 +75,20 @@ class Dispatcher(Block):
         counts = Counts(*(wire(m, Mux(present, number[: layouts.count], 1)) for present, number in given))
         integers = [among(fields[name, "format"], Format.I8, Format.U8) for name in "ab"]
         fetches, first, length = fields.is_(Opcode.FETCH), fields["first"], numbers["length"]
+        features = {
+            "windows": fields["window"],
+            "transposed_a": fields["a_transposed"],
+            "fused_steps": fields.is_(Opcode.VECTOR) & among(function, *FUSED_STEPS),
+        }
         illegal = (
             ~issue.legal
             | Cat(present & (number > self.config.bank_bytes) for present, number in given).any()
             | multiplies & (integers[0] ^ integers[1])
+            | Cat(used for name, used in features.items() if not getattr(self.config, name)).any()
             | fetches & ((length < 0) | (length + first > self.config.instruction_words))
         )
         skewed = fetches & numbers["address"][: log2(WORD_BYTES)].any()
-        window, most = fields["window"], 2**layouts.count - 1
+        window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p = Pipeline(m)
         p.step(
             valid=issue.valid,

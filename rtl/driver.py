@@ -52,7 +52,7 @@ class Driver:
         self._mailbox: Mailbox | None = None
         if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
             raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
-        self.config: ChipConfig = registers.config_of(port.read_register(Register.CONFIG))
+        self.config: ChipConfig = registers.config_of(*map(port.read_register, (Register.CONFIG, Register.FEATURES)))
 
     def resize(self, size: int) -> None:
         self._require_idle()

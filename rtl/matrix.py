@@ -23,7 +23,7 @@ from tandem.rtl.commands import Layouts, unit_port
 from tandem.rtl.logic import Value, among, greatest, wire
 from tandem.rtl.operands import Reader, Writer, lanes_within, locate
 from tandem.rtl.pipeline import Pipeline, delay
-from tandem.rtl.turner import Turner
+from tandem.rtl.turner import RowQueue, Turner
 from tandem.rtl.walker import Walker
 
 _ACCUMULATE_CYCLES = operands.READ_CYCLES + floats.ADD_CYCLES + 1 + operands.WRITE_CYCLES
@@ -52,7 +52,8 @@ class MatrixUnit(Block):
         a, b = self._read(m, 0, p.read_a, p.a_at), self._read(m, 1, p.read_b, p.b_at)
         p.after(operands.READ_CYCLES)
 
-        a = Turner(lanes).drive(m, words=a, write=p.a_in, read=p.a_out, crosswise=p.turn_a, clear=p.final).turned
+        turner = (Turner if self.config.transposed_a else RowQueue)(lanes)
+        a = turner.drive(m, words=a, write=p.a_in, read=p.a_out, crosswise=p.turn_a, clear=p.final).turned
         b = Turner(lanes).drive(m, words=b, write=p.b_in, read=p.b_out, crosswise=p.turn_b, clear=p.final).turned
         p.step()
         left.drive(m, integers=p.integers, mask=p.a_mask, words=a)

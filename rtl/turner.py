@@ -15,6 +15,8 @@ class Turner(Cell):
     Row r is stored rotated by r, in a memory for each lane, so that a column too has one element in every memory.
     """
 
+    turns = True
+
     def __init__(self, lanes: int) -> None:
         ports = dict.fromkeys(("write", "read", "crosswise", "clear"), In(1))
         super().__init__(ports | {"words": In(32).array(lanes), "turned": Out(32).array(lanes)})
@@ -27,10 +29,18 @@ class Turner(Cell):
             taken.eq(Mux(self.clear, 0, taken + self.read)),
         ]
         found = []
-        for lane, word in enumerate(split(rotated(m, Cat(self.words), wire(m, -written), 32), 32)):
+        row_in = rotated(m, Cat(self.words), wire(m, -written), 32) if self.turns else Cat(self.words)
+        for lane, word in enumerate(split(row_in, 32)):
             m.submodules[f"lane_{lane}"] = memory = Memory(shape=32, depth=2 * lanes, init=[])
             assign(m, memory.write_port(), en=self.write, addr=written, data=word)
             row = Cat((lane - taken)[: log2(lanes)], taken[-1])
-            assign(m, port := memory.read_port(domain="comb"), addr=Mux(self.crosswise, row, taken))
+            assign(m, port := memory.read_port(domain="comb"), addr=Mux(self.crosswise & self.turns, row, taken))
             found.append(port.data)
-        assign(m, self, turned=split(delay(m, rotated(m, wire(m, Cat(found)), taken, 32)), 32))
+        row_out = rotated(m, wire(m, Cat(found)), taken, 32) if self.turns else Cat(found)
+        assign(m, self, turned=split(delay(m, row_out), 32))
+
+
+class RowQueue(Turner):
+    """It gives only rows."""
+
+    turns = False

@@ -71,7 +71,10 @@ class VectorUnit(Block):
             b=[Mux(is_log, factor, Mux(reducing, z, y)) for factor, y, z in zip(factors, p.b, c, strict=True)],
             c=[Mux(is_log, addend, z) for addend, z in zip(addends, c, strict=True)],
         )
-        alus = [Alu().drive(m, function=p.function, a=x, b=y, c=z) for x, y, z in zip(p.a, p.b, p.c, strict=True)]
+        alus = [
+            Alu(self.config.fused_steps).drive(m, function=p.function, a=x, b=y, c=z)
+            for x, y, z in zip(p.a, p.b, p.c, strict=True)
+        ]
         p.after(Alu.latency)
 
         writer = Writer(self.config).drive(m, en=p.write, at=p.to_at, mask=p.mask, words=[alu.result for alu in alus])

@@ -106,6 +106,8 @@ class Machine(HostMemory):
         if x is None:
             return _illegal
         if id(x) not in self._known:
+            if feature := self.config.lacks(x):
+                raise ChipFault(Fault.ILLEGAL, f"this chip has no {feature}")
             own = {Opcode.HALT: self._halt, Opcode.PEEK: self._peek, Opcode.FETCH: self._overlay}
             if x.opcode in SCALARS:
                 self._known[id(x)] = SCALARS[x.opcode](self.state, x)

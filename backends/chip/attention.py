@@ -72,8 +72,8 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
         operand(score.of_key, depth, block),
         operand(attended.values, block, columns),
     )
-    weigher = TileBody(weighing, Geometry(rows, block, tallest * longest, lanes, True), precision)
-    finisher = TileBody(kernel, Geometry(rows, columns, tallest * wide, lanes, True), precision)
+    weigher = TileBody(weighing, Geometry(rows, block, tallest * longest, config, True), precision)
+    finisher = TileBody(kernel, Geometry(rows, columns, tallest * wide, config, True), precision)
     scores, sums = (Held(x.geometry.tile(Spread.BOTH, Format.W32), Spread.BOTH) for x in (weigher, finisher))
     peak, total, inverse = (Held(weigher.geometry.tile(Spread.ROWS, Format.W32), Spread.ROWS) for _ in range(3))
     starts = When(

@@ -55,7 +55,8 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precis
         attends_again=False,
         max_outputs=4,
         convolves=True,
-        pads=True,
+        pads=config.windows,
+        turns_lhs=config.transposed_a,
     )
     while True:
         try:

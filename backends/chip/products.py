@@ -115,7 +115,7 @@ def _epilogue(kernel: ContractionKernel, geometry: Geometry, sums: Tile, precisi
 
 def _problem(kernel: ContractionKernel, plane: Axis | None, config: ChipConfig, precision: DType) -> Problem:
     side = 64 * config.array
-    geometry = Geometry(Side(kernel.rows, side, side), Side(kernel.columns, side, side), side**2, config.array, True)
+    geometry = Geometry(Side(kernel.rows, side, side), Side(kernel.columns, side, side), side**2, config, True)
     ops = _epilogue(kernel, geometry, Tile(Format.W32, 0), precision)
     whole = [op for op in ops if any(use.tile.bytes >= side**2 for use in op.uses.values())]
     loads, stores = (
@@ -288,7 +288,7 @@ class _Generator:
         top, count = Variable("top", max=plan.rows), Variable("strip", max=height)
         rows = Side(kernel.rows, height, count if plan.strips > 1 else total)
         geometry = Geometry(
-            rows, Side(kernel.columns, plan.columns, self.across.count), height * plan.columns, lanes, True
+            rows, Side(kernel.columns, plan.columns, self.across.count), height * plan.columns, self.config, True
         )
         ops = _epilogue(kernel, geometry, self.sums, self.precision)
         body: list[Statement] = []

@@ -44,7 +44,15 @@ def _magnitude(x: Term) -> Term:
 
 
 def _with_sign(magnitude: Term, x: Term) -> Term:
-    return op(L.OR, magnitude, op(L.AND, x, _SIGN))
+    return op(L.COPYSIGN, magnitude, x)
+
+
+def in_plain_steps(function: L, operands: Sequence[Term]) -> Term:
+    """One of `FUSED_STEPS`, for a chip without them."""
+    a, b = operands
+    if function is L.FSCALE:
+        return _where(op(L.FEQ, a, 0.0), a, op(L.FMUL, a, b))
+    return op(L.FMIN, _magnitude(a), b) if function is L.FABSMIN else op(L.OR, _magnitude(a), op(L.AND, b, _SIGN))
 
 
 def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
@@ -138,7 +146,7 @@ def _tanh(x: Term) -> Term:
 
 def _erf_from_tail(x: Term, coefficients: Sequence[float]) -> Term:
     """log2(1 - erf |x|) is close to a polynomial."""
-    size = op(L.FMIN, _magnitude(x), 4.0)
+    size = op(L.FABSMIN, x, 4.0)
     return _with_sign(op(L.FSUB, 1.0, op(L.EXP2, op(L.FMUL, _polynomial(size, coefficients), size))), x)
 
 
@@ -196,7 +204,7 @@ def _direct(pairs: dict[Fn, L]) -> Recipes:
 
 _REAL: Recipes = _direct(
     {Fn.ADD: L.FADD, Fn.SUB: L.FSUB, Fn.MUL: L.FMUL, Fn.MAX: L.FMAX, Fn.MIN: L.FMIN}
-    | {Fn.LT: L.FLT, Fn.LE: L.FLE, Fn.EQ: L.FEQ, Fn.RSQRT: L.RSQRT}
+    | {Fn.LT: L.FLT, Fn.LE: L.FLE, Fn.EQ: L.FEQ, Fn.RSQRT: L.RSQRT, Fn.SCALE: L.FSCALE}
 ) | {
     Fn.NEG: lambda x: op(L.XOR, x, _SIGN),
     Fn.ABS: _magnitude,
@@ -209,7 +217,6 @@ _REAL: Recipes = _direct(
     Fn.SIN: _sine,
     Fn.COS: partial(_sine, quarter_turns=1),
     Fn.ATAN: _atan,
-    Fn.SCALE: lambda a, b: _where(op(L.FEQ, a, 0.0), a, op(L.FMUL, a, b)),
     Fn.DIV: _divide,
     Fn.FMOD: _fmod,
 }

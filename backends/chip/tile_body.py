@@ -30,7 +30,8 @@ from tandem.compiler.kernel import (
     RowKernel,
 )
 from tandem.compiler.symbolic import Size, ceil_div, coefficient, excess, highest, minimum, round_up, symbols
-from tandem.isa.encoding import Format, Lane, Mode, Opcode, Reduction, Sticky
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import FUSED_STEPS, Format, Lane, Mode, Opcode, Reduction, Sticky
 
 _PITCHES = {"to": Sticky.TO_PITCH, "a": Sticky.A_PITCH, "b": Sticky.B_PITCH, "c": Sticky.C_PITCH}
 _WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
@@ -53,7 +54,7 @@ class Geometry:
     columns: Side
     capacity: int
     """Elements in the largest tile."""
-    lanes: int
+    config: ChipConfig
     transposable: bool
     """Whether the rows too come in whole chunks, so that a tile can lie on its side."""
 
@@ -67,7 +68,7 @@ class Geometry:
 
     def tile(self, spread: Spread, format: Format) -> Tile:
         elements = self.rows.step * self.columns.step if spread is Spread.BOTH else self.along(spread).step
-        return Tile(format, min(highest(round_up(elements, self.lanes)), self.capacity) * format.size)
+        return Tile(format, min(highest(round_up(elements, self.config.array)), self.capacity) * format.size)
 
 
 def slot_address(slot: int) -> Variable:
@@ -118,7 +119,7 @@ class TileBody:
         self.front: list[Op] = []
         self.back: list[Op] = []
         self.terms: dict[int, Term] = {}
-        self._held: dict[Term, Held] = {}
+        self._held: dict[Term, Held | Scalar] = {}
 
     def nested(self) -> TileBody:
         """A body for an inner loop. It sees what this one has computed, and keeps its own work to itself."""
@@ -180,7 +181,10 @@ class TileBody:
     def hold(self, root: Term) -> Held | Scalar:
         """Emits whatever of a term is not yet in the scratchpad."""
         for term in post_order([root], lambda term: term.operands if isinstance(term, Computed) else (), self._held):
-            if isinstance(term, Computed):
+            if isinstance(term, Computed) and term.function in FUSED_STEPS and not self.geometry.config.fused_steps:
+                plain = shaped(recipes.in_plain_steps(term.function, term.operands), term.spread, term.format)
+                self._held[term] = self.hold(plain)
+            elif isinstance(term, Computed):
                 spread = term.spread or self._across
                 result = self._held[term] = Held(self.geometry.tile(spread, term.format), spread)
                 self.back.append(self.vector(term.function, result, *term.operands))

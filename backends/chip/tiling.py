@@ -65,7 +65,7 @@ class _Tiler:
         across = self.side(columns, widest)
         room = self.capacity // across.step
         down = self.side(rows, room // self.lanes * self.lanes if transposable else room, chunks=transposable)
-        return Geometry(down, across, self.capacity, self.lanes, transposable)
+        return Geometry(down, across, self.capacity, self.config, transposable)
 
     def whole_tiles(self, body: TileBody) -> list[Statement]:
         geometry = body.geometry

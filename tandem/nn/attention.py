@@ -7,7 +7,7 @@ from typing import Any
 from tandem import functions as F
 from tandem.compiler import dtypes
 from tandem.compiler.measured import clamped, is_never_negative
-from tandem.compiler.primitives import require
+from tandem.compiler.primitives import Broadcast, Reshape, require
 from tandem.compiler.symbolic import Size
 from tandem.functions.arithmetic import promoted, wide_matmul
 from tandem.functions.creation import TensorLike, as_size
@@ -16,7 +16,7 @@ from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
 from tandem.nn.module import Module
 from tandem.running import staged
-from tandem.tensor import Tensor
+from tandem.tensor import Tensor, is_tracing
 
 __all__ = ["KeyValueCache", "MultiheadAttention"]
 
@@ -65,6 +65,10 @@ def scaled_dot_product_attention(
     needs_heads = enable_gqa or score or mask
     require(not needs_heads or query.ndim == key.ndim == value.ndim == 4, _FOUR_AXES)
     places = _positions(*query.shape[:-1], key.shape[-2]) if score or mask else []
+    if query.ndim == key.ndim == value.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
+        fewer = _unrepeated(key), _unrepeated(value)
+        if fewer[0].shape[1] == fewer[1].shape[1] != key.shape[1]:
+            (key, value), enable_gqa = fewer, True
     if grouped := enable_gqa and query.shape[1] != key.shape[1]:
         heads, shared = int(query.shape[1]), int(key.shape[1])
         require(shared > 0 and heads % shared == 0, f"{shared} heads of keys cannot serve {heads} of queries")
@@ -80,6 +84,19 @@ def scaled_dot_product_attention(
 
     result = F.matmul(dropout(_weights(query, key, masks, is_causal, scale, change), dropout_p), value)
     return F.flatten(result, 1, 2) if grouped else result
+
+
+def _unrepeated(x: Tensor) -> Tensor:
+    """Models with grouped queries often repeat each head of keys, which would take a copy."""
+    if (
+        not is_tracing()
+        or not isinstance(x.node.op, Reshape)
+        or not isinstance((wide := x.node.inputs[0]).op, Broadcast)
+    ):
+        return x
+    (batch, _, *rest), source = x.shape, Tensor(wide.inputs[0])
+    repeats = source.ndim == 5 and source.shape == (batch, wide.shape[1], 1, *rest) and isinstance(x.shape[1], int)
+    return F.squeeze(source, 2) if repeats and wide.shape[-2:] == x.shape[-2:] and wide.shape[0] == batch else x
 
 
 def _positions(*sizes: Size) -> list[Tensor]:

@@ -55,13 +55,14 @@ def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
 @pytest.mark.parametrize("field", asdict(td.ChipConfig()))
 def test_every_setting_changes_the_cycles_and_keeps_the_result(field, rng):
     def function(x):
-        return td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])
+        y = td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])
+        return td.nn.functional.conv1d((x.T @ y)[None], x[:24].reshape(8, 90, 3), padding=1)
 
     base, x = (
         replace(PRESETS["small"], instruction_words=512, queue_depth=4),
         rng.standard_normal((150, 90), np.float32),
     )
-    chips = (base, replace(base, **{field: getattr(base, field) // 2}))
+    chips = (base, replace(base, **{field: getattr(base, field) // 2 or False}))
     f, g = (td.jit(function, device="sim", chip=chip) for chip in chips)
     assert_close(f(x), g(x), 1e-3)
     assert f.stats.cycles != g.stats.cycles
