@@ -1,25 +1,21 @@
 """From a graph to a binary: each distinct kernel becomes a subroutine, which is called with base registers."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from tandem.backends.chip.attention import tiled_attention, widest_head
-from tandem.backends.chip.banks import allocate
-from tandem.backends.chip.emit import KERNEL_LINK, Emitter
+from tandem.backends.chip.attention import widest_head
+from tandem.backends.chip.emit import Emitter
 from tandem.backends.chip.interface import STAND_INS, describe, held_bytes
-from tandem.backends.chip.ir import Op, Statement, TooLarge, Variable
-from tandem.backends.chip.main_program import MainProgram, parameters
+from tandem.backends.chip.ir import TooLarge, Variable
+from tandem.backends.chip.main_program import MainProgram
 from tandem.backends.chip.overlays import Code, lay_out
-from tandem.backends.chip.pipelining import rotate_loops
-from tandem.backends.chip.products import tiled_products
 from tandem.backends.chip.recipes import FORMATS
-from tandem.backends.chip.tiling import tile_kernel
+from tandem.backends.chip.subroutines import subroutine
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
-from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
 from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.steps import Exchange, Fail, Place, Space, walk
 from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, from_terms, highest, round_up, substitute, terms
@@ -28,13 +24,10 @@ from tandem.errors import CompileError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import Opcode
 
 _WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
 _SHARED_REGISTERS = 12
 """For parts of addresses that many calls need. They are worked out once, when the program starts."""
-_STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
-"""A transfer of nothing, which orders a kernel's stores after the loads of all before it."""
 _LARGE = 1 << 14
 
 
@@ -95,7 +88,7 @@ def _link(program: Program, config: ChipConfig, precision: DType) -> Binary:
     main = MainProgram(program, config, start.registers, address, _WORKSPACE + offsets[-2])
     parts = [Code(start.words()), *main.parts(program.steps)]
     kernels = dict.fromkeys(call.kernel for call in program.calls)
-    subroutines = {kernel: _subroutine(kernel, config, precision, start.registers) for kernel in kernels}
+    subroutines = {kernel: subroutine(kernel, config, precision, start.registers) for kernel in kernels}
     words, notes, sections = lay_out(parts, subroutines, config)
 
     def in_workspace(place: Place) -> Size:
@@ -133,32 +126,3 @@ def _worth_keeping(addresses: Sequence[Size]) -> list[Size]:
     counts = Counter(part for address in addresses for part in _parts(address) if not isinstance(part, Symbol))
     kept = {part for part, count in counts.most_common(_SHARED_REGISTERS) if count > 1}
     return [part for part in counts if part in kept]
-
-
-def _subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
-    """The first of its tilings that fits the scratchpad and the registers."""
-    for tiled in _tilings(kernel, config, precision):
-        try:
-            body = rotate_loops(tiled, config)
-            emitter = Emitter(config, registers, allocate(body, config))
-            for parameter in parameters(kernel):
-                emitter.register_of(parameter)
-            emitter.block([_STORE_FENCE, *body])
-            emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
-            return emitter.words()
-        except TooLarge as error:
-            failure = error
-    raise failure
-
-
-def _tilings(kernel: Kernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
-    if isinstance(kernel, ContractionKernel):
-        yield from tiled_products(kernel, config, precision)
-        return
-    capacity = config.bank_bytes // 4
-    while capacity >= config.array**2:
-        if isinstance(kernel, AttentionKernel):
-            yield tiled_attention(kernel, config, capacity, precision)
-        else:
-            yield tile_kernel(kernel, config, capacity, precision)
-        capacity //= 2

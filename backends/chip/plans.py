@@ -4,23 +4,25 @@ One operand is the *outer* one: its side of the result changes slowest, and each
 other's. The model works out the cycles of all plans at once, at a few sizes that span the dynamic ranges.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import product as combinations
+from itertools import combinations, groupby, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.compiler.symbolic import Size, evaluate, highest, sample_points, symbols
+from tandem.compiler.symbolic import Size, Symbol, evaluate, highest, symbols
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 from tandem.sim.timing import MATRIX_ACCUMULATE_CYCLES, TRANSFER_LEAD, latency
 
-_GROUPS = (1, 2, 3, 4, 6, 8)
+_GROUPS = (1, 2, 3, 4, 6, 8, 12)
 _STRIPS = (1, 2, 4, 8, 16)
 _SCALAR_CYCLES = 70
 """That the sequencer spends on one step of depth."""
+_VARIANT = 0.1
+"""One more plan is worth its code if it saves this share of the time at one size."""
 _JITTER = 0.04
 """The share of a unit's work that shows although another is busier, since queues are short and in order."""
 
@@ -60,6 +62,11 @@ class Problem:
     rhs: Operand
     epilogue: Epilogue
 
+    @property
+    def work(self) -> Size:
+        """What the choice among a kernel's plans goes by."""
+        return self.rows + self.columns + self.run
+
 
 class Plan(NamedTuple):
     """The model holds many in one, with arrays for fields."""
@@ -84,12 +91,29 @@ class Plan(NamedTuple):
         return np.where(self.kept, self.kept, 2) + 2 + self.group * (1 + self.overlapped)
 
 
-def best_plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
-    """The quickest first."""
-    listed = list(_plans(problem, config))
-    if listed:
-        times = _cycles(Plan(*np.array(listed).T[..., None]), problem, config)
-        yield from (listed[i] for i in np.argsort((times / times.min(0)).sum(1), kind="stable"))
+def best_plans(problem: Problem, config: ChipConfig, most: int) -> list[tuple[int, list[Plan]]]:
+    """Up to `most` ranges of `problem.work`, each given by its end and with its plans, the quickest first."""
+    if not (listed := list(_plans(problem, config))):
+        return [(0, [])]
+    points = _ladder(symbols(problem.batches, problem.work))
+    times = _cycles(Plan(*np.array(listed).T[..., None]), problem, config, points)
+    losses, works = times / times.min(0), [evaluate(problem.work, point) for point in points]
+
+    def ranges(cuts: Sequence[int]) -> list[tuple[int, NDArray[Any]]]:
+        return [(works[end - 1], losses[:, start:end].sum(1)) for start, end in pairwise([0, *cuts, len(points)])]
+
+    places = [i for i in range(1, len(points)) if works[i - 1] < works[i] <= works[-1] < 2**31]
+    ways = (ranges(cuts) for count in range(most) for cuts in combinations(places, count))
+    best = min(ways, key=lambda way: sum(loss.min() + _VARIANT for _, loss in way))
+    return [(end, [listed[i] for i in np.argsort(loss, kind="stable")]) for end, loss in best]
+
+
+def _ladder(dims: Set[Symbol]) -> list[dict[Symbol, int]]:
+    """All of them grow together, by powers of two."""
+    top = max((dim.max for dim in dims), default=0).bit_length()
+    powers = range(top % (step := 1 + top // 14), top + 1, step)
+    rungs = ({dim: min(max(1 << power, dim.min), dim.max) for dim in dims} for power in powers)
+    return [rung for rung, _ in groupby(rungs)]
 
 
 def _sides(extent: int, most: int, unit: int) -> list[int]:
@@ -104,30 +128,28 @@ def _plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
     m, n, run = (highest(size) for size in (problem.rows, problem.columns, problem.run))
     whole = -(-max(run * problem.taps, 1) // lanes) * lanes
     heights, widths = _sides(m, words // lanes, lanes), _sides(n, words // lanes, lanes)
-    for rows, columns in combinations((x for x in heights if x >= problem.plane), widths):
+    for rows, columns in product((x for x in heights if x >= problem.plane), widths):
         roomy = 8 * rows * columns <= words and (rows < heights[-1] or columns < widths[-1])
         if rows * columns > words or roomy:
             continue
         deepest = config.bank_bytes // max(rows * problem.lhs.itemsize, columns * problem.rhs.itemsize) // lanes * lanes
         depth = min(deepest, whole)
         steps = -(-problem.taps // max(depth // max(run, 1), 1)) * -(-max(run, 1) // depth)
-        for outside, group, overlapped in combinations((1, 0), _GROUPS, (1, 0)):
+        for outside, group, overlapped in product((1, 0), _GROUPS, (1, 0)):
             tiles = -(-n // columns) if outside else -(-m // rows)
             for kept in (0, steps) if group <= max(tiles, 1) else ():
                 free = config.banks - (kept or 2) - 2 - group * (1 + overlapped)
                 share = 1 if free >= epilogue.banks else 0.75
                 fits = (x for x in _STRIPS if epilogue.alive * rows * columns <= x * free * config.bank_bytes * share)
-                if free > 0 and (strips := next(fits, 0)) and rows >= strips * lanes:
+                if free > 0 and (strips := next(fits, 0)) and rows >= 4 * strips:
                     yield Plan(rows, columns, depth, outside, group, kept, overlapped, strips)
 
 
-def _cycles(plan: Plan, problem: Problem, config: ChipConfig) -> NDArray[Any]:
+def _cycles(plan: Plan, problem: Problem, config: ChipConfig, points: Sequence[Mapping[Symbol, int]]) -> NDArray[Any]:
     """For each plan and each sample of the sizes."""
     sizes = problem.batches, problem.rows, problem.columns, problem.run, problem.lhs.batches, problem.rhs.batches
-    points = [
-        [max(evaluate(size, point), 1) for size in sizes] for point in sample_points(sorted(symbols(*sizes), key=str))
-    ]
-    batches, m, n, run, *distinct = np.array(points, float).T[:, None]
+    values = [[max(evaluate(size, point), 1) for size in sizes] for point in points]
+    batches, m, n, run, *distinct = np.array(values, float).T[:, None]
     lanes, epilogue, piece = config.array, problem.epilogue, min(config.bus_bytes, config.line_bytes)
     loading, matrix, vector = (latency(unit, config) for unit in (Unit.LOAD, Unit.MATRIX, Unit.VECTOR))
 

@@ -54,15 +54,22 @@ LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
 _TRIES = 12
 
 
-def tiled_products(kernel: ContractionKernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
-    """The best few ways, and then the least demanding."""
-    plane = _plane(kernel, config)
-    for number, plan in enumerate(best_plans(_problem(kernel, plane, config, precision), config)):
-        if number == _TRIES:
-            break
-        yield _Generator(kernel, plan, plane, config, precision).statements()
-    lanes = config.array
-    yield _Generator(kernel, Plan(lanes, lanes, lanes, 1, 1, 0, 0, 1), None, config, precision).statements()
+def tiled_products(
+    kernel: ContractionKernel, config: ChipConfig, precision: DType, most: int
+) -> list[tuple[Size, Iterator[list[Statement]]]]:
+    """Up to `most` variants, each with a size that is positive where a later one suits better.
+
+    A variant is its best few tilings, and then the least demanding.
+    """
+    plane, least = _plane(kernel, config), Plan(config.array, config.array, config.array, 1, 1, 0, 0, 1)
+    problem = _problem(kernel, plane, config, precision)
+
+    def tilings(plans: Sequence[Plan]) -> Iterator[list[Statement]]:
+        for plan in plans[:_TRIES]:
+            yield _Generator(kernel, plan, plane, config, precision).statements()
+        yield _Generator(kernel, least, None, config, precision).statements()
+
+    return [(problem.work - end, tilings(plans)) for end, plans in best_plans(problem, config, most)]
 
 
 def even_side(axis: Axis, most: int, unit: int, lets: list[Statement]) -> Side:
@@ -284,12 +291,11 @@ class _Generator:
     def _finish(self) -> list[Statement]:
         """The epilogue of a group."""
         kernel, plan, lanes = self.kernel, self.plan, self.config.array
-        height, total = int(round_up(ceil_div(plan.rows, plan.strips), lanes)), self.down.count * self.height
+        height, total = -(-plan.rows // plan.strips), self.down.count * self.height
         top, count = Variable("top", max=plan.rows), Variable("strip", max=height)
         rows = Side(kernel.rows, height, count if plan.strips > 1 else total)
-        geometry = Geometry(
-            rows, Side(kernel.columns, plan.columns, self.across.count), height * plan.columns, self.config, True
-        )
+        columns = Side(kernel.columns, plan.columns, self.across.count)
+        geometry = Geometry(rows, columns, height * plan.columns, self.config, height % lanes == 0)
         ops = _epilogue(kernel, geometry, self.sums, self.precision)
         body: list[Statement] = []
         if lowest(kernel.depth.extent) == 0:

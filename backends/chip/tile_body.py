@@ -239,8 +239,11 @@ class TileBody:
         self.back.append(Op(opcode, fields, {Sticky.A_PITCH: self.geometry.columns.step}))
 
     def store_all(self) -> None:
+        """The stores come last, since each holds a bank that later steps may read."""
         for value, access in self.kernel.stores:
             self.store(value, access)
+        if len(self.kernel.stores) > 1:
+            self.back.sort(key=lambda x: x.opcode is Opcode.STORE)
 
     def store(self, value: int, access: Access) -> None:
         """The whole tile, or one element for each of a row kernel's rows."""

@@ -1,0 +1,78 @@
+"""A kernel as machine code, which is called with its buffers in base registers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from tandem.backends.chip.attention import tiled_attention
+from tandem.backends.chip.banks import allocate
+from tandem.backends.chip.emit import KERNEL_LINK, Emitter
+from tandem.backends.chip.ir import Op, Statement, TooLarge
+from tandem.backends.chip.main_program import parameters
+from tandem.backends.chip.pipelining import rotate_loops
+from tandem.backends.chip.products import tiled_products
+from tandem.backends.chip.tiling import tile_kernel
+from tandem.compiler.dtypes import DType
+from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
+from tandem.compiler.symbolic import Size
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Condition, Opcode
+
+_STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
+"""A transfer of nothing, which orders a kernel's stores after the loads of all before it."""
+_VARIANTS = 3
+
+
+def subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
+    """A product with dynamic sizes may have several variants, if they leave room in instruction RAM."""
+    writer = _Writer(config, registers, kernel)
+    if not isinstance(kernel, ContractionKernel):
+        return writer.first_that_fits(_tilings(kernel, config, precision))
+    for most in (_VARIANTS, 1):
+        words: list[int] = []
+        for beyond, tilings in reversed(tiled_products(kernel, config, precision, most)):
+            variant = writer.first_that_fits(tilings)
+            words = [*(writer.skip(beyond, len(variant)) if words else ()), *variant, *words]
+        if 2 * len(words) <= config.instruction_words:
+            break
+    return words
+
+
+def _tilings(kernel: Kernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
+    """Tiles as large as a bank, and then ever smaller."""
+    capacity = config.bank_bytes // 4
+    while capacity >= config.array**2:
+        if isinstance(kernel, AttentionKernel):
+            yield tiled_attention(kernel, config, capacity, precision)
+        else:
+            yield tile_kernel(kernel, config, capacity, precision)
+        capacity //= 2
+
+
+@dataclass(frozen=True)
+class _Writer:
+    config: ChipConfig
+    registers: Mapping[Size, int]
+    kernel: Kernel
+
+    def _emitter(self, body: list[Statement]) -> Emitter:
+        emitter = Emitter(self.config, self.registers, allocate(body, self.config))
+        for parameter in parameters(self.kernel):
+            emitter.register_of(parameter)
+        return emitter
+
+    def first_that_fits(self, tilings: Iterable[list[Statement]]) -> list[int]:
+        """The scratchpad and the registers."""
+        for tiled in tilings:
+            try:
+                emitter = self._emitter(body := rotate_loops(tiled, self.config))
+                emitter.block([_STORE_FENCE, *body])
+                emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
+                return emitter.words()
+            except TooLarge as error:
+                failure = error
+        raise failure
+
+    def skip(self, positive: Size, count: int) -> list[int]:
+        emitter = self._emitter([])
+        emitter.emit(Opcode.BRANCH, function=Condition.LT, b=emitter.value(positive), target=count + 1)
+        return emitter.words()
