@@ -1,7 +1,6 @@
 """Gives every cycle one cause: the first unit that works in it, or else latency, or else the sequencer."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,9 @@ class Causes:
         self._open = np.zeros((0, 4), np.int64)
 
     def add(self, issues: Sequence[Issue]) -> None:
-        flat = np.fromiter(chain.from_iterable((x.unit, x.start, x.free, x.retire) for x in issues), np.int64)
-        self._open = np.vstack([self._open, flat.reshape(-1, 4)])
+        if issues:
+            units, _, starts, retires, _, frees = zip(*issues, strict=True)
+            self._open = np.vstack([self._open, np.transpose([list(bytes(units)), starts, frees, retires])])
 
     def until(self, times: Sequence[int]) -> NDArray[Any]:
         """For each time, the cycles of each cause before it. All that starts before them must have been added."""

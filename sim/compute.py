@@ -1,13 +1,18 @@
-"""The matrix and vector units. An instruction with a count of zero names no bank, and takes one cycle."""
+"""The matrix and vector units. An instruction with a count of zero names no bank, and takes one cycle.
 
+A loop runs an instruction again and again on the same few operands, so each is checked once and becomes a `Job`.
+"""
+
+from collections.abc import Callable
 from functools import lru_cache, partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
 from tandem.isa import arithmetic
 from tandem.isa.arithmetic import Words
-from tandem.isa.encoding import Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
+from tandem.isa.encoding import UNITS, Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
 from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block
 from tandem.sim.state import State
@@ -15,6 +20,27 @@ from tandem.sim.timing import VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cy
 
 _INTEGERS = (Format.I8, Format.U8)
 _PITCHES = (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)
+
+
+class Job(NamedTuple):
+    banks: tuple[int, ...] = ()
+    cycles: int = 1
+    compute: Callable[[], None] = lambda: None
+    macs: int = 0
+
+
+def runner(state: State, x: Instruction) -> Callable[[], Issue]:
+    job = state.remembered(x, (Sticky.TO_PITCH, *_PITCHES), partial(JOBS[x.opcode], state, x))
+    issue, unit = state.scoreboard.issue, UNITS[x.opcode]
+
+    def run() -> Issue:
+        banks, cycles, compute, macs = job()
+        if state.computes:
+            compute()
+        state.macs += macs
+        return issue(unit, banks, cycles)
+
+    return run
 
 
 def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) -> Block:
@@ -31,58 +57,57 @@ def _aligned(data: bytes, format: Format, shape: tuple[int, ...], transposed: bo
     return arithmetic.align(arithmetic.widen(stored.T.copy() if transposed else stored, format), block)
 
 
-def matmul(state: State, x: Instruction) -> Issue:
-    whole = x.a.format in _INTEGERS
-    if whole != (x.b.format in _INTEGERS):
+def _matmul(state: State, x: Instruction) -> Job:
+    if (whole := x.a.format in _INTEGERS) != (x.b.format in _INTEGERS):
         raise ChipFault(Fault.ILLEGAL, "one operand is an integer and the other a float")
     rows, columns, depth = state.counts(x.rows, x.columns, x.depth)
     if not rows * columns * depth:
-        return state.scoreboard.issue(Unit.MATRIX, (), 1)
-    to = _destination(state, x.to, rows, columns)
+        return Job()
+    to, config = _destination(state, x.to, rows, columns), state.config
     a = state.block(x.a, *((depth, rows) if x.a_transposed else (rows, depth)), Sticky.A_PITCH)
     b = state.block(x.b, *((columns, depth) if x.b_transposed else (depth, columns)), Sticky.B_PITCH)
     to.require_apart(a)
     to.require_apart(b)
-    if state.computes:
-        _multiply(x, to, a, b, to.read() if state.number(x.accumulate) else None, state.config.array)
-    state.macs += rows * columns * depth
-    banks = (to.bank, a.bank, b.bank)
-    cycles = matmul_cycles(rows, columns, depth, x.a_transposed, state.config)
-    return state.scoreboard.issue(Unit.MATRIX, banks, cycles * port_sharing(banks))
+
+    def compute() -> None:
+        start = to.read() if state.number(x.accumulate) else None
+        if whole:
+            left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
+            to.write(arithmetic.integer_matmul(left, right, start))
+        else:
+            lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, config.array)
+            rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, config.array)
+            to.write(arithmetic.matmul(lhs, rhs, start))
+
+    banks, cycles = (to.bank, a.bank, b.bank), matmul_cycles(rows, columns, depth, x.a_transposed, config)
+    return Job(banks, cycles * port_sharing(banks), compute, rows * columns * depth)
 
 
-def _multiply(x: Instruction, to: Block, a: Block, b: Block, start: Words | None, array: int) -> None:
-    if a.format in _INTEGERS:
-        left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
-        to.write(arithmetic.integer_matmul(left, right, start))
-    else:
-        lhs = _aligned(a.elements.tobytes(), a.format, a.elements.shape, not x.a_transposed, array)
-        rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, array)
-        to.write(arithmetic.matmul(lhs, rhs, start))
-
-
-def vector(state: State, x: Instruction) -> Issue:
+def _vector(state: State, x: Instruction) -> Job:
     rows, columns = state.counts(x.rows, x.columns)
     if not rows * columns:
-        return state.scoreboard.issue(Unit.VECTOR, (), 1)
-    to = _destination(state, x.to, rows, columns)
-    operands: list[Words] = []
-    banks, shapes = [], ((rows, columns), (1, columns), (1, rows))
-    for operand, pitch in zip((x.a, x.b, x.c)[: x.function.arity], _PITCHES, strict=False):
-        if operand.mode is Mode.SCALAR:
-            if state.computes:
-                operands.append(np.array([[state.registers[operand.base]]], np.int32).view(np.uint32))
-            continue
-        block = state.block(operand, *shapes[operand.mode], pitch)
-        to.require_apart(block, or_same=operand.mode is Mode.TILE)
-        banks.append(block.bank)
-        if state.computes:
-            operands.append(block.read().T if operand.mode is Mode.COLUMN else block.read())
-    if state.computes:
-        counts = x.function is Lane.IOTA
-        to.write(np.arange(columns, dtype=np.uint32) if counts else arithmetic.lane(x.function, *operands))
-    cycles = rows * chunks(columns, state.config) * port_sharing(banks)
-    return state.scoreboard.issue(Unit.VECTOR, (to.bank, *banks), cycles)
+        return Job()
+    to, operands = _destination(state, x.to, rows, columns), (x.a, x.b, x.c)[: x.function.arity]
+    shapes = {Mode.TILE: (rows, columns), Mode.ROW: (1, columns), Mode.COLUMN: (1, rows)}
+    blocks: list[Block | None] = []
+    for operand, pitch in zip(operands, _PITCHES, strict=False):
+        blocks.append(block := state.block(operand, *shapes[operand.mode], pitch) if operand.mode in shapes else None)
+        if block:
+            to.require_apart(block, or_same=operand.mode is Mode.TILE)
+
+    def words(operand: SimpleNamespace, block: Block | None) -> Words:
+        if block is None:
+            return np.array([[state.registers[operand.base]]], np.int32).view(np.uint32)
+        return block.read().T if operand.mode is Mode.COLUMN else block.read()
+
+    def compute() -> None:
+        if x.function is Lane.IOTA:
+            to.write(np.arange(columns, dtype=np.uint32))
+        else:
+            to.write(arithmetic.lane(x.function, *map(words, operands, blocks)))
+
+    banks = [block.bank for block in blocks if block]
+    return Job((to.bank, *banks), rows * chunks(columns, state.config) * port_sharing(banks), compute)
 
 
 def peek(state: State, x: Instruction) -> Issue:
@@ -91,34 +116,38 @@ def peek(state: State, x: Instruction) -> Issue:
     return state.scoreboard.issue(Unit.VECTOR, (block.bank,), 1)
 
 
-def reduce(state: State, x: Instruction) -> Issue:
+def _reduce(state: State, x: Instruction) -> Job:
     rows, columns = state.counts(x.rows, x.columns)
     if not rows * columns:
-        return state.scoreboard.issue(Unit.VECTOR, (), 1)
+        return Job()
     along_rows, function, config = x.opcode is Opcode.REDUCE_ROWS, Lane(x.function), state.config
     to = state.block(x.to, 1, rows if along_rows else columns)
     a = state.block(x.a, rows, columns, Sticky.A_PITCH)
     to.require_apart(a)
     if along_rows:
-        fold = partial(arithmetic.reduce_rows, lanes=config.array)
+        fold = partial(arithmetic.reduce_rows, function, lanes=config.array)
         cycles = chunks(columns, config) * max(rows, VECTOR_ACCUMULATE_CYCLES)
     else:
-        fold = partial(arithmetic.reduce_columns)
+        fold = partial(arithmetic.reduce_columns, function)
         cycles = rows * max(chunks(columns, config), VECTOR_ACCUMULATE_CYCLES)
-    if state.computes:
-        to.write(fold(function, to.read()[0], a.read()))
     banks = (to.bank, a.bank)
-    return state.scoreboard.issue(Unit.VECTOR, banks, cycles * port_sharing(banks))
+    return Job(banks, cycles * port_sharing(banks), lambda: to.write(fold(to.read()[0], a.read())))
 
 
-def transpose(state: State, x: Instruction) -> Issue:
+def _transpose(state: State, x: Instruction) -> Job:
     rows, columns = state.counts(x.rows, x.columns)
     if not rows * columns:
-        return state.scoreboard.issue(Unit.VECTOR, (), 1)
+        return Job()
     to, a = _destination(state, x.to, columns, rows), state.block(x.a, rows, columns, Sticky.A_PITCH)
     to.require_apart(a)
-    if state.computes:
-        to.write(a.read().T)
-    config = state.config
-    blocks = chunks(rows, config) * chunks(columns, config)
-    return state.scoreboard.issue(Unit.VECTOR, (to.bank, a.bank), (blocks + 1) * config.array)
+    blocks = chunks(rows, state.config) * chunks(columns, state.config)
+    return Job((to.bank, a.bank), (blocks + 1) * state.config.array, lambda: to.write(a.read().T))
+
+
+JOBS: dict[Opcode, Callable[[State, Instruction], Job]] = {
+    Opcode.MATMUL: _matmul,
+    Opcode.VECTOR: _vector,
+    Opcode.REDUCE_ROWS: _reduce,
+    Opcode.REDUCE_COLUMNS: _reduce,
+    Opcode.TRANSPOSE: _transpose,
+}

@@ -42,15 +42,6 @@ class Machine(HostMemory):
         self._engines, self.causes, self._issues = Engines(state), Causes(), list[Issue]()
         for register, number in launch.arguments.items():
             state.assign(register, number)
-        self._units: dict[Opcode, Callable[[Instruction], Issue]] = {
-            Opcode.LOAD: self._engines.transfer,
-            Opcode.STORE: self._store_tile,
-            Opcode.MATMUL: partial(compute.matmul, state),
-            Opcode.VECTOR: partial(compute.vector, state),
-            Opcode.REDUCE_ROWS: partial(compute.reduce, state),
-            Opcode.REDUCE_COLUMNS: partial(compute.reduce, state),
-            Opcode.TRANSPOSE: partial(compute.transpose, state),
-        }
         self._actions: list[Action] = [self._first_time] * len(self.ram)
         self._known: dict[int, Action] = {}
         self._latest: Issue | None = None
@@ -65,16 +56,33 @@ class Machine(HostMemory):
         if limit is not None and board.now > limit:
             raise CycleLimitError(limit, CycleLimitError.FETCHING)
         while not self.halted:
-            for _ in range(_BATCH):
-                pc = self.pc
-                issue = self.step()
-                if limit is not None and (issue.retire if issue else board.now) > limit:
-                    raise CycleLimitError(limit, position(issue.unit if issue else None, pc, self._text(pc)))
-                if self.halted:
-                    break
+            self._run_freely() if limit is None else self._run_until(limit)
             self._settle(board.drained if self.halted else board.now)
             report(board.queues[Unit.MATRIX].busy)
         return self.counters()
+
+    def _run_freely(self) -> None:
+        """As `step` does, with less work for each instruction."""
+        actions, pc, end = self._actions, self.pc, len(self.ram)
+        try:
+            for _ in range(_BATCH):
+                self.pc = pc = (actions[pc] if 0 <= pc < end else _illegal)(pc)
+                if self.halted:
+                    break
+        except ChipFault as fault:
+            self._blame(fault, pc)
+            raise
+
+    def _run_until(self, limit: int) -> None:
+        for _ in range(_BATCH):
+            pc, issue = self.pc, self.step()
+            if (issue.retire if issue else self.state.scoreboard.now) > limit:
+                raise CycleLimitError(limit, position(issue.unit if issue else None, pc, self._text(pc)))
+            if self.halted:
+                break
+
+    def _blame(self, fault: ChipFault, pc: int) -> None:
+        fault.pc, fault.instruction, self.halted = pc, self._text(pc), True
 
     def counters(self) -> Counters:
         """As they will stand once all that has been dispatched retires."""
@@ -94,7 +102,7 @@ class Machine(HostMemory):
         try:
             self.pc = (self._actions[pc] if 0 <= pc < len(self.ram) else _illegal)(pc)
         except ChipFault as fault:
-            fault.pc, fault.instruction, self.halted = pc, self._text(pc), True
+            self._blame(fault, pc)
             raise
         return self._latest
 
@@ -108,27 +116,26 @@ class Machine(HostMemory):
         if id(x) not in self._known:
             if feature := self.config.lacks(x):
                 raise ChipFault(Fault.ILLEGAL, f"this chip has no {feature}")
-            own = {Opcode.HALT: self._halt, Opcode.PEEK: self._peek, Opcode.FETCH: self._overlay}
-            if x.opcode in SCALARS:
-                self._known[id(x)] = SCALARS[x.opcode](self.state, x)
-            else:
-                self._known[id(x)] = partial(own.get(x.opcode) or partial(self._dispatch, self._units[x.opcode]), x)
+            self._known[id(x)] = SCALARS[x.opcode](self.state, x) if x.opcode in SCALARS else self._other(x)
         return self._known[id(x)]
 
     def _marked(self, mark: Callable[[], None], pc: int) -> int:
         mark()
         return self._action(self.ram[pc])(pc)
 
-    def _dispatch(self, unit: Callable[[Instruction], Issue], x: Instruction, pc: int) -> int:
-        self._latest = self._record(x, unit(x))
-        return pc + 1
+    def _other(self, x: Instruction) -> Action:
+        if own := {Opcode.HALT: self._halt, Opcode.PEEK: self._peek, Opcode.FETCH: self._overlay}.get(x.opcode):
+            return partial(own, x)
+        run = compute.runner(self.state, x) if x.opcode in compute.JOBS else self._engines.runner(x)
+        mailbox = self._launch.mailbox if x.opcode is Opcode.STORE else None
 
-    def _store_tile(self, x: Instruction) -> Issue:
-        """The reference host answers a request at once: the clock stands while it works."""
-        issue = self._engines.transfer(x)
-        if self._launch.mailbox:
-            self._launch.mailbox.attend(self)
-        return issue
+        def dispatch(pc: int) -> int:
+            self._latest = self._record(x, run())
+            if mailbox:  # The reference host answers a request at once: the clock stands while it works.
+                mailbox.attend(self)
+            return pc + 1
+
+        return dispatch
 
     def _peek(self, x: Instruction, pc: int) -> int:
         self.state.scoreboard.now = self._record(x, compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES + 1

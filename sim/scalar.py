@@ -28,6 +28,7 @@ _CONDITIONS = {
     Condition.LT: operator.lt,
     Condition.GE: operator.ge,
 }
+_LEAST, _MOST = -(2**31), 2**31 - 1
 _TAKEN = 1 + timing.JUMP_CYCLES
 
 
@@ -47,7 +48,7 @@ def _alu(state: State, x: Instruction) -> Action:
     function, cycles = _ALU[x.function], timing.DIV_CYCLES if x.function is Alu.DIV else 1
 
     def run(pc: int) -> int:
-        registers[to] = to and signed32(function(a(), b()))
+        registers[to] = to and (n if _LEAST <= (n := function(a(), b())) <= _MOST else signed32(n))
         board.now += cycles
         return pc + 1
 
@@ -58,7 +59,7 @@ def _mad(state: State, x: Instruction) -> Action:
     board, registers, to, (a, b, c) = state.scoreboard, state.registers, x.to, map(state.reader, (x.a, x.b, x.c))
 
     def run(pc: int) -> int:
-        registers[to] = to and signed32(a() * b() + c())
+        registers[to] = to and (n if _LEAST <= (n := a() * b() + c()) <= _MOST else signed32(n))
         board.now += timing.MAD_CYCLES
         return pc + 1
 

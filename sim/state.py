@@ -1,18 +1,22 @@
 """What instructions read and write, and how their fields are resolved against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import REGISTERS, Fault, Format, Sticky, Unit, signed32
+from tandem.isa.encoding import REGISTERS, Fault, Format, Instruction, Mode, Sticky, Unit, signed32
 from tandem.isa.faults import ChipFault
 from tandem.sim.scratchpad import Block, Scratchpad
 from tandem.sim.timing import Scoreboard
+
+T = TypeVar("T")
+_REMEMBERED = 256
 
 
 @dataclass
@@ -44,6 +48,24 @@ class State:
         if register and number:
             return lambda: signed32(registers[register] + number)
         return partial(registers.__getitem__, register) if register else number.__int__
+
+    def remembered(self, x: Instruction, sticky: Iterable[Sticky], work_out: Callable[[], T]) -> Callable[[], T]:
+        """For what follows from an instruction's places and counts, and from these sticky registers."""
+        fields = [
+            value for name, value in vars(x).items() if isinstance(value, SimpleNamespace) and name != "accumulate"
+        ]
+        bases = (field.base for field in fields if hasattr(field, "base") and getattr(field, "mode", 0) != Mode.SCALAR)
+        counts = (field.number % REGISTERS for field in fields if getattr(field, "in_register", 0))
+        chosen, strides, known = itemgetter(0, *bases, *counts), itemgetter(*map(int, sticky)), dict[object, T]()
+
+        def look_up() -> T:
+            if (found := known.get(key := (chosen(self.registers), strides(self.sticky)))) is None:
+                if len(known) > _REMEMBERED:
+                    known.clear()
+                found = known[key] = work_out()
+            return found
+
+        return look_up
 
     def number(self, count: SimpleNamespace) -> int:
         return self.registers[count.number % REGISTERS] if count.in_register else int(count.number)

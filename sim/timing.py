@@ -7,7 +7,7 @@ previous owner of each bank that it names has retired, and from then on it never
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -91,6 +91,7 @@ class Issue(NamedTuple):
 _Retirement: TypeAlias = tuple[int, int, int]
 """When an instruction retires, and how many loads and stores are then sure to have."""
 _LOAD, _STORE = Unit.LOAD, Unit.STORE
+_issue = partial(tuple.__new__, Issue)
 
 
 @dataclass
@@ -113,24 +114,26 @@ class Scoreboard:
     """The first cycle in which the next instruction can be dispatched."""
     queues: list[_Queue] = field(init=False)
     owners: list[_Retirement] = field(init=False)
-    """That of each bank's last owner."""
+    """That of each bank's last owner, and then of what a wait bit waits for."""
 
     def __post_init__(self) -> None:
         depth, banks = self.config.queue_depth, self.config.banks
         self.queues = [_Queue(deque([-1] * depth, depth), deque([0] * banks, banks)) for _ in Unit]
-        self.owners = [(0, 0, 0)] * self.config.banks
+        self.owners = [(0, 0, 0)] * (self.config.banks + 1)
         self._latencies = [latency(unit, self.config) for unit in Unit]
 
     def issue(self, unit: Unit, banks: Sequence[int], occupancy: int, *, wait: bool = False) -> Issue:
         """With `wait`, a load waits for all earlier stores, and a store for all earlier loads."""
         queue = self.queues[unit]
-        dispatch = max(self.now, queue.starts[0] + 1)
-        due = max(dispatch + 1, queue.free)
-        start, (loads, stores), owners = max(due, queue.retirements[0]), queue.after, self.owners
-        needs = [owners[bank] for bank in banks]
+        # This is the simulator's innermost code, and `max` is slower.
+        dispatch = room if (room := queue.starts[0] + 1) > self.now else self.now
+        due = queue.free if queue.free > dispatch else dispatch + 1
+        start = oldest if (oldest := queue.retirements[0]) > due else due
+        (loads, stores), owners = queue.after, self.owners
         if wait:
-            needs.append(self.queues[1 - unit].latest)
-        for time, loaded, stored in needs:  # This is the simulator's innermost loop, and `max` is slower.
+            owners[-1] = self.queues[1 - unit].latest
+        for bank in (*banks, -1) if wait else banks:
+            time, loaded, stored = owners[bank]
             start = time if time > start else start
             loads = loaded if loaded > loads else loads
             stores = stored if stored > stores else stores
@@ -145,7 +148,7 @@ class Scoreboard:
         for bank in banks:
             owners[bank] = latest
         self.now = dispatch + 1
-        return Issue(unit, dispatch, start, retire, queue.after, free)
+        return _issue((unit, dispatch, start, retire, queue.after, free))
 
     @property
     def drained(self) -> int:

@@ -1,21 +1,33 @@
 """The load and store engines, against the reference memory: two channels of fixed latency and rate."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.isa.encoding import WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky, Unit
+from tandem.isa.encoding import UNITS, WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky, Unit
 from tandem.isa.faults import ChipFault
-from tandem.sim.routes import Pattern, Route, route_of, rows_of, strided_route
+from tandem.sim.routes import Pattern, Route, Rows, route_of, rows_of, strided_route
 from tandem.sim.state import State
 from tandem.sim.timing import TRANSFER_LEAD, Issue, spans
 
 _MOST_ROWS = 1 << 24
 """In one transfer. Only one that writes the same bytes over and over can come near it."""
 _STRIDES, _WINDOW = slice(Sticky.TILE_ROW, Sticky.DRAM_PLANE + 1), slice(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)
+
+
+class _Transfer(NamedTuple):
+    """All of one but its address."""
+
+    pattern: Pattern
+    start: int
+    banks: tuple[int, ...]
+    rows: Rows
+    routes: dict[int, Route]
+    """By where in a beat the address is."""
 
 
 class _Footprint(NamedTuple):
@@ -53,36 +65,55 @@ class Engines:
         issue = self._issue(Unit.LOAD, (), route, address, np.zeros(1, np.int64), size, wait=False)
         return self.state.memory[address : address + size].tobytes(), issue
 
-    def transfer(self, x: Instruction) -> Issue:
-        state, config, loads = self.state, self.state.config, x.opcode is Opcode.LOAD
-        unit = Unit.LOAD if loads else Unit.STORE
+    def runner(self, x: Instruction) -> Callable[[], Issue]:
+        state, unit, bus = self.state, UNITS[x.opcode], self.state.config.bus_bytes
+        sticky = [*Sticky][_STRIDES] + [*Sticky][_WINDOW] * getattr(x, "window", 0)
+        prepared, addressed = state.remembered(x, sticky, partial(self._prepared, x)), state.reader(x.address)
+
+        def run() -> Issue:
+            if not (transfer := prepared()):
+                return state.scoreboard.issue(unit, (), TRANSFER_LEAD + 1, wait=x.wait)
+            (pattern, start, banks, rows, routes), address = transfer, addressed()
+            if not (route := routes.get(address % bus)):
+                route = routes[address % bus] = strided_route(
+                    pattern, start % state.config.line_bytes, address % bus, state.config
+                )
+            offsets = rows.dram
+            if x.indices.enabled:
+                bank, steps = self._looked_up(x, pattern, start)
+                banks, offsets = (*banks, bank), offsets + steps
+            if x.indices.enabled or address + route.low < 0 or address + route.high > 2**32:
+                address, offsets = 0, (address + offsets) % 2**32
+                route = route_of(pattern, start, offsets, state.config)
+                if unit is Unit.STORE and len(banks) > len(
+                    set(banks)
+                ):  # Each row waits for the port, to read its index.
+                    route = route._replace(cycles=route.cycles + (len(rows.whole) - 1) * TRANSFER_LEAD)
+            issue = self._issue(unit, banks, route, address, offsets, rows.length, wait=x.wait)
+            if state.computes:
+                self._move(unit, transfer, address + offsets)
+            return issue
+
+        return run
+
+    def _prepared(self, x: Instruction) -> _Transfer | None:
         if not (pattern := self._pattern(x)):
-            return state.scoreboard.issue(unit, (), TRANSFER_LEAD + 1, wait=x.wait)
-        start, address = state.place(x.tile), state.value(x.address)
-        if start % x.tile.format.size:
+            return None
+        if (start := self.state.place(x.tile)) % x.tile.format.size:
             raise ChipFault(Fault.ALIGNMENT, f"scratchpad address {start} is not a whole element")
-        banks, rows = [state.scratchpad.bank_of(start, start + pattern.reach)], rows_of(pattern)
-        if loads and rows.overlapping:
+        bank, rows = self.state.scratchpad.bank_of(start, start + pattern.reach), rows_of(pattern)
+        if x.opcode is Opcode.LOAD and rows.overlapping:
             raise ChipFault(Fault.OVERLAP, "the rows of its destination overlap")
-        offsets = rows.dram
-        route = strided_route(pattern, start % config.line_bytes, address % config.bus_bytes, config)
-        if x.indices.enabled:
-            bank, steps = self._looked_up(x, pattern, start)
-            banks.append(bank)
-            offsets = offsets + steps
-        if x.indices.enabled or address + route.low < 0 or address + route.high > 2**32:
-            address, offsets = 0, (address + offsets) % 2**32
-            route = route_of(pattern, start, offsets, config)
-            if not loads and len(banks) > len(set(banks)):  # Each row waits for the port, to read its index.
-                route = route._replace(cycles=route.cycles + (len(rows.whole) - 1) * TRANSFER_LEAD)
-        issue = self._issue(unit, banks, route, address, offsets, rows.length, wait=x.wait)
-        if state.computes and pattern.window:
+        return _Transfer(pattern, start, (bank,), rows, {})
+
+    def _move(self, unit: Unit, transfer: _Transfer, starts: NDArray[Any]) -> None:
+        pattern, start, _, rows, _ = transfer
+        if pattern.window:
             self._tile_runs(pattern.length)[start + rows.whole] = bytes(pattern.length)
-        if state.computes and offsets.size and loads:
-            self._tile_runs(rows.length)[start + rows.tile] = self._dram_runs(rows.length)[address + offsets]
-        elif state.computes and offsets.size:
-            self._dram_runs(rows.length)[address + offsets] = self._tile_runs(rows.length)[start + rows.tile]
-        return issue
+        if starts.size and unit is Unit.LOAD:
+            self._tile_runs(rows.length)[start + rows.tile] = self._dram_runs(rows.length)[starts]
+        elif starts.size:
+            self._dram_runs(rows.length)[starts] = self._tile_runs(rows.length)[start + rows.tile]
 
     def _pattern(self, x: Instruction) -> Pattern | None:
         """None if it moves nothing."""

@@ -78,16 +78,27 @@ def allocate(body: Sequence[Statement], config: ChipConfig) -> dict[Tile, Spot]:
     return spots
 
 
-def in_place(ops: Sequence[Op], lasting: Set[Tile]) -> list[Op]:
-    """Has a vector instruction write over an operand that it is the last to read. Other units' tiles stay apart."""
+def in_place(ops: Sequence[Op], lasting: Set[Tile] = frozenset(), spent: Set[Tile] = frozenset()) -> list[Op]:
+    """Has a vector instruction write over an operand that it is the last to read. Other units' tiles stay apart.
+
+    `lasting` tiles are read later. `spent` ones are whole tiles of words that come from elsewhere, and are not.
+    """
     lasts = {use.tile: i for i, op in enumerate(ops) for use in op.uses.values()}
     apart = {use.tile for op in ops if op.opcode in _UNITS for use in op.uses.values()} | lasting
-    made: set[Tile] = set()
+    made, largest = (
+        set(spent),
+        max(
+            (use.tile.bytes // use.tile.format.size for op in ops for use in op.uses.values() if use.tile not in spent),
+            default=0,
+        ),
+    )
     homes: dict[Tile, Tile] = {}
     for i, op in enumerate(ops):
         if op.opcode is Opcode.VECTOR and (to := op.uses["to"].tile) not in apart | made:
             ending = (x.tile for x in op.uses.values() if x.mode is Mode.TILE and x.tile in made and lasts[x.tile] == i)
-            if source := next((x for x in ending if (x.format, x.bytes) == (to.format, to.bytes)), None):
+            if source := next(
+                (x for x in ending if (x.format, 4 * largest if x in spent else x.bytes) == (to.format, to.bytes)), None
+            ):
                 homes[to] = homes.get(source, source)
             made.add(to)
     return [

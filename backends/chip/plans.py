@@ -21,8 +21,8 @@ _GROUPS = (1, 2, 3, 4, 6, 8, 12)
 _STRIPS = (1, 2, 4, 8, 16)
 _SCALAR_CYCLES = 70
 """That the sequencer spends on one step of depth."""
-_VARIANT = 0.1
-"""One more plan is worth its code if it saves this share of the time at one size."""
+_VARIANT = 0.03
+"""One more plan is worth its code if it saves this share of the time at the greatest size."""
 _JITTER = 0.04
 """The share of a unit's work that shows although another is busier, since queues are short and in order."""
 
@@ -44,8 +44,13 @@ class Epilogue(NamedTuple):
     stored: int
     alive: float
     """These three are bytes. The last is the most that the scratchpad holds at once, beside the sum."""
-    banks: int
-    """With so many, no unit waits for another's bank."""
+    tiles: tuple[int, int, int]
+    """How many it loads, stores, and has between."""
+
+    def banks(self, strips: Any) -> Any:
+        """With so many, no unit waits for another's bank."""
+        loaded, stored, between = self.tiles
+        return -(-loaded // strips) - (-stored // strips) + np.minimum(between, 2 + (strips == 1))
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,9 @@ def best_plans(problem: Problem, config: ChipConfig, most: int) -> list[tuple[in
         return [(0, [])]
     points = _ladder(symbols(problem.batches, problem.work))
     times = _cycles(Plan(*np.array(listed).T[..., None]), problem, config, points)
-    losses, works = times / times.min(0), [evaluate(problem.work, point) for point in points]
+    least = times.min(0)
+    losses = times / least * (least / least.max()) ** 0.25  # A share of a long time counts for more.
+    works = [evaluate(problem.work, point) for point in points]
 
     def ranges(cuts: Sequence[int]) -> list[tuple[int, NDArray[Any]]]:
         return [(works[end - 1], losses[:, start:end].sum(1)) for start, end in pairwise([0, *cuts, len(points)])]
@@ -127,6 +134,7 @@ def _plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
     lanes, words, epilogue = config.array, config.bank_bytes // 4, problem.epilogue
     m, n, run = (highest(size) for size in (problem.rows, problem.columns, problem.run))
     whole = -(-max(run * problem.taps, 1) // lanes) * lanes
+    apart = {strips: int(epilogue.banks(strips)) for strips in _STRIPS}
     heights, widths = _sides(m, words // lanes, lanes), _sides(n, words // lanes, lanes)
     for rows, columns in product((x for x in heights if x >= problem.plane), widths):
         roomy = 8 * rows * columns <= words and (rows < heights[-1] or columns < widths[-1])
@@ -139,9 +147,9 @@ def _plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
             tiles = -(-n // columns) if outside else -(-m // rows)
             for kept in (0, steps) if group <= max(tiles, 1) else ():
                 free = config.banks - (kept or 2) - 2 - group * (1 + overlapped)
-                share = 1 if free >= epilogue.banks else 0.75
-                fits = (x for x in _STRIPS if epilogue.alive * rows * columns <= x * free * config.bank_bytes * share)
-                if free > 0 and (strips := next(fits, 0)) and rows >= 4 * strips:
+                needs = ((x, epilogue.alive * rows * columns / x / config.bank_bytes) for x in _STRIPS if 4 * x <= rows)
+                fitting = [x for x, banks in needs if 0 < free >= banks / (1 if free >= apart[x] else 0.75)]
+                for strips in {*fitting[:1], *[x for x in fitting if free >= apart[x]][:1]}:
                     yield Plan(rows, columns, depth, outside, group, kept, overlapped, strips)
 
 
@@ -178,7 +186,9 @@ def _cycles(plan: Plan, problem: Problem, config: ChipConfig, points: Sequence[M
     work = epilogue.instructions * (rows * np.ceil(columns / lanes) + plan.strips * vector)
     free = config.banks - plan.banks
     serial = work * np.where(free > 1, 1.15, 1.6) + fetched + stored + 2 * plan.strips * loading
-    finish = np.where(free >= epilogue.banks, np.maximum(work + fetched / 2, stored) + plan.strips * loading, serial)
+    finish = np.where(
+        free >= epilogue.banks(plan.strips), np.maximum(work + fetched / 2, stored) + plan.strips * loading, serial
+    )
 
     def group(outers: Any) -> Any:
         """Its cycles, if it loads the outer operand so many times a step."""

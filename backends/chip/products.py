@@ -7,7 +7,7 @@ group. So neither it nor the products fill a queue and hold up the other's dispa
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from tandem.backends.chip.banks import most_alive
+from tandem.backends.chip.banks import in_place, most_alive
 from tandem.backends.chip.ir import (
     Invoke,
     Let,
@@ -117,7 +117,7 @@ def _epilogue(kernel: ContractionKernel, geometry: Geometry, sums: Tile, precisi
     body = TileBody(kernel, geometry, precision)
     body.terms[kernel.product] = Held(sums, Spread.BOTH)
     body.store_all()
-    return [*body.front, *body.work]
+    return [*body.front, *in_place(body.back, spent={sums})]
 
 
 def _problem(kernel: ContractionKernel, plane: Axis | None, config: ChipConfig, precision: DType) -> Problem:
@@ -131,8 +131,8 @@ def _problem(kernel: ContractionKernel, plane: Axis | None, config: ChipConfig, 
     computed = [op for op in whole if "tile" not in op.uses]
     moved = {op.uses["tile"].tile for op in ops if "tile" in op.uses}
     passing = {use.tile for op in computed for use in op.uses.values() if use.tile.bytes >= side**2} - moved
-    banks = max(len(loads), len(whole) < len(ops)) + len(stores) + min(len(passing), 3)
-    epilogue = Epilogue(len(computed), sum(loads), sum(stores), most_alive(ops) / side**2, banks)
+    tiles = max(len(loads), len(whole) < len(ops)), len(stores), len(passing)
+    epilogue = Epilogue(len(computed), sum(loads), sum(stores), most_alive(ops) / side**2, tiles)
 
     batches, (*taps, run) = [axis for axis in kernel.axes[:-2] if axis != plane], _window(kernel)
     height = 1 if plane is None else int(kernel.rows.extent)

@@ -130,7 +130,7 @@ class TileBody:
     @property
     def work(self) -> list[Op]:
         """`back`, for a body whose values nothing else reads."""
-        return in_place(self.back, set())
+        return in_place(self.back)
 
     def term(self, target: int) -> Term:
         for i in self.kernel.needed([target], self.terms):
