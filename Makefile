@@ -18,7 +18,7 @@ test-full: test
 	$(BIN)/pytest -n auto --dist worksteal -m full
 
 system:
-	@scripts/system-packages pocl-opencl-icd iverilog verilator g++
+	@scripts/system-packages pocl-opencl-icd iverilog verilator g++ chromium
 
 lint: .venv/developer
 	$(BIN)/ruff check
@@ -28,6 +28,8 @@ lint: .venv/developer
 
 benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.chip
+	$(BIN)/python -m benchmarks.chip.needs
+	$(BIN)/python -m benchmarks.chip.scaling
 	$(BIN)/python -m benchmarks.compiler
 	$(BIN)/python -m benchmarks.importing
 	$(BIN)/python -m benchmarks.models

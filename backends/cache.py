@@ -38,10 +38,13 @@ def cache_directory() -> Path:
 
 
 def cached(
-    kind: type[A], key: object, build: Callable[[], A], packages: tuple[str, ...] = ("compiler", "backends", "isa")
+    kind: type[A],
+    key: object,
+    build: Callable[[], A],
+    packages: tuple[str, ...] = ("compiler", "backends", "isa", "sim"),
 ) -> A:
     """`repr(key)` must cover all that `build` depends on, apart from the code of these packages of Tandem."""
-    path = cache_directory() / f"{hashlib.sha256(repr((_code_digest(packages), key)).encode()).hexdigest()}.entry"
+    path = cache_directory() / f"{hashlib.sha256(repr((code_digest(packages), key)).encode()).hexdigest()}.entry"
     with suppress(FileError):
         artifact = kind.load(path)
         with suppress(OSError):
@@ -71,7 +74,7 @@ def _evict(directory: Path) -> None:
 
 
 @cache
-def _code_digest(packages: tuple[str, ...]) -> str:
+def code_digest(packages: tuple[str, ...]) -> str:
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
     for folder in packages:

@@ -153,13 +153,15 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
         return False
     access = Access(0, offset)
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
-    runs = axes[-1:] if (isinstance(node.op, Convolve) or not target.turns_lhs) and side == 0 else axes[-2:]
+    runs = axes[-2:]
     if isinstance(node.op, Attend) or _runs_deep(node, target):
         features, positions = runs if _runs_deep(node, target) and side == 1 else runs[::-1]
         forward = all(lowest(access.stride(axis)) >= 0 for axis in axes) and (
             access.stride(positions) != 0 or positions.extent == 1
         )
         runs = [features] * (forward and not measured(offset))
+    elif side == 0 and (isinstance(node.op, Convolve) or not target.turns_lhs):
+        runs = axes[-1:]
     return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
 
 

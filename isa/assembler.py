@@ -18,7 +18,7 @@ from tandem.isa.syntax import parse_instruction, show_instruction
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _LINE = re.compile(rf'\s*(?:([A-Za-z_]\w*):)?\s*((?:{_STRING}|[^;"])*)(?:;.*)?')
 _DIRECTIVES = {
-    "chip": ("PRESET or FIELD=NUMBER ...", r"(.+)"),
+    "chip": ("PRESET or FIELD=VALUE ...", r"(.+)"),
     "dim": ('REGISTER "NAME" LEAST GREATEST', rf"r(\d+)\s+({_STRING})\s+(\d+)\s+(\d+)"),
     "input": ('"NAME" DTYPE [SIZE, ...] at OFFSET', rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+)"),
     "workspace": ("BYTES", r"(.+)"),

@@ -60,7 +60,7 @@ class Section:
     kind: str
     shape: tuple[str, ...] = ()
     steers: bool = True
-    """Whether an address or a branch may depend on a value that it computes."""
+    """Whether an address or a branch may depend on a value that it computes, not merely loads."""
 
 
 @dataclass(frozen=True)

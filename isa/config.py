@@ -51,19 +51,24 @@ class ChipConfig:
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if name in FEATURES:
-                if type(value) is not bool:
-                    raise ConfigError(f"impossible chip: {name} must be true or false, not {value!r}")
-                continue
-            low, high = _POWERS_OF_TWO.get(name, _LATENCIES)
-            if type(value) is not int or not low <= value <= high or (name in _POWERS_OF_TWO and value & (value - 1)):
-                kind = "a power of two" if name in _POWERS_OF_TWO else "an integer"
-                raise ConfigError(f"impossible chip: {name} must be {kind} from {low} to {high}, not {value!r}")
+            self.check_setting(name, value)
         if self.bank_bytes < 4 * (block := 4 * self.array**2):
             raise ConfigError(
                 f"impossible chip: a bank must hold four {self.array}×{self.array} blocks ({4 * block} bytes), but "
                 f"{self.scratchpad_kib} KiB in {self.banks} banks gives {self.bank_bytes}; enlarge the scratchpad"
             )
+
+    @staticmethod
+    def check_setting(name: str, value: Any) -> None:
+        if name not in (known := [field.name for field in fields(ChipConfig)]):
+            raise ConfigError(f"a chip has no setting {name!r}; it has preset, {', '.join(known)}")
+        low, high = _POWERS_OF_TWO.get(name, _LATENCIES)
+        if name in FEATURES:
+            if type(value) is not bool:
+                raise ConfigError(f"impossible chip: {name} must be true or false, not {value!r}")
+        elif type(value) is not int or not low <= value <= high or (name in _POWERS_OF_TWO and value & (value - 1)):
+            kind = "a power of two" if name in _POWERS_OF_TWO else "an integer"
+            raise ConfigError(f"impossible chip: {name} must be {kind} from {low} to {high}, not {value!r}")
 
     @cached_property
     def scratchpad_bytes(self) -> int:
@@ -102,9 +107,8 @@ class ChipConfig:
         preset = values.pop("preset", "base")
         if not isinstance(preset, str) or preset not in PRESETS:
             raise ConfigError(f"there is no preset {preset!r}; choose {', '.join(PRESETS)}")
-        known = [field.name for field in fields(ChipConfig)]
-        if unknown := sorted(values.keys() - known):
-            raise ConfigError(f"a chip has no setting {unknown[0]!r}; it has preset, {', '.join(known)}")
+        for name, value in sorted(values.items()):
+            ChipConfig.check_setting(name, value)
         return replace(PRESETS[preset], **values)
 
     @staticmethod

@@ -28,6 +28,8 @@ class Machine(HostMemory):
         self.config = config
         self.scratchpad = Scratchpad(config)
         self.ram: list[Instruction | None] = [None] * config.instruction_words
+        self.origins = [0] * config.instruction_words
+        """Where in the program each word of `ram` came from."""
         self.marks: Mapping[int, Callable[[], None]] = {}
         """What to call just before a word runs, by the word's place in the program."""
         self.observer: Callable[[Instruction | None, Issue], None] | None = None
@@ -138,6 +140,7 @@ class Machine(HostMemory):
         return dispatch
 
     def _peek(self, x: Instruction, pc: int) -> int:
+        self._engines.catch_up(self.state.place(x.word))
         self.state.scoreboard.now = self._record(x, compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES + 1
         return pc + 1
 
@@ -157,7 +160,8 @@ class Machine(HostMemory):
         words = (int.from_bytes(data[i : i + WORD_BYTES], "little") for i in range(0, len(data), WORD_BYTES))
         self.ram[first : first + length] = map(decode, words)
         origin = (address - self._launch.program) // WORD_BYTES
-        marks = map(self.marks.get, range(origin, origin + length))
+        self.origins[first : first + length] = origins = range(origin, origin + length)
+        marks = map(self.marks.get, origins)
         self._actions[first : first + length] = (partial(self._marked, m) if m else self._first_time for m in marks)
         self.state.scoreboard.now = self._record(x, issue).retire + timing.JUMP_CYCLES + timing.DISPATCH_CYCLES
 

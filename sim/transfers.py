@@ -51,6 +51,7 @@ class Engines:
     def __init__(self, state: State) -> None:
         self.state = state
         self._tile_runs, self._dram_runs = (cache(partial(_runs, x)) for x in (state.scratchpad.bytes, state.memory))
+        self._skipped: dict[int, tuple[_Transfer, int, NDArray[Any]]] = {}
         self._unordered: tuple[deque[_Footprint], ...] = (deque(), deque())
         """For each engine, the transfers that the other is not yet sure to come after."""
 
@@ -92,9 +93,17 @@ class Engines:
             issue = self._issue(unit, banks, route, address, offsets, rows.length, wait=x.wait)
             if state.computes:
                 self._move(unit, transfer, address + offsets)
+            elif unit is Unit.LOAD:
+                self._skipped[start] = transfer, address, offsets
             return issue
 
         return run
+
+    def catch_up(self, start: int) -> None:
+        """For an index or a peek in a run without values: makes the last load to this place after all."""
+        if (skipped := self._skipped.pop(start, None)) and not self.state.computes:
+            transfer, address, offsets = skipped
+            self._move(Unit.LOAD, transfer, address + offsets)
 
     def _prepared(self, x: Instruction) -> _Transfer | None:
         if not (pattern := self._pattern(x)):
@@ -140,6 +149,7 @@ class Engines:
         block = state.scratchpad.block(state.place(x.indices), Format.W32, *shape, lanes=1)
         if x.opcode is Opcode.LOAD and block.start < start + pattern.reach and start < block.end:
             raise ChipFault(Fault.OVERLAP, "its destination overlaps its indices")
+        self.catch_up(block.start)
         indices = block.elements.view(np.int32)[rows_of(pattern).inside].astype(np.int64)
         if (stray := indices[(indices < -limit) | (indices >= limit)]).size:
             index = int(stray[0])

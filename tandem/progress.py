@@ -8,8 +8,8 @@ _shown = ContextVar("shown", default=False)
 
 
 @contextmanager
-def shown() -> Iterator[None]:
-    token = _shown.set(True)
+def shown(visible: bool = True) -> Iterator[None]:
+    token = _shown.set(visible)
     try:
         yield
     finally:

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tandem as td
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+ENCODER_INPUTS = {"ids": np.array([[3, 4, 49], [0, 7, 7]]), "mask": np.array([[1, 1, 1], [1, 0, 0]])}
 
 
 class Chooser(random.Random):

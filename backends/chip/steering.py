@@ -28,4 +28,4 @@ def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
 
 
 def steers(call: Call, buffers: set[Hashable]) -> bool:
-    return bool(call.kernel.lookups or call.kernel.measured) or not buffers.isdisjoint(map(buffer_of, call.written))
+    return not buffers.isdisjoint(map(buffer_of, call.written))

@@ -96,13 +96,15 @@ def windowed(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
     if not access.bounds:
         return load
     firsts: list[Size] = [0, 0, 0]
+    inside: Size = 1
     ends = [load.fields[name] for name in ("planes", "rows", "columns")]
     for position, limit in access.bounds:
         steps = [0 if axis is None else coefficient(position, axis) for axis in axes]
         if (i := next((i for i, step in enumerate(steps) if step != 0), None)) is None:
-            ends[2] *= minimum(excess(minimum(position + 1, limit - position)), 1)
+            inside *= minimum(excess(minimum(position + 1, limit - position)), 1)
         else:
             firsts[i], ends[i] = -(position // steps[i]), ceil_div(limit - position, steps[i])
+    ends[2] *= inside
     edges = dict(zip(_WINDOW, (edge for pair in zip(firsts, ends, strict=True) for edge in pair), strict=True))
     return Op(load.opcode, {**load.fields, "window": 1}, {**load.sticky, **edges})
 

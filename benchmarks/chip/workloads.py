@@ -12,10 +12,13 @@ from benchmarks.common import MINILM, RANGES, tokens
 from benchmarks.models import SUBJECTS, Positional
 from examples.chat import Step
 from tandem import nn
-from tandem.backends import get_backend
+from tandem.backends.chip.link import compile_binary
+from tandem.backends.chip.runtime import ChipProgram
 from tandem.compiler.graph import Graph
-from tandem.model import Model, import_graph, locate
-from tandem.runner import compile_for, make_options
+from tandem.model import import_graph, locate
+from tandem.runner import fitted
+from tandem.sim.machine import Machine
+from tandem.verify import relative_error
 
 LENGTH = 128
 
@@ -27,8 +30,20 @@ class Workload:
     expected: np.ndarray
     """The first output, in float32."""
 
-    def on(self, chip="base", device="sim", dtype="bf16", profile=False):
-        return Model(compile_for(get_backend(device), self.graph, make_options(dtype, chip), profile=profile), device)
+    def compiled(self, chip="base"):
+        """Past the cache, which would fill with copies of the weights."""
+        return ChipProgram(compile_binary(self.graph, td.ChipConfig.of(chip), td.bfloat16), Machine)
+
+    def given(self, program):
+        return fitted(program.signature, self.inputs)
+
+    def run(self, program):
+        """The relative error, and the statistics."""
+        outputs, stats = program.run(*self.given(program))
+        return relative_error(outputs[0], self.expected), stats
+
+    def time(self, program):
+        return program.time(*self.given(program))
 
 
 def gemm():

@@ -7,6 +7,7 @@ import typer
 from tandem import progress
 from tandem.cli.chip import asm, disasm, synth, verilog
 from tandem.cli.comparing import verify
+from tandem.cli.design import replay, sweep
 from tandem.cli.kernels import inspect, tune
 from tandem.cli.models import compile_model, demo, devices, profile, run
 from tandem.errors import TandemError, printable
@@ -17,7 +18,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, devices, compile_model, run, profile, inspect, tune, verify, asm, disasm, verilog, synth):
+_MODELS = demo, devices, compile_model, run, profile, inspect, tune, verify
+for _command in (*_MODELS, sweep, replay, asm, disasm, verilog, synth):
     app.command("compile" if _command is compile_model else None)(_command)
 
 

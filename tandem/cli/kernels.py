@@ -8,7 +8,7 @@ from tandem.backends.cstyle.tuning import Tuned
 from tandem.cli.options import Dims, GivenInputs, Inputs, Precision, Sizes, Source, parse_ranges, uncompiled
 from tandem.cli.printing import print_ranges
 from tandem.compiler.signature import Signature
-from tandem.errors import ConfigError, InputError
+from tandem.errors import ConfigError
 from tandem.model import import_graph
 from tandem.runner import make_options
 from tandem.workbench import Workbench
@@ -55,10 +55,7 @@ def tune(
     options, ranges, given = make_options(dtype, None), parse_ranges(dim), GivenInputs(input, size)
     signature = Signature.of(graph := import_graph(uncompiled(model, "tune"), ranges))
     print_ranges(signature, ranges)
-    names, inputs = [port.name for port in signature.inputs], given.of(signature)
-    if inputs.keys() != set(names):
-        raise InputError(f"the model takes {names}, and was given {list(inputs)}")
-    _print_table(Workbench(graph, device, options, [inputs[name] for name in names]).tune(seconds))
+    _print_table(Workbench(graph, device, options, given.in_order(signature)).tune(seconds))
 
 
 def _print_table(results: list[Tuned]) -> None:

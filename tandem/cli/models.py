@@ -1,7 +1,6 @@
 """The commands that compile and run models."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ import typer
 from tandem import progress
 from tandem.arrays import check_output_name, write_arrays
 from tandem.backends import CHIPS, get_backend, parse_device, survey
-from tandem.backends.chip.verilated import Waveform
 from tandem.backends.export import dialect_for, export_sources
 from tandem.cli.options import (
     Chip,
@@ -25,7 +23,10 @@ from tandem.cli.options import (
     Precision,
     Sizes,
     Source,
+    WaveformCycles,
+    WaveformFile,
     parse_ranges,
+    parse_waveform,
     uncompiled,
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
@@ -96,8 +97,8 @@ def run(
     dim: Dims = None,
     size: Sizes = None,
     cycle_limit: CycleLimit = None,
-    waveform: Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")] = None,
-    waveform_cycles: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")] = None,
+    waveform: WaveformFile = None,
+    waveform_cycles: WaveformCycles = None,
     mode: Mode = None,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="On sim: the cycles without the outputs.")] = False,
 ) -> None:
@@ -110,7 +111,7 @@ def run(
     check_destinations([output, report, waveform], [path, *given.paths])
     if output:
         check_output_name(output)
-    waves = _waveform(waveform, waveform_cycles)
+    waves = parse_waveform(waveform, waveform_cycles)
     compiled = load(
         path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves, mode=mode
     )
@@ -171,13 +172,3 @@ def _median_profile(compiled: Model, inputs: Mapping[str, Array], runs: int) -> 
         assert isinstance(compiled.stats.profile, Profile)
         profiles.append(compiled.stats.profile)
     return sorted(profiles[1:], key=lambda x: x.seconds)[runs // 2]
-
-
-def _waveform(path: Path | None, cycles: str | None) -> Waveform | None:
-    if cycles is None:
-        return Waveform(path) if path else None
-    if not path:
-        raise ConfigError("--waveform-cycles needs --waveform")
-    if not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
-        raise ConfigError(f"--waveform-cycles takes FIRST:LAST, such as 5000:6000, not {cycles!r}")
-    return Waveform(path, int(match[1]), int(match[2]))

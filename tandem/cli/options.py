@@ -9,11 +9,12 @@ from typing import Annotated
 import typer
 
 from tandem.arrays import UNNAMED, read_arrays, seeded_inputs
+from tandem.backends.chip.verilated import Waveform
 from tandem.cli.printing import print_arrays
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
-from tandem.errors import ConfigError
-from tandem.isa.config import PRESETS
+from tandem.errors import ConfigError, InputError
+from tandem.isa.config import PRESETS, ChipConfig
 from tandem.model import is_binary, locate
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
@@ -30,6 +31,8 @@ Inputs = Annotated[
 ]
 CycleLimit = Annotated[int | None, typer.Option(min=1, help="Stop the chip after this many cycles.")]
 Sizes = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A dimension's size in seeded inputs.")]
+WaveformFile = Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")]
+WaveformCycles = Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")]
 _NAMELESS = "an array with no name could be any input; write --input NAME=FILE for"
 
 
@@ -43,6 +46,21 @@ def parse_ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:
     pattern = r"(?:(\d{1,19})(?::(\d{1,19}))?|([^\W\d][^=:]*))"
     matches = _named(options, pattern, "--dim takes NAME=MIN:MAX, such as sequence_length=1:512, or NAME=OTHER")
     return {name: match[4] or (int(match[2]), int(match[3] or match[2])) for name, match in matches.items()}
+
+
+def parse_settings(options: list[str]) -> dict[str, list[int | str]]:
+    matches = _named(options, r"([^=]+)", "--vary takes SETTING=A,B,..., such as array=8,16,32", "setting")
+    return {name: [ChipConfig.setting(text.strip()) for text in match[2].split(",")] for name, match in matches.items()}
+
+
+def parse_waveform(path: Path | None, cycles: str | None) -> Waveform | None:
+    if cycles is None:
+        return Waveform(path) if path else None
+    if not path:
+        raise ConfigError("--waveform-cycles needs --waveform")
+    if not (match := re.fullmatch(r"(\d{1,18}):(\d{1,18})", cycles)):
+        raise ConfigError(f"--waveform-cycles takes FIRST:LAST, such as 5000:6000, not {cycles!r}")
+    return Waveform(path, int(match[1]), int(match[2]))
 
 
 class GivenInputs:
@@ -70,6 +88,12 @@ class GivenInputs:
             raise ConfigError(f"{_NAMELESS} each of {[port.name for port in signature.inputs]}")
         return {left[0] if name == UNNAMED else name: array for name, array in self._arrays.items()}
 
+    def in_order(self, signature: Signature) -> list[Array]:
+        names, inputs = [port.name for port in signature.inputs], self.of(signature)
+        if inputs.keys() != set(names):
+            raise InputError(f"the model takes {names}, and was given {list(inputs)}")
+        return [inputs[name] for name in names]
+
 
 def _name_and_file(option: str) -> tuple[str | None, Path]:
     """Either may have an equals sign in it."""
@@ -86,11 +110,11 @@ def _chosen(arrays: dict[str, Array], name: str | None, path: Path) -> dict[str,
     return {name: arrays.get(name, next(iter(arrays.values())))}
 
 
-def _named(options: list[str] | None, pattern: str, usage: str) -> dict[str, re.Match[str]]:
+def _named(options: list[str] | None, pattern: str, usage: str, kind: str = "dimension") -> dict[str, re.Match[str]]:
     matches: dict[str, re.Match[str]] = {}
     for option in options or []:
         if not (match := re.fullmatch(f"(.+)={pattern}", option)):
             raise ConfigError(f"{usage}, not {option!r}")
         if matches.setdefault(match[1], match) is not match:
-            raise ConfigError(f"dimension {match[1]!r} is given twice")
+            raise ConfigError(f"{kind} {match[1]!r} is given twice")
     return matches

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
 WIDTH, HEIGHT, MARGIN, TRACK = 960, 400, 56, 22
+_SHORT = 24
+"""Characters of a cell that never wraps."""
 
 
 def tag(name: str, content: str | Iterable[Element] = (), **attributes: str | float) -> Element:
@@ -43,7 +45,8 @@ def table(rows: Sequence[Sequence[str]], hints: Sequence[str], texts: int) -> El
     """The first row is the headings, and so many columns come before the figures."""
 
     def row(cell: str, cells: Sequence[str], hint: str) -> Element:
-        return tag("tr", [tag(cell, x, class_="figure" * (i >= texts)) for i, x in enumerate(cells)], title=hint)
+        kinds = ("figure" if i >= texts else "short" * (len(x) < _SHORT) for i, x in enumerate(cells))
+        return tag("tr", [tag(cell, x, class_=kind) for x, kind in zip(cells, kinds, strict=True)], title=hint)
 
     return tag("table", map(row, ["th", *["td"] * len(rows)], rows, hints))
 
@@ -65,7 +68,8 @@ class Axis:
 
     @property
     def ticks(self) -> Iterator[tuple[str, float]]:
-        return ((f"{10.0**power:g}", self(10.0**power)) for power in self.powers)
+        values = [x * 10.0**power for power in self.powers[:-1] for x in ((1, 2, 5) if len(self.powers) < 5 else (1,))]
+        return ((f"{value:g}", self(value)) for value in [*values, 10.0 ** self.powers[-1]])
 
 
 def grid(points: Iterable[tuple[float, float]], up: str, across: str) -> tuple[Axis, Axis, list[Element]]:

@@ -83,7 +83,7 @@ def test_a_large_product_keeps_the_array_busy(rng):
     f = td.jit(td.matmul, device="sim")
     f(*rng.standard_normal((2, 512, 512)).astype(td.bfloat16))
     assert f.stats.macs == 512**3
-    assert 0.9 <= f.stats.utilization == 512**3 / 256 / f.stats.cycles
+    assert 0.97 <= f.stats.utilization == 512**3 / 256 / f.stats.cycles
     assert f.stats.dram_write_bytes == 2 * 512**2
 
 

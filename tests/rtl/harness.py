@@ -1,12 +1,14 @@
 """Runs a program on the simulator and on the RTL, and compares all that can be seen."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tandem.backends.chip.lockstep import first_divergence
 from tandem.backends.chip.verilated import open_chip
 from tandem.isa.assembler import assemble
-from tandem.isa.config import PRESETS, ChipConfig
+from tandem.isa.config import FEATURES, PRESETS, ChipConfig
 from tandem.isa.faults import ChipFault
 from tandem.isa.host import Launch
 from tandem.sim.machine import Machine
@@ -16,6 +18,7 @@ ODD = ChipConfig(
     array=8, scratchpad_kib=64, banks=32, bus_bytes=64, memory_latency=3, queue_depth=2, instruction_words=256
 )
 """Unlike any preset: its bus is wider than a line."""
+PLAIN = replace(TINY, **dict.fromkeys(FEATURES, False))
 DATA = 8192
 """Where r3 points."""
 

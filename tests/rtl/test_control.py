@@ -14,7 +14,7 @@ from tandem.isa.assembler import assemble
 from tandem.isa.config import PRESETS
 from tandem.isa.encoding import UNITS, Fault, Opcode, Sticky, Unit, encode
 from tandem.isa.faults import ChipFault, CycleLimitError
-from tests.rtl.harness import DATA, ODD, TINY, assembled, assert_agree, chips, execute, fault_of
+from tests.rtl.harness import DATA, ODD, PLAIN, TINY, assembled, assert_agree, chips, execute, fault_of
 from tests.rtl.programs import Generator, value
 
 FAULTY = {
@@ -195,3 +195,18 @@ def test_a_binary_for_another_chip_is_refused_by_its_registers():
     program = ChipProgram(assemble(".chip tiny queue_depth=8\nhalt"), lambda _: open_chip(TINY))
     with pytest.raises(ConfigError, match=r"another chip \(queue_depth 8, not 4\)"):
         program.run([], {})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "text",
+    [
+        "load [b0], r3, 1, 1, 4, window",
+        "matmul [b0], [b1], [b2], 1, 1, 1, 0, a_transposed",
+        "vector.fscale [b0], r0, r0, 1, 1",
+    ],
+)
+def test_a_chip_refuses_the_features_that_it_lacks(text):
+    sim, rtl = chips(PLAIN)
+    assert rtl.config == PLAIN
+    assert fault_of(sim, *(run := assembled(f"{text}\nhalt")))[:2] == fault_of(rtl, *run)[:2] == (Fault.ILLEGAL, 0)

@@ -17,7 +17,7 @@ from tandem.rtl.block import to_verilog
 from tandem.rtl.export import core_verilog, export_core
 from tandem.rtl.scratchpad import Bank
 from tandem.rtl.synthesis import synthesize
-from tests.rtl.harness import TINY, assembled, execute
+from tests.rtl.harness import PLAIN, TINY, assembled, execute
 from tests.support import MINILM
 
 full = pytest.mark.full
@@ -142,3 +142,17 @@ def test_tiny_fits_an_ecp5_with_its_memories_and_multipliers_in_blocks():
     assert all(used <= report.available[name] for name, used in report.used.items())
     assert report.used["block RAMs"] >= TINY.banks * TINY.line_bytes // 4
     assert report.used["DSPs"] >= TINY.array**2
+
+
+@pytest.mark.parametrize("chip", [TINY, pytest.param(PLAIN, marks=pytest.mark.full)], ids=["tiny", "plain"])
+def test_convolution_and_attention(chip, rng):
+    def function(x, w):
+        y = td.gelu(td.nn.functional.max_pool2d(td.nn.functional.conv2d(x, w, padding=1), 3, 1, 1))
+        places = td.reshape(y, (1, 8, 72)).mT
+        return td.nn.functional.scaled_dot_product_attention(places, places, places, is_causal=True)
+
+    given = rng.standard_normal((1, 8, 8, 9), np.float32), rng.standard_normal((8, 8, 3, 3), np.float32)
+    sim, rtl = (td.jit(function, device=device, chip=chip, dtype="bf16") for device in ("sim", "rtl"))
+    np.testing.assert_array_equal(rtl(*given), sim(*given))
+    assert rtl.stats == sim.stats
+    assert sum(rtl.stats.cause_cycles.values()) == rtl.stats.cycles

@@ -7,38 +7,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
 from tandem.backends.chip import recipes
-from tandem.cli import main
 from tandem.compiler.elementwise import Fn
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Lane
-from tests.support import assert_close, small_encoder
+from tests.support import ENCODER_INPUTS as INPUTS
+from tests.support import assert_close
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-INPUTS = {"ids": np.array([[3, 4, 49], [0, 7, 7]]), "mask": np.array([[1, 1, 1], [1, 0, 0]])}
-
-
-@pytest.fixture
-def tandem(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds m.onnx and in.npz. Returns what it printed, or its message if it fails."""
-    monkeypatch.chdir(tmp_path)
-    onnx.save(small_encoder(), "m.onnx")
-    np.savez("in.npz", **INPUTS)
-
-    def run(command, *, fails=False):
-        monkeypatch.setattr(sys, "argv", ["tandem", *command.split()])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        assert bool(caught.value.code) == fails, caught.value.code
-        printed = capsys.readouterr().out
-        return caught.value.code if fails else printed
-
-    return run
 
 
 def test_a_binary_runs_without_its_model(tandem):

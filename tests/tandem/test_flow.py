@@ -51,7 +51,7 @@ def test_a_number_in_a_state_takes_the_type_that_the_body_gives():
 
 
 def test_the_chip_spends_no_cycles_on_the_other_arm(rng):
-    network = td.nn.Sequential(*(td.nn.Linear(64, 64) for _ in range(4)))
+    network = td.nn.Sequential(*(td.nn.Linear(64, 64) for _ in range(8)))
     f = td.jit(lambda go, x: td.cond(go, network, lambda x: x, x), device="sim")
     cycles = [(f(np.bool_(go), rng.standard_normal((64, 64), np.float32)), f.stats.cycles)[1] for go in (False, True)]
     assert 5 * cycles[0] < cycles[1]

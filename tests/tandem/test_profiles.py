@@ -58,7 +58,10 @@ def test_a_call_that_runs_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"device": "numpy"}, "choose cuda or opencl"), ({"device": "opencl", "mode": "single"}, "cannot read a clock")],
+    [
+        ({"device": "numpy"}, "choose cuda, opencl or sim"),
+        ({"device": "opencl", "mode": "single"}, "cannot read a clock"),
+    ],
 )
 def test_what_cannot_be_profiled(options, message):
     with pytest.raises(ConfigError, match=message):

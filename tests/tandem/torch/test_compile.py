@@ -12,6 +12,7 @@ import tandem as td
 from benchmarks import models, torch_cases
 from tandem.backends.dlpack import Loan
 from tandem.operators.registry import REGISTERED
+from tests.support import assert_close
 
 
 @pytest.fixture(autouse=True)
@@ -162,3 +163,18 @@ def test_fine_tuning_distilgpt2_follows_pytorch(device):
     print(actual[::19], "largest difference:", np.abs(np.divide(actual, expected) - 1).max())
     assert actual == pytest.approx(expected, rel=1e-4)
     assert actual[-1] < 0.8 * actual[0]
+
+
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_attention_through_bmm_is_fused(spelled_out):
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            q, k, v = x.unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+            if spelled_out:
+                return (q @ k.mT / 4).softmax(-1) @ v
+            return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, is_causal=True)[0]
+
+    x = torch.randn(2, 70, 96, generator=torch.Generator().manual_seed(0))
+    model = td.load(torch.export.export(Attention(), (x,)), device="sim", dtype="bf16", profile=True)
+    assert_close(*model(x).values(), Attention()(x).numpy(), 3e-2)
+    assert [layer.kind for layer in model.stats.profile.layers if layer.macs] == ["attention"]

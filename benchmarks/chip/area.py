@@ -1,0 +1,41 @@
+"""The area model against synthesis, which takes an hour. It also prints the best fit, for when the RTL has changed."""
+
+import numpy as np
+
+from benchmarks.common import Results
+from tandem.isa.config import ChipConfig
+from tandem.rtl import area
+from tandem.rtl.synthesis import synthesize
+
+FITTED = [
+    {},
+    {"banks": 16},
+    {"bus_bytes": 16},
+    {"queue_depth": 16},
+    {"memory_latency": 64},
+    {"scratchpad_kib": 512},
+    {"array": 8, "scratchpad_kib": 64},
+    {"array": 8, "scratchpad_kib": 64, "bus_bytes": 64},
+    {"array": 16, "scratchpad_kib": 128},
+]
+HELD_OUT = [{"preset": "small"}, {"preset": "base"}]
+"""Both are changes to `tiny`."""
+
+
+def main():
+    results, terms, luts = Results("The area model's worst error in LUTs, DSPs and block RAMs"), [], []
+    for settings in (*FITTED, *HELD_OUT):
+        chip = ChipConfig.from_fields({"preset": "tiny", **settings})
+        used, estimated = synthesize(chip, megahertz=None).used, area.estimate(chip)
+        error = max(abs(count / used[name] - 1) for name, count in estimated.items())
+        name = " ".join(f"{key}={value}" for key, value in settings.items()) or "tiny"
+        results.add(name, error, ".1%", at_most=0.1, detail=f"{[used[name] for name in estimated]}")
+        if settings in FITTED:
+            terms.append(area.terms(chip))
+            luts.append(used["LUTs"])
+    print("  The best fit is", tuple(np.linalg.lstsq(terms, luts)[0].round().astype(int).tolist()))
+    results.exit()
+
+
+if __name__ == "__main__":
+    main()

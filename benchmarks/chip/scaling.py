@@ -1,0 +1,53 @@
+"""BERT-base on chips of many shapes, with no tuning, against a bound for each."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import tandem as td
+from benchmarks.chip import workloads
+from benchmarks.common import Results
+from tandem import sweeps
+
+LAYERS, WIDTH, HIDDEN, TOKENS = 12, 768, 3072, workloads.LENGTH
+PRODUCTS = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH), (WIDTH, HIDDEN)]
+"""The columns and the depth of a layer's products with weights."""
+
+
+def least_bytes(columns, depth, room):
+    """That a product must read, if all the scratchpad held a block of its float32 sums or of its bf16 lhs.
+
+    The weights are read once for each block of rows. An lhs that fits the scratchpad need not come from memory.
+    """
+    lhs, weights, ways = 2 * TOKENS * depth, 2 * depth * columns, []
+    for blocks in range(1, TOKENS + 1):
+        rows = -(-TOKENS // blocks)
+        ways.append(blocks * weights + lhs * -(-4 * rows * columns // room))
+        if 2 * rows * depth <= room:
+            ways.append(blocks * weights + lhs * (lhs > room))
+    return min(ways)
+
+
+def bound(array, scratchpad_kib, bus_bytes):
+    """Each product takes the longer of its arithmetic and its reads. Vector work and all latency count for nothing."""
+    times = (max(TOKENS * n * k / array**2, least_bytes(n, k, scratchpad_kib << 10) / bus_bytes) for n, k in PRODUCTS)
+    return LAYERS * (sum(times) + 2 * TOKENS**2 * WIDTH / array**2)
+
+
+def main():
+    results, bert = Results("BERT-base at 128 tokens in bf16: cycles over the roofline bound"), workloads.bert()
+    choices = {"array": (8, 16, 32), "scratchpad_kib": (128, 512, 2048), "bus_bytes": (16, 64)}
+    chips = sweeps.grid(td.ChipConfig(), choices)
+    for chip in chips:  # A bank must hold four blocks of the array.
+        chip["banks"] = min(chip["banks"], chip["scratchpad_kib"] * 64 // chip["array"] ** 2)
+    with tempfile.TemporaryDirectory() as folder:
+        job = sweeps.Job(bert.graph, bert.inputs, td.bfloat16)
+        rows = sweeps.sweep(job, chips, Path(folder, "sweep.csv"), os.cpu_count())
+    for *settings, cycles in sorted([int(row[name]) for name in (*choices, "cycles")] for row in rows):
+        name, least = "array {}, {} KiB, {} B/cycle".format(*settings), bound(*settings)
+        results.add(name, cycles / least, ".2f", at_most=1.4, detail=f"{cycles / 1e6:.1f} M against {least / 1e6:.1f}")
+    results.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""One program on many chips: its cycles on each, from the simulator's timing alone, against the chip's area."""
+
+import csv
+import hashlib
+import io
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tandem import progress, runner
+from tandem.backends.cache import code_digest
+from tandem.backends.chip.link import compile_binary
+from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.protocol import to_host
+from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.graph import Graph
+from tandem.compiler.signature import Signature
+from tandem.errors import CompileError, ConfigError, DeviceError, FileError
+from tandem.files import read_text, write_atomically
+from tandem.isa.config import ChipConfig
+from tandem.isa.registers import CAUSES
+from tandem.rtl import area
+from tandem.sim.machine import Machine
+
+Row: TypeAlias = dict[str, str]
+SETTINGS = tuple(asdict(ChipConfig()))
+_FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, *area.RESOURCES, "area")
+COLUMNS = (*SETTINGS, *_FIGURES, "pareto", "problem", "job")
+MOST_CHIPS = 10_000
+_PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
+
+
+def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Every combination of settings. Some may be impossible together, but no value may be on its own."""
+    for name, values in choices.items():
+        for value in values:
+            ChipConfig.check_setting(name, value)
+    if (count := prod(len(set(values)) for values in choices.values())) > MOST_CHIPS:
+        raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
+    combinations = product(*map(dict.fromkeys, choices.values()))
+    return [asdict(base) | dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    inputs: Sequence[Array]
+    precision: DType
+
+    def digest(self) -> str:
+        """Of all that the figures depend on, but the chip."""
+        found = hashlib.sha256(repr((self.graph.fingerprint, self.precision, code_digest(_PACKAGES))).encode())
+        for array in runner.fitted(Signature.of(self.graph), self.inputs)[0]:
+            found.update(repr(array.shape).encode() + to_host(array).tobytes())
+        return f"job-{found.hexdigest()[:12]}"
+
+    def figures(self, settings: Mapping[str, Any]) -> Row:
+        try:
+            program = ChipProgram(compile_binary(self.graph, chip := ChipConfig(**settings), self.precision), Machine)
+        except (ConfigError, CompileError) as error:
+            return {"problem": f"refused: {error}"}
+        stats, used = program.time(*runner.fitted(program.signature, self.inputs)), area.estimate(chip)
+        utilization = "" if stats.utilization is None else f"{stats.utilization:.4f}"
+        counts = [stats.dram_read_bytes, stats.dram_write_bytes, *(stats.cause_cycles or {}).values(), *used.values()]
+        return dict(
+            zip(_FIGURES, map(str, [stats.cycles, utilization, *counts, f"{area.parts(used):.3f}"]), strict=True)
+        )
+
+
+def sweep(
+    job: Job, chips: Sequence[Mapping[str, Any]], path: Path, jobs: int, report: Callable[[Row], None] = lambda _: None
+) -> list[Row]:
+    """The file is written after every chip. It keeps the rows that it has, and those chips are not run again."""
+    digest = job.digest()
+    rows = {tuple(row[name] for name in SETTINGS): row for row in _read(path, digest)}
+    missing = [chip for chip in chips if _key(chip) not in rows]
+    for chip, figures in _in_parallel(job, missing, jobs):
+        row = dict.fromkeys(COLUMNS, "") | dict(zip(SETTINGS, _key(chip), strict=True)) | figures | {"job": digest}
+        rows[_key(chip)] = row
+        _write(path, _ranked(list(rows.values())))
+        report(row)
+    return _ranked(list(rows.values()))
+
+
+def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(str(chip[name]).lower() for name in SETTINGS)
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """The smallest first. One is on the Pareto front if all before it are slower."""
+    rows.sort(key=lambda row: (float(row["area"] or "inf"), int(row["cycles"] or 0), list(row.values())))
+    least = float("inf")
+    for row in (row for row in rows if row["cycles"]):
+        row["pareto"], least = str(int(row["cycles"]) < least).lower(), min(least, int(row["cycles"]))
+    return rows
+
+
+def _read(path: Path, digest: str) -> list[Row]:
+    if not path.exists():
+        return []
+    try:
+        rows = list(reader := csv.DictReader(io.StringIO(read_text(path)), restval=""))
+        for row in rows:
+            row |= {name: row[name].lower() for name in SETTINGS}
+        if (reader.fieldnames or list(COLUMNS)) != list(COLUMNS) or any(None in row for row in _ranked(rows)):
+            raise ValueError
+    except (csv.Error, KeyError, ValueError) as error:
+        raise FileError(f"{path} is not the table of a sweep, and writing it would lose what it holds") from error
+    if any(row["job"] != digest for row in rows):
+        raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
+    return rows
+
+
+def _write(path: Path, rows: Sequence[Row]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue().encode())
+
+
+_job: Job
+"""In a worker, which has it from the fork."""
+
+
+def _start_worker(job: Job) -> None:
+    global _job
+    _job = job
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _work(chip: Mapping[str, Any]) -> Row:
+    with progress.shown(False):
+        return _job.figures(chip)
+
+
+def _in_parallel(job: Job, chips: Sequence[Mapping[str, Any]], jobs: int) -> Iterator[tuple[Mapping[str, Any], Row]]:
+    pool = ProcessPoolExecutor(
+        max(min(jobs, len(chips)), 1), multiprocessing.get_context("fork"), _start_worker, (job,)
+    )
+    try:
+        futures = {pool.submit(_work, chip): chip for chip in chips}
+        yield from ((futures[future], future.result()) for future in as_completed(futures))
+    except BrokenProcessPool as error:
+        raise DeviceError("a worker was killed, perhaps for want of memory; run it again, with fewer --jobs") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
