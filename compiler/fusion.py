@@ -104,7 +104,7 @@ class Group:
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     """The groups and the compound nodes, in an order they can run in."""
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
-    again, hidden = recomputed(graph, target), _epilogues(graph) if target.max_outputs > 1 else set()
+    again, epilogues = recomputed(graph, target), _epilogues(graph) if target.hides_epilogues else set()
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -122,7 +122,7 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
         fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target)
-        if fits and node in hidden and asked[0][0].column is not None:
+        if fits and node in epilogues and asked[0][0].column is not None:
             fits = False  # It costs nothing beside its product, and would cost its full time in a row kernel.
         fits = fits and not _is_better_stored(node, *asked[0], target) and _join(node, *asked[0])
         cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)

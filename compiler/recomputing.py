@@ -19,7 +19,7 @@ def recomputed(graph: Graph, target: Target) -> dict[Node, int]:
     """Each with the most times that it may be computed."""
     hints = (node for node in graph.nodes if node.op == Hint(stored=False))
     wished = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
-    cheap = _cheap(graph, target) if target.max_outputs == 1 else ()  # Otherwise one more output costs less.
+    cheap = () if target.hides_epilogues else _cheap(graph, target)
     return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(wished, len(graph.nodes))
 
 

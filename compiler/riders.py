@@ -1,6 +1,7 @@
 """Kernels with several outputs. One that reads another's result element by element *rides* on it.
 
-The value then never leaves fast memory, and is stored only if something else needs it. It is rounded as before.
+The value then never leaves fast memory, and is stored only if something else needs it. All readers of one that is
+stored see it rounded alike.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from tandem.compiler.fusion import Element, Group
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.kernel import Axis
 from tandem.compiler.measured import measured
-from tandem.compiler.primitives import Shape
+from tandem.compiler.primitives import Hint, Shape
 from tandem.compiler.symbolic import Size, Symbol, substitute, symbols
 from tandem.compiler.target import Target
 
@@ -59,9 +60,9 @@ def _is_plain(group: Group) -> bool:
 def _joined(host: Group, rider: Group, target: Target) -> Group | None:
     stored = dict([host.value, *host.extras])
     taken = [(node, index) for node, index in rider.reads if node in stored]
-    if not _is_plain(host) or any(index is None for _, index in taken) or len(stored) > target.max_outputs:
+    if not _is_plain(host) or any(index is None for _, index in taken) or len(stored) >= target.max_outputs:
         return None
-    if host.operations + rider.operations > target.max_operations:
+    if host.output.op == Hint(stored=True) or host.operations + rider.operations > target.max_operations:
         return None
     pairs = [(index, stored[node]) for node, index in taken if index is not None]
     if (axes := _matched(host, rider, pairs)) is None or measured(*(x for n, _ in rider.computed for x in n.dims)):

@@ -45,6 +45,8 @@ class Target:
     """Whether it also fuses attention whose scores have several users, each of which computes them again."""
     max_outputs: int = 1
     """Tensors that one kernel may store."""
+    hides_epilogues: bool = False
+    """Whether elementwise work takes no time beside a product, and so much elsewhere that none is worth repeating."""
     convolves: bool = False
     """Whether its products read the windows of an image where they lie."""
     pads: bool = False

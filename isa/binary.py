@@ -22,6 +22,10 @@ PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 
 ADDRESS_SPACE = 1 << 31
 ALIGNMENT = 128
 """Bytes: the widest bus. Regions and buffers that start on it waste no beat."""
+CONTROL = "control"
+"""The kind of a section that is no layer."""
+KERNEL_NOTE = "kernel of "
+"""Begins the note at a subroutine."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ MEANINGS = {
     Register.FAULT_INDEX: "after an index fault, the index",
     Register.FAULT_LIMIT: "and its limit",
     Register.INSPECT: "writable: a word of instruction RAM",
-    Register.FEATURES: f"a bit for each of {', '.join(FEATURES)}, from the lowest",
+    Register.FEATURES: f"a bit for each of {', '.join(FEATURES)}, from the lowest: 1 if the chip lacks it",
     Register.INSTRUCTION: "four registers: that word, while the chip is idle",
     Register.UNIT_PC: "for each of load, store, matrix and vector: its oldest instruction in progress, or all ones",
     Register.CAUSES: "the cycles of each cause, laid out as the counters are",
@@ -96,10 +96,10 @@ def config_word(config: ChipConfig) -> int:
 
 
 def features_word(config: ChipConfig) -> int:
-    return sum(getattr(config, name) << bit for bit, name in enumerate(FEATURES))
+    return sum((not getattr(config, name)) << bit for bit, name in enumerate(FEATURES))
 
 
-def config_of(word: int, features: int = -1) -> ChipConfig:
+def config_of(word: int, features: int = 0) -> ChipConfig:
     fields = CONFIG.from_bits(word)
     settings = {name: fields[name] if name == "memory_latency" else 1 << fields[name] for name, _ in CONFIG}
-    return ChipConfig(**settings, **{name: bool(features >> bit & 1) for bit, name in enumerate(FEATURES)})
+    return ChipConfig(**settings, **{name: not features >> bit & 1 for bit, name in enumerate(FEATURES)})

@@ -36,7 +36,7 @@ from tandem.isa.config import ChipConfig
 
 Chip: TypeAlias = str | os.PathLike[str] | ChipConfig
 
-_PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16, dtypes.float8_e4m3fn)
+_PRECISIONS = (dtypes.float32, dtypes.bfloat16, dtypes.float16, *dtypes.FLOAT8)
 _PROGRAMS_KEPT = 128
 _programs: OrderedDict[tuple[str, str, Mode], Executable] = OrderedDict()
 

@@ -4,7 +4,10 @@ import csv
 import hashlib
 import io
 import multiprocessing
+import os
+import re
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -23,7 +26,7 @@ from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
 from tandem.errors import CompileError, ConfigError, DeviceError, FileError
-from tandem.files import read_text, write_atomically
+from tandem.files import locked, read_text, write_atomically
 from tandem.isa.config import ChipConfig
 from tandem.isa.registers import CAUSES
 from tandem.rtl import area
@@ -32,6 +35,7 @@ from tandem.sim.machine import Machine
 Row: TypeAlias = dict[str, str]
 SETTINGS = tuple(asdict(ChipConfig()))
 _FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, *area.RESOURCES, "area")
+_FORMS = {"utilization": r"([01](\.[0-9]+)?)?", "area": r"[0-9]{1,9}(\.[0-9]+)?"}
 COLUMNS = (*SETTINGS, *_FIGURES, "pareto", "problem", "job")
 MOST_CHIPS = 10_000
 _PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
@@ -39,13 +43,15 @@ _PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
 
 def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     """Every combination of settings. Some may be impossible together, but no value may be on its own."""
-    for name, values in choices.items():
+    own = {name: list(values) for name, values in choices.items() if name != "preset"}
+    bases = [ChipConfig.from_fields({"preset": name}) for name in choices.get("preset", ())] or [base]
+    for name, values in own.items():
         for value in values:
             ChipConfig.check_setting(name, value)
-    if (count := prod(len(set(values)) for values in choices.values())) > MOST_CHIPS:
+    if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
         raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
-    combinations = product(*map(dict.fromkeys, choices.values()))
-    return [asdict(base) | dict(zip(choices, values, strict=True)) for values in combinations]
+    chips = (asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values()))
+    return list({_key(chip): chip for chip in chips}.values())
 
 
 @dataclass(frozen=True)
@@ -79,14 +85,13 @@ def sweep(
 ) -> list[Row]:
     """The file is written after every chip. It keeps the rows that it has, and those chips are not run again."""
     digest = job.digest()
-    rows = {tuple(row[name] for name in SETTINGS): row for row in _read(path, digest)}
-    missing = [chip for chip in chips if _key(chip) not in rows]
-    for chip, figures in _in_parallel(job, missing, jobs):
+    done = set(map(_key, _read(path, digest)))
+    for chip, figures in _in_parallel(job, [chip for chip in chips if _key(chip) not in done], jobs):
         row = dict.fromkeys(COLUMNS, "") | dict(zip(SETTINGS, _key(chip), strict=True)) | figures | {"job": digest}
-        rows[_key(chip)] = row
-        _write(path, _ranked(list(rows.values())))
+        with locked(path.parent):  # Another sweep may be adding to the file too.
+            _write(path, _ranked([*(x for x in _read(path, digest) if _key(x) != _key(row)), row]))
         report(row)
-    return _ranked(list(rows.values()))
+    return _ranked(_read(path, digest))
 
 
 def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
@@ -94,27 +99,33 @@ def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """The smallest first. One is on the Pareto front if all before it are slower."""
+    """The smallest first. One is on the Pareto front unless another is no larger, no slower and not its equal."""
     rows.sort(key=lambda row: (float(row["area"] or "inf"), int(row["cycles"] or 0), list(row.values())))
-    least = float("inf")
+    best = float("inf"), 0.0
     for row in (row for row in rows if row["cycles"]):
-        row["pareto"], least = str(int(row["cycles"]) < least).lower(), min(least, int(row["cycles"]))
+        best = min(best, point := (int(row["cycles"]), float(row["area"])))
+        row["pareto"] = str(point == best).lower()
     return rows
 
 
 def _read(path: Path, digest: str) -> list[Row]:
-    if not path.exists():
-        return []
+    refusal = f"{path} is not the table of a sweep, and writing it would lose what it holds"
     try:
-        rows = list(reader := csv.DictReader(io.StringIO(read_text(path)), restval=""))
-        for row in rows:
-            row |= {name: row[name].lower() for name in SETTINGS}
-        if (reader.fieldnames or list(COLUMNS)) != list(COLUMNS) or any(None in row for row in _ranked(rows)):
-            raise ValueError
-    except (csv.Error, KeyError, ValueError) as error:
-        raise FileError(f"{path} is not the table of a sweep, and writing it would lose what it holds") from error
-    if any(row["job"] != digest for row in rows):
-        raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
+        lines = [line for line in csv.reader(io.StringIO(read_text(path) if path.exists() else "")) if any(line)]
+    except csv.Error as error:
+        raise FileError(f"{refusal}: {error}") from error
+    if lines and lines[0] != list(COLUMNS):
+        raise FileError(f"{refusal}: its headings are not {','.join(COLUMNS)}")
+    rows = [dict(zip(COLUMNS, line, strict=False)) for line in lines[1:]]
+    for number, (row, line) in enumerate(zip(rows, lines[1:], strict=True), 2):
+        if len(line) != len(COLUMNS):
+            raise FileError(f"{refusal}: row {number} has {len(line)} cells")
+        for name in _FIGURES if any(map(row.get, _FIGURES)) else ():
+            if not re.fullmatch(_FORMS.get(name, "[0-9]{1,18}"), row[name]):
+                raise FileError(f"{refusal}: in row {number}, {name} is {row[name]!r}")
+        if row["job"] != digest:
+            raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
+        row |= zip(SETTINGS, _key(row), strict=True)
     return rows
 
 
@@ -133,6 +144,13 @@ def _start_worker(job: Job) -> None:
     global _job
     _job = job
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _work(chip: Mapping[str, Any]) -> Row:

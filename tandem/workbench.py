@@ -1,5 +1,6 @@
 """A program on its way to GPU kernels: its graph after each pass, its kernels' code, and their tuning."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Generated:
     @property
     def ptx(self) -> str:
         if not isinstance(self.dialect, Cuda):
-            raise ConfigError("only a kernel for cuda has PTX")
+            raise ConfigError("only a kernel for cuda has PTX; choose that device, which needs no GPU here")
         from tandem.backends.cuda.nvrtc import compile_source
 
         return compile_source(f"{self.dialect.prelude()}\n{self.source}", self.dialect.architecture, ptx=True).decode()
@@ -50,12 +51,12 @@ class Workbench:
 
     def __init__(self, graph: Graph, device: str | None, options: Options, inputs: Sequence[Stored] = ()) -> None:
         self._graph, self._options, self._inputs = graph, options, inputs
-        self._device = device or get_backend(None).name
+        self._device = device or os.environ.get("TANDEM_DEVICE") or get_backend(None).name
         if not self._device.startswith(("cuda", "opencl")):
             raise ConfigError(
                 f"the workbench is for kernels, which {self._device} does not have; choose cuda or opencl"
             )
-        self._dialect, self._description = dialect_for(self._device)
+        self._dialect, self.description = dialect_for(self._device)
 
     @cached_property
     def graphs(self) -> dict[str, Graph]:
@@ -70,7 +71,7 @@ class Workbench:
     @property
     def kernels(self) -> list[Generated]:
         """In the order that they first run."""
-        choices = Choices(self._dialect, self._description, self._options.schedules)
+        choices = Choices(self._dialect, self.description, self._options.schedules)
         functions = as_kernels(self._program, self._dialect, choices).functions
         calls = Counter(call.kernel for call in self._program.calls)
         return [

@@ -10,10 +10,10 @@ from dataclasses import replace
 from tandem.backends.chip import recipes
 from tandem.backends.chip.banks import in_place
 from tandem.backends.chip.ir import Let, Op, Pipeline, Range, Statement, Tile, Use, Variable, When, latched, substituted
-from tandem.backends.chip.products import even_side, operand_load, range_of
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Held, Spread, constant, op
-from tandem.backends.chip.tile_body import Geometry, Side, TileBody
+from tandem.backends.chip.tile_body import Geometry, TileBody
+from tandem.backends.chip.transfers import Side, even_side, operand_load
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import DType
 from tandem.compiler.elementwise import Fn
@@ -23,6 +23,10 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format, Lane, Opcode, Reduction, Sticky
 
 
+class Unfused(Exception):
+    """The chip cannot run some attention as one kernel: it does not fit, or is more than one softmax of one product."""
+
+
 def widest_head(config: ChipConfig) -> int:
     return min(config.bank_bytes // 4 // config.array // 2, 256)
 
@@ -30,8 +34,10 @@ def widest_head(config: ChipConfig) -> int:
 def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, precision: DType) -> list[Statement]:
     """`capacity` is how many 32-bit words a tile may hold."""
     lanes, lets, weighing = config.array, list[Statement](), kernel.weighing
+    if len(kernel.scores) != 1 or not (kernel.attended[1].softmax and kernel.attended[1].values):
+        raise Unfused
     (at, attended), ((scored, score),) = kernel.attended, kernel.scores.items()
-    assert attended.softmax and attended.values
+    assert attended.values
     deep, wide, queries, keys = (
         int(round_up(max(highest(axis.extent), 1), lanes))
         for axis in (score.depth, kernel.columns, kernel.rows, kernel.key)
@@ -116,8 +122,8 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
         *[When(1 - key.extent, [finisher.vector(Lane.MOVE, sums, constant(0))])] * (lowest(key.extent) == 0),
         When(key + block.count + 1 - kernel.key.extent, [*closing, *copying, Let(owed, 1)]),
     ]
-    blocks = replace(range_of(along), total=maximum(kernel.key.extent, 1))  # With no keys, the results are zeros.
+    blocks = replace(along.range, total=maximum(kernel.key.extent, 1))  # With no keys, the results are zeros.
     singles = {use.tile for x in (q[0], k[0], v[0], *finisher.front, *finisher.back) for use in x.uses.values()}
-    pipeline = Pipeline([*batches, range_of(down), blocks], front, back, singles | {weights.tile})
+    pipeline = Pipeline([*batches, down.range, blocks], front, back, singles | {weights.tile})
     zeroed = [score.depth, kernel.columns, owed, *(x.variable for x in copying)]
     return [*lets, *(Let(x, 0) for x in zeroed), pipeline, finish]

@@ -31,7 +31,7 @@ def _by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
     return {f"r{i}": dim for i, dim in enumerate(dims, FIRST_DIM_REGISTER)}
 
 
-def written(size: Size, dims: Sequence[Dim]) -> str:
+def size_text(size: Size, dims: Sequence[Dim]) -> str:
     """One that comes from a tensor is given by its bound."""
     return f"≤{highest(size)}" if measured(size) else show(size, {x: name for name, x in _by_register(dims).items()})
 
@@ -41,7 +41,7 @@ def describe(
 ) -> dict[str, Any]:
     """The fields of a `Binary` that `Interface.of` reads. `offsets` are those of the inputs, outputs and mailbox."""
     signature, costs = program.signature, program.costs
-    text = partial(written, dims=signature.dims)
+    text = partial(size_text, dims=signature.dims)
 
     def buffers_at(ports: Sequence[Port], starts: Sequence[Size]) -> tuple[Buffer, ...]:
         pairs = zip(ports, starts, strict=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from tandem.backends.chip.attention import widest_head
+from tandem.backends.chip.attention import Unfused, widest_head
 from tandem.backends.chip.emit import Emitter
 from tandem.backends.chip.interface import STAND_INS, describe, held_bytes
 from tandem.backends.chip.ir import TooLarge, Variable
@@ -46,7 +46,8 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precis
         large=_LARGE,
         least_scores=0,
         attends_again=False,
-        max_outputs=4,
+        max_outputs=5,
+        hides_epilogues=True,
         convolves=True,
         pads=config.windows,
         turns_lhs=config.transposed_a,
@@ -54,6 +55,8 @@ def compile_binary(graph: Graph, config: ChipConfig, precision: DType, *, precis
     while True:
         try:
             return _link(compile_graph(graph, target), config, precision)
+        except Unfused:
+            target = replace(target, head_width=0)
         except TooLarge as error:
             if target.max_operations == 1:
                 raise CompileError(

@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from tandem.backends.chip.banks import Spot
 from tandem.backends.chip.emit import Emitter
-from tandem.backends.chip.interface import written
+from tandem.backends.chip.interface import size_text
 from tandem.backends.chip.ir import Let, Op, Scalar, Statement, Tile, Use
 from tandem.backends.chip.overlays import Code, Jump, Label, Part
-from tandem.backends.chip.products import LOAD_FENCE, UNORDERED
 from tandem.backends.chip.steering import buffer_of, steering_buffers, steers
-from tandem.backends.chip.tile_body import slot_address
+from tandem.backends.chip.transfers import LOAD_FENCE, UNORDERED, slot_address
 from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.program import Program
 from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Step
@@ -83,7 +82,7 @@ class MainProgram:
             else:
                 emitter.block(_peek(self.address(place), self.first_free + i))
         emitter.block(self._ordering(call))
-        shape = tuple(written(axis.extent, self.dims) for axis in call.kernel.all_axes)
+        shape = tuple(size_text(axis.extent, self.dims) for axis in call.kernel.all_axes)
         section = Section(0, call.kernel.family, shape, steers(call, self.steering))
         return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
 

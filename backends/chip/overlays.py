@@ -1,15 +1,15 @@
 """Lays the main program and its subroutines out in one image, with overlays if instruction RAM cannot hold them all."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tandem.backends.chip.emit import KERNEL_LINK
 from tandem.backends.chip.ir import TooLarge
-from tandem.backends.chip.profiling import CONTROL, KERNEL_NOTE
+from tandem.compiler.kernel import Kernel
 from tandem.isa import binary as abi
-from tandem.isa.binary import Section
+from tandem.isa.binary import CONTROL, KERNEL_NOTE, Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, Condition, Opcode, encode
 
@@ -21,7 +21,7 @@ class Code:
     """Instructions that run straight through, and then perhaps a call."""
 
     words: list[int]
-    kernel: Hashable = None
+    kernel: Kernel | None = None
     note: str = ""
     section: Section = _CONTROL
 
@@ -41,7 +41,7 @@ Part: TypeAlias = Code | Label | Jump
 
 
 def lay_out(
-    parts: Sequence[Part], subroutines: Mapping[Any, list[int]], config: ChipConfig
+    parts: Sequence[Part], subroutines: Mapping[Kernel, list[int]], config: ChipConfig
 ) -> tuple[list[int], dict[int, str], list[Section]]:
     """The main program, then each subroutine once, with the layers that start at each word, and the sections.
 
@@ -66,7 +66,7 @@ class _Main:
     def __init__(
         self,
         parts: Sequence[Part],
-        subroutines: Mapping[Any, list[int]],
+        subroutines: Mapping[Kernel, list[int]],
         window: int | None,
         draft: "_Main | None",
     ) -> None:

@@ -1,7 +1,7 @@
 """How a product is cut into tiles, and the model that chooses: it holds for any configuration and any shape.
 
 One operand is the *outer* one: its side of the result changes slowest, and each of its tiles meets a *group* of the
-other's. The model works out the cycles of all plans at once, at a few sizes that span the dynamic ranges.
+other's. The model girths out the cycles of all plans at once, at a few sizes that span the dynamic ranges.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -23,6 +23,8 @@ _SCALAR_CYCLES = 70
 """That the sequencer spends on one step of depth."""
 _VARIANT = 0.03
 """One more plan is worth its code if it saves this share of the time at the greatest size."""
+_PACKING, _SHARED_PORTS = 0.75, (1.15, 1.6)
+"""For an epilogue whose tiles share banks: how full they get, and its slowdown in several banks and in one."""
 _JITTER = 0.04
 """The share of a unit's work that shows although another is busier, since queues are short and in order."""
 
@@ -61,14 +63,14 @@ class Problem:
     run: Size
     taps: int
     """The depth is `taps` runs."""
-    plane: int
+    height: int
     """A tile's rows are a multiple of this."""
     lhs: Operand
     rhs: Operand
     epilogue: Epilogue
 
     @property
-    def work(self) -> Size:
+    def girth(self) -> Size:
         """What the choice among a kernel's plans goes by."""
         return self.rows + self.columns + self.run
 
@@ -97,19 +99,19 @@ class Plan(NamedTuple):
 
 
 def best_plans(problem: Problem, config: ChipConfig, most: int) -> list[tuple[int, list[Plan]]]:
-    """Up to `most` ranges of `problem.work`, each given by its end and with its plans, the quickest first."""
+    """Up to `most` ranges of `problem.girth`, each given by its end and with its plans, the quickest first."""
     if not (listed := list(_plans(problem, config))):
         return [(0, [])]
-    points = _ladder(symbols(problem.batches, problem.work))
+    points = _ladder(symbols(problem.batches, problem.girth))
     times = _cycles(Plan(*np.array(listed).T[..., None]), problem, config, points)
     least = times.min(0)
     losses = times / least * (least / least.max()) ** 0.25  # A share of a long time counts for more.
-    works = [evaluate(problem.work, point) for point in points]
+    girths = [evaluate(problem.girth, point) for point in points]
 
     def ranges(cuts: Sequence[int]) -> list[tuple[int, NDArray[Any]]]:
-        return [(works[end - 1], losses[:, start:end].sum(1)) for start, end in pairwise([0, *cuts, len(points)])]
+        return [(girths[end - 1], losses[:, start:end].sum(1)) for start, end in pairwise([0, *cuts, len(points)])]
 
-    places = [i for i in range(1, len(points)) if works[i - 1] < works[i] <= works[-1] < 2**31]
+    places = [i for i in range(1, len(points)) if girths[i - 1] < girths[i] <= girths[-1] < 2**31]
     ways = (ranges(cuts) for count in range(most) for cuts in combinations(places, count))
     best = min(ways, key=lambda way: sum(loss.min() + _VARIANT for _, loss in way))
     return [(end, [listed[i] for i in np.argsort(loss, kind="stable")]) for end, loss in best]
@@ -136,7 +138,7 @@ def _plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
     whole = -(-max(run * problem.taps, 1) // lanes) * lanes
     apart = {strips: int(epilogue.banks(strips)) for strips in _STRIPS}
     heights, widths = _sides(m, words // lanes, lanes), _sides(n, words // lanes, lanes)
-    for rows, columns in product((x for x in heights if x >= problem.plane), widths):
+    for rows, columns in product((x for x in heights if x >= problem.height), widths):
         roomy = 8 * rows * columns <= words and (rows < heights[-1] or columns < widths[-1])
         if rows * columns > words or roomy:
             continue
@@ -148,7 +150,7 @@ def _plans(problem: Problem, config: ChipConfig) -> Iterator[Plan]:
             for kept in (0, steps) if group <= max(tiles, 1) else ():
                 free = config.banks - (kept or 2) - 2 - group * (1 + overlapped)
                 needs = ((x, epilogue.alive * rows * columns / x / config.bank_bytes) for x in _STRIPS if 4 * x <= rows)
-                fitting = [x for x, banks in needs if 0 < free >= banks / (1 if free >= apart[x] else 0.75)]
+                fitting = [x for x, banks in needs if 0 < free >= banks / (1 if free >= apart[x] else _PACKING)]
                 for strips in {*fitting[:1], *[x for x in fitting if free >= apart[x]][:1]}:
                     yield Plan(rows, columns, depth, outside, group, kept, overlapped, strips)
 
@@ -161,7 +163,7 @@ def _cycles(plan: Plan, problem: Problem, config: ChipConfig, points: Sequence[M
     lanes, epilogue, piece = config.array, problem.epilogue, min(config.bus_bytes, config.line_bytes)
     loading, matrix, vector = (latency(unit, config) for unit in (Unit.LOAD, Unit.MATRIX, Unit.VECTOR))
 
-    down, across = np.ceil(m / (plan.rows // problem.plane * problem.plane)), np.ceil(n / plan.columns)
+    down, across = np.ceil(m / (plan.rows // problem.height * problem.height)), np.ceil(n / plan.columns)
     packed, cuts = np.maximum(plan.depth // run, 1), np.ceil(run / plan.depth)
     steps = np.ceil(problem.taps / packed) * cuts
     rows, columns, depth = m / down, n / across, run * problem.taps / steps  # Those of an average tile.
@@ -185,7 +187,7 @@ def _cycles(plan: Plan, problem: Problem, config: ChipConfig, points: Sequence[M
     fetched, stored = (transfer(rows, columns * x) * (x > 0) for x in (epilogue.loaded, epilogue.stored))
     work = epilogue.instructions * (rows * np.ceil(columns / lanes) + plan.strips * vector)
     free = config.banks - plan.banks
-    serial = work * np.where(free > 1, 1.15, 1.6) + fetched + stored + 2 * plan.strips * loading
+    serial = work * np.where(free > 1, *_SHARED_PORTS) + fetched + stored + 2 * plan.strips * loading
     finish = np.where(
         free >= epilogue.banks(plan.strips), np.maximum(work + fetched / 2, stored) + plan.strips * loading, serial
     )

@@ -30,28 +30,25 @@ from tandem.backends.chip.ir import (
 from tandem.backends.chip.plans import Epilogue, Operand, Plan, Problem, best_plans
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Held, Spread, constant
-from tandem.backends.chip.tile_body import Geometry, Side, TileBody, address_of, block_transfer, windowed
+from tandem.backends.chip.tile_body import Geometry, TileBody
+from tandem.backends.chip.transfers import LOAD_FENCE, UNORDERED, Side, even_side, operand_load, windowed
 from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import Access, Axis, ContractionKernel, ConvolutionKernel, Kernel
+from tandem.compiler.kernel import Access, Axis, ContractionKernel, ConvolutionKernel
 from tandem.compiler.symbolic import (
     Size,
     Symbol,
-    ceil_div,
     coefficient,
     highest,
     lowest,
-    maximum,
     product,
-    round_up,
     symbols,
 )
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format, Lane, Opcode, Sticky
 
-UNORDERED = Variable("unordered", max=1)
-"""A parameter. If it is 1, only the rhs is sure to be in memory, and the kernel waits for earlier stores itself."""
-LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
 _TRIES = 12
+_WITHIN = Variable("within", max=2**20)
+"""Stands for how far a tile is into its group."""
 
 
 def tiled_products(
@@ -69,30 +66,7 @@ def tiled_products(
             yield _Generator(kernel, plan, plane, config, precision).statements()
         yield _Generator(kernel, least, None, config, precision).statements()
 
-    return [(problem.work - end, tilings(plans)) for end, plans in best_plans(problem, config, most)]
-
-
-def even_side(axis: Axis, most: int, unit: int, lets: list[Statement]) -> Side:
-    """The fewest tiles that cover an axis, all about as long."""
-    if highest(axis.extent) <= most:
-        return Side(axis, most, axis.extent)
-    step = maximum(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), unit), unit)
-    if not isinstance(step, int):
-        lets.append(Let(variable := Variable(f"{axis.name}_step", min=unit, max=most), step))
-        step = variable
-    return Side(axis, step, Variable(f"{axis.name}_tail", max=highest(step)))
-
-
-def operand_load(kernel: Kernel, access: Access, tile: Tile, first: Side, second: Side) -> tuple[Op, int, bool]:
-    """It is loaded the way it lies in memory. Gives the load, the pitch and whether that way is transposed.
-
-    The sides' steps are the most that the tile holds.
-    """
-    if transposed := not access.is_contiguous(second.axis):
-        first, second = second, first
-    address, stride = address_of(kernel, access), access.stride(first.axis)
-    load = block_transfer(Opcode.LOAD, tile, address, first.count, second.count, stride, second.step)
-    return load, int(second.step), transposed
+    return [(problem.girth - end, tilings(plans)) for end, plans in best_plans(problem, config, most)]
 
 
 def _window(kernel: ContractionKernel) -> tuple[Axis, ...]:
@@ -197,12 +171,12 @@ class _Generator:
     def statements(self) -> list[Statement]:
         kernel, plan, bank = self.kernel, self.plan, self.config.bank_bytes
         if plan.group == 1:
-            groups = range_of(self.inner)
+            groups = self.inner.range
         else:
             groups = Range(self.start, self.span, self.inner.axis.extent, self.inner.step * plan.group)
         varying = symbols(*(kernel.lhs if plan.rows_outside else kernel.rhs).forms)
         batches = [Range(axis, None, axis.extent, 1) for axis in kernel.axes[:-2] if axis != self.plane]
-        outside = [*(x for x in batches if x.index in varying), range_of(self.outer)]
+        outside = [*(x for x in batches if x.index in varying), self.outer.range]
         inside = [*(x for x in batches if x.index not in varying), groups]
         finish, routine = self._finish(), None
         resume, drain = list[Statement](), list[Statement]()
@@ -215,7 +189,7 @@ class _Generator:
             drain = [When(self.pending, [Invoke(routine, resumes=True)], repeats=True)]
             finish = [*drain, *copying, Let(self.pending, 1), Invoke(routine)]
             finish.append(Let(self.half, plan.group * bank - self.half))
-        depth = [*[range_of(self.tap)] * bool(self.taps), range_of(self.run)]
+        depth = [*[self.tap.range] * bool(self.taps), self.run.range]
         group = [*nest(depth, self._step(resume)), *finish]
         if plan.kept:
             body = [Let(self.fresh, 1), *nest(inside, [Let(self.shelf, 0), *group, Let(self.fresh, 0)])]
@@ -313,11 +287,3 @@ class _Generator:
             substituted(body, {kernel.rows: kernel.rows + top}), {self.sums: self.member + 4 * plan.columns * top}
         )
         return self._members("finish", [Loop(Range(top, count, total, height), body)])
-
-
-_WITHIN = Variable("within", max=2**20)
-"""Stands for how far a tile is into its group."""
-
-
-def range_of(side: Side) -> Range:
-    return Range(side.axis, side.count if isinstance(side.count, Variable) else None, side.axis.extent, side.step)

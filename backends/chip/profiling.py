@@ -4,13 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tandem.isa.binary import Binary, Section
+from tandem.isa.binary import CONTROL, KERNEL_NOTE, Binary, Section
 from tandem.isa.registers import CAUSES
 from tandem.profiles.chip import Bar, ChipProfile, Layer, Tenant
 from tandem.sim.recorder import Recorder, Visit
-
-CONTROL = "control"
-KERNEL_NOTE = "kernel of "
 
 
 def sections_of(binary: Binary) -> list[Section]:

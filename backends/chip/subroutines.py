@@ -1,9 +1,10 @@
 """A kernel as machine code, which is called with its buffers in base registers."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tandem.backends.chip.attention import tiled_attention
+from tandem.backends.chip.attention import Unfused, tiled_attention
 from tandem.backends.chip.banks import allocate
 from tandem.backends.chip.emit import KERNEL_LINK, Emitter
 from tandem.backends.chip.ir import Op, Statement, TooLarge
@@ -25,6 +26,10 @@ _VARIANTS = 3
 def subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
     """A product with dynamic sizes may have several variants, if they leave room in instruction RAM."""
     writer = _Writer(config, registers, kernel)
+    if isinstance(kernel, AttentionKernel):
+        with suppress(TooLarge):
+            return writer.first_that_fits(_tilings(kernel, config, precision))
+        raise Unfused
     if not isinstance(kernel, ContractionKernel):
         return writer.first_that_fits(_tilings(kernel, config, precision))
     for most in (_VARIANTS, 1):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.backends.chip import recipes
 from tandem.backends.chip.banks import in_place
-from tandem.backends.chip.ir import Op, Scalar, Tile, Use, Variable
+from tandem.backends.chip.ir import Op, Scalar, Tile, Use
 from tandem.backends.chip.recipes import FORMATS
 from tandem.backends.chip.terms import Computed, Held, Spread, Term, computed, constant, op, shaped
+from tandem.backends.chip.transfers import Side, address_of, block_transfer, windowed
 from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.elementwise import identity
@@ -19,7 +20,6 @@ from tandem.compiler.graph import post_order
 from tandem.compiler.kernel import (
     Access,
     Apply,
-    Axis,
     Convert,
     Fold,
     Kernel,
@@ -29,23 +29,11 @@ from tandem.compiler.kernel import (
     Position,
     RowKernel,
 )
-from tandem.compiler.symbolic import Size, ceil_div, coefficient, excess, highest, minimum, round_up, symbols
+from tandem.compiler.symbolic import Size, coefficient, highest, round_up, symbols
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import FUSED_STEPS, Format, Lane, Mode, Opcode, Reduction, Sticky
 
 _PITCHES = {"to": Sticky.TO_PITCH, "a": Sticky.A_PITCH, "b": Sticky.B_PITCH, "c": Sticky.C_PITCH}
-_WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
-
-
-@dataclass(frozen=True)
-class Side:
-    """One of a tile's two axes."""
-
-    axis: Axis
-    step: Size
-    """The most that a tile holds of it. For the columns, this is also the pitch."""
-    count: Size
-    """What this tile holds."""
 
 
 @dataclass(frozen=True)
@@ -71,42 +59,8 @@ class Geometry:
         return Tile(format, min(highest(round_up(elements, self.config.array)), self.capacity) * format.size)
 
 
-def slot_address(slot: int) -> Variable:
-    return Variable(f"slot{slot}", max=2**31)
-
-
-def address_of(kernel: Kernel, access: Access) -> Size:
-    return slot_address(access.slot) + access.offset * kernel.slots[access.slot].itemsize
-
-
-def block_transfer(
-    opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size
-) -> Op:
-    """Rows that lie `stride` elements apart in memory, and `pitch` apart in the tile."""
-    fields = {"tile": Use(tile), "address": address, "planes": 1, "rows": rows, "columns": columns}
-    return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
-
-
 def is_whole(kernel: Kernel, store: Access) -> bool:
     return not isinstance(kernel, RowKernel) or store.stride(kernel.columns) != 0
-
-
-def windowed(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
-    """Zero outside the access's bounds. `axes` are those of its planes, rows and columns. A bound has at most one."""
-    if not access.bounds:
-        return load
-    firsts: list[Size] = [0, 0, 0]
-    inside: Size = 1
-    ends = [load.fields[name] for name in ("planes", "rows", "columns")]
-    for position, limit in access.bounds:
-        steps = [0 if axis is None else coefficient(position, axis) for axis in axes]
-        if (i := next((i for i, step in enumerate(steps) if step != 0), None)) is None:
-            inside *= minimum(excess(minimum(position + 1, limit - position)), 1)
-        else:
-            firsts[i], ends[i] = -(position // steps[i]), ceil_div(limit - position, steps[i])
-    ends[2] *= inside
-    edges = dict(zip(_WINDOW, (edge for pair in zip(firsts, ends, strict=True) for edge in pair), strict=True))
-    return Op(load.opcode, {**load.fields, "window": 1}, {**load.sticky, **edges})
 
 
 def _scalar(value: Array) -> Scalar:

@@ -15,7 +15,8 @@ from tandem.backends.chip.ir import (
     nest,
     variable_for,
 )
-from tandem.backends.chip.tile_body import Geometry, Side, TileBody, is_whole
+from tandem.backends.chip.tile_body import Geometry, TileBody, is_whole
+from tandem.backends.chip.transfers import Side
 from tandem.compiler.dtypes import DType
 from tandem.compiler.kernel import Axis, Kernel, RowKernel, ScatterKernel, operands
 from tandem.compiler.symbolic import Size, highest, lowest, maximum, minimum, round_up
@@ -54,9 +55,6 @@ class _Tiler:
         once = highest(axis.extent) <= lowest(most)
         return Side(axis, step, axis.extent if once else variable_for(f"{axis.name}_tail", step))
 
-    def ranges(self, *sides: Side) -> list[Range]:
-        return [Range(s.axis, s.count if isinstance(s.count, Variable) else None, s.axis.extent, s.step) for s in sides]
-
     def outer_ranges(self, geometry: Geometry) -> list[Range]:
         tiled = (geometry.rows.axis, geometry.columns.axis)
         return [Range(axis, None, axis.extent, 1) for axis in self.kernel.axes if axis not in tiled]
@@ -69,7 +67,7 @@ class _Tiler:
 
     def whole_tiles(self, body: TileBody) -> list[Statement]:
         geometry = body.geometry
-        ranges = [*self.outer_ranges(geometry), *self.ranges(geometry.rows, geometry.columns)]
+        ranges = [*self.outer_ranges(geometry), geometry.rows.range, geometry.columns.range]
         return [Pipeline(ranges, body.front, body.work)]
 
     def crosswise_axis(self, among: Sequence[Axis]) -> Axis | None:
@@ -97,7 +95,7 @@ class _Tiler:
             geometry = replace(geometry, rows=Side(kernel.rows, 1, 1))
         body = TileBody(kernel, geometry, self.precision)
         body.store_all()
-        ranges = [*self.outer_ranges(geometry), *self.ranges(geometry.rows, geometry.columns)]
+        ranges = [*self.outer_ranges(geometry), geometry.rows.range, geometry.columns.range]
         return list(nest(ranges, [*body.front, *body.back]))
 
     def row(self, kernel: RowKernel) -> list[Statement]:
@@ -111,7 +109,7 @@ class _Tiler:
             return self.streamed(kernel, self.geometry(self.longest(outer), reduced, widest))
         body = TileBody(kernel, self.geometry(self.longest(outer), reduced, self.capacity), self.precision)
         body.store_all()
-        ranges = [*self.outer_ranges(body.geometry), *self.ranges(body.geometry.rows)]
+        ranges = [*self.outer_ranges(body.geometry), body.geometry.rows.range]
         return [Let(reduced, 0), Pipeline(ranges, body.front, body.work)]
 
     def streamed(self, kernel: RowKernel, geometry: Geometry) -> list[Statement]:
@@ -130,7 +128,7 @@ class _Tiler:
                     outer.hold(outer.term(i))
             flush()
             inner = outer.nested()
-            statements.append(Pipeline(self.ranges(along), inner.front, inner.back))
+            statements.append(Pipeline([along.range], inner.front, inner.back))
             return inner
 
         for group in kernel.passes:
@@ -146,4 +144,4 @@ class _Tiler:
         for store in (store for store in kernel.stores if store not in whole):
             outer.store(*store)
         flush()
-        return list(nest([*self.outer_ranges(geometry), *self.ranges(across)], statements))
+        return list(nest([*self.outer_ranges(geometry), across.range], statements))

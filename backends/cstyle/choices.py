@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tandem.backends.cache import cache_directory
 from tandem.backends.cstyle.module import Candidate, Dialect
-from tandem.backends.cstyle.tile import Schedule, Tile
+from tandem.backends.cstyle.tile import Schedule, Tile, require_multiples
 from tandem.compiler.kernel import Kernel
 from tandem.compiler.measured import ceiling
 from tandem.compiler.symbolic import Size, Symbol, evaluate, excess, highest, total
@@ -27,6 +27,11 @@ class Handwritten:
     threads: int
     scratch: int = 0
     """Bytes at `shared`."""
+
+    def __post_init__(self) -> None:
+        require_multiples(self, threads=1)
+        if highest(self.blocks) < 0 or self.scratch < 0:
+            raise ConfigError(f"{self} has a negative count")
 
     def __repr__(self) -> str:
         return f"Handwritten(blocks={self.blocks}, threads={self.threads}, scratch={self.scratch})"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem.backends.cstyle.expressions import converted
-from tandem.backends.cstyle.tile import Tile, unrolled
+from tandem.backends.cstyle.tile import Tile, require_multiples, unrolled
 from tandem.compiler import dtypes
 from tandem.compiler.kernel import Access, Axis, ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, ceil_div, is_multiple, product, substitute
@@ -20,6 +20,9 @@ class Contraction(ABC):
     rows: int
     columns: int
     depth: int
+
+    def __post_init__(self) -> None:
+        require_multiples(self, rows=1, columns=1, depth=1)
 
     @property
     @abstractmethod
@@ -113,6 +116,10 @@ class SharedTiles(Contraction):
     """Blocks that a processor should hold at once, if that is to limit their registers."""
 
     width = 4
+
+    def __post_init__(self) -> None:
+        require_multiples(self, square=4, stretch=1)
+        require_multiples(self, rows=self.square, columns=self.square * self.stretch, depth=4)
 
     @property
     def threads(self) -> int:

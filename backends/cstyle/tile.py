@@ -15,6 +15,7 @@ from typing import Protocol
 from tandem.backends.cstyle.expressions import TYPE_NAMES, applied, converted, literal, sized
 from tandem.compiler.kernel import Access, Apply, Axis, Convert, Kernel, Literal, Load, Position
 from tandem.compiler.symbolic import Excess, Quotient, Size, Symbol, bounds, is_multiple, product, terms
+from tandem.errors import ConfigError
 
 _INT32_SAFE = 2**30
 """Leaves room for the rounding up of extents to whole tiles."""
@@ -292,3 +293,10 @@ def _magnitude(size: Size) -> int:
                 largest = max(largest, *map(_magnitude, parts))
         total += term
     return max(largest, total)
+
+
+def require_multiples(schedule: object, **units: int) -> None:
+    for name, unit in units.items():
+        if type(value := getattr(schedule, name)) is not int or value <= 0 or value % unit:
+            kind = "integer" if unit == 1 else f"multiple of {unit}"
+            raise ConfigError(f"the {name} of {type(schedule).__name__} must be a positive {kind}, not {value!r}")

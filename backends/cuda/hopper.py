@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tandem.backends.cstyle.contraction import operand
-from tandem.backends.cstyle.tile import Tile, unrolled
+from tandem.backends.cstyle.tile import Tile, require_multiples, unrolled
 from tandem.backends.cuda.warpgroups import (
     BOX_BYTES,
     BOX_ROWS,
@@ -40,6 +40,9 @@ class Warpgroups:
     blocks: int = 132
 
     threads, resident = THREADS, 1
+
+    def __post_init__(self) -> None:
+        require_multiples(self, rows=BOX_ROWS * (2 - self.alternate), columns=BOX_ROWS, stages=1, cluster=1, blocks=1)
 
     @property
     def own_rows(self) -> int:

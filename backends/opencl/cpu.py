@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
 from tandem.backends.cstyle.scatter import Scatter
 from tandem.backends.cstyle.sweep import Sweep
-from tandem.backends.cstyle.tile import Schedule, Tile
+from tandem.backends.cstyle.tile import Schedule, Tile, require_multiples
 from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
 from tandem.compiler.symbolic import highest
 
@@ -48,6 +48,10 @@ class Panels(Contraction):
 
     threads = 1
     width = 1
+
+    def __post_init__(self) -> None:
+        require_multiples(self, block_rows=1, lanes=2, depth=1)
+        require_multiples(self, rows=self.block_rows, columns=self.lanes)
 
     def shared_bytes(self, kernel: Kernel) -> int:
         return 0

@@ -15,6 +15,7 @@ from tandem.errors import TandemError, printable
 app = typer.Typer(
     help="One tensor compiler for GPUs and for an open accelerator.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )

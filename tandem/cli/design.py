@@ -52,14 +52,17 @@ def sweep(
     chips, path, plot = (
         sweeps.grid(options.chip, parse_settings(vary)),
         uncompiled(model, "sweep"),
-        output.with_suffix(".html"),
+        output.with_suffix(".pareto.html"),
     )
     if output.suffix.lower() != ".csv":
         raise ConfigError(f"a sweep is written as CSV, so its name must end in .csv, unlike {output}")
     check_destinations([output, plot], [path, *given.paths])
     signature = Signature.of(graph := import_graph(path, ranges))
     print_ranges(signature, ranges)
-    job, varied = sweeps.Job(graph, given.in_order(signature), options.precision), list(parse_settings(vary))
+    job, varied = (
+        sweeps.Job(graph, given.in_order(signature), options.precision),
+        [x for x in sweeps.SETTINGS if len({str(chip[x]) for chip in chips}) > 1],
+    )
 
     def report(row: sweeps.Row) -> None:
         result = printable(row["problem"]) or f"{int(row['cycles']):,} cycles"

@@ -35,7 +35,7 @@ def inspect(
             raise ConfigError(f"there is no pass {after!r}; choose from {', '.join(bench.graphs)}")
         print(bench.graphs[after])
     elif kernel is None:
-        print(*bench.kernels, sep="\n")
+        print(f"For {bench.description}:", *bench.kernels, sep="\n")
     elif kernel < len(kernels := bench.kernels):
         print(kernels[kernel].ptx if ptx else kernels[kernel].source)
     else:
@@ -65,4 +65,6 @@ def _print_table(results: list[Tuned]) -> None:
         figures = f"{x.runs:>6}{x.default * 1e6:>12.1f}{x.best * 1e6:>10.1f}{x.tried:>7}{x.wrong:>7}"
         print(f"{x.name:<{width}}{figures}  {x.winner or 'the default'}")
     before, after = (sum(x.runs * getattr(x, name) for x in results) * 1e6 for name in ("default", "best"))
-    print(f"\nThese kernels took {before:,.0f} µs, and now take {after:,.0f}.")
+    print(
+        f"\nThese kernels took {before:,.0f} µs, and now take {after:,.0f}. Any others had no alternative, or no time."
+    )

@@ -1,8 +1,8 @@
 """Functions that change no value, and overrule the compiler's choice of what is stored and how."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from tandem.compiler.primitives import Hint
+from tandem.compiler.primitives import Hint, require
 from tandem.functions.creation import TensorLike, asarray, build
 from tandem.functions.shapes import as_axis, permute_dims
 from tandem.tensor import Tensor
@@ -13,6 +13,7 @@ __all__ = ["recomputed", "stored"]
 def stored(x: TensorLike, order: Sequence[int] | None = None) -> Tensor:
     """A kernel ends by writing x, with its axes in this order in memory, and others read it from there."""
     x = asarray(x)
+    require(order is None or isinstance(order, Iterable), f"the order is a sequence of all the axes, not {order!r}")
     axes = list(range(x.ndim)) if order is None else [as_axis(axis, x.ndim) for axis in order]
     return permute_dims(build(Hint(stored=True), permute_dims(x, axes)), list(map(axes.index, range(x.ndim))))
 

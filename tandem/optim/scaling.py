@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ class GradScaler:
         growth_interval: int = 2000,
     ) -> None:
         require(not is_tracing(), "a scaler is made once, so make it outside the compiled function")
-        valid = init_scale > 0 and growth_factor > 1 > backoff_factor > 0 and growth_interval >= 1
+        numbers = all(isinstance(x, Real) for x in (init_scale, growth_factor, backoff_factor, growth_interval))
+        valid = numbers and init_scale > 0 and growth_factor > 1 > backoff_factor > 0 and growth_interval >= 1
         require(valid, "a scaler needs init_scale > 0, growth_factor > 1 > backoff_factor > 0 and growth_interval >= 1")
         self._growth, self._backoff, self._interval = growth_factor, backoff_factor, growth_interval
         self._scale = Tensor.holding(np.array(init_scale, np.float32), None)

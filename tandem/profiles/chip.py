@@ -97,7 +97,7 @@ class ChipProfile(Report):
 
     def _rows(self) -> list[list[str]]:
         def cells(x: Layer) -> list[str]:
-            texts = [str(x.number) * (x.number >= 0), printable(x.name), x.kind, x.shape]
+            texts = [str(x.number) * (x.kind not in ("", "control")), printable(x.name), x.kind, x.shape]
             times = [f"{x.runs:,}", f"{x.cycles:,}", f"{self.utilization(x):.1%}"]
             moved = [f"{count / 1024:,.0f}" for count in (x.read_bytes, x.write_bytes)]
             return [*texts, *times, *moved, *(share(cycles, x.cycles) for cycles in x.causes.values())]
@@ -178,7 +178,8 @@ class ChipProfile(Report):
             events.append({"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}})
         for track, name, layer, start, end in self.timeline:
             place = {"pid": 1, "tid": TRACKS.index(track) + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
-            facts = {"layer": layer.number} | ({"shape": layer.shape, **layer.causes} if track == "layers" else {})
+            facts: dict[str, Any] = {"layer": layer.number}
+            facts |= {"shape": layer.shape, "runs": layer.runs, "all runs": layer.causes} if track == "layers" else {}
             events.append({"ph": "X", "name": name, "cat": layer.kind, **place, "args": facts})
         return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
 

@@ -10,7 +10,7 @@ import tandem as td
 from tandem.backends.chip import plans, products
 from tandem.isa.config import FEATURES, PRESETS
 from tandem.nn import functional
-from tests.support import Chooser, assert_close, relative_l2, seeds
+from tests.support import Chooser, assert_close, relative_l2, run, seeds
 
 PLAIN = replace(PRESETS["small"], **dict.fromkeys(FEATURES, False))
 CHIPS = [*PRESETS.values(), PLAIN]
@@ -156,3 +156,25 @@ def test_weights_arrive_while_the_layer_before_finishes(rng):
     bars = [bar for bar in f.stats.profile.timeline if bar.end - bar.start > 100]
     weights = next(bar for bar in bars if (bar.track, bar.layer.kind) == ("load", "contraction"))
     assert weights.end < next(bar for bar in bars if bar.track == "store").start
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, v, *_: td.softmax(s + s.mT) @ v,
+        lambda s, v, *more: sum(more, td.softmax(s) @ v),
+        lambda s, v, *_: td.softmax(s) @ v + td.max(s, -1, keepdims=True),
+    ],
+    ids=["scores twice", "many operands", "the maximum too"],
+)
+def test_attention_that_the_chip_cannot_fuse_still_runs(function, rng):
+    def whole(q, k, *rest):
+        return function(q @ k.mT / 4, *rest)
+
+    given = rng.standard_normal((14, 2, 64, 16), np.float32)
+    assert relative_l2(run("sim", whole, *given, dtype="bf16"), run("numpy", whole, *given)) < 2e-2
+
+
+def test_nothing_rides_on_what_a_user_has_stored():
+    (f := td.jit(lambda x: td.stored(td.exp(x)) * 2, device="sim", profile=True))(np.ones(9, np.float32))
+    assert kinds(f) == ["map", "map"]

@@ -127,16 +127,28 @@ def test_a_sweep_resumes(tandem):
     assert (printed.count("cycles\n"), printed.count("refused: impossible chip")) == (2, 2)
     with Path("s.csv").open(encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["cycles"]]
-    for row in rows:
+    points = [(int(row["cycles"]), float(row["area"])) for row in rows]
+    for row, own in zip(rows, points, strict=True):
         chip = td.ChipConfig(**{name: td.ChipConfig.setting(row[name]) for name in sweeps.SETTINGS})
         (model := td.load("m.onnx", chip=chip))(**np.load("in.npz"))
         assert (int(row["cycles"]), int(row["LUTs"])) == (model.stats.cycles, area.estimate(chip)["LUTs"])
-        beaten = any(int(x["cycles"]) <= int(row["cycles"]) for x in rows[: rows.index(row)])
+        beaten = any(x != own and x[0] <= own[0] and x[1] <= own[1] for x in points)
         assert row["pareto"] == str(not beaten).lower()
-    assert Path("s.html").read_text(encoding="utf-8").count("<circle") == len(rows) == 4
+    assert Path("s.pareto.html").read_text(encoding="utf-8").count("<circle") == len(rows) == 4
     saved = Path("s.csv").read_bytes()
     assert "another model, input" in tandem(f"{command}4 --dtype bf16", fails=True)
     assert Path("s.csv").read_bytes() == saved
+    Path("s.csv").write_bytes(b"\xef\xbb\xbf" + saved.replace(b"true", b"TRUE").replace(b"\n", b"\r\n") + b",,,\r\n")
+    assert "cycles\n" not in tandem(f"{command}4,8")
+    Path("s.csv").write_bytes(saved.replace(rows[0]["utilization"].encode(), b"11%", 1))
+    assert "in row 2, utilization is '11%'" in tandem(f"{command}4,8", fails=True)
+
+
+def test_two_sweeps_share_a_file(tmp_path):
+    job, path = sweeps.Job(td.jit(td.exp).graph(x := np.ones(9, np.float32)), [x], td.float32), tmp_path / "s.csv"
+    ours, theirs = (sweeps.grid(td.ChipConfig(), {"preset": names}) for names in (["tiny", "small"], ["base"]))
+    rows = sweeps.sweep(job, ours, path, 1, lambda _: sweeps.sweep(job, theirs, path, 1))
+    assert [row["array"] for row in rows] == ["4", "8", "16"]
 
 
 @pytest.mark.parametrize(

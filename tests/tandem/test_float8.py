@@ -49,3 +49,9 @@ def test_the_precision_scales_each_row_and_column(device, rng):
 def test_a_checkpoint_keeps_them(dtype, tmp_path):
     td.save_checkpoint(tmp_path / "c", x=(x := np.float32([[1.5, -3]]).astype(dtype)))
     np.testing.assert_array_equal(td.load_checkpoint(tmp_path / "c")["x"], x, strict=True)
+
+
+def test_the_other_format_is_a_precision_too(device, rng):
+    x, w = rng.standard_normal((2, 40, 40), np.float32)
+    errors = [relative_l2(run(device, lambda x: x @ w, x, dtype=kind), x @ w) for kind in ("fp8", td.float8_e5m2)]
+    assert errors[0] < errors[1] < 0.12

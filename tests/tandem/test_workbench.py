@@ -68,6 +68,10 @@ def test_a_schedule_can_be_changed_or_written_by_hand(device, rng):
     for actual, expected in zip(f(x), (3 * x, x.sum(1)), strict=True):
         assert_close(actual, expected, 1e-6)
     assert "rounds=3" in str(f.workbench(x).kernels[1])
+    with pytest.raises(ConfigError, match=r"columns of \w+ must be a positive multiple of \d+, not 5"):
+        td.jit(td.matmul, device=device, schedules=lambda _, default: replace(default, columns=5))(
+            *np.ones((2, 40, 40))
+        )
     with pytest.raises(ConfigError, match="must give a schedule or None, and gave 7"):
         td.jit(td.exp, device=device, schedules=lambda *_: 7)(x)
 
