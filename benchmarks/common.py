@@ -47,7 +47,7 @@ class Results:
     def add(self, what, figure, form, *, at_least=None, at_most=None, detail=""):
         met = figure >= at_least if at_most is None else figure <= at_most
         target = f"at least {at_least:{form}}" if at_most is None else f"at most {at_most:{form}}"
-        print(f"  {'met' if met else 'MISSED':<7}{what:<52}{figure:>9{form}}  {target:<16}{detail}", flush=True)
+        print(f"  {'met' if met else 'MISSED':<7}{what:<52}{figure:>9{form}}  {target:<15} {detail}", flush=True)
         self.missed += not met
 
     def exit(self):

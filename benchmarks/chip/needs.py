@@ -70,7 +70,7 @@ def main(synthesis):
         for row, change in zip(slowdowns, CHANGES, strict=True):
             row.append(f"{workload.time(workload.compiled(replace(BASE, **change))).cycles / stats.cycles:.2f}")
     table("Cycles by the kind of layer", KINDS, mix)
-    table("Transfer cycles by pattern", [*PATTERNS, "products with a transposed"], patterns)
+    table("Transfer cycles by pattern", [*PATTERNS, "transposed"], patterns)
     table("Causes, and how busy three units are", [*list(stats.cause_cycles)[:-1], "vector", "load", "store"], limits)
     tiny = synthesis and synthesize(PRESETS["tiny"], megahertz=None).used["LUTs"]
     names = ("`{} = {}`".format(*map(str, *change.items())).lower() for change in CHANGES)

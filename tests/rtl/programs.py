@@ -199,6 +199,10 @@ class Generator:
         elif self.chance(0.08):
             fields = {"index": r.choice(SCRATCH), "tail": to, "total": self.operand(), "step": self.operand()}
             self.emit(r.choice([Opcode.LOOP, Opcode.NEXT]), **fields, target=1)
+        elif self.chance(0.05):  # A quotient that is exact, or nearly, which chance would seldom give.
+            divisor = r.randint(-999, 999)
+            numerator = divisor * r.randint(-999, 999) + r.choice([-1, 0, 0, 1])
+            self.emit(Opcode.ALU, function=Alu.DIV, to=to, a=value(numerator), b=value(divisor))
         else:
             self.emit(Opcode.ALU, function=r.choice(list(Alu)), to=to, a=self.operand(), b=self.operand())
         if self.chance(0.3):  # So that a wrong value shows even if it is soon overwritten.
