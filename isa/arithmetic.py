@@ -255,7 +255,7 @@ def align(words: Words, block: int) -> Aligned:
     words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
     units = _UNITS.take(np.maximum.reduce(words & INFINITY, axis=1, keepdims=True) >> 23)
     least = units.item(units.argmin())
-    values = (words if least >= 2.0**-126 else _flushed(words)).view(np.float32).astype(np.float64)
+    values = (words if least > 2.0**-126 else _flushed(words)).view(np.float32).astype(np.float64)
     values *= (1 + 2.0**-30) / units  # The nudge sends a tie away from zero.
     np.rint(values, out=values).clip(1 - 2**ALIGNED_BITS, 2**ALIGNED_BITS - 1, out=values)
     values *= units  # With an infinite unit, the whole block becomes NaN.

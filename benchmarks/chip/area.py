@@ -1,4 +1,4 @@
-"""The area model against synthesis, which takes half an hour. It also prints the best fit, for when the RTL has changed."""
+"""The area model against synthesis, which takes half an hour. It also prints the best fit to the present RTL."""
 
 import numpy as np
 

@@ -95,7 +95,10 @@ class _Decoder(Step):
 def smollm2():
     """One token, after as many as the other texts have."""
     decoder, dynamic = _Decoder(_pretrained("smollm2")), torch.export.Dim.DYNAMIC
-    config, text = decoder.model.config, torch.randint(1000, 30000, (1, LENGTH + 1))
+    config, text = (
+        decoder.model.config,
+        torch.from_numpy(np.random.default_rng(0).integers(1000, 30000, (1, LENGTH + 1))),
+    )
     with torch.no_grad():
         _, cache = decoder(text[:, :-1], torch.zeros(config.num_hidden_layers, 2, config.num_key_value_heads, 0, 64))
         program = torch.export.export(decoder, (text[:, :5], cache), dynamic_shapes=({1: dynamic}, {3: dynamic}))

@@ -125,3 +125,8 @@ def test_aligning_rounds_ties_away_and_never_overflows():
     unit = 2.0**-16
     run = words([[2 - 2.0**-23, -(2 - 2.0**-17), 0.5 * unit, -2.5 * unit, 0.49 * unit, 2.75 * unit]]).T
     assert (align(run, 8).values[0, :6, 0] / unit).tolist() == [2**17 - 1, 1 - 2**17, 1, -3, 0, 3]
+
+
+@pytest.mark.parametrize("exponent", range(15, 20))
+def test_a_subnormal_counts_as_zero_beside_the_smallest_numbers(exponent):
+    assert align(np.uint32([[exponent << 23], [(1 << 23) - 1]]), 4).values[0, 1, 0] == 0
