@@ -39,11 +39,11 @@ def _sim(index: int) -> Backend:
 
 def _rtl(index: int) -> Backend:
     from tandem.backends.chip.runtime import ChipBackend
-    from tandem.backends.chip.verilated import open_chip
+    from tandem.backends.chip.verilated import LinkedCores, open_chip
     from tandem.rtl.verilator import version
 
     try:
-        return ChipBackend("rtl", f"the chip's Verilog, under {version()}", open_chip)
+        return ChipBackend("rtl", f"the chip's Verilog, under {version()}", open_chip, LinkedCores)
     except DeviceError as error:
         raise DeviceError(f"rtl is absent: it needs Verilator 5, make and g++ ({error})") from error
 

@@ -1,5 +1,6 @@
 """The reference: NumPy on the graph just as it was built, so that it checks every pass and shares code with none."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -61,6 +62,12 @@ class Interpreter:
                 return host.feed(channel)
             case control.Receive(channel):
                 return host.receive(channel, [np.array(operand) for operand in operands])
+            case control.Send(link):
+                return host.send(link, np.array(operands[0], order="C").reshape(-1).view(np.uint8))
+            case control.Recv(link, kind):
+                shape = [evaluate(size, sizes) for size in kind.shape]
+                parcel = host.expect(link, math.prod(shape) * kind.dtype.itemsize)()
+                return [to_host(parcel).view(kind.dtype).reshape(shape)]
             case control.Custom():
                 return operands
             case MatMul() if node.inputs[0].dtype == dtypes.float32:

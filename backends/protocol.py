@@ -12,7 +12,7 @@ from tandem.compiler.kernel import Kernel
 from tandem.compiler.signature import Signature, Sizes
 from tandem.errors import InputError
 from tandem.isa.config import PRESETS, ChipConfig
-from tandem.profiles import ChipProfile, Profile
+from tandem.profiles import ChipProfile, MeshProfile, Profile
 
 Mode: TypeAlias = Literal["auto", "single", "graph"]
 """How a GPU runs a program: as a single kernel, as a graph of them, or as a cost model finds quicker."""
@@ -49,8 +49,14 @@ class Stats:
     dram_write_bytes: int | None = None
     cause_cycles: dict[str, int] | None = field(default=None, kw_only=True)
     """By the first unit that works in each cycle, or else by what all wait for. They add up to `cycles`."""
-    profile: Profile | ChipProfile | None = None
+    profile: Profile | ChipProfile | MeshProfile | None = None
     """If the program was compiled to make one."""
+    weight_bytes: int | None = field(default=None, kw_only=True)
+    """On a mesh: the most that one device holds of constants, parameters and optimizer state."""
+    sent_bytes: int | None = field(default=None, kw_only=True)
+    """On a mesh: over all links."""
+    shards: "tuple[Stats, ...] | None" = field(default=None, kw_only=True)
+    """On a mesh: those of each device in this process."""
 
 
 class DeviceArray(ABC):
@@ -91,6 +97,14 @@ class Host:
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         """The arrays are the host's to keep."""
         raise InputError("the program has a receiver, so it runs only as the function that it was compiled from")
+
+    def send(self, link: int, parcel: Stored) -> None:
+        """Starts some bytes on their way to another device of a mesh. They are the host's to keep."""
+        raise NotImplementedError
+
+    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+        """Gives a function that waits for the next parcel over a link."""
+        raise NotImplementedError
 
 
 NO_HOST = Host()

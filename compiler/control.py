@@ -156,6 +156,41 @@ class Receive(Effect):
 
 
 @dataclass(frozen=True)
+class Send(Effect):
+    """Starts a tensor on its way to the device at the other end of a link."""
+
+    link: int
+    steers: bool
+    """Whether an address or a branch there may depend on it."""
+
+
+@dataclass(frozen=True)
+class Recv(Effect):
+    """Takes the next tensor that comes over a link."""
+
+    link: int
+    type: TensorType
+    begins: int = 0
+    arrives: int = 0
+    """The multiply-accumulates that this device is expected to have made by then, at the top of the ranges."""
+
+    @property
+    def sizes(self) -> Shape:
+        return self.type.shape
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        return (self.type,)
+
+
+@dataclass(frozen=True)
+class Await(Effect):
+    """Waits for all but the latest few messages each way. Its operands are the tensors of those that it waits for."""
+
+    sends: int
+    receives: int
+
+
+@dataclass(frozen=True)
 class Custom(Compound):
     """Its first `count` operands, with a rule that gives the gradients of the others from theirs."""
 

@@ -27,6 +27,7 @@ from tandem.compiler.primitives import (
     Reshape,
     Scatter,
     Shape,
+    Shard,
     Slice,
     Update,
     Window,
@@ -147,6 +148,11 @@ def _cast(op: Cast, node: Node, upstream: Node) -> Gradients:
 @gradient(Hint)
 def _hint(op: Hint, node: Node, upstream: Node) -> Gradients:
     return (upstream,)
+
+
+@gradient(Shard)
+def _shard(op: Shard, node: Node, upstream: Node) -> Gradients:
+    return (apply(op, upstream),)
 
 
 @gradient(Reduce)

@@ -197,6 +197,11 @@ class Kernel:
         return []
 
     @property
+    def macs(self) -> Size:
+        """Of those products."""
+        return 0
+
+    @property
     def accesses(self) -> list[Access]:
         """The store first."""
         return [self.store, *(access for _, access in self.extras), *self.loads, *self.matrices]
@@ -353,6 +358,10 @@ class ContractionKernel(Kernel):
         return [self.lhs, self.rhs]
 
     @property
+    def macs(self) -> Size:
+        return product(axis.extent for axis in self.all_axes)
+
+    @property
     def operand_type(self) -> DType:
         return self.slots[self.lhs.slot]
 
@@ -411,10 +420,14 @@ class AttentionKernel(Kernel):
         )
 
     @property
-    def effort(self) -> tuple[Size, Size]:
+    def macs(self) -> Size:
         """Masked blocks count too."""
         depth = total(x.depth.extent for x in self.scores.values()) + self.columns.extent
-        return super().effort[0], 2 * depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
+        return depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
+
+    @property
+    def effort(self) -> tuple[Size, Size]:
+        return super().effort[0], 2 * self.macs
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:

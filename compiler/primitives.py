@@ -182,6 +182,20 @@ class Hint(Primitive):
 
 
 @dataclass(frozen=True)
+class Shard(Primitive):
+    """The same values. The user says that this axis is split over an axis of the mesh, or with None that none is."""
+
+    over: str
+    axis: int | None
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return inputs[0]
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
 class Reduce(Primitive):
     fn: Fn
     axis: int

@@ -11,10 +11,11 @@ from tandem.compiler.attention import fuse_attention
 from tandem.compiler.convolutions import with_windows_in_place
 from tandem.compiler.copies import insert_copies
 from tandem.compiler.graph import Graph, Node, apply, verify
-from tandem.compiler.kernel import AttentionKernel, ContractionKernel, copy_kernel
+from tandem.compiler.kernel import copy_kernel
 from tandem.compiler.layout import Layout, Layouts
 from tandem.compiler.lowering import Lowered
 from tandem.compiler.measured import Measured, ceiling, measured, only_measured
+from tandem.compiler.messages import with_waits
 from tandem.compiler.orders import in_readers_orders
 from tandem.compiler.precise import in_three_passes
 from tandem.compiler.primitives import Constant, Input
@@ -23,7 +24,20 @@ from tandem.compiler.scaled import with_scaled_products
 from tandem.compiler.siblings import with_siblings_joined
 from tandem.compiler.signature import Costs, Port, Signature
 from tandem.compiler.splits import in_parts
-from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Space, Step, map_steps, walk
+from tandem.compiler.steps import (
+    Branch,
+    Call,
+    Exchange,
+    Fail,
+    Message,
+    Place,
+    Repeat,
+    Space,
+    Step,
+    Wait,
+    map_steps,
+    walk,
+)
 from tandem.compiler.storage import Storage, Storages
 from tandem.compiler.symbolic import Size, excess, maximum, product, round_up, total
 from tandem.compiler.target import Target
@@ -103,7 +117,7 @@ class _Block:
         inputs = (*graph.inputs, *self._words.values())
         self._words |= {x.op.symbol: x.inputs[0] for x in graph.effects if isinstance(x.op, control.Measure)}
         successors = dict(zip(graph.outputs, graph.inputs, strict=False)) if looped else {}
-        tasks = in_order(make_tasks(graph, layouts, target, self._words), successors, target)
+        tasks = list(with_waits(in_order(make_tasks(graph, layouts, target, self._words), successors, target)))
         storages = Storages(tasks, inputs, graph.outputs, successors, layouts)
         self._plan_memory(tasks, storages, inputs, () if looped else graph.outputs, layouts)
         steps = [step for task in tasks for step in self._steps(task)]
@@ -173,6 +187,12 @@ class _Block:
                 tensors = node.inputs or task.writes
                 ports = tuple(Port(f"item {i}", x.dtype, x.shape) for i, x in enumerate(tensors))
                 return [Exchange(self._places_of(tensors), isinstance(node.op, control.Feed), channel, ports)]
+            case control.Send(link, steers):
+                return [Message(self._places_of(node.inputs), True, link, steers, node.layer)]
+            case control.Recv(link):
+                return [Message(self._places_of(task.writes), False, link, False, node.layer)]
+            case control.Await(sends, receives):
+                return [Wait((), sends, receives, node.layer)]
         return list(self._calls(task.kernels))
 
     def _bodies(self, task: Task, operands: Sequence[Node]) -> tuple[tuple[Step, ...], ...]:
@@ -205,10 +225,8 @@ def _macs(steps: Sequence[Step]) -> Size:
     counts = []
     for step in steps:
         match step:
-            case Call(kernel=ContractionKernel() as kernel):
-                counts.append(product(axis.extent for axis in kernel.all_axes))
-            case Call(kernel=AttentionKernel() as kernel):
-                counts.append(kernel.effort[1] // 2)
+            case Call():
+                counts.append(step.kernel.macs)
             case Branch(_, bodies):
                 counts.append(arms.pop() if len(arms := set(map(_macs, bodies))) == 1 else -1)
             case Repeat(_, (body,), count) if (each := _macs(body)) != 0:

@@ -34,6 +34,7 @@ from tandem.compiler.primitives import (
     Reduce,
     Reshape,
     Shape,
+    Shard,
     Slice,
     Update,
     View,
@@ -51,7 +52,8 @@ _SMALL = 1024
 _PARTS = 8
 
 
-def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
+def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool = False) -> Graph:
+    """With `annotated`, what says how tensors are sharded stays."""
     rules = RULES if precision == dtypes.float32 else [*RULES, *RELAXED]
     simple = {node: node for node in graph.inputs}
     shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
@@ -60,7 +62,10 @@ def simplify(graph: Graph, precision: DType = dtypes.float32) -> Graph:
         """Recurses only into what a rule has just built, never along the graph."""
         for old in topological([root], simple):
             node = old.over(simple)
-            if isinstance(node.op, Compound):
+            if isinstance(node.op, Shard) and not annotated:
+                simple[old] = node.inputs[0]
+                continue
+            if isinstance(node.op, Compound | Shard):
                 simple[old] = node = _with_constants_inside(node)
                 simple[node] = node
                 continue

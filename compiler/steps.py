@@ -83,6 +83,25 @@ class Exchange(Step):
     ports: tuple[Port, ...]
 
 
+@dataclass(frozen=True)
+class Message(Step):
+    """Starts to send the buffer at its one place over a link, or to fill it from one."""
+
+    sends: bool
+    link: int
+    steers: bool
+    layer: str
+
+
+@dataclass(frozen=True)
+class Wait(Step):
+    """Until at most so many messages are under way each way. They end in the order in which they were started."""
+
+    sends: int
+    receives: int
+    layer: str
+
+
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step

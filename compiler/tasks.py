@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
-from tandem.compiler.control import Loop, Measure, Result, results_of
+from tandem.compiler.control import Loop, Measure, Recv, Result, results_of
 from tandem.compiler.fusion import fuse
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.kernel import Load
@@ -72,6 +72,7 @@ def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node], target: Tar
 
     `successors` gives the input that each output of a loop's body replaces. Where all tasks wait, the first gives up.
     A task that makes much less of a large tensor, as a weight's gradient does, runs at once, so that that can be freed.
+    One that needs a message lets others go first, until the work has been done that is expected before that comes.
     """
     makers = {node: i for i, task in enumerate(tasks) for node in task.writes}
     readers: dict[Node, list[int]] = defaultdict(list)
@@ -86,7 +87,16 @@ def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node], target: Tar
         coveted = [tasks[makers[copy]].copied for copy, _ in task.overwrites] + list(map(successors.get, task.writes))
         wishes.append({reader for node in coveted if node for reader in readers[node]} - {i})
     patient = [not target or not any(x in makers and _shrinks(x, task, target) for x in task.reads) for task in tasks]
-    return [tasks[i] for i in _list_schedule(needs, wishes, patient)]
+    arrivals = {x: task.node.op.arrives for task in tasks if isinstance(task.node.op, Recv) for x in task.writes}
+    dues = [
+        task.node.op.begins
+        if isinstance(task.node.op, Recv)
+        else max((arrivals.get(x, 0) for x in task.reads), default=0)
+        for task in tasks
+    ]
+    patient = [a or not arrivals.keys().isdisjoint(task.reads) for a, task in zip(patient, tasks, strict=True)]
+    works = [sum(highest(x.kernel.macs) for x in task.kernels) if arrivals else 0 for task in tasks]
+    return [tasks[i] for i in _list_schedule(needs, wishes, patient, works, dues)]
 
 
 def _shrinks(source: Node, task: Task, target: Target) -> bool:
@@ -95,21 +105,32 @@ def _shrinks(source: Node, task: Task, target: Target) -> bool:
     return bool(task.kernels) and (finishes or target.is_large(source.shape)) and 2 * written <= read
 
 
-def _list_schedule(needs: Sequence[set[int]], wishes: Sequence[set[int]], patient: Sequence[bool]) -> list[int]:
-    """Each item after all its needs, and after its wishes where some order allows; otherwise the lowest first."""
+def _list_schedule(
+    needs: Sequence[set[int]],
+    wishes: Sequence[set[int]],
+    patient: Sequence[bool],
+    works: Sequence[int],
+    dues: Sequence[int],
+) -> list[int]:
+    """Each item after its needs, and where some order allows after its wishes and its due of work; else the lowest."""
     waiting: dict[int, list[int]] = defaultdict(list)
     for i, (needed, wished) in enumerate(zip(needs, wishes, strict=True)):
         for other in needed | wished:
             waiting[other].append(i)
-    ready = sorted((bool(wishes[i]), patient[i], i) for i, needed in enumerate(needs) if not needed)
+    early = sorted((dues[i], i) for i, needed in enumerate(needs) if not needed)
+    ready: list[tuple[bool, bool, int]] = []
     done: dict[int, None] = {}
-    while ready:
+    worked = 0
+    while ready or early:
+        while early and (early[0][0] <= worked or not ready or ready[0][0]):
+            i = heapq.heappop(early)[1]
+            heapq.heappush(ready, (bool(wishes[i]), patient[i], i))
         if (item := heapq.heappop(ready)[-1]) in done:
             continue
-        done[item] = None
+        done[item], worked = None, worked + works[item]
         for i in waiting[item]:
             needs[i].discard(item)
             wishes[i].discard(item)
             if not needs[i]:
-                heapq.heappush(ready, (bool(wishes[i]), patient[i], i))
+                heapq.heappush(early, (dues[i], i))
     return list(done)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import AssemblyError, TandemError
-from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, Section
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, Section, load_chip
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES, decode
 from tandem.isa.syntax import parse_instruction, show_instruction
@@ -25,7 +25,7 @@ _DIRECTIVES = {
     "note": ('"TEXT"', rf"({_STRING})"),
     "section": ("KIND [SIZE, ...], and perhaps `inert`", r"(\w+)\s*\[(.*)\]\s*(inert|)"),
     "data": ("HEXADECIMAL BYTES", r"((?:[0-9a-fA-F]{2}\s*)+)"),
-    "data_from": ('"FILE.tdm"', rf"({_STRING})"),
+    "data_from": ('"FILE.tdm", and the number of a chip if it has several', rf"({_STRING})\s*(\d{{0,9}})"),
     "word": ("0xNUMBER", rf"0x([0-9a-fA-F]{{1,{2 * WORD_BYTES}}})"),
     "arena": ("BYTES", r"(.+)"),
     "peak": ("BYTES", r"(.+)"),
@@ -110,7 +110,9 @@ class _Assembly:
             case "data":
                 self.weights += bytes.fromhex(parts[0])
             case "data_from":
-                self.weights += Binary.load(self.folder / json.loads(parts[0])).weights
+                self.weights += load_chip(
+                    self.folder / json.loads(parts[0]), int(parts[1]) if parts[1] else None
+                ).weights
             case "word":
                 self.words.append(int(parts[0], 16))
             case _:
@@ -147,12 +149,12 @@ def _split_sizes(text: str) -> tuple[str, ...]:
     return tuple(size.strip() for size in sizes if size)
 
 
-def disassemble(binary: Binary, source: Path | None = None) -> str:
-    """Given the file that the binary came from, large weights are referred to there."""
-    return "".join(f"{line}\n" for line in (*_header(binary, source), "", *_listing(binary)))
+def disassemble(binary: Binary, source: Path | None = None, chip: int | None = None) -> str:
+    """Given the file that the binary came from, and its number there, large weights are referred to there."""
+    return "".join(f"{line}\n" for line in (*_header(binary, source, chip), "", *_listing(binary)))
 
 
-def _header(binary: Binary, source: Path | None) -> Iterator[str]:
+def _header(binary: Binary, source: Path | None, chip: int | None) -> Iterator[str]:
     yield ".chip " + " ".join(f"{name}={json.dumps(value)}" for name, value in asdict(binary.config).items())
     for register, dim in enumerate(binary.dims, FIRST_DIM_REGISTER):
         yield f".dim r{register} {json.dumps(dim.name)} {dim.least} {dim.greatest}"
@@ -164,7 +166,8 @@ def _header(binary: Binary, source: Path | None) -> Iterator[str]:
     yield from (f".workspace {binary.workspace}", f".arena {binary.arena}", *(f".peak {peak}" for peak in binary.peaks))
     yield f".macs {binary.macs}"
     if source is not None and len(binary.weights) > _INLINE_DATA:
-        yield f".data_from {json.dumps(str(source.resolve()))}  ; {len(binary.weights)} bytes"
+        number = "" if chip is None else f" {chip}"
+        yield f".data_from {json.dumps(str(source.resolve()))}{number}  ; {len(binary.weights)} bytes"
     else:
         yield from (f".data {binary.weights[i : i + 32].hex(' ', -4)}" for i in range(0, len(binary.weights), 32))
 

@@ -16,8 +16,8 @@ from tandem.files import read_container, write_container
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
 
-FORMAT_VERSION = 3
-"""Version 2 has no sections, and version 1 no mailbox and no requests either."""
+FORMAT_VERSION = 4
+"""Version 3 has no links and no mesh, version 2 no sections either, and version 1 no mailbox and no requests."""
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4
 ADDRESS_SPACE = 1 << 31
 ALIGNMENT = 128
@@ -26,6 +26,7 @@ CONTROL = "control"
 """The kind of a section that is no layer."""
 KERNEL_NOTE = "kernel of "
 """Begins the note at a subroutine."""
+_ARRAYS = ("program", "weights")
 
 
 @dataclass(frozen=True)
@@ -93,41 +94,96 @@ class Binary:
         return b"".join(word.to_bytes(WORD_BYTES, "little") for word in self.words)
 
     def save(self, path: Path) -> None:
-        header = {name: value for name, value in asdict(self).items() if name not in ("words", "weights")}
-        sections = {"program": self.program, "weights": self.weights}
-        write_container(path, {"format": "tdm", "version": FORMAT_VERSION, **header}, sections)
+        _write(path, self._header(), {"program": self.program, "weights": self.weights})
+
+    def _header(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in ("words", "weights")}
 
     @classmethod
     def load(cls, path: Path) -> Binary:
-        header, sections = read_container(path)
-        if header.get("format") != "tdm":
-            raise FileError(f"{path} is not a chip binary")
-        if header.get("version") not in range(1, FORMAT_VERSION + 1):
-            raise FileError(f"{path} has format version {header.get('version')}, which needs a newer Tandem")
-        try:
-            program = sections["program"]
-            if header["version"] == 1:
-                header |= {"mailbox": "0", "requests": []}
-            return Binary(
-                ChipConfig.from_fields(header["config"]),
-                tuple(
-                    int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)
-                ),
-                sections["weights"],
-                tuple(Dimension(**entry) for entry in header["dims"]),
-                _buffers(header["inputs"]),
-                _buffers(header["outputs"]),
-                header["workspace"],
-                header["arena"],
-                tuple(header["peaks"]),
-                header["macs"],
-                tuple((index, text) for index, text in header["notes"]),
-                header["mailbox"],
-                tuple(Request(**{**entry, "buffers": _buffers(entry["buffers"])}) for entry in header["requests"]),
-                tuple(Section(**{**entry, "shape": tuple(entry["shape"])}) for entry in header.get("sections", ())),
-            )
-        except (KeyError, TypeError, ValueError, ConfigError) as error:
-            raise FileError(f"{path} is not a well-formed chip binary ({error})") from error
+        return load_chip(path, None)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """An input or an output of linked chips."""
+
+    name: str
+    dtype: str
+    shape: tuple[str, ...]
+    tiling: Any
+    """A chip's number, or its `parts` and their `split`: axis, outer, count and unit, or None for copies."""
+
+
+@dataclass(frozen=True)
+class LinkedBinary:
+    """The pieces of the inputs and outputs are those of each chip's own binary, in order. All have the same dims."""
+
+    axes: tuple[tuple[str, int], ...]
+    chips: tuple[Binary, ...]
+    inputs: tuple[Whole, ...]
+    outputs: tuple[Whole, ...]
+
+    def save(self, path: Path) -> None:
+        distinct = {id(binary): binary for binary in self.chips}
+        mesh: dict[str, Any] = {name: list(map(asdict, getattr(self, name))) for name in ("inputs", "outputs")}
+        mesh |= {"axes": list(self.axes), "chips": [list(distinct).index(id(binary)) for binary in self.chips]}
+        sections = {f"{name}{i}": getattr(x, name) for i, x in enumerate(distinct.values()) for name in _ARRAYS}
+        _write(path, {"mesh": mesh, "binaries": [x._header() for x in distinct.values()]}, sections)
+
+
+def _write(path: Path, header: dict[str, Any], sections: dict[str, bytes]) -> None:
+    write_container(path, {"format": "tdm", "version": FORMAT_VERSION, **header}, sections)
+
+
+def load_any(path: Path) -> Binary | LinkedBinary:
+    header, sections = read_container(path)
+    if header.get("format") != "tdm":
+        raise FileError(f"{path} is not a chip binary")
+    if header.get("version") not in range(1, FORMAT_VERSION + 1):
+        raise FileError(f"{path} has format version {header.get('version')}, which needs a newer Tandem")
+    try:
+        if not (mesh := header.get("mesh")):
+            return _binary(header, *map(sections.__getitem__, _ARRAYS))
+        binaries = [_binary(x, *(sections[f"{name}{i}"] for name in _ARRAYS)) for i, x in enumerate(header["binaries"])]
+        sides = (
+            tuple(Whole(**{**x, "shape": tuple(x["shape"])}) for x in mesh[side]) for side in ("inputs", "outputs")
+        )
+        axes = tuple((name, length) for name, length in mesh["axes"])
+        return LinkedBinary(axes, tuple(binaries[i] for i in mesh["chips"]), *sides)
+    except (LookupError, TypeError, ValueError, ConfigError) as error:
+        raise FileError(f"{path} is not a well-formed chip binary ({error})") from error
+
+
+def load_chip(path: Path, number: int | None) -> Binary:
+    """A number is needed only where there are several."""
+    chips = found.chips if isinstance(found := load_any(path), LinkedBinary) else (found,)
+    if number is None and len(chips) > 1:
+        raise FileError(f"{path} has the programs of {len(chips)} linked chips, and this takes that of one")
+    if (number or 0) >= len(chips):
+        raise FileError(f"{path} has no chip {number}; its last is {len(chips) - 1}")
+    return chips[number or 0]
+
+
+def _binary(header: dict[str, Any], program: bytes, weights: bytes) -> Binary:
+    if header.get("version") == 1:
+        header |= {"mailbox": "0", "requests": []}
+    return Binary(
+        ChipConfig.from_fields(header["config"]),
+        tuple(int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)),
+        weights,
+        tuple(Dimension(**entry) for entry in header["dims"]),
+        _buffers(header["inputs"]),
+        _buffers(header["outputs"]),
+        header["workspace"],
+        header["arena"],
+        tuple(header["peaks"]),
+        header["macs"],
+        tuple((index, text) for index, text in header["notes"]),
+        header["mailbox"],
+        tuple(Request(**{**entry, "buffers": _buffers(entry["buffers"])}) for entry in header["requests"]),
+        tuple(Section(**{**entry, "shape": tuple(entry["shape"])}) for entry in header.get("sections", ())),
+    )
 
 
 def _buffers(entries: list[dict[str, Any]]) -> tuple[Buffer, ...]:

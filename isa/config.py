@@ -13,7 +13,7 @@ from typing import Any
 
 from tandem.errors import ConfigError
 from tandem.files import read_text
-from tandem.isa.encoding import FUSED_STEPS, Instruction, Opcode
+from tandem.isa.encoding import FUSED_STEPS, LINK_OPCODES, MESSAGES, Instruction, Opcode
 
 _POWERS_OF_TWO = {
     "array": (4, 64),
@@ -22,8 +22,10 @@ _POWERS_OF_TWO = {
     "bus_bytes": (4, 128),
     "queue_depth": (2, 64),
     "instruction_words": (256, 65536),
+    "link_bytes": (4, 128),
 }
-_LATENCIES = (2, 1024)
+MOST_LINKS = 6
+_INTEGERS = {"memory_latency": (2, 1024), "links": (0, MOST_LINKS), "link_latency": (1, 1024)}
 FEATURES = ("windows", "transposed_a", "fused_steps")
 """Hardware that a chip may do without. The compiler then takes a longer way."""
 
@@ -48,6 +50,12 @@ class ChipConfig:
     """Whether the array takes its first operand either way round, as it does its second."""
     fused_steps: bool = True
     """Whether the lanes have the functions that stand for two or three others."""
+    links: int = 0
+    """Ports to other chips. Each carries data both ways."""
+    link_bytes: int = 16
+    """Bytes a cycle, each way, of a link and of the links' own port to memory."""
+    link_latency: int = 32
+    """Cycles along a link."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -62,7 +70,7 @@ class ChipConfig:
     def check_setting(name: str, value: Any) -> None:
         if name not in (known := [field.name for field in fields(ChipConfig)]):
             raise ConfigError(f"a chip has no setting {name!r}; it has preset, {', '.join(known)}")
-        low, high = _POWERS_OF_TWO.get(name, _LATENCIES)
+        low, high = (_POWERS_OF_TWO | _INTEGERS).get(name, (0, 1))
         if name in FEATURES:
             if type(value) is not bool:
                 raise ConfigError(f"impossible chip: {name} must be true or false, not {value!r}")
@@ -135,12 +143,16 @@ class ChipConfig:
             "windows": getattr(x, "window", 0),
             "transposed_a": getattr(x, "a_transposed", 0),
             "fused_steps": x.opcode is Opcode.VECTOR and x.function in FUSED_STEPS,
+            "links": x.opcode in LINK_OPCODES,
         }
+        if self.links and x.opcode in MESSAGES and x.port >= self.links:
+            return f"link {x.port}"
         return next((name for name, needed in needs.items() if needed and not getattr(self, name)), None)
 
     def __str__(self) -> str:
-        name = next((name for name, preset in PRESETS.items() if preset == self), "custom")
-        return f"{name}: {self.array}×{self.array} array, {self.scratchpad_kib} KiB, {self.bus_bytes} B/cycle"
+        name = next((name for name, preset in PRESETS.items() if preset == replace(self, links=0)), "custom")
+        links = f", {self.links} links of {self.link_bytes} B/cycle" * bool(self.links)
+        return f"{name}: {self.array}×{self.array} array, {self.scratchpad_kib} KiB, {self.bus_bytes} B/cycle{links}"
 
 
 PRESETS = {

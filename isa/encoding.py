@@ -17,6 +17,8 @@ REGISTERS = 64
 """r0 is always zero."""
 ALIGNED_BITS = 17
 """The magnitude of an integer in the matrix array."""
+BLOCK_BYTES = 128
+"""What a link moves at a time."""
 
 
 class Opcode(IntEnum):
@@ -40,6 +42,9 @@ class Opcode(IntEnum):
     REDUCE_ROWS = 21
     REDUCE_COLUMNS = 22
     TRANSPOSE = 23
+    SEND = 24
+    RECV = 25
+    SYNC = 26
 
 
 class Unit(IntEnum):
@@ -60,7 +65,9 @@ UNITS = {
     Opcode.REDUCE_COLUMNS: Unit.VECTOR,
     Opcode.TRANSPOSE: Unit.VECTOR,
 }
-"""Where instructions go. The sequencer runs the others itself."""
+"""Where instructions go. The sequencer runs the others itself, but for those of the links."""
+MESSAGES = (Opcode.SEND, Opcode.RECV)
+LINK_OPCODES = (*MESSAGES, Opcode.SYNC)
 
 
 class Alu(IntEnum):
@@ -210,7 +217,7 @@ REGISTER = unsigned(6)
 FLAG = unsigned(1)
 TARGET = signed(17)
 """A distance in instructions, from the one that holds it."""
-WORD_INDEX = unsigned(16)
+WORD_INDEX = NUMBER = unsigned(16)
 VALUE = data.StructLayout({"register": REGISTER, "immediate": signed(32)})
 """Their sum."""
 COUNT = data.StructLayout({"in_register": FLAG, "number": unsigned(10)})
@@ -230,6 +237,7 @@ _LOOP = {"index": REGISTER, "tail": REGISTER, "total": VALUE, "step": VALUE, "ta
 _EXTENT = {"rows": COUNT, "columns": COUNT}
 _TRANSFER = {"tile": ELEMENTS, "address": VALUE, "planes": COUNT, **_EXTENT, "indices": INDICES, "wait": FLAG}
 _REDUCE = {"function": Choice(Reduction, 6), "to": WORDS, "a": ELEMENTS, **_EXTENT}
+_MESSAGE = {"address": VALUE, "length": VALUE, "port": NUMBER}
 
 _FIELDS: dict[Opcode, dict[str, Any]] = {
     Opcode.HALT: {},
@@ -266,6 +274,9 @@ _FIELDS: dict[Opcode, dict[str, Any]] = {
     Opcode.REDUCE_ROWS: _REDUCE,
     Opcode.REDUCE_COLUMNS: _REDUCE,
     Opcode.TRANSPOSE: {"to": ELEMENTS, "a": ELEMENTS, **_EXTENT},
+    Opcode.SEND: _MESSAGE,
+    Opcode.RECV: _MESSAGE,
+    Opcode.SYNC: {"sends": NUMBER, "receives": NUMBER},
 }
 LAYOUTS = {opcode: data.StructLayout({"opcode": Choice(Opcode, OPCODE_BITS)} | f) for opcode, f in _FIELDS.items()}
 

@@ -1,5 +1,7 @@
 """How a program stops when it goes wrong."""
 
+from collections.abc import Iterable
+
 from tandem.errors import TandemError
 from tandem.isa.encoding import Fault, Instruction, Unit
 from tandem.isa.syntax import show_instruction
@@ -13,10 +15,13 @@ class ChipFault(TandemError):
         self.fault, self.detail, self.operands = fault, detail, operands
         self.pc = 0
         self.instruction = ""
+        self.chip: int | None = None
+        """Its number, if it is one of several."""
 
     def __str__(self) -> str:
         kind = f"{'an' if self.fault.name[0] in 'AEIOU' else 'a'} {self.fault.name} fault"
-        return f"the chip stopped with {kind} at word {self.pc} ({self.instruction}): {self.detail}"
+        chip = "the chip" if self.chip is None else f"chip {self.chip}"
+        return f"{chip} stopped with {kind} at word {self.pc} ({self.instruction}): {self.detail}"
 
 
 class CycleLimitError(TandemError):
@@ -26,6 +31,17 @@ class CycleLimitError(TandemError):
 
     def __init__(self, limit: int, state: str) -> None:
         super().__init__(f"no halt by cycle {limit}; {state}")
+
+
+class DeadlockError(TandemError):
+    """Every chip that has not halted waits for a link."""
+
+    def __init__(self, waits: Iterable[tuple[int, int, str]], halted: Iterable[int]) -> None:
+        """Each wait is a chip, and the word and the text of its oldest send or recv."""
+        self.waits = tuple(waits)
+        states = [f"chip {chip} waits at word {pc} ({instruction})" for chip, pc, instruction in self.waits]
+        states += (f"chip {chip} has halted" for chip in halted)
+        super().__init__("deadlock, since the sends and receives do not match:\n  " + "\n  ".join(states))
 
 
 def position(unit: Unit | None, pc: int, instruction: str) -> str:

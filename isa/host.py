@@ -1,6 +1,6 @@
 """The chip as a host program sees it, whether it is the simulator, the RTL or a board."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -10,7 +10,7 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 
 Counters: TypeAlias = dict[str, int]
-"""By the names in `registers.COUNTER_ADDRESSES`."""
+"""By the names in `registers.counter_addresses`."""
 
 
 class Memory(Protocol):
@@ -66,6 +66,22 @@ class Chip(Memory, Protocol):
 
     def scalars(self) -> list[int]:
         """The registers, as the latest run left them."""
+
+
+Wiring: TypeAlias = Sequence[Sequence[int]]
+"""For each chip, the one at the other end of each of its links. Link 2i of one is link 2i + 1 of the other."""
+
+
+class Linked(Protocol):
+    """Chips on one clock, joined by their links. After a run that fails, they are of no more use."""
+
+    @property
+    def chips(self) -> Sequence[Chip]: ...
+
+    def run(
+        self, launches: Sequence[Launch], report: Callable[[int], None], traces: Sequence[Trace | None]
+    ) -> list[Counters]:
+        """Starts all in the same cycle, and runs them until all have halted. `report` is about the first."""
 
 
 class HostMemory:

@@ -1,5 +1,6 @@
 """The registers through which a host drives the chip, over AXI4-Lite."""
 
+from collections.abc import Sequence
 from enum import IntEnum, IntFlag
 
 from amaranth.lib import data
@@ -8,6 +9,7 @@ from tandem.isa.config import FEATURES, ChipConfig
 from tandem.isa.encoding import Unit
 
 ADDRESS_BITS = 9
+"""A chip with links has one more."""
 IDENTITY = int.from_bytes(b"TDM1", "big")
 
 
@@ -31,6 +33,8 @@ class Register(IntEnum):
     CAUSES = 0x50
     COUNTERS = 0x80
     SCALARS = 0x100
+    LINK_COUNTERS = 0x200
+    LINK_PC = 0x220
 
 
 MEANINGS = {
@@ -45,12 +49,14 @@ MEANINGS = {
     Register.FAULT_INDEX: "after an index fault, the index",
     Register.FAULT_LIMIT: "and its limit",
     Register.INSPECT: "writable: a word of instruction RAM",
-    Register.FEATURES: f"a bit for each of {', '.join(FEATURES)}, from the lowest: 1 if the chip lacks it",
+    Register.FEATURES: "the rest of the configuration",
     Register.INSTRUCTION: "four registers: that word, while the chip is idle",
     Register.UNIT_PC: "for each of load, store, matrix and vector: its oldest instruction in progress, or all ones",
     Register.CAUSES: "the cycles of each cause, laid out as the counters are",
     Register.COUNTERS: "the counters, each as a low and a high register",
     Register.SCALARS: "r0 to r63, writable while the chip is idle",
+    Register.LINK_COUNTERS: "with links: their counters",
+    Register.LINK_PC: "with links: the oldest send and the oldest recv that have not retired, or all ones",
 }
 
 
@@ -73,6 +79,8 @@ CONFIG = data.StructLayout(
     }
 )
 """Each field but the latency holds a base-2 logarithm."""
+OPTIONS = data.StructLayout(dict.fromkeys(FEATURES, 1) | {"spare": 5, "links": 3, "link_bytes": 3, "link_latency": 11})
+"""The features register. A feature's bit is 1 if the chip lacks it, and the width is a logarithm."""
 
 ACTIVITIES = ("busy", "blocked", "idle")
 """In each cycle a unit is working, or has an instruction that may not start, or has none."""
@@ -81,12 +89,29 @@ WORKERS = (Unit.MATRIX, Unit.VECTOR, Unit.LOAD, Unit.STORE)
 CAUSES = (*(unit.name.lower() for unit in WORKERS), "latency", "sequencer")
 """A cycle goes to the first of these units that is busy; else to latency, if an instruction is in progress."""
 CAUSE_COUNTERS = tuple(f"{cause}_cause" for cause in CAUSES)
-COUNTER_ADDRESSES = {
-    name: first + 8 * i
-    for first, names in ((Register.COUNTERS, COUNTERS), (Register.CAUSES, CAUSE_COUNTERS))
-    for i, name in enumerate(names)
-}
+LINK_CAUSE = "link"
+"""A chip with links gives it those of the sequencer's cycles in which that waits for them."""
+LINK_COUNTERS = ("sent_bytes", "received_bytes", f"{LINK_CAUSE}_cause")
 COUNTER_BITS = 48
+
+
+def _addresses(first: Register, names: Sequence[str]) -> dict[str, int]:
+    return {name: first + 8 * i for i, name in enumerate(names)}
+
+
+COUNTER_ADDRESSES = _addresses(Register.COUNTERS, COUNTERS) | _addresses(Register.CAUSES, CAUSE_COUNTERS)
+
+
+def counter_addresses(config: ChipConfig) -> dict[str, int]:
+    return COUNTER_ADDRESSES | _addresses(Register.LINK_COUNTERS, LINK_COUNTERS * bool(config.links))
+
+
+def causes_of(config: ChipConfig) -> tuple[str, ...]:
+    return (*CAUSES, LINK_CAUSE) if config.links else CAUSES
+
+
+def address_bits(config: ChipConfig) -> int:
+    return ADDRESS_BITS + bool(config.links)
 
 
 def config_word(config: ChipConfig) -> int:
@@ -96,10 +121,22 @@ def config_word(config: ChipConfig) -> int:
 
 
 def features_word(config: ChipConfig) -> int:
-    return sum((not getattr(config, name)) << bit for bit, name in enumerate(FEATURES))
+    links = {
+        "links": config.links,
+        "link_bytes": config.link_bytes.bit_length() - 1,
+        "link_latency": config.link_latency,
+    }
+    return int(OPTIONS.const({name: not getattr(config, name) for name in FEATURES} | links).as_bits())
 
 
 def config_of(word: int, features: int = 0) -> ChipConfig:
     fields = CONFIG.from_bits(word)
     settings = {name: fields[name] if name == "memory_latency" else 1 << fields[name] for name, _ in CONFIG}
-    return ChipConfig(**settings, **{name: not features >> bit & 1 for bit, name in enumerate(FEATURES)})
+    options = OPTIONS.from_bits(features)
+    if options.link_latency:
+        settings |= {
+            "links": options.links,
+            "link_bytes": 1 << options.link_bytes,
+            "link_latency": options.link_latency,
+        }
+    return ChipConfig(**settings, **{name: not options[name] for name in FEATURES})

@@ -42,7 +42,7 @@ def show_instruction(instruction: Instruction, target: Callable[[int], str] = "{
 def _show(shape: Any, value: Any) -> str:
     if shape is encoding.REGISTER:
         return f"r{value}"
-    if shape is encoding.WORD_INDEX:
+    if shape is encoding.NUMBER:
         return str(value)
     if shape is encoding.COUNT:
         return f"r{value.number}" if value.in_register else str(value.number)
@@ -97,7 +97,7 @@ def _parse(shape: Any, text: str, name: str) -> Any:
             return {"register": register, "immediate": signed32(number) if 0 <= number < 2**32 else number}
         if shape is encoding.COUNT and not (match[1] and match[2]) and register < encoding.REGISTERS:
             return {"in_register": bool(match[1]), "number": register or number}
-        if shape is encoding.WORD_INDEX and not match[1]:
+        if shape is encoding.NUMBER and not match[1]:
             return number
         if shape is encoding.REGISTER and not match[2]:
             return register

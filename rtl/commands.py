@@ -7,11 +7,13 @@ from amaranth.lib.data import StructLayout
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import WORD_BYTES, Unit
+from tandem.isa.encoding import BLOCK_BYTES, WORD_BYTES, Unit
 from tandem.rtl.logic import log2
 
 OPERANDS = 4
 """The most banks that an instruction names."""
+BLOCK_BITS = 32 - log2(BLOCK_BYTES)
+"""Of an address or a length in the links' blocks."""
 
 
 class Job(IntEnum):
@@ -66,6 +68,11 @@ class Layouts:
         }
         self.claim = StructLayout({"pc": self.pc, "wait": 1, "named": OPERANDS, "banks": OPERANDS * self.bank})
         """What an instruction needs of the scoreboard."""
+        self.message = StructLayout(
+            dict.fromkeys(("sends", "receives", "syncs"), 1)
+            | {"pc": self.pc, "port": 3, "block": BLOCK_BITS, "blocks": BLOCK_BITS}
+            | dict.fromkeys(("sends_left", "receives_left"), 16)
+        )
 
 
 def unit_port(command: StructLayout) -> wiring.Signature:

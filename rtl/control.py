@@ -8,7 +8,7 @@ from tandem.isa import registers
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 from tandem.isa.registers import Control, Register
-from tandem.rtl import axi
+from tandem.rtl import axi, links
 from tandem.rtl.block import Block, assign
 from tandem.rtl.logic import Value, choose, log2, record, split, wire
 from tandem.rtl.scoreboard import PROGRESS
@@ -27,8 +27,14 @@ class ControlRegisters(Block):
 
     def __init__(self, config: ChipConfig) -> None:
         self.config = config
-        ports = {"bus": In(axi.lite(registers.ADDRESS_BITS)), "sequencer": Out(HOST_ACCESS), "run": In(OUTCOME)}
+        ports = {
+            "bus": In(axi.lite(registers.address_bits(self.config))),
+            "sequencer": Out(HOST_ACCESS),
+            "run": In(OUTCOME),
+        }
         ports["progress"] = In(PROGRESS).array(len(Unit))
+        if config.links:
+            ports |= {"links": In(links.STATUS).array(2), "held": In(1)}
         super().__init__(ports | dict.fromkeys(("start", "stop", "interrupt"), Out(1)))
 
     def build(self, m: Module) -> None:
@@ -49,12 +55,14 @@ class ControlRegisters(Block):
             Register.INSPECT: [sequencer.inspect],
             Register.INSTRUCTION: split(sequencer.instruction, 32),
             Register.UNIT_PC: [Mux(unit.in_progress, unit.pc, 2**32 - 1) for unit in self.progress],
-            **{registers.COUNTER_ADDRESSES[x.name]: split(x, 32) for x in self._counters(m)},
+            **{registers.counter_addresses(self.config)[x.name]: split(x, 32) for x in self._counters(m)},
         }
+        if self.config.links:
+            contents[Register.LINK_PC] = [Mux(side.waiting, side.pc, 2**32 - 1) for side in self.links]
         words = {first // 4 + i: word for first, group in contents.items() for i, word in enumerate(group)}
-        address = Signal(registers.ADDRESS_BITS)
+        address = Signal(registers.address_bits(self.config))
         m.d.comb += sequencer.read_register.eq(address[2:])
-        word = Mux(address >= Register.SCALARS, sequencer.read_data, choose(m, address[2:], words))
+        word = Mux(_is_scalar(address), sequencer.read_data, choose(m, address[2:], words))
         m.d.sync += [address.eq(bus.araddr), bus.arready.eq(bus.arvalid & ~bus.arready & ~bus.rvalid)]
         m.d.sync += bus.rvalid.eq(bus.arready | bus.rvalid & ~bus.rready)
         with m.If(bus.arready):
@@ -62,7 +70,7 @@ class ControlRegisters(Block):
 
     def _writes(self, m: Module) -> None:
         bus, sequencer, taking = self.bus, self.sequencer, Signal()
-        address, word = Signal(registers.ADDRESS_BITS), Signal(32)
+        address, word = Signal(registers.address_bits(self.config)), Signal(32)
         m.d.sync += [
             taking.eq(bus.awvalid & bus.wvalid & ~taking & ~bus.bvalid),
             address.eq(bus.awaddr),
@@ -70,7 +78,7 @@ class ControlRegisters(Block):
         ]
         m.d.sync += bus.bvalid.eq(taking | bus.bvalid & ~bus.bready)
         assign(m, bus, awready=taking, wready=taking)
-        to_scalar = taking & (address >= Register.SCALARS) & ~self.run.running
+        to_scalar = taking & _is_scalar(address) & ~self.run.running
         assign(m, sequencer, running=self.run.running, write=to_scalar, write_register=address[2:], write_data=word)
         for register in (Register.PROGRAM, Register.LENGTH, Register.INSPECT):
             with m.If(taking & (address == register)):
@@ -81,15 +89,25 @@ class ControlRegisters(Block):
         m.d.sync += self.interrupt.eq(self.run.finishing | self.interrupt & ~self.start & ~acknowledge)
 
     def _counters(self, m: Module) -> list[Value]:
-        run, beat = self.run, self.config.bus_bytes
+        run, config = self.run, self.config
         events = [getattr(unit, activity) for activity in registers.ACTIVITIES for unit in self.progress]
         claims = [*(self.progress[unit].busy for unit in registers.WORKERS), Cat(x.in_progress for x in self.progress)]
-        claims = [*(claim.any() for claim in claims), 1]
+        claims = [*(claim.any() for claim in claims), *([self.held] if config.links else []), 1]
         events += [claim & ~Cat(claims[:i]).any() for i, claim in enumerate(claims)]
+        if config.links:
+            held = events.pop(-2)
+            events += [*(side.beat for side in self.links), held]
+        steps = dict.fromkeys(("read_bytes", "write_bytes"), config.bus_bytes)
+        steps |= dict.fromkeys(("sent_bytes", "received_bytes"), config.link_bytes)
         counters = []
-        for name, event in zip(registers.COUNTER_ADDRESSES, [1, run.read_beat, run.write_beat, *events], strict=True):
+        names = registers.counter_addresses(config)
+        for name, event in zip(names, [1, run.read_beat, run.write_beat, *events], strict=True):
             counter, happened = Signal(registers.COUNTER_BITS, name=name), Signal()
             m.d.sync += happened.eq(event & run.running & ~run.finishing)
-            m.d.sync += counter.eq(Mux(self.start, 0, counter + happened * (beat if name.endswith("bytes") else 1)))
+            m.d.sync += counter.eq(Mux(self.start, 0, counter + happened * steps.get(name, 1)))
             counters.append(counter)
         return counters
+
+
+def _is_scalar(address: Value) -> Value:
+    return address[log2(Register.SCALARS) :] == 1

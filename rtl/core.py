@@ -6,13 +6,14 @@ from amaranth.lib.wiring import In, Out
 
 from tandem.isa import registers
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import Unit
+from tandem.isa.encoding import Fault, Unit
 from tandem.rtl import axi
 from tandem.rtl.block import Block, assign
 from tandem.rtl.control import ControlRegisters
 from tandem.rtl.dispatcher import Dispatcher
 from tandem.rtl.engines import LoadEngine, StoreEngine
-from tandem.rtl.logic import wire
+from tandem.rtl.links import Links, link_ports
+from tandem.rtl.logic import Value, wire
 from tandem.rtl.matrix import MatrixUnit
 from tandem.rtl.scoreboard import Scoreboard
 from tandem.rtl.scratchpad import Scratchpad
@@ -26,13 +27,16 @@ TRACE = wiring.Signature(
 
 
 class Core(Block):
-    """An AXI4-Lite slave for the host, an AXI4 master for memory, and an interrupt that rises when a run ends."""
+    """An AXI4-Lite slave for the host, an AXI4 master for memory, and an interrupt that rises when a run ends.
+
+    With links it has their wires, and a second master for them.
+    """
 
     def __init__(self, config: ChipConfig) -> None:
         self.config = config
         memory = wiring.Signature(axi.reads(config.bus_bytes) | axi.writes(config.bus_bytes))
-        buses = {"s_axi": In(axi.lite(registers.ADDRESS_BITS)), "m_axi": Out(memory)}
-        super().__init__(buses | {"irq": Out(1), "trace": Out(TRACE)})
+        buses = {"s_axi": In(axi.lite(registers.address_bits(config))), "m_axi": Out(memory)}
+        super().__init__(buses | {"irq": Out(1), "trace": Out(TRACE)} | (link_ports(config) if config.links else {}))
 
     def build(self, m: Module) -> None:
         config, dispatching = self.config, Signal()
@@ -44,9 +48,12 @@ class Core(Block):
         m.submodules.vector = vector = VectorUnit(config)
         # These two stand still together while a queue is full, and are held in reset between runs.
         sequencer, dispatcher = Sequencer(config), Dispatcher(config)
+        holds, linking, broken, broken_pc = (
+            self._links(m, control, board, dispatcher, dispatching) if config.links else (0,) * 4
+        )
         for name, block in (("sequencer", sequencer), ("dispatcher", dispatcher)):
             m.submodules[name] = ResetInserter(~dispatching | dispatcher.dispatch.ends)(
-                EnableInserter(~board.full)(block)
+                EnableInserter(~(board.full | holds))(block)
             )
 
         reads = [load.indices, store.indices, store.read, *matrix.reads, *vector.reads]
@@ -77,16 +84,18 @@ class Core(Block):
         fault, fault_pc = Signal(3), Signal(32)
         with m.If(dispatching):
             m.d.sync += [fault.eq(Mux(last.ends, last.fault, 0)), fault_pc.eq(last.pc)]
-        m.d.sync += dispatching.eq(control.start | dispatching & ~last.ends & ~control.stop & ~board.fault.any())
+        m.d.sync += dispatching.eq(
+            control.start | dispatching & ~last.ends & ~control.stop & ~(board.fault.any() | broken)
+        )
         m.d.sync += run.running.eq(control.start | run.running & ~run.finishing)
         m.d.comb += [block.clear.eq(control.start) for block in (board, load, store)]
         in_transfer = wire(m, board.fault.any())
         assign(
             m,
             run,
-            finishing=run.running & ~dispatching & board.empty & ~last.units.any(),
-            fault=Mux(in_transfer, board.fault, fault),
-            pc=Mux(in_transfer, board.fault_pc, fault_pc),
+            finishing=run.running & ~dispatching & board.empty & ~(last.units.any() | linking),
+            fault=Mux(in_transfer, board.fault, Mux(broken, Fault.BUS, fault)),
+            pc=Mux(in_transfer, board.fault_pc, Mux(broken, broken_pc, fault_pc)),
             index=Mux(board.fault_in_store, store.stray_index, load.stray_index),
             limit=Mux(board.fault_in_store, store.stray_limit, load.stray_limit),
             read_beat=bus.rvalid & bus.rready,
@@ -95,3 +104,23 @@ class Core(Block):
         m.d.comb += self.irq.eq(control.interrupt)
         events = {name: Cat(getattr(unit, name) for unit in board.progress) for name in ("started", "retiring")}
         assign(m, self.trace, counting=run.running, pcs=Cat(unit.pc for unit in board.progress), **events)
+
+    def _links(
+        self, m: Module, control: ControlRegisters, board: Scoreboard, dispatcher: Dispatcher, dispatching: Value
+    ) -> tuple[Value, ...]:
+        """Gives whether they hold up the dispatcher, whether the run must wait for them, their fault and its word.
+
+        A run that is stopped or faults does not wait, since the other end may never come.
+        """
+        links, abandoned = Links(self.config), Signal()
+        links.drive(m, command=dispatcher.message, clear=control.start)
+        for ends in [
+            (links.l_axi, wiring.flipped(self.l_axi)),
+            *zip(links.tx + links.rx, map(wiring.flipped, self.tx + self.rx), strict=True),
+            *zip(board.engines + links.status, links.engines + control.links, strict=True),
+        ]:
+            wiring.connect(m, *ends)
+        m.d.sync += abandoned.eq(~control.start & (abandoned | control.stop))
+        linking = wire(m, ~links.empty & ~abandoned & ~control.run.fault.any())
+        assign(m, control, held=Mux(dispatching, links.holds, linking))
+        return links.holds, linking, links.fault, links.fault_pc

@@ -7,7 +7,20 @@ from amaranth.hdl import Cat, Module, Mux, Signal, signed
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import FUSED_STEPS, UNITS, WORD_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
+from tandem.isa.encoding import (
+    BLOCK_BYTES,
+    FUSED_STEPS,
+    LINK_OPCODES,
+    MESSAGES,
+    UNITS,
+    WORD_BYTES,
+    Fault,
+    Format,
+    Lane,
+    Mode,
+    Opcode,
+    Sticky,
+)
 from tandem.rtl.block import Block, assign
 from tandem.rtl.commands import Job, Layouts, dispatch_port
 from tandem.rtl.decoder import Fields, number_port
@@ -38,7 +51,8 @@ class Dispatcher(Block):
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
-        super().__init__({"issue": In(ISSUE), "dispatch": Out(dispatch_port(self.layouts))})
+        message = {"message": Out(self.layouts.message)} if config.links else {}
+        super().__init__({"issue": In(ISSUE), "dispatch": Out(dispatch_port(self.layouts))} | message)
 
     def build(self, m: Module) -> None:
         p, layouts = self._resolve(m), self.layouts
@@ -58,6 +72,10 @@ class Dispatcher(Block):
         p.step(units=Mux(fault.any(), 0, p.units), ends=p.valid & (p.halts | fault.any()), fault=fault)
         passed = ("transfer", "matrix", "vector", "claim", "ends", "fault", "pc")
         assign(m, self.dispatch, units=Mux(p.valid, p.units, 0), **{name: getattr(p, name) for name in passed})
+        if self.config.links:
+            kinds = dict(zip(("sends", "receives", "syncs"), LINK_OPCODES, strict=True))
+            m.d.comb += self.message.eq(p.message)
+            assign(m, self.message, **{name: p.valid & ~p.fault.any() & (p.opcode == x) for name, x in kinds.items()})
 
     def _resolve(self, m: Module) -> Pipeline:
         """The first stage, in step with the sequencer's last: all that depends on which opcode this is."""
@@ -79,6 +97,7 @@ class Dispatcher(Block):
             "windows": fields["window"],
             "transposed_a": fields["a_transposed"],
             "fused_steps": fields.is_(Opcode.VECTOR) & among(function, *FUSED_STEPS),
+            "links": fields.is_(*LINK_OPCODES),
         }
         illegal = (
             ~issue.legal
@@ -88,8 +107,12 @@ class Dispatcher(Block):
             | fetches & ((length < 0) | (length + first > self.config.instruction_words))
         )
         skewed = fetches & numbers["address"][: log2(WORD_BYTES)].any()
-        window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p = Pipeline(m)
+        if self.config.links:
+            illegal |= fields["port"] >= self.config.links
+            skewed |= fields.is_(*MESSAGES) & numbers["address"][: log2(BLOCK_BYTES)].any()
+            p.put(message=self._message(m, fields, numbers["address"], length))
+        window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p.step(
             valid=issue.valid,
             pc=issue.pc,
@@ -116,6 +139,11 @@ class Dispatcher(Block):
             ],
         )
         return p
+
+    def _message(self, m: Module, fields: Fields, address: Value, length: Value) -> Value:
+        blocks = Mux(length < 0, 0, length + BLOCK_BYTES - 1)[log2(BLOCK_BYTES) :]
+        place = {"pc": self.issue.pc, "port": fields["port"], "block": address[log2(BLOCK_BYTES) :], "blocks": blocks}
+        return record(m, self.layouts.message, **place, sends_left=fields["sends"], receives_left=fields["receives"])
 
     def _transfer(self, m: Module, p: Pipeline) -> Value:
         """A fetch is a load of one row, into instruction RAM."""

@@ -1,13 +1,13 @@
 """The host's driver. It needs only reads and writes of registers and memory, so it serves a simulation or a board."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tandem.errors import DeviceError
 from tandem.isa import registers
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTERS, WORD_BYTES, Fault, Unit, decode, signed32
-from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
+from tandem.isa.faults import ChipFault, CycleLimitError, DeadlockError, describe, position
 from tandem.isa.host import Counters, Launch, Mailbox, Trace
 from tandem.isa.registers import Control, Register
 
@@ -49,10 +49,11 @@ class Driver:
 
     def __init__(self, port: Port) -> None:
         self.port = port
-        self._mailbox: Mailbox | None = None
+        self._mailboxes: list[tuple[Mailbox, Port]] = []
         if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
             raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
         self.config: ChipConfig = registers.config_of(*map(port.read_register, (Register.CONFIG, Register.FEATURES)))
+        self._addresses = registers.counter_addresses(self.config)
 
     def resize(self, size: int) -> None:
         self._require_idle()
@@ -71,32 +72,39 @@ class Driver:
     def run(
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
     ) -> Counters:
-        port, limit = self.port, launch.cycle_limit
+        self.prepare(launch, trace)
+        self.port.write_register(Register.CONTROL, Control.START)
+        return supervise([self], [launch], report)[0]
+
+    def prepare(self, launch: Launch, trace: Trace | None = None) -> None:
+        """All but the start."""
         self._require_idle()
         for register in range(1, REGISTERS):
-            port.write_register(Register.SCALARS + 4 * register, launch.arguments.get(register, 0) % 2**32)
-        port.write_register(Register.PROGRAM, launch.program)
-        port.write_register(Register.LENGTH, launch.length)
-        port.watch(trace)
-        port.write_register(Register.CONTROL, Control.START)
-        self._mailbox = launch.mailbox
-        try:
-            while self._status("running"):
-                left = _POLL_CYCLES if limit is None else limit + 1 - self._counter("cycles")
-                if left <= 0:
-                    break
-                port.wait(min(left, _POLL_CYCLES), launch.mailbox.address if launch.mailbox else None)
-                report(self._counter("matrix_busy"))
-        finally:
-            self._mailbox = None
+            self.port.write_register(Register.SCALARS + 4 * register, launch.arguments.get(register, 0) % 2**32)
+        self.port.write_register(Register.PROGRAM, launch.program)
+        self.port.write_register(Register.LENGTH, launch.length)
+        self.port.watch(trace)
+
+    def _outcome(self, launch: Launch) -> Counters:
         if not (cycles := self._counter("cycles")):
             raise DeviceError("the chip did not start: it has counted no cycle since `start` was written")
-        if limit is not None and cycles > limit:
-            raise CycleLimitError(limit, self._interrupt(launch))
-        port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
+        if launch.cycle_limit is not None and cycles > launch.cycle_limit:
+            raise CycleLimitError(launch.cycle_limit, self._interrupt(launch))
+        self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
         if code := self._status("fault"):
             raise self._fault(Fault(code))
-        return {name: self._counter(name) for name in registers.COUNTER_ADDRESSES}
+        return {name: self._counter(name) for name in self._addresses}
+
+    def _progress(self) -> tuple[int, ...]:
+        """It stays the same while the chip does nothing but wait for a link."""
+        names = (*registers.CAUSE_COUNTERS, "sent_bytes", "received_bytes")
+        return tuple(map(self._counter, names))
+
+    def _waits(self) -> list[tuple[int, str]]:
+        """Stops the chip, and gives its oldest send and its oldest recv."""
+        words = [pc for pc in self._words(Register.LINK_PC, 2) if pc < 2**16]
+        self._stop()
+        return [(pc, self._instruction(pc)) for pc in words]
 
     def _require_idle(self) -> None:
         """A run that was interrupted may still have stores to make."""
@@ -149,14 +157,45 @@ class Driver:
 
     def _counter(self, name: str) -> int:
         """The high half is read first, so that a counter that is running is never overstated."""
-        address = registers.COUNTER_ADDRESSES[name]
+        address = self._addresses[name]
         return self._read(address + 4) << 32 | self._read(address)
 
     def _read(self, register: int) -> int:
         """Reading takes fewer cycles than a program needs to look in its mailbox, so it never has to look twice."""
-        if self._mailbox:
-            self._mailbox.attend(self.port)
+        for mailbox, port in self._mailboxes:
+            mailbox.attend(port)
         return self.port.read_register(register)
 
     def _words(self, first: int, count: int) -> list[int]:
         return [self.port.read_register(first + 4 * i) for i in range(count)]
+
+
+def supervise(chips: Sequence[Driver], launches: Sequence[Launch], report: Callable[[int], None]) -> list[Counters]:
+    """Serves chips that have been started, and that share a clock, until all have halted or one cannot."""
+    running, outcomes, before = dict(enumerate(chips)), dict[int, Counters](), list[tuple[int, ...]]()
+    mailboxes = {i: (launch.mailbox, chips[i].port) for i, launch in enumerate(launches) if launch.mailbox}
+    for chip in chips:
+        chip._mailboxes = list(mailboxes.values())
+    try:
+        while running:
+            number, chip = min(running.items(), key=lambda item: item[0] not in mailboxes)
+            limit, mailbox, then = launches[number].cycle_limit, launches[number].mailbox, chip._counter("cycles")
+            left = _POLL_CYCLES if limit is None else limit + 1 - then
+            chip.port.wait(max(min(left, _POLL_CYCLES), 0), mailbox.address if mailbox else None)
+            report(chips[0]._counter("matrix_busy"))
+            for i in [i for i, x in running.items() if not x._status("running") or (i == number and left <= 0)]:
+                try:
+                    outcomes[i] = running.pop(i)._outcome(launches[i])
+                except ChipFault as fault:
+                    fault.chip = i if len(chips) > 1 else None
+                    raise
+            if chip.config.links and running and chip._counter("cycles") >= then + _POLL_CYCLES:
+                if before == (now := [x._progress() for x in running.values()]):
+                    raise DeadlockError(
+                        [(i, *wait) for i, x in running.items() for wait in x._waits()], sorted(outcomes)
+                    )
+                before = now
+    finally:
+        for chip in chips:
+            chip._mailboxes = []
+    return [outcomes[i] for i in range(len(chips))]

@@ -1,5 +1,5 @@
 // The Verilated core with the reference memory and an AXI4-Lite master, as a library that Python loads.
-// The build defines BUS_BYTES and MEMORY_LATENCY.
+// The build defines BUS_BYTES, MEMORY_LATENCY, LINKS, LINK_BYTES and LINK_LATENCY, and LINK_WIRES(x) in links.h.
 
 #include <cstdint>
 #include <cstring>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "Vtandem.h"
+#include "links.h"
 #if VM_TRACE
 #include "verilated_vcd_c.h"
 #endif
@@ -21,59 +22,104 @@ struct Burst {
   uint64_t due, address;
   int beats;
   uint8_t response;
+};
 
-  Burst(uint64_t due, uint64_t address, int beats)
-      : due(due), address(address), beats(beats) {
-    response = address % 4096 + beats * BUS_BYTES > 4096 ? SLAVE_ERROR : OKAY;
+// The signals of one of the core's AXI masters.
+struct Master {
+  CData &arvalid, &arready, &arlen, &rvalid, &rready, &rresp, &rlast;
+  CData &awvalid, &awready, &awlen, &wvalid, &wready, &wlast, &bvalid, &bready, &bresp;
+  IData &araddr, &awaddr;
+  void *rdata, *wdata, *wstrb;
+};
+#define MASTER(x)                                                                                              \
+  Master {                                                                                                     \
+    x##_arvalid, x##_arready, x##_arlen, x##_rvalid, x##_rready, x##_rresp, x##_rlast, x##_awvalid,            \
+        x##_awready, x##_awlen, x##_wvalid, x##_wready, x##_wlast, x##_bvalid, x##_bready, x##_bresp,          \
+        x##_araddr, x##_awaddr, &x##_rdata, &x##_wdata, &x##_wstrb                                             \
   }
+
+struct Memory {
+  uint8_t* bytes = nullptr;
+  uint64_t size = 0;
 };
 
 // Two independent channels, each a beat a cycle, that take any number of requests and answer after a fixed time.
 // A burst that breaks AXI's rules, by crossing 4 KiB or with a wrong wlast, is answered with an error.
-struct Memory {
-  uint8_t* bytes = nullptr;
-  uint64_t size = 0;
+template <int WIDTH>
+struct MemoryPort {
+  Memory& memory;
+  Master bus;
   std::deque<Burst> reads, writes, responses;
 
-  bool holds(uint64_t address) const { return address + BUS_BYTES <= size; }
+  bool holds(uint64_t address) const { return address + WIDTH <= memory.size; }
 
-  void drive(Vtandem& core, uint64_t now) const {
-    core.m_axi_arready = core.m_axi_awready = 1;
-    core.m_axi_wready = !writes.empty();
-    if ((core.m_axi_rvalid = !reads.empty() && reads.front().due <= now)) {
+  void drive(uint64_t now) const {
+    bus.arready = bus.awready = 1;
+    bus.wready = !writes.empty();
+    if ((bus.rvalid = !reads.empty() && reads.front().due <= now)) {
       const Burst& burst = reads.front();
-      if (holds(burst.address)) std::memcpy(&core.m_axi_rdata, bytes + burst.address, BUS_BYTES);
-      core.m_axi_rresp = holds(burst.address) ? burst.response : DECODE_ERROR;
-      core.m_axi_rlast = burst.beats == 1;
+      if (holds(burst.address)) std::memcpy(bus.rdata, memory.bytes + burst.address, WIDTH);
+      bus.rresp = holds(burst.address) ? burst.response : DECODE_ERROR;
+      bus.rlast = burst.beats == 1;
     }
-    if ((core.m_axi_bvalid = !responses.empty() && responses.front().due <= now))
-      core.m_axi_bresp = responses.front().response;
+    if ((bus.bvalid = !responses.empty() && responses.front().due <= now)) bus.bresp = responses.front().response;
   }
 
-  void sample(const Vtandem& core, uint64_t now) {
-    if (core.m_axi_rvalid && core.m_axi_rready) advance(reads);
-    if (core.m_axi_bvalid && core.m_axi_bready) responses.pop_front();
-    if (core.m_axi_wvalid && core.m_axi_wready) write_beat(core, now);
-    if (core.m_axi_arvalid) reads.emplace_back(now + MEMORY_LATENCY, core.m_axi_araddr, core.m_axi_arlen + 1);
-    if (core.m_axi_awvalid) writes.emplace_back(0, core.m_axi_awaddr, core.m_axi_awlen + 1);
+  void sample(uint64_t now) {
+    if (bus.rvalid && bus.rready) advance(reads);
+    if (bus.bvalid && bus.bready) responses.pop_front();
+    if (bus.wvalid && bus.wready) write_beat(now);
+    if (bus.arvalid) reads.push_back(request(now + MEMORY_LATENCY, bus.araddr, bus.arlen + 1));
+    if (bus.awvalid) writes.push_back(request(0, bus.awaddr, bus.awlen + 1));
   }
 
-  void write_beat(const Vtandem& core, uint64_t now) {
+  void write_beat(uint64_t now) {
     Burst& burst = writes.front();
-    const auto* data = reinterpret_cast<const uint8_t*>(&core.m_axi_wdata);
-    const auto* strobes = reinterpret_cast<const uint8_t*>(&core.m_axi_wstrb);
+    const auto *data = static_cast<const uint8_t*>(bus.wdata), *strobes = static_cast<const uint8_t*>(bus.wstrb);
     if (!holds(burst.address)) burst.response = DECODE_ERROR;
-    for (int i = 0; i < BUS_BYTES && holds(burst.address); i++)
-      if (strobes[i / 8] >> i % 8 & 1) bytes[burst.address + i] = data[i];
-    if (core.m_axi_wlast != (burst.beats == 1)) burst.response = SLAVE_ERROR;
+    for (int i = 0; i < WIDTH && holds(burst.address); i++)
+      if (strobes[i / 8] >> i % 8 & 1) memory.bytes[burst.address + i] = data[i];
+    if (bus.wlast != (burst.beats == 1)) burst.response = SLAVE_ERROR;
     burst.due = now + MEMORY_LATENCY;
     if (burst.beats == 1) responses.push_back(burst);
     advance(writes);
   }
 
+  static Burst request(uint64_t due, uint64_t address, int beats) {
+    return {due, address, beats, address % 4096 + beats * WIDTH > 4096 ? SLAVE_ERROR : OKAY};
+  }
+
   static void advance(std::deque<Burst>& bursts) {
-    bursts.front().address += BUS_BYTES;
+    bursts.front().address += WIDTH;
     if (--bursts.front().beats == 0) bursts.pop_front();
+  }
+};
+
+// The signals of one way of a link.
+struct Wires {
+  CData &valid, &credit;
+  void* data;
+};
+#define WIRES(x) Wires{x##_valid, x##_credit, &x##_data}
+
+// What one core puts on a link comes out at another LINK_LATENCY cycles later.
+struct Cable {
+  Wires from, to;
+  struct {
+    CData valid, credit;
+    uint8_t data[LINK_BYTES];
+  } line[LINK_LATENCY] = {};
+  int slot = 0;
+
+  void shift() {
+    auto& stage = line[slot];
+    to.valid = stage.valid;
+    to.credit = stage.credit;
+    if (stage.valid) std::memcpy(to.data, stage.data, LINK_BYTES);
+    stage.valid = from.valid;
+    stage.credit = from.credit;
+    if (stage.valid) std::memcpy(stage.data, from.data, LINK_BYTES);
+    slot = (slot + 1) % LINK_LATENCY;
   }
 };
 
@@ -81,6 +127,13 @@ struct Bench {
   VerilatedContext context;
   Vtandem core{&context};
   Memory memory;
+  MemoryPort<BUS_BYTES> port{memory, MASTER(core.m_axi)};
+#if LINKS
+  MemoryPort<LINK_BYTES> link_port{memory, MASTER(core.l_axi)};
+#endif
+  std::vector<Wires> tx{LINK_WIRES(tx)}, rx{LINK_WIRES(rx)};
+  std::deque<Cable> cables;            // Those that end here.
+  std::vector<Bench*> clocked{this};  // All that share its clock.
   uint64_t now = 0;
   uint64_t cycle = 0;  // Within the run.
   bool watching = false;
@@ -94,15 +147,31 @@ struct Bench {
   // Returns what `signal` held just before the clock rose.
   template <typename T>
   T tick(const T& signal) {
-    memory.drive(core, now);
-    edge(0);
+    for (Bench* bench : clocked) bench->fall();
     const T sampled = signal;
-    if (!core.rst) memory.sample(core, now);
+    for (Bench* bench : clocked) bench->rise();
+    return sampled;
+  }
+
+  void fall() {
+    port.drive(now);
+#if LINKS
+    link_port.drive(now);
+#endif
+    if (clocked.size() > 1)
+      for (Cable& cable : cables) cable.shift();
+    edge(0);
+  }
+
+  void rise() {
+    if (!core.rst) port.sample(now);
+#if LINKS
+    if (!core.rst) link_port.sample(now);
+#endif
     if (watching) note();
     now++;
     cycle = core.trace_counting ? cycle + 1 : 0;
     edge(1);
-    return sampled;
   }
 
   void edge(bool level) {
@@ -140,12 +209,22 @@ Bench* bench_open() {
   return bench;
 }
 
-void bench_close(Bench* bench) { delete bench; }
+void bench_close(Bench* bench) {
+  Verilated::threadContextp(&bench->context);  // A model's destructor uses whichever context was made last.
+  delete bench;
+}
 
 void bench_attach(Bench* bench, uint8_t* bytes, uint64_t size) {
   bench->memory.bytes = bytes;
   bench->memory.size = size;
 }
+
+void bench_connect(Bench* bench, uint32_t link, Bench* other) {
+  bench->cables.push_back({other->tx[link ^ 1], bench->rx[link]});
+}
+
+// From now on each of its cycles is one of all these, which include it, and their cables are live.
+void bench_share_clock(Bench* bench, Bench** all, uint64_t count) { bench->clocked.assign(all, all + count); }
 
 uint32_t bench_read(Bench* bench, uint32_t address) {
   Vtandem& core = bench->core;

@@ -24,7 +24,7 @@ PROGRESS = wiring.Signature(
     dict.fromkeys(("started", "retiring", "busy", "blocked", "idle", "in_progress"), Out(1)) | {"pc": Out(16)}
 )
 """One unit in this cycle. `pc` is its oldest instruction that has started and not retired."""
-_ORDER = wiring.Signature({"dispatched": Out(32), "retired": Out(32)})
+ORDER = wiring.Signature({"dispatched": Out(32), "retired": Out(32)})
 """How many instructions an engine has had, modulo 2³²."""
 
 
@@ -46,7 +46,7 @@ class Queue(Block):
         ports = {"push": In(1), "room": Out(1), "empty": Out(1), "unit": Out(unit_port(command))}
         if self.is_engine:
             fault = data.StructLayout({"code": 3, "pc": self.layouts.pc, "number": 32, "others": 32})
-            ports |= {"own": Out(_ORDER), "other": In(_ORDER), "clear": In(1), "fault": Out(fault)}
+            ports |= {"own": Out(ORDER), "other": In(ORDER), "clear": In(1), "fault": Out(fault)}
         super().__init__(entry | banks | ports | {"progress": Out(PROGRESS)})
 
     def build(self, m: Module) -> None:
@@ -97,7 +97,8 @@ class Scoreboard(Block):
         units = {unit.name.lower(): Out(unit_port(self.layouts.commands[unit])) for unit in Unit}
         ports = {"dispatch": In(dispatch_port(self.layouts)), "full": Out(1), "empty": Out(1), "clear": In(1)}
         faults = {"fault": Out(3), "fault_pc": Out(self.layouts.pc), "fault_in_store": Out(1)}
-        super().__init__(units | ports | faults | {"progress": Out(PROGRESS).array(len(Unit))})
+        engines = {"engines": Out(ORDER).array(2)} if config.links else {}
+        super().__init__(units | ports | faults | {"progress": Out(PROGRESS).array(len(Unit))} | engines)
 
     def build(self, m: Module) -> None:
         dispatch, bits, banks = self.dispatch, _ticket_bits(self.config), range(self.config.banks)
@@ -113,6 +114,8 @@ class Scoreboard(Block):
         for engine, other in ((load, store), (store, load)):
             wiring.connect(m, engine.own, other.other)
             assign(m, engine, clear=self.clear)
+        for port, engine in zip(self.engines if self.config.links else (), (load, store), strict=False):
+            assign(m, port, dispatched=engine.own.dispatched, retired=engine.own.retired)
 
         room = wire(m, Cat(queue.room for queue in queues))
         claimed = wire(m, Mux((dispatch.units & room).any(), _mask(self.layouts, dispatch.claim), 0))

@@ -6,10 +6,11 @@ import ctypes
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,9 +25,12 @@ from tandem.isa.host import HostMemory, Span, Trace
 from tandem.rtl.tools import run_tool
 
 _HARNESS = Path(__file__).with_name("harness.cpp")
+_SETTINGS = ("bus_bytes", "memory_latency", "links", "link_bytes", "link_latency")
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "bench_close": (None,),
     "bench_attach": (None, c_void_p, c_uint64),
+    "bench_connect": (None, c_uint32, c_void_p),
+    "bench_share_clock": (None, c_void_p, c_uint64),
     "bench_read": (c_uint32, c_uint32),
     "bench_write": (None, c_uint32, c_uint32),
     "bench_wait": (None, c_uint64, c_void_p),
@@ -61,9 +65,11 @@ class Simulation:
 
     @classmethod
     def build(cls, verilog: str, config: ChipConfig, *, waveforms: bool = False) -> Simulation:
-        defines = f"-fPIC -DBUS_BYTES={config.bus_bytes} -DMEMORY_LATENCY={config.memory_latency}"
+        defines = " ".join(["-fPIC", *(f"-D{name.upper()}={getattr(config, name)}" for name in _SETTINGS)])
+        wires = ", ".join(f"WIRES(core.x##_{i})" for i in range(config.links))
         with TemporaryDirectory() as folder:
             Path(folder, "tandem.v").write_text(verilog)
+            Path(folder, "links.h").write_text(f"#define LINK_WIRES(x) {wires}\n")
             Path(folder, "sharing.vlt").write_text(_sharing(verilog))
             Path(folder, _HARNESS.name).write_bytes(_HARNESS.read_bytes())
             command = ["verilator", "--cc", "--exe", "--build", "-j", str(os.cpu_count()), "--top-module", "tandem"]
@@ -71,6 +77,17 @@ class Simulation:
             command += ["-CFLAGS", defines, "-LDFLAGS", "-shared", "-MAKEFLAGS", "OPT_FAST=-O1", "-o", "tandem.so"]
             run_tool([*command, *["--trace"] * waveforms, "sharing.vlt", "tandem.v", _HARNESS.name], Path(folder))
             return cls(Path(folder, "obj_dir", "tandem.so").read_bytes())
+
+    @cached_property
+    def loaded(self) -> ctypes.CDLL:
+        with TemporaryDirectory() as folder:
+            Path(folder, "tandem.so").write_bytes(self.library)
+            try:
+                return ctypes.CDLL(str(Path(folder, "tandem.so")))
+            except OSError as error:
+                raise DeviceError(
+                    f"cannot load the RTL's build; TMPDIR must allow programs to run ({error})"
+                ) from error
 
     def save(self, path: Path) -> None:
         write_container(path, {}, {"library": self.library})
@@ -85,14 +102,7 @@ class VerilatedPort(HostMemory):
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        with TemporaryDirectory() as folder:
-            Path(folder, "tandem.so").write_bytes(simulation.library)
-            try:
-                self._library = ctypes.CDLL(str(Path(folder, "tandem.so")))
-            except OSError as error:
-                raise DeviceError(
-                    f"cannot load the RTL's build; TMPDIR must allow programs to run ({error})"
-                ) from error
+        self._library = simulation.loaded
         self._library.bench_open.restype = c_void_p
         self._bench, self._trace = c_void_p(self._library.bench_open()), Trace()
         weakref.finalize(self, self._library.bench_close, self._bench)
@@ -101,6 +111,13 @@ class VerilatedPort(HostMemory):
         function, (result, *parameters) = getattr(self._library, name), _FUNCTIONS[name]
         function.restype, function.argtypes = result, [c_void_p, *parameters]
         return function(self._bench, *arguments)
+
+    def connect(self, link: int, other: VerilatedPort) -> None:
+        """What the other sends on its end of the link arrives here. Both must be of one `Simulation`."""
+        self._call("bench_connect", link, other._bench)
+
+    def share_clock(self, ports: Sequence[VerilatedPort]) -> None:
+        self._call("bench_share_clock", (c_void_p * len(ports))(*(port._bench for port in ports)), len(ports))
 
     def read_register(self, address: int) -> int:
         word = self._call("bench_read", address)

@@ -1,15 +1,17 @@
 """The sequencer, and the chip as a host sees it: start it, step or run it, and read its counters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import WORD_BYTES, Fault, Instruction, Opcode, Unit, decode
-from tandem.isa.faults import ChipFault, CycleLimitError, describe, position
+from tandem.isa.encoding import MESSAGES, WORD_BYTES, Fault, Instruction, Opcode, Unit, decode
+from tandem.isa.faults import ChipFault, CycleLimitError, DeadlockError, describe, position
 from tandem.isa.host import Counters, HostMemory, Launch, Span, Trace
-from tandem.isa.registers import CAUSE_COUNTERS, COUNTERS
+from tandem.isa.registers import counter_addresses
 from tandem.sim import compute, timing
 from tandem.sim.causes import Causes
+from tandem.sim.links import Links, Stalled
 from tandem.sim.scalar import SCALARS, Action
 from tandem.sim.scratchpad import Scratchpad
 from tandem.sim.state import State
@@ -42,11 +44,13 @@ class Machine(HostMemory):
         """Begins a run: fetches as much of the program as fits, and goes to its first word."""
         state = self.state = State(self.config, self.memory, self.scratchpad, Scoreboard(self.config))
         self._engines, self.causes, self._issues = Engines(state), Causes(), list[Issue]()
+        self.links = Links(state)
         for register, number in launch.arguments.items():
             state.assign(register, number)
         self._actions: list[Action] = [self._first_time] * len(self.ram)
         self._known: dict[int, Action] = {}
         self._latest: Issue | None = None
+        self._last_mark = 0
         self.halted, self.pc, self._trace, self._launch = False, 0, trace, launch
         self._fetch(None, launch.program, min(launch.length, len(self.ram)), 0)
 
@@ -54,14 +58,27 @@ class Machine(HostMemory):
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
     ) -> Counters:
         self.start(launch, trace)
-        board, limit = self.state.scoreboard, launch.cycle_limit
+        while not self.halted:
+            if not self.advance():
+                raise deadlock([self])
+            report(self.matrix_cycles)
+        return self.counters()
+
+    def advance(self) -> bool:
+        """Runs a batch of instructions, or fewer if one needs another chip. False if not even the first could run."""
+        board, limit = self.state.scoreboard, self._launch.cycle_limit
         if limit is not None and board.now > limit:
             raise CycleLimitError(limit, CycleLimitError.FETCHING)
-        while not self.halted:
+        before = board.now
+        with suppress(Stalled):
             self._run_freely() if limit is None else self._run_until(limit)
+        if board.now > before:
             self._settle(board.drained if self.halted else board.now)
-            report(board.queues[Unit.MATRIX].busy)
-        return self.counters()
+        return board.now > before
+
+    @property
+    def matrix_cycles(self) -> int:
+        return self.state.scoreboard.queues[Unit.MATRIX].busy
 
     def _run_freely(self) -> None:
         """As `step` does, with less work for each instruction."""
@@ -92,8 +109,9 @@ class Machine(HostMemory):
         self._settle(board.now)
         cycles, busy, blocked = board.drained, [q.busy for q in board.queues], [q.blocked for q in board.queues]
         idle = [cycles - a - b for a, b in zip(busy, blocked, strict=True)]
-        figures = [cycles, *self.state.traffic.values(), *busy, *blocked, *idle]
-        return dict(zip((*COUNTERS, *CAUSE_COUNTERS), figures + self.causes.until([cycles])[0].tolist(), strict=True))
+        *causes, held = self.causes.until([cycles])[0].tolist()
+        figures = [cycles, *self.state.traffic.values(), *busy, *blocked, *idle, *causes, *self.links.moved, held]
+        return dict(zip(counter_addresses(self.config), figures, strict=False))
 
     def scalars(self) -> list[int]:
         return list(self.state.registers)
@@ -122,11 +140,19 @@ class Machine(HostMemory):
         return self._known[id(x)]
 
     def _marked(self, mark: Callable[[], None], pc: int) -> int:
-        mark()
+        if self._last_mark != self.state.scoreboard.now:  # One that stalls is tried again.
+            self._last_mark = self.state.scoreboard.now
+            mark()
         return self._action(self.ram[pc])(pc)
 
     def _other(self, x: Instruction) -> Action:
-        if own := {Opcode.HALT: self._halt, Opcode.PEEK: self._peek, Opcode.FETCH: self._overlay}.get(x.opcode):
+        waiting = {
+            Opcode.HALT: self._halt,
+            Opcode.PEEK: self._peek,
+            Opcode.FETCH: self._overlay,
+            Opcode.SYNC: self._sync,
+        }
+        if own := self.links.post if x.opcode in MESSAGES else waiting.get(x.opcode):
             return partial(own, x)
         run = compute.runner(self.state, x) if x.opcode in compute.JOBS else self._engines.runner(x)
         mailbox = self._launch.mailbox if x.opcode is Opcode.STORE else None
@@ -148,9 +174,13 @@ class Machine(HostMemory):
         self._fetch(x, self.state.value(x.address), self.state.value(x.length), x.first)
         return int(x.resume)
 
+    def _sync(self, x: Instruction, pc: int) -> int:
+        self.links.sync(x.sends, x.receives)
+        return pc + 1
+
     def _halt(self, x: Instruction, pc: int) -> int:
+        self.links.halt()
         self.halted = True
-        self.state.scoreboard.now += 1
         return pc + 1
 
     def _fetch(self, x: Instruction | None, address: int, length: int, first: int) -> None:
@@ -175,13 +205,20 @@ class Machine(HostMemory):
 
     def _settle(self, time: int) -> None:
         self.causes.add(self._issues)
+        self.causes.hold(self.links.holds)
         self._issues.clear()
+        self.links.holds.clear()
         if self.settling:
             self.settling(time)
         self.causes.settle(max(time, self.causes.settled))
 
     def _text(self, pc: int) -> str:
         return describe(self.ram[pc] if 0 <= pc < len(self.ram) else None)
+
+
+def deadlock(chips: Sequence[Machine]) -> DeadlockError:
+    waits = ((i, x.pc, describe(x.instruction)) for i, chip in enumerate(chips) for x in chip.links.waiting)
+    return DeadlockError(waits, (i for i, chip in enumerate(chips) if chip.halted))
 
 
 def _illegal(pc: int) -> int:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tandem.isa.encoding import Instruction, Opcode, Unit
-from tandem.isa.registers import CAUSES
+from tandem.isa.registers import CAUSES, LINK_CAUSE
+from tandem.sim.links import Message
 from tandem.sim.machine import Machine
 from tandem.sim.timing import Issue
 
 MOST_INSTRUCTIONS = 200_000
+_CAUSES = (*CAUSES, LINK_CAUSE)
 START = -1
 """Stands for the section that runs before any that the binary declares."""
 
@@ -27,6 +29,7 @@ class Visit:
     reads: set[int] = field(default_factory=set)
     """Where its loads begin."""
     writes: list[tuple[int, int]] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
 
 
 class Recorder:
@@ -35,7 +38,7 @@ class Recorder:
         """Of each section: runs, macs, read_bytes, write_bytes, and the cycles of each cause."""
         self.visits = [Visit(START, 0)]
         self._machine, self._room, self._section = machine, MOST_INSTRUCTIONS, START
-        self._counts, self._causes = Counter[str](), np.zeros(len(CAUSES), np.int64)
+        self._counts, self._causes = Counter[str](), np.zeros(len(_CAUSES), np.int64)
         self._ends: list[tuple[int, int]] = []
         """When sections ended whose cycles have no causes yet, and which they are."""
         self.totals[START]["runs"] = 1
@@ -47,7 +50,7 @@ class Recorder:
         self.totals[section]["runs"] += 1
         if self._room > 0:
             self.visits.append(Visit(section, now))
-            self._machine.state.touched = self._touched
+            self._machine.state.touched, self._machine.links.record = self._touched, self.visits[-1].messages
 
     def finish(self) -> None:
         self._settle(self._leave())
@@ -65,7 +68,7 @@ class Recorder:
         count = bisect_right(self._ends, time, key=lambda end: end[0])
         ended, self._ends = self._ends[:count], self._ends[count:]
         for (_, section), causes in zip(ended, self._machine.causes.until([end for end, _ in ended]), strict=True):
-            self.totals[section].update(dict(zip(CAUSES, (causes - self._causes).tolist(), strict=True)))
+            self.totals[section].update(dict(zip(_CAUSES, (causes - self._causes).tolist(), strict=True)))
             self._causes = causes
 
     def _observe(self, x: Instruction | None, issue: Issue) -> None:
@@ -74,7 +77,7 @@ class Recorder:
             self.visits[-1].instructions.append((x.opcode if x else Opcode.FETCH, issue))
         elif self._room == -1:
             self.visits[-1].end = self.visits[-1].end or self._machine.state.scoreboard.drained
-            self._machine.state.touched = None
+            self._machine.state.touched = self._machine.links.record = None
 
     def _touched(self, unit: Unit, low: int, high: int) -> None:
         if unit is Unit.LOAD:

@@ -1,5 +1,6 @@
 """What instructions read and write, and how their fields are resolved against it."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,6 +35,11 @@ class State:
     macs: int = 0
     touched: Callable[[Unit, int, int], None] | None = None
     """Told the first and the end address of each transfer."""
+    lent: tuple[deque[tuple[int, int]], ...] = field(init=False)
+    """The first and the end address of each send, and of each recv, that is not sure to have retired."""
+
+    def __post_init__(self) -> None:
+        self.lent = deque(maxlen=self.config.queue_depth), deque(maxlen=self.config.queue_depth)
 
     def assign(self, register: int, number: int) -> None:
         if register:

@@ -17,6 +17,7 @@ from tandem.sim.timing import TRANSFER_LEAD, Issue, spans
 _MOST_ROWS = 1 << 24
 """In one transfer. Only one that writes the same bytes over and over can come near it."""
 _STRIDES, _WINDOW = slice(Sticky.TILE_ROW, Sticky.DRAM_PLANE + 1), slice(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)
+_ONCE = np.zeros(1, np.int64)
 
 
 class _Transfer(NamedTuple):
@@ -63,7 +64,7 @@ class Engines:
         address %= 2**32
         beats = int(spans(np.array([address]), size, config.bus_bytes)[0])
         route = Route(max(beats, length), beats, 0, size)
-        issue = self._issue(Unit.LOAD, (), route, address, np.zeros(1, np.int64), size, wait=False)
+        issue = self._issue(Unit.LOAD, (), route, address, _ONCE, size, wait=False)
         return self.state.memory[address : address + size].tobytes(), issue
 
     def runner(self, x: Instruction) -> Callable[[], Issue]:
@@ -176,6 +177,10 @@ class Engines:
                 raise ChipFault(
                     Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit"
                 )
+        for lent in state.lent[unit is Unit.LOAD :]:
+            for first, end in lent:
+                if low < end and first < high and footprint.overlaps(_Footprint(0, first, _ONCE, end - first, 0, 0)):
+                    raise ChipFault(Fault.ORDER, "it touches memory that a message may still be using; sync first")
         self._unordered[unit].append(footprint)
         state.traffic[unit] += route.beats * state.config.bus_bytes
         if state.touched:

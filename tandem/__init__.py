@@ -10,6 +10,7 @@ from tandem import optim as optim
 from tandem import random as random
 from tandem.backends.chip.verilated import Waveform as Waveform
 from tandem.backends.cstyle.choices import Handwritten as Handwritten
+from tandem.backends.mesh.mesh import Mesh as Mesh
 from tandem.checkpoints import *  # noqa: F403
 from tandem.compiler.dtypes import bfloat16 as bfloat16
 from tandem.compiler.dtypes import bool_ as bool  # noqa: F401

@@ -10,15 +10,18 @@ import numpy as np
 
 from tandem import progress, runner
 from tandem.backends import get_backend
+from tandem.backends.chip.linked import LinkedProgram, linked_config
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram
 from tandem.backends.chip.verilated import Waveform
+from tandem.backends.mesh.compiling import compile_on_mesh, first_device
+from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import Executable, Stats, Stored
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Signature
 from tandem.compiler.symbolic import Dim
 from tandem.errors import ConfigError, FileError, InputError
 from tandem.files import check_destinations
-from tandem.isa.binary import Binary
+from tandem.isa.binary import Binary, LinkedBinary, load_any
 from tandem.isa.config import ChipConfig
 from tandem.tensor import Tensor
 
@@ -72,18 +75,18 @@ class Model:
         ]
 
     @property
-    def binary(self) -> Binary:
+    def binary(self) -> Binary | LinkedBinary:
         return self._on_chip("have a binary").binary
 
-    def save(self, path: str | os.PathLike[str]) -> Binary:
+    def save(self, path: str | os.PathLike[str]) -> Binary | LinkedBinary:
         """Writes a model that was compiled for the chip as a .tdm file, which `load` opens without the source."""
         check_binary_name(Path(path))
         binary = self._on_chip("be saved as a binary").binary
         binary.save(Path(path))
         return binary
 
-    def _on_chip(self, wish: str) -> ChipProgram:
-        if not isinstance(self.executable, ChipProgram):
+    def _on_chip(self, wish: str) -> ChipProgram | LinkedProgram:
+        if not isinstance(self.executable, ChipProgram | LinkedProgram):
             raise ConfigError(f"only a model on sim or rtl can {wish}, and this one is on {self.device}")
         return self.executable
 
@@ -100,12 +103,13 @@ def load(
     mode: str | None = None,
     profile: bool = False,
     schedules: Callable[..., Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
     `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
     `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
-    chip that passes `cycle_limit` is stopped with an error. `mode`, `profile` and `schedules` are as for `jit`.
+    chip that passes `cycle_limit` is stopped with an error. The rest are as for `jit`.
     """
     if not isinstance(source, str | os.PathLike) and type(source).__name__ != "ExportedProgram":
         raise ConfigError(f"td.load takes a file or what torch.export.export gives, not a {type(source).__name__}")
@@ -115,18 +119,27 @@ def load(
         if (device := device or "rtl") != "rtl":
             raise ConfigError(f"only rtl can write a waveform, and the device is {device}")
         check_destinations([Path(waveform.path)], [path])
+    device, mesh = runner.device_for(device, chip), runner.checked_mesh(mesh)
     if path and is_binary(path):
-        model = _open_binary(path, device, chip, dtype is not None or bool(dims), profile)
+        model = _open_binary(path, device, chip, dtype is not None or bool(dims) or bool(mesh), profile)
     else:
-        backend, options = (
-            get_backend(runner.device_for(device, chip)),
-            runner.make_options(dtype, chip, mode, schedules),
-        )
-        model = Model(runner.compile_for(backend, import_graph(origin, dims), options, profile=profile), backend.name)
+        backend = get_backend(first_device(device) if mesh else device)
+        options = runner.make_options(dtype, chip, mode, schedules)
+        if mesh:
+            model = Model(
+                compile_on_mesh(import_graph(origin, dims), mesh, device, options, profile=profile), backend.name
+            )
+        else:
+            model = Model(
+                runner.compile_for(backend, import_graph(origin, dims), options, profile=profile), backend.name
+            )
     if cycle_limit is not None:
-        model._on_chip("have a cycle limit").cycle_limit = cycle_limit
+        program = model._on_chip("have a cycle limit")
+        (program.crew if isinstance(program, LinkedProgram) else program).cycle_limit = cycle_limit
     if waveform is not None:
-        model._on_chip("write a waveform").open_chip = waveform.open_chip
+        if isinstance(program := model._on_chip("write a waveform"), LinkedProgram):
+            raise ConfigError("a waveform is of one chip, and this model has several")
+        program.open_chip = waveform.open_chip
     return model
 
 
@@ -145,12 +158,17 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
             f"{path} is a chip binary, which runs on sim or rtl; for {device}, give the model it came from"
         )
     if reconfigured:
-        raise ConfigError(f"{path} is already compiled; its dtype and dims change only by compiling the model again")
-    binary = Binary.load(path)
-    if chip is not None:
-        binary.config.require_same(ChipConfig.of(chip), str(path))
+        raise ConfigError(f"{path} is already compiled; compile the model again to change its dtype, dims or mesh")
     if profile:
         runner.check_profiles(backend)
+    if isinstance(binary := load_any(path), LinkedBinary):
+        linked = LinkedProgram.of(binary, backend)
+        if chip is not None:
+            binary.chips[0].config.require_same(linked_config(ChipConfig.of(chip), linked.crew.grid), str(path))
+        linked.crew.profiles = profile
+        return Model(linked, backend.name, compiles=0)
+    if chip is not None:
+        binary.config.require_same(ChipConfig.of(chip), str(path))
     program = ChipProgram(binary, backend.open_chip)
     program.profiles = profile
     return Model(program, backend.name, compiles=0)

@@ -12,6 +12,7 @@ import numpy as np
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.cstyle.runtime import Device
 from tandem.backends.cstyle.timing import compile_timed
+from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import (
     NO_HOST,
     Backend,
@@ -44,6 +45,12 @@ _programs: OrderedDict[tuple[str, str, Mode], Executable] = OrderedDict()
 def device_for(device: str | None, chip: Chip | None) -> str | None:
     """Whoever names a chip and no device means the chip."""
     return "sim" if device is None and chip is not None else device
+
+
+def checked_mesh(mesh: Any) -> Mesh | None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ConfigError(f"a mesh is a td.Mesh, such as td.Mesh(data=4), not {mesh!r}")
+    return mesh
 
 
 def make_options(dtype: Any, chip: Chip | None, mode: str | None = None, schedules: Any = None) -> Options:

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tandem import runner
 from tandem.backends import get_backend
+from tandem.backends.mesh.program import MeshProgram
 from tandem.backends.protocol import Executable, Stats, Stored, to_host
 from tandem.channels import Channels
 from tandem.compiler.graph import Graph, Node
@@ -36,13 +37,20 @@ class Whole:
         )
         _check_closed(self.graph)
 
+    @property
+    def state(self) -> dict[int, int]:
+        """The input that each of the last outputs replaces."""
+        inputs = {node: i for i, node in enumerate(self.graph.inputs)}
+        return {i: inputs[node] for i, node in enumerate(self.traced.updates, len(self._padding.nodes))}
+
     def run(
         self, executable: Executable, device: str, arguments: Sequence[Any], arrays: Sequence[Stored], compiles: int
     ) -> tuple[Any, Stats]:
         """Nothing is assigned unless the run ends well."""
         traced, count = self.traced, len(self._padding.nodes)
         targets = traced.updated(arguments) if traced.updates else ()
-        inputs = [*arrays, *(tensor.resident(device) for tensor in traced.captured)]
+        lying = Tensor.stored if isinstance(executable, MeshProgram) else Tensor.resident  # A mesh takes only pieces.
+        inputs = [*arrays, *(lying(tensor, device) for tensor in traced.captured)]
         with runner.blaming(self.graph), Channels(traced.recording.channels) as host:
             outputs, stats = runner.call(executable, inputs, compiles, host)
         for target, array in zip(targets, outputs[count:], strict=True):

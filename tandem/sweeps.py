@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -20,21 +21,26 @@ from typing import Any, TypeAlias
 from tandem import progress, runner
 from tandem.backends.cache import code_digest
 from tandem.backends.chip.link import compile_binary
+from tandem.backends.chip.linked import LinkedChips, LinkedProgram, linked_config
 from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import to_host
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
+from tandem.compiler.sharding import partition
 from tandem.compiler.signature import Signature
 from tandem.errors import CompileError, ConfigError, DeviceError, FileError
 from tandem.files import locked, read_text, write_atomically
 from tandem.isa.config import ChipConfig
-from tandem.isa.registers import CAUSES
+from tandem.isa.registers import CAUSES, LINK_CAUSE
 from tandem.rtl import area
+from tandem.sim.linked import LinkedMachines
 from tandem.sim.machine import Machine
 
 Row: TypeAlias = dict[str, str]
-SETTINGS = tuple(asdict(ChipConfig()))
-_FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, *area.RESOURCES, "area")
+_ONE_CHIP = {"mesh": 1, "shard": "", "micro_batches": ""}
+SETTINGS = (*asdict(ChipConfig()), *_ONE_CHIP)
+_FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, LINK_CAUSE, *area.RESOURCES, "area")
 _FORMS = {"utilization": r"([01](\.[0-9]+)?)?", "area": r"[0-9]{1,9}(\.[0-9]+)?"}
 COLUMNS = (*SETTINGS, *_FIGURES, "pareto", "problem", "job")
 MOST_CHIPS = 10_000
@@ -46,12 +52,18 @@ def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[st
     own = {name: list(values) for name, values in choices.items() if name != "preset"}
     bases = [ChipConfig.from_fields({"preset": name}) for name in choices.get("preset", ())] or [base]
     for name, values in own.items():
-        for value in values:
+        for value in values if name not in _ONE_CHIP else ():
             ChipConfig.check_setting(name, value)
     if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
         raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
-    chips = (asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values()))
+    chips = [asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values())]
+    chips = [{k: x for k, x in chip.items() if k not in _ONE_CHIP or _mesh_of(chip).size > 1} for chip in chips]
     return list({_key(chip): chip for chip in chips}.values())
+
+
+def _mesh_of(settings: Mapping[str, Any]) -> Mesh:
+    lengths, plans, micro_batches = (settings.get(name, alone) for name, alone in _ONE_CHIP.items())
+    return Mesh.parse(str(lengths), str(plans) if lengths != 1 else "", None if micro_batches == "" else micro_batches)
 
 
 @dataclass(frozen=True)
@@ -68,16 +80,24 @@ class Job:
         return f"job-{found.hexdigest()[:12]}"
 
     def figures(self, settings: Mapping[str, Any]) -> Row:
+        program: ChipProgram | LinkedProgram
         try:
-            program = ChipProgram(compile_binary(self.graph, chip := ChipConfig(**settings), self.precision), Machine)
+            chip, mesh = ChipConfig(**{k: x for k, x in settings.items() if k not in _ONE_CHIP}), _mesh_of(settings)
+            build = partial(compile_binary, config=(chip := linked_config(chip, mesh.grid)), precision=self.precision)
+            if mesh.size == 1:
+                program = ChipProgram(build(self.graph), Machine)
+            else:
+                parts = partition(self.graph, mesh.grid, self.precision, len(self.inputs), {})
+                program = LinkedProgram(parts.ports, LinkedChips.of(mesh.grid, parts.graphs, build, LinkedMachines))
         except (ConfigError, CompileError) as error:
             return {"problem": f"refused: {error}"}
-        stats, used = program.time(*runner.fitted(program.signature, self.inputs)), area.estimate(chip)
+        stats = program.time(*runner.fitted(program.signature, self.inputs))
+        used = {name: mesh.size * count for name, count in area.estimate(chip).items()}
         utilization = "" if stats.utilization is None else f"{stats.utilization:.4f}"
-        counts = [stats.dram_read_bytes, stats.dram_write_bytes, *(stats.cause_cycles or {}).values(), *used.values()]
-        return dict(
-            zip(_FIGURES, map(str, [stats.cycles, utilization, *counts, f"{area.parts(used):.3f}"]), strict=True)
-        )
+        causes = dict.fromkeys((*CAUSES, LINK_CAUSE), 0) | (stats.cause_cycles or {})
+        counts = [stats.dram_read_bytes, stats.dram_write_bytes, *causes.values(), *used.values()]
+        figures = [stats.cycles, utilization, *counts, f"{area.parts(used):.3f}"]
+        return dict(zip(_FIGURES, map(str, figures), strict=True))
 
 
 def sweep(
@@ -95,7 +115,7 @@ def sweep(
 
 
 def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(str(chip[name]).lower() for name in SETTINGS)
+    return tuple(str(chip.get(name, _ONE_CHIP.get(name))).lower() for name in SETTINGS)
 
 
 def _ranked(rows: list[Row]) -> list[Row]:

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias, overload
 
 from tandem import runner
 from tandem.backends import get_backend
-from tandem.backends.protocol import Executable, Stats, Stored
+from tandem.backends.mesh.compiling import compile_on_mesh, first_device
+from tandem.backends.mesh.mesh import Mesh
+from tandem.backends.protocol import Backend, Executable, Stats, Stored
 from tandem.compiler import dtypes
 from tandem.compiler.graph import Graph, layer
 from tandem.compiler.primitives import Input, TensorType, require
@@ -48,10 +50,13 @@ class Jitted:
         mode: str | None = None,
         profile: bool = False,
         schedules: Callable[..., Any] | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
-        self._function, self._device, self._dims = function, runner.device_for(device, chip), dims
+        self._function, self._dims, self._mesh = function, dims, runner.checked_mesh(mesh)
+        self._devices = runner.device_for(device, chip)
+        self._device = first_device(self._devices) if mesh else self._devices
         self._options, self._profile = runner.make_options(dtype, chip, mode, schedules), profile
         self._parameters = inspect.signature(function)
         self._compiled: dict[Hashable, list[tuple[Whole, Executable, object]]] = {}
@@ -79,12 +84,24 @@ class Jitted:
         variants = self._compiled.setdefault((backend.name, hashable(given.structure), given.inputs), [])
         if (variant := next((x for x in variants if x[0].traced.still_holds()), None)) is None:
             whole = self._trace(given)
-            executable = runner.compile_for(backend, whole.graph, self._options, profile=self._profile)
-            variant = whole, executable, given.structure
+            variant = whole, self._compile(whole, backend), given.structure
             variants[:] = [variant, *variants[: _VARIANTS_KEPT - 1]]
             self._compiles += 1
         results, self.stats = variant[0].run(variant[1], backend.name, given.leaves, given.arrays, self._compiles)
         return results
+
+    def _compile(self, whole: Whole, backend: Backend) -> Executable:
+        if not self._mesh:
+            return runner.compile_for(backend, whole.graph, self._options, profile=self._profile)
+        return compile_on_mesh(
+            whole.graph,
+            self._mesh,
+            self._devices,
+            self._options,
+            profile=self._profile,
+            arguments=len(whole.traced.arguments),
+            state=whole.state,
+        )
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph that a call with these arguments would compile."""
@@ -159,6 +176,7 @@ def jit(
     mode: str | None = None,
     profile: bool = False,
     schedules: Callable[..., Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Jitted: ...
 @overload
 def jit(
@@ -170,6 +188,7 @@ def jit(
     mode: str | None = None,
     profile: bool = False,
     schedules: Callable[..., Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -181,16 +200,17 @@ def jit(
     mode: str | None = None,
     profile: bool = False,
     schedules: Callable[..., Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compiles a function of tensors. Use it as a decorator, with or without options, or call it on a function.
 
     Arrays, lists of numbers and Python floats are inputs, also inside tuples, lists and dicts. Any other argument, an
     integer included, is a constant of the compilation. `mode` is how a GPU runs it: "single", "graph" or "auto".
     With `profile`, each call is timed part by part, into `stats.profile`. `schedules(kernel, default)`
-    may give another schedule for each GPU kernel.
+    may give another schedule for each GPU kernel. With a `mesh`, its devices share the work.
     """
 
     def decorate(function: Callable[..., Any]) -> Jitted:
-        return Jitted(function, device, dims or {}, dtype, chip, mode, profile, schedules)
+        return Jitted(function, device, dims or {}, dtype, chip, mode, profile, schedules, mesh)
 
     return decorate if function is None else decorate(function)

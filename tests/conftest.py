@@ -1,3 +1,4 @@
+import os
 import signal
 from collections import OrderedDict
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from tests.support import small_encoder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to the interrupts of tests.
+os.environ["POCL_DEVICES"] = "pthread " * 4  # For meshes.
 
 DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
 MODES = ["opencl_graph", "opencl_single", "opencl_gpu_single", "cuda_graph", "cuda_single", "cuda_cluster", "cuda_grid"]
@@ -27,7 +29,7 @@ SCOPES = {"cluster": Scope("cluster", 4, 1), "grid": Scope("grid", 5, 1)}
 
 
 def pytest_generate_tests(metafunc):
-    chosen = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = (name for mark in metafunc.definition.iter_markers("parametrize") for name in np.ravel(mark.args[0]))
     if "device" in metafunc.fixturenames and "device" not in chosen:
         more = MODES if metafunc.definition.get_closest_marker("modes") else []
         metafunc.parametrize("device", DEVICES + more, indirect=True)

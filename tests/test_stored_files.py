@@ -22,6 +22,11 @@ def test_a_binary_of_version_2():
     assert (y.tolist(), model.stats.profile.total.cycles) == ([[0.5, 0.5]], model.stats.cycles)
 
 
+def test_a_binary_of_version_3():
+    (y,) = td.load(STORED / "version3.tdm", chip="tiny")(x=np.float32([0, 1, 2])).values()
+    assert y.tolist() == [1, 3, 5]
+
+
 def test_a_binary_with_requests_survives_a_file_and_its_text(tmp_path):
     feeder, report = td.Feeder([np.ones(3)]), td.Receiver(print)
     binary = build_binary(td.jit(lambda: report(feeder())).graph(), Options())

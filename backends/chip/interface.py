@@ -27,13 +27,13 @@ def held_bytes(port: Port) -> Size:
     return port.elements * held_type(port).itemsize
 
 
-def _by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
+def by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
     return {f"r{i}": dim for i, dim in enumerate(dims, FIRST_DIM_REGISTER)}
 
 
 def size_text(size: Size, dims: Sequence[Dim]) -> str:
     """One that comes from a tensor is given by its bound."""
-    return f"≤{highest(size)}" if measured(size) else show(size, {x: name for name, x in _by_register(dims).items()})
+    return f"≤{highest(size)}" if measured(size) else show(size, {x: name for name, x in by_register(dims).items()})
 
 
 def describe(
@@ -80,15 +80,15 @@ class Interface:
     def shown(self, text: str, sizes: Sizes) -> str:
         """A size of a section in this run. Text that is no size, such as a bound, stands for itself."""
         try:
-            return str(evaluate(parse(text, _by_register(self.signature.dims)), sizes))
+            return str(evaluate(parse(text, by_register(self.signature.dims)), sizes))
         except ValueError:
             return printable(text)
 
     @staticmethod
-    def of(binary: Binary) -> "Interface":
+    def of(binary: Binary, *, part: bool = False) -> "Interface":
         try:
             dims = tuple(Dim(dim.name, min=dim.least, max=dim.greatest) for dim in binary.dims)
-            size = partial(parse, names=_by_register(dims))
+            size = partial(parse, names=by_register(dims))
 
             def port_of(buffer: Buffer) -> Port:
                 return Port(buffer.name, as_dtype(buffer.dtype), tuple(map(size, buffer.shape)))
@@ -96,7 +96,7 @@ class Interface:
             inputs, outputs = (tuple(map(port_of, side)) for side in (binary.inputs, binary.outputs))
             if any(request.kind != "fail" and not request.subject.isdecimal() for request in binary.requests):
                 raise ValueError("a request's channel is not a number")
-            if unset := [dim.name for dim in dims if all(dim not in port.shape for port in inputs)]:
+            if not part and (unset := [dim.name for dim in dims if all(dim not in x.shape for x in inputs)]):
                 raise ValueError(f"dimension {unset[0]!r} is not an axis of any input")
             if FIRST_DIM_REGISTER + len(dims) > REGISTERS:
                 raise ValueError("it has more dimensions than the chip has registers")

@@ -11,7 +11,7 @@ from tandem.backends.chip.steering import buffer_of, steering_buffers, steers
 from tandem.backends.chip.transfers import LOAD_FENCE, UNORDERED, slot_address
 from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.program import Program
-from tandem.compiler.steps import Branch, Call, Exchange, Fail, Place, Repeat, Step
+from tandem.compiler.steps import Branch, Call, Exchange, Fail, Message, Place, Repeat, Step, Wait
 from tandem.compiler.symbolic import Size, lowest
 from tandem.isa.binary import Section
 from tandem.isa.config import ChipConfig
@@ -68,11 +68,21 @@ class MainProgram:
                     yield from (*self._ask(step), end)
                 case Exchange():
                     yield from self._ask(step)
-            self._stored = self._stored if isinstance(step, Call) else None
+                case Message((place,), sends, link, _, layer):
+                    fields = {"address": self.address(place), "length": place.nbytes, "port": link}
+                    yield self._linking(Op(Opcode.SEND if sends else Opcode.RECV, fields), layer, place.nbytes)
+                case Wait(_, sends, receives, layer):
+                    yield self._linking(Op(Opcode.SYNC, {"sends": sends, "receives": receives}), layer)
+            self._stored = self._stored if isinstance(step, Call | Message | Wait) else None
 
     def _emitter(self, taken: Sequence[Size] = ()) -> Emitter:
         registers = {**self.registers, **{size: self.first_free + i for i, size in enumerate(taken)}}
         return Emitter(self.config, registers, {_WORD.tile: Spot(0, 0)})
+
+    def _linking(self, op: Op, layer: str, *shape: Size) -> Code:
+        (emitter := self._emitter()).block([op])
+        section = Section(0, op.opcode.name.lower(), tuple(size_text(size, self.dims) for size in shape), steers=False)
+        return Code(emitter.words(), None, layer, section)
 
     def _call(self, call: Call) -> Code:
         emitter = self._emitter(parameters(call.kernel))

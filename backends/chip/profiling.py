@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tandem.isa.binary import CONTROL, KERNEL_NOTE, Binary, Section
-from tandem.isa.registers import CAUSES
+from tandem.isa.registers import causes_of
 from tandem.profiles.chip import Bar, ChipProfile, Layer, Tenant
 from tandem.sim.recorder import Recorder, Visit
 
@@ -36,7 +36,7 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
             name,
             section.kind,
             "×".join(map(size, section.shape)),
-            causes={cause: total[cause] for cause in CAUSES},
+            causes={cause: total[cause] for cause in causes_of(binary.config)},
             **{figure: total[figure] for figure in ("runs", "macs", "read_bytes", "write_bytes")},
         )
         for number, ((name, section), total) in enumerate(zip(named, totals, strict=True))
@@ -45,6 +45,9 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
     bars = [Bar("layers", layer.name, layer, visit.start, visit.end) for layer, visit in visits]
     for layer, visit in visits:
         bars += (Bar(x.unit.name.lower(), op.name.lower(), layer, x.start, x.free) for op, x in visit.instructions)
+        for x in visit.messages:
+            track = x.instruction.opcode.name.lower()
+            bars.append(Bar(track, f"{track} on link {x.instruction.port}", layer, x.start, x.retire or x.start))
     config, ran = binary.config, tuple(layer for layer in layers.values() if layer.runs)
     timeline, tenants = tuple(bar for bar in bars if bar.start < bar.end), tuple(_tenants(visits, workspace))
     return ChipProfile(f"chip {config}", config.array**2, config.bus_bytes, ran, timeline, tenants)

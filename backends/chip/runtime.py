@@ -1,8 +1,9 @@
 """The host's side of a run on the chip: it lays out memory, starts the chip once, and reads the results."""
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -24,8 +25,9 @@ from tandem.isa.binary import Binary, Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Fault, Unit
 from tandem.isa.faults import ChipFault
-from tandem.isa.host import Chip, Counters, Launch, Mailbox, Memory, Trace
-from tandem.isa.registers import ACTIVITIES, CAUSES
+from tandem.isa.host import Chip, Counters, Launch, Linked, Mailbox, Memory, Trace, Wiring
+from tandem.isa.registers import ACTIVITIES, causes_of
+from tandem.sim.linked import LinkedMachines
 from tandem.sim.machine import Machine
 from tandem.sim.recorder import Recorder
 
@@ -47,8 +49,8 @@ def _aligned(size: int) -> int:
 class ChipProgram:
     """A binary on a chip of its own, which is opened at the first run."""
 
-    def __init__(self, binary: Binary, open_chip: Callable[[ChipConfig], Chip]) -> None:
-        self.binary, self.interface, self.open_chip = binary, Interface.of(binary), open_chip
+    def __init__(self, binary: Binary, open_chip: Callable[[ChipConfig], Chip], *, part: bool = False) -> None:
+        self.binary, self.interface, self.open_chip = binary, Interface.of(binary, part=part), open_chip
         self.signature = self.interface.signature
         self.cycle_limit: int | None = None
         self.trace: Trace | None = None
@@ -59,6 +61,11 @@ class ChipProgram:
         self.workspace = self._weights + _aligned(len(binary.weights))
         """Its address."""
         self._lock = threading.Lock()
+
+    @staticmethod
+    def on(chip: Chip, binary: Binary) -> "ChipProgram":
+        """For one of several linked chips, whose sizes come from the inputs of all."""
+        return ChipProgram(binary, lambda _: chip, part=True)
 
     @cached_property
     def chip(self) -> Chip:
@@ -72,8 +79,11 @@ class ChipProgram:
     def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
         with self._lock:
             stats = self._measured(self.prepare(inputs, sizes, host), sizes, computes=True)
-            outputs = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
-            return [self._read(self.chip, *output, sizes) for output in outputs], stats
+            return self.outputs(sizes), stats
+
+    def outputs(self, sizes: Sizes) -> list[Stored]:
+        ports = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
+        return [self._read(self.chip, *port, sizes) for port in ports]
 
     def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
         """Those of `run`. The simulator computes only the values that addresses and branches depend on."""
@@ -87,9 +97,23 @@ class ChipProgram:
         return self.chip
 
     def _measured(self, launch: Launch, sizes: Sizes, *, computes: bool) -> Stats:
-        macs = max(evaluate(self.interface.costs.macs, sizes), 0)
+        task = progress.task("Running on the chip", self.work(sizes))
+        with self.watched(computes=computes) as recorder, blaming_indices(), task as report:
+            counters = self.chip.run(launch, report, self.trace)
+        return self.stats(counters, sizes, recorder)
+
+    def work(self, sizes: Sizes) -> int | None:
+        """The least cycles that the array can take, if that is known."""
+        return max(evaluate(self.interface.costs.macs, sizes), 0) // self.binary.config.array**2 or None
+
+    @contextmanager
+    def watched(self, *, computes: bool) -> Iterator[Recorder | None]:
+        """Around a run. Gives what records it, if it is to have a profile."""
+        if self.trace is not None:
+            self.trace.clear()
         if computes and not self.profiles:
-            return self._stats(self._wait(launch, macs), sizes)
+            yield None
+            return
         machine = self.machine
         recorder = Recorder(machine) if self.profiles else None
 
@@ -100,14 +124,9 @@ class ChipProgram:
 
         machine.marks = {section.word: partial(enter, section) for section in sections_of(self.binary)}
         try:
-            stats = self._stats(self._wait(launch, macs), sizes)
+            yield recorder
         finally:
             machine.marks, machine.observer, machine.settling = {}, None, None
-        if not recorder:
-            return stats
-        recorder.finish()
-        shown = partial(self.interface.shown, sizes=sizes)
-        return replace(stats, profile=profile_of(self.binary, recorder, shown, self.workspace))
 
     def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
         """Puts the inputs in memory."""
@@ -154,18 +173,10 @@ class ChipProgram:
             raise FileError(f"the binary puts {port.name!r} outside its workspace of {workspace} bytes")
         return self.workspace + start, length
 
-    def _wait(self, launch: Launch, macs: int) -> Counters:
-        if self.trace is not None:
-            self.trace.clear()
-        with progress.task("Running on the chip", macs // self.binary.config.array**2 or None) as report:
-            try:
-                return self.chip.run(launch, report, self.trace)
-            except ChipFault as fault:
-                if fault.fault is Fault.INDEX:
-                    raise IndexRangeError(*fault.operands) from fault
-                raise
-
-    def _stats(self, counters: Counters, sizes: Sizes) -> Stats:
+    def stats(self, counters: Counters, sizes: Sizes, recorder: Recorder | None) -> Stats:
+        if recorder:
+            recorder.finish()
+        shown = partial(self.interface.shown, sizes=sizes)
         costs, units = self.interface.costs, [unit.name.lower() for unit in Unit]
         macs = evaluate(costs.macs, sizes)
         busy, blocked, idle = ({unit: counters[f"{unit}_{activity}"] for unit in units} for activity in ACTIVITIES)
@@ -181,8 +192,19 @@ class ChipProgram:
             idle_cycles=idle,
             dram_read_bytes=counters["read_bytes"],
             dram_write_bytes=counters["write_bytes"],
-            cause_cycles={cause: counters[f"{cause}_cause"] for cause in CAUSES},
+            cause_cycles={cause: counters[f"{cause}_cause"] for cause in causes_of(self.binary.config)},
+            profile=profile_of(self.binary, recorder, shown, self.workspace) if recorder else None,
         )
+
+
+@contextmanager
+def blaming_indices() -> Iterator[None]:
+    try:
+        yield
+    except ChipFault as fault:
+        if fault.fault is Fault.INDEX:
+            raise IndexRangeError(*fault.operands) from fault
+        raise
 
 
 def _held(port: Port, array: Array) -> Array:
@@ -198,6 +220,7 @@ class ChipBackend:
     name: str
     description: str
     open_chip: Callable[[ChipConfig], Chip]
+    open_linked: Callable[[ChipConfig, Wiring], Linked] = LinkedMachines
 
     def compile(self, graph: Graph, options: Options) -> ChipProgram:
         return ChipProgram(build_binary(graph, options), self.open_chip)

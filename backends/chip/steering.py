@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from tandem.compiler.graph import post_order
 from tandem.compiler.kernel import Load
-from tandem.compiler.steps import Call, Exchange, Place, Step, walk
+from tandem.compiler.steps import Call, Exchange, Message, Place, Step, walk
 
 
 def buffer_of(place: Place) -> Hashable:
@@ -22,7 +22,7 @@ def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
             indices = (step.kernel.body[lookup.index] for lookup in step.kernel.lookups)
             roots += (step.places[x.access.slot] for x in indices if isinstance(x, Load))
             roots += step.places[len(step.kernel.slots) :]
-        elif not isinstance(step, Exchange):
+        elif step.steers if isinstance(step, Message) else not isinstance(step, Exchange):
             roots += step.places
     return set(post_order(map(buffer_of, roots), sources.__getitem__))
 

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,10 @@ from tandem import progress
 from tandem.backends.cache import cached
 from tandem.errors import ConfigError
 from tandem.isa.config import ChipConfig
-from tandem.isa.host import Chip, Counters, Launch, Trace
+from tandem.isa.host import Chip, Counters, Launch, Trace, Wiring
+from tandem.isa.registers import Control, Register
 from tandem.rtl import verilator
-from tandem.rtl.driver import Driver
+from tandem.rtl.driver import Driver, supervise
 from tandem.rtl.verilator import Simulation, VerilatedPort
 
 
@@ -29,6 +30,30 @@ def simulation(config: ChipConfig, *, waveforms: bool = False) -> Simulation:
 
 def open_chip(config: ChipConfig) -> Chip:
     return Driver(VerilatedPort(simulation(config)))
+
+
+class LinkedCores:
+    """A `host.Linked`."""
+
+    def __init__(self, config: ChipConfig, wiring: Wiring) -> None:
+        built = simulation(config)
+        self._ports = [VerilatedPort(built) for _ in wiring]
+        self.chips = list(map(Driver, self._ports))
+        for port, neighbours in zip(self._ports, wiring, strict=True):
+            for link, number in enumerate(neighbours):
+                port.connect(link, self._ports[number])
+
+    def run(
+        self, launches: Sequence[Launch], report: Callable[[int], None], traces: Sequence[Trace | None]
+    ) -> list[Counters]:
+        """Each core has a clock of its own until it has been started, so all are then in the same cycle."""
+        for chip, port, launch, trace in zip(self.chips, self._ports, launches, traces, strict=True):
+            port.share_clock([port])
+            chip.prepare(launch, trace)
+            port.write_register(Register.CONTROL, Control.START)
+        for port in self._ports:
+            port.share_clock(self._ports)
+        return supervise(self.chips, launches, report)
 
 
 @dataclass(frozen=True)

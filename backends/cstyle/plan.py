@@ -13,7 +13,7 @@ from tandem.backends.cstyle.module import Launch, Manifest, Single, Variant
 from tandem.backends.cstyle.tile import TensorMap
 from tandem.backends.protocol import Stats
 from tandem.compiler.signature import Sizes
-from tandem.compiler.steps import Exchange, Fail, Repeat, Space, Steer, Step, walk
+from tandem.compiler.steps import Exchange, Fail, Message, Repeat, Space, Steer, Step, Wait, walk
 from tandem.compiler.symbolic import evaluate
 from tandem.errors import DeviceError
 
@@ -33,7 +33,7 @@ class Bound:
     buffers: tuple[tuple[int, int], ...]
     """For each place, which of the call's buffers it lies in, and at what byte."""
     number: int = 0
-    """A launch's tiles, a loop's count, or which of the plan's messages a check has."""
+    """A launch's tiles, a loop's count, a message's bytes, or which of the plan's messages a check has."""
     variant: Variant | None = None
     dims: tuple[int, ...] = ()
     bodies: tuple[tuple[Batch, ...], ...] = ()
@@ -97,6 +97,8 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
             case Steer(_, bodies):
                 count = known(step.count) if isinstance(step, Repeat) else 0
                 yield Bound(step, buffers, count, bodies=tuple(map(batches, bodies)))
+            case Message((place,)):
+                yield Bound(step, buffers, known(place.nbytes))
             case _:
                 yield Bound(
                     step, buffers, messages.setdefault(step.message, len(messages)) if isinstance(step, Fail) else 0
@@ -104,7 +106,7 @@ def make_plan(manifest: Manifest, sizes: Sizes, *, steers: bool) -> Plan:
 
     def on_device(bound: Bound) -> bool:
         if steers:
-            return not any(isinstance(step, Exchange | Single) for step in walk([bound.step]))
+            return not any(isinstance(step, Exchange | Message | Wait | Single) for step in walk([bound.step]))
         return isinstance(bound.step, Launch)
 
     def batches(steps: Sequence[Step]) -> tuple[Batch, ...]:

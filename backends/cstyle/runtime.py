@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -21,7 +22,7 @@ from tandem.compiler import dtypes
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.signature import Sizes
-from tandem.compiler.steps import Branch, Exchange, Fail, Repeat, walk
+from tandem.compiler.steps import Branch, Exchange, Fail, Message, Repeat, Wait, walk
 from tandem.errors import DeviceError, IndexRangeError, RunError
 from tandem.profiles.parts import Roof
 
@@ -114,6 +115,16 @@ class Device(ABC):
         if array.size:
             self.write(buffer, array.reshape(-1).view(np.uint8), offset)
 
+    def pack(self, buffer: Buffer, offset: int, size: int) -> Stored:
+        """A copy of these bytes, for another device to `unpack`."""
+        return self.download(buffer, dtypes.uint8, (size,), offset)
+
+    def unpack(self, parcel: Stored, buffer: Buffer, offset: int) -> None:
+        """Called outside `active`."""
+        array = to_host(parcel)
+        with self.active():
+            self.fill(buffer, array, offset)
+
     def download(self, buffer: Buffer, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
@@ -139,6 +150,7 @@ class DeviceProgram:
         )
         self.steers, self._lock = device.steers, threading.RLock()
         self.new_output: Callable[[DType, tuple[int, ...]], Resident] = device.empty
+        self.weight_bytes = len(module.weights)
         self._weights: bytes | Buffer = module.weights
         """They move to the device at the first run, when the graph that they came from is no longer in memory."""
         with device.active():
@@ -185,6 +197,7 @@ class _Run:
     def __init__(self, program: DeviceProgram, buffers: Sequence[Buffer], plan: Plan, host: Host) -> None:
         self.program, self.device, self.buffers, self.plan, self.host = program, program.device, buffers, plan, host
         self.launches = 0
+        self._coming: deque[tuple[tuple[int, int], Callable[[], Stored]]] = deque()
 
     def batches(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -237,6 +250,16 @@ class _Run:
                 items = zip(bound.buffers, step.ports, strict=True)
                 arrays = [self._read(where, port.dtype, port.shape_at(self.plan.sizes)) for where, port in items]
                 self.host.receive(step.channel, arrays)
+            case Message(sends=True):
+                with self.device.active():
+                    parcel = self.device.pack(self.buffers[bound.buffers[0][0]], bound.buffers[0][1], bound.number)
+                self.host.send(step.link, parcel)
+            case Message():
+                self._coming.append((bound.buffers[0], self.host.expect(step.link, bound.number)))
+            case Wait():
+                while len(self._coming) > step.receives:
+                    (which, offset), arrival = self._coming.popleft()
+                    self.device.unpack(arrival(), self.buffers[which], offset)
             case _:
                 assert not isinstance(step, Launch)
 

@@ -8,12 +8,13 @@ import typer
 
 from tandem import progress
 from tandem.backends.chip.interface import Interface
+from tandem.backends.chip.linked_interface import ports_of, ring_of
 from tandem.cli.options import Chip
 from tandem.cli.printing import print_binary
 from tandem.errors import AssemblyError, ConfigError
 from tandem.files import check_destinations, read_text
 from tandem.isa.assembler import assemble, disassemble
-from tandem.isa.binary import Binary
+from tandem.isa.binary import Binary, LinkedBinary, load_any, load_chip
 from tandem.isa.config import PRESETS
 from tandem.model import check_binary_name, is_binary, locate
 from tandem.runner import make_options
@@ -22,24 +23,35 @@ from tandem.runner import make_options
 def asm(
     source: Annotated[Path, typer.Argument(help="Assembly text.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .tdm file.")],
+    others: Annotated[list[Path] | None, typer.Argument(help="That of further chips, which form a ring.")] = None,
 ) -> None:
     """Assemble a program into a chip binary."""
     check_binary_name(output)
-    check_destinations([output], [source])
-    try:
-        binary = assemble(read_text(source), source.parent)
-    except AssemblyError as error:
-        raise AssemblyError(f"{source}: {error}") from error
-    Interface.of(binary)  # Refuses a signature that no host could serve.
+    check_destinations([output], sources := [source, *(others or ())])
+    chips = list(map(_assembled, sources))
+    binary = ring_of(chips) if others else chips[0]
+    ports_of(binary) if isinstance(binary, LinkedBinary) else Interface.of(binary)  # Refuses what no host could serve.
     binary.save(output)
     print_binary(binary, output)
 
 
-def disasm(binary: Annotated[str, typer.Argument(help="A .tdm file.")]) -> None:
+def _assembled(source: Path) -> Binary:
+    try:
+        return assemble(read_text(source), source.parent)
+    except AssemblyError as error:
+        raise AssemblyError(f"{source}: {error}") from error
+
+
+def disasm(
+    binary: Annotated[str, typer.Argument(help="A .tdm file.")],
+    number: Annotated[int | None, typer.Option(min=0, help="Which of several linked chips. By default all.")] = None,
+) -> None:
     """Print a chip binary as text that `asm` reads back."""
     if not is_binary(path := locate(binary)):
         raise ConfigError(f"disasm takes a chip binary, whose name ends in .tdm; `tandem compile {binary}` makes one")
-    print(disassemble(Binary.load(path), path), end="")
+    if isinstance(found := load_any(path) if number is None else load_chip(path, number), Binary):
+        return print(disassemble(found, path, number), end="")
+    return print(*(f"; chip {i}\n{disassemble(chip, path, i)}" for i, chip in enumerate(found.chips)), sep="\n", end="")
 
 
 def verilog(

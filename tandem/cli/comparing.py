@@ -19,6 +19,7 @@ from tandem.cli.options import (
     Precision,
     Sizes,
     Source,
+    one_chip,
     parse_ranges,
     uncompiled,
 )
@@ -87,7 +88,7 @@ def _verify_chips(
     if graph:
         print_ranges(compiled.signature, ranges)
     inputs = given.of(compiled.signature, index_limits(graph) if graph else None)
-    comparison = ChipComparison(compiled.binary, inputs, *backends, cycle_limit)
+    comparison = ChipComparison(one_chip(compiled, "verify").binary, inputs, *backends, cycle_limit)
     names, differences = " and ".join(comparison.names), []
     if comparison.failure:
         differences.append(f"On {comparison.names[1]} alone, {comparison.failure}")

@@ -10,18 +10,21 @@ import typer
 from tandem import runner, sweeps
 from tandem.backends import get_backend
 from tandem.backends.chip.replay import find_layer, snapshot_of
-from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.verilated import open_chip
 from tandem.cli.options import (
     Chip,
     Dims,
     GivenInputs,
     Inputs,
+    MeshLengths,
+    MicroBatches,
+    Plans,
     Precision,
     Sizes,
     Source,
     WaveformCycles,
     WaveformFile,
+    one_chip,
     parse_ranges,
     parse_settings,
     parse_waveform,
@@ -46,14 +49,15 @@ def sweep(
     dim: Dims = None,
     size: Sizes = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Chips at a time. By default one for each core.")] = None,
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
 ) -> None:
     """Time a model on every combination of some chip settings, and plot cycles against area. It resumes."""
     options, ranges, given = runner.make_options(dtype, chip), parse_ranges(dim), GivenInputs(input, size)
-    chips, path, plot = (
-        sweeps.grid(options.chip, parse_settings(vary)),
-        uncompiled(model, "sweep"),
-        output.with_suffix(".pareto.html"),
-    )
+    fixed = {"mesh": mesh, "shard": shard, "micro_batches": micro_batches}
+    chips = sweeps.grid(options.chip, {name: [x] for name, x in fixed.items() if x} | parse_settings(vary))
+    path, plot = uncompiled(model, "sweep"), output.with_suffix(".pareto.html")
     if output.suffix.lower() != ".csv":
         raise ConfigError(f"a sweep is written as CSV, so its name must end in .csv, unlike {output}")
     check_destinations([output, plot], [path, *given.paths])
@@ -61,7 +65,7 @@ def sweep(
     print_ranges(signature, ranges)
     job, varied = (
         sweeps.Job(graph, given.in_order(signature), options.precision),
-        [x for x in sweeps.SETTINGS if len({str(chip[x]) for chip in chips}) > 1],
+        [x for x in sweeps.SETTINGS if len({str(chip.get(x)) for chip in chips}) > 1],
     )
 
     def report(row: sweeps.Row) -> None:
@@ -90,8 +94,7 @@ def replay(
     ranges, path, given = parse_ranges(dim), locate(model), GivenInputs(input, size)
     check_destinations([waveform], [path, *given.paths])
     waves, _ = parse_waveform(waveform, waveform_cycles), get_backend("rtl")
-    program = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges).executable
-    assert isinstance(program, ChipProgram)
+    program = one_chip(load(path, device="sim", chip=chip, dtype=dtype, dims=ranges), "replay")
     number, name, section = find_layer(program.binary, layer)
     if not is_binary(path):
         print_ranges(program.signature, ranges)

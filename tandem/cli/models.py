@@ -1,10 +1,12 @@
 """The commands that compile and run models."""
 
+import io
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,18 +21,23 @@ from tandem.cli.options import (
     Dims,
     GivenInputs,
     Inputs,
+    MeshLengths,
+    MicroBatches,
     Mode,
+    Plans,
     Precision,
     Sizes,
     Source,
     WaveformCycles,
     WaveformFile,
+    parse_mesh,
     parse_ranges,
     parse_waveform,
     uncompiled,
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
 from tandem.compiler.dtypes import Array
+from tandem.compiler.sharding import partition
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError, DeviceError, printable
 from tandem.files import check_destinations, write_atomically
@@ -68,13 +75,17 @@ def compile_model(
     dtype: Precision = None,
     dim: Dims = None,
     mode: Annotated[str, typer.Option(help="Of sources: a graph of kernels, a single one, or auto.")] = "graph",
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
 ) -> None:
     """Compile a model to a chip binary, or to CUDA or OpenCL sources. It needs no GPU."""
     options, ranges, path = make_options(dtype, chip, mode), parse_ranges(dim), uncompiled(model, "compile")
+    devices = parse_mesh(mesh, shard, micro_batches)
     if parse_device(device)[0] in CHIPS:
         check_binary_name(output)
         check_destinations([output], [path])
-        compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges)
+        compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges, mesh=devices)
         print_ranges(compiled.signature, ranges)
         print_binary(compiled.save(output), output)
     else:
@@ -82,7 +93,13 @@ def compile_model(
         graph = import_graph(path, ranges)
         print_ranges(Signature.of(graph), ranges)
         with progress.task("Generating sources"):
-            written = export_sources(graph, dialect, options.precision, output, options.mode)
+            if devices:
+                parts = enumerate(partition(graph, devices.grid, options.precision, len(graph.inputs), {}).graphs)
+                written = [
+                    x for i, part in parts for x in export_sources(part, dialect, options.precision, output / str(i))
+                ]
+            else:
+                written = export_sources(graph, dialect, options.precision, output, options.mode)
         print(f"Wrote sources for {description}:", *written, sep="\n  ")
 
 
@@ -101,39 +118,56 @@ def run(
     waveform_cycles: WaveformCycles = None,
     mode: Mode = None,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="On sim: the cycles without the outputs.")] = False,
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
+    mpi: Annotated[bool, typer.Option("--mpi", help="Share the mesh among the processes of mpiexec.")] = False,
 ) -> None:
     """Run a model, and print its statistics."""
     if timing_only and output:
         raise ConfigError("--timing-only computes no outputs to write")
     device = device or ("sim" if timing_only else None)
-    ranges, path = parse_ranges(dim), locate(model)
+    ranges, path, devices = parse_ranges(dim), locate(model), parse_mesh(mesh, shard, micro_batches, mpi=mpi)
+    if devices and mpi and devices.comm.Get_rank():  # The first process speaks for all.
+        output, report, sys.stdout = None, None, io.StringIO()
     given = GivenInputs(input, size)
     check_destinations([output, report, waveform], [path, *given.paths])
     if output:
         check_output_name(output)
     waves = parse_waveform(waveform, waveform_cycles)
     compiled = load(
-        path, device=device, chip=chip, dtype=dtype, dims=ranges, cycle_limit=cycle_limit, waveform=waves, mode=mode
+        path,
+        device=device,
+        chip=chip,
+        dtype=dtype,
+        dims=ranges,
+        cycle_limit=cycle_limit,
+        waveform=waves,
+        mode=mode,
+        mesh=devices,
     )
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
     inputs = given.of(compiled.signature)
     outputs = {} if timing_only else {name: tensor.numpy() for name, tensor in compiled(**inputs).items()}
-    figures = asdict(compiled.time(**inputs) if timing_only else compiled.stats)
-    stats = {name: value for name, value in figures.items() if value is not None}
+    stats = _known(asdict(compiled.time(**inputs) if timing_only else compiled.stats))
     if output:
         write_arrays(output, outputs)
     if report:
         write_atomically(report, f"{json.dumps(stats, indent=2)}\n".encode())
     if not timing_only:
         print_arrays(f"Outputs on {compiled.device}", outputs)
-    for name, value in stats.items():
+    for name, value in ((name, value) for name, value in stats.items() if name != "shards"):
         text = ", ".join(f"{unit} {count:,}" for unit, count in value.items()) if isinstance(value, dict) else None
         print(f"{name:<18}{text or format(value, '.1%' if isinstance(value, float) else ',')}")
     if waves:
         last = min(waves.last, stats["cycles"] - 1)
         held = f"cycles {waves.first} to {last}" if waves.first <= last else "nothing: the run ended before its window"
         print(f"{waveform} holds {held}")
+
+
+def _known(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: list(map(_known, x)) if name == "shards" else x for name, x in figures.items() if x is not None}
 
 
 def profile(
@@ -149,12 +183,17 @@ def profile(
     mode: Mode = None,
     runs: Annotated[int, typer.Option(min=1, help="GPU calls after the first. That of median time is shown.")] = 5,
     chip: Chip = None,
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
 ) -> None:
     """Show where a model's time goes: in each GPU kernel or stage, or in each layer on the chip."""
     ranges, path = parse_ranges(dim), locate(model)
     given = GivenInputs(input, size)
     check_destinations(report_paths(output) if output else (), [path, *given.paths])
-    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, mode=mode, profile=True)
+    if devices := parse_mesh(mesh, shard, micro_batches):
+        device = device or "sim"
+    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, mode=mode, profile=True, mesh=devices)
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
     inputs = given.of(compiled.signature)

@@ -1,5 +1,6 @@
 """Options that several commands take, and their parsing."""
 
+import importlib
 import os
 import re
 from collections.abc import Mapping
@@ -9,13 +10,15 @@ from typing import Annotated
 import typer
 
 from tandem.arrays import UNNAMED, read_arrays, seeded_inputs
+from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.verilated import Waveform
+from tandem.backends.mesh.mesh import Mesh
 from tandem.cli.printing import print_arrays
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError, InputError
 from tandem.isa.config import PRESETS, ChipConfig
-from tandem.model import is_binary, locate
+from tandem.model import Model, is_binary, locate
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
@@ -33,6 +36,9 @@ CycleLimit = Annotated[int | None, typer.Option(min=1, help="Stop the chip after
 Sizes = Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="A dimension's size in seeded inputs.")]
 WaveformFile = Annotated[Path | None, typer.Option(help="A VCD file for the signals of rtl.")]
 WaveformCycles = Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="By default 0:1000.")]
+MeshLengths = Annotated[str | None, typer.Option("--mesh", metavar="N[xM]", help="Devices for each plan of --shard.")]
+Plans = Annotated[str | None, typer.Option(help="data, tensor or pipeline, or several, as in data+tensor.")]
+MicroBatches = Annotated[int | None, typer.Option(min=1, help="Parts of the batch. By default one for each stage.")]
 _NAMELESS = "an array with no name could be any input; write --input NAME=FILE for"
 
 
@@ -40,6 +46,14 @@ def uncompiled(source: str, command: str) -> Path:
     if is_binary(path := locate(source)):
         raise ConfigError(f"{path} is a chip binary; {command} needs the model that it was compiled from")
     return path
+
+
+def one_chip(model: Model, command: str) -> ChipProgram:
+    if not isinstance(model.executable, ChipProgram):
+        raise ConfigError(
+            f"{command} takes the binary of one chip; for several, compare `tandem run` on sim and on rtl"
+        )
+    return model.executable
 
 
 def parse_ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:
@@ -51,6 +65,18 @@ def parse_ranges(options: list[str] | None) -> dict[str, tuple[int, int] | str]:
 def parse_settings(options: list[str]) -> dict[str, list[int | str]]:
     matches = _named(options, r"([^=]+)", "--vary takes SETTING=A,B,..., such as array=8,16,32", "setting")
     return {name: [ChipConfig.setting(text.strip()) for text in match[2].split(",")] for name, match in matches.items()}
+
+
+def parse_mesh(lengths: str | None, plans: str | None, micro_batches: int | None, *, mpi: bool = False) -> Mesh | None:
+    if lengths is None:
+        if plans or micro_batches or mpi:
+            raise ConfigError("--shard, --micro-batches and --mpi need --mesh, the number of devices")
+        return None
+    try:
+        comm = importlib.import_module("mpi4py.MPI").COMM_WORLD if mpi else None
+    except (ImportError, RuntimeError) as error:
+        raise ConfigError(f"--mpi needs Tandem's `mpi` extra ({error})") from error
+    return Mesh.parse(lengths, plans, micro_batches, comm)
 
 
 def parse_waveform(path: Path | None, cycles: str | None) -> Waveform | None:

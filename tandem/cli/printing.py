@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tandem.compiler.dtypes import Array
 from tandem.compiler.signature import Signature
-from tandem.isa.binary import Binary
+from tandem.isa.binary import Binary, LinkedBinary
 
 
 def print_ranges(signature: Signature, given: Mapping[str, object]) -> None:
@@ -18,6 +18,8 @@ def print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
     print(f"{title}:", *(f"{name!r} {array.dtype}{list(array.shape)}" for name, array in arrays.items()), sep="\n  ")
 
 
-def print_binary(binary: Binary, path: Path) -> None:
-    print(f"Wrote {path} for chip {binary.config}")
-    print(f"  {len(binary.program):,} bytes of program and {len(binary.weights):,} of weights")
+def print_binary(binary: Binary | LinkedBinary, path: Path) -> None:
+    chips = binary.chips if isinstance(binary, LinkedBinary) else (binary,)
+    print(f"Wrote {path} for {f'{len(chips)} of ' * (len(chips) > 1)}chip {chips[0].config}")
+    for chip in chips:
+        print(f"  {len(chip.program):,} bytes of program and {len(chip.weights):,} of weights")

@@ -1,13 +1,13 @@
-"""Functions that change no value, and overrule the compiler's choice of what is stored and how."""
+"""Functions that change no value, and overrule the compiler's choice of what is stored, how and where."""
 
 from collections.abc import Iterable, Sequence
 
-from tandem.compiler.primitives import Hint, require
+from tandem.compiler.primitives import Hint, Shard, require
 from tandem.functions.creation import TensorLike, asarray, build
 from tandem.functions.shapes import as_axis, permute_dims
 from tandem.tensor import Tensor
 
-__all__ = ["recomputed", "stored"]
+__all__ = ["recomputed", "shard", "stored"]
 
 
 def stored(x: TensorLike, order: Sequence[int] | None = None) -> Tensor:
@@ -21,3 +21,13 @@ def stored(x: TensorLike, order: Sequence[int] | None = None) -> Tensor:
 def recomputed(x: TensorLike) -> Tensor:
     """Each kernel that needs x takes the elementwise steps that lead to it again, where it has room for them."""
     return build(Hint(stored=False), asarray(x))
+
+
+def shard(x: TensorLike, axis: int | None, over: str) -> Tensor:
+    """The devices along the mesh's axis `over` share this axis of x and of its gradient, or with None each has all.
+
+    Where the mesh has no such axis, or there is no mesh, it does nothing.
+    """
+    x = asarray(x)
+    require(isinstance(over, str), f"`over` is the name of an axis of the mesh, not {over!r}")
+    return build(Shard(over, None if axis is None else as_axis(axis, x.ndim)), x)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from tandem.profiles.chip import ChipProfile
+from tandem.profiles.mesh import MeshProfile
 from tandem.profiles.page import page
 from tandem.profiles.parts import Part, length
 from tandem.profiles.report import Report, report_paths
 from tandem.profiles.table import table
 from tandem.profiles.trace import trace
 
-__all__ = ["ChipProfile", "Profile", "report_paths"]
+__all__ = ["ChipProfile", "MeshProfile", "Profile", "report_paths"]
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,7 @@
 """Where the cycles of a run on the chip went."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
@@ -13,6 +13,7 @@ from tandem.profiles.report import Report
 from tandem.profiles.table import MOST_ROWS, aligned, share
 
 TRACKS = ("layers", "load", "matrix", "vector", "store")
+_LINK_TRACKS = ("send", "recv")
 _TEXTS, _MAP_HEIGHT = 4, 300
 
 
@@ -76,6 +77,10 @@ class ChipProfile(Report):
         causes = {cause: sum(x.causes[cause] for x in self.layers) for cause in self.layers[0].causes}
         return Layer(-1, "all", "", "", 1, next(sums), next(sums), next(sums), causes)
 
+    @property
+    def tracks(self) -> tuple[str, ...]:
+        return TRACKS + _LINK_TRACKS * ("link" in self.layers[0].causes)
+
     def utilization(self, layer: Layer) -> float:
         return layer.macs / (self.multipliers * layer.cycles or 1)
 
@@ -83,9 +88,13 @@ class ChipProfile(Report):
         return f"<ChipProfile of {len(self.layers)} layers>"
 
     def __str__(self) -> str:
-        rows, rest = self._rows(), sorted(x.cycles for x in self.layers)[:-MOST_ROWS]
+        return "\n".join([self.title, *self._summary(), "", *self.table(MOST_ROWS)])
+
+    def table(self, most: int) -> list[str]:
+        """Of so many of the slowest layers."""
+        rest = sorted(x.cycles for x in self.layers)[:-most]
         more = [f"and {len(rest):,} more, with {share(sum(rest), self.total.cycles)} of the cycles"] * bool(rest)
-        return "\n".join([self.title, *self._summary(), "", *aligned(rows[: MOST_ROWS + 2], _TEXTS), *more])
+        return [*aligned(self._rows()[: most + 2], _TEXTS), *more]
 
     def _summary(self) -> Iterator[str]:
         total = self.total
@@ -106,11 +115,14 @@ class ChipProfile(Report):
         return [[*headings, *self.layers[0].causes], *map(cells, self._slowest_first())]
 
     def page(self) -> str:
+        return drawing.document(self.title, self.body())
+
+    def body(self) -> list[Element]:
         drawn, total = max(bar.end for bar in self.timeline), self.total
         body = [*(tag("p", line) for line in self._summary()), tag("h2", "Causes"), *self._causes(total)]
         body += [tag("h2", "Timeline"), drawing.key(layer.kind for layer in self.layers)]
         body += [tag("p", f"The first {drawn:,} cycles.")] * (drawn < total.cycles)
-        body += [self._timeline(drawn), tag("p", "A unit's height is the share of the time in which it works.")]
+        body += [self.drawn_timeline(drawn), tag("p", "A unit's height is the share of the time in which it works.")]
         if self.tenants:
             body += [tag("h2", "Memory"), tag("p", "Each tensor in the workspace, from its store to its last load.")]
             body.append(self._memory(drawn))
@@ -122,7 +134,7 @@ class ChipProfile(Report):
             roofs = [(self.multipliers / self.bus_bytes, self.multipliers)]
             body += drawing.roofline(points, roofs, "MACs a cycle", "MACs a byte read")
         rows = drawing.table(self._rows(), ["", *map(str, self._slowest_first())], _TEXTS)
-        return drawing.document(self.title, [*body, tag("h2", "Layers"), rows])
+        return [*body, tag("h2", "Layers"), rows]
 
     def _causes(self, total: Layer) -> list[Element]:
         marks, x = [], 0.0
@@ -133,11 +145,11 @@ class ChipProfile(Report):
         labels = {cause: f"{cause} {share(cycles, total.cycles)}" for cause, cycles in total.causes.items()}
         return [drawing.key(labels, labels), drawing.picture(marks, TRACK)]
 
-    def _timeline(self, cycles: int) -> Element:
+    def drawn_timeline(self, cycles: int) -> Element:
         scale, marks = (columns := WIDTH - MARGIN) / cycles, list[Element]()
-        loads = {track: [0.0] * (columns + 1) for track in TRACKS[1:]}
+        loads = {track: [0.0] * (columns + 1) for track in self.tracks[1:]}
         for bar in self.timeline:
-            left, right = bar.start * scale, bar.end * scale
+            left, right = min(bar.start, cycles) * scale, min(bar.end, cycles) * scale
             if bar.track in loads:
                 for column in range(int(left), int(right) + 1):
                     loads[bar.track][column] += min(right, column + 1) - max(left, column)
@@ -148,8 +160,8 @@ class ChipProfile(Report):
             floor, height = 2 * TRACK * row - 4, 2 * TRACK - 4
             steps = "".join(f"V{floor - height * x:.1f}h1" for x in shares[:-1])
             marks.append(tag("path", d=f"M{MARGIN},{floor}{steps}V{floor}Z", class_=track))
-        marks += (tag("text", track, x=MARGIN / 2, y=TRACK * (2 * i + 1)) for i, track in enumerate(TRACKS))
-        bottom = 2 * TRACK * len(TRACKS)
+        marks += (tag("text", track, x=MARGIN / 2, y=TRACK * (2 * i + 1)) for i, track in enumerate(self.tracks))
+        bottom = 2 * TRACK * len(self.tracks)
         return drawing.picture([*marks, *_cycle_ticks(cycles, bottom)], bottom + TRACK)
 
     def _memory(self, cycles: int) -> Element:
@@ -172,16 +184,23 @@ class ChipProfile(Report):
         return drawing.picture([*marks, *_cycle_ticks(cycles, _MAP_HEIGHT)], _MAP_HEIGHT + TRACK)
 
     def trace(self) -> str:
+        return trace_of([self])
+
+    def events(self, process: int) -> Iterator[dict[str, Any]]:
         """A cycle is shown as a nanosecond."""
-        events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.title}}]
-        for number, track in enumerate(TRACKS, 1):
-            events.append({"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}})
+        yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": self.title}}
+        for number, track in enumerate(tracks := self.tracks, 1):
+            yield {"ph": "M", "pid": process, "tid": number, "name": "thread_name", "args": {"name": track}}
         for track, name, layer, start, end in self.timeline:
-            place = {"pid": 1, "tid": TRACKS.index(track) + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
+            place = {"pid": process, "tid": tracks.index(track) + 1, "ts": start / 1e3, "dur": (end - start) / 1e3}
             facts: dict[str, Any] = {"layer": layer.number}
             facts |= {"shape": layer.shape, "runs": layer.runs, "all runs": layer.causes} if track == "layers" else {}
-            events.append({"ph": "X", "name": name, "cat": layer.kind, **place, "args": facts})
-        return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
+            yield {"ph": "X", "name": name, "cat": layer.kind, **place, "args": facts}
+
+
+def trace_of(chips: Iterable[ChipProfile]) -> str:
+    events = [event for process, chip in enumerate(chips, 1) for event in chip.events(process)]
+    return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
 
 
 def _cycle_ticks(cycles: int, y: float) -> Iterator[Element]:

@@ -5,7 +5,7 @@ from collections import Counter
 from amaranth.hdl import Shape
 
 from tandem.isa import encoding
-from tandem.isa.encoding import LAYOUTS, UNITS, Choice, Mode, Opcode, Unit
+from tandem.isa.encoding import LAYOUTS, LINK_OPCODES, UNITS, Choice, Mode, Opcode, Unit
 from tandem.sim.machine import Machine
 
 COUNTS = ("planes", "rows", "columns", "depth")
@@ -24,7 +24,7 @@ def modes(shape, path=()):
 
 MODES = {opcode: list(modes(layout)) for opcode, layout in LAYOUTS.items()}
 EVERYTHING = {
-    *((opcode.name,) for opcode in Opcode),
+    *((opcode.name,) for opcode in Opcode if opcode not in LINK_OPCODES),
     *((opcode.name, ".".join(path), value) for opcode, listed in MODES.items() for path, value in listed),
     *((opcode.name, "empty") for opcode in UNITS if "rows" in LAYOUTS[opcode].members),
     *((opcode.name, "jumps", flag) for opcode in (Opcode.BRANCH, Opcode.LOOP, Opcode.NEXT) for flag in (False, True)),

@@ -19,6 +19,7 @@ ODD = ChipConfig(
 )
 """Unlike any preset: its bus is wider than a line."""
 PLAIN = replace(TINY, **dict.fromkeys(FEATURES, False))
+LINKED = replace(TINY, links=2)
 DATA = 8192
 """Where r3 points."""
 

@@ -14,6 +14,7 @@ from tandem.rtl.core import Core
 from tandem.rtl.dispatcher import Dispatcher
 from tandem.rtl.engines import LoadEngine, StoreEngine
 from tandem.rtl.formats import Narrower, Widener
+from tandem.rtl.links import Links
 from tandem.rtl.matrix import MatrixUnit
 from tandem.rtl.scoreboard import Scoreboard
 from tandem.rtl.scratchpad import Scratchpad
@@ -21,7 +22,7 @@ from tandem.rtl.sequencer import Sequencer
 from tandem.rtl.turner import Turner
 from tandem.rtl.unary import Unary
 from tandem.rtl.vector import VectorUnit
-from tests.rtl.harness import ODD, TINY
+from tests.rtl.harness import LINKED, ODD, TINY
 
 HERE = Path(__file__).parent
 BLOCKS = {
@@ -63,6 +64,11 @@ def test_bench(name, simulator, tmp_path):
 @pytest.mark.parametrize("config", [TINY, ODD], ids=["tiny", "odd"])
 def test_many_stalls(config, simulator, tmp_path):
     run_bench(Core(config), HERE / "benches" / "whole.py", tmp_path, simulator=simulator, only="many_stalls")
+
+
+@pytest.mark.parametrize("simulator", simulators())
+def test_the_links_under_back_pressure(simulator, tmp_path):
+    run_bench(Links(LINKED), HERE / "benches" / "links.py", tmp_path, simulator=simulator)
 
 
 def test_the_example(tmp_path):

@@ -61,7 +61,7 @@ def test_any_word_faults_or_runs_as_in_the_simulator(config, words):
     clearing = assembled(f"{clear}\nhalt", size=DATA, r4=size // 4)
     for _ in range(words):
         sparse = r.getrandbits(128) & r.getrandbits(128) & r.getrandbits(128) & r.choice([-1, r.getrandbits(128)])
-        word = sparse >> 5 << 5 | r.choice([x for x in [*UNITS, 11, 31] if x != Opcode.FETCH])
+        word = sparse >> 5 << 5 | r.choice([x for x in [*UNITS, 11, Opcode.SEND, 31] if x != Opcode.FETCH])
         setting = [encode(Opcode.SET, function=name, a=value(r.choice(numbers))) for name in Sticky]
         text = "\n".join(f".word {x:#x}" for x in (*setting, word, encode(Opcode.HALT)))
         image, launch = assembled(

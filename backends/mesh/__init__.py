@@ -1,0 +1,1 @@
+"""Running the parts of one program on several devices."""

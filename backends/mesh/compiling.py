@@ -1,0 +1,89 @@
+"""Splits a graph over a mesh, and compiles each part for its device."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from tandem import progress
+from tandem.backends import CHIPS, get_backend, parse_device
+from tandem.backends.chip.linked import LinkedChips, LinkedProgram, linked_config
+from tandem.backends.chip.runtime import ChipBackend, build_binary
+from tandem.backends.mesh.mesh import Mesh
+from tandem.backends.mesh.program import MeshProgram
+from tandem.backends.mesh.threads import Threads
+from tandem.backends.protocol import Backend, Options
+from tandem.compiler.graph import Graph
+from tandem.compiler.sharding import partition
+from tandem.errors import ConfigError, DeviceError
+
+
+def first_device(device: str | None) -> str | None:
+    """Of a list with commas."""
+    return device and device.partition(",")[0].strip()
+
+
+def compile_on_mesh(
+    graph: Graph,
+    mesh: Mesh,
+    device: str | None,
+    options: Options,
+    *,
+    profile: bool = False,
+    arguments: int | None = None,
+    state: Mapping[int, int] = {},
+) -> MeshProgram:
+    """The inputs after `arguments` are closed over. `state` gives the input that each of the last outputs replaces."""
+    names, grid = _names(device), mesh.grid
+    family = parse_device(names[0])[0]
+    if profile and family != "sim":
+        raise ConfigError(f"only sim makes a profile of a mesh, and the device is {family}")
+    if family in CHIPS and mesh.comm is not None:
+        raise ConfigError("the chips of a mesh are all simulated in one process, without MPI")
+    if family not in CHIPS and options.mode == "single":
+        raise ConfigError("a single kernel cannot send to another device; leave the mode at auto")
+    job = None
+    if mesh.comm is not None:
+        from tandem.backends.mesh.mpi import job_of
+
+        job = job_of(mesh.comm)
+    share = grid.size // (job.size if job else 1)
+    ranks = range(first := share * job.rank if job else 0, first + share)
+    backends = [
+        _backend(names, grid.size, rank, share * job.local_rank + i if job else i) for i, rank in enumerate(ranks)
+    ]
+    with progress.task(f"Splitting the model over {grid}"):
+        parts = partition(graph, grid, options.precision, len(graph.inputs) if arguments is None else arguments, state)
+    ports, results = parts.ports, len(graph.outputs) - len(state)
+    if isinstance(backends[0], ChipBackend):
+        build = partial(build_binary, options=replace(options, chip=linked_config(options.chip, grid)))
+        chips = LinkedChips.of(grid, parts.graphs, build, backends[0].open_linked)
+        chips.profiles = profile
+        return LinkedProgram(ports, chips, arguments, results)
+    options = replace(options, mode="graph")
+    compiled = {rank: (x, x.compile(parts.graphs[rank], options)) for rank, x in zip(ranks, backends, strict=True)}
+    return MeshProgram(ports, Threads(grid, compiled, job), arguments, results)
+
+
+def _names(device: str | None) -> list[str]:
+    names = [name.strip() for name in (device or os.environ.get("TANDEM_DEVICE") or get_backend().name).split(",")]
+    if len(names) > 1 and any(parse_device(name)[0] in CHIPS for name in names):
+        raise ConfigError(
+            f"a mesh has either chips or other devices, and one name stands for all its chips, not {device!r}"
+        )
+    return names
+
+
+def _backend(names: list[str], size: int, rank: int, on_machine: int) -> Backend:
+    """A family's name stands for its devices in turn, and a name with a number for that one device."""
+    if len(names) > 1:
+        if len(names) != size:
+            raise ConfigError(f"{len(names)} devices are named, and the mesh has {size}")
+        return get_backend(names[rank])
+    if names[0] not in ("cuda", "opencl"):
+        return get_backend(names[0])
+    try:
+        return get_backend(f"{names[0]}:{on_machine}")
+    except DeviceError as error:
+        cure = f"; the mesh needs more, or name {names[0]}:0 to put all its parts on that one"
+        raise DeviceError(f"{error}{cure * bool(on_machine)}") from error

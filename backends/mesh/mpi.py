@@ -1,0 +1,104 @@
+"""The other processes of a mesh, through mpi4py.
+
+Every process takes the same *turns*: calls, and readings of sharded tensors. One that fails or exits tells the others
+how many it completed, so that none waits for it in a later turn.
+"""
+
+import atexit
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+
+from tandem.backends.protocol import Stored, to_host
+from tandem.compiler.dtypes import Array
+from tandem.errors import DeviceError
+
+_FAREWELL, _BROADCAST = 32767, 32766
+"""Tags. MPI promises no larger ones."""
+_jobs: list[tuple[Any, "Job"]] = []
+
+
+def job_of(comm: Any) -> "Job":
+    if not (job := next((job for known, job in _jobs if known == comm), None)):
+        _jobs.append((comm, job := Job(comm)))
+    return job
+
+
+class Job:
+    def __init__(self, comm: Any) -> None:
+        self._comm, self.rank, self.size = comm.Dup(), comm.Get_rank(), comm.Get_size()
+        self.local_rank: int = self._comm.Split_type(MPI.COMM_TYPE_SHARED).Get_rank()
+        """Among the processes on this machine."""
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._sends: list[Any] = []
+        self._turns, self._ended, self._lock = 0, "", Lock()
+        self._gone: dict[int, tuple[int, str]] = {}
+        atexit.register(self._exit)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self._ended:
+            raise DeviceError(f"the job is over, since this process {self._ended}")
+        try:
+            yield
+            while self._sends:
+                self._wait(self._sends.pop().Test)
+        except BaseException as error:
+            self._leave(f"failed: {str(error) or type(error).__name__}")
+            set_abort_status(1)  # Messages are under way that nothing will take.
+            raise
+        self._turns += 1
+
+    def send(self, parcel: Stored, rank: int, tag: int) -> None:
+        request = self._comm.Isend(to_host(parcel), rank, tag)
+        with self._lock:
+            self._sends = [*(x for x in self._sends if not x.Test()), request]
+
+    def expect(self, size: int, rank: int, tag: int, check: Callable[[], None]) -> Callable[[], Stored]:
+        request = self._comm.Irecv(parcel := np.empty(size, np.uint8), rank, tag)
+
+        def arrival() -> Stored:
+            self._wait(request.Test, check)
+            return parcel
+
+        return arrival
+
+    def broadcast(self, array: Array | None, root: int) -> Array:
+        with self.turn():
+            if array is not None:
+                self._sends += (self._comm.isend(array, rank, _BROADCAST) for rank in self._others)
+                return array
+            self._wait(lambda: self._comm.Iprobe(root, _BROADCAST))
+            return np.asarray(self._comm.recv(None, root, _BROADCAST))
+
+    def _wait(self, done: Callable[[], object], check: Callable[[], object] = bool) -> None:
+        while not done():
+            check()
+            with self._lock:
+                while self._comm.Iprobe(MPI.ANY_SOURCE, _FAREWELL):
+                    self._hear_farewell()
+                for rank, (turns, why) in self._gone.items():
+                    if turns <= self._turns:
+                        raise DeviceError(f"process {rank} of the job {why}")
+            time.sleep(0)
+
+    def _hear_farewell(self) -> None:
+        rank, *words = self._comm.recv(None, MPI.ANY_SOURCE, _FAREWELL)
+        self._gone[rank] = tuple(words)
+
+    def _leave(self, why: str) -> None:
+        self._ended = why
+        for rank in self._others:
+            self._comm.send((self.rank, self._turns, why), rank, _FAREWELL)
+
+    def _exit(self) -> None:
+        if not self._ended and not MPI.Is_finalized():
+            self._leave("has exited")
+            while len(self._gone) < len(self._others):
+                self._hear_farewell()

@@ -1,0 +1,117 @@
+"""The parts of a program on GPUs: a thread drives each, and hands parcels to the others or to another process."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from tandem.backends.mesh.program import Pieces, together
+from tandem.backends.protocol import Backend, Executable, Host, Stats, Stored, to_host
+from tandem.compiler.dtypes import Array
+from tandem.compiler.sharding.grid import Grid
+from tandem.compiler.signature import Sizes
+
+if TYPE_CHECKING:
+    from tandem.backends.mesh.mpi import Job
+
+
+class Threads:
+    """A `Crew`."""
+
+    def __init__(self, grid: Grid, parts: Mapping[int, tuple[Backend, Executable]], job: "Job | None") -> None:
+        self.grid, self.parts, self.job = grid, parts, job
+        self.ranks = list(parts)
+        self.home = job, tuple(backend.name for backend, _ in parts.values())
+        self._lock = threading.Lock()
+
+    def place(self, rank: int, array: Array) -> Stored:
+        return self.parts[rank][0].place(array)
+
+    def fetch(self, rank: int, piece: Stored | None) -> Array:
+        array = None if piece is None else to_host(piece)
+        if self.job:
+            return self.job.broadcast(array, rank // len(self.ranks))
+        assert array is not None
+        return array
+
+    def run(self, inputs: Pieces, sizes: Sizes, host: Host) -> tuple[Pieces, Stats]:
+        post = _Post(self.grid, self.ranks, self.job)
+
+        def work(rank: int) -> tuple[list[Stored], Stats]:
+            executable, end = self.parts[rank][1], _End(post, rank, host)
+            try:
+                outputs, stats = executable.run(inputs[rank], sizes, end)
+            except BaseException as error:
+                post.close(error)
+                raise
+            return outputs, replace(stats, sent_bytes=end.sent, weight_bytes=getattr(executable, "weight_bytes", None))
+
+        with self._lock, self.job.turn() if self.job else nullcontext(), ThreadPoolExecutor(len(self.ranks)) as pool:
+            try:
+                outputs, shards = zip(*pool.map(work, self.ranks), strict=True)
+            except BaseException as error:
+                raise post.close(error) from None
+        return dict(zip(self.ranks, outputs, strict=True)), together(shards)
+
+
+class _Post:
+    """The parcels of one run. The first error ends every wait."""
+
+    def __init__(self, grid: Grid, ranks: Sequence[int], job: "Job | None") -> None:
+        self._grid, self._share, self._job = grid, len(ranks), job
+        self._boxes = {(rank, link): SimpleQueue[Stored | None]() for rank in ranks for link in range(grid.links)}
+        self._errors: list[BaseException] = []
+
+    def close(self, error: BaseException) -> BaseException:
+        self._errors.append(error)
+        for box in self._boxes.values():
+            box.put(None)
+        return self._errors[0]
+
+    def check(self) -> None:
+        if self._errors:
+            raise InterruptedError
+
+    def send(self, rank: int, link: int, parcel: Stored) -> None:
+        self.check()
+        if (address := (self._grid.neighbour(rank, link), link ^ 1)) in self._boxes:
+            self._boxes[address].put(parcel)
+        elif self._job:
+            self._job.send(parcel, address[0] // self._share, self._tag(*address))
+
+    def expect(self, rank: int, link: int, size: int) -> Callable[[], Stored]:
+        if self._job and ((sender := self._grid.neighbour(rank, link)), link ^ 1) not in self._boxes:
+            return self._job.expect(size, sender // self._share, self._tag(rank, link), self.check)
+
+        def arrival() -> Stored:
+            if (parcel := self._boxes[rank, link].get()) is None:
+                raise InterruptedError
+            return parcel
+
+        return arrival
+
+    def _tag(self, rank: int, link: int) -> int:
+        return rank * self._grid.links + link
+
+
+class _End(Host):
+    """What one part sees. Feeders and receivers are each used by only one."""
+
+    def __init__(self, post: _Post, rank: int, host: Host) -> None:
+        self._post, self._rank, self._host, self.sent = post, rank, host, 0
+
+    def feed(self, channel: int) -> Sequence[Array]:
+        return self._host.feed(channel)
+
+    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
+        self._host.receive(channel, arrays)
+
+    def send(self, link: int, parcel: Stored) -> None:
+        self.sent += parcel.shape[0]
+        self._post.send(self._rank, link, parcel)
+
+    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+        return self._post.expect(self._rank, link, size)

@@ -1,0 +1,115 @@
+"""Splits one graph into a graph for each device of a mesh.
+
+The graph is whole: its gradient and its optimizer are in it. One axis at a time, a plan makes a few choices, they are
+propagated, and each node becomes one for each member. Sums then become rings, edges hops, and hops messages.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tandem.compiler.control import Call, Flow, Result
+from tandem.compiler.dtypes import DType
+from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.primitives import Input
+from tandem.compiler.rewrites import simplify
+from tandem.compiler.sharding import plans
+from tandem.compiler.sharding.collectives import with_rings
+from tandem.compiler.sharding.cutting import cut_up
+from tandem.compiler.sharding.expansion import expand
+from tandem.compiler.sharding.grid import DATA, PIPELINE, TENSOR, Grid
+from tandem.compiler.sharding.placed import Placed, all_nodes
+from tandem.compiler.sharding.propagation import Propagation
+from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, is_fed
+from tandem.compiler.sharding.routing import Routes
+from tandem.compiler.sharding.stages import in_stages, on_one_device
+from tandem.compiler.sharding.tilings import Ports, ranks_of
+from tandem.compiler.signature import Signature
+from tandem.compiler.symbolic import highest
+from tandem.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Partition:
+    graphs: tuple[Graph, ...]
+    ports: Ports
+
+
+def partition(graph: Graph, grid: Grid, precision: DType, arguments: int, state: Mapping[int, int]) -> Partition:
+    """The inputs after the first `arguments` are closed over. `state` gives the input that some outputs replace."""
+    placed = _placed(_prepared(graph), grid, arguments, state)
+    ranks, ends = placed.ranks, [rank for tiling in placed.outputs for rank in ranks_of(tiling)]
+    parts = cut_up(Routes(with_rings(placed.graph, ranks, precision), ends, ranks, grid).graph, ranks)
+    names: list[list[str]] = [[] for _ in range(grid.size)]
+    for name, tiling in zip(graph.output_names, placed.outputs, strict=True):
+        for rank in ranks_of(tiling):
+            names[rank].append(name)
+    idle = Graph.region((), ())
+    graphs = (replace(parts.get(i, idle), dims=graph.dims, output_names=tuple(x)) for i, x in enumerate(names))
+    return Partition(tuple(graphs), Ports(Signature.of(graph), tuple(placed.inputs), tuple(placed.outputs)))
+
+
+def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) -> Placed:
+    axes = {name: (length, grid.stride(i)) for i, (name, length) in enumerate(grid.axes)}
+    data = data_inputs(graph, arguments)
+    batch = [graph.inputs.index(x) for x in batch_of([graph.inputs[i] for i in data])]
+    if PIPELINE in axes:
+        placed = in_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
+    else:
+        placed = on_one_device(graph)
+    order = [(DATA, *axes.pop(DATA))] if DATA in axes else []
+    order += [(DATA, grid.micro_batches, 0)] * (grid.micro_batches > 1)
+    for name, members, stride in (*order, *((name, *axis) for name, axis in axes.items())):
+        pieces = placed.input_pieces
+        rows = [x for i in batch for x in pieces[i]] + batch_of(list(filter(is_fed, all_nodes(placed.graph))))
+        if not stride and rows and (members := min(members, max(highest(x.shape[0]) for x in rows))) < 2:
+            continue
+        if not plans.as_annotated(chosen := Propagation(placed.graph, members), name):
+            if name == DATA:
+                plans.by_batch(chosen, rows)
+            elif name == TENSOR:
+                plans.side_by_side(chosen, depending_on(placed.graph, (x for i in data for x in pieces[i])))
+        if stride and not any(map(chosen.split, chosen.nodes)):
+            raise ConfigError(f"nothing is split over the mesh's axis {name!r}: {_CURES.get(name, _ANNOTATE)}")
+        placed = expand(placed, chosen, stride, state)
+    return placed
+
+
+_ANNOTATE = "only data, tensor and pipeline bring a plan, and no td.shard names this one"
+_CURES = {
+    DATA: "no argument has a batch of two or more as its first axis; say where it is with td.shard",
+    TENSOR: "the program has no product with a weight; say what to split with td.shard",
+}
+
+
+def _prepared(graph: Graph) -> Graph:
+    """Simplified, with calls inlined, and with regions that are its own.
+
+    The arms of a branch share their inputs, of which the first is the word that steers it.
+    """
+    inlined: dict[Node, tuple[Node, ...]] = {}
+    new, effects = {node: node for node in graph.inputs}, list[Node]()
+    graph = simplify(graph, annotated=True)
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if isinstance(op := node.op, Call):
+            body = _prepared(op.regions[0]).inlined(new[node].inputs)
+            inlined[node], effects = body.outputs, [*effects, *body.effects]
+            continue
+        if isinstance(op, Result) and node.inputs[0] in inlined:
+            new[node] = inlined[node.inputs[0]][op.index]
+        elif isinstance(op, Flow):
+            new[node] = _with_own_regions(new[node], op)
+        effects += [new[node]] * op.has_effect
+    return plans.with_products_added_first(
+        replace(graph, outputs=tuple(new[x] for x in graph.outputs), effects=tuple(effects))
+    )
+
+
+def _with_own_regions(node: Node, op: Flow) -> Node:
+    inputs = [apply(Input("operand", x.type)) for x in node.inputs]
+
+    def own(region: Graph) -> Graph:
+        copy = _prepared(region).rewrite(replace, inputs[op.steering :])
+        return Graph.region(inputs, copy.outputs, copy.effects)
+
+    return replace(node, op=op.map_regions(own), inputs=(*node.inputs[: op.steering], *node.inputs))

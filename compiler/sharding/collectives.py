@@ -1,0 +1,84 @@
+"""Sums over members as passes round their ring, and the precision in which tensors travel."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tandem.compiler import dtypes
+from tandem.compiler.control import Flow
+from tandem.compiler.dtypes import DType
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.graph import Graph, Node, layer
+from tandem.compiler.primitives import Cast, Elementwise, MatMul, View
+from tandem.compiler.sharding.costs import MESSAGE_BYTES, elements
+from tandem.compiler.sharding.placed import Ranks
+from tandem.compiler.sharding.spreads import Join, Split, Total
+from tandem.compiler.symbolic import highest
+
+
+def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
+    """Large sums travel in a 16-bit precision, and so do gathered tensors that only products read."""
+    rings, new = _Rings(ranks, dtypes.bfloat16 if precision in dtypes.FLOAT8 else precision), dict[Node, Node]()
+    totals: dict[tuple[object, ...], list[Node]] = defaultdict(list)
+    exact = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Total):
+            totals[node.op, node.inputs].append(node)
+        if not isinstance(node.op, MatMul) and (node in exact or not isinstance(node.op, View)):
+            exact.update(node.inputs)
+    for node in graph.nodes:
+        if node in new:
+            continue
+        inputs = [new[x] for x in node.inputs]
+        with layer(node.layer):
+            match node.op:
+                case Total(fn):
+                    group = totals[node.op, node.inputs]
+                    new |= zip(group, rings.total(fn, inputs, [ranks[x] for x in group]), strict=True)
+                    continue
+                case Join() if node not in exact:
+                    inputs = [rings.widened(rings.narrowed(x), ranks[node], x.dtype) for x in inputs]
+        op = node.op.map_regions(lambda x: with_rings(x, ranks, precision)) if isinstance(node.op, Flow) else node.op
+        new[node] = replace(node, op=op, inputs=tuple(inputs)) if inputs or op is not node.op else node
+        ranks[new[node]] = ranks[node]
+    return graph.renewed(new)
+
+
+class _Rings:
+    def __init__(self, ranks: Ranks, precision: DType) -> None:
+        self._ranks, self._precision = ranks, precision
+        self._narrow: dict[Node, Node] = {}
+
+    def narrowed(self, x: Node) -> Node:
+        if x.dtype != dtypes.float32 or self._precision == dtypes.float32:
+            return x
+        if x not in self._narrow:
+            self._narrow[x] = self._ranks.apply(self._ranks[x], Cast(self._precision), x)
+        return self._narrow[x]
+
+    def widened(self, x: Node, rank: int, dtype: DType) -> Node:
+        return x if x.dtype == dtype else self._ranks.apply(rank, Cast(dtype), x)
+
+    def total(self, fn: Fn, parts: Sequence[Node], wanting: Sequence[int]) -> list[Node]:
+        """For each of these ranks, and the same bits on all. A large one is a reduce-scatter and an all-gather."""
+        ranks, shape, dtype = self._ranks, parts[0].shape, parts[0].dtype
+        large = fn is Fn.ADD and elements(parts[0]) >= MESSAGE_BYTES
+        narrows = large and len(shape) > 1
+        axis = next((i for i, size in enumerate(shape) if highest(size) >= 4 * len(parts)), 0)
+        if len(wanting) == 1 or not large or not (split := Split.of(shape, axis, len(parts))):
+            return [self._passed_round(fn, parts, wanting[0], narrows)] * len(wanting)
+        shares = ([ranks.share(x, split, i) for x in parts] for i in range(len(parts)))
+        sums = [self._passed_round(fn, x, ranks[owner], narrows) for x, owner in zip(shares, parts, strict=True)]
+        sums = list(map(self.narrowed, sums)) if narrows else sums
+        return [ranks.joined(rank, [self.widened(x, rank, dtype) for x in sums], split, shape) for rank in wanting]
+
+    def _passed_round(self, fn: Fn, parts: Sequence[Node], end: int, narrows: bool) -> Node:
+        """Each member adds its part to the running total and hands that on, so that it comes to an end at this rank."""
+        ranks = self._ranks
+        first = 1 + max((i for i, x in enumerate(parts) if ranks[x] == end), default=-1)
+        total, *others = *parts[first:], *parts[:first]
+        for part in others:
+            if narrows and ranks[total] != ranks[part]:
+                total = self.widened(self.narrowed(total), ranks[part], part.dtype)
+            total = ranks.apply(ranks[part], Elementwise(fn), total, part)
+        return total

@@ -1,0 +1,67 @@
+"""A graph whose nodes each have a device. An edge may join any two, so it is still one graph with one meaning."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from tandem.compiler.control import Flow
+from tandem.compiler.graph import Graph, Node, apply
+from tandem.compiler.primitives import Primitive, Reshape, Shape, Slice
+from tandem.compiler.sharding.spreads import Join, Split
+from tandem.compiler.sharding.tilings import Tiling, ranks_of
+
+
+class Ranks(dict[Node, int]):
+    """A loop or a branch runs on every device that has one of its regions' inputs."""
+
+    def apply(self, rank: int, op: Primitive, *inputs: Node) -> Node:
+        self[node := apply(op, *inputs)] = rank
+        return node
+
+    def reshaped(self, x: Node, shape: Shape) -> Node:
+        return x if x.shape == shape else self.apply(self[x], Reshape(shape), x)
+
+    def share(self, x: Node, split: Split, member: int) -> Node:
+        start, length = split.start(member), split.share(member)
+        if split.outer == 1:
+            return self.apply(self[x], Slice(split.axis, start, 1, length), x)
+        unfolded = self.reshaped(x, split.unfolded(x.shape, split.period))
+        share = self.apply(self[x], Slice(split.axis + 1, start, 1, length), unfolded)
+        return self.reshaped(share, split.local(x.shape, member))
+
+    def joined(self, rank: int, shares: Sequence[Node], split: Split, shape: Shape) -> Node:
+        if split.outer == 1:
+            return self.apply(rank, Join(split.axis, split.period), *shares)
+        unfolded = (self.reshaped(x, split.unfolded(shape, split.share(i))) for i, x in enumerate(shares))
+        return self.reshaped(self.apply(rank, Join(split.axis + 1, split.period), *unfolded), shape)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """The graph's inputs and outputs are the pieces of the program's."""
+
+    graph: Graph
+    ranks: Ranks
+    inputs: Sequence[Tiling]
+    outputs: Sequence[Tiling]
+
+    @property
+    def input_pieces(self) -> list[list[Node]]:
+        return _grouped(self.graph.inputs, self.inputs)
+
+    @property
+    def output_pieces(self) -> list[list[Node]]:
+        return _grouped(self.graph.outputs, self.outputs)
+
+
+def _grouped(pieces: Sequence[Node], tilings: Sequence[Tiling]) -> list[list[Node]]:
+    rest = iter(pieces)
+    return [list(islice(rest, len(ranks_of(tiling)))) for tiling in tilings]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """With those of its regions, each after all that it needs but for what a loop carries round."""
+    for node in dict.fromkeys([*graph.inputs, *graph.nodes]):
+        if isinstance(node.op, Flow):
+            yield from dict.fromkeys(inner for region in node.op.regions for inner in all_nodes(region))
+        yield node

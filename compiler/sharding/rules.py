@@ -1,0 +1,187 @@
+"""How each primitive can be split: a table of the axes that its result and its operands have in common."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+from tandem.compiler import dtypes
+from tandem.compiler.control import Result
+from tandem.compiler.elementwise import Fn
+from tandem.compiler.graph import Node
+from tandem.compiler.primitives import (
+    Broadcast,
+    Cast,
+    Concat,
+    Elementwise,
+    Gather,
+    Hint,
+    Input,
+    MatMul,
+    Permute,
+    Primitive,
+    Reduce,
+    Reshape,
+    Scatter,
+    Shape,
+    Shard,
+    Slice,
+    Update,
+    Window,
+    replace_axis,
+)
+from tandem.compiler.sharding.spreads import Join, Partial, Split, Spread, Total
+from tandem.compiler.symbolic import Size, exact_quotient, product
+
+Tie: TypeAlias = tuple[int | None, ...]
+"""An axis of the result and of each operand, or None for one that lacks it. A result that lacks it is partial."""
+Rule = TypeVar("Rule", bound=Callable[..., Iterator[Tie]])
+
+RULES: dict[type[Primitive], Callable[[Any, Sequence[Shape]], Iterator[Tie]]] = {}
+
+
+@dataclass(frozen=True)
+class Way:
+    """Given its operands so, each member runs the primitive on its own."""
+
+    result: Spread
+    operands: tuple[Spread, ...]
+
+
+def ties(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
+    """A rule takes the shapes of the result and of the operands."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+@ties(Elementwise, Cast, Hint, Shard, Total, Input, Result, Concat)
+def _alike(op: Primitive, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return ((axis,) * len(shapes) for axis in range(len(shapes[0])))
+
+
+@ties(Join)
+def _join(op: Join, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return (tie for tie in _alike(op, shapes) if tie[0] != op.axis)
+
+
+@ties(Slice)
+def _slice(op: Slice, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return (tie for tie in _alike(op, shapes) if tie[0] != op.axis or op.step == 1)
+
+
+@ties(Update)
+def _update(op: Update, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return (tie for tie, step in zip(_alike(op, shapes), op.steps, strict=True) if step == 1)
+
+
+@ties(Permute)
+def _permute(op: Permute, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return enumerate(op.axes)
+
+
+@ties(Broadcast)
+def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    result, source = shapes
+    for axis, size in enumerate(result):
+        kept = axis + len(source) - len(result)
+        yield axis, kept if kept >= 0 and source[kept] == size else None
+
+
+@ties(Window)
+def _window(op: Window, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return ((axis + (axis > op.axis), axis) for axis in range(len(shapes[1])) if axis != op.axis)
+
+
+@ties(Reduce)
+def _reduce(op: Reduce, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    return ((None if axis == op.axis else axis - (axis > op.axis), axis) for axis in range(len(shapes[1])))
+
+
+@ties(MatMul)
+def _matmul(op: MatMul, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    row, column = len(shapes[0]) - 2, len(shapes[0]) - 1
+    yield from ((axis,) * 3 for axis in range(row))
+    yield from ((row, row, None), (column, None, column), (None, column, row))
+
+
+@ties(Gather)
+def _gather(op: Gather, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    _, table, indices = map(len, shapes)
+    yield from ((None if i == op.axis else i + (indices - 1) * (i > op.axis), i, None) for i in range(table))
+    yield from ((op.axis + i, None, i) for i in range(indices))
+
+
+@ties(Scatter)
+def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[Tie]:
+    for axis in range(len(shapes[0])):
+        if axis != op.axis or op.adds:
+            yield axis, axis, None, None if axis == op.axis else axis
+
+
+def way_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Way | None:
+    """The way in which the result (slot 0) or an operand (from slot 1) is split so, if there is one."""
+    op, shapes = node.op, [x.shape for x in (node, *sources)]
+    if isinstance(op, Reshape):
+        other = _reshaped(split, shapes[slot], shapes[1 - slot])
+        return None if not other else Way(other, (split,)) if slot else Way(split, (other,))
+    rule = RULES.get(type(op))
+    if not rule or not (tie := next((tie for tie in rule(op, shapes) if tie[slot] == split.axis), None)):
+        return None
+    result, *operands = splits = [None if i is None else split.onto(x, i) for i, x in zip(tie, shapes, strict=True)]
+    if splits.count(None) > tie.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
+        return None
+    way = Way(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
+    if table := split_table(op, way):
+        return way if table.outer == 1 and node.dtype in dtypes.FLOATS else None
+    return way
+
+
+def split_table(op: Primitive, way: Way) -> Split | None:
+    """That of the table, if members share the very axis that is indexed."""
+    table = way.operands[0] if isinstance(op, Gather | Scatter) else None
+    return table if isinstance(op, Gather | Scatter) and isinstance(table, Split) and table.axis == op.axis else None
+
+
+def is_linear(op: Primitive) -> bool:
+    """Whether it may run on partial sums, and gives no more than it takes."""
+    sums = isinstance(op, Elementwise | Reduce) and op.fn in (Fn.ADD, Fn.SUB, Fn.NEG)
+    return sums or isinstance(op, Reshape | Permute)
+
+
+def _start(op: Primitive, axis: int) -> Size:
+    if isinstance(op, Update):
+        return op.starts[axis]
+    return op.start if isinstance(op, Slice) and op.axis == axis else 0
+
+
+def _reshaped(split: Split, old: Shape, new: Shape) -> Split | None:
+    """The shared elements must lie within one of the new axes."""
+    before, after = product(old[: split.axis]) * split.outer, split.unit * product(old[split.axis + 1 :])
+    for axis, size in enumerate(new):
+        outer, unit = exact_quotient(before, product(new[:axis])), exact_quotient(after, product(new[axis + 1 :]))
+        if outer is not None and unit is not None and outer * split.count * unit == size:
+            return replace(split, axis=axis, outer=outer, unit=unit)
+    return None
+
+
+def local_op(node: Node, way: Way, member: int) -> Primitive:
+    """What one member runs."""
+    op, split = node.op, way.result
+    if not isinstance(split, Split):
+        return op
+    shape, periods = split.local(node.shape, member), exact_quotient(_start(op, split.axis), split.period)
+    assert periods is not None
+    start = periods * split.share(member)
+    match op:
+        case Reshape() | Broadcast():
+            return replace(op, shape=shape)
+        case Input(_, kind):
+            return replace(op, type=replace(kind, shape=shape))
+        case Slice(split.axis):
+            return replace(op, start=start, length=shape[split.axis])
+        case Update(starts):
+            return replace(op, starts=replace_axis(starts, split.axis, start))
+    return op

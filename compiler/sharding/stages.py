@@ -1,0 +1,114 @@
+"""The pipeline plan: a model's layers in stages of equal work, each with its own gradients and optimizer state."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from tandem.compiler.control import Flow, Result
+from tandem.compiler.graph import Graph, Node, post_order
+from tandem.compiler.primitives import Compound, MatMul, Permute
+from tandem.compiler.sharding.costs import elements, time_of
+from tandem.compiler.sharding.placed import Placed, Ranks, all_nodes
+from tandem.compiler.sharding.roles import underlying, weight_slot
+from tandem.compiler.sharding.tilings import Tiles, Tiling
+
+
+def on_one_device(graph: Graph) -> Placed:
+    return Placed(graph, Ranks(dict.fromkeys(all_nodes(graph), 0)), [0] * len(graph.inputs), [0] * len(graph.outputs))
+
+
+def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, state: Mapping[int, int]) -> Placed:
+    """What needs no weights or no data, such as a mask or a learning rate, is made by each stage that wants it."""
+    stages = _Stages(graph, active, count).of
+    for node in graph.nodes:
+        if isinstance(node.op, Compound | Result):
+            stages.setdefault(node, stages.get(node.inputs[0], 0) if isinstance(node.op, Result) else 0)
+    firsts: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        for source in node.inputs:
+            firsts[source] = min(firsts.get(source, count), stages.get(node, firsts.get(node, count)))
+    stages |= {graph.inputs[i]: firsts.get(graph.inputs[i], count) % count for i in state.values()}
+
+    def at(node: Node, stage: int) -> tuple[Node, int]:
+        return node, stages.get(node, stage)
+
+    outputs = [at(x, stages[graph.inputs[state[i]]] if i in state else count - 1) for i, x in enumerate(graph.outputs)]
+    kept = [at(x, 0) for x in (*graph.effects, *(graph.inputs[i] for i in state.values()))]
+    ranks, made, copies = Ranks(), dict[tuple[Node, int], Node](), defaultdict[Node, list[Node]](list)
+    for node, stage in post_order([*kept, *outputs], lambda item: [at(x, item[1]) for x in item[0].inputs]):
+        made[node, stage] = copy = replace(node, inputs=tuple(made[at(x, stage)] for x in node.inputs))
+        inside = (x for region in node.op.regions for x in all_nodes(region)) if isinstance(node.op, Flow) else ()
+        ranks |= dict.fromkeys((copy, *inside), stage * stride)
+        copies[node].append(copy)
+
+    def tiling(node: Node) -> Tiling:
+        return ranks[copies[node][0]] if len(copies[node]) == 1 else Tiles(None, tuple(ranks[x] for x in copies[node]))
+
+    pieces = (copy for x in graph.inputs for copy in copies[x])
+    staged = Graph.region(pieces, (made[x] for x in outputs), (made[at(x, 0)] for x in graph.effects))
+    ends = [tiling(graph.inputs[state[i]]) if i in state else stage * stride for i, (_, stage) in enumerate(outputs)]
+    return Placed(staged, ranks, list(map(tiling, graph.inputs)), ends)
+
+
+class _Stages:
+    """A stage begins at a layer: a use of a weight, or a loop. Its gradient is known by its using the weight turned."""
+
+    def __init__(self, graph: Graph, active: Container[Node], count: int) -> None:
+        depths: dict[Node, int] = {}
+        for node in graph.nodes:
+            depths[node] = 1 + max((depths[x] for x in node.inputs if x in active), default=0)
+        self._nodes, self._active = sorted(filter(active.__contains__, graph.nodes), key=depths.__getitem__), active
+        self._twins: dict[Node, Node] = {}
+        """For a product of the backward pass, the one of the forward pass."""
+        self._backward: set[Node] = set()
+        layers = self._latest_layers()
+        work = Counter[int]()
+        for node, latest in layers.items():
+            work[depths[latest]] += time_of(node)
+        stages, done = {}, 0
+        for depth in sorted(work):
+            stages[depth] = min((2 * done + work[depth]) * count // max(2 * work.total(), 1), count - 1)
+            done += work[depth]
+        self.of = {node: stages[depths[latest]] for node, latest in layers.items()}
+        self._follow_backward()
+
+    def _latest_layers(self) -> dict[Node, Node]:
+        """Of each node of the forward pass that follows one."""
+        latest: dict[Node, Node] = {}
+        order: dict[Node, int] = {}
+        uses: dict[tuple[Node, bool], Node] = {}
+        for node in self._nodes:
+            slot = weight_slot(node, self._active)
+            if slot is not None and isinstance(node.op, MatMul):
+                weight, turned = underlying(node.inputs[slot]), _is_turned(node.inputs[slot]) == slot
+                if twin := uses.get((weight, not turned)):
+                    self._twins[node] = twin
+                elif self._backward.isdisjoint(node.inputs):
+                    uses[weight, turned] = node
+            if node in self._twins or not self._backward.isdisjoint(node.inputs):
+                self._backward.add(node)
+            elif slot is not None or isinstance(node.op, Flow):
+                latest[node], order[node] = node, len(order)
+            elif earlier := [latest[x] for x in node.inputs if x in latest]:
+                latest[node] = max(earlier, key=order.__getitem__)
+        return latest
+
+    def _follow_backward(self) -> None:
+        """A gradient moves down a stage when it meets a tensor that was saved there and went no further."""
+        reach = dict(self.of)
+        for node, stage in self.of.items():
+            reach |= {x: stage for x in map(underlying, node.inputs) if reach.get(x, stage) < stage}
+        reach |= {x: max(stage, reach.get(underlying(x), 0)) for x, stage in reach.items()}
+        for node in filter(self._backward.__contains__, self._nodes):
+            placed = [x for x in node.inputs if x in reach]
+            large = [x for x in placed if elements(underlying(x)) > 1]
+            stage = self.of[self._twins[node]] if node in self._twins else min(map(reach.__getitem__, large or placed))
+            self.of[node] = reach[node] = stage
+
+
+def _is_turned(node: Node) -> bool:
+    turns = 0
+    while node is not underlying(node):
+        turns += isinstance(node.op, Permute) and node.op.axes[-1] != len(node.shape) - 1
+        (node,) = node.inputs
+    return turns % 2 == 1
