@@ -85,7 +85,8 @@ def test_a_sharded_transformer_block(rng):
     sim, rtl = (td.jit(lambda x: block(x), device=name, **options) for name in ("sim", "rtl"))
     for length in (9, 1):
         x = rng.standard_normal((2, length, 16), np.float32)
-        assert (y := np.asarray(sim(x))).tobytes() == np.asarray(rtl(x)).tobytes()
+        y = np.asarray(sim(x))
+        assert y.tobytes() == np.asarray(rtl(x)).tobytes()
         assert sim.stats == rtl.stats and sim.stats.sent_bytes
         assert_close(y, td.jit(lambda x: block(x), device="numpy")(x), 1e-3)
 
