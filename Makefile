@@ -28,7 +28,9 @@ lint: .venv/developer
 
 benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.chip
+	$(BIN)/python -m benchmarks.chip.meshes
 	$(BIN)/python -m benchmarks.chip.needs
+	$(BIN)/python -m benchmarks.chip.plans
 	$(BIN)/python -m benchmarks.chip.scaling
 	$(BIN)/python -m benchmarks.compiler
 	$(BIN)/python -m benchmarks.importing

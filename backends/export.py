@@ -9,10 +9,12 @@ from tandem.backends.cstyle.module import Dialect, generate
 from tandem.backends.cstyle.runtime import Device
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.opencl.dialect import OpenCL
-from tandem.backends.protocol import Mode
+from tandem.backends.protocol import Mode, Options
 from tandem.backends.records import encode
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph
+from tandem.compiler.sharding import partition
+from tandem.compiler.sharding.grid import Grid
 from tandem.errors import ConfigError, DeviceError
 from tandem.files import make_folder, write_atomically
 
@@ -48,3 +50,17 @@ def export_sources(graph: Graph, dialect: Dialect, precision: DType, folder: Pat
     for path, data in contents.items():
         write_atomically(path, data)
     return list(contents)
+
+
+def export_parts(graph: Graph, grid: Grid, dialect: Dialect, options: Options, folder: Path) -> list[Path]:
+    """A folder of sources for each device of a mesh, and where the pieces of the inputs and outputs lie."""
+    if options.mode == "single":
+        raise ConfigError("a single kernel cannot send to another device; leave the mode at graph")
+    parts = partition(graph, grid, options.precision, len(graph.inputs), {})
+    written = [
+        x
+        for i, part in enumerate(parts.graphs)
+        for x in export_sources(part, dialect, options.precision, folder / str(i))
+    ]
+    write_atomically(folder / "mesh.json", json.dumps({"axes": grid.axes, **encode(parts.ports)}, indent=1).encode())
+    return [*written, folder / "mesh.json"]

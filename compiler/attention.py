@@ -21,6 +21,7 @@ from tandem.compiler.primitives import (
     Cast,
     Constant,
     Elementwise,
+    Hint,
     Iota,
     MatMul,
     Permute,
@@ -38,6 +39,8 @@ _LEAST_POSITIONS = 64
 _MOST_RANK = 5
 _CHEAP = 48
 """A mask or a bias of at most so many nodes is computed again rather than read."""
+_MOST_STEPS = 96
+"""A square of more is stored."""
 
 
 def fuse_attention(graph: Graph, target: Target) -> Graph:
@@ -166,6 +169,7 @@ class _Copier:
         self._new: dict[Node, Node] = {}
         self._shifts: dict[Node, Node] = {}
         """For each softmax, what to take from its logits."""
+        self._operands: dict[Node, Node | None] = {}
         self._costs: dict[Node, int] = {}
         """Of what is computed again: functions of positions alone, and squares made from little else."""
         for node in graph.nodes:
@@ -206,13 +210,21 @@ class _Copier:
             return () if isinstance(node.op, MatMul) else node.inputs
 
         for node in post_order([root], lambda node: [x for x in parts(node) if x in self._scores]):
-            inputs = tuple(copies.get(x) or self._recomputed(x) for x in parts(node))
+            inputs = tuple(copies.get(x) or self._operand(x) for x in parts(node))
             if node in self._shifts:
                 shift = apply(Broadcast(node.shape), reshaped(self._shifts[node], *node.shape[:-1], 1))
                 copies[node] = call(Fn.EXP, call(Fn.SUB, *inputs, shift))
             else:
                 copies[node] = replace(node, inputs=inputs) if inputs else replace(self._new[node], op=Scores())
         return copies[root]
+
+    def _operand(self, node: Node) -> Node:
+        """A square that takes many steps, as dropout's mask does, would not fit in the kernel, and is stored."""
+        if node not in self._operands:
+            steps = post_order([node], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast) else ())
+            costly = _is_square(node) and len(steps) > _MOST_STEPS
+            self._operands[node] = apply(Hint(stored=True), self._new[node]) if costly else None
+        return self._operands[node] or self._recomputed(node)
 
     def _recomputed(self, node: Node) -> Node:
         """As a tree, since the positions of rows and of keys may be one node."""

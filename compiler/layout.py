@@ -127,6 +127,7 @@ def _weights_and_activations(graph: Graph) -> set[Node]:
             sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)
         ):
             sums.add(node)
+    sums.update(x for node in sums.copy() if isinstance(node.op, Reduce) for x in node.inputs if type(x.op) is MatMul)
     return {node for node in data - sums if product(node.shape) != 1}
 
 

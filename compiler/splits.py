@@ -1,5 +1,7 @@
 """Long reductions and deep products with few results, as parts that run side by side and a reduction of those."""
 
+import math
+
 from tandem.compiler.builders import call, reshaped
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Node, apply
@@ -15,7 +17,7 @@ _VECTOR, _SIDE_BY_SIDE = 8, 64
 
 
 def in_parts(node: Node, target: Target) -> Node:
-    """The parts are equally long and overlap a little, so that one view holds them all whatever the length."""
+    """The parts are equally long, so that one view holds them all. Each overlaps the next by what is left over."""
     if type(node.op) is MatMul:
         return _product_in_parts(node, target)
     if type(op := node.op) is not Reduce:
@@ -28,6 +30,7 @@ def in_parts(node: Node, target: Target) -> Node:
     length, across = node.inputs[0].shape[op.axis], highest(product(node.shape[op.axis :]))
     busy = max(highest(product(node.shape[: op.axis])) * -(-across // _SIDE_BY_SIDE), 1)
     parts = min(target.processors * (1 + (across > 1)) // busy, highest(length) // _LEAST_PART)
+    parts = min(parts, math.isqrt(max(highest(length), 0) // _VECTOR))  # Then less than a part is left over.
     if parts < _LEAST_PARTS or not (highest(length) >= _LONG or target.is_large(node.inputs[0].shape)):
         return node
     own = length // (parts * _VECTOR) * _VECTOR

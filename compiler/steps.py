@@ -95,7 +95,10 @@ class Message(Step):
 
 @dataclass(frozen=True)
 class Wait(Step):
-    """Until at most so many messages are under way each way. They end in the order in which they were started."""
+    """Until at most so many messages are under way each way. They end in the order in which they were started.
+
+    A send has ended once its buffer is free. On a GPU that is at once, since the host takes a copy.
+    """
 
     sends: int
     receives: int

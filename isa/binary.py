@@ -105,7 +105,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Whole:
+class TiledBuffer:
     """An input or an output of linked chips."""
 
     name: str
@@ -121,8 +121,8 @@ class LinkedBinary:
 
     axes: tuple[tuple[str, int], ...]
     chips: tuple[Binary, ...]
-    inputs: tuple[Whole, ...]
-    outputs: tuple[Whole, ...]
+    inputs: tuple[TiledBuffer, ...]
+    outputs: tuple[TiledBuffer, ...]
 
     def save(self, path: Path) -> None:
         distinct = {id(binary): binary for binary in self.chips}
@@ -147,7 +147,8 @@ def load_any(path: Path) -> Binary | LinkedBinary:
             return _binary(header, *map(sections.__getitem__, _ARRAYS))
         binaries = [_binary(x, *(sections[f"{name}{i}"] for name in _ARRAYS)) for i, x in enumerate(header["binaries"])]
         sides = (
-            tuple(Whole(**{**x, "shape": tuple(x["shape"])}) for x in mesh[side]) for side in ("inputs", "outputs")
+            tuple(TiledBuffer(**{**x, "shape": tuple(x["shape"])}) for x in mesh[side])
+            for side in ("inputs", "outputs")
         )
         axes = tuple((name, length) for name, length in mesh["axes"])
         return LinkedBinary(axes, tuple(binaries[i] for i in mesh["chips"]), *sides)

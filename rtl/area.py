@@ -3,20 +3,25 @@
 from collections.abc import Mapping
 
 from tandem.isa.config import ChipConfig
+from tandem.rtl.links import window
 
 RESOURCES = {"LUTs": 83_640, "DSPs": 156, "block RAMs": 208}
 """What an ECP5-85F has."""
 _BLOCK_DEPTH, _SMALL_DEPTH = 512, 16
 """Words in a block RAM, and in a memory made of LUTs."""
-_LUTS = (13472, 7770, 148, 346, 85, 85, 48, 359)
+_LUTS = (13472, 7770, 148, 346, 85, 85, 48, 359, 1450, 157, 17)
 """For each of the `terms`."""
 
 
 def terms(config: ChipConfig) -> tuple[int, ...]:
-    """Control, lanes, the array, the crossbar, the engines' shifters, their delay lines, the queues and addresses."""
+    """Control, lanes, the array, the crossbar, the engines' shifters, their delay lines, the queues and addresses.
+
+    Then the links: their control, their buffer and their ports.
+    """
     lanes, lines, queues = config.array, config.memory_latency, config.queue_depth
     wide = lanes, lanes**2, lanes * config.banks, config.bus_bytes
-    return 1, *wide, -(-lines // _SMALL_DEPTH), queues, config.bank_bytes.bit_length()
+    linking = (1, window(config), config.links * config.link_bytes) if config.links else (0, 0, 0)
+    return 1, *wide, -(-lines // _SMALL_DEPTH), queues, config.bank_bytes.bit_length(), *linking
 
 
 def estimate(config: ChipConfig) -> dict[str, int]:

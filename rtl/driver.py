@@ -49,7 +49,8 @@ class Driver:
 
     def __init__(self, port: Port) -> None:
         self.port = port
-        self._mailboxes: list[tuple[Mailbox, Port]] = []
+        self.mailboxes: list[tuple[Mailbox, Port]] = []
+        """Those of all chips on its clock, while they run."""
         if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
             raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
         self.config: ChipConfig = registers.config_of(*map(port.read_register, (Register.CONFIG, Register.FEATURES)))
@@ -72,35 +73,34 @@ class Driver:
     def run(
         self, launch: Launch, report: Callable[[int], None] = lambda _: None, trace: Trace | None = None
     ) -> Counters:
-        self.prepare(launch, trace)
-        self.port.write_register(Register.CONTROL, Control.START)
+        self.start(launch, trace)
         return supervise([self], [launch], report)[0]
 
-    def prepare(self, launch: Launch, trace: Trace | None = None) -> None:
-        """All but the start."""
+    def start(self, launch: Launch, trace: Trace | None = None) -> None:
         self._require_idle()
         for register in range(1, REGISTERS):
             self.port.write_register(Register.SCALARS + 4 * register, launch.arguments.get(register, 0) % 2**32)
         self.port.write_register(Register.PROGRAM, launch.program)
         self.port.write_register(Register.LENGTH, launch.length)
         self.port.watch(trace)
+        self.port.write_register(Register.CONTROL, Control.START)
 
-    def _outcome(self, launch: Launch) -> Counters:
-        if not (cycles := self._counter("cycles")):
+    def outcome(self, launch: Launch) -> Counters:
+        if not (cycles := self.counter("cycles")):
             raise DeviceError("the chip did not start: it has counted no cycle since `start` was written")
         if launch.cycle_limit is not None and cycles > launch.cycle_limit:
             raise CycleLimitError(launch.cycle_limit, self._interrupt(launch))
         self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
-        if code := self._status("fault"):
+        if code := self.status("fault"):
             raise self._fault(Fault(code))
-        return {name: self._counter(name) for name in self._addresses}
+        return {name: self.counter(name) for name in self._addresses}
 
-    def _progress(self) -> tuple[int, ...]:
+    def progress(self) -> tuple[int, ...]:
         """It stays the same while the chip does nothing but wait for a link."""
         names = (*registers.CAUSE_COUNTERS, "sent_bytes", "received_bytes")
-        return tuple(map(self._counter, names))
+        return tuple(map(self.counter, names))
 
-    def _waits(self) -> list[tuple[int, str]]:
+    def waits(self) -> list[tuple[int, str]]:
         """Stops the chip, and gives its oldest send and its oldest recv."""
         words = [pc for pc in self._words(Register.LINK_PC, 2) if pc < 2**16]
         self._stop()
@@ -117,7 +117,7 @@ class Driver:
     def _stop(self) -> bool:
         """Returns whether the chip is now idle."""
         for _ in range(_DRAIN_CYCLES // _POLL_CYCLES):
-            if not self._status("running"):
+            if not self.status("running"):
                 self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
                 return True
             self.port.write_register(Register.CONTROL, Control.STOP)
@@ -130,12 +130,12 @@ class Driver:
             (unit, pc) for unit, pc in zip(Unit, self._words(Register.UNIT_PC, len(Unit)), strict=True) if pc < 2**16
         ]
         unit, pc = working[0] if working else (None, self.port.read_register(Register.PC))
-        if not self._status("running"):
-            return f"the run took {self._counter('cycles')} cycles"
+        if not self.status("running"):
+            return f"the run took {self.counter('cycles')} cycles"
         if not self._stop():  # Instruction RAM cannot be read.
             return position(unit, pc, f"still at work {_DRAIN_CYCLES:,} cycles later")
         program_bytes = min(launch.length, self.config.instruction_words) * WORD_BYTES
-        if pc == 0 and unit is Unit.LOAD and self._counter("read_bytes") < program_bytes + self.config.bus_bytes:
+        if pc == 0 and unit is Unit.LOAD and self.counter("read_bytes") < program_bytes + self.config.bus_bytes:
             return CycleLimitError.FETCHING
         return position(unit, pc, self._instruction(pc))
 
@@ -152,17 +152,17 @@ class Driver:
         parts = self._words(Register.INSTRUCTION, WORD_BYTES // 4)
         return describe(decode(sum(part << 32 * i for i, part in enumerate(parts))))
 
-    def _status(self, field: str) -> int:
+    def status(self, field: str) -> int:
         return int(registers.STATUS.from_bits(self._read(Register.STATUS))[field])
 
-    def _counter(self, name: str) -> int:
+    def counter(self, name: str) -> int:
         """The high half is read first, so that a counter that is running is never overstated."""
         address = self._addresses[name]
         return self._read(address + 4) << 32 | self._read(address)
 
     def _read(self, register: int) -> int:
         """Reading takes fewer cycles than a program needs to look in its mailbox, so it never has to look twice."""
-        for mailbox, port in self._mailboxes:
+        for mailbox, port in self.mailboxes:
             mailbox.attend(port)
         return self.port.read_register(register)
 
@@ -175,27 +175,27 @@ def supervise(chips: Sequence[Driver], launches: Sequence[Launch], report: Calla
     running, outcomes, before = dict(enumerate(chips)), dict[int, Counters](), list[tuple[int, ...]]()
     mailboxes = {i: (launch.mailbox, chips[i].port) for i, launch in enumerate(launches) if launch.mailbox}
     for chip in chips:
-        chip._mailboxes = list(mailboxes.values())
+        chip.mailboxes = list(mailboxes.values())
     try:
         while running:
             number, chip = min(running.items(), key=lambda item: item[0] not in mailboxes)
-            limit, mailbox, then = launches[number].cycle_limit, launches[number].mailbox, chip._counter("cycles")
+            limit, mailbox, then = launches[number].cycle_limit, launches[number].mailbox, chip.counter("cycles")
             left = _POLL_CYCLES if limit is None else limit + 1 - then
             chip.port.wait(max(min(left, _POLL_CYCLES), 0), mailbox.address if mailbox else None)
-            report(chips[0]._counter("matrix_busy"))
-            for i in [i for i, x in running.items() if not x._status("running") or (i == number and left <= 0)]:
+            report(chips[0].counter("matrix_busy"))
+            for i in [i for i, x in running.items() if not x.status("running") or (i == number and left <= 0)]:
                 try:
-                    outcomes[i] = running.pop(i)._outcome(launches[i])
+                    outcomes[i] = running.pop(i).outcome(launches[i])
                 except ChipFault as fault:
                     fault.chip = i if len(chips) > 1 else None
                     raise
-            if chip.config.links and running and chip._counter("cycles") >= then + _POLL_CYCLES:
-                if before == (now := [x._progress() for x in running.values()]):
+            if chip.config.links and running and chip.counter("cycles") >= then + _POLL_CYCLES:
+                if before == (now := [x.progress() for x in running.values()]):
                     raise DeadlockError(
-                        [(i, *wait) for i, x in running.items() for wait in x._waits()], sorted(outcomes)
+                        [(i, *wait) for i, x in running.items() for wait in x.waits()], sorted(outcomes)
                     )
                 before = now
     finally:
         for chip in chips:
-            chip._mailboxes = []
+            chip.mailboxes = []
     return [outcomes[i] for i in range(len(chips))]

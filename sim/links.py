@@ -22,7 +22,7 @@ class Stalled(Exception):
 
 
 @dataclass
-class Message:
+class Posted:
     pc: int
     instruction: Instruction
     address: int
@@ -40,12 +40,12 @@ class Links:
         """Bytes sent and received."""
         self.holds: list[tuple[int, int]] = []
         """The times for which they have held up the sequencer."""
-        self.record: list[Message] | None = None
-        self._latest = tuple(deque[Message](maxlen=depth) for _ in MESSAGES)
-        self._unmatched = tuple(deque[Message]() for _ in MESSAGES)
+        self.record: list[Posted] | None = None
+        self._latest = tuple(deque[Posted](maxlen=depth) for _ in MESSAGES)
+        self._unmatched = tuple(deque[Posted]() for _ in MESSAGES)
 
     @property
-    def waiting(self) -> list[Message]:
+    def waiting(self) -> list[Posted]:
         """The oldest each way that the other end has not matched."""
         return [queue[0] for queue in self._unmatched if queue]
 
@@ -64,7 +64,7 @@ class Links:
         self._hold({side: state.config.queue_depth - 1})
         transfers = (board.queues[unit].retirements[-1] for unit in (Unit.LOAD, Unit.STORE))
         earlier = self._latest[side][-1].retire if self._latest[side] else 0
-        message = Message(pc, x, address, length, max(board.now, earlier or 0, *transfers))
+        message = Posted(pc, x, address, length, max(board.now, earlier or 0, *transfers))
         for messages in (self._latest[side], self._unmatched[side], self.record):
             if messages is not None:
                 messages.append(message)

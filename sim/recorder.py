@@ -8,7 +8,7 @@ import numpy as np
 
 from tandem.isa.encoding import Instruction, Opcode, Unit
 from tandem.isa.registers import CAUSES, LINK_CAUSE
-from tandem.sim.links import Message
+from tandem.sim.links import Posted
 from tandem.sim.machine import Machine
 from tandem.sim.timing import Issue
 
@@ -29,7 +29,7 @@ class Visit:
     reads: set[int] = field(default_factory=set)
     """Where its loads begin."""
     writes: list[tuple[int, int]] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Posted] = field(default_factory=list)
 
 
 class Recorder:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
-from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -24,13 +23,14 @@ from tandem.backends.chip.link import compile_binary
 from tandem.backends.chip.linked import LinkedChips, LinkedProgram, linked_config
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.mesh.mesh import Mesh
-from tandem.backends.protocol import to_host
+from tandem.backends.protocol import Options, to_host
 from tandem.compiler.dtypes import Array, DType
 from tandem.compiler.graph import Graph
 from tandem.compiler.sharding import partition
 from tandem.compiler.signature import Signature
 from tandem.errors import CompileError, ConfigError, DeviceError, FileError
 from tandem.files import locked, read_text, write_atomically
+from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 from tandem.isa.registers import CAUSES, LINK_CAUSE
 from tandem.rtl import area
@@ -57,8 +57,18 @@ def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[st
     if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
         raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
     chips = [asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values())]
-    chips = [{k: x for k, x in chip.items() if k not in _ONE_CHIP or _mesh_of(chip).size > 1} for chip in chips]
+    meshes = list(map(_mesh_of, chips))
+    if own.keys() & _ONE_CHIP.keys() - {"mesh"} and all(mesh.size == 1 for mesh in meshes):
+        raise ConfigError("shard and micro_batches need a mesh of several chips")
+    chips = [
+        chip | {"links": max(chip["links"], mesh.grid.links)} if mesh.size > 1 else _chip_settings(chip)
+        for chip, mesh in zip(chips, meshes, strict=True)
+    ]
     return list({_key(chip): chip for chip in chips}.values())
+
+
+def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _ONE_CHIP}
 
 
 def _mesh_of(settings: Mapping[str, Any]) -> Mesh:
@@ -82,13 +92,15 @@ class Job:
     def figures(self, settings: Mapping[str, Any]) -> Row:
         program: ChipProgram | LinkedProgram
         try:
-            chip, mesh = ChipConfig(**{k: x for k, x in settings.items() if k not in _ONE_CHIP}), _mesh_of(settings)
-            build = partial(compile_binary, config=(chip := linked_config(chip, mesh.grid)), precision=self.precision)
+            mesh = _mesh_of(settings)
+            options = Options(self.precision, chip := linked_config(ChipConfig(**_chip_settings(settings)), mesh.grid))
             if mesh.size == 1:
-                program = ChipProgram(build(self.graph), Machine)
+                program = ChipProgram(_uncached(self.graph, options), Machine)
             else:
                 parts = partition(self.graph, mesh.grid, self.precision, len(self.inputs), {})
-                program = LinkedProgram(parts.ports, LinkedChips.of(mesh.grid, parts.graphs, build, LinkedMachines))
+                program = LinkedProgram(
+                    parts.ports, LinkedChips.of(mesh.grid, parts.graphs, options, _uncached, LinkedMachines)
+                )
         except (ConfigError, CompileError) as error:
             return {"problem": f"refused: {error}"}
         stats = program.time(*runner.fitted(program.signature, self.inputs))
@@ -98,6 +110,11 @@ class Job:
         counts = [stats.dram_read_bytes, stats.dram_write_bytes, *causes.values(), *used.values()]
         figures = [stats.cycles, utilization, *counts, f"{area.parts(used):.3f}"]
         return dict(zip(_FIGURES, map(str, figures), strict=True))
+
+
+def _uncached(graph: Graph, options: Options) -> Binary:
+    """The cache would fill with copies of the weights."""
+    return compile_binary(graph, options.chip, options.precision)
 
 
 def sweep(
@@ -134,6 +151,8 @@ def _read(path: Path, digest: str) -> list[Row]:
         lines = [line for line in csv.reader(io.StringIO(read_text(path) if path.exists() else "")) if any(line)]
     except csv.Error as error:
         raise FileError(f"{refusal}: {error}") from error
+    if lines and lines[0] != list(COLUMNS) and {"cycles", "job"} <= set(lines[0]) < set(COLUMNS):
+        raise FileError(f"{path} is a sweep of another version; choose another name")
     if lines and lines[0] != list(COLUMNS):
         raise FileError(f"{refusal}: its headings are not {','.join(COLUMNS)}")
     rows = [dict(zip(COLUMNS, line, strict=False)) for line in lines[1:]]

@@ -11,7 +11,7 @@ from tandem import progress
 from tandem.backends.chip.linked_interface import linked_binary, ports_of
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram, blaming_indices
 from tandem.backends.mesh.program import MeshProgram, Pieces, together
-from tandem.backends.protocol import NO_HOST, Host, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.sharding.grid import Grid
@@ -41,9 +41,16 @@ class LinkedChips:
         self._lock = threading.Lock()
 
     @staticmethod
-    def of(grid: Grid, graphs: Sequence[Graph], build: Callable[[Graph], Binary], open_linked: Opener) -> "LinkedChips":
+    def of(
+        grid: Grid,
+        graphs: Sequence[Graph],
+        options: Options,
+        build: Callable[[Graph, Options], Binary],
+        open_linked: Opener,
+    ) -> "LinkedChips":
         """Chips with equal graphs share a binary."""
-        built = {key: build(graph) for key, graph in {graph.fingerprint: graph for graph in graphs}.items()}
+        options = replace(options, chip=linked_config(options.chip, grid))
+        built = {key: build(graph, options) for key, graph in {graph.fingerprint: graph for graph in graphs}.items()}
         return LinkedChips(grid, [built[graph.fingerprint] for graph in graphs], open_linked)
 
     @cached_property

@@ -12,7 +12,7 @@ from tandem.compiler.sharding.tilings import Ports, Tiles, Tiling, ranks_of
 from tandem.compiler.signature import Port, Signature
 from tandem.compiler.symbolic import parse
 from tandem.errors import FileError, ProgramError
-from tandem.isa.binary import Binary, LinkedBinary, Whole
+from tandem.isa.binary import Binary, LinkedBinary, TiledBuffer
 
 
 def linked_binary(grid: Grid, chips: Sequence[Binary], ports: Ports) -> LinkedBinary:
@@ -25,11 +25,13 @@ def linked_binary(grid: Grid, chips: Sequence[Binary], ports: Ports) -> LinkedBi
         split = [x.axis, *map(text, (x.outer, x.count, x.unit))] if x else None
         return {"split": split, "parts": list(map(written, tiling.parts))}
 
-    def wholes(side: Sequence[Port], tilings: Sequence[Tiling]) -> tuple[Whole, ...]:
+    def buffers(side: Sequence[Port], tilings: Sequence[Tiling]) -> tuple[TiledBuffer, ...]:
         pairs = zip(side, tilings, strict=True)
-        return tuple(Whole(x.name, x.dtype.name, tuple(map(text, x.shape)), written(tiling)) for x, tiling in pairs)
+        return tuple(
+            TiledBuffer(x.name, x.dtype.name, tuple(map(text, x.shape)), written(tiling)) for x, tiling in pairs
+        )
 
-    inputs, outputs = wholes(ports.signature.inputs, ports.inputs), wholes(ports.signature.outputs, ports.outputs)
+    inputs, outputs = buffers(ports.signature.inputs, ports.inputs), buffers(ports.signature.outputs, ports.outputs)
     return LinkedBinary(grid.axes, tuple(chips), inputs, outputs)
 
 
@@ -37,10 +39,10 @@ def ring_of(chips: Sequence[Binary]) -> LinkedBinary:
     """Of programs written by hand. Inputs of one name get one array, and outputs get their chip's number."""
     places = [(x, rank) for rank, chip in enumerate(chips) for x in chip.inputs]
     inputs = (
-        Whole(name, x.dtype, x.shape, {"split": None, "parts": [rank for y, rank in places if y.name == name]})
+        TiledBuffer(name, x.dtype, x.shape, {"split": None, "parts": [rank for y, rank in places if y.name == name]})
         for name, x in {x.name: x for x, _ in places}.items()
     )
-    outputs = (Whole(f"{x.name}@{i}", x.dtype, x.shape, i) for i, chip in enumerate(chips) for x in chip.outputs)
+    outputs = (TiledBuffer(f"{x.name}@{i}", x.dtype, x.shape, i) for i, chip in enumerate(chips) for x in chip.outputs)
     return LinkedBinary((("ring", len(chips)),), tuple(chips), tuple(inputs), tuple(outputs))
 
 

@@ -12,7 +12,6 @@ from tandem.backends.cache import cached
 from tandem.errors import ConfigError
 from tandem.isa.config import ChipConfig
 from tandem.isa.host import Chip, Counters, Launch, Trace, Wiring
-from tandem.isa.registers import Control, Register
 from tandem.rtl import verilator
 from tandem.rtl.driver import Driver, supervise
 from tandem.rtl.verilator import Simulation, VerilatedPort
@@ -49,8 +48,7 @@ class LinkedCores:
         """Each core has a clock of its own until it has been started, so all are then in the same cycle."""
         for chip, port, launch, trace in zip(self.chips, self._ports, launches, traces, strict=True):
             port.share_clock([port])
-            chip.prepare(launch, trace)
-            port.write_register(Register.CONTROL, Control.START)
+            chip.start(launch, trace)
         for port in self._ports:
             port.share_clock(self._ports)
         return supervise(self.chips, launches, report)

@@ -79,6 +79,9 @@ class Choices:
             result += [Candidate(known[text], _ELSEWHERE * distance - 1, exact=True)] if text in known else []
         return result
 
+    def winner(self, kernel: Kernel, sizes: Mapping[Symbol, int]) -> str | None:
+        return self.winners.get(self._path(kernel, sizes).stem)
+
     def remember(self, kernel: Kernel, sizes: Mapping[Symbol, int], winner: Schedule | None) -> None:
         """With None, the default won."""
         path = self._path(kernel, sizes)

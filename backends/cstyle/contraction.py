@@ -4,6 +4,7 @@ A tile works out a block of sums in fast memory, however it likes. Its epilogue 
 the fused work and the store are written once, and move whole vectors.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,7 +120,8 @@ class SharedTiles(Contraction):
 
     def __post_init__(self) -> None:
         require_multiples(self, square=4, stretch=1)
-        require_multiples(self, rows=self.square, columns=self.square * self.stretch, depth=4)
+        require_multiples(self, rows=4 * self.square, columns=8 * self.square * self.stretch, depth=4)
+        require_multiples(self, depth=4 * self.threads // math.gcd(self.rows, self.columns, 4 * self.threads))
 
     @property
     def threads(self) -> int:

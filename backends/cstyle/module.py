@@ -26,7 +26,7 @@ from tandem.compiler.measured import ceiling
 from tandem.compiler.program import Program, compile_graph
 from tandem.compiler.signature import Costs, Signature
 from tandem.compiler.steps import Call, Exchange, Step, map_steps
-from tandem.compiler.symbolic import Dim, Size, evaluate, sample_points, symbols
+from tandem.compiler.symbolic import Dim, Size, evaluate, lowest, sample_points, symbols
 from tandem.compiler.target import Target
 from tandem.errors import CompileError
 from tandem.files import read_container, write_container
@@ -242,7 +242,7 @@ def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidate
     candidates = [replace(candidate, cost=ceiling(candidate.cost)) for candidate in candidates]
     dims = [s for s in symbols(*(candidate.cost for candidate in candidates)) if s not in kernel.dims]
     winners = [
-        min(candidates, key=lambda c: evaluate(c.cost, point))
+        min(candidates, key=lambda c: (c.exact and lowest(c.cost) < 0, evaluate(c.cost, point)))  # Tuned ones aside.
         for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
     ]
     kept = [candidate for candidate in candidates if candidate.exact or candidate in winners]

@@ -115,16 +115,6 @@ class Device(ABC):
         if array.size:
             self.write(buffer, array.reshape(-1).view(np.uint8), offset)
 
-    def pack(self, buffer: Buffer, offset: int, size: int) -> Stored:
-        """A copy of these bytes, for another device to `unpack`."""
-        return self.download(buffer, dtypes.uint8, (size,), offset)
-
-    def unpack(self, parcel: Stored, buffer: Buffer, offset: int) -> None:
-        """Called outside `active`."""
-        array = to_host(parcel)
-        with self.active():
-            self.fill(buffer, array, offset)
-
     def download(self, buffer: Buffer, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
@@ -251,15 +241,15 @@ class _Run:
                 arrays = [self._read(where, port.dtype, port.shape_at(self.plan.sizes)) for where, port in items]
                 self.host.receive(step.channel, arrays)
             case Message(sends=True):
-                with self.device.active():
-                    parcel = self.device.pack(self.buffers[bound.buffers[0][0]], bound.buffers[0][1], bound.number)
-                self.host.send(step.link, parcel)
+                self.host.send(step.link, self._read(bound.buffers[0], dtypes.uint8, (bound.number,)))
             case Message():
                 self._coming.append((bound.buffers[0], self.host.expect(step.link, bound.number)))
             case Wait():
                 while len(self._coming) > step.receives:
                     (which, offset), arrival = self._coming.popleft()
-                    self.device.unpack(arrival(), self.buffers[which], offset)
+                    parcel = to_host(arrival())
+                    with self.device.active():
+                        self.device.fill(self.buffers[which], parcel, offset)
             case _:
                 assert not isinstance(step, Launch)
 

@@ -93,8 +93,9 @@ class _Tuner(DeviceProgram):
         output = _Output(self.device, call, bound, buffers, self._sizes)
         expected, default = output.after(self._default, batch)
         best, winner, tried, wrong = default, None, 0, 0
+        earlier = self._choices.winner(kernel, self._sizes)  # It goes first, so that it is forgotten only if it loses.
         with progress.task(f"Tuning {bound.variant.name}"):
-            for schedule in self.device.dialect.alternatives(kernel):
+            for schedule in sorted(self.device.dialect.alternatives(kernel), key=lambda x: repr(x) != earlier):
                 if time.monotonic() >= deadline:
                     break
                 tried += 1
@@ -108,7 +109,8 @@ class _Tuner(DeviceProgram):
                 elif taken < min(best, _MARGIN * default):
                     best, winner = taken, schedule
         output.restore()
-        self._choices.remember(kernel, self._sizes, winner)
+        if tried:
+            self._choices.remember(kernel, self._sizes, winner)
         return Tuned(bound.variant.name.rpartition("_")[0], self._runs[kernel], default, best, winner, tried, wrong)
 
     def _built(self, call: Call, schedule: Schedule) -> tuple[Launcher, Batch]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tandem.backends.cstyle.expressions import converted, literal
-from tandem.backends.cstyle.tile import Tile, unrolled
+from tandem.backends.cstyle.tile import Tile, require_multiples, unrolled
 from tandem.backends.cuda import warpgroups
 from tandem.backends.cuda.warpgroups import BOX_BYTES, SPARE_BYTES, THREADS, Boxed, boxed, product_function
 from tandem.compiler import dtypes
@@ -16,6 +16,7 @@ from tandem.compiler.elementwise import identity
 from tandem.compiler.kernel import Access, AttentionKernel, Axis, Convert, Kernel, new_axis
 from tandem.compiler.masks import Gate, gates
 from tandem.compiler.symbolic import Size, ceil_div, is_multiple, minimum, product, round_up
+from tandem.errors import ConfigError
 
 ROWS, HEAD_WIDTH = 128, 256
 
@@ -36,6 +37,11 @@ class Streamed:
     blocks: int = 132
 
     threads, resident = THREADS, 1
+
+    def __post_init__(self) -> None:
+        require_multiples(self, keys=64, stages=1, row_stages=1, blocks=1)
+        if self.row_stages > 4:
+            raise ConfigError(f"{self} has room for the barriers of at most 4 row stages")
 
     def shared_bytes(self, kernel: Kernel) -> int:
         rows, keys = _rings(kernel, self.keys)

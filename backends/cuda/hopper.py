@@ -19,6 +19,7 @@ from tandem.backends.cuda.warpgroups import (
 )
 from tandem.compiler.kernel import ContractionKernel, Kernel
 from tandem.compiler.symbolic import Size, ceil_div, highest, minimum, product
+from tandem.errors import ConfigError
 
 _BAND = 2048
 """Tiles go down this many rows before they go across, so that those which run together share their operands."""
@@ -43,6 +44,8 @@ class Warpgroups:
 
     def __post_init__(self) -> None:
         require_multiples(self, rows=BOX_ROWS * (2 - self.alternate), columns=BOX_ROWS, stages=1, cluster=1, blocks=1)
+        if self.stages < 2 or self.blocks < self.cluster:
+            raise ConfigError(f"{self} needs two stages or more, and the blocks of at least one cluster")
 
     @property
     def own_rows(self) -> int:

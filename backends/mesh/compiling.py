@@ -3,11 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from tandem import progress
 from tandem.backends import CHIPS, get_backend, parse_device
-from tandem.backends.chip.linked import LinkedChips, LinkedProgram, linked_config
+from tandem.backends.chip.linked import LinkedChips, LinkedProgram
 from tandem.backends.chip.runtime import ChipBackend, build_binary
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.mesh.program import MeshProgram
@@ -18,9 +17,9 @@ from tandem.compiler.sharding import partition
 from tandem.errors import ConfigError, DeviceError
 
 
-def first_device(device: str | None) -> str | None:
+def first_device(device: str | None) -> str:
     """Of a list with commas."""
-    return device and device.partition(",")[0].strip()
+    return _names(device)[0]
 
 
 def compile_on_mesh(
@@ -34,7 +33,7 @@ def compile_on_mesh(
     state: Mapping[int, int] = {},
 ) -> MeshProgram:
     """The inputs after `arguments` are closed over. `state` gives the input that each of the last outputs replaces."""
-    names, grid = _names(device), mesh.grid
+    names, grid, job = _names(device), mesh.grid, mesh.job
     family = parse_device(names[0])[0]
     if profile and family != "sim":
         raise ConfigError(f"only sim makes a profile of a mesh, and the device is {family}")
@@ -42,11 +41,6 @@ def compile_on_mesh(
         raise ConfigError("the chips of a mesh are all simulated in one process, without MPI")
     if family not in CHIPS and options.mode == "single":
         raise ConfigError("a single kernel cannot send to another device; leave the mode at auto")
-    job = None
-    if mesh.comm is not None:
-        from tandem.backends.mesh.mpi import job_of
-
-        job = job_of(mesh.comm)
     share = grid.size // (job.size if job else 1)
     ranks = range(first := share * job.rank if job else 0, first + share)
     backends = [
@@ -56,8 +50,7 @@ def compile_on_mesh(
         parts = partition(graph, grid, options.precision, len(graph.inputs) if arguments is None else arguments, state)
     ports, results = parts.ports, len(graph.outputs) - len(state)
     if isinstance(backends[0], ChipBackend):
-        build = partial(build_binary, options=replace(options, chip=linked_config(options.chip, grid)))
-        chips = LinkedChips.of(grid, parts.graphs, build, backends[0].open_linked)
+        chips = LinkedChips.of(grid, parts.graphs, options, build_binary, backends[0].open_linked)
         chips.profiles = profile
         return LinkedProgram(ports, chips, arguments, results)
     options = replace(options, mode="graph")

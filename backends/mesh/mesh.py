@@ -2,10 +2,13 @@
 
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tandem.compiler.sharding.grid import PIPELINE, PLANS, Grid
 from tandem.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tandem.backends.mesh.mpi import Job
 
 MOST_DEVICES, MOST_AXES, MOST_MICRO_BATCHES = 256, 3, 256
 
@@ -36,6 +39,11 @@ class Mesh:
             raise ConfigError(f"comm is a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}")
         if comm is not None and self.size % comm.Get_size():
             raise ConfigError(f"{comm.Get_size()} processes cannot share a mesh of {self.size} devices equally")
+        self.job: Job | None = None
+        if comm is not None:
+            from tandem.backends.mesh import mpi
+
+            self.job = mpi.job_of(comm)
 
     @staticmethod
     def parse(lengths: str, plans: str | None, micro_batches: int | None = None, comm: Any = None) -> "Mesh":

@@ -98,7 +98,7 @@ class _Post:
 
 
 class _End(Host):
-    """What one part sees. Feeders and receivers are each used by only one."""
+    """What one part sees. Only the first uses feeders and receivers."""
 
     def __init__(self, post: _Post, rank: int, host: Host) -> None:
         self._post, self._rank, self._host, self.sent = post, rank, host, 0

@@ -17,6 +17,9 @@ FITTED = [
     {"array": 8, "scratchpad_kib": 64},
     {"array": 8, "scratchpad_kib": 64, "bus_bytes": 64},
     {"array": 16, "scratchpad_kib": 128},
+    {"links": 2},
+    {"links": 4},
+    {"links": 2, "link_latency": 128},
 ]
 HELD_OUT = [{"preset": "small"}, {"preset": "base"}]
 """Both are changes to `tiny`."""

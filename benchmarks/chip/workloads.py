@@ -69,14 +69,18 @@ def _exported(module, inputs, shapes=None, ranges=None):
     return Workload(graph, [x.numpy() for x in inputs], torch.utils._pytree.tree_leaves(module(*inputs))[0].numpy())
 
 
-def _whole(name, dynamic):
+def _whole(name, dynamic, batch=1, length=LENGTH):
     model = _pretrained(name)
-    inputs = SUBJECTS[name].inputs(model.config, 1, LENGTH)
+    inputs = SUBJECTS[name].inputs(model.config, batch, length)
     return _exported(Positional(model, [*inputs]), (*inputs.values(),), [(dynamic,) * len(inputs)])
 
 
 def bert():
     return _whole("bert", {1: torch.export.Dim("length", max=512)})
+
+
+def static_bert(batch, length):
+    return _whole("bert", None, batch, length)
 
 
 def resnet18():

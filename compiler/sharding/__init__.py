@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tandem.compiler.control import Call, Flow, Result
 from tandem.compiler.dtypes import DType
 from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.primitives import Input
+from tandem.compiler.primitives import Gather, Input, MatMul, Shard
 from tandem.compiler.rewrites import simplify
 from tandem.compiler.sharding import plans
 from tandem.compiler.sharding.collectives import with_rings
@@ -54,6 +54,10 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
     batch = [graph.inputs.index(x) for x in batch_of([graph.inputs[i] for i in data])]
     if PIPELINE in axes:
         placed = in_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
+        if any(isinstance(x.op, Shard) and x.op.over == PIPELINE for x in all_nodes(graph)):
+            raise ConfigError(f"td.shard cannot name the axis {PIPELINE!r}, whose devices have different layers")
+        if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, MatMul | Gather | Flow)}) < 2:
+            raise _unsplit(PIPELINE)
     else:
         placed = on_one_device(graph)
     order = [(DATA, *axes.pop(DATA))] if DATA in axes else []
@@ -63,26 +67,29 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
         rows = [x for i in batch for x in pieces[i]] + batch_of(list(filter(is_fed, all_nodes(placed.graph))))
         if not stride and rows and (members := min(members, max(highest(x.shape[0]) for x in rows))) < 2:
             continue
-        if not plans.as_annotated(chosen := Propagation(placed.graph, members), name):
+        if not (annotated := plans.as_annotated(chosen := Propagation(placed.graph, members), name)):
             if name == DATA:
                 plans.by_batch(chosen, rows)
             elif name == TENSOR:
                 plans.side_by_side(chosen, depending_on(placed.graph, (x for i in data for x in pieces[i])))
         if stride and not any(map(chosen.split, chosen.nodes)):
-            raise ConfigError(f"nothing is split over the mesh's axis {name!r}: {_CURES.get(name, _ANNOTATE)}")
+            raise _unsplit(name, "its annotations, which replace any plan, split nothing" if annotated else None)
         placed = expand(placed, chosen, stride, state)
     return placed
 
 
-_ANNOTATE = "only data, tensor and pipeline bring a plan, and no td.shard names this one"
-_CURES = {
-    DATA: "no argument has a batch of two or more as its first axis; say where it is with td.shard",
-    TENSOR: "the program has no product with a weight; say what to split with td.shard",
-}
+def _unsplit(name: str, why: str | None = None) -> ConfigError:
+    usual = {
+        DATA: "no argument has a batch of two or more as its first axis; say where it is with td.shard",
+        TENSOR: "the program has no product with a weight; say what to split with td.shard",
+        PIPELINE: "the program is not a chain of layers, or they are all inside one loop",
+    }
+    why = why or usual.get(name, "only data, tensor and pipeline bring a plan, and no td.shard names this one")
+    return ConfigError(f"nothing is split over the mesh's axis {name!r}: {why}")
 
 
 def _prepared(graph: Graph) -> Graph:
-    """Simplified, with calls inlined, and with regions that are its own.
+    """Simplified, with regions that are its own, and with calls inlined unless their sizes would then collide.
 
     The arms of a branch share their inputs, of which the first is the word that steers it.
     """
@@ -91,7 +98,7 @@ def _prepared(graph: Graph) -> Graph:
     graph = simplify(graph, annotated=True)
     for node in graph.nodes:
         new[node] = node.over(new)
-        if isinstance(op := node.op, Call):
+        if isinstance(op := node.op, Call) and not op.regions[0].measures:
             body = _prepared(op.regions[0]).inlined(new[node].inputs)
             inlined[node], effects = body.outputs, [*effects, *body.effects]
             continue

@@ -17,7 +17,7 @@ from tandem.compiler.symbolic import highest
 
 
 def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
-    """Large sums travel in a 16-bit precision, and so do gathered tensors that only products read."""
+    """Gathered tensors that only products read travel in the precision. Large sums do if it has float32's range."""
     rings, new = _Rings(ranks, dtypes.bfloat16 if precision in dtypes.FLOAT8 else precision), dict[Node, Node]()
     totals: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     exact = set(graph.outputs)
@@ -63,7 +63,7 @@ class _Rings:
         """For each of these ranks, and the same bits on all. A large one is a reduce-scatter and an all-gather."""
         ranks, shape, dtype = self._ranks, parts[0].shape, parts[0].dtype
         large = fn is Fn.ADD and elements(parts[0]) >= MESSAGE_BYTES
-        narrows = large and len(shape) > 1
+        narrows = large and len(shape) > 1 and self._precision == dtypes.bfloat16
         axis = next((i for i, size in enumerate(shape) if highest(size) >= 4 * len(parts)), 0)
         if len(wanting) == 1 or not large or not (split := Split.of(shape, axis, len(parts))):
             return [self._passed_round(fn, parts, wanting[0], narrows)] * len(wanting)

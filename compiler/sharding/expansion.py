@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tandem.compiler.builders import call, cast, reshaped, zeros
-from tandem.compiler.control import Feed, Flow, Loop, Receive, Result
+from tandem.compiler.control import Feed, Flow, Loop, Match, Measure, Receive, Result
 from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.primitives import Broadcast, Concat, Gather, Iota, Scatter, Slice, replace_axis
@@ -74,6 +74,9 @@ class _Expansion:
                 return self._results(node, index)
             case Feed() | Receive():  # Only the first member has a host.
                 return [self.ranks.apply(self._old[node], node.op, *(self._as(x, None)[0] for x in node.inputs))]
+            case Measure():
+                words = self._agreed(*node.inputs)
+                return [self.ranks.apply(self._rank(node, member), node.op, x) for member, x in enumerate(words)]
         way = way or Way(None, (None,) * len(node.inputs))
         operands = [self._as(x, spread) for x, spread in zip(node.inputs, way.operands, strict=False)]
         made = []
@@ -91,9 +94,22 @@ class _Expansion:
         wanted = [(split, self.count(split)) for split in self._splits_of_results(op)]
         pairs = zip(node.inputs[op.steering :], map(self._chosen.split, op.regions[0].inputs), strict=True)
         operands = [piece for x, split in pairs for piece in self._as(x, split)[: self.count(split)]]
-        op = op.map_regions(lambda region: self.graph(region, wanted))
+        if isinstance(op, Loop | Match):
+            operands[: self.copies] = self._agreed(node.inputs[0])
+
+        def expanded(region: Graph) -> Graph:
+            graph = self.graph(region, wanted)
+            words = self._agreed(region.outputs[0]) if isinstance(op, Loop) else []
+            return replace(graph, outputs=(*words, *graph.outputs[len(words) :]))
+
+        op = op.map_regions(expanded)
         self.ranks[flow := replace(node, op=op, inputs=(*operands[: op.steering], *operands))] = self._old[node]
         return flow
+
+    def _agreed(self, word: Node) -> list[Node]:
+        """All members must take the same way, so where they could differ they follow the first."""
+        words = self._as(word, None)[: self.copies]
+        return words[:1] * self.copies if word in self._chosen.inexact else words
 
     def _splits_of_results(self, op: Flow) -> list[Split | None]:
         region = op.regions[0]

@@ -1,6 +1,6 @@
 """A graph whose nodes each have a device. An edge may join any two, so it is still one graph with one meaning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -62,6 +62,10 @@ def _grouped(pieces: Sequence[Node], tilings: Sequence[Tiling]) -> list[list[Nod
 def all_nodes(graph: Graph) -> Iterator[Node]:
     """With those of its regions, each after all that it needs but for what a loop carries round."""
     for node in dict.fromkeys([*graph.inputs, *graph.nodes]):
-        if isinstance(node.op, Flow):
-            yield from dict.fromkeys(inner for region in node.op.regions for inner in all_nodes(region))
+        yield from inside(node)
         yield node
+
+
+def inside(node: Node) -> Iterable[Node]:
+    regions = node.op.regions if isinstance(node.op, Flow) else ()
+    return dict.fromkeys(inner for region in regions for inner in all_nodes(region))

@@ -7,9 +7,11 @@ whole on every member. Any outcome is right, since whatever does not fit is then
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
+from tandem.compiler import dtypes
 from tandem.compiler.control import Flow, Loop, Result
-from tandem.compiler.graph import Graph, Node
+from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.primitives import Compound
 from tandem.compiler.sharding.costs import elements
 from tandem.compiler.sharding.placed import all_nodes
@@ -33,6 +35,15 @@ class Propagation:
         self._positions = {node: i for i, node in enumerate(self.nodes)}
         self._agenda: list[tuple[bool, int]] = []
         """Nodes to look at: first forward, from the earliest, and then backward, from the latest."""
+
+    @cached_property
+    def inexact(self) -> set[Node]:
+        """What depends on a float. Members are compiled apart, and may round it differently."""
+        users = defaultdict(list, {node: [user for user, _ in found] for node, found in self._users.items()})
+        for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop)):
+            for output, carried in zip(body.outputs, body.inputs, strict=False):
+                users[output].append(carried)
+        return set(post_order((node for node in self.nodes if node.dtype in dtypes.FLOATS), users.__getitem__))
 
     def spread(self, node: Node) -> Spread:
         return self.ways[node].result if node in self.ways else None

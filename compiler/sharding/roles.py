@@ -6,6 +6,7 @@ from tandem.compiler.control import Feed, Flow, Result
 from tandem.compiler.graph import Graph, Node
 from tandem.compiler.primitives import Cast, Gather, Input, MatMul, Shard, View
 from tandem.compiler.sharding.costs import elements
+from tandem.compiler.symbolic import highest
 
 
 def underlying(node: Node) -> Node:
@@ -31,7 +32,7 @@ def is_fed(node: Node) -> bool:
 
 def batch_of(tensors: Sequence[Node]) -> list[Node]:
     """Those whose first axis is the batch, which is a dynamic one if there is any, and else that of the largest."""
-    tensors = [x for x in tensors if x.shape]
+    tensors = [x for x in tensors if x.shape and highest(x.shape[0]) > 1]
     leader = max(tensors, key=lambda x: (not isinstance(x.shape[0], int), elements(x)), default=None)
     return [x for x in tensors if leader and x.shape[0] == leader.shape[0]]
 

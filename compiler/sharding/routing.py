@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tandem.compiler.builders import zeros
-from tandem.compiler.control import Flow, Measure
+from tandem.compiler.control import Flow, Loop, Measure
 from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph, Node, topological
 from tandem.compiler.measured import Measured, only_measured
@@ -48,21 +48,27 @@ class Routes:
         places = [ranks[node]] * len(inputs)
         if isinstance(op, Flow):
             places = [ranks[x] for x in (*op.regions[0].inputs[: op.steering], *op.regions[0].inputs)]
-            ends = [ranks[x] for x in op.regions[0].outputs] if op.steering else places
+            ends = [ranks[x] for x in op.regions[0].outputs] if not isinstance(op, Loop) else places
             op = op.map_regions(lambda x: Routes(x, ends[: len(x.outputs)], ranks, self._grid).graph)
+            for rank in dict.fromkeys(places):
+                self._measure(node, rank)
         fetched = tuple(self._fetch(x, rank) for x, rank in zip(inputs, places, strict=True))
         return self._added(replace(node, op=op, inputs=fetched) if inputs or op is not node.op else node, ranks[node])
 
     def _added(self, node: Node, rank: int) -> Node:
         self._ranks[node] = rank
-        for size in only_measured(node.dims):
-            if (words := self._words.get(size)) and rank not in words:
-                self._added(self._ranks.apply(rank, Measure(size), self._fetch(next(iter(words.values())), rank)), rank)
+        self._measure(node, rank)
         if isinstance(node.op, Measure):
             self._words[node.op.symbol][rank] = node.inputs[0]
         if node.op.has_effect:
             self._effects.append(node)
         return node
+
+    def _measure(self, node: Node, rank: int) -> None:
+        """Brings the sizes that it needs, and that were measured elsewhere."""
+        for size in only_measured(node.dims):
+            if (words := self._words.get(size)) and rank not in words:
+                self._added(self._ranks.apply(rank, Measure(size), self._fetch(next(iter(words.values())), rank)), rank)
 
     def _fetch(self, node: Node, rank: int) -> Node:
         ranks = self._ranks

@@ -1,5 +1,6 @@
 """How each primitive can be split: a table of the axes that its result and its operands have in common."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
@@ -29,8 +30,9 @@ from tandem.compiler.primitives import (
     Window,
     replace_axis,
 )
+from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.sharding.spreads import Join, Partial, Split, Spread, Total
-from tandem.compiler.symbolic import Size, exact_quotient, product
+from tandem.compiler.symbolic import Size, exact_quotient, highest, product
 
 Tie: TypeAlias = tuple[int | None, ...]
 """An axis of the result and of each operand, or None for one that lacks it. A result that lacks it is partial."""
@@ -119,6 +121,8 @@ def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[Tie]:
     for axis in range(len(shapes[0])):
         if axis != op.axis or op.adds:
             yield axis, axis, None, None if axis == op.axis else axis
+    if op.adds and math.prod(map(highest, shapes[1])) <= math.prod(map(highest, shapes[3])):
+        yield None, None, 0, op.axis
 
 
 def way_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Way | None:
@@ -134,6 +138,8 @@ def way_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Wa
     if splits.count(None) > tie.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
         return None
     way = Way(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
+    if isinstance(op, Scatter) and not result and uniform_value(sources[0]) != 0:
+        return None  # Each member would add all that the table holds.
     if table := split_table(op, way):
         return way if table.outer == 1 and node.dtype in dtypes.FLOATS else None
     return way

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from tandem.compiler.control import Flow, Result
+from tandem.compiler.control import Feed, Flow, Receive, Result
 from tandem.compiler.graph import Graph, Node, post_order
 from tandem.compiler.primitives import Compound, MatMul, Permute
 from tandem.compiler.sharding.costs import elements, time_of
-from tandem.compiler.sharding.placed import Placed, Ranks, all_nodes
+from tandem.compiler.sharding.placed import Placed, Ranks, all_nodes, inside
 from tandem.compiler.sharding.roles import underlying, weight_slot
 from tandem.compiler.sharding.tilings import Tiles, Tiling
 
@@ -21,8 +21,11 @@ def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, st
     """What needs no weights or no data, such as a mask or a learning rate, is made by each stage that wants it."""
     stages = _Stages(graph, active, count).of
     for node in graph.nodes:
-        if isinstance(node.op, Compound | Result):
-            stages.setdefault(node, stages.get(node.inputs[0], 0) if isinstance(node.op, Result) else 0)
+        if isinstance(node.op, Result):
+            stages[node] = stages[node.inputs[0]]
+        elif isinstance(node.op, Compound):
+            hosted = any(isinstance(x.op, Feed | Receive) for x in (node, *inside(node)))  # One device has the host.
+            stages[node] = 0 if hosted else stages.get(node, 0)
     firsts: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         for source in node.inputs:
@@ -37,8 +40,7 @@ def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, st
     ranks, made, copies = Ranks(), dict[tuple[Node, int], Node](), defaultdict[Node, list[Node]](list)
     for node, stage in post_order([*kept, *outputs], lambda item: [at(x, item[1]) for x in item[0].inputs]):
         made[node, stage] = copy = replace(node, inputs=tuple(made[at(x, stage)] for x in node.inputs))
-        inside = (x for region in node.op.regions for x in all_nodes(region)) if isinstance(node.op, Flow) else ()
-        ranks |= dict.fromkeys((copy, *inside), stage * stride)
+        ranks |= dict.fromkeys((copy, *inside(node)), stage * stride)
         copies[node].append(copy)
 
     def tiling(node: Node) -> Tiling:

@@ -13,7 +13,7 @@ import typer
 from tandem import progress
 from tandem.arrays import check_output_name, write_arrays
 from tandem.backends import CHIPS, get_backend, parse_device, survey
-from tandem.backends.export import dialect_for, export_sources
+from tandem.backends.export import dialect_for, export_parts, export_sources
 from tandem.cli.options import (
     Chip,
     CycleLimit,
@@ -37,7 +37,6 @@ from tandem.cli.options import (
 )
 from tandem.cli.printing import print_arrays, print_binary, print_ranges
 from tandem.compiler.dtypes import Array
-from tandem.compiler.sharding import partition
 from tandem.compiler.signature import Signature
 from tandem.errors import ConfigError, DeviceError, printable
 from tandem.files import check_destinations, write_atomically
@@ -94,10 +93,7 @@ def compile_model(
         print_ranges(Signature.of(graph), ranges)
         with progress.task("Generating sources"):
             if devices:
-                parts = enumerate(partition(graph, devices.grid, options.precision, len(graph.inputs), {}).graphs)
-                written = [
-                    x for i, part in parts for x in export_sources(part, dialect, options.precision, output / str(i))
-                ]
+                written = export_parts(graph, devices.grid, dialect, options, output)
             else:
                 written = export_sources(graph, dialect, options.precision, output, options.mode)
         print(f"Wrote sources for {description}:", *written, sep="\n  ")

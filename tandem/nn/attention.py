@@ -65,7 +65,9 @@ def scaled_dot_product_attention(
     needs_heads = enable_gqa or score or mask
     require(not needs_heads or query.ndim == key.ndim == value.ndim == 4, _FOUR_AXES)
     places = _positions(*query.shape[:-1], key.shape[-2]) if score or mask else []
-    if query.ndim == key.ndim == value.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
+    if mask:
+        masks.append(F.asarray(mask(*places)))
+    if not score and query.ndim == key.ndim == value.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
         fewer = _unrepeated(key), _unrepeated(value)
         if fewer[0].shape[1] == fewer[1].shape[1] != key.shape[1]:
             (key, value), enable_gqa = fewer, True
@@ -75,9 +77,10 @@ def scaled_dot_product_attention(
         query, key, value = (_in_groups(x, shared) for x in (query, key, value))
         # The factor keeps each head's gradient a product of its own, which can be fused, and costs nothing.
         key, value = (F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])) * 1 for x in (key, value))
-        masks, places = ([_in_groups(x, shared) for x in tensors] for tensors in (masks, places))
-    if mask:
-        masks.append(F.asarray(mask(*places)))
+        if grouped := not score:
+            masks = [_in_groups(x, shared) for x in masks]
+        else:  # It may close over tensors that have an axis of all the heads, so the keys are repeated.
+            query, key, value = (F.flatten(x, 1, 2) for x in (query, key, value))
 
     def change(scores: Tensor) -> Tensor:
         return F.broadcast_to(F.asarray(score(scores, *places)), scores.shape) if score else scores

@@ -120,3 +120,19 @@ def test_what_is_said_of_a_block_holds_for_all_of_it(name):
     points = [{row: 32 * i, key: 16 * j, kernel.axes[0]: 1} for i, j in np.ndindex(40, 80)]
     low, high = (np.reshape([evaluate(end, point) >= 0 for point in points], (40, 80)) for end in gate.margin)
     np.testing.assert_array_equal([low, high], [seen.all((1, 3)), seen.any((1, 3))])
+
+
+@pytest.mark.parametrize("kind", ["mask", "score"])
+def test_grouped_queries_with_a_function_that_closes_over_a_tensor(kind, rng):
+    q, k, v = (rng.standard_normal((2, heads, 5, 8), np.float32) for heads in (4, 2, 2))
+    extra = rng.standard_normal((2, 1, 1, 5)) > -0.5 if kind == "mask" else rng.standard_normal((4, 5, 5), np.float32)
+    function = {kind: (lambda *_: extra) if kind == "mask" else lambda scores, *_: scores + extra}
+    actual = td.jit(lambda *x: scaled_dot_product_attention(*x, enable_gqa=True, **function), device="numpy")(q, k, v)
+    wanted = torch.nn.functional.scaled_dot_product_attention(*map(torch.tensor, (q, k, v, extra)), enable_gqa=True)
+    assert relative_l2(actual, wanted) < 1e-5
+
+
+def test_dropout_stores_only_its_mask():
+    graph = td.jit(lambda x: scaled_dot_product_attention(x, x, x, dropout_p=0.1)).graph(np.ones((1, 4, 1024, 64), "f"))
+    program = program_for(graph, Cuda(), td.bfloat16, "graph")
+    assert fused_kernels(program) and program.costs.arena < 1.5 * 4 * 1024**2

@@ -10,20 +10,26 @@ from tests.support import Chooser, assert_close, seeds
 from tests.tandem import test_random_flow as flow
 from tests.tandem.test_random_programs import RandomProgram
 
+SPARE = np.eye(5, dtype=np.float32)
 
-def random_mesh(choose):
-    """And a function that splits tensors over it at random, the same way at each trace."""
-    axes = {name: choose([2, 2, 3, 4]) for name in choose([["x"], ["x"], ["x", "y"], ["pipeline", "x"]])}
-    seed = choose.random()
 
-    def annotated(tensors):
-        pick, spare = Chooser(seed), td.zeros((5, 5))
-        for i, name in enumerate(name for name in axes if name != "pipeline"):
+class RandomMesh:
+    def __init__(self, choose):
+        axes = {name: choose([2, 2, 3, 4]) for name in choose([["x"], ["x"], ["x", "y"], ["pipeline", "x"]])}
+        self.mesh, self._names, self._seed = td.Mesh(**axes), sorted(axes.keys() - {"pipeline"}), choose.random()
+
+    def annotated(self, tensors):
+        """At random, but the same way in each trace."""
+        pick = Chooser(self._seed)
+        for name in self._names:
             tensors = [td.shard(x, pick([None, *range(x.ndim), *range(x.ndim)]), name) for x in tensors]
-            spare = td.shard(spare, i, name)
-        return [tensors[0] + td.astype(td.sum(spare), tensors[0].dtype), *tensors[1:]]
+        return tensors
 
-    return td.Mesh(**axes), annotated
+    def busy(self, spare):
+        """Work that every axis can split, whatever the program is."""
+        for axis, name in enumerate(self._names):
+            spare = td.shard(spare, axis, name)
+        return td.tanh(spare @ SPARE) @ (2 * SPARE)
 
 
 @pytest.mark.parametrize(
@@ -37,16 +43,14 @@ def random_mesh(choose):
 )
 def test_random_programs_split_at_random(device, seed):
     program, rng = RandomProgram(seed), np.random.default_rng(seed)
-    mesh, annotated = random_mesh(Chooser(seed))
-    device = "opencl:0" if device == "opencl" else device
+    shared, device = RandomMesh(Chooser(seed)), "opencl:0" if device == "opencl" else device
 
-    def both(a, b, c):
-        results = program.trace(*annotated([a, b, c]))
-        return annotated(results)
+    def both(a, b, c, spare):
+        return shared.annotated(program.trace(*shared.annotated([a, b, c]))), shared.busy(spare)
 
-    compiled = td.jit(both, device=device, dims=program.dims, mesh=mesh)
+    compiled = td.jit(both, device=device, dims=program.dims, mesh=shared.mesh)
     for inputs in program.inputs(rng):
-        for actual, expected in zip(compiled(*inputs), program.expected(*inputs), strict=True):
+        for actual, expected in zip(compiled(*inputs, SPARE)[0], program.expected(*inputs), strict=True):
             assert_close(actual, expected, 1e-3)
 
 
@@ -55,22 +59,21 @@ def test_random_programs_split_at_random(device, seed):
 def test_random_control_flow_and_its_gradient(device, seed):
     choose, rng = Chooser(seed), np.random.default_rng(seed)
     size, program = choose([3, 17, pytorch.N]), flow.Block(choose, choose([1, 2]), 2)
-    mesh, annotated = random_mesh(choose)
+    shared = RandomMesh(choose)
 
     def total(x, y, counts):
-        return sum(td.sum(td.tanh(z)) for z in program(td, annotated([x, y]), [counts[i] for i in range(3)]))
+        return sum(td.sum(td.tanh(z)) for z in program(td, shared.annotated([x, y]), [counts[i] for i in range(3)]))
+
+    def both(x, y, counts, spare):
+        value, gradients = td.value_and_grad(total, (0, 1))(x, y, counts)
+        return value, *gradients, shared.busy(spare)
 
     dims = {} if isinstance(size, int) else {name: {0: size, 1: size} for name in "xy"}
-    gradient = td.value_and_grad(total, (0, 1))
-    shared, alone = (
-        td.jit(lambda x, y, counts: gradient(x, y, counts), dims=dims, device=d, mesh=m)
-        for d, m in ((device, mesh), ("numpy", None))
-    )
+    compiled, alone = td.jit(both, dims=dims, device=device, mesh=shared.mesh), td.jit(both, dims=dims, device="numpy")
     for n in (2, 7) if dims else (size,):
-        given = *rng.standard_normal((2, n, n), np.float32), rng.integers(0, 4, 3)
-        (value, gradients), (expected, slopes) = shared(*given), alone(*given)
-        for actual, wanted in zip((value, *gradients), (expected, *slopes), strict=True):
-            assert_close(actual, wanted, 5e-3)
+        given = *rng.standard_normal((2, n, n), np.float32), rng.integers(0, 4, 3), SPARE
+        for actual, expected in zip(compiled(*given), alone(*given), strict=True):
+            assert_close(actual, expected, 5e-3)
 
 
 @pytest.mark.parametrize("device", ["numpy", "sim", "opencl"])
@@ -121,10 +124,52 @@ def test_sizes_that_come_from_data_cross_stages(rng):
     layers, x = [td.nn.Linear(5, 5) for _ in range(2)], rng.standard_normal((9, 5), np.float32)
 
     def chosen(x):
-        return layers[1](layers[0](x[x[:, 0] > 0]))
+        y = layers[1](td.tanh(layers[0](x[x[:, 0] > 0])))
+        return td.for_loop(2, lambda _, y: y * 2, y)
 
-    for mesh in (td.Mesh(pipeline=2), td.Mesh(tensor=2), td.Mesh(data=2)):
+    for mesh in (td.Mesh(pipeline=2), td.Mesh(tensor=2), td.Mesh(data=2, pipeline=2, micro_batches=1)):
         assert_close(td.jit(chosen, device="sim", mesh=mesh)(x), td.jit(chosen, device="numpy")(x), 1e-3)
+
+
+def test_all_members_take_the_first_ones_branch(rng):
+    def steered(x, w, ones, limit):
+        total = td.sum(td.softmax(h := x @ w) * h)
+        return h, total, td.cond(total > limit, lambda y: y + td.sum(y), lambda y: y * 100, td.shard(ones, 0, "x"))
+
+    compiled = td.jit(steered, device="sim", dtype="bf16", mesh=td.Mesh(x=2))
+    given = *rng.standard_normal((2, 16, 16), np.float32), np.ones(2, np.float32)
+    total = float(compiled(*given, 0.0)[1])
+    assert [compiled(*given, total * share)[2].tolist() for share in (1 - 1e-6, 1 + 1e-6)] == [[3, 3], [100, 100]]
+
+
+def test_a_function_that_measures_is_called_twice():
+    positive = td.function(lambda v: td.sum(v[v > 0] * 2))
+    both = td.jit(lambda a, b: (positive(a), positive(b)), device="numpy", mesh=td.Mesh(data=2))
+    assert list(map(float, both(np.float32([1, 2, -1, -5]), np.float32([1, 2, 3, 5])))) == [6, 22]
+
+
+def test_a_pipeline_keeps_the_hosts_order():
+    layers, report = [td.nn.Linear(3, 3) for _ in range(2)], td.Receiver((seen := []).append)
+
+    def forward(x):
+        second = layers[1](first := layers[0](x))
+        report(second), report(first[:1])
+        return second
+
+    td.jit(forward, device="sim", mesh=td.Mesh(pipeline=2))(np.ones((2, 3)))
+    assert [len(x) for x in seen] == [2, 1]
+
+
+def test_sums_keep_their_range_in_fp16():
+    total = td.jit(lambda x: td.sum(x, axis=0), device="numpy", dtype="fp16", mesh=td.Mesh(data=2))
+    assert np.asarray(total(np.full((4, 64, 64), 5e4, np.float32))).min() == 2e5
+
+
+def test_a_small_tables_gradient_is_reduced_and_not_gathered(rng):
+    table, ids = td.nn.Parameter(np.ones((4, 8), np.float32)), rng.integers(4, size=1000)
+    gradient = td.jit(lambda ids: td.grad(lambda x: td.sum(x[ids] ** 2))(table), device="numpy", mesh=td.Mesh(data=2))
+    np.testing.assert_array_equal(np.asarray(gradient(ids))[:, 0], 2 * np.bincount(ids))
+    assert gradient.stats.sent_bytes == 4 * table.size
 
 
 def test_an_annotation_does_nothing_without_a_mesh(device):
@@ -141,6 +186,7 @@ def test_an_annotation_does_nothing_without_a_mesh(device):
         (dict.fromkeys("abcd", 2), {}, "at most 3 axes"),
         ({"data": 2, "comm": "world"}, {}, "communicator"),
         ({"dat": 2}, {}, "no td.shard names"),
+        ({"pipeline": 2}, {}, "not a chain of layers"),
         ({"tensor": 2}, {}, "no product with a weight"),
         ({"data": 2}, {"device": "opencl", "mode": "single"}, "single kernel"),
         ({"data": 2}, {"device": "numpy,numpy,numpy"}, "3 devices are named"),

@@ -46,6 +46,13 @@ def test_a_binary_for_several_chips(tandem, mesh):
     assert "already compiled" in tandem(f"run m.tdm --mesh {mesh}", fails=True)
 
 
+def test_sources_for_several_gpus(tandem):
+    tandem("compile m.onnx --device cuda --mesh 2 --shard tensor -o out")
+    assert Path("out/1/kernels.cu").exists() and json.loads(Path("out/mesh.json").read_text())["axes"] == [
+        ["tensor", 2]
+    ]
+
+
 def test_a_ring_of_programs_written_by_hand(tandem):
     Path("a.s").write_text(SENDER), Path("b.s").write_text(RECEIVER)
     tandem("asm a.s b.s -o ring.tdm")
