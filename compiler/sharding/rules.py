@@ -166,7 +166,7 @@ def _start(op: Primitive, axis: int) -> Size:
 def _reshaped(split: Split, old: Shape, new: Shape) -> Split | None:
     """The shared elements must lie within one of the new axes."""
     before, after = product(old[: split.axis]) * split.outer, split.unit * product(old[split.axis + 1 :])
-    for axis, size in enumerate(new):
+    for axis, size in enumerate(() if 0 in new else new):
         outer, unit = exact_quotient(before, product(new[:axis])), exact_quotient(after, product(new[axis + 1 :]))
         if outer is not None and unit is not None and outer * split.count * unit == size:
             return replace(split, axis=axis, outer=outer, unit=unit)
