@@ -95,7 +95,7 @@ class Layouts:
         if dtype == dtypes.float32 and node in self._narrow:
             dtype = self._target.precision
         step = max(self._target.row_alignment // dtype.itemsize, 1)
-        if len(node.shape) < 2 or node in self._dense:
+        if len(node.shape) < 2 or node in self._dense or isinstance(node.op, Result):  # Also one that is not used.
             return Layout(dtype, node.shape)
         must = node in self._operands and dtype in self._target.aligned_operands
         pays = highest(node.shape[-1]) >= 8 * step

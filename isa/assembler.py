@@ -56,7 +56,7 @@ def assemble(text: str, folder: Path = Path()) -> Binary:
 class _Assembly:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = ChipConfig()
+        self.config, self.configured = ChipConfig(), False
         self.words: list[int] = []
         self.weights = bytearray()
         self.lists: dict[str, Any] = defaultdict(list)
@@ -86,7 +86,10 @@ class _Assembly:
 
     def _directive(self, name: str, parts: tuple[str, ...]) -> None:
         match name:
+            case "chip" if self.configured and self.words:
+                raise AssemblyError("a second .chip; give each chip a file of its own, as `disasm --number` prints it")
             case "chip":
+                self.configured = True
                 pairs = (item.rpartition("=") for item in parts[0].split())
                 self.config = ChipConfig.from_fields({k or "preset": ChipConfig.setting(v) for k, _, v in pairs})
             case "dim":

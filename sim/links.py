@@ -29,6 +29,8 @@ class Posted:
     left: int
     """Bytes, in whole blocks."""
     start: int
+    after: tuple[int, int]
+    """How many loads, and how many stores, have retired before it starts."""
     retire: int | None = None
 
 
@@ -62,9 +64,10 @@ class Links:
                 Fault.ORDER, "it touches memory that a message the other way may still be using; sync first"
             )
         self._hold({side: state.config.queue_depth - 1})
-        transfers = (board.queues[unit].retirements[-1] for unit in (Unit.LOAD, Unit.STORE))
+        loads, stores = board.queues[Unit.LOAD], board.queues[Unit.STORE]
         earlier = self._latest[side][-1].retire if self._latest[side] else 0
-        message = Posted(pc, x, address, length, max(board.now, earlier or 0, *transfers))
+        start = max(board.now, earlier or 0, loads.retirements[-1], stores.retirements[-1])
+        message = Posted(pc, x, address, length, start, (loads.issued, stores.issued))
         for messages in (self._latest[side], self._unmatched[side], self.record):
             if messages is not None:
                 messages.append(message)
@@ -85,11 +88,14 @@ class Links:
         self._wait(end)
 
     def _retirement(self, counts: dict[int, int]) -> int:
-        """When at most so many messages are left on each side."""
-        times = [self._latest[side][-1 - n].retire for side, n in counts.items() if n < len(self._latest[side])]
-        if None in times:
+        """When at most so many messages are left on each side. What follows then is after their loads and stores."""
+        awaited = [self._latest[side][-1 - n] for side, n in counts.items() if n < len(self._latest[side])]
+        if any(message.retire is None for message in awaited):
             raise Stalled
-        return max(filter(None, times), default=0)
+        for queue in self.state.scoreboard.queues:
+            loads, stores = zip(queue.after, *(message.after for message in awaited), strict=True)
+            queue.after = max(loads), max(stores)
+        return max((message.retire or 0 for message in awaited), default=0)
 
     def _hold(self, counts: dict[int, int]) -> None:
         """Dispatches an instruction that needs that."""

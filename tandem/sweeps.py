@@ -57,6 +57,7 @@ def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[st
     if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
         raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
     chips = [asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values())]
+    chips = [chip for chip in chips if _axes_match(chip)] or chips
     meshes = list(map(_mesh_of, chips))
     if own.keys() & _ONE_CHIP.keys() - {"mesh"} and all(mesh.size == 1 for mesh in meshes):
         raise ConfigError("shard and micro_batches need a mesh of several chips")
@@ -65,6 +66,12 @@ def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[st
         for chip, mesh in zip(chips, meshes, strict=True)
     ]
     return list({_key(chip): chip for chip in chips}.values())
+
+
+def _axes_match(settings: Mapping[str, Any]) -> bool:
+    """Where meshes and plans are both varied, only some go together."""
+    lengths, plans = settings.get("mesh", 1), str(settings.get("shard"))
+    return bool(lengths == 1 or str(lengths).count("x") == plans.count("+") + plans.count(","))
 
 
 def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

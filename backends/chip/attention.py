@@ -46,7 +46,7 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     tallest = max(min(queries, capacity // max(longest, deep, wide)) // lanes, 1) * lanes
     down, along = even_side(kernel.rows, tallest, lanes, lets), even_side(weighing.columns, longest, lanes, lets)
     rows, key = replace(down, step=tallest), along.axis
-    block = Side(key, longest, along.count if lowest(key.extent) else minimum(along.count, key.extent))
+    block = Side(key, longest, along.count if lowest(key.extent) > 0 else minimum(along.count, key.extent))
     depth, columns = Side(score.depth, deep, score.depth.extent), Side(kernel.columns, wide, kernel.columns.extent)
 
     def operand(access: Access, first: Side, second: Side) -> tuple[Op, Use, int, bool]:

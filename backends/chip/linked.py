@@ -70,7 +70,7 @@ class LinkedChips:
         assert piece is not None
         return to_host(piece)
 
-    def run(self, inputs: Pieces, sizes: Sizes, host: Host) -> tuple[Pieces, Stats]:
+    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
         with self._lock:
             stats = self._measured(inputs, sizes, host, computes=True)
             return {rank: program.outputs(sizes) for rank, program in enumerate(self.programs)}, stats

@@ -56,9 +56,13 @@ def ports_of(binary: LinkedBinary) -> Ports:
 def _ports_of(binary: LinkedBinary) -> Ports:
     grid, first = Grid(binary.axes), binary.chips[0]
     if grid.size != len(binary.chips) or first.config.links < grid.links:
-        raise ValueError(f"a mesh of {grid} needs {grid.size} chips, each with links={grid.links} or more")
-    if any((chip.config, chip.dims) != (first.config, first.dims) for chip in binary.chips):
-        raise ValueError("the chips differ in their configuration or their dimensions")
+        raise ValueError(
+            f"it needs {grid.size} chips that have {grid.links} links, as with `.chip tiny links={grid.links}`"
+        )
+    for number, chip in enumerate(binary.chips):
+        first.config.require_same(chip.config, f"unlike that of chip {number}, the program of chip 0")
+        if chip.dims != first.dims:
+            raise ValueError(f"chips 0 and {number} declare different dimensions")
     parts = [Interface.of(chip, part=True).signature for chip in binary.chips]
     size = partial(parse, names=by_register(dims := parts[0].dims))
 

@@ -109,7 +109,9 @@ class MainProgram:
             stale.add(0)
         if not isinstance(kernel, ContractionKernel):
             return [LOAD_FENCE] * bool(stale)
-        early = stored is not None and kernel.rhs.slot not in stale and all(lowest(x.extent) for x in kernel.all_axes)
+        early = (
+            stored is not None and kernel.rhs.slot not in stale and all(lowest(x.extent) > 0 for x in kernel.all_axes)
+        )
         return [*[LOAD_FENCE] * (bool(stale) and not early), Let(UNORDERED, int(bool(stale) and early))]
 
     def _read(self, address: Size) -> Code:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tandem import progress
 from tandem.backends import CHIPS, get_backend, parse_device
@@ -11,7 +11,8 @@ from tandem.backends.chip.runtime import ChipBackend, build_binary
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.mesh.program import MeshProgram
 from tandem.backends.mesh.threads import Threads
-from tandem.backends.protocol import Backend, Options
+from tandem.backends.protocol import Backend, Options, Stored
+from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph
 from tandem.compiler.sharding import partition
 from tandem.errors import ConfigError, DeviceError
@@ -56,6 +57,24 @@ def compile_on_mesh(
     options = replace(options, mode="graph")
     compiled = {rank: (x, x.compile(parts.graphs[rank], options)) for rank, x in zip(ranks, backends, strict=True)}
     return MeshProgram(ports, Threads(grid, compiled, job), arguments, results)
+
+
+@dataclass(frozen=True)
+class OnMesh:
+    """A `Backend`, for programs that close over nothing."""
+
+    mesh: Mesh
+    name: str
+
+    @property
+    def description(self) -> str:
+        return str(self.mesh)
+
+    def compile(self, graph: Graph, options: Options) -> MeshProgram:
+        return compile_on_mesh(graph, self.mesh, self.name, options)
+
+    def place(self, array: Array) -> Stored:
+        return array.copy()
 
 
 def _names(device: str | None) -> list[str]:

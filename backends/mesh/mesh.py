@@ -21,7 +21,9 @@ class Mesh:
     processes each take an equal share of the devices, and all must make the same calls.
     """
 
-    def __init__(self, *, micro_batches: int | None = None, comm: Any = None, **axes: int) -> None:
+    def __init__(self, *unnamed: object, micro_batches: int | None = None, comm: Any = None, **axes: int) -> None:
+        if unnamed:
+            raise ConfigError("a mesh's axes have names, as in td.Mesh(data=4) or td.Mesh(tensor=2, pipeline=2)")
         self.axes, self.comm = axes, comm
         for name, count in (axes | {"micro_batches": 1 if micro_batches is None else micro_batches}).items():
             if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
@@ -56,7 +58,9 @@ class Mesh:
         if not set(names) <= set(PLANS) or len(set(names)) != len(names):
             raise ConfigError(f"the plans are {', '.join(PLANS)}, alone or as in data+tensor, not {plans!r}")
         if len(names) != len(counts):
-            raise ConfigError(f"mesh {lengths} needs a plan for each axis, as in --mesh 2x4 --shard data+tensor")
+            raise ConfigError(
+                f"mesh {lengths} needs exactly one plan for each axis, as in --mesh 2x4 --shard data+tensor"
+            )
         return Mesh(**dict(zip(names, counts, strict=True)), micro_batches=micro_batches, comm=comm)
 
     @property

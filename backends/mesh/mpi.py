@@ -21,6 +21,8 @@ from tandem.errors import DeviceError
 
 _FAREWELL, _BROADCAST = 32767, 32766
 """Tags. MPI promises no larger ones."""
+_READING = "some processes make a call while others read a sharded tensor; all must save or read it together"
+_CALLING = "the processes differ in a call's arguments, weights or seed; give each the same whole batch and seed"
 _jobs: list[tuple[Any, "Job"]] = []
 
 
@@ -42,10 +44,15 @@ class Job:
         atexit.register(self._exit)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, digest: int | None = None) -> Iterator[None]:
+        """That of a call, with a digest of its inputs, or else of a reading."""
         if self._ended:
             raise DeviceError(f"the job is over, since this process {self._ended}")
         try:
+            own, every = np.array([-1 if digest is None else digest]), np.empty(self.size, np.int64)
+            self._wait(self._comm.Iallgather(own, every).Test)
+            if (every != own).any():
+                raise DeviceError(_READING if -1 in every else _CALLING)
             yield
             while self._sends:
                 self._wait(self._sends.pop().Test)

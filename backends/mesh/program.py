@@ -1,6 +1,7 @@
 """A program on a mesh as its caller sees it: whole arrays go in, and come out in pieces that stay in place."""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,8 +38,8 @@ class Crew(Protocol):
     def fetch(self, rank: int, piece: Stored | None) -> Array:
         """Every process calls this for the same pieces in the same order, though only one has each."""
 
-    def run(self, inputs: Pieces, sizes: Sizes, host: Host) -> tuple[Pieces, Stats]:
-        """The statistics have those of the shards."""
+    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
+        """All processes must give one digest. The statistics have those of the shards."""
 
 
 @dataclass(eq=False)
@@ -66,17 +67,26 @@ class MeshProgram:
         """The pieces of each array that is closed over, which never changes, for as long as it is the one given."""
 
     def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+        shared = len(self.crew.ranks) < self.crew.grid.size
+        digest = self._digest(inputs) if shared else 0
         pieces, held = self.spread(inputs, sizes)
-        made, stats = self.crew.run(pieces, sizes, host)
+        made, stats = self.crew.run(pieces, sizes, host, digest)
         left, outputs = {rank: iter(arrays) for rank, arrays in made.items()}, list[Stored]()
         for i, (port, tiling) in enumerate(zip(self.signature.outputs, self.ports.outputs, strict=True)):
             parts = [next(left[rank]) if rank in left else None for rank in ranks_of(tiling)]
             output = Sharded(
                 port.dtype, port.shape_at(sizes), tiling, parts, self.crew, partial(evaluate, values=sizes)
             )
-            everywhere = i < self._results and len(self.crew.ranks) < self.crew.grid.size
-            outputs.append(output.numpy() if everywhere else output)
+            outputs.append(output.numpy() if shared and i < self._results else output)
         return outputs, self.with_weights(stats, held)
+
+    def _digest(self, inputs: Sequence[Stored]) -> int:
+        """Of the shapes, and of the arrays that are new to the program and on the host."""
+        digest = zlib.crc32(repr([array.shape for array in inputs]).encode())
+        for i, array in enumerate(inputs):
+            if not isinstance(array, DeviceArray) and array is not self._kept.get(i, (None,))[0]:
+                digest = zlib.crc32(array.tobytes(), digest)
+        return digest
 
     def spread(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[Pieces, Mapping[int, int]]:
         """Also gives the bytes that each rank has of what is closed over."""

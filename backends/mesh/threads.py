@@ -37,7 +37,7 @@ class Threads:
         assert array is not None
         return array
 
-    def run(self, inputs: Pieces, sizes: Sizes, host: Host) -> tuple[Pieces, Stats]:
+    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
         post = _Post(self.grid, self.ranks, self.job)
 
         def work(rank: int) -> tuple[list[Stored], Stats]:
@@ -49,7 +49,11 @@ class Threads:
                 raise
             return outputs, replace(stats, sent_bytes=end.sent, weight_bytes=getattr(executable, "weight_bytes", None))
 
-        with self._lock, self.job.turn() if self.job else nullcontext(), ThreadPoolExecutor(len(self.ranks)) as pool:
+        with (
+            self._lock,
+            self.job.turn(digest) if self.job else nullcontext(),
+            ThreadPoolExecutor(len(self.ranks)) as pool,
+        ):
             try:
                 outputs, shards = zip(*pool.map(work, self.ranks), strict=True)
             except BaseException as error:

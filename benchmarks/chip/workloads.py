@@ -14,6 +14,7 @@ from examples.chat import Step
 from tandem import nn
 from tandem.backends.chip.link import compile_binary
 from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.protocol import to_host
 from tandem.compiler.graph import Graph
 from tandem.model import import_graph, locate
 from tandem.runner import fitted
@@ -40,7 +41,7 @@ class Workload:
     def run(self, program):
         """The relative error, and the statistics."""
         outputs, stats = program.run(*self.given(program))
-        return relative_error(outputs[0], self.expected), stats
+        return relative_error(to_host(outputs[0]), self.expected), stats
 
     def time(self, program):
         return program.time(*self.given(program))

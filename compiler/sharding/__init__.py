@@ -4,6 +4,7 @@ The graph is whole: its gradient and its optimizer are in it. One axis at a time
 propagated, and each node becomes one for each member. Sums then become rings, edges hops, and hops messages.
 """
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -19,7 +20,7 @@ from tandem.compiler.sharding.expansion import expand
 from tandem.compiler.sharding.grid import DATA, PIPELINE, TENSOR, Grid
 from tandem.compiler.sharding.placed import Placed, all_nodes
 from tandem.compiler.sharding.propagation import Propagation
-from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, is_fed
+from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, fed_tensors
 from tandem.compiler.sharding.routing import Routes
 from tandem.compiler.sharding.stages import in_stages, on_one_device
 from tandem.compiler.sharding.tilings import Ports, ranks_of
@@ -57,14 +58,14 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
         if any(isinstance(x.op, Shard) and x.op.over == PIPELINE for x in all_nodes(graph)):
             raise ConfigError(f"td.shard cannot name the axis {PIPELINE!r}, whose devices have different layers")
         if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, MatMul | Gather | Flow)}) < 2:
-            raise _unsplit(PIPELINE)
+            raise _unsplit(PIPELINE, "the program is not a chain of layers, or they are all inside one loop")
     else:
         placed = on_one_device(graph)
     order = [(DATA, *axes.pop(DATA))] if DATA in axes else []
     order += [(DATA, grid.micro_batches, 0)] * (grid.micro_batches > 1)
     for name, members, stride in (*order, *((name, *axis) for name, axis in axes.items())):
         pieces = placed.input_pieces
-        rows = [x for i in batch for x in pieces[i]] + batch_of(list(filter(is_fed, all_nodes(placed.graph))))
+        rows = [x for i in batch for x in pieces[i]] + batch_of(fed_tensors(placed.graph))
         if not stride and rows and (members := min(members, max(highest(x.shape[0]) for x in rows))) < 2:
             continue
         if not (annotated := plans.as_annotated(chosen := Propagation(placed.graph, members), name)):
@@ -72,19 +73,32 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
                 plans.by_batch(chosen, rows)
             elif name == TENSOR:
                 plans.side_by_side(chosen, depending_on(placed.graph, (x for i in data for x in pieces[i])))
-        if stride and not any(map(chosen.split, chosen.nodes)):
-            raise _unsplit(name, "its annotations, which replace any plan, split nothing" if annotated else None)
+        if stride:
+            _check_split(chosen, name, annotated=annotated, single=any(graph.inputs[i].shape[:1] == (1,) for i in data))
         placed = expand(placed, chosen, stride, state)
     return placed
 
 
-def _unsplit(name: str, why: str | None = None) -> ConfigError:
-    usual = {
-        DATA: "no argument has a batch of two or more as its first axis; say where it is with td.shard",
-        TENSOR: "the program has no product with a weight; say what to split with td.shard",
-        PIPELINE: "the program is not a chain of layers, or they are all inside one loop",
-    }
-    why = why or usual.get(name, "only data, tensor and pipeline bring a plan, and no td.shard names this one")
+def _check_split(chosen: Propagation, name: str, *, annotated: bool, single: bool) -> None:
+    """With `single`, the batch may just be of one, as the last of an epoch can."""
+    if any(map(chosen.split, chosen.nodes)):
+        products = [x for x in chosen.nodes if isinstance(x.op, MatMul)]
+        if products and not annotated and not any(map(chosen.spread, products)):
+            warnings.warn(
+                f"no product is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2
+            )
+    elif annotated:
+        raise _unsplit(name, "its annotations, which replace any plan, split nothing")
+    elif name == TENSOR:
+        raise _unsplit(name, "the program has no product with a weight; say what to split with td.shard")
+    elif name != DATA:
+        named = sorted({x.op.over for x in chosen.nodes if isinstance(x.op, Shard)})
+        raise _unsplit(name, f"it is not data, tensor, pipeline or micro_batches, and td.shard names {named or 'none'}")
+    elif not single:
+        raise _unsplit(name, "no argument has a batch as its first axis; say where it is with td.shard")
+
+
+def _unsplit(name: str, why: str) -> ConfigError:
     return ConfigError(f"nothing is split over the mesh's axis {name!r}: {why}")
 
 

@@ -52,7 +52,7 @@ class _Expansion:
     def count(self, spread: Spread) -> int:
         return self._chosen.members if spread else self.copies
 
-    def graph(self, graph: Graph, wanted: Sequence[tuple[Split | None, int]]) -> Graph:
+    def graph(self, graph: Graph, wanted: Sequence[tuple[Spread, int]]) -> Graph:
         """`wanted` says how each output is to lie, and how many of its pieces are needed."""
         for node in (*graph.inputs, *graph.nodes):
             if node not in self._made:
@@ -91,9 +91,11 @@ class _Expansion:
 
     def _flow(self, node: Node, op: Flow) -> Node:
         """It stays one node, whose operands lie on all the members."""
-        wanted = [(split, self.count(split)) for split in self._splits_of_results(op)]
-        pairs = zip(node.inputs[op.steering :], map(self._chosen.split, op.regions[0].inputs), strict=True)
-        operands = [piece for x, split in pairs for piece in self._as(x, split)[: self.count(split)]]
+        wanted = [(spread, self.count(spread)) for spread in self._spreads_of_results(op)]
+        chosen, pairs = self._chosen, zip(node.inputs[op.steering :], op.regions[0].inputs, strict=True)
+        operands = [
+            x for operand, own in pairs for x in self._as(operand, chosen.split(own))[: self.count(chosen.spread(own))]
+        ]
         if isinstance(op, Loop | Match):
             operands[: self.copies] = self._agreed(node.inputs[0])
 
@@ -111,15 +113,16 @@ class _Expansion:
         words = self._as(word, None)[: self.copies]
         return words[:1] * self.copies if word in self._chosen.inexact else words
 
-    def _splits_of_results(self, op: Flow) -> list[Split | None]:
-        region = op.regions[0]
-        return list(map(self._chosen.split, region.inputs[: op.carried] if isinstance(op, Loop) else region.outputs))
+    def _spreads_of_results(self, op: Flow) -> list[Spread]:
+        if isinstance(op, Loop):
+            return list(map(self._chosen.spread, op.body.inputs[: op.carried]))
+        return list(map(self._chosen.split, op.regions[0].outputs))
 
     def _results(self, node: Node, index: int) -> list[Node]:
         (source,), (maker,) = node.inputs, self._made[node.inputs[0]]
         had, kinds = None, [node.op]
         if isinstance(source.op, Flow) and isinstance(maker.op, Flow):
-            *earlier, had = self._splits_of_results(source.op)[: index + 1]
+            *earlier, had = self._spreads_of_results(source.op)[: index + 1]
             first, outputs = sum(map(self.count, earlier)), maker.op.regions[0].outputs
             kinds = [Result(i, outputs[i].type) for i in range(first, first + self.count(had))]
         pieces = [self.ranks.apply(self._rank(node, member), kind, maker) for member, kind in enumerate(kinds)]

@@ -11,8 +11,10 @@ from functools import cached_property
 
 from tandem.compiler import dtypes
 from tandem.compiler.control import Flow, Loop, Result
+from tandem.compiler.elementwise import Fn
 from tandem.compiler.graph import Graph, Node, post_order
-from tandem.compiler.primitives import Compound
+from tandem.compiler.primitives import Compound, Elementwise
+from tandem.compiler.rewrites import uniform_value
 from tandem.compiler.sharding.costs import elements
 from tandem.compiler.sharding.placed import all_nodes
 from tandem.compiler.sharding.rules import Way, is_linear, way_with
@@ -32,6 +34,15 @@ class Propagation:
         for node, sources in self.sources.items():
             for slot, source in enumerate(sources):
                 self._users[source].append((node, slot))
+        self._sums = {
+            output: carried
+            for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop))
+            for output, carried in zip(body.outputs, body.inputs, strict=False)
+            if output.op == Elementwise(Fn.ADD) and uniform_value(self.sources[carried][0]) == 0
+            if all(user is output or isinstance(user.op, Result) for user, _ in self._users[carried])
+            if not self._users[output] and body.outputs.count(output) == 1 and carried not in body.outputs
+        }
+        """What a loop only adds to, from zero. Each member can keep a sum of its own until the loop ends."""
         self._positions = {node: i for i, node in enumerate(self.nodes)}
         self._agenda: list[tuple[bool, int]] = []
         """Nodes to look at: first forward, from the earliest, and then backward, from the latest."""
@@ -75,6 +86,11 @@ class Propagation:
         given = [self.spread(x) for x in sources]
         if is_linear(node.op) and all(self.spread(x) == Partial() and len(self._users[x]) == 1 for x in sources):
             return self.decide(node, Way(Partial(), tuple(given)))
+
+        for total, term in zip(sources, reversed(given), strict=True) if node in self._sums else ():
+            if total is self._sums[node] and term == Partial() and total not in self.ways:
+                self.decide(total, Way(Partial(), (None,)))
+                return self.decide(node, Way(Partial(), (Partial(), Partial())))
 
         def unmoved(way: Way) -> int:
             return sum(elements(x) for x, a, b in zip(sources, given, way.operands, strict=True) if a and a == b)

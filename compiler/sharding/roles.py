@@ -4,8 +4,10 @@ from collections.abc import Container, Iterable, Sequence
 
 from tandem.compiler.control import Feed, Flow, Result
 from tandem.compiler.graph import Graph, Node
-from tandem.compiler.primitives import Cast, Gather, Input, MatMul, Shard, View
+from tandem.compiler.measured import measured
+from tandem.compiler.primitives import Cast, Gather, Input, MatMul, Shard, Slice, View
 from tandem.compiler.sharding.costs import elements
+from tandem.compiler.sharding.placed import all_nodes
 from tandem.compiler.symbolic import highest
 
 
@@ -26,8 +28,17 @@ def data_inputs(graph: Graph, arguments: int) -> list[int]:
     return [i for i, x in enumerate(graph.inputs[:arguments]) if not weights.get(x)]
 
 
-def is_fed(node: Node) -> bool:
+def _is_fed(node: Node) -> bool:
     return isinstance(node.op, Result) and isinstance(node.inputs[0].op, Feed)
+
+
+def fed_tensors(graph: Graph) -> list[Node]:
+    """A batch that may be short comes padded, and counts from where it is cut to size, which may be in a loop."""
+    nodes = list(all_nodes(graph))
+    fed = list(filter(_is_fed, nodes))
+    kinds = {x.type for x in fed}
+    cuts = (x for x in nodes if isinstance(x.op, Slice) and x.op.axis == 0 and measured(x.op.length))
+    return [x for x in cuts if x.inputs[0].type in kinds] or fed
 
 
 def batch_of(tensors: Sequence[Node]) -> list[Node]:
@@ -43,7 +54,7 @@ def depending_on(graph: Graph, data: Iterable[Node]) -> set[Node]:
 
     def sweep(region: Graph) -> None:
         for node in region.nodes:
-            if is_fed(node) or isinstance(node.op, Flow) or not found.isdisjoint(node.inputs):
+            if _is_fed(node) or isinstance(node.op, Flow) or not found.isdisjoint(node.inputs):
                 found.add(node)
             for inner in node.op.regions if isinstance(node.op, Flow) else ():
                 pairs = zip(reversed(inner.inputs), reversed(node.inputs), strict=False)

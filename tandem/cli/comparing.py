@@ -9,17 +9,22 @@ import typer
 from tandem.arrays import index_limits
 from tandem.backends import get_backend
 from tandem.backends.chip.runtime import ChipBackend
+from tandem.backends.mesh.compiling import OnMesh
 from tandem.cli.options import (
     Chip,
     CycleLimit,
     Dims,
     GivenInputs,
     Inputs,
+    MeshLengths,
+    MicroBatches,
     Mode,
+    Plans,
     Precision,
     Sizes,
     Source,
     one_chip,
+    parse_mesh,
     parse_ranges,
     uncompiled,
 )
@@ -45,11 +50,16 @@ def verify(
     size: Sizes = None,
     cycle_limit: CycleLimit = None,
     mode: Mode = None,
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
 ) -> None:
     """Run a model on two devices. If they disagree, name the first layer or instruction that does."""
     options, ranges, given = make_options(dtype, chip, mode), parse_ranges(dim), GivenInputs(input, size)
     tested = get_backend(device or ("sim" if against == "rtl" else device_for(None, chip)))
     reference = get_backend(against)
+    if devices := parse_mesh(mesh, shard, micro_batches):
+        tested = OnMesh(devices, device or tested.name)
     if tested is reference:
         raise ConfigError(f"--device and --against are both {tested.name}")
     if isinstance(tested, ChipBackend) and isinstance(reference, ChipBackend):
@@ -68,8 +78,8 @@ def verify(
     for name, error in errors.items():
         print(f"Output {name!r} has a relative error of {error:.1e}")
     if max(errors.values()) > limit:
-        layer = comparison.first_differing_layer(limit)
-        sys.exit(f"{tested.name} and {reference.name} differ by more than {limit:g}, first at layer {layer!r}")
+        where = "" if devices else f", first at layer {comparison.first_differing_layer(limit)!r}"
+        sys.exit(f"{tested.name} and {reference.name} differ by more than {limit:g}{where}")
     print(f"{tested.name} and {reference.name} agree within {limit:g}")
     return None
 

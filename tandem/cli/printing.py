@@ -21,5 +21,6 @@ def print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 def print_binary(binary: Binary | LinkedBinary, path: Path) -> None:
     chips = binary.chips if isinstance(binary, LinkedBinary) else (binary,)
     print(f"Wrote {path} for {f'{len(chips)} of ' * (len(chips) > 1)}chip {chips[0].config}")
-    for chip in chips:
-        print(f"  {len(chip.program):,} bytes of program and {len(chip.weights):,} of weights")
+    for i, chip in enumerate(chips):
+        whose = f"chip {i}: " * (len(chips) > 1)
+        print(f"  {whose}{len(chip.program):,} bytes of program and {len(chip.weights):,} of weights")

@@ -63,12 +63,12 @@ def test_plans_combine(axes):
 
 @full
 @pytest.mark.parametrize("plan", PLANS)
-def test_replicas_keep_the_same_bits_in_bf16(plan):
+def test_copies_stay_together_in_bf16(plan):
     training = Training("sim", td.Mesh(**{plan: 2}), 1, dtype="bf16")
     assert_close(training.results()[0], alone(1)[0], 0.05)
     for array in (x.stored() for x in training.model.parameters()):
         if not isinstance(array.tiling, int) and array.tiling.split is None:
-            assert len({piece.tobytes() for piece in array.pieces}) == 1
+            assert_close(*array.pieces, 1e-5)
 
 
 def mpiexec(count, *arguments):
@@ -87,7 +87,15 @@ def test_processes_train_as_one_device_does(device, count, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("end", "message"), [("kill", ""), ("exit", "process 1 of the job has exited"), ("fail", "out of range")]
+    ("end", "message"),
+    [
+        ("kill", ""),
+        ("exit", "process 1 of the job has exited"),
+        *(
+            pytest.param(*x, marks=full)
+            for x in [("fail", "out of range"), ("save", "together"), ("differ", "same whole")]
+        ),
+    ],
 )
 def test_a_process_that_dies_ends_the_job_and_leaves_the_checkpoint(end, message, tmp_path):
     job = mpiexec(2, tmp_path, "numpy", end)

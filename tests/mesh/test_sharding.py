@@ -172,6 +172,57 @@ def test_a_small_tables_gradient_is_reduced_and_not_gathered(rng):
     assert gradient.stats.sent_bytes == 4 * table.size
 
 
+def test_a_loop_reduces_its_weights_gradients_once():
+    layer = td.nn.LSTM(5, 7, batch_first=True)
+
+    def results(mesh, x):
+        gradient = td.jit(lambda x: td.grad(lambda layer: td.sum(layer(x)[0]))(layer), device="numpy", mesh=mesh)
+        return np.concatenate([np.ravel(y) for y in gradient(x).values()]), gradient.stats.sent_bytes
+
+    x = np.random.default_rng(0).standard_normal((5, 24, 5), np.float32)
+    (expected, _), (actual, sent) = results(None, x), results(td.Mesh(data=2), x)
+    assert_close(actual, expected, 1e-5)
+    assert sent <= 2 * expected.nbytes
+
+
+def test_a_loaders_short_batch_is_split(rng):
+    x, w, seen = rng.standard_normal((127, 64), np.float32), rng.standard_normal((64, 64), np.float32), []
+    report = td.Receiver(seen.append)
+    run = td.jit(
+        lambda: td.for_each(td.data.DataLoader(x, batch_size=64), lambda rows, _: report(td.sum(td.tanh(rows @ w)))),
+        device="sim",
+        mesh=td.Mesh(data=2),
+    )
+    run()
+    assert_close(np.array(seen), [np.tanh(rows @ w).sum() for rows in (x[:64], x[64:])], 1e-3)
+    assert all(shard.busy_cycles["matrix"] < 0.6 * x.size * 64 / 256 for shard in run.stats.shards)
+
+
+def test_a_batch_of_one_runs_and_a_batch_that_is_elsewhere_is_reported():
+    layer = td.jit(lambda x: x[-1] @ np.ones((3, 3), np.float32), device="numpy", mesh=td.Mesh(data=2))
+    assert np.asarray(layer(np.ones((1, 2, 3)))).sum() == 18
+    with pytest.warns(UserWarning, match="no product is split"):
+        layer(np.ones((4, 2, 3)))
+
+
+def test_an_empty_share_leaves_the_chips_transfers_in_order():
+    model = td.nn.Sequential(
+        td.nn.Linear(7, 13), td.nn.Dropout(0.2), td.nn.Linear(13, 11), td.nn.LayerNorm(11), td.nn.Linear(11, 3)
+    )
+    batch = {0: td.Dim("batch", min=1, max=8)}
+
+    def norm(x, y):
+        return td.nn.utils.clip_grad_norm_(td.grad(lambda model: td.nn.functional.cross_entropy(model(x), y))(model), 1)
+
+    norms = []
+    for device, mesh in (("sim", td.Mesh(data=3)), ("numpy", None)):
+        td.random.seed(0)
+        norms.append(
+            td.jit(norm, device=device, mesh=mesh, dims={"x": batch, "y": batch})(np.ones((1, 7)), np.zeros(1, int))
+        )
+    assert_close(*norms, 1e-3)
+
+
 def test_an_annotation_does_nothing_without_a_mesh(device):
     gradient = td.jit(td.grad(lambda x: td.sum(td.shard(x, 0, "x") ** 2)), device=device)
     assert gradient(np.float32([1, 2])).tolist() == [2, 4]
@@ -185,7 +236,7 @@ def test_an_annotation_does_nothing_without_a_mesh(device):
         ({"data": 1 << 40}, {}, "at most 256 devices"),
         (dict.fromkeys("abcd", 2), {}, "at most 3 axes"),
         ({"data": 2, "comm": "world"}, {}, "communicator"),
-        ({"dat": 2}, {}, "no td.shard names"),
+        ({"dat": 2}, {}, "td.shard names none"),
         ({"pipeline": 2}, {}, "not a chain of layers"),
         ({"tensor": 2}, {}, "no product with a weight"),
         ({"data": 2}, {"device": "opencl", "mode": "single"}, "single kernel"),

@@ -78,6 +78,10 @@ def main(folder, device, task, *details):
                 os.kill(os.getpid(), signal.SIGKILL)
             if task == "exit":
                 return
+            if task == "save":
+                td.save_checkpoint(Path(folder, "last.safetensors"), **training.parts)
+            text = text[::-1] if task == "differ" else text
+        if (task, step) == ("fail", 3):
             text = text + WORDS
         training.step(text, following)
         td.save_checkpoint(Path(folder, "last.safetensors"), **training.parts, steps=step + 1)

@@ -46,6 +46,10 @@ def test_a_binary_for_several_chips(tandem, mesh):
     assert "already compiled" in tandem(f"run m.tdm --mesh {mesh}", fails=True)
 
 
+def test_verify_compares_a_mesh_with_one_device(tandem):
+    assert "agree" in tandem("verify m.onnx --device sim --input in.npz --mesh 2 --shard tensor")
+
+
 def test_sources_for_several_gpus(tandem):
     tandem("compile m.onnx --device cuda --mesh 2 --shard tensor -o out")
     assert Path("out/1/kernels.cu").exists() and json.loads(Path("out/mesh.json").read_text())["axes"] == [
@@ -93,7 +97,7 @@ def test_a_run_under_mpiexec(tandem):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--mesh 4", "a plan for each axis"),
+        ("--mesh 4", "one plan for each axis"),
         ("--shard data", "need --mesh"),
         ("--mesh four --shard data", "such as 4 or 2x4"),
         ("--mesh 2x2 --shard data+data", "the plans are"),
