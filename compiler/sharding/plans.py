@@ -31,7 +31,9 @@ def as_annotated(chosen: Propagation, name: str) -> bool:
 
 def by_batch(chosen: Propagation, batch: Iterable[Node]) -> None:
     for node in batch:
-        chosen.ask(node, 0, Split.of(node.shape, 0, chosen.members))
+        chosen.ask(node, 0, split := Split.of(node.shape, 0, chosen.members))
+        for user, slot in chosen.users[node] if node not in chosen.ways else ():
+            chosen.ask(user, 1 + slot, split)
     chosen.settle()
 
 

@@ -30,17 +30,17 @@ class Propagation:
             if isinstance(node.op, Flow):
                 operands = node.inputs[node.op.steering :]
                 self.sources |= {x: (y,) for x, y in zip(node.op.regions[0].inputs, operands, strict=True)}
-        self._users: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
+        self.users: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
         for node, sources in self.sources.items():
             for slot, source in enumerate(sources):
-                self._users[source].append((node, slot))
+                self.users[source].append((node, slot))
         self._sums = {
             output: carried
             for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop))
             for output, carried in zip(body.outputs, body.inputs, strict=False)
             if output.op == Elementwise(Fn.ADD) and uniform_value(self.sources[carried][0]) == 0
-            if all(user is output or isinstance(user.op, Result) for user, _ in self._users[carried])
-            if not self._users[output] and body.outputs.count(output) == 1 and carried not in body.outputs
+            if all(user is output or isinstance(user.op, Result) for user, _ in self.users[carried])
+            if not self.users[output] and body.outputs.count(output) == 1 and carried not in body.outputs
         }
         """What a loop only adds to, from zero. Each member can keep a sum of its own until the loop ends."""
         self._positions = {node: i for i, node in enumerate(self.nodes)}
@@ -50,7 +50,7 @@ class Propagation:
     @cached_property
     def inexact(self) -> set[Node]:
         """What depends on a float. Members are compiled apart, and may round it differently."""
-        users = defaultdict(list, {node: [user for user, _ in found] for node, found in self._users.items()})
+        users = defaultdict(list, {node: [user for user, _ in found] for node, found in self.users.items()})
         for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop)):
             for output, carried in zip(body.outputs, body.inputs, strict=False):
                 users[output].append(carried)
@@ -69,7 +69,7 @@ class Propagation:
 
     def decide(self, node: Node, way: Way) -> None:
         self.ways[node] = way
-        for user, _ in self._users[node]:
+        for user, _ in self.users[node]:
             heapq.heappush(self._agenda, (False, self._positions[user]))
         for source in self.sources[node]:
             heapq.heappush(self._agenda, (True, -self._positions[source]))
@@ -84,7 +84,7 @@ class Propagation:
         """Of several ways, the one that leaves most where it is."""
         sources = self.sources[node]
         given = [self.spread(x) for x in sources]
-        if is_linear(node.op) and all(self.spread(x) == Partial() and len(self._users[x]) == 1 for x in sources):
+        if is_linear(node.op) and all(self.spread(x) == Partial() and len(self.users[x]) == 1 for x in sources):
             return self.decide(node, Way(Partial(), tuple(given)))
 
         for total, term in zip(sources, reversed(given), strict=True) if node in self._sums else ():
@@ -101,7 +101,7 @@ class Propagation:
         return None
 
     def _from_users(self, node: Node) -> None:
-        wishes = {self.ways[user].operands[slot] for user, slot in self._users[node] if user in self.ways}
+        wishes = {self.ways[user].operands[slot] for user, slot in self.users[node] if user in self.ways}
         if len(wishes) == 1 and isinstance(wish := wishes.pop(), Split):
             self.ask(node, 0, wish)
 
