@@ -51,8 +51,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """The workers of one run share it, and so each other's builds of the RTL."""
+    folder = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TANDEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TANDEM_CACHE", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"))
         patch.delenv("TANDEM_DEVICE", raising=False)
         patch.delenv("TANDEM_MODE", raising=False)
         yield

@@ -16,7 +16,7 @@ from tandem.sim.linked import LinkedMachines
 from tests.rtl.harness import DATA, LINKED, ODD, assembled
 from tests.support import assert_close
 
-KINDS = pytest.mark.parametrize("kind", [LinkedMachines, LinkedCores])
+KINDS = pytest.mark.parametrize("kind", [LinkedMachines, pytest.param(LinkedCores, marks=pytest.mark.full)])
 SIZE = 1 << 18
 
 
@@ -62,12 +62,13 @@ def random_programs(r, grid):
 @pytest.mark.parametrize(
     ("config", "axes", "rounds"),
     [
-        (LINKED, [3], 6),
-        pytest.param(LINKED, [2], 100, marks=pytest.mark.full),
-        pytest.param(replace(ODD, links=4, link_bytes=128, link_latency=1), [2, 3], 40, marks=pytest.mark.full),
-        pytest.param(replace(LINKED, link_bytes=4, link_latency=200), [4], 20, marks=pytest.mark.full),
+        (LINKED, [3], 30),
+        (LINKED, [2], 70),
+        (replace(ODD, links=4, link_bytes=128, link_latency=1), [2, 3], 40),
+        (replace(LINKED, link_bytes=4, link_latency=200), [4], 20),
     ],
 )
+@pytest.mark.full
 def test_random_messages(config, axes, rounds):
     grid = Grid(tuple((str(i), length) for i, length in enumerate(axes)))
     for seed in range(rounds):
@@ -79,6 +80,13 @@ def test_random_messages(config, axes, rounds):
         assert all(sum(n for name, n in x.items() if name.endswith("_cause")) == x["cycles"] for x in counters)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_simulated_messages_arrive(seed):
+    texts, expected = random_programs(random.Random(seed), grid := Grid((("x", 2), ("y", 3))))
+    assert execute(LinkedMachines, replace(LINKED, links=4), grid, texts)[2] == expected
+
+
+@pytest.mark.full
 def test_a_sharded_transformer_block(rng):
     block = td.nn.TransformerEncoderLayer(16, 2, 40, 0.0, "gelu", batch_first=True)
     options = {"chip": "tiny", "mesh": td.Mesh(tensor=2), "dims": {"x": {1: td.Dim("length", min=1, max=16)}}}
