@@ -39,10 +39,12 @@ from tandem.sim.machine import Machine
 
 Row: TypeAlias = dict[str, str]
 _ONE_CHIP = {"mesh": 1, "shard": "", "micro_batches": ""}
-SETTINGS = (*asdict(ChipConfig()), *_ONE_CHIP)
+SETTINGS = tuple(asdict(ChipConfig()))
+CHOICES = (*SETTINGS, *_ONE_CHIP)
+"""All that a sweep can vary."""
 _FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, LINK_CAUSE, *area.RESOURCES, "area")
 _FORMS = {"utilization": r"([01](\.[0-9]+)?)?", "area": r"[0-9]{1,9}(\.[0-9]+)?"}
-COLUMNS = (*SETTINGS, *_FIGURES, "pareto", "problem", "job")
+COLUMNS = (*CHOICES, *_FIGURES, "pareto", "problem", "job")
 MOST_CHIPS = 10_000
 _PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
 
@@ -131,7 +133,7 @@ def sweep(
     digest = job.digest()
     done = set(map(_key, _read(path, digest)))
     for chip, figures in _in_parallel(job, [chip for chip in chips if _key(chip) not in done], jobs):
-        row = dict.fromkeys(COLUMNS, "") | dict(zip(SETTINGS, _key(chip), strict=True)) | figures | {"job": digest}
+        row = dict.fromkeys(COLUMNS, "") | dict(zip(CHOICES, _key(chip), strict=True)) | figures | {"job": digest}
         with locked(path.parent):  # Another sweep may be adding to the file too.
             _write(path, _ranked([*(x for x in _read(path, digest) if _key(x) != _key(row)), row]))
         report(row)
@@ -139,7 +141,7 @@ def sweep(
 
 
 def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(str(chip.get(name, _ONE_CHIP.get(name))).lower() for name in SETTINGS)
+    return tuple(str(chip.get(name, _ONE_CHIP.get(name))).lower() for name in CHOICES)
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
@@ -171,7 +173,7 @@ def _read(path: Path, digest: str) -> list[Row]:
                 raise FileError(f"{refusal}: in row {number}, {name} is {row[name]!r}")
         if row["job"] != digest:
             raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
-        row |= zip(SETTINGS, _key(row), strict=True)
+        row |= zip(CHOICES, _key(row), strict=True)
     return rows
 
 

@@ -65,7 +65,7 @@ def sweep(
     print_ranges(signature, ranges)
     job, varied = (
         sweeps.Job(graph, given.in_order(signature), options.precision),
-        [x for x in sweeps.SETTINGS if len({str(chip.get(x)) for chip in chips}) > 1],
+        [x for x in sweeps.CHOICES if len({str(chip.get(x)) for chip in chips}) > 1],
     )
 
     def report(row: sweeps.Row) -> None:
@@ -75,8 +75,8 @@ def sweep(
     rows = sweeps.sweep(job, chips, output, jobs or len(os.sched_getaffinity(0)), report)
     if not any(row["cycles"] for row in rows):
         raise ConfigError(f"none of these chips can run the model; {output} says why")
-    write_atomically(plot, pareto.page(printable(model), rows, sweeps.SETTINGS).encode())
-    print("", *aligned(pareto.cells(rows, sweeps.SETTINGS), 0), f"\nWrote {output} and {plot}", sep="\n")
+    write_atomically(plot, pareto.page(printable(model), rows, sweeps.CHOICES).encode())
+    print("", *aligned(pareto.cells(rows, sweeps.CHOICES), 0), f"\nWrote {output} and {plot}", sep="\n")
 
 
 def replay(

@@ -52,7 +52,7 @@ def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
         assert model.stats.cycles == cycles
 
 
-@pytest.mark.parametrize("field", asdict(td.ChipConfig()))
+@pytest.mark.parametrize("field", [name for name in asdict(td.ChipConfig()) if "link" not in name])
 def test_every_setting_changes_the_cycles_and_keeps_the_result(field, rng):
     def function(x):
         y = td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])

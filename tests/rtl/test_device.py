@@ -12,7 +12,7 @@ from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.verilated import Waveform, open_chip
 from tandem.errors import IndexRangeError
 from tandem.isa.assembler import assemble
-from tandem.isa.config import PRESETS
+from tandem.isa.config import FEATURES, PRESETS
 from tandem.rtl.block import to_verilog
 from tandem.rtl.export import core_verilog, export_core
 from tandem.rtl.scratchpad import Bank
@@ -96,13 +96,16 @@ def test_an_index_out_of_range_is_named():
 
 
 @full
-@pytest.mark.parametrize("field", asdict(TINY))
+@pytest.mark.parametrize("field", [name for name in asdict(TINY) if "link" not in name])
 def test_every_setting_changes_the_verilog_and_the_cycles(field, rng):
     def function(x):
-        return td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1]), x.sum(0), td.tanh(x.T) / x[0, :40]
+        y = td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])
+        windows = td.nn.functional.conv1d((x.T @ y)[None], x[:24].reshape(8, 50, 3), padding=1)
+        return y, x.sum(0), td.tanh(x.T) / x[0, :40], windows
 
     ample = field in ("queue_depth", "instruction_words")  # Tiny has all of these that the function can use.
     other = getattr(TINY, field) // 2 if ample else getattr(TINY, field) * 2
+    other = False if field in FEATURES else other
     chips, x = (TINY, replace(TINY, **{field: other})), rng.standard_normal((40, 50), np.float32)
     assert len({re.sub(r"(?m)^//.*", "", core_verilog(chip)) for chip in chips}) == 2
     assert open_chip(chips[1]).config == chips[1]

@@ -99,6 +99,15 @@ def test_a_sharded_transformer_block(rng):
         assert_close(y, td.jit(lambda x: block(x), device="numpy")(x), 1e-3)
 
 
+@pytest.mark.parametrize(("change", "more"), [({"link_bytes": 8}, 8192 // 16), ({"link_latency": 42}, 2 * 10)])
+def test_a_links_settings_change_its_cycles(change, more):
+    texts, ring = ["send r3, 8192, 0", "recv r3, 8192, 1"], Grid((("ring", 2),))
+    usual, slower = (
+        execute(LinkedMachines, x, ring, texts)[0][1]["cycles"] for x in (LINKED, replace(LINKED, **change))
+    )
+    assert slower == usual + more
+
+
 def test_a_message_travels_while_the_chip_works():
     work, texts = "vector.move [b0], [b1], 1, r4\n" * 3, ["send r3, 8192, 0\n", "recv r3, 8192, 1\n"]
     busy, idle = (in_a_pair(LinkedMachines, *(f"{x}alu.add r4, 1024, 0\n{y}" for x in texts))[0] for y in (work, ""))
