@@ -1,5 +1,6 @@
 """BERT-base on a batch of short texts, under each plan and their combinations, on 2 to 64 `base` chips."""
 
+import gc
 import sys
 
 import numpy as np
@@ -30,6 +31,7 @@ def main(plans):
             lengths = list(map(int, mesh.split("x")))
             micro_batches = 4 * lengths[-1] if plan.endswith("pipeline") else 1
             row = job.figures(chip | {"mesh": mesh, "shard": plan, "micro_batches": micro_batches})
+            gc.collect()  # Each chip holds its own weights.
             gain, waits = alone / int(row["cycles"]), int(row["link"]) / int(row["cycles"])
             print(
                 f"  {plan:<22}{mesh:<7}{gain:6.2f} times, {gain / np.prod(lengths):.0%} of ideal, {waits:.0%} waits",
