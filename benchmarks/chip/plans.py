@@ -11,13 +11,12 @@ from tandem import sweeps
 
 TEXTS, LENGTH = 64, 16
 MESHES = {
-    "data": ["2", "4", "8", "16", "32", "64"],
+    "data": ["2", "4", "8", "16", "32"],
     "tensor": ["2", "4", "12"],
     "pipeline": ["2", "4", "12"],
     "data+tensor": ["2x2", "4x4", "16x4"],
     "data+pipeline": ["2x2", "4x4", "16x4"],
-    "tensor+pipeline": ["2x2", "4x4"],
-    "data+tensor+pipeline": ["2x2x2", "4x4x4"],
+    "data+tensor+pipeline": ["2x2x2"],
 }
 
 
