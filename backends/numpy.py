@@ -67,7 +67,7 @@ class Interpreter:
             case control.Recv(link, kind):
                 shape = [evaluate(size, sizes) for size in kind.shape]
                 parcel = host.expect(link, math.prod(shape) * kind.dtype.itemsize)()
-                return [to_host(parcel).view(kind.dtype).reshape(shape)]
+                return [parcel.view(kind.dtype).reshape(shape)]
             case control.Custom():
                 return operands
             case MatMul() if node.inputs[0].dtype == dtypes.float32:

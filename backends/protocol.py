@@ -98,11 +98,11 @@ class Host:
         """The arrays are the host's to keep."""
         raise InputError("the program has a receiver, so it runs only as the function that it was compiled from")
 
-    def send(self, link: int, parcel: Stored) -> None:
+    def send(self, link: int, parcel: Array) -> None:
         """Starts some bytes on their way to another device of a mesh. They are the host's to keep."""
         raise NotImplementedError
 
-    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, link: int, size: int) -> Callable[[], Array]:
         """Gives a function that waits for the next parcel over a link."""
         raise NotImplementedError
 

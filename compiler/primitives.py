@@ -168,31 +168,29 @@ class Copy(Cast):
     """The same values in a tensor of their own, which has its own layout."""
 
 
+class Identity(Primitive):
+    """It changes no value."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return inputs[0]
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return inputs[0]
+
+
 @dataclass(frozen=True)
-class Hint(Primitive):
+class Hint(Identity):
     """The same values. The user says that they are to be stored, or else computed by each kernel that needs them."""
 
     stored: bool
 
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return inputs[0]
-
-    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return inputs[0]
-
 
 @dataclass(frozen=True)
-class Shard(Primitive):
+class Shard(Identity):
     """The same values. The user says that this axis is split over an axis of the mesh, or with None that none is."""
 
     over: str
     axis: int | None
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return inputs[0]
-
-    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return inputs[0]
 
 
 @dataclass(frozen=True)

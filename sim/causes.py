@@ -27,7 +27,8 @@ class Causes:
 
     def hold(self, spans: Sequence[tuple[int, int]]) -> None:
         """In these the links held up the sequencer."""
-        self._open = np.vstack([self._open, *([_LINKS, first, first, end] for first, end in spans)])
+        if spans:
+            self._open = np.vstack([self._open, *([_LINKS, first, first, end] for first, end in spans)])
 
     def until(self, times: Sequence[int]) -> NDArray[Any]:
         """For each time, the cycles of each cause before it, with those of the links last.

@@ -125,14 +125,12 @@ def load(
     else:
         backend = get_backend(first_device(device) if mesh else device)
         options = runner.make_options(dtype, chip, mode, schedules)
+        executable: Executable
         if mesh:
-            model = Model(
-                compile_on_mesh(import_graph(origin, dims), mesh, device, options, profile=profile), backend.name
-            )
+            executable = compile_on_mesh(import_graph(origin, dims), mesh, device, options, profile=profile)
         else:
-            model = Model(
-                runner.compile_for(backend, import_graph(origin, dims), options, profile=profile), backend.name
-            )
+            executable = runner.compile_for(backend, import_graph(origin, dims), options, profile=profile)
+        model = Model(executable, backend.name)
     if cycle_limit is not None:
         program = model._on_chip("have a cycle limit")
         (program.crew if isinstance(program, LinkedProgram) else program).cycle_limit = cycle_limit

@@ -13,7 +13,7 @@ from tandem.compiler.signature import Costs, Port, Signature, Sizes
 from tandem.compiler.steps import Exchange, Fail
 from tandem.compiler.symbolic import Dim, Size, Symbol, evaluate, highest, parse, show
 from tandem.errors import FileError, ProgramError, printable
-from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request
+from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, TiledBuffer
 from tandem.isa.encoding import REGISTERS
 
 STAND_INS: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dtypes.float32}
@@ -34,6 +34,15 @@ def by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
 def size_text(size: Size, dims: Sequence[Dim]) -> str:
     """One that comes from a tensor is given by its bound."""
     return f"≤{highest(size)}" if measured(size) else show(size, {x: name for name, x in by_register(dims).items()})
+
+
+def read_port(buffer: Buffer | TiledBuffer, dims: Sequence[Dim]) -> Port:
+    return Port(buffer.name, as_dtype(buffer.dtype), tuple(parse(size, by_register(dims)) for size in buffer.shape))
+
+
+def check_dims_are_given(dims: Sequence[Dim], inputs: Sequence[Port]) -> None:
+    if unset := [dim.name for dim in dims if all(dim not in port.shape for port in inputs)]:
+        raise ValueError(f"dimension {unset[0]!r} is not an axis of any input")
 
 
 def describe(
@@ -90,14 +99,12 @@ class Interface:
             dims = tuple(Dim(dim.name, min=dim.least, max=dim.greatest) for dim in binary.dims)
             size = partial(parse, names=by_register(dims))
 
-            def port_of(buffer: Buffer) -> Port:
-                return Port(buffer.name, as_dtype(buffer.dtype), tuple(map(size, buffer.shape)))
-
+            port_of = partial(read_port, dims=dims)
             inputs, outputs = (tuple(map(port_of, side)) for side in (binary.inputs, binary.outputs))
             if any(request.kind != "fail" and not request.subject.isdecimal() for request in binary.requests):
                 raise ValueError("a request's channel is not a number")
-            if not part and (unset := [dim.name for dim in dims if all(dim not in x.shape for x in inputs)]):
-                raise ValueError(f"dimension {unset[0]!r} is not an axis of any input")
+            if not part:
+                check_dims_are_given(dims, inputs)
             if FIRST_DIM_REGISTER + len(dims) > REGISTERS:
                 raise ValueError("it has more dimensions than the chip has registers")
             return Interface(

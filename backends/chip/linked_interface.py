@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tandem.backends.chip.interface import Interface, by_register, size_text
-from tandem.compiler.dtypes import as_dtype
+from tandem.backends.chip.interface import Interface, by_register, check_dims_are_given, read_port, size_text
 from tandem.compiler.sharding.grid import Grid
 from tandem.compiler.sharding.spreads import Split
 from tandem.compiler.sharding.tilings import Ports, Tiles, Tiling, ranks_of
@@ -73,9 +72,7 @@ def _ports_of(binary: LinkedBinary) -> Ports:
         return Tiles(split and Split(split[0], size(split[1]), size(split[2]), size(split[3]), len(members)), members)
 
     sides = binary.inputs, binary.outputs
-    inputs, outputs = (
-        tuple(Port(x.name, as_dtype(x.dtype), tuple(map(size, x.shape))) for x in side) for side in sides
-    )
+    inputs, outputs = (tuple(read_port(x, dims) for x in side) for side in sides)
     ports = Ports(Signature(dims, inputs, outputs), *(tuple(read(x.tiling) for x in side) for side in sides))
     for side in ("inputs", "outputs"):
         pairs = zip(getattr(ports.signature, side), getattr(ports, side), strict=True)
@@ -83,6 +80,5 @@ def _ports_of(binary: LinkedBinary) -> Ports:
         own = [(rank, x.name.removesuffix(f"@{rank}")) for rank, part in enumerate(parts) for x in getattr(part, side)]
         if sorted(pieces, key=lambda piece: piece[0]) != own:
             raise ValueError(f"the chips do not declare their {side} in one order")
-    if unset := [dim.name for dim in dims if all(dim not in port.shape for port in inputs)]:
-        raise ValueError(f"dimension {unset[0]!r} is not an axis of any input")
+    check_dims_are_given(dims, inputs)
     return ports

@@ -187,7 +187,7 @@ class _Run:
     def __init__(self, program: DeviceProgram, buffers: Sequence[Buffer], plan: Plan, host: Host) -> None:
         self.program, self.device, self.buffers, self.plan, self.host = program, program.device, buffers, plan, host
         self.launches = 0
-        self._coming: deque[tuple[tuple[int, int], Callable[[], Stored]]] = deque()
+        self._coming: deque[tuple[tuple[int, int], Callable[[], Array]]] = deque()
 
     def batches(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -247,7 +247,7 @@ class _Run:
             case Wait():
                 while len(self._coming) > step.receives:
                     (which, offset), arrival = self._coming.popleft()
-                    parcel = to_host(arrival())
+                    parcel = arrival()
                     with self.device.active():
                         self.device.fill(self.buffers[which], parcel, offset)
             case _:

@@ -15,7 +15,6 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from tandem.backends.protocol import Stored, to_host
 from tandem.compiler.dtypes import Array
 from tandem.errors import DeviceError
 
@@ -62,15 +61,15 @@ class Job:
             raise
         self._turns += 1
 
-    def send(self, parcel: Stored, rank: int, tag: int) -> None:
-        request = self._comm.Isend(to_host(parcel), rank, tag)
+    def send(self, parcel: Array, rank: int, tag: int) -> None:
+        request = self._comm.Isend(parcel, rank, tag)
         with self._lock:
             self._sends = [*(x for x in self._sends if not x.Test()), request]
 
-    def expect(self, size: int, rank: int, tag: int, check: Callable[[], None]) -> Callable[[], Stored]:
+    def expect(self, size: int, rank: int, tag: int, check: Callable[[], None]) -> Callable[[], Array]:
         request = self._comm.Irecv(parcel := np.empty(size, np.uint8), rank, tag)
 
-        def arrival() -> Stored:
+        def arrival() -> Array:
             self._wait(request.Test, check)
             return parcel
 

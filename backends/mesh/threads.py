@@ -66,7 +66,7 @@ class _Post:
 
     def __init__(self, grid: Grid, ranks: Sequence[int], job: "Job | None") -> None:
         self._grid, self._share, self._job = grid, len(ranks), job
-        self._boxes = {(rank, link): SimpleQueue[Stored | None]() for rank in ranks for link in range(grid.links)}
+        self._boxes = {(rank, link): SimpleQueue[Array | None]() for rank in ranks for link in range(grid.links)}
         self._errors: list[BaseException] = []
 
     def close(self, error: BaseException) -> BaseException:
@@ -79,18 +79,18 @@ class _Post:
         if self._errors:
             raise InterruptedError
 
-    def send(self, rank: int, link: int, parcel: Stored) -> None:
+    def send(self, rank: int, link: int, parcel: Array) -> None:
         self.check()
         if (address := (self._grid.neighbour(rank, link), link ^ 1)) in self._boxes:
             self._boxes[address].put(parcel)
         elif self._job:
             self._job.send(parcel, address[0] // self._share, self._tag(*address))
 
-    def expect(self, rank: int, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, rank: int, link: int, size: int) -> Callable[[], Array]:
         if self._job and ((sender := self._grid.neighbour(rank, link)), link ^ 1) not in self._boxes:
             return self._job.expect(size, sender // self._share, self._tag(rank, link), self.check)
 
-        def arrival() -> Stored:
+        def arrival() -> Array:
             if (parcel := self._boxes[rank, link].get()) is None:
                 raise InterruptedError
             return parcel
@@ -113,9 +113,9 @@ class _End(Host):
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         self._host.receive(channel, arrays)
 
-    def send(self, link: int, parcel: Stored) -> None:
+    def send(self, link: int, parcel: Array) -> None:
         self.sent += parcel.shape[0]
         self._post.send(self._rank, link, parcel)
 
-    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, link: int, size: int) -> Callable[[], Array]:
         return self._post.expect(self._rank, link, size)

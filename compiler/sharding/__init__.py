@@ -114,7 +114,8 @@ def _prepared(graph: Graph) -> Graph:
         new[node] = node.over(new)
         if isinstance(op := node.op, Call) and not op.regions[0].measures:
             body = _prepared(op.regions[0]).inlined(new[node].inputs)
-            inlined[node], effects = body.outputs, [*effects, *body.effects]
+            inlined[node] = body.outputs
+            effects += body.effects
             continue
         if isinstance(op, Result) and node.inputs[0] in inlined:
             new[node] = inlined[node.inputs[0]][op.index]

@@ -6,24 +6,17 @@ from dataclasses import dataclass, replace
 
 from tandem.compiler.builders import zeros
 from tandem.compiler.control import Flow, Loop, Measure
-from tandem.compiler.dtypes import Array
 from tandem.compiler.graph import Graph, Node, topological
 from tandem.compiler.measured import Measured, only_measured
-from tandem.compiler.primitives import Broadcast, Constant, Known, Permute, Primitive, Reshape, TensorType
+from tandem.compiler.primitives import Broadcast, Constant, Identity, Permute, Reshape
 from tandem.compiler.sharding.grid import Grid
 from tandem.compiler.sharding.placed import Ranks
 
 
 @dataclass(frozen=True)
-class Hop(Primitive):
+class Hop(Identity):
     link: int
     """The one that it arrives by."""
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return inputs[0]
-
-    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return inputs[0]
 
 
 class Routes:
