@@ -11,7 +11,7 @@ from tandem.errors import DeviceError, UnsupportedDeviceError
 
 
 def _numpy(index: int) -> Backend:
-    from tandem.backends.numpy import NumpyBackend
+    from tandem.backends.reference import NumpyBackend
 
     return NumpyBackend()
 
@@ -39,8 +39,8 @@ def _sim(index: int) -> Backend:
 
 def _rtl(index: int) -> Backend:
     from tandem.backends.chip.runtime import ChipBackend
-    from tandem.backends.chip.verilated import LinkedCores, open_chip
-    from tandem.rtl.verilator import version
+    from tandem.backends.chip.runtime.verilated import LinkedCores, open_chip
+    from tandem.rtl.tools.verilator import version
 
     try:
         return ChipBackend("rtl", f"the chip's Verilog, under {version()}", open_chip, LinkedCores)

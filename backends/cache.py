@@ -17,7 +17,7 @@ from typing import Protocol, Self, TypeVar
 import platformdirs
 
 from tandem.errors import FileError
-from tandem.files import make_folder
+from tandem.support.files import make_folder
 
 CAPACITY = 4 << 30
 """Bytes. Past it, the entries used longest ago are removed."""

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from tandem.backends import get_backend, parse_device
-from tandem.backends.cstyle.module import Dialect, generate
-from tandem.backends.cstyle.runtime import Device
 from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.module import Dialect, generate
+from tandem.backends.gpu.runtime import Device
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.backends.protocol import Mode, Options
 from tandem.backends.records import encode
-from tandem.compiler.dtypes import DType
-from tandem.compiler.graph import Graph
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.graph import Graph
 from tandem.compiler.sharding import partition
 from tandem.compiler.sharding.grid import Grid
 from tandem.errors import ConfigError, DeviceError
-from tandem.files import make_folder, write_atomically
+from tandem.support.files import make_folder, write_atomically
 
 _TYPICAL: dict[str, tuple[Dialect, str]] = {"cuda": (Cuda(), "an H100"), "opencl": (OpenCL(), "any OpenCL GPU")}
 

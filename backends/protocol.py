@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import Array, DType
-from tandem.compiler.graph import Graph
-from tandem.compiler.kernel import Kernel
-from tandem.compiler.signature import Signature, Sizes
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array, DType
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.kernel import Kernel
+from tandem.compiler.ir.signature import Signature, Sizes
 from tandem.errors import ConfigError, InputError
 from tandem.isa.config import PRESETS, ChipConfig
 from tandem.profiles import ChipProfile, MeshProfile, Profile

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from tandem.compiler.dtypes import as_dtype
-from tandem.compiler.steps import Steer, Step
-from tandem.compiler.symbolic import Dim, Expr, Size, Symbol, parse, show, symbols
+from tandem.compiler.ir.dtypes import as_dtype
+from tandem.compiler.ir.steps import ControlFlow, Step
+from tandem.compiler.ir.symbolic import Dim, Expr, Size, Symbol, parse, show, symbols
 
 Record = TypeVar("Record")
 
@@ -35,7 +35,7 @@ def encode(record: object) -> dict[str, Any]:
 def decode(kind: type[Record], data: dict[str, Any]) -> Record:
     dims = {key: Dim(name, min=low, max=high) for key, (name, low, high) in data["dims"].items()}
     read_size, hints = cache(lambda text: parse(text, dims)), cache(get_type_hints)
-    steps = {step.__name__: step for step in (*Step.__subclasses__(), *Steer.__subclasses__())}
+    steps = {step.__name__: step for step in (*Step.__subclasses__(), *ControlFlow.__subclasses__())}
 
     def read(kind: Any, value: Any) -> Any:
         if kind in (Size, Dim):

@@ -17,8 +17,8 @@ import transformers
 
 import tandem as td
 from tandem.backends.protocol import Stats
-from tandem.runner import make_options
-from tandem.verify import default_tolerance, relative_error
+from tandem.runtime.runner import make_options
+from tandem.tools.verify import default_tolerance, relative_error
 
 
 def images(config: Any, batch: int, length: int) -> dict[str, torch.Tensor]:

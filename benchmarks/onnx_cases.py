@@ -17,7 +17,7 @@ from onnx.backend.test.runner import Runner
 import tandem as td
 from benchmarks.common import Results
 from tandem.backends import CHIPS
-from tandem.compiler.dtypes import FLOATS
+from tandem.compiler.ir.dtypes import FLOATS
 from tandem.onnx import Backend
 
 TARGETS = {"opencl": 0.8, "sim": 0.7}

@@ -8,10 +8,10 @@ import tandem as td
 from benchmarks.chip.workloads import WORKLOADS
 from benchmarks.common import Results
 from tandem.backends import get_backend
-from tandem.backends.chip.profiling import layers_of
-from tandem.backends.chip.replay import snapshot_of
 from tandem.backends.chip.runtime import ChipProgram
-from tandem.backends.chip.verilated import open_chip, simulation
+from tandem.backends.chip.runtime.profiling import layers_of
+from tandem.backends.chip.runtime.replay import snapshot_of
+from tandem.backends.chip.runtime.verilated import open_chip, simulation
 
 WHOLE = ("minilm", "resnet18")
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.symbolic import Size, highest
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.symbolic import Size, vmax
 from tandem.errors import CompileError
 
 
@@ -16,7 +16,7 @@ class Target:
     precision: DType = dtypes.float32
     """The type that float32 weights and activations are stored in."""
     types: tuple[DType, ...] = dtypes.ALL
-    stand_ins: Mapping[DType, DType] = field(default_factory=dict)
+    legalized_types: Mapping[DType, DType] = field(default_factory=dict)
     """Types that the device holds as narrower ones."""
     rounds_float64: bool = field(default=False, kw_only=True)
     """Whether the user accepts any value's rounding from float64 to its stand-in."""
@@ -64,11 +64,11 @@ class Target:
     """If not, a product's lhs must be contiguous along the depth."""
 
     def is_large(self, shape: Sequence[Size]) -> bool:
-        return math.prod(map(highest, shape)) >= self.large
+        return math.prod(map(vmax, shape)) >= self.large
 
-    def held(self, dtype: DType) -> DType:
-        held = self.stand_ins.get(dtype, dtype)
+    def storage_dtype(self, dtype: DType) -> DType:
+        held = self.legalized_types.get(dtype, dtype)
         if held not in self.types:
-            offered = ", ".join(map(str, (*self.types, *self.stand_ins)))
+            offered = ", ".join(map(str, (*self.types, *self.legalized_types)))
             raise CompileError(f"{self.name} has no {dtype}; cast to one of {offered}")
         return held

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import ConfigError, FileError
-from tandem.files import read_container, write_container
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
+from tandem.support.files import read_container, write_container
 
 FORMAT_VERSION = 4
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4

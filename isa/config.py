@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tandem.errors import ConfigError
-from tandem.files import read_text
 from tandem.isa.encoding import FUSED_STEPS, LINK_OPCODES, MESSAGES, Instruction, Opcode
+from tandem.support.files import read_text
 
 _POWERS_OF_TWO = {
     "array": (4, 64),

@@ -17,9 +17,9 @@ from cocotb_tools.runner import get_runner
 from cocotbext.axi import AxiBus, AxiLiteBus, AxiLiteMaster, AxiSlave
 
 from tandem.errors import DeviceError
-from tandem.files import make_folder
 from tandem.isa.host import HostMemory, Trace
-from tandem.rtl.block import Block, to_verilog
+from tandem.rtl.gateware.block import Block, to_verilog
+from tandem.support.files import make_folder
 
 PERIOD_NS = 20
 _MAILBOX_CYCLES = 200

@@ -7,18 +7,18 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa import registers
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Fault, Unit
-from tandem.rtl import axi
-from tandem.rtl.block import Block, assign
-from tandem.rtl.control import ControlRegisters
-from tandem.rtl.dispatcher import Dispatcher
-from tandem.rtl.engines import LoadEngine, StoreEngine
-from tandem.rtl.links import Links, link_ports
-from tandem.rtl.logic import Value, wire
-from tandem.rtl.matrix import MatrixUnit
-from tandem.rtl.scoreboard import Scoreboard
-from tandem.rtl.scratchpad import Scratchpad
-from tandem.rtl.sequencer import Sequencer
-from tandem.rtl.vector import VectorUnit
+from tandem.rtl.gateware import axi
+from tandem.rtl.gateware.block import Block, assign
+from tandem.rtl.gateware.control import ControlRegisters
+from tandem.rtl.gateware.dispatcher import Dispatcher
+from tandem.rtl.gateware.dma import LoadEngine, StoreEngine
+from tandem.rtl.gateware.links import Links, link_ports
+from tandem.rtl.gateware.logic import Value, wire
+from tandem.rtl.gateware.matrix import MatrixUnit
+from tandem.rtl.gateware.scoreboard import Scoreboard
+from tandem.rtl.gateware.scratchpad import Scratchpad
+from tandem.rtl.gateware.sequencer import Sequencer
+from tandem.rtl.gateware.vector import VectorUnit
 
 TRACE = wiring.Signature(
     {"counting": Out(1), "started": Out(len(Unit)), "retiring": Out(len(Unit)), "pcs": Out(16 * len(Unit))}

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tandem import random
-from tandem.compiler.dtypes import FLOAT8, Array
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.dtypes import FLOAT8, Array
+from tandem.compiler.ir.primitives import require
 from tandem.errors import FileError, InputError
-from tandem.files import read_tensors, write_container
-from tandem.runner import host_array
-from tandem.tensor import is_tracing
-from tandem.transactions import STATE_LOCK, Transaction, uninterrupted
+from tandem.frontend.tensor import is_tracing
+from tandem.runtime.runner import host_array
+from tandem.support.files import read_tensors, write_container
+from tandem.support.transactions import STATE_LOCK, Transaction, uninterrupted
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tandem import random
-from tandem.channels import Channels
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Dim
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Dim
 from tandem.errors import InputError
-from tandem.runner import host_array
-from tandem.streams import DRY, Feeder, Pass, as_arrays
-from tandem.transactions import Change, Transaction, check_readable, commit
-from tandem.trees import Path, flatten, name_of, unflatten
+from tandem.frontend.channels import Channels
+from tandem.frontend.streams import DRY, Feeder, Pass, as_arrays
+from tandem.runtime.pytree import Path, flatten, name_of, unflatten
+from tandem.runtime.runner import host_array
+from tandem.support.transactions import Change, Transaction, check_readable, commit
 
 __all__ = ["DataLoader", "TensorDataset", "default_collate"]
 

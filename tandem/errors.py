@@ -10,7 +10,7 @@ from typing import TypeVar
 
 Cause = TypeVar("Cause", bound=BaseException)
 
-_NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.cli", "threading", "concurrent")
+_NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.tools.cli", "threading", "concurrent")
 """Under these, a graph comes from a file, or the work is on a thread of ours."""
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from tandem import functions as F
 from tandem import random
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size, lowest
-from tandem.flow import for_loop, while_loop
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size, vmin
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.control_flow import for_loop, while_loop
+from tandem.frontend.streams import Receiver
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.indexing import slice_axis
 from tandem.functions.sizes import measure
-from tandem.running import staged
-from tandem.streams import Receiver
-from tandem.tensor import Tensor
 
 __all__ = ["generate", "sample"]
 
@@ -96,8 +96,8 @@ def generate(
     valid = prompt.ndim == 2 and prompt.dtype in dtypes.INTEGERS
     require(valid, f"a prompt is integers of shape [batch, length], not {prompt.type}")
     batch, length = prompt.shape
-    require(lowest(length) >= 1, f"{_EMPTY}; give its td.Dim a min of 1")
-    require(lowest(count) >= 0, f"count must not be negative, and is {count}")
+    require(vmin(length) >= 1, f"{_EMPTY}; give its td.Dim a min of 1")
+    require(vmin(count) >= 0, f"count must not be negative, and is {count}")
     prompt = prompt if prompt.dtype == dtypes.int32 else F.astype(prompt, dtypes.int64)
     tokens = F.pad(prompt, [(0, 0), (0, count)])
     if count == 0:

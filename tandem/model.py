@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tandem import progress, runner
 from tandem.backends import get_backend
-from tandem.backends.chip.linked import LinkedProgram, linked_config
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram
-from tandem.backends.chip.verilated import Waveform
+from tandem.backends.chip.runtime.linked import LinkedProgram, linked_config
+from tandem.backends.chip.runtime.verilated import Waveform
 from tandem.backends.mesh.compiling import compile_on_mesh, first_device
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import Executable, Stats, Stored
-from tandem.compiler.graph import Graph
-from tandem.compiler.signature import Signature
-from tandem.compiler.symbolic import Dim
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.ir.symbolic import Dim
 from tandem.errors import ConfigError, FileError, InputError
-from tandem.files import check_destinations
+from tandem.frontend.tensor import Tensor
 from tandem.isa.binary import Binary, LinkedBinary, load_any
 from tandem.isa.config import ChipConfig
-from tandem.tensor import Tensor
+from tandem.runtime import runner
+from tandem.support import progress
+from tandem.support.files import check_destinations
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -9,14 +9,14 @@ import numpy as np
 
 from tandem import functions as F
 from tandem.backends.protocol import Stored
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size, highest, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size, product, vmax
+from tandem.frontend.state import assign_all, copies
+from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.creation import TensorLike, as_shape
 from tandem.functions.shapes import broadcast_shapes
-from tandem.state import assign_all, copies
-from tandem.tensor import Tensor, is_tracing
-from tandem.transactions import Change, Transaction, commit
+from tandem.support.transactions import Change, Transaction, commit
 
 Sizes: TypeAlias = Size | Iterable[Size]
 
@@ -91,7 +91,7 @@ def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tupl
 def _words(shape: Sizes) -> tuple[Tensor, Tensor]:
     """One draw: 64 bits for each element."""
     shape = as_shape(shape)
-    require(highest(product(shape)) <= 2**32, f"one draw gives at most 2**32 numbers, not {list(shape)}")
+    require(vmax(product(shape)) <= 2**32, f"one draw gives at most 2**32 numbers, not {list(shape)}")
     key, draw = _take_draw() if is_tracing() else Transaction([_draws], [_key]).run(_take_draw)
     position = F.zeros((), dtypes.int32)
     for i, size in enumerate(shape):

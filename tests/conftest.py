@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from tandem import backends
 from tandem.backends import get_backend
-from tandem.backends.cstyle.single.machine import Scope
+from tandem.backends.gpu.megakernel.machine import SyncScope
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.errors import DeviceError
 from tests.emulator import Eager, Emulator
@@ -27,7 +27,7 @@ DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.para
 MODES = ["opencl_graph", "opencl_single", "opencl_gpu_single", "cuda_graph", "cuda_single", "cuda_cluster", "cuda_grid"]
 MODES += ["emulated_graph", "emulated_cluster", "emulated_grid"]
 """More devices, for the tests that are marked `modes`. Its `quick` says how many seeds the quick run gives to each."""
-SCOPES = {"cluster": Scope("cluster", 4, 1), "grid": Scope("grid", 5, 1)}
+SCOPES = {"cluster": SyncScope("cluster", 4, 1), "grid": SyncScope("grid", 5, 1)}
 
 
 @cache
@@ -105,7 +105,7 @@ def device(request, monkeypatch):
     if family == "emulated":
         emulator, others = Emulator(Eager(75, 5, scope=scope or SCOPES["grid"])), backends._open
         monkeypatch.setattr(backends, "_open", lambda name, index: emulator if name == "cuda" else others(name, index))
-        monkeypatch.setattr("tandem.runner._programs", OrderedDict())
+        monkeypatch.setattr("tandem.runtime.runner._programs", OrderedDict())
         return "cuda"
     if family == "cuda":
         gpu = get_backend("cuda")

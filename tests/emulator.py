@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tandem.backends.cstyle.module import device_code
-from tandem.backends.cstyle.runtime import Device
-from tandem.backends.cstyle.single.machine import Scope
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.cuda.single import SingleKernel
+from tandem.backends.cuda.megakernel import MegakernelLauncher
+from tandem.backends.gpu.megakernel.machine import SyncScope
+from tandem.backends.gpu.module import device_code
+from tandem.backends.gpu.runtime import Device
 from tandem.profiles.parts import Roof
 
 PTX = {
@@ -36,7 +36,7 @@ SHARED = "extern __shared__ __align__(128) char shared[];", "char* const shared 
 class Eager(Cuda):
     """Finds work so dear and barriers so cheap that the smallest program is spread over a scope."""
 
-    scope: Scope = None
+    scope: SyncScope = None
     room: int = 24 << 10
 
     @property
@@ -100,7 +100,7 @@ class Emulator(Device):
 
     def load_single(self, module):
         launch, (variant,) = self._open(module), module.manifest.variants
-        kernel = object.__new__(SingleKernel)
+        kernel = object.__new__(MegakernelLauncher)
         kernel._device, kernel._step = self, module.manifest.single
 
         def start(arguments):

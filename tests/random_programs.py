@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 import tandem as td
-from tandem.compiler.symbolic import highest
-from tandem.regions import trace
+from tandem.compiler.ir.symbolic import vmax
+from tandem.frontend.regions import trace
 from tests.support import Chooser
 
 N, M = td.Dim("n", max=300), td.Dim("m", min=1, max=9)
@@ -109,7 +109,7 @@ class RandomProgram:
             except (td.TandemError, IndexError):
                 continue
             result = step(td, values[i], values[j])
-            if highest(result.size) <= MOST_ELEMENTS and result.ndim <= 5:
+            if vmax(result.size) <= MOST_ELEMENTS and result.ndim <= 5:
                 self.steps.append((step, i, j))
                 values.append(result)
         return values[-1], values[-3], values[-6]

@@ -13,10 +13,10 @@ from safetensors.numpy import load_file
 import tandem as td
 from tandem.backends.chip.runtime import build_binary
 from tandem.backends.protocol import Options
-from tandem.files import read_container, write_container
 from tandem.isa.assembler import assemble, disassemble
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
+from tandem.support.files import read_container, write_container
 
 STORED = Path(__file__).parent / "stored"
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tandem.backends.cstyle.expressions import converted, literal
-from tandem.backends.cstyle.tile import Tile, require_multiples, unrolled
 from tandem.backends.cuda import warpgroups
 from tandem.backends.cuda.warpgroups import BOX_BYTES, SPARE_BYTES, THREADS, Boxed, boxed, product_function
-from tandem.compiler import dtypes
-from tandem.compiler.elementwise import identity
-from tandem.compiler.kernel import Access, AttentionKernel, Axis, Convert, Kernel, new_axis
-from tandem.compiler.masks import Gate, gates
-from tandem.compiler.symbolic import Size, ceil_div, is_multiple, minimum, product, round_up
+from tandem.backends.gpu.expressions import converted, literal
+from tandem.backends.gpu.tile import Tile, require_multiples, unrolled
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.elementwise import identity
+from tandem.compiler.ir.kernel import Access, AttentionKernel, Axis, Convert, Kernel, new_axis
+from tandem.compiler.ir.symbolic import Size, ceil_div, is_multiple, minimum, product, round_up
+from tandem.compiler.tile.block_masks import Gate, gates
 from tandem.errors import ConfigError
 
 ROWS, HEAD_WIDTH = 128, 256

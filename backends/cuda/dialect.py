@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
-from tandem.backends.cstyle.module import Candidate, Dialect, device_code
-from tandem.backends.cstyle.single.machine import Machine, Scope
-from tandem.backends.cstyle.tile import Schedule
 from tandem.backends.cuda import attention, hopper, tensor_cores
+from tandem.backends.gpu.megakernel.machine import GpuModel, SyncScope
+from tandem.backends.gpu.module import Candidate, Dialect, device_code
+from tandem.backends.gpu.schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
+from tandem.backends.gpu.tile import Schedule
 from tandem.backends.protocol import Options
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import AttentionKernel, ContractionKernel, Kernel
-from tandem.compiler.symbolic import Size, Symbol, is_multiple, substitute
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel
+from tandem.compiler.ir.symbolic import Size, Symbol, is_multiple, substitute
 from tandem.compiler.target import Target
 from tandem.errors import ConfigError
 
@@ -52,10 +52,10 @@ class Cuda(Dialect):
         if isinstance(kernel, AttentionKernel):
             return [Candidate(attention.attention_schedule(kernel, self.processors, self.shared_limit))]
         costed: Sequence[tuple[Schedule, Size]] = ()
-        if isinstance(kernel, ContractionKernel) and kernel.operand_type in self.warpgroup_types:
+        if isinstance(kernel, MatmulKernel) and kernel.operand_type in self.warpgroup_types:
             suits = not (kernel.is_skinny or kernel.full_precision)
             costed = hopper.costed_schedules(kernel, self.processors) if suits else ()
-        if not costed and isinstance(kernel, ContractionKernel) and self._suits_tensor_cores(kernel):
+        if not costed and isinstance(kernel, MatmulKernel) and self._suits_tensor_cores(kernel):
             costed = tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
         return [Candidate(*pair) for pair in costed] or gpu_candidates(kernel, self.machine)
 
@@ -73,23 +73,21 @@ class Cuda(Dialect):
         return [schedule for schedule in others if schedule.shared_bytes(kernel) <= self.shared_limit]
 
     def _suits_tensor_cores(self, kernel: Kernel) -> bool:
-        return (
-            isinstance(kernel, ContractionKernel) and kernel.operand_type in self.tensor_types and not kernel.is_skinny
-        )
+        return isinstance(kernel, MatmulKernel) and kernel.operand_type in self.tensor_types and not kernel.is_skinny
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> GpuModel:
         """Its times were measured on an H100."""
         cluster = 16 if self.architecture in (90, 100) and self.processors > 100 else 8
-        clusters = [Scope("cluster", cluster, 800)] * (self.architecture >= 90)
-        return Machine(
+        clusters = [SyncScope("cluster", cluster, 800)] * (self.architecture >= 90)
+        return GpuModel(
             self.processors,
             most_buffers=4000 if self.architecture >= 70 else 500,
             launch=1800,
             steering=8000,
             shuffles=True,
             shared_bytes=self.shared_limit - tensor_cores.STAGE_SCRATCH,
-            scopes=(*clusters, Scope("grid", self.processors, 1900)),
+            scopes=(*clusters, SyncScope("grid", self.processors, 1900)),
             matrix_lanes=900 * bool(self.tensor_types),
             cache_bytes=self.cache_bytes,
             attended=True,
@@ -98,19 +96,19 @@ class Cuda(Dialect):
 
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
         if self._suits_tensor_cores(kernel):
-            assert isinstance(kernel, ContractionKernel)
+            assert isinstance(kernel, MatmulKernel)
             origin: dict[Symbol, Size] = dict.fromkeys(kernel.all_axes, 0)
             operands = kernel.lhs, kernel.rhs
             if all(x.slot not in near and is_multiple(substitute(x.offset, origin), 8) for x in operands):
                 return tensor_cores.STAGE
         return gpu_stage_schedule(kernel, self.machine, blocks, near)
 
-    def single_prelude(self) -> str:
-        return device_code("cuda/single.cuh")
+    def megakernel_prelude(self) -> str:
+        return device_code("cuda/megakernel.cuh")
 
     def prelude(self) -> str:
         return device_code(
-            "cuda/prelude.cuh", "cstyle/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh", "cuda/attention.cuh"
+            "cuda/prelude.cuh", "gpu/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh", "cuda/attention.cuh"
         )
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:

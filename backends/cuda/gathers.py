@@ -1,8 +1,8 @@
 """A convolution's windows on their way to the tensor cores. Threads copy them, and write zeros for the padding."""
 
-from tandem.backends.cstyle.tile import Tile, unrolled
-from tandem.backends.cstyle.windows import GatheringKernel
-from tandem.compiler.symbolic import is_multiple, substitute
+from tandem.backends.gpu.implicit_gemm import GatheringKernel
+from tandem.backends.gpu.tile import Tile, unrolled
+from tandem.compiler.ir.symbolic import is_multiple, substitute
 
 _CHUNK_BYTES = 16
 

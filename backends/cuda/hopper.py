@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.contraction import operand, strided_operands
-from tandem.backends.cstyle.tile import Tile, require_multiples, unrolled
-from tandem.backends.cstyle.windows import GatheringKernel
 from tandem.backends.cuda.gathers import can_gather, write_gather
 from tandem.backends.cuda.warpgroups import (
     BOX_BYTES,
@@ -19,8 +16,11 @@ from tandem.backends.cuda.warpgroups import (
     write_roles,
     write_stores,
 )
-from tandem.compiler.kernel import ContractionKernel, Kernel
-from tandem.compiler.symbolic import Size, ceil_div, highest, minimum, product
+from tandem.backends.gpu.contraction import operand, strided_operands
+from tandem.backends.gpu.implicit_gemm import GatheringKernel
+from tandem.backends.gpu.tile import Tile, require_multiples, unrolled
+from tandem.compiler.ir.kernel import Kernel, MatmulKernel
+from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product, vmax
 from tandem.errors import ConfigError
 
 _BAND = 2048
@@ -73,7 +73,7 @@ class Warpgroups:
 
     def write(self, tile: Tile) -> None:
         kernel, readers = tile.kernel, 1 if self.alternate else 2
-        assert isinstance(kernel, ContractionKernel)
+        assert isinstance(kernel, MatmulKernel)
         depth = BOX_BYTES // kernel.operand_type.itemsize
         tile.line(f"const u32 boxes = boxes_in(shared), rank = tile % {self.cluster};")
         tile.line(f"const u32 clusters = gridDim.x / {self.cluster};")
@@ -113,7 +113,7 @@ class Warpgroups:
             tile.define("column0", f"within / high * {self.columns}")
             yield
 
-    def _write_fetches(self, tile: Tile, kernel: ContractionKernel, depth: int) -> None:
+    def _write_fetches(self, tile: Tile, kernel: MatmulKernel, depth: int) -> None:
         places = {
             "lhs": (self.rows, 1, 0, "row0"),
             "rhs": (self.columns, self.cluster, self.rows * BOX_BYTES, "column0"),
@@ -132,7 +132,7 @@ class Warpgroups:
             if isinstance(kernel, GatheringKernel):
                 tile.line(f"gather(to, step * {depth}), stages.gathered();")
 
-    def _write_prefetches(self, tile: Tile, kernel: ContractionKernel) -> None:
+    def _write_prefetches(self, tile: Tile, kernel: MatmulKernel) -> None:
         """What the epilogue reads for each element is on its way while the tile is multiplied."""
         own, rows, columns = "0" if self.alternate else f"group * {self.own_rows}", kernel.rows, kernel.columns
         for access in (x for x in kernel.loads if x.stride(rows) != 0 and x.stride(columns) == 1 and not x.lookup):
@@ -144,7 +144,7 @@ class Warpgroups:
                 inside = f"row < {tile.size(rows.extent)} && column < {tile.size(columns.extent)}"
                 tile.line(f"if ({inside}) prefetch_far({tile.address(access)});")
 
-    def _write_products(self, tile: Tile, kernel: ContractionKernel) -> None:
+    def _write_products(self, tile: Tile, kernel: MatmulKernel) -> None:
         boxes = operands(kernel)
         along = [side not in boxes or boxes[side].inner == kernel.depth for side in ("lhs", "rhs")]
         types, down = [kernel.slots[access.slot] for access in kernel.matrices], self.own_rows // BOX_ROWS
@@ -171,7 +171,7 @@ class Warpgroups:
         tile.line("pin(sums);")
         tile.line("if (steps) stages.release(previous, thread);")
 
-    def _write_epilogue(self, tile: Tile, kernel: ContractionKernel) -> None:
+    def _write_epilogue(self, tile: Tile, kernel: MatmulKernel) -> None:
         own = "" if self.alternate else f" + group * {self.own_rows}"
         row, block = (
             f"row0{own} + 64 * i + thread % 128 / 32 * 16 + thread % 32 / 4",
@@ -181,7 +181,7 @@ class Warpgroups:
             write_stores(tile, kernel.product, "sums[i]", row, "column0", block)
 
 
-def operands(kernel: ContractionKernel) -> dict[str, Boxed]:
+def operands(kernel: MatmulKernel) -> dict[str, Boxed]:
     """Those that the copy engine can read, and is to. The tensor cores transpose only 16-bit ones."""
     found = {}
     for side in strided_operands(kernel):
@@ -214,14 +214,14 @@ _CLUSTER_START, _LOAD = 3000, 12_000
 """Cycles that a cluster adds to a launch, and that waiting for an epilogue's loads adds for 4 bytes × 128 × 256."""
 
 
-def costed_schedules(kernel: ContractionKernel, processors: int) -> list[tuple[Warpgroups, Size]]:
+def costed_schedules(kernel: MatmulKernel, processors: int) -> list[tuple[Warpgroups, Size]]:
     """Each with the cycles that its busiest multiprocessor is expected to take. None if the operands do not suit."""
     result = []
     steps = ceil_div(kernel.depth.extent, BOX_BYTES // kernel.operand_type.itemsize)
     loaded = sum(kernel.slots[x.slot].itemsize for x in kernel.loads if 0 not in map(x.stride, kernel.axes[-2:]))
     readable = len(operands(kernel)) + (isinstance(kernel, GatheringKernel) and can_gather(kernel))
-    for shape, step, beside in _SHAPES if readable == 2 and not kernel.measured else ():
-        schedule = replace(shape, blocks=processors, stages=min(shape.stages, max(2 * highest(steps), 2)))
+    for shape, step, beside in _SHAPES if readable == 2 and not kernel.unbacked else ():
+        schedule = replace(shape, blocks=processors, stages=min(shape.stages, max(2 * vmax(steps), 2)))
         waiting = _LOAD * loaded * shape.rows * shape.columns // (4 * 128 * 256) // (1 + 2 * shape.alternate)
         turns = ceil_div(schedule.turns(kernel), processors // schedule.cluster)
         result.append((schedule, turns * (steps * step + beside + waiting) + _CLUSTER_START * (shape.cluster > 1)))

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from tandem.backends.cstyle.module import Function, Variant
-from tandem.backends.cstyle.plan import Bound
-from tandem.backends.cstyle.tile import TensorMap
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS
-from tandem.compiler.dtypes import Array
+from tandem.backends.gpu.module import Function, Variant
+from tandem.backends.gpu.plan import Bound
+from tandem.backends.gpu.tile import TensorMap
+from tandem.compiler.ir.dtypes import Array
 
 _MAP_BYTES = 128
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}

@@ -15,9 +15,9 @@ from cuda.bindings import driver
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from tandem.backends.cuda.nvrtc import checked
-from tandem.backends.cuda.parcels import Mark, Parcel
+from tandem.backends.cuda.p2p import Event, PeerBuffer
 from tandem.backends.cuda.runtime import CudaDevice
-from tandem.compiler.dtypes import Array
+from tandem.compiler.ir.dtypes import Array
 from tandem.errors import DeviceError
 
 ID_BYTES, _UINT8 = 128, 1
@@ -64,19 +64,19 @@ class Wire:
             call("ncclCommInitRank", ctypes.byref(self.comm), ends, _Id.from_buffer_copy(meeting.tobytes()), end)
             self._stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
-    def send(self, parcel: Parcel) -> Mark:
+    def send(self, parcel: PeerBuffer) -> Event:
         return self._move("ncclSend", parcel)
 
-    def receive(self, size: int) -> tuple[Parcel, Mark]:
+    def receive(self, size: int) -> tuple[PeerBuffer, Event]:
         with self._device.active():
-            parcel = Parcel(self._device, self._device.allocate(max(size, 1)), size, self._device.stream.handle)
+            parcel = PeerBuffer(self._device, self._device.allocate(max(size, 1)), size, self._device.stream.handle)
         return parcel, self._move("ncclRecv", parcel)
 
-    def _move(self, name: str, parcel: Parcel) -> Mark:
+    def _move(self, name: str, parcel: PeerBuffer) -> Event:
         with self._device.current():
             parcel.ready.hold_up(self._stream)
             call(name, int(parcel.buffer), parcel.shape[0], _UINT8, self._peer, self.comm, self._stream)
-            return Mark(self._stream, parcel)
+            return Event(self._stream, parcel)
 
 
 def cut(wires: Iterable[Wire]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from tandem.backends.cstyle.module import Manifest
+from tandem.backends.gpu.module import Manifest
 from tandem.errors import CompileError, DeviceError, OutOfMemoryError
 
 _OLDEST_DRIVER = 12030

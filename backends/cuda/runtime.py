@@ -14,18 +14,18 @@ import numpy as np
 import pycuda.driver as cuda
 from cuda.bindings import driver
 
-from tandem.backends.cstyle.module import Manifest, Module, device_code
-from tandem.backends.cstyle.plan import Batch
-from tandem.backends.cstyle.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.cuda.graphs import Replayer
+from tandem.backends.cuda.megakernel import MegakernelLauncher
 from tandem.backends.cuda.nvrtc import checked
-from tandem.backends.cuda.parcels import Mark, Parcel
-from tandem.backends.cuda.replay import Replayer
-from tandem.backends.cuda.rings import Rings
-from tandem.backends.cuda.single import SingleKernel
+from tandem.backends.cuda.p2p import Event, PeerBuffer
+from tandem.backends.cuda.ring_buffers import Rings
+from tandem.backends.gpu.module import Manifest, Module, device_code
+from tandem.backends.gpu.plan import Batch
+from tandem.backends.gpu.runtime import Buffer, Device, Launcher, Starter
 from tandem.backends.protocol import Stored
-from tandem.compiler.dtypes import Array, DType
+from tandem.compiler.ir.dtypes import Array, DType
 from tandem.errors import DeviceError, OutOfMemoryError, UnsupportedDeviceError
 from tandem.profiles.parts import Roof
 
@@ -91,7 +91,7 @@ class CudaDevice(Device):
         self._spare: dict[int, list[Any]] = defaultdict(list)
         self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
         self._steering = cache(self._steering_kernel)
-        self._unpacking: deque[Mark] = deque()
+        self._unpacking: deque[Event] = deque()
         self._reach = cache(lambda peer: driver.cuCtxEnablePeerAccess(peer, 0))
         """Where the hardware refuses, the driver takes a copy through the host."""
 
@@ -163,14 +163,14 @@ class CudaDevice(Device):
                     del event  # It is destroyed in its context.
             data[:] = memory[: data.nbytes].view(data.dtype)
 
-    def pack(self, buffer: Buffer, offset: int, size: int) -> Parcel:
+    def pack(self, buffer: Buffer, offset: int, size: int) -> PeerBuffer:
         with self.active():
             copy = self.allocate(max(size, 1))
             checked(driver.cuMemcpyDtoDAsync(int(copy), int(buffer) + offset, size, self.stream.handle))
-            return Parcel(self, copy, size, self.stream.handle)
+            return PeerBuffer(self, copy, size, self.stream.handle)
 
     def unpack(self, parcel: Stored, buffer: Buffer, offset: int) -> None:
-        if not isinstance(parcel, Parcel):
+        if not isinstance(parcel, PeerBuffer):
             return super().unpack(parcel, buffer, offset)
         with self.active():
             stream, here = self.stream.handle, checked(driver.cuCtxGetCurrent())
@@ -181,13 +181,13 @@ class CudaDevice(Device):
             checked(driver.cuMemcpyPeerAsync(*ends, parcel.shape[0], stream))
             while self._unpacking and self._unpacking[0].passed():
                 self._unpacking.popleft()
-            return self._unpacking.append(Mark(stream, parcel))  # Its owner must not use the memory again yet.
+            return self._unpacking.append(Event(stream, parcel))  # Its owner must not use the memory again yet.
 
     def load_single(self, module: Module) -> Starter:
         (variant,), step = module.manifest.variants, module.manifest.single
         assert step
         kernel = checked(driver.cuModuleGetFunction(self._modules(*module.binaries), variant.name.encode()))
-        return SingleKernel(self, kernel, step, int(variant.tiles), variant.threads, variant.shared_bytes)
+        return MegakernelLauncher(self, kernel, step, int(variant.tiles), variant.threads, variant.shared_bytes)
 
     def build(self, manifest: Manifest) -> tuple[bytes, ...]:
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)
@@ -197,7 +197,7 @@ class CudaDevice(Device):
         return Replayer(module.manifest, map(self._modules, module.binaries), self._steering, self.stream, overlaps)
 
     def _steering_kernel(self, name: str) -> Any:
-        code = nvrtc.compile_source(device_code("cuda/steering.cuh"), self.dialect.architecture)
+        code = nvrtc.compile_source(device_code("cuda/conditional_nodes.cuh"), self.dialect.architecture)
         return self._loaded(code).get_function(name).prepare("QPP")
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.contraction import Contraction, operand
-from tandem.backends.cstyle.tile import Tile
-from tandem.backends.cstyle.windows import GatheringKernel
 from tandem.backends.cuda.gathers import write_gather
-from tandem.compiler import dtypes
-from tandem.compiler.kernel import ContractionKernel, Kernel
-from tandem.compiler.symbolic import Size, ceil_div, highest, is_multiple, round_up
+from tandem.backends.gpu.contraction import Contraction, operand
+from tandem.backends.gpu.implicit_gemm import GatheringKernel
+from tandem.backends.gpu.tile import Tile
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.kernel import Kernel, MatmulKernel
+from tandem.compiler.ir.symbolic import Size, ceil_div, is_multiple, round_up, vmax
 
 TYPES = (dtypes.bfloat16, dtypes.float16)
 
@@ -29,7 +29,7 @@ class TensorCores(Contraction):
     def shared_bytes(self, kernel: Kernel) -> int:
         return max(2 * self.stages * self.depth * (self.rows + self.columns), 4 * self.rows * (self.columns + 8))
 
-    def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
+    def write_sums(self, tile: Tile, kernel: MatmulKernel) -> int:
         (lhs_deep, lhs_pitch), (rhs_deep, rhs_pitch) = (_walk(tile, kernel, name) for name in ("lhs", "rhs"))
         depth = tile.size(kernel.depth.extent)
         if isinstance(kernel, GatheringKernel):
@@ -48,7 +48,7 @@ class TensorCores(Contraction):
         return self.columns + 8
 
 
-def _walk(tile: Tile, kernel: ContractionKernel, name: str) -> tuple[str, str]:
+def _walk(tile: Tile, kernel: MatmulKernel, name: str) -> tuple[str, str]:
     """Whether an operand's rows run along the depth, and their pitch."""
     access, wide = operand(kernel, name)
     deep = access.is_contiguous(kernel.depth) and is_multiple(access.stride(wide), 8)
@@ -67,11 +67,11 @@ _SHAPES = (
 the time to fill its pipeline and to run an epilogue, as extra depth."""
 
 
-def costed_schedules(kernel: ContractionKernel, processors: int, shared_limit: int) -> list[tuple[TensorCores, Size]]:
+def costed_schedules(kernel: MatmulKernel, processors: int, shared_limit: int) -> list[tuple[TensorCores, Size]]:
     """Schedules that fit, each with the cycles that its busiest multiprocessor is expected to take."""
     result = []
     for schedule, rate, overhead in _SHAPES:
-        if highest(kernel.depth.extent) <= 32:
+        if vmax(kernel.depth.extent) <= 32:
             schedule = replace(schedule, depth=32, stages=2)
         if schedule.shared_bytes(kernel) <= shared_limit:
             work = schedule.rows * schedule.columns * (round_up(kernel.depth.extent, schedule.depth) + overhead)

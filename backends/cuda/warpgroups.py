@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tandem.backends.cstyle.tile import TensorMap, Tile, unrolled
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import Access, Axis
-from tandem.compiler.measured import measured
-from tandem.compiler.symbolic import Size, highest, is_multiple, lowest, substitute
+from tandem.backends.gpu.tile import TensorMap, Tile, unrolled
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.kernel import Access, Axis
+from tandem.compiler.ir.symbolic import Size, is_multiple, substitute, vmax, vmin
+from tandem.compiler.ir.unbacked import unbacked
 
 THREADS, BOX_ROWS, BOX_BYTES = 384, 64, 128
 SPARE_BYTES = 1024 + 256
@@ -46,10 +46,10 @@ def boxed(access: Access, dtype: DType, first: Axis, second: Axis, outer: Sequen
         if (
             access.is_contiguous(inner)
             and len(batches) <= _BATCH_AXES
-            and all(is_multiple(x, 16) and lowest(x) >= 0 and highest(x) < 2**40 for x in (start, *strides))
+            and all(is_multiple(x, 16) and vmin(x) >= 0 and vmax(x) < 2**40 for x in (start, *strides))
             and (strides[0] != 0 or rows.extent == 1)
-            and max(map(highest, extents)) < 2**30
-            and not measured(start, *strides, *extents)
+            and max(map(vmax, extents)) < 2**30
+            and not unbacked(start, *strides, *extents)
         ):
             return Boxed(TensorMap(access.slot, size, start, extents, strides), inner, batches)
     return None

@@ -4,18 +4,18 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tandem import progress
 from tandem.backends import CHIPS, get_backend, parse_device
-from tandem.backends.chip.linked import LinkedChips, LinkedProgram
 from tandem.backends.chip.runtime import ChipBackend, build_binary
+from tandem.backends.chip.runtime.linked import LinkedChips, LinkedProgram
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.mesh.program import MeshProgram
 from tandem.backends.mesh.threads import Threads
 from tandem.backends.protocol import Backend, Options, Stored
-from tandem.compiler.dtypes import Array
-from tandem.compiler.graph import Graph
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph
 from tandem.compiler.sharding import partition
 from tandem.errors import ConfigError, DeviceError
+from tandem.support import progress
 
 
 def first_device(device: str | None) -> str:

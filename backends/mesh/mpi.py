@@ -16,7 +16,7 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from tandem.compiler.dtypes import Array
+from tandem.compiler.ir.dtypes import Array
 from tandem.errors import DeviceError
 
 if TYPE_CHECKING:

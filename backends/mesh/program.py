@@ -9,12 +9,12 @@ from functools import partial
 from typing import Protocol, TypeAlias
 
 from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Stats, Stored, to_host
-from tandem.compiler.dtypes import Array, DType
-from tandem.compiler.primitives import Known
+from tandem.compiler.ir.dtypes import Array, DType
+from tandem.compiler.ir.primitives import Known
+from tandem.compiler.ir.signature import Sizes
+from tandem.compiler.ir.symbolic import evaluate
 from tandem.compiler.sharding.grid import Grid
 from tandem.compiler.sharding.tilings import Ports, Tiling, assembled, cut, ranks_of
-from tandem.compiler.signature import Sizes
-from tandem.compiler.symbolic import evaluate
 
 Pieces: TypeAlias = Mapping[int, Sequence[Stored]]
 """The inputs or the outputs of each rank in this process."""

@@ -8,12 +8,12 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from tandem.backends.mesh.lines import Line
 from tandem.backends.mesh.program import Pieces, together
+from tandem.backends.mesh.transport import Transport
 from tandem.backends.protocol import Backend, Executable, Host, Stats, Stored, to_host
-from tandem.compiler.dtypes import Array
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.sharding.grid import Grid
-from tandem.compiler.signature import Sizes
 
 if TYPE_CHECKING:
     from tandem.backends.mesh.mpi import Job
@@ -26,7 +26,7 @@ class Threads:
         self.grid, self.parts, self.job = grid, parts, job
         self.ranks = list(parts)
         self.home = job, tuple(backend.name for backend, _ in parts.values())
-        self.lines: dict[tuple[int, int, bool], Line] = {}
+        self.lines: dict[tuple[int, int, bool], Transport] = {}
         self._lock = threading.Lock()
 
     def place(self, rank: int, array: Array) -> Stored:
@@ -99,12 +99,12 @@ class _Post:
 
         return arrival
 
-    def _line(self, rank: int, link: int, *, sends: bool) -> Line:
+    def _line(self, rank: int, link: int, *, sends: bool) -> Transport:
         crew, other = self._crew, self._grid.neighbour(rank, link)
         if (key := (rank, link, sends)) not in crew.lines:
             assert crew.job
             tag = other * self._grid.links + (link ^ 1) if sends else rank * self._grid.links + link
-            crew.lines[key] = Line(crew.job, crew.parts[rank][0], other // len(crew.ranks), tag, sends, self.check)
+            crew.lines[key] = Transport(crew.job, crew.parts[rank][0], other // len(crew.ranks), tag, sends, self.check)
         return crew.lines[key]
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from tandem.backends.cstyle.contraction import Contraction, element, operand, widened
-from tandem.backends.cstyle.scatter import Scatter
-from tandem.backends.cstyle.sweep import Sweep
-from tandem.backends.cstyle.tile import Schedule, Tile, require_multiples
-from tandem.compiler.kernel import ContractionKernel, Kernel, RowKernel, ScatterKernel
-from tandem.compiler.symbolic import highest
+from tandem.backends.gpu.contraction import Contraction, element, operand, widened
+from tandem.backends.gpu.scatter import Scatter
+from tandem.backends.gpu.sweep import Sweep
+from tandem.backends.gpu.tile import Schedule, Tile, require_multiples
+from tandem.compiler.ir.kernel import Kernel, MatmulKernel, ReductionKernel, ScatterKernel
+from tandem.compiler.ir.symbolic import vmax
 
 _TILE_ELEMENTS = 4096
 """Enough work to hide the cost of starting a tile, and few enough for a row to stay in the first-level cache."""
@@ -17,13 +17,13 @@ _VECTOR_TYPES = {"i32": "int", "i64": "long", "u32": "uint", "u64": "ulong"}
 
 
 def cpu_schedule(kernel: Kernel) -> Schedule:
-    if isinstance(kernel, ContractionKernel):
+    if isinstance(kernel, MatmulKernel):
         lanes = _VECTOR_BYTES // kernel.body[kernel.product].dtype.itemsize
         return Panels(rows=384, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
     if isinstance(kernel, ScatterKernel):
         return Scatter(lanes=1, strips=256, classes=1)
-    length = max(highest(kernel.columns.extent), 1)
-    streams = isinstance(kernel, RowKernel) and length > _TILE_ELEMENTS
+    length = max(vmax(kernel.columns.extent), 1)
+    streams = isinstance(kernel, ReductionKernel) and length > _TILE_ELEMENTS
     return Sweep(1, 1, 1, max(_TILE_ELEMENTS // length, 1), 0 if streams else min(length, _TILE_ELEMENTS))
 
 
@@ -56,7 +56,7 @@ class Panels(Contraction):
     def shared_bytes(self, kernel: Kernel) -> int:
         return 0
 
-    def write_sums(self, tile: Tile, kernel: ContractionKernel) -> int:
+    def write_sums(self, tile: Tile, kernel: MatmulKernel) -> int:
         number, vectors = tile.type_of(kernel.product), self.columns // self.lanes
         vector, depth = f"{_VECTOR_TYPES.get(number, number)}{self.lanes}", tile.size(kernel.depth.extent)
         down = f"UNROLL for (int i = 0; i < {self.block_rows}; ++i)"

@@ -2,15 +2,15 @@
 
 from dataclasses import astuple, dataclass, replace
 
-from tandem.backends.cstyle.gpu_schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
-from tandem.backends.cstyle.limits import WARP, BlockLimits
-from tandem.backends.cstyle.module import Candidate, Dialect, device_code
-from tandem.backends.cstyle.single.machine import Machine
-from tandem.backends.cstyle.tile import Schedule
+from tandem.backends.gpu.limits import WARP, BlockLimits
+from tandem.backends.gpu.megakernel.machine import GpuModel
+from tandem.backends.gpu.module import Candidate, Dialect, device_code
+from tandem.backends.gpu.schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
+from tandem.backends.gpu.tile import Schedule
 from tandem.backends.opencl.cpu import cpu_alternatives, cpu_schedule
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.kernel import Kernel
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.target import Target
 
 ANY_GPU = BlockLimits(threads=256, shared_bytes=32 << 10)
@@ -60,23 +60,23 @@ class OpenCL(Dialect):
         return [schedule for schedule in gpu_alternatives(kernel) if limits.allow(schedule, kernel)]
 
     @property
-    def machine(self) -> Machine:
+    def machine(self) -> GpuModel:
         buffers = self.argument_bytes // 8 - 4
         if self.is_serial:
-            core = Machine(self.processors, buffers, 40_000, 100_000, threads=1, warp=1, lanes=16, far_rate=16)
+            core = GpuModel(self.processors, buffers, 40_000, 100_000, threads=1, warp=1, lanes=16, far_rate=16)
             return replace(core, near_latency=2, far_latency=4)
         threads, local_bytes = astuple(self.default_limits)
         threads = 1 << threads.bit_length() - 1
-        return Machine(self.processors, buffers, 10_000, 30_000, threads, shared_bytes=local_bytes - _SCRATCH_BYTES)
+        return GpuModel(self.processors, buffers, 10_000, 30_000, threads, shared_bytes=local_bytes - _SCRATCH_BYTES)
 
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
         return cpu_schedule(kernel) if self.is_serial else gpu_stage_schedule(kernel, self.machine, blocks, near)
 
-    def single_prelude(self) -> str:
-        return device_code("opencl/single.cl")
+    def megakernel_prelude(self) -> str:
+        return device_code("opencl/megakernel.cl")
 
     def prelude(self) -> str:
-        return device_code("opencl/prelude.cl", *["opencl/cpu.cl"] * self.is_serial, "cstyle/common.h")
+        return device_code("opencl/prelude.cl", *["opencl/cpu.cl"] * self.is_serial, "gpu/common.h")
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         return f"GLOBAL char* {name}, i64 {name}_offset", f"({pointer})({name} + {name}_offset)"

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from tandem.backends.cstyle.limits import BlockLimits
-from tandem.backends.cstyle.module import Dialect, Manifest, Module, Variant
-from tandem.backends.cstyle.plan import Batch, Bound
-from tandem.backends.cstyle.runtime import Buffer, Compiled, Device, Launcher, Starter
+from tandem.backends.gpu.limits import BlockLimits
+from tandem.backends.gpu.module import Dialect, Manifest, Module, Variant
+from tandem.backends.gpu.plan import Batch, Bound
+from tandem.backends.gpu.runtime import Buffer, Compiled, Device, Launcher, Starter
 from tandem.backends.opencl.dialect import ANY_GPU, OpenCL
 from tandem.backends.opencl.memory import Memory
-from tandem.backends.opencl.roof import measure_roof, seconds_of
+from tandem.backends.opencl.roofline import measure_roof, seconds_of
 from tandem.backends.protocol import Host, Options
-from tandem.compiler.dtypes import Array, DType
-from tandem.compiler.signature import Sizes
+from tandem.compiler.ir.dtypes import Array, DType
+from tandem.compiler.ir.signature import Sizes
 from tandem.errors import DeviceError, OutOfMemoryError
 from tandem.profiles.parts import Roof
 

@@ -5,7 +5,7 @@ import numpy as np
 import tandem as td
 from benchmarks.chip import workloads
 from benchmarks.common import Results, median_seconds, repeated
-from tandem.compiler.primitives import Constant
+from tandem.compiler.ir.primitives import Constant
 
 UTILIZATION = {"gemm": 0.97, "bert": 0.9, "minilm": 0.8, "training": 0.72}
 CYCLES = {"resnet18": 8_000_000, "resnet50": 19_000_000}

@@ -4,8 +4,8 @@ import numpy as np
 
 from benchmarks.common import Results
 from tandem.isa.config import ChipConfig
-from tandem.rtl import area
-from tandem.rtl.synthesis import synthesize
+from tandem.rtl.tools import area
+from tandem.rtl.tools.synthesis import synthesize
 
 FITTED = [
     {},

@@ -7,7 +7,7 @@ from benchmarks.chip import workloads
 from benchmarks.common import Results
 from tandem import nn
 from tandem.backends.mesh.compiling import compile_on_mesh
-from tandem.runner import make_options
+from tandem.runtime.runner import make_options
 
 TEXTS = 16
 

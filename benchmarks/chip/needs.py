@@ -7,8 +7,8 @@ from dataclasses import replace
 from benchmarks.chip.workloads import WORKLOADS
 from tandem.isa.config import FEATURES, PRESETS
 from tandem.isa.encoding import Opcode, Unit
-from tandem.rtl import area
-from tandem.rtl.synthesis import synthesize
+from tandem.rtl.tools import area
+from tandem.rtl.tools.synthesis import synthesize
 
 BASE = PRESETS["base"]
 KINDS = ("contraction", "convolution", "attention", "row", "map", "scatter")

@@ -7,7 +7,7 @@ import numpy as np
 
 import tandem as td
 from benchmarks.chip import workloads
-from tandem import sweeps
+from tandem.tools import sweeps
 
 TEXTS, LENGTH = 64, 16
 MESHES = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import tandem as td
 from benchmarks.chip import workloads
 from benchmarks.common import Results
-from tandem import sweeps
+from tandem.tools import sweeps
 
 LAYERS, WIDTH, HIDDEN, TOKENS = 12, 768, 3072, workloads.LENGTH
 PRODUCTS = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH), (WIDTH, HIDDEN)]

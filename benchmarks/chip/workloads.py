@@ -12,14 +12,14 @@ from benchmarks.common import MINILM, RANGES, tokens
 from benchmarks.models import SUBJECTS, Positional
 from examples.chat import Step
 from tandem import nn
-from tandem.backends.chip.link import compile_binary
+from tandem.backends.chip.link.linker import compile_binary
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.protocol import to_host
-from tandem.compiler.graph import Graph
+from tandem.compiler.ir.graph import Graph
 from tandem.model import import_graph, locate
-from tandem.runner import fitted, make_options
+from tandem.runtime.runner import fitted, make_options
 from tandem.sim.machine import Machine
-from tandem.verify import relative_error
+from tandem.tools.verify import relative_error
 
 LENGTH = 128
 

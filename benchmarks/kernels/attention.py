@@ -16,9 +16,9 @@ def causal(q, k, v, **options):
     return scaled_dot_product_attention(q, k, v, is_causal=True, **options)
 
 
-def both(q, k, v, upstream):
+def both(q, k, v, cotangent):
     def loss(*inputs):
-        return td.sum(causal(*inputs).astype(td.float32) * upstream)
+        return td.sum(causal(*inputs).astype(td.float32) * cotangent)
 
     return causal(q, k, v), *td.grad(loss, argnums=(0, 1, 2))(q, k, v)
 
@@ -32,14 +32,14 @@ MECHANISMS = {
 
 @sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
 def run(results):
-    ours, (*inputs, upstream) = operands(td.bfloat16, *[SHAPE] * 4)
+    ours, (*inputs, cotangent) = operands(td.bfloat16, *[SHAPE] * 4)
     inputs = [x.requires_grad_() for x in inputs]
 
     def peer():
         return torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
 
     def peer_both():
-        return (result := peer()).detach(), *torch.autograd.grad(result, inputs, upstream)
+        return (result := peer()).detach(), *torch.autograd.grad(result, inputs, cotangent)
 
     forward, whole = td.jit(causal, device="cuda"), td.jit(both, device="cuda")
     results.add(

@@ -8,25 +8,25 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tandem.compiler.control import Call, Flow, Result
-from tandem.compiler.dtypes import DType, float32
-from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.precision import with_full_precision
-from tandem.compiler.primitives import Gather, Input, MatMul, Shard
-from tandem.compiler.rewrites import simplify
+from tandem.compiler.ir.control import Call, RegionOp, Result
+from tandem.compiler.ir.dtypes import DType, float32
+from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.primitives import Gather, Input, MatMul, Shard
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.passes.precision import with_full_precision
+from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.sharding import plans
 from tandem.compiler.sharding.collectives import with_rings
-from tandem.compiler.sharding.cutting import cut_up
-from tandem.compiler.sharding.expansion import expand
+from tandem.compiler.sharding.device_graphs import cut_up
 from tandem.compiler.sharding.grid import DATA, PIPELINE, TENSOR, Grid
 from tandem.compiler.sharding.placed import Placed, all_nodes
 from tandem.compiler.sharding.propagation import Propagation
 from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, fed_tensors
 from tandem.compiler.sharding.routing import Routes
+from tandem.compiler.sharding.spmd import expand
 from tandem.compiler.sharding.stages import in_stages, on_one_device
 from tandem.compiler.sharding.tilings import Ports, ranks_of
-from tandem.compiler.signature import Signature
-from tandem.compiler.symbolic import highest
 from tandem.errors import ConfigError
 
 
@@ -59,7 +59,7 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
         placed = in_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
         if any(isinstance(x.op, Shard) and x.op.over == PIPELINE for x in all_nodes(graph)):
             raise ConfigError(f"td.shard cannot name the axis {PIPELINE!r}, whose devices have different layers")
-        if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, MatMul | Gather | Flow)}) < 2:
+        if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, MatMul | Gather | RegionOp)}) < 2:
             raise _unsplit(PIPELINE, "the program is not a chain of layers, or they are all inside one loop")
     else:
         placed = on_one_device(graph)
@@ -68,7 +68,7 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
     for name, members, stride in (*order, *((name, *axis) for name, axis in axes.items())):
         pieces = placed.input_pieces
         rows = [x for i in batch for x in pieces[i]] + batch_of(fed_tensors(placed.graph))
-        if not stride and rows and (members := min(members, max(highest(x.shape[0]) for x in rows))) < 2:
+        if not stride and rows and (members := min(members, max(vmax(x.shape[0]) for x in rows))) < 2:
             continue
         if not (annotated := plans.as_annotated(chosen := Propagation(placed.graph, members), name)):
             if name == DATA:
@@ -121,7 +121,7 @@ def _prepared(graph: Graph) -> Graph:
             continue
         if isinstance(op, Result) and node.inputs[0] in inlined:
             new[node] = inlined[node.inputs[0]][op.index]
-        elif isinstance(op, Flow):
+        elif isinstance(op, RegionOp):
             new[node] = _with_own_regions(new[node], op)
         effects += [new[node]] * op.has_effect
     return plans.with_products_added_first(
@@ -129,7 +129,7 @@ def _prepared(graph: Graph) -> Graph:
     )
 
 
-def _with_own_regions(node: Node, op: Flow) -> Node:
+def _with_own_regions(node: Node, op: RegionOp) -> Node:
     inputs = [apply(Input("operand", x.type)) for x in node.inputs]
 
     def own(region: Graph) -> Graph:

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tandem.compiler import dtypes
-from tandem.compiler.control import Flow
-from tandem.compiler.dtypes import DType
-from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Graph, Node, layer
-from tandem.compiler.primitives import Cast, Elementwise, View
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Graph, Node, layer
+from tandem.compiler.ir.primitives import Cast, Elementwise, View
+from tandem.compiler.ir.storage_types import rounds_operands
+from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.sharding.costs import MESSAGE_BYTES, elements
 from tandem.compiler.sharding.placed import Ranks
-from tandem.compiler.sharding.spreads import Join, Split, Total
-from tandem.compiler.storage_types import rounds_operands
-from tandem.compiler.symbolic import highest
+from tandem.compiler.sharding.placements import AllGather, AllReduce, Split
 
 
 def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
@@ -23,7 +23,7 @@ def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
     totals: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     exact = set(graph.outputs)
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Total):
+        if isinstance(node.op, AllReduce):
             totals[node.op, node.inputs].append(node)
         if not rounds_operands(node) and (node in exact or not isinstance(node.op, View)):
             exact.update(node.inputs)
@@ -33,13 +33,15 @@ def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
         inputs = [new[x] for x in node.inputs]
         with layer(node.layer):
             match node.op:
-                case Total(fn):
+                case AllReduce(fn):
                     group = totals[node.op, node.inputs]
                     new |= zip(group, rings.total(fn, inputs, [ranks[x] for x in group]), strict=True)
                     continue
-                case Join() if node not in exact:
+                case AllGather() if node not in exact:
                     inputs = [rings.widened(rings.narrowed(x), ranks[node], x.dtype) for x in inputs]
-        op = node.op.map_regions(lambda x: with_rings(x, ranks, precision)) if isinstance(node.op, Flow) else node.op
+        op = (
+            node.op.map_regions(lambda x: with_rings(x, ranks, precision)) if isinstance(node.op, RegionOp) else node.op
+        )
         new[node] = replace(node, op=op, inputs=tuple(inputs)) if inputs or op is not node.op else node
         ranks[new[node]] = ranks[node]
     return graph.renewed(new)
@@ -65,7 +67,7 @@ class _Rings:
         ranks, shape, dtype = self._ranks, parts[0].shape, parts[0].dtype
         large = fn is Fn.ADD and elements(parts[0]) >= MESSAGE_BYTES
         narrows = large and len(shape) > 1 and self._precision == dtypes.bfloat16
-        axis = next((i for i, size in enumerate(shape) if highest(size) >= 4 * len(parts)), 0)
+        axis = next((i for i, size in enumerate(shape) if vmax(size) >= 4 * len(parts)), 0)
         if len(wanting) == 1 or not large or not (split := Split.of(shape, axis, len(parts))):
             return [self._passed_round(fn, parts, wanting[0], narrows)] * len(wanting)
         shares = ([ranks.share(x, split, i) for x in parts] for i in range(len(parts)))

@@ -2,10 +2,10 @@
 
 import math
 
-from tandem.compiler.control import Flow, Loop
-from tandem.compiler.graph import Node
-from tandem.compiler.primitives import Constant, Input, MatMul, Overwrite, View
-from tandem.compiler.symbolic import highest
+from tandem.compiler.ir.control import Loop, RegionOp
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Constant, Input, MatMul, Overwrite, View
+from tandem.compiler.ir.symbolic import vmax
 
 _PRODUCTS_PER_BYTE = 16
 """Multiply-accumulates in the time that a byte takes over a link, in which one element of other work is done too."""
@@ -14,11 +14,11 @@ MESSAGE_BYTES = 4096
 
 
 def elements(node: Node) -> int:
-    return math.prod(map(highest, node.shape))
+    return math.prod(map(vmax, node.shape))
 
 
 def products(node: Node) -> int:
-    return elements(node) * highest(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul) else 0
+    return elements(node) * vmax(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul) else 0
 
 
 def time_of(node: Node) -> int:
@@ -30,8 +30,8 @@ def time_of(node: Node) -> int:
             return products(node) // _PRODUCTS_PER_BYTE
         case Overwrite():
             return elements(node.inputs[-1])
-        case Flow(regions):
-            turns = highest(node.op.most) if isinstance(node.op, Loop) and node.op.most is not None else 1
+        case RegionOp(regions):
+            turns = vmax(node.op.most) if isinstance(node.op, Loop) and node.op.most is not None else 1
             return turns * max(sum(map(time_of, region.nodes)) for region in regions)
     return elements(node)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tandem.compiler.control import Flow
-from tandem.compiler.graph import Graph, Node, apply
-from tandem.compiler.primitives import Primitive, Reshape, Shape, Slice
-from tandem.compiler.sharding.spreads import Join, Split
+from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.primitives import Primitive, Reshape, Shape, Slice
+from tandem.compiler.sharding.placements import AllGather, Split
 from tandem.compiler.sharding.tilings import Tiling, ranks_of
 
 
@@ -31,9 +31,9 @@ class Ranks(dict[Node, int]):
 
     def joined(self, rank: int, shares: Sequence[Node], split: Split, shape: Shape) -> Node:
         if split.outer == 1:
-            return self.apply(rank, Join(split.axis, split.period), *shares)
+            return self.apply(rank, AllGather(split.axis, split.period), *shares)
         unfolded = (self.reshaped(x, split.unfolded(shape, split.share(i))) for i, x in enumerate(shares))
-        return self.reshaped(self.apply(rank, Join(split.axis + 1, split.period), *unfolded), shape)
+        return self.reshaped(self.apply(rank, AllGather(split.axis + 1, split.period), *unfolded), shape)
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
 
 
 def inside(node: Node) -> Iterable[Node]:
-    regions = node.op.regions if isinstance(node.op, Flow) else ()
+    regions = node.op.regions if isinstance(node.op, RegionOp) else ()
     return dict.fromkeys(inner for region in regions for inner in all_nodes(region))

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 
-from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Graph, Node
-from tandem.compiler.primitives import Elementwise, Gather, MatMul, Shard
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.primitives import Elementwise, Gather, MatMul, Shard
+from tandem.compiler.ir.symbolic import is_multiple, vmax
 from tandem.compiler.sharding.costs import elements
+from tandem.compiler.sharding.placements import Partial, Split
 from tandem.compiler.sharding.propagation import Propagation
 from tandem.compiler.sharding.roles import underlying, weight_slot
-from tandem.compiler.sharding.rules import Way
-from tandem.compiler.sharding.spreads import Partial, Split
-from tandem.compiler.symbolic import highest, is_multiple
+from tandem.compiler.sharding.rules import Strategy
 
 _ALIGNED = 16
 """Columns that stay together where there are enough, so that every member's rows are aligned."""
@@ -24,7 +24,7 @@ def as_annotated(chosen: Propagation, name: str) -> bool:
     annotations = [(x, x.op.axis) for x in chosen.nodes if isinstance(x.op, Shard) and x.op.over == name]
     for node, axis in annotations:
         split = None if axis is None else Split.of(node.shape, axis, chosen.members)
-        chosen.decide(node, Way(split, (split,)))
+        chosen.decide(node, Strategy(split, (split,)))
     chosen.settle()
     return bool(annotations)
 
@@ -63,12 +63,12 @@ def side_by_side(chosen: Propagation, active: Container[Node]) -> None:
                 node,
                 0,
                 axis,
-                _ALIGNED if is_multiple(length, _ALIGNED) and highest(length) > 8 * _ALIGNED * members else 1,
+                _ALIGNED if is_multiple(length, _ALIGNED) and vmax(length) > 8 * _ALIGNED * members else 1,
             )
     for node in chosen.nodes:
         sums = isinstance(node.op, Elementwise) and any(chosen.spread(x) == Partial() for x in node.inputs)
         if sums and len(node.shape) > 1 and elements(node) >= _WORTH_SHARING:
-            ask(node, 0, max(range(len(node.shape) - 1), key=lambda axis: highest(node.shape[axis])))
+            ask(node, 0, max(range(len(node.shape) - 1), key=lambda axis: vmax(node.shape[axis])))
 
 
 def with_products_added_first(graph: Graph) -> Graph:

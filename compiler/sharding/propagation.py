@@ -9,25 +9,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from tandem.compiler import dtypes
-from tandem.compiler.control import Flow, Loop, Result
-from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Graph, Node, post_order
-from tandem.compiler.primitives import Compound, Elementwise
-from tandem.compiler.rewrites import uniform_value
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.constants import uniform_value
+from tandem.compiler.ir.control import Loop, RegionOp, Result
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Graph, Node, post_order
+from tandem.compiler.ir.primitives import Elementwise, MultiResult
 from tandem.compiler.sharding.costs import elements
 from tandem.compiler.sharding.placed import all_nodes
-from tandem.compiler.sharding.rules import Way, is_linear, way_with
-from tandem.compiler.sharding.spreads import Partial, Split, Spread
+from tandem.compiler.sharding.placements import Partial, Placement, Split
+from tandem.compiler.sharding.rules import Strategy, is_linear, strategy_with
 
 
 class Propagation:
     def __init__(self, graph: Graph, members: int) -> None:
-        self.members, self.nodes, self.ways = members, list(all_nodes(graph)), dict[Node, Way]()
+        self.members, self.nodes, self.ways = members, list(all_nodes(graph)), dict[Node, Strategy]()
         self.sources = {node: _sources(node) for node in self.nodes}
         """Its operands; but a region's input has the operand that it stands for, and a result what it comes from."""
         for node in self.nodes:
-            if isinstance(node.op, Flow):
+            if isinstance(node.op, RegionOp):
                 operands = node.inputs[node.op.steering :]
                 self.sources |= {x: (y,) for x, y in zip(node.op.regions[0].inputs, operands, strict=True)}
         self.users: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
@@ -56,7 +56,7 @@ class Propagation:
                 users[output].append(carried)
         return set(post_order((node for node in self.nodes if node.dtype in dtypes.FLOATS), users.__getitem__))
 
-    def spread(self, node: Node) -> Spread:
+    def spread(self, node: Node) -> Placement:
         return self.ways[node].result if node in self.ways else None
 
     def split(self, node: Node) -> Split | None:
@@ -64,10 +64,10 @@ class Propagation:
 
     def ask(self, node: Node, slot: int, split: Split | None) -> None:
         """That the result (slot 0) or an operand be split so, unless the node has its way or cannot."""
-        if split and node not in self.ways and (way := way_with(node, self.sources[node], slot, split)):
+        if split and node not in self.ways and (way := strategy_with(node, self.sources[node], slot, split)):
             self.decide(node, way)
 
-    def decide(self, node: Node, way: Way) -> None:
+    def decide(self, node: Node, way: Strategy) -> None:
         self.ways[node] = way
         for user, _ in self.users[node]:
             heapq.heappush(self._agenda, (False, self._positions[user]))
@@ -85,17 +85,17 @@ class Propagation:
         sources = self.sources[node]
         given = [self.spread(x) for x in sources]
         if is_linear(node.op) and all(self.spread(x) == Partial() and len(self.users[x]) == 1 for x in sources):
-            return self.decide(node, Way(Partial(), tuple(given)))
+            return self.decide(node, Strategy(Partial(), tuple(given)))
 
         for total, term in zip(sources, reversed(given), strict=True) if node in self._sums else ():
             if total is self._sums[node] and term == Partial() and total not in self.ways:
-                self.decide(total, Way(Partial(), (None,)))
-                return self.decide(node, Way(Partial(), (Partial(), Partial())))
+                self.decide(total, Strategy(Partial(), (None,)))
+                return self.decide(node, Strategy(Partial(), (Partial(), Partial())))
 
-        def unmoved(way: Way) -> int:
+        def unmoved(way: Strategy) -> int:
             return sum(elements(x) for x, a, b in zip(sources, given, way.operands, strict=True) if a and a == b)
 
-        ways = (way_with(node, sources, slot, x) for slot, x in enumerate(given, 1) if isinstance(x, Split))
+        ways = (strategy_with(node, sources, slot, x) for slot, x in enumerate(given, 1) if isinstance(x, Split))
         if way := max(filter(None, ways), key=unmoved, default=None):
             self.decide(node, way)
         return None
@@ -108,10 +108,10 @@ class Propagation:
 
 def _sources(node: Node) -> Sequence[Node]:
     if not isinstance(node.op, Result):
-        return () if isinstance(node.op, Compound) else node.inputs
+        return () if isinstance(node.op, MultiResult) else node.inputs
     match node.inputs[0].op:
         case Loop((body,)):
             return (body.inputs[node.op.index],)
-        case Flow(arms):
+        case RegionOp(arms):
             return [arm.outputs[node.op.index] for arm in arms]
     return ()

@@ -2,13 +2,13 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from tandem.compiler.control import Feed, Flow, Result
-from tandem.compiler.graph import Graph, Node
-from tandem.compiler.measured import measured
-from tandem.compiler.primitives import Cast, Gather, Input, MatMul, Shard, Slice, View
+from tandem.compiler.ir.control import Infeed, RegionOp, Result
+from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.primitives import Cast, Gather, Input, MatMul, Shard, Slice, View
+from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.sharding.costs import elements
 from tandem.compiler.sharding.placed import all_nodes
-from tandem.compiler.symbolic import highest
 
 
 def underlying(node: Node) -> Node:
@@ -29,7 +29,7 @@ def data_inputs(graph: Graph, arguments: int) -> list[int]:
 
 
 def _is_fed(node: Node) -> bool:
-    return isinstance(node.op, Result) and isinstance(node.inputs[0].op, Feed)
+    return isinstance(node.op, Result) and isinstance(node.inputs[0].op, Infeed)
 
 
 def fed_tensors(graph: Graph) -> list[Node]:
@@ -37,13 +37,13 @@ def fed_tensors(graph: Graph) -> list[Node]:
     nodes = list(all_nodes(graph))
     fed = list(filter(_is_fed, nodes))
     kinds = {x.type for x in fed}
-    cuts = (x for x in nodes if isinstance(x.op, Slice) and x.op.axis == 0 and measured(x.op.length))
+    cuts = (x for x in nodes if isinstance(x.op, Slice) and x.op.axis == 0 and unbacked(x.op.length))
     return [x for x in cuts if x.inputs[0].type in kinds] or fed
 
 
 def batch_of(tensors: Sequence[Node]) -> list[Node]:
     """Those whose first axis is the batch, which is a dynamic one if there is any, and else that of the largest."""
-    tensors = [x for x in tensors if x.shape and highest(x.shape[0]) > 1]
+    tensors = [x for x in tensors if x.shape and vmax(x.shape[0]) > 1]
     leader = max(tensors, key=lambda x: (not isinstance(x.shape[0], int), elements(x)), default=None)
     return [x for x in tensors if leader and x.shape[0] == leader.shape[0]]
 
@@ -54,9 +54,9 @@ def depending_on(graph: Graph, data: Iterable[Node]) -> set[Node]:
 
     def sweep(region: Graph) -> None:
         for node in region.nodes:
-            if _is_fed(node) or isinstance(node.op, Flow) or not found.isdisjoint(node.inputs):
+            if _is_fed(node) or isinstance(node.op, RegionOp) or not found.isdisjoint(node.inputs):
                 found.add(node)
-            for inner in node.op.regions if isinstance(node.op, Flow) else ():
+            for inner in node.op.regions if isinstance(node.op, RegionOp) else ():
                 pairs = zip(reversed(inner.inputs), reversed(node.inputs), strict=False)
                 found.update(x for x, operand in pairs if operand in found)
                 sweep(inner)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tandem.compiler.builders import zeros
-from tandem.compiler.control import Flow, Loop, Measure
-from tandem.compiler.graph import Graph, Node, topological
-from tandem.compiler.measured import Measured, only_measured
-from tandem.compiler.primitives import Broadcast, Constant, Identity, Permute, Reshape
+from tandem.compiler.ir.builders import zeros
+from tandem.compiler.ir.control import Loop, ReadSize, RegionOp
+from tandem.compiler.ir.graph import Graph, Node, topological
+from tandem.compiler.ir.primitives import Broadcast, Constant, Identity, Permute, Reshape
+from tandem.compiler.ir.unbacked import Unbacked, only_unbacked
 from tandem.compiler.sharding.grid import Grid
 from tandem.compiler.sharding.placed import Ranks
 
@@ -26,7 +26,7 @@ class Routes:
         """`ends` are the ranks on which the outputs are wanted."""
         self._ranks, self._grid, self._effects = ranks, grid, list[Node]()
         self._fetched: dict[tuple[Node, int], Node] = {}
-        self._words: dict[Measured, dict[int, Node]] = defaultdict(dict)
+        self._words: dict[Unbacked, dict[int, Node]] = defaultdict(dict)
         new: dict[Node, Node] = {}
         for node in graph.nodes:
             new[node] = self._routed(node, [new[x] for x in node.inputs])
@@ -35,11 +35,11 @@ class Routes:
 
     def _routed(self, node: Node, inputs: Sequence[Node]) -> Node:
         ranks, op = self._ranks, node.op
-        if inputs and isinstance(inputs[0].op, Flow):
+        if inputs and isinstance(inputs[0].op, RegionOp):
             ranks[routed := replace(node, inputs=tuple(inputs))] = ranks[node]
             return routed
         places = [ranks[node]] * len(inputs)
-        if isinstance(op, Flow):
+        if isinstance(op, RegionOp):
             places = [ranks[x] for x in (*op.regions[0].inputs[: op.steering], *op.regions[0].inputs)]
             ends = [ranks[x] for x in op.regions[0].outputs] if not isinstance(op, Loop) else places
             op = op.map_regions(lambda x: Routes(x, ends[: len(x.outputs)], ranks, self._grid).graph)
@@ -51,7 +51,7 @@ class Routes:
     def _added(self, node: Node, rank: int) -> Node:
         self._ranks[node] = rank
         self._measure(node, rank)
-        if isinstance(node.op, Measure):
+        if isinstance(node.op, ReadSize):
             self._words[node.op.symbol][rank] = node.inputs[0]
         if node.op.has_effect:
             self._effects.append(node)
@@ -59,9 +59,11 @@ class Routes:
 
     def _measure(self, node: Node, rank: int) -> None:
         """Brings the sizes that it needs, and that were measured elsewhere."""
-        for size in only_measured(node.dims):
+        for size in only_unbacked(node.dims):
             if (words := self._words.get(size)) and rank not in words:
-                self._added(self._ranks.apply(rank, Measure(size), self._fetch(next(iter(words.values())), rank)), rank)
+                self._added(
+                    self._ranks.apply(rank, ReadSize(size), self._fetch(next(iter(words.values())), rank)), rank
+                )
 
     def _fetch(self, node: Node, rank: int) -> Node:
         ranks = self._ranks

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-from tandem.compiler import dtypes
-from tandem.compiler.control import Result
-from tandem.compiler.elementwise import Fn
-from tandem.compiler.graph import Node
-from tandem.compiler.primitives import (
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.composite import Composite, SharedAxis
+from tandem.compiler.ir.constants import uniform_value
+from tandem.compiler.ir.control import Result
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import (
     Broadcast,
     Cast,
     Concat,
@@ -30,23 +32,20 @@ from tandem.compiler.primitives import (
     Window,
     replace_axis,
 )
-from tandem.compiler.rewrites import uniform_value
-from tandem.compiler.sharding.spreads import Join, Partial, Split, Spread, Total
-from tandem.compiler.symbolic import Size, exact_quotient, highest, product
+from tandem.compiler.ir.symbolic import Size, exact_quotient, product, vmax
+from tandem.compiler.sharding.placements import AllGather, AllReduce, Partial, Placement, Split
 
-Tie: TypeAlias = tuple[int | None, ...]
-"""An axis of the result and of each operand, or None for one that lacks it. A result that lacks it is partial."""
-Rule = TypeVar("Rule", bound=Callable[..., Iterator[Tie]])
+Rule = TypeVar("Rule", bound=Callable[..., Iterator[SharedAxis]])
 
-RULES: dict[type[Primitive], Callable[[Any, Sequence[Shape]], Iterator[Tie]]] = {}
+RULES: dict[type[Primitive], Callable[[Any, Sequence[Shape]], Iterator[SharedAxis]]] = {}
 
 
 @dataclass(frozen=True)
-class Way:
+class Strategy:
     """Given its operands so, each member runs the primitive on its own."""
 
-    result: Spread
-    operands: tuple[Spread, ...]
+    result: Placement
+    operands: tuple[Placement, ...]
 
 
 def ties(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
@@ -59,33 +58,33 @@ def ties(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
     return register
 
 
-@ties(Elementwise, Cast, Hint, Shard, Total, Input, Result, Concat)
-def _alike(op: Primitive, shapes: Sequence[Shape]) -> Iterator[Tie]:
+@ties(Elementwise, Cast, Hint, Shard, AllReduce, Input, Result, Concat)
+def _alike(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((axis,) * len(shapes) for axis in range(len(shapes[0])))
 
 
-@ties(Join)
-def _join(op: Join, shapes: Sequence[Shape]) -> Iterator[Tie]:
+@ties(AllGather)
+def _join(op: AllGather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return (tie for tie in _alike(op, shapes) if tie[0] != op.axis)
 
 
 @ties(Slice)
-def _slice(op: Slice, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _slice(op: Slice, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return (tie for tie in _alike(op, shapes) if tie[0] != op.axis or op.step == 1)
 
 
 @ties(Update)
-def _update(op: Update, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _update(op: Update, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return (tie for tie, step in zip(_alike(op, shapes), op.steps, strict=True) if step == 1)
 
 
 @ties(Permute)
-def _permute(op: Permute, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _permute(op: Permute, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return enumerate(op.axes)
 
 
 @ties(Broadcast)
-def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     result, source = shapes
     for axis, size in enumerate(result):
         kept = axis + len(source) - len(result)
@@ -93,51 +92,51 @@ def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[Tie]:
 
 
 @ties(Window)
-def _window(op: Window, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _window(op: Window, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((axis + (axis > op.axis), axis) for axis in range(len(shapes[1])) if axis != op.axis)
 
 
 @ties(Reduce)
-def _reduce(op: Reduce, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _reduce(op: Reduce, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((None if axis == op.axis else axis - (axis > op.axis), axis) for axis in range(len(shapes[1])))
 
 
 @ties(MatMul)
-def _matmul(op: MatMul, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _matmul(op: MatMul, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     row, column = len(shapes[0]) - 2, len(shapes[0]) - 1
     yield from ((axis,) * 3 for axis in range(row))
     yield from ((row, row, None), (column, None, column), (None, column, row))
 
 
 @ties(Gather)
-def _gather(op: Gather, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _gather(op: Gather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     _, table, indices = map(len, shapes)
     yield from ((None if i == op.axis else i + (indices - 1) * (i > op.axis), i, None) for i in range(table))
     yield from ((op.axis + i, None, i) for i in range(indices))
 
 
 @ties(Scatter)
-def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     for axis in range(len(shapes[0])):
         if axis != op.axis or op.adds:
             yield axis, axis, None, None if axis == op.axis else axis
-    if op.adds and math.prod(map(highest, shapes[1])) <= math.prod(map(highest, shapes[3])):
+    if op.adds and math.prod(map(vmax, shapes[1])) <= math.prod(map(vmax, shapes[3])):
         yield None, None, 0, op.axis
 
 
-def way_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Way | None:
+def strategy_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Strategy | None:
     """The way in which the result (slot 0) or an operand (from slot 1) is split so, if there is one."""
     op, shapes = node.op, [x.shape for x in (node, *sources)]
     if isinstance(op, Reshape):
         other = _reshaped(split, shapes[slot], shapes[1 - slot])
-        return None if not other else Way(other, (split,)) if slot else Way(split, (other,))
-    rule = RULES.get(type(op))
-    if not rule or not (tie := next((tie for tie in rule(op, shapes) if tie[slot] == split.axis), None)):
+        return None if not other else Strategy(other, (split,)) if slot else Strategy(split, (other,))
+    rule = RULES.get(type(op), lambda op, shapes: op.shared_axes(shapes) if isinstance(op, Composite) else iter(()))
+    if not (tie := next((tie for tie in rule(op, shapes) if tie[slot] == split.axis), None)):
         return None
     result, *operands = splits = [None if i is None else split.onto(x, i) for i, x in zip(tie, shapes, strict=True)]
     if splits.count(None) > tie.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
         return None
-    way = Way(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
+    way = Strategy(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
     if isinstance(op, Scatter) and not result and uniform_value(sources[0]) != 0:
         return None  # Each member would add all that the table holds.
     if table := split_table(op, way):
@@ -145,7 +144,7 @@ def way_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Wa
     return way
 
 
-def split_table(op: Primitive, way: Way) -> Split | None:
+def split_table(op: Primitive, way: Strategy) -> Split | None:
     """That of the table, if members share the very axis that is indexed."""
     table = way.operands[0] if isinstance(op, Gather | Scatter) else None
     return table if isinstance(op, Gather | Scatter) and isinstance(table, Split) and table.axis == op.axis else None
@@ -173,7 +172,7 @@ def _reshaped(split: Split, old: Shape, new: Shape) -> Split | None:
     return None
 
 
-def local_op(node: Node, way: Way, member: int) -> Primitive:
+def local_op(node: Node, way: Strategy, member: int) -> Primitive:
     """What one member runs."""
     op, split = node.op, way.result
     if not isinstance(split, Split):

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from tandem.compiler.control import Feed, Flow, Receive, Result
-from tandem.compiler.graph import Graph, Node, post_order
-from tandem.compiler.primitives import Compound, MatMul, Permute
+from tandem.compiler.ir.control import Infeed, Outfeed, RegionOp, Result
+from tandem.compiler.ir.graph import Graph, Node, post_order
+from tandem.compiler.ir.primitives import MatMul, MultiResult, Permute
 from tandem.compiler.sharding.costs import elements, time_of
 from tandem.compiler.sharding.placed import Placed, Ranks, all_nodes, inside
 from tandem.compiler.sharding.roles import underlying, weight_slot
@@ -23,8 +23,8 @@ def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, st
     for node in graph.nodes:
         if isinstance(node.op, Result):
             stages[node] = stages[node.inputs[0]]
-        elif isinstance(node.op, Compound):
-            hosted = any(isinstance(x.op, Feed | Receive) for x in (node, *inside(node)))  # One device has the host.
+        elif isinstance(node.op, MultiResult):
+            hosted = any(isinstance(x.op, Infeed | Outfeed) for x in (node, *inside(node)))  # One device has the host.
             stages[node] = 0 if hosted else stages.get(node, 0)
     firsts: dict[Node, int] = {}
     for node in reversed(graph.nodes):
@@ -89,7 +89,7 @@ class _Stages:
                     uses[weight, turned] = node
             if node in self._twins or not self._backward.isdisjoint(node.inputs):
                 self._backward.add(node)
-            elif slot is not None or isinstance(node.op, Flow):
+            elif slot is not None or isinstance(node.op, RegionOp):
                 latest[node], order[node] = node, len(order)
             elif earlier := [latest[x] for x in node.inputs if x in latest]:
                 latest[node] = max(earlier, key=order.__getitem__)

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tandem.compiler.dtypes import Array
-from tandem.compiler.primitives import Known
-from tandem.compiler.sharding.spreads import Split
-from tandem.compiler.signature import Signature
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.primitives import Known
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.sharding.placements import Split
 
 
 @dataclass(frozen=True)

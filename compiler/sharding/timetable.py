@@ -8,8 +8,8 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from tandem.compiler.graph import Graph, Node
-from tandem.compiler.measured import only_measured
+from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.unbacked import only_unbacked
 from tandem.compiler.sharding.costs import flight_time, products, time_of
 from tandem.compiler.sharding.placed import Ranks
 from tandem.compiler.sharding.routing import Hop
@@ -42,7 +42,7 @@ class Timetable:
         users: list[list[int]] = [[] for _ in self._nodes]
         counts = []
         for i, node in enumerate(self._nodes):
-            ordered = node.op.has_effect or only_measured(node.dims)
+            ordered = node.op.has_effect or only_unbacked(node.dims)
             counts.append(len(needs := {*map(positions.__getitem__, node.inputs), *(effect if ordered else ())}))
             for need in needs:
                 users[need].append(i)

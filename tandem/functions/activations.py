@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Tensor
 from tandem.functions import reductions
 from tandem.functions.arithmetic import (
     clip,
@@ -28,13 +29,12 @@ from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.reductions import Axes
 from tandem.functions.shapes import as_axes, squeeze
 from tandem.functions.transcendental import erfc, expm1, real
-from tandem.tensor import Tensor
 
 __all__ = ["elu", "gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "selu", "sigmoid", "silu", "softmax"]
 
 
 def relu(x: TensorLike) -> Tensor:
-    return with_gradient(maximum(x, 0), lambda upstream, y, x: where(y > 0, upstream, 0), asarray(x))
+    return with_gradient(maximum(x, 0), lambda cotangent, y, x: where(y > 0, cotangent, 0), asarray(x))
 
 
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
@@ -104,13 +104,13 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     def cdf(x: Tensor, rise: Tensor) -> Tensor:
         return chosen(_logistic_cdf(x) if approximate == "tanh" else _normal_cdf(x), 0.5 + 0.5 * rise)
 
-    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    def gradient(cotangent: Tensor, y: Tensor, x: Tensor) -> Tensor:
         share = cdf(x, rise := odd(x))
         if approximate == "tanh":
             bell = chosen(4 * share * (1 - share), 1 - rise * rise) * (1 + 3 * 0.044715 * (x * x))
         else:
             bell = exp(-0.5 * (x * x))
-        return scaled(upstream, share + x * bell * (2 * math.pi) ** -0.5)
+        return scaled(cotangent, share + x * bell * (2 * math.pi) ** -0.5)
 
     return astype(with_gradient(x * cdf(x, odd(x)), gradient, x), dtype)
 
@@ -126,8 +126,8 @@ def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     weights = exp(_below_peak(x, axis))
     result = weights * (1 / maximum(reductions.sum(weights, axis, keepdims=True), 1))
 
-    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return scaled(upstream - reductions.sum(scaled(upstream, y), axis, keepdims=True), y)
+    def gradient(cotangent: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return scaled(cotangent - reductions.sum(scaled(cotangent, y), axis, keepdims=True), y)
 
     return astype(with_gradient(result, gradient, x), dtype)
 
@@ -137,8 +137,8 @@ def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     below = _below_peak(x, axis)
     result = below - log(maximum(reductions.sum(exp(below), axis, keepdims=True), 1))
 
-    def gradient(upstream: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return upstream - scaled(reductions.sum(upstream, axis, keepdims=True), exp(y))
+    def gradient(cotangent: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return cotangent - scaled(reductions.sum(cotangent, axis, keepdims=True), exp(y))
 
     return astype(with_gradient(result, gradient, x), dtype)
 

@@ -5,18 +5,18 @@ import math
 from functools import reduce
 from typing import Any, cast
 
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.elementwise import MEANINGS, Fn
-from tandem.compiler.primitives import Elementwise, MatMul, replace_axis, require
-from tandem.compiler.rewrites import uniform_value
-from tandem.compiler.symbolic import Expr
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.constants import uniform_value
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.elementwise import MEANINGS, Fn
+from tandem.compiler.ir.primitives import Elementwise, MatMul, replace_axis, require
+from tandem.compiler.ir.symbolic import Expr
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, asarray, astype, build, ones_like
 from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.shape_guards import common_size, with_shape
 from tandem.functions.shapes import broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, squeeze
-from tandem.runner import host_array
-from tandem.tensor import Tensor
+from tandem.runtime.runner import host_array
 
 __all__ = [
     "abs",
@@ -184,9 +184,9 @@ def multiply(x: TensorLike, y: TensorLike) -> Tensor:
     return elementwise(Fn.MUL, x, y)
 
 
-def scaled(upstream: TensorLike, slope: TensorLike) -> Tensor:
+def scaled(cotangent: TensorLike, slope: TensorLike) -> Tensor:
     """A product for gradients: an upstream of zero gives zero even where the slope is not finite."""
-    return elementwise(Fn.SCALE, upstream, slope)
+    return elementwise(Fn.SCALE, cotangent, slope)
 
 
 def fma(x: TensorLike, y: TensorLike, z: TensorLike) -> Tensor:

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tandem.backends import get_backend
-from tandem.compiler import dtypes
-from tandem.compiler.graph import apply
-from tandem.compiler.measured import clamped
-from tandem.compiler.primitives import Broadcast, Cast, Concat, Constant, Iota, Primitive, Reshape, Shape, require
-from tandem.compiler.symbolic import Expr, Question, Size, ceil_div
-from tandem.runner import host_array
-from tandem.scope import current_scope
-from tandem.tensor import Tensor
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.graph import apply
+from tandem.compiler.ir.primitives import Broadcast, Cast, Concat, Constant, Iota, Primitive, Reshape, Shape, require
+from tandem.compiler.ir.symbolic import Expr, Question, Size, ceil_div
+from tandem.compiler.ir.unbacked import clamped
+from tandem.frontend.scope import current_scope
+from tandem.frontend.tensor import Tensor
+from tandem.runtime.runner import host_array
 
 __all__ = ["arange", "asarray", "astype", "eye", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 

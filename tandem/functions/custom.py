@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tandem.compiler import dtypes
-from tandem.compiler.control import Custom, results_of
-from tandem.compiler.graph import Node, apply
-from tandem.compiler.primitives import require
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import CustomVJP, results_of
+from tandem.compiler.ir.graph import Node, apply
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.scope import Scope, current_scope, within
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, asarray
-from tandem.scope import Scope, current_scope, within
-from tandem.tensor import Tensor
 
 __all__ = ["stop_gradient"]
 
@@ -33,7 +33,7 @@ def with_gradients(
             require(not node or node.shape == x.shape, f"a custom gradient gives {node and node.type} for {x.type}")
         return nodes
 
-    node = apply(Custom(len(results), on_nodes), *(x.node for x in (*results, *operands)))
+    node = apply(CustomVJP(len(results), on_nodes), *(x.node for x in (*results, *operands)))
     return list(map(Tensor, results_of(node)))
 
 
@@ -42,8 +42,8 @@ def with_gradient(result: Tensor, rule: Callable[..., Any], *operands: Tensor) -
     if result.dtype not in dtypes.FLOATS:
         return result
 
-    def listed(upstreams: Sequence[Tensor], results: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Any]:
-        gradients = rule(*upstreams, *results, *given)
+    def listed(cotangents: Sequence[Tensor], results: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Any]:
+        gradients = rule(*cotangents, *results, *given)
         return gradients if isinstance(gradients, tuple) else [gradients]
 
     return with_gradients([result], listed, operands)[0]

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size, highest, product
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size, product, vmax
+from tandem.frontend.tensor import Tensor
 from tandem.functions import reductions
 from tandem.functions.arithmetic import matmul, promoted
 from tandem.functions.creation import TensorLike, asarray
 from tandem.functions.shapes import broadcast_shapes, broadcast_to, diagonal, permute_dims, reshape
-from tandem.tensor import Tensor
 
 __all__ = ["einsum"]
 
@@ -47,7 +47,7 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     terms = [_summed(term, kept(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:
         pairs = ((i, j) for j in range(len(terms)) for i in range(j))
-        i, j = min(pairs, key=lambda pair: highest(product(sizes[label] for label in kept(*pair))))
+        i, j = min(pairs, key=lambda pair: vmax(product(sizes[label] for label in kept(*pair))))
         terms = [_contracted(terms[i], terms[j], kept(i, j)), *(x for k, x in enumerate(terms) if k not in (i, j))]
     return _arranged(terms[0], [[label] for label in wanted])
 

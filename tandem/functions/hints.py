@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from tandem.compiler.primitives import Hint, Shard, require
+from tandem.compiler.ir.primitives import Hint, Shard, require
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, asarray, build
 from tandem.functions.shapes import as_axis, permute_dims
-from tandem.tensor import Tensor
 
 __all__ = ["recomputed", "shard", "stored"]
 

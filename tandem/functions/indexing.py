@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from tandem.compiler import dtypes
-from tandem.compiler.measured import clamped, is_never_negative, measured
-from tandem.compiler.primitives import Gather, Scatter, Shape, Slice, Update, replace_axis, require
-from tandem.compiler.symbolic import Expr, Size, ceil_div, maximum, minimum, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Gather, Scatter, Shape, Slice, Update, replace_axis, require
+from tandem.compiler.ir.symbolic import Expr, Size, ceil_div, maximum, minimum, product
+from tandem.compiler.ir.unbacked import clamped, is_never_negative, unbacked
 from tandem.errors import ProgramError, user_line
+from tandem.frontend.scope import current_scope
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import where
 from tandem.functions.creation import TensorLike, arange, as_size, asarray, astype, build, zeros
 from tandem.functions.scans import cumsum
 from tandem.functions.shape_guards import with_shape
 from tandem.functions.shapes import as_axis, broadcast_arrays, broadcast_to, permute_dims, reshape
 from tandem.functions.sizes import lifted, measure, recipe
-from tandem.scope import current_scope
-from tandem.tensor import Tensor
 
 __all__ = ["gather", "index", "narrow", "nonzero", "scatter", "scatter_add", "take", "take_along_axis", "updated"]
 
@@ -67,7 +67,7 @@ def _window(window: slice, size: Size) -> _Window:
             bound = known
         bound = as_size(bound)
         bound = bound if is_never_negative(bound) or bound >= 0 else bound + size
-        return bound, bool(measured(bound)) and all(map(is_never_negative, (bound + shift, size - shift - bound)))
+        return bound, bool(unbacked(bound)) and all(map(is_never_negative, (bound + shift, size - shift - bound)))
 
     if step > 0:
         (start, start_fits), (stop, stop_fits) = position(window.start, 0), position(window.stop, size)

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from tandem.compiler import dtypes
-from tandem.compiler.elementwise import Fn, identity
-from tandem.compiler.primitives import Elementwise, Reduce, require
-from tandem.compiler.symbolic import Size, excess, lowest, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.elementwise import Fn, identity
+from tandem.compiler.ir.primitives import Elementwise, Reduce, require
+from tandem.compiler.ir.symbolic import Size, positive_part, product, vmin
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import isnan, sqrt, square, where, widened
 from tandem.functions.creation import TensorLike, arange, asarray, astype, build, full_like
 from tandem.functions.shapes import as_axes, as_axis, reshape
-from tandem.tensor import Tensor
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "std", "sum", "var"]
 
@@ -44,7 +44,7 @@ def sum(x: TensorLike, axis: Axes = None, *, dtype: Any = None, keepdims: bool =
 def _in_arithmetic_type(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     wide = dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype)
     result = _reduce(fn, astype(x, wide), axis, keepdims)
-    if fn is not Fn.ADD and wide != x.dtype and wide not in dtypes.FLOATS and lowest(_count(x, axis)) == 0:
+    if fn is not Fn.ADD and wide != x.dtype and wide not in dtypes.FLOATS and vmin(_count(x, axis)) == 0:
         result = build(Elementwise(fn), result, full_like(result, identity(fn, x.dtype), wide))
     return astype(result, x.dtype)
 
@@ -57,7 +57,7 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def var(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
     x, dtype = widened(x)
     squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return astype(squares / excess(_count(x, axis) - correction), dtype)
+    return astype(squares / positive_part(_count(x, axis) - correction), dtype)
 
 
 def std(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
@@ -93,7 +93,7 @@ def _first_extreme(fn: Fn, x: Tensor, axis: int | None, keepdims: bool) -> Tenso
         found |= isnan(x)
     positions = reshape(arange(length), (length,) + (1,) * (x.ndim - 1 - axis))
     first = min(where(found, positions, length), axis, keepdims=keepdims)
-    return first if lowest(length) > 0 else where(asarray(length) > 0, first, 0)
+    return first if vmin(length) > 0 else where(asarray(length) > 0, first, 0)
 
 
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import Slice, replace_axis
-from tandem.compiler.symbolic import ceil_div, excess, highest, maximum, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Slice, replace_axis
+from tandem.compiler.ir.symbolic import ceil_div, maximum, positive_part, product, vmax
+from tandem.frontend.tensor import Tensor
 from tandem.functions import reductions
 from tandem.functions.arithmetic import multiply, where
 from tandem.functions.creation import TensorLike, arange, asarray, astype, build
 from tandem.functions.shapes import as_axes, as_axis, concat, expand_dims, moveaxis, pad, permute_dims, reshape
-from tandem.tensor import Tensor
 
 __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "prod"]
 
@@ -35,7 +35,7 @@ def _in_blocks(x: Tensor, block: int, filler: int) -> Tensor:
 
 def _running(x: Tensor, *, inclusive: bool) -> Tensor:
     length = x.shape[-1]
-    if highest(length) <= _SUM_BLOCK:
+    if vmax(length) <= _SUM_BLOCK:
         before = arange(length) < reshape(arange(length) + int(inclusive), (length, 1))
         return reductions.sum(where(before, expand_dims(x, -2), 0), -1, dtype=x.dtype)
     blocks = _in_blocks(x, _SUM_BLOCK, 0)
@@ -59,8 +59,8 @@ def cumulative_sum(x: TensorLike, *, axis: int | None = None, dtype: Any = None)
 def doubling(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
     """The running result of any associative `combine(earlier, later)`, in one pass for each bit of the length."""
     axis = as_axis(axis, x.ndim)
-    for bit in range(max(highest(length := x.shape[axis]) - 1, 0).bit_length()):
-        rest = excess(length - (1 << bit))
+    for bit in range(max(vmax(length := x.shape[axis]) - 1, 0).bit_length()):
+        rest = positive_part(length - (1 << bit))
         head, earlier, later = (
             build(Slice(axis, start, 1, count), x)
             for start, count in ((0, length - rest), (0, rest), (length - rest, rest))

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 
-from tandem.compiler import dtypes
-from tandem.compiler.measured import is_never_negative, measured
-from tandem.compiler.primitives import Shape, Slice, Update, require
-from tandem.compiler.shape_guards import ShapeGuard
-from tandem.compiler.symbolic import Expr, Size, evaluate, highest, lowest, minimum, symbols, terms
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Shape, Slice, Update, require
+from tandem.compiler.ir.shape_guards import ShapeGuard
+from tandem.compiler.ir.symbolic import Expr, Size, evaluate, minimum, symbols, terms, vmax, vmin
+from tandem.compiler.ir.unbacked import is_never_negative, unbacked
 from tandem.errors import user_line
+from tandem.frontend.scope import current_scope
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import asarray, astype, build, zeros
-from tandem.scope import current_scope
-from tandem.tensor import Tensor
 
 
 def may_be_equal(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(lowest(x - y) <= 0 <= highest(x - y) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(vmin(x - y) <= 0 <= vmax(x - y) for x, y in zip(a, b, strict=True))
 
 
 def guard_equal(a: Size, b: Size, message: str) -> None:
@@ -43,7 +43,7 @@ def common_size(sizes: Iterable[Size], message: str) -> Size:
     distinct = set(sizes)
     if len(distinct) == 1:
         return distinct.pop()
-    first, *others = sorted(distinct, key=lambda x: (isinstance(x, Expr), len(measured(x)), len(terms(x)), str(x)))
+    first, *others = sorted(distinct, key=lambda x: (isinstance(x, Expr), len(unbacked(x)), len(terms(x)), str(x)))
     for other in others:
         guard_equal(first, other, message)
     return first

@@ -5,13 +5,23 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
-from tandem.compiler import dtypes
-from tandem.compiler.measured import measured
-from tandem.compiler.primitives import Broadcast, Concat, Permute, Reshape, Shape, Slice, Update, replace_axis, require
-from tandem.compiler.symbolic import Expr, Size, exact_quotient, highest, product, total
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import (
+    Broadcast,
+    Concat,
+    Permute,
+    Reshape,
+    Shape,
+    Slice,
+    Update,
+    replace_axis,
+    require,
+)
+from tandem.compiler.ir.symbolic import Expr, Size, exact_quotient, product, total, vmax
+from tandem.compiler.ir.unbacked import unbacked
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, as_shape, asarray, astype, build, full
 from tandem.functions.shape_guards import common_shape, common_size, with_shape
-from tandem.tensor import Tensor
 
 __all__ = [
     "broadcast_arrays",
@@ -126,7 +136,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def _broadcast_hint(*sizes: Size) -> str:
-    if measured(*sizes):
+    if unbacked(*sizes):
         return " (a slice by tensors may be cut short, and td.narrow takes one of a fixed length)"
     if any(isinstance(size, Expr) for size in sizes):
         return " (a dynamic axis is never stretched, even where its size is 1)"
@@ -196,7 +206,7 @@ def pad(x: TensorLike, widths: Size | Sequence[Any], value: TensorLike = 0) -> T
     given: list[Any] = list(widths) if isinstance(widths, Iterable) else [widths, widths]
     pairs = [as_shape(pair) for pair in (given if all(isinstance(p, Iterable) for p in given) else [given])]
     pairs = pairs * tensor.ndim if len(pairs) == 1 else pairs
-    fits = len(pairs) == tensor.ndim and all(len(pair) == 2 and min(map(highest, pair)) >= 0 for pair in pairs)
+    fits = len(pairs) == tensor.ndim and all(len(pair) == 2 and min(map(vmax, pair)) >= 0 for pair in pairs)
     require(fits, f"pad needs one (before, after), not negative, for each of the {tensor.ndim} axes")
     room = full([size + total(pair) for size, pair in zip(tensor.shape, pairs, strict=True)], value, tensor.dtype)
     return build(Update(tuple(before for before, _ in pairs), (1,) * tensor.ndim), room, tensor)

@@ -2,18 +2,28 @@
 
 from collections.abc import Hashable
 
-from tandem.compiler import dtypes
-from tandem.compiler.control import Check, Measure
-from tandem.compiler.graph import Node, apply
-from tandem.compiler.measured import Measured
-from tandem.compiler.primitives import Broadcast, Cast, Compound, Constant, Elementwise, Input, Iota, Reshape, require
-from tandem.compiler.shape_values import ARITHMETIC
-from tandem.compiler.symbolic import Size, bounds, highest
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import Check, ReadSize
+from tandem.compiler.ir.graph import Node, apply
+from tandem.compiler.ir.primitives import (
+    Broadcast,
+    Cast,
+    Constant,
+    Elementwise,
+    Input,
+    Iota,
+    MultiResult,
+    Reshape,
+    require,
+)
+from tandem.compiler.ir.shape_values import ARITHMETIC
+from tandem.compiler.ir.symbolic import Size, bounds, vmax
+from tandem.compiler.ir.unbacked import Unbacked
 from tandem.errors import ProgramError, user_line
+from tandem.frontend.scope import open_scope
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import clip
 from tandem.functions.creation import TensorLike, astype
-from tandem.scope import open_scope
-from tandem.tensor import Tensor
 
 _DEPTH = 8
 """How many operations back an integer is followed."""
@@ -58,15 +68,13 @@ def _lifted(node: Node, depth: int) -> Size | None:
 
 def measure(x: Tensor, limit: Size, least: int = 0) -> Size:
     """An integer as a size, clamped to a range. Equal computations give one size, so that equal slices fit together."""
-    require(
-        highest(limit) < 2**31, f"a size that comes from a tensor must stay below 2**31, and this may reach {limit}"
-    )
+    require(vmax(limit) < 2**31, f"a size that comes from a tensor must stay below 2**31, and this may reach {limit}")
     scope, key = open_scope(), (recipe(x.node), limit, least)
     if limit == least:
         return least
     if key not in scope.memo:
-        size = scope.memo[key] = Measured.up_to(f"size#{next(scope.recording.names)}", limit, least)
-        scope.perform(Measure(size), astype(clip(astype(x, dtypes.int64), least, limit), dtypes.int32).node)
+        size = scope.memo[key] = Unbacked.up_to(f"size#{next(scope.recording.names)}", limit, least)
+        scope.perform(ReadSize(size), astype(clip(astype(x, dtypes.int64), least, limit), dtypes.int32).node)
     result: Size = scope.memo[key]
     return result
 
@@ -78,6 +86,6 @@ def check(failed: TensorLike, message: str) -> None:
 
 def recipe(node: Node, depth: int = _DEPTH) -> Hashable:
     """Equal for nodes that were made in the same way from the same nodes."""
-    if not depth or isinstance(node.op, Input | Compound):
+    if not depth or isinstance(node.op, Input | MultiResult):
         return node
     return node.op, tuple(recipe(source, depth - 1) for source in node.inputs)

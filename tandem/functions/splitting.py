@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from tandem.compiler.primitives import Slice, require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir.primitives import Slice, require
+from tandem.compiler.ir.symbolic import Size
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import where
 from tandem.functions.creation import TensorLike, arange, asarray, build, zeros
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shape_guards import guard_equal
 from tandem.functions.shapes import as_axis, expand_dims, squeeze
-from tandem.tensor import Tensor
 
 __all__ = ["split", "tril", "triu", "unstack"]
 

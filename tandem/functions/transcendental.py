@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable
 
-from tandem.compiler import dtypes
-from tandem.compiler.elementwise import Fn
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.elementwise import Fn
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import (
     abs,
     copysign,
@@ -28,7 +29,6 @@ from tandem.functions.arithmetic import (
 from tandem.functions.creation import TensorLike, astype, ones_like
 from tandem.functions.custom import with_gradient
 from tandem.functions.shapes import broadcast_arrays
-from tandem.tensor import Tensor
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",

@@ -1,5 +1,6 @@
 """Layers and losses, with PyTorch's names, defaults and state-dict keys."""
 
+from tandem.frontend.tensor import Parameter as Parameter
 from tandem.nn import functional as functional
 from tandem.nn import init as init
 from tandem.nn import utils as utils
@@ -13,4 +14,3 @@ from tandem.nn.normalization import *  # noqa: F403
 from tandem.nn.pooling import *  # noqa: F403
 from tandem.nn.recurrent import *  # noqa: F403
 from tandem.nn.transformer import *  # noqa: F403
-from tandem.tensor import Parameter as Parameter

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tandem import functions as F
-from tandem.compiler import dtypes
-from tandem.compiler.measured import clamped, is_never_negative
-from tandem.compiler.primitives import Broadcast, Reshape, require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Broadcast, Reshape, require
+from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.unbacked import clamped, is_never_negative
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.arithmetic import promoted, wide_matmul
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.sizes import check, lifted, measure
 from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
 from tandem.nn.module import Module
-from tandem.running import staged
-from tandem.tensor import Tensor, is_tracing
 
 __all__ = ["KeyValueCache", "MultiheadAttention"]
 

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tandem import functions as F
-from tandem.compiler import dtypes
-from tandem.compiler.builders import overlap_add
-from tandem.compiler.primitives import Window, require
-from tandem.compiler.symbolic import excess, highest, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import overlap_add
+from tandem.compiler.ir.primitives import Window, require
+from tandem.compiler.ir.symbolic import positive_part, product, vmax
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import slice_axis
 from tandem.nn import init
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Module
 from tandem.nn.windows import PerAxis, Windows, patches, per_axis
-from tandem.tensor import Tensor
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
 
@@ -117,10 +117,8 @@ def convolve_transposed(
     y, dtype = F.astype(y, dtypes.arithmetic_type(y.dtype)), y.dtype
     for i, (step, gap, (before, after)) in enumerate(zip(steps, gaps, cuts, strict=True)):
         window = Window(first + i, int(weight.shape[2 + i]), gap, counts[i], step)
-        length = excess((window.count - 1) * step + (window.size - 1) * gap + 1 - min(after, 0))
-        require(
-            highest(length) > before + max(after, 0), f"a padding of {before} leaves nothing of an axis of {length}"
-        )
+        length = positive_part((window.count - 1) * step + (window.size - 1) * gap + 1 - min(after, 0))
+        require(vmax(length) > before + max(after, 0), f"a padding of {before} leaves nothing of an axis of {length}")
         y = slice_axis(
             Tensor(overlap_add(y.node, window, length)), window.axis, slice(max(before, 0), -max(after, 0) or None)
         )

@@ -1,12 +1,12 @@
 """Convolution over the edges of a graph."""
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.nn import init
 from tandem.nn.layers import Linear
 from tandem.nn.module import Module
-from tandem.tensor import Tensor
 
 __all__ = ["GCNConv"]
 

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from tandem.compiler.dtypes import Array, convert
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.dtypes import Array, convert
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Parameter, Tensor
 from tandem.random import host_generator
-from tandem.tensor import Parameter, Tensor
 
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 

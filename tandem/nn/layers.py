@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from tandem import functions as F
 from tandem import random
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import checked
 from tandem.functions.shape_guards import with_shape
 from tandem.nn import init
 from tandem.nn.module import Module, Stateless
-from tandem.tensor import Tensor
 
 __all__ = [
     "ELU", "GELU", "SELU", "Dropout", "Embedding", "Flatten", "Identity", "Linear", "LogSoftmax", "ReLU", "SiLU",

@@ -1,8 +1,10 @@
 """Loss functions, and their module forms."""
 
 from tandem import functions as F
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import replace_axis, require
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import replace_axis, require
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import scaled, widened
 from tandem.functions.creation import TensorLike
 from tandem.functions.custom import with_gradient
@@ -10,8 +12,6 @@ from tandem.functions.shape_guards import with_shape
 from tandem.functions.sizes import check
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Stateless
-from tandem.running import staged
-from tandem.tensor import Tensor
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "KLDivLoss", "L1Loss", "MSELoss", "NLLLoss"]
 
@@ -55,8 +55,8 @@ def binary_cross_entropy(
     def logarithms(x: Tensor) -> tuple[Tensor, Tensor]:
         return F.maximum(F.log(x), -100), F.maximum(F.log1p(-x), -100)
 
-    def gradients(upstream: Tensor, _: Tensor, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return upstream * (x - target) / F.maximum(x * (1 - x), 1e-12), -upstream * F.subtract(*logarithms(x))
+    def gradients(cotangent: Tensor, _: Tensor, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return cotangent * (x - target) / F.maximum(x * (1 - x), 1e-12), -cotangent * F.subtract(*logarithms(x))
 
     hit, miss = logarithms(x)
     losses = with_gradient((target - 1) * miss - target * hit, gradients, x, target)

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from tandem.compiler.graph import layer
-from tandem.compiler.primitives import require
-from tandem.dependencies import Watched, depend_on
+from tandem.compiler.ir.graph import layer
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.dependencies import Watched, depend_on
+from tandem.frontend.scope import current_scope
+from tandem.frontend.state import assign_all, copies
+from tandem.frontend.tensor import Parameter, Tensor, absent, is_tracing
 from tandem.functions.creation import TensorLike
-from tandem.scope import current_scope
-from tandem.state import assign_all, copies
-from tandem.tensor import Parameter, Tensor, absent, is_tracing
 
 __all__ = ["Buffer", "Module", "ModuleList", "Sequential"]
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import lowest, maximum, product
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import maximum, product, vmin
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike, as_shape
 from tandem.nn import init
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Buffer, Module
-from tandem.running import staged
-from tandem.tensor import Tensor
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "LayerNorm", "RMSNorm"]
 
@@ -40,7 +40,7 @@ def batch_norm(
         for running, seen in ((running_mean, mean), (running_var, variance * count / maximum(count - 1, 1))):
             if running is not None:
                 moved = running + (F.stop_gradient(seen) - running) * momentum
-                running.assign(moved if lowest(count) > 1 else F.where(F.asarray(count) > 1, moved, running))
+                running.assign(moved if vmin(count) > 1 else F.where(F.asarray(count) > 1, moved, running))
     else:
         mean, variance = running_mean, running_var
     scale = F.rsqrt(variance + eps) * (1 if weight is None else weight)

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from tandem import functions as F
 from tandem import random
-from tandem.compiler.elementwise import Fn, identity
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir.elementwise import Fn, identity
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike
 from tandem.functions.custom import with_gradient
 from tandem.nn.module import Stateless
 from tandem.nn.windows import PerAxis, Windows, patches, per_axis
-from tandem.tensor import Tensor
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d",
@@ -30,9 +30,9 @@ def pool(x: TensorLike, windows: Sequence[Windows], reduction: Literal["max", "m
     if reduction == "max":
         values = patches(x, windows, identity(Fn.MAX, x.dtype))
 
-        def gradient(upstream: Tensor, _: Tensor, values: Tensor) -> Tensor:
+        def gradient(cotangent: Tensor, _: Tensor, values: Tensor) -> Tensor:
             places = F.reshape(F.arange(values.shape[place]), (values.shape[place],) + (1,) * len(windows))
-            return F.where(places == F.argmax(values, place, keepdims=True), F.expand_dims(upstream, place), 0)
+            return F.where(places == F.argmax(values, place, keepdims=True), F.expand_dims(cotangent, place), 0)
 
         return with_gradient(F.max(values, place), gradient, values)
     x, dtype = widened(x)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tandem import functions as F
-from tandem.compiler.primitives import Shape, require
-from tandem.flow import scan
+from tandem.compiler.ir.primitives import Shape, require
+from tandem.frontend.control_flow import scan
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.nn import init
 from tandem.nn.layers import as_operand, dropout, linear
 from tandem.nn.module import Module
-from tandem.tensor import Tensor
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.nn import init
 from tandem.nn.attention import MultiheadAttention
 from tandem.nn.layers import Dropout, Linear, as_operand
 from tandem.nn.module import Module, ModuleList
 from tandem.nn.normalization import LayerNorm
-from tandem.tensor import Tensor
 
 __all__ = [
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",

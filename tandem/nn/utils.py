@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.tensor import Parameter, Tensor
 from tandem.functions.arithmetic import widened
-from tandem.running import staged
-from tandem.tensor import Parameter, Tensor
-from tandem.trees import flatten
+from tandem.runtime.pytree import flatten
 
 
 def _tensors(gradients: Any) -> list[Tensor]:

@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler.primitives import Slice, Window, replace_axis, require
-from tandem.compiler.symbolic import Size, ceil_div, exact_quotient, excess, highest, maximum, minimum, product
+from tandem.compiler.ir.primitives import Slice, Window, replace_axis, require
+from tandem.compiler.ir.symbolic import Size, ceil_div, exact_quotient, maximum, minimum, positive_part, product, vmax
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, build
-from tandem.tensor import Tensor
 
 PerAxis: TypeAlias = int | Sequence[int]
 
@@ -44,8 +44,8 @@ class Windows:
         before, after = padding
         slack = size + before + after - dilation * (width - 1) - 1
         count = minimum(ceil_div(slack, step) + 1, ceil_div(size + before, step)) if ceil_mode else slack // step + 1
-        require(highest(count) > 0, f"a window of {width} with dilation {dilation} does not fit an axis of {size}")
-        starts = F.arange(count := excess(count)) * step - before
+        require(vmax(count) > 0, f"a window of {width} with dilation {dilation} does not fit an axis of {size}")
+        starts = F.arange(count := positive_part(count)) * step - before
         return Windows(width, count, starts, size + after, dilation, (-before, step))
 
     @staticmethod
@@ -60,7 +60,7 @@ class Windows:
     @staticmethod
     def fractional(size: Size, width: int, count: Size, samples: Tensor) -> Windows:
         """Spread from one end of the axis to the other, in a way that a sample from [0, 1) picks."""
-        require(highest(size - width - count + 1) >= 0, f"{count} windows of {width} do not fit an axis of {size}")
+        require(vmax(size - width - count + 1) >= 0, f"{count} windows of {width} do not fit an axis of {size}")
         numbers, samples = F.arange(count), samples[..., None]
         step = F.asarray(size - width, samples.dtype) / maximum(count - 1, 1)
         starts = F.astype(F.floor((numbers + samples) * step) - F.floor(samples * step), numbers.dtype)
@@ -81,8 +81,8 @@ class Windows:
         if self.spacing is None:
             return self._looked_up(x, axis, fill, later)
         first, step = self.spacing
-        span = excess((self.count - 1) * step + (self.width - 1) * self.dilation + 1)
-        if (widths := (-first, excess(first + span - size))) != (0, 0):
+        span = positive_part((self.count - 1) * step + (self.width - 1) * self.dilation + 1)
+        if (widths := (-first, positive_part(first + span - size))) != (0, 0):
             x = F.pad(x, [widths if i == axis else (0, 0) for i in range(x.ndim)], fill)
         if step == self.width and self.dilation == 1:  # They tile the axis, so the gradient is a view too.
             tiled = build(Slice(axis, 0, 1, self.count * step), x)

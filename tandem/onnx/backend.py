@@ -8,18 +8,18 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from tandem import runner
 from tandem.backends import CHIPS, get_backend
 from tandem.backends.protocol import Executable, to_host
-from tandem.compiler.dtypes import Array
-from tandem.compiler.primitives import Input, TensorType
-from tandem.compiler.shape_values import DataDependence
-from tandem.compiler.signature import Port
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.primitives import Input, TensorType
+from tandem.compiler.ir.shape_values import DataDependence
+from tandem.compiler.ir.signature import Port
 from tandem.errors import CompileError, InputError, ModelError, TandemError, cause_of
+from tandem.importers.building import model_graph
 from tandem.onnx.importer import Importer
 from tandem.onnx.node import element_type
-from tandem.operators.building import model_graph
-from tandem.variants import Variants
+from tandem.runtime import runner
+from tandem.support.variants import Variants
 
 _Key: TypeAlias = frozenset[tuple[str, tuple[int, ...], bytes | bool]]
 """Each input's name and shape, and its value if that is a constant of the compilation."""

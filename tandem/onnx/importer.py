@@ -10,21 +10,21 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tandem.compiler.dtypes import Array
-from tandem.compiler.graph import Graph, Node
-from tandem.compiler.primitives import Constant, Input, TensorType
-from tandem.compiler.shape_guards import Solution
-from tandem.compiler.shape_values import ShapeValues
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.primitives import Constant, Input, TensorType
+from tandem.compiler.ir.shape_guards import Solution
+from tandem.compiler.ir.shape_values import ShapeValues
 from tandem.errors import ModelError
+from tandem.frontend.tensor import Tensor
 from tandem.functions import asarray
+from tandem.importers.building import DEFAULT_LEADING_RANGE as DEFAULT_LEADING_RANGE
+from tandem.importers.building import DEFAULT_RANGE as DEFAULT_RANGE
+from tandem.importers.building import Dimensions, Ranges, check_nodes, check_results, importing, model_graph
+from tandem.importers.registry import REGISTERED, refuse_missing
 from tandem.onnx.node import OnnxNode, Value, constant, element_type
 from tandem.onnx.operators import OPERATORS
 from tandem.onnx.reading import read_model as read_model
-from tandem.operators.building import DEFAULT_LEADING_RANGE as DEFAULT_LEADING_RANGE
-from tandem.operators.building import DEFAULT_RANGE as DEFAULT_RANGE
-from tandem.operators.building import Dimensions, Ranges, check_nodes, check_results, importing, model_graph
-from tandem.operators.registry import REGISTERED, refuse_missing
-from tandem.tensor import Tensor
 
 
 def import_model(model: onnx.ModelProto, ranges: Ranges) -> Graph:

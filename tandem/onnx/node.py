@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import helper, numpy_helper
 
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.graph import Node
-from tandem.compiler.primitives import Constant
-from tandem.compiler.shape_values import ShapeValues
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Constant
+from tandem.compiler.ir.shape_values import ShapeValues
+from tandem.compiler.ir.symbolic import Size
 from tandem.errors import ModelError, ProgramError
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import build
-from tandem.operators.building import check_shape
-from tandem.tensor import Tensor
+from tandem.importers.building import check_shape
 
 Value: TypeAlias = Any
 """A tensor; a tuple of them for a sequence; or None for an optional that is empty, or an input that is left out."""

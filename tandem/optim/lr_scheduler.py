@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
-from tandem.dependencies import Watched
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.dependencies import Watched
+from tandem.frontend.state import assign_all
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.optim.optimizer import Optimizer
-from tandem.running import staged
-from tandem.state import assign_all
-from tandem.tensor import Tensor
 
 
 class LRScheduler(Watched, ABC):

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.dependencies import Watched
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
 from tandem.errors import InputError
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.dependencies import Watched
+from tandem.frontend.state import assign_all
+from tandem.frontend.tensor import Parameter, Tensor, absent, is_tracing
 from tandem.optim.rule import Rule
-from tandem.running import staged
-from tandem.state import assign_all
-from tandem.tensor import Parameter, Tensor, absent, is_tracing
-from tandem.transactions import STATE_LOCK
-from tandem.trees import flatten
+from tandem.runtime.pytree import flatten
+from tandem.support.transactions import STATE_LOCK
 
 
 class Group(UserDict[str, Any]):

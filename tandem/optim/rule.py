@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
-from tandem.tensor import Tensor
 
 
 @dataclass(frozen=True)

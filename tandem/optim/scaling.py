@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler.primitives import require
-from tandem.dependencies import Watched
-from tandem.flow import cond
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.closed_trace import staged
+from tandem.frontend.control_flow import cond
+from tandem.frontend.dependencies import Watched
+from tandem.frontend.state import assign_all, copies
+from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike
 from tandem.optim.optimizer import Optimizer
-from tandem.running import staged
-from tandem.state import assign_all, copies
-from tandem.tensor import Tensor, is_tracing
-from tandem.trees import flatten, unflatten
+from tandem.runtime.pytree import flatten, unflatten
 
 
 class GradScaler(Watched):

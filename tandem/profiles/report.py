@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from tandem.files import check_destinations, write_atomically
+from tandem.support.files import check_destinations, write_atomically
 
 
 class Report(ABC):

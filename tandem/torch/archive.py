@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tandem.compiler.dtypes import Array
-from tandem.compiler.primitives import Constant
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.primitives import Constant
 from tandem.errors import FileError, ModelError
-from tandem.operators.building import check_shape
+from tandem.importers.building import check_shape
 from tandem.torch.values import element_type
 
 MOST_JSON_BYTES = 256 << 20

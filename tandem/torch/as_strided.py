@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size
 from tandem.errors import ModelError
 from tandem.torch.values import Symbols, as_size, examples, is_dense, memory_order
 from tandem.torch.views import base_of, is_view

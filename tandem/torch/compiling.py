@@ -14,17 +14,19 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandem import functions as F
-from tandem import random, runner
+from tandem import random
 from tandem.backends import backend_for_gpu, get_backend
 from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import Input, TensorType
-from tandem.compiler.shape_guards import Solution, shape_guards
-from tandem.compiler.symbolic import substitute
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Input, TensorType
+from tandem.compiler.ir.shape_guards import Solution, shape_guards
+from tandem.compiler.ir.symbolic import substitute
 from tandem.errors import CompileError, ConfigError, ModelError, ProgramError
-from tandem.operators.building import trace_unified
-from tandem.running import Whole
-from tandem.tensor import Tensor
+from tandem.frontend.closed_trace import ClosedTrace
+from tandem.frontend.tensor import Tensor
+from tandem.importers.building import trace_unified
+from tandem.runtime import runner
+from tandem.support.variants import Variants
 from tandem.torch.as_strided import annotate_strided, check_changed, has_offset
 from tandem.torch.dynamic_sizes import Domain, DynamicSizes, Values
 from tandem.torch.exchange import Exchange, exchange_with
@@ -44,7 +46,6 @@ from tandem.torch.values import (
     memory_order,
 )
 from tandem.torch.views import changed_inputs, laid_out_as, split_off_strided_inputs, split_off_views
-from tandem.variants import Variants
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
 _ROOMS = (8, 2)
@@ -116,7 +117,7 @@ class _Variant:
     domain: Domain
     carried: Sequence[Any]
     """The symbols that are no axis of an input. An empty input has them as its axes."""
-    whole: Whole
+    whole: ClosedTrace
     executable: Executable
 
 
@@ -224,7 +225,7 @@ class _Compiled:
         domain = domain.solved(solution, dims, guards.values())
         if violation := domain.violation(values):
             raise ProgramError(violation)
-        whole = Whole(replace(traced, effects=[node for node in traced.effects if node not in guards]), dims)
+        whole = ClosedTrace(replace(traced, effects=[node for node in traced.effects if node not in guards]), dims)
         return _Variant(domain, list(carried), whole, self._device.compile(whole.graph, self._options))
 
     def _build(self, sizes: Symbols, solution: Solution, _: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from tandem.compiler.shape_guards import Solution
-from tandem.compiler.symbolic import Dim, Size, Symbol, evaluate, substitute
+from tandem.compiler.ir.shape_guards import Solution
+from tandem.compiler.ir.symbolic import Dim, Size, Symbol, evaluate, substitute
 from tandem.torch.values import Symbols, expression
 
 Values: TypeAlias = Mapping[Any, int]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tandem.backends.cstyle.runtime import DeviceProgram, Kind, Resident
 from tandem.backends.dlpack import Loan
+from tandem.backends.gpu.runtime import DeviceBuffer, DeviceProgram, Kind
 from tandem.backends.protocol import Backend, Executable, Stored, to_host
 from tandem.torch.values import TORCH_TYPES, element_type, to_array, to_tensor
 
@@ -64,16 +64,16 @@ class SharedGpu(Exchange):
                 torch.cuda.current_stream(self._place).wait_stream(self._stream)
 
     def taken(self, array: Stored) -> torch.Tensor:
-        tensor: torch.Tensor = array.buffer.array if isinstance(array, Resident) else super().taken(array)
+        tensor: torch.Tensor = array.buffer.array if isinstance(array, DeviceBuffer) else super().taken(array)
         return tensor
 
-    def _new_outputs(self, kinds: Sequence[Kind]) -> list[Resident]:
+    def _new_outputs(self, kinds: Sequence[Kind]) -> list[DeviceBuffer]:
         """The wait comes last, since PyTorch hands out memory that work still queued on its stream may be using."""
         tensors = [torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place) for dtype, shape in kinds]
         self._stream.wait_stream(torch.cuda.current_stream(self._place))
         return list(map(self._lent, tensors))
 
-    def _lent(self, tensor: torch.Tensor) -> Resident:
+    def _lent(self, tensor: torch.Tensor) -> DeviceBuffer:
         with torch.cuda.device(self._place):
             loan = Loan(tensor, stream=-1)
-        return Resident(self._device, loan, element_type(tensor.dtype), loan.shape)
+        return DeviceBuffer(self._device, loan, element_type(tensor.dtype), loan.shape)

@@ -22,17 +22,17 @@ from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from tandem.compiler.graph import Graph
-from tandem.compiler.primitives import Input, TensorType
-from tandem.compiler.shape_guards import Solution
-from tandem.compiler.symbolic import Dim, Size, bounds, substitute, terms
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.primitives import Input, TensorType
+from tandem.compiler.ir.shape_guards import Solution
+from tandem.compiler.ir.symbolic import Dim, Size, bounds, substitute, terms
 from tandem.errors import ConfigError, ModelError
+from tandem.frontend.tensor import Tensor
 from tandem.functions import asarray, logical_not
 from tandem.functions.creation import build
 from tandem.functions.sizes import check
-from tandem.operators.building import DEFAULT_LEADING_RANGE, DEFAULT_RANGE, Dimensions, Ranges, check_shape, model_graph
-from tandem.operators.registry import refuse_missing
-from tandem.tensor import Tensor
+from tandem.importers.building import DEFAULT_LEADING_RANGE, DEFAULT_RANGE, Dimensions, Ranges, check_shape, model_graph
+from tandem.importers.registry import refuse_missing
 from tandem.torch.archive import Archive, opened, scalar_type
 from tandem.torch.as_strided import check_changed
 from tandem.torch.graphs import check_operators, run_graph

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from tandem import flow
 from tandem import functions as F
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import DType
-from tandem.compiler.primitives import TensorType, require
-from tandem.compiler.symbolic import Size
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.primitives import TensorType, require
+from tandem.compiler.ir.symbolic import Size
+from tandem.frontend import control_flow
+from tandem.frontend.tensor import Tensor
 from tandem.functions.shape_guards import with_shape
 from tandem.functions.sizes import check
-from tandem.operators.building import check_nodes, check_results, importing
-from tandem.operators.registry import REGISTERED, refuse_missing
-from tandem.tensor import Tensor
+from tandem.importers.building import check_nodes, check_results, importing
+from tandem.importers.registry import REGISTERED, refuse_missing
 from tandem.torch.as_strided import with_layout
 from tandem.torch.operators import find
 from tandem.torch.table import BY_LAYOUT, UNREAD, name_of
@@ -52,10 +52,10 @@ _CONTROL: dict[str, Callable[..., Any]] = {
     "aten::_assert_scalar": lambda holds, message: None if holds is True else check(F.logical_not(holds), message),
     "aten::_assert_tensor_metadata": lambda *_, **__: None,
     "aten::sym_constrain_range_for_size": lambda *_, **__: None,
-    "higher_order::cond": lambda pred, then, otherwise, operands: flow.cond(
+    "higher_order::cond": lambda pred, then, otherwise, operands: control_flow.cond(
         pred, partial(then, *operands), partial(otherwise, *operands)
     ),
-    "higher_order::while_loop": lambda test, body, state, others: flow.while_loop(
+    "higher_order::while_loop": lambda test, body, state, others: control_flow.while_loop(
         lambda state: test(*state, *others)[0], lambda state: body(*state, *others), list(map(F.asarray, state))
     ),
 }

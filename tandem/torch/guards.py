@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tandem.compiler.symbolic import Size, excess, highest, lowest, maximum, minimum
+from tandem.compiler.ir.symbolic import Size, maximum, minimum, positive_part, vmax, vmin
 from tandem.errors import ModelError
 from tandem.functions import asarray
 from tandem.functions.shape_guards import guard_equal
@@ -93,9 +93,9 @@ def check_traced(guard: Any, symbols: Symbols) -> None:
         guard_equal(as_size(guard.lhs, symbols), as_size(guard.rhs, symbols), message)
         return
     margin = _margin(guard, {x: maximum(symbols[x], 2) for x in guard.free_symbols})
-    if highest(margin) < 0:
+    if vmax(margin) < 0:
         raise ModelError(f"{message}, which no size in the ranges meets")
-    if lowest(margin) < 0:
+    if vmin(margin) < 0:
         check(asarray(margin) < 0, message)
 
 
@@ -111,6 +111,6 @@ def _margin(truth: Any, symbols: Symbols) -> Size:
     if not (truth.is_Relational and truth.lhs.is_integer and truth.rhs.is_integer):
         raise ModelError(f"the exported program needs {truth}, which Tandem cannot check; fix its dimensions")
     lead = as_size(truth.lhs, symbols) - as_size(truth.rhs, symbols)
-    distance = excess(lead) + excess(-lead)
+    distance = positive_part(lead) + positive_part(-lead)
     margins = {">=": lead, ">": lead - 1, "<=": -lead, "<": -lead - 1, "==": -distance, "!=": distance - 1}
     return margins[truth.rel_op]

@@ -13,8 +13,8 @@ import torch
 import torch.fx.traceback
 
 from tandem.errors import ModelError
-from tandem.operators.building import check_nodes, importing
-from tandem.operators.registry import REGISTERED
+from tandem.importers.building import check_nodes, importing
+from tandem.importers.registry import REGISTERED
 from tandem.torch.archive import scalar_type
 from tandem.torch.as_strided import annotation
 from tandem.torch.mutations import call_keeping_strides

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 import torch._decomp
 
-from tandem.operators.registry import REGISTERED, Function
+from tandem.importers.registry import REGISTERED, Function
 
 Operator: TypeAlias = Callable[..., Any]
 """Takes the type that PyTorch gives its result, or the first of them, and then every argument in the schema's order.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tandem.compiler import dtypes
-from tandem.compiler.dtypes import Array, DType
-from tandem.compiler.symbolic import Size, ceil_div, excess, lowest, maximum, minimum, product, total
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array, DType
+from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, minimum, positive_part, product, total, vmin
 from tandem.errors import ModelError, ProgramError
 
 TYPES: dict[torch.dtype, DType] = {
@@ -158,8 +158,8 @@ def _ratio(form: Any, symbols: Symbols) -> tuple[Size, Size]:
             return part
         case "FloorToInt" | "floor", [(above, below)]:
             return above // below, 1
-        case "TruncToInt", [(above, below)] if lowest(below) >= 0:
-            return excess(above) // below - excess(-above) // below, 1
+        case "TruncToInt", [(above, below)] if vmin(below) >= 0:
+            return positive_part(above) // below - positive_part(-above) // below, 1
         case "CeilToInt" | "ceiling", [(above, below)]:
             return ceil_div(above, below), 1
     raise ProgramError(f"the size {form} cannot be worked out for a range of shapes; fix its dimensions")

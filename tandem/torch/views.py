@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 
-from tandem.compiler.graph import post_order
+from tandem.compiler.ir.graph import post_order
 from tandem.torch.values import examples, is_dense
 
 

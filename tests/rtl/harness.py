@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tandem.backends.chip.lockstep import first_divergence
-from tandem.backends.chip.verilated import open_chip
+from tandem.backends.chip.runtime.lockstep import first_divergence
+from tandem.backends.chip.runtime.verilated import open_chip
 from tandem.isa.assembler import assemble
 from tandem.isa.config import FEATURES, PRESETS, ChipConfig
 from tandem.isa.faults import ChipFault

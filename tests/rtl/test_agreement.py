@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import tandem.rtl
-from tandem.backends.chip.verilated import open_chip
+from tandem.backends.chip.runtime.verilated import open_chip
 from tandem.errors import TandemError
 from tandem.isa.config import PRESETS
 from tandem.isa.encoding import Format, Lane, Reduction
 from tandem.rtl.driver import Driver
-from tandem.rtl.export import core_verilog
-from tandem.rtl.verilator import Simulation, VerilatedPort
+from tandem.rtl.tools.export import core_verilog
+from tandem.rtl.tools.verilator import Simulation, VerilatedPort
 from tests.rtl.coverage import EVERYTHING, CoveringMachine, overlapping_instructions
 from tests.rtl.harness import ODD, TINY, assembled, assert_agree, chips, execute
 from tests.rtl.numbers import hard_operands
@@ -109,7 +109,7 @@ PLANTED = {
 GENERATE = """
 import sys, tandem.rtl
 tandem.rtl.__path__[:] = sys.argv[1:]
-from tandem.rtl.export import core_verilog
+from tandem.rtl.tools.export import core_verilog
 print(core_verilog(tandem.ChipConfig.of("tiny")))
 """
 

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from tandem.rtl import verilator
-from tandem.rtl.alu import Alu, Tree
 from tandem.rtl.bench import run_bench
 from tandem.rtl.core import Core
-from tandem.rtl.dispatcher import Dispatcher
-from tandem.rtl.engines import LoadEngine, StoreEngine
-from tandem.rtl.formats import Narrower, Widener
-from tandem.rtl.links import Links
-from tandem.rtl.matrix import MatrixUnit
-from tandem.rtl.scoreboard import Scoreboard
-from tandem.rtl.scratchpad import Scratchpad
-from tandem.rtl.sequencer import Sequencer
-from tandem.rtl.turner import Turner
-from tandem.rtl.unary import Unary
-from tandem.rtl.vector import VectorUnit
+from tandem.rtl.gateware.alu import Alu, Tree
+from tandem.rtl.gateware.dispatcher import Dispatcher
+from tandem.rtl.gateware.dma import LoadEngine, StoreEngine
+from tandem.rtl.gateware.formats import Narrower, Widener
+from tandem.rtl.gateware.links import Links
+from tandem.rtl.gateware.matrix import MatrixUnit
+from tandem.rtl.gateware.scoreboard import Scoreboard
+from tandem.rtl.gateware.scratchpad import Scratchpad
+from tandem.rtl.gateware.sequencer import Sequencer
+from tandem.rtl.gateware.transposer import Transposer
+from tandem.rtl.gateware.unary import Unary
+from tandem.rtl.gateware.vector import VectorUnit
+from tandem.rtl.tools import verilator
 from tests.rtl.harness import LINKED, ODD, TINY
 
 HERE = Path(__file__).parent
@@ -31,7 +31,7 @@ BLOCKS = {
     "cells.tree": lambda: Tree(4),
     "cells.widener": Widener,
     "cells.narrower": Narrower,
-    "cells.turner": lambda: Turner(4),
+    "cells.turner": lambda: Transposer(4),
     "units.matrix": lambda: MatrixUnit(TINY),
     "units.vector": lambda: VectorUnit(TINY),
     "units.load": lambda: LoadEngine(TINY),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tandem.backends.chip.runtime import ChipProgram
-from tandem.backends.chip.verilated import open_chip
+from tandem.backends.chip.runtime.verilated import open_chip
 from tandem.errors import ConfigError, DeviceError
 from tandem.isa import registers
 from tandem.isa.assembler import assemble

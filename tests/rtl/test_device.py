@@ -9,14 +9,14 @@ import pytest
 
 import tandem as td
 from tandem.backends.chip.runtime import ChipProgram
-from tandem.backends.chip.verilated import Waveform, open_chip
+from tandem.backends.chip.runtime.verilated import Waveform, open_chip
 from tandem.errors import IndexRangeError
 from tandem.isa.assembler import assemble
 from tandem.isa.config import FEATURES, PRESETS
-from tandem.rtl.block import to_verilog
-from tandem.rtl.export import core_verilog, export_core
-from tandem.rtl.scratchpad import Bank
-from tandem.rtl.synthesis import synthesize
+from tandem.rtl.gateware.block import to_verilog
+from tandem.rtl.gateware.scratchpad import Bank
+from tandem.rtl.tools.export import core_verilog, export_core
+from tandem.rtl.tools.synthesis import synthesize
 from tests.rtl.harness import PLAIN, TINY, assembled, execute
 from tests.support import MINILM
 

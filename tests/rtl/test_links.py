@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tandem as td
-from tandem.backends.chip.lockstep import first_divergence
-from tandem.backends.chip.verilated import LinkedCores
+from tandem.backends.chip.runtime.lockstep import first_divergence
+from tandem.backends.chip.runtime.verilated import LinkedCores
 from tandem.compiler.sharding.grid import Grid
 from tandem.isa.encoding import BLOCK_BYTES, Fault
 from tandem.isa.faults import ChipFault, DeadlockError

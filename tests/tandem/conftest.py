@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tandem.cli import main
+from tandem.tools.cli import main
 from tests.support import ENCODER_INPUTS, small_encoder
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import onnx
 
-from tandem import flow
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import excess, lowest
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import positive_part, vmin
+from tandem.frontend import control_flow
+from tandem.frontend.scope import open_scope, within
+from tandem.frontend.tensor import Tensor
 from tandem.onnx.node import OnnxNode, Value, operator
-from tandem.scope import open_scope, within
-from tandem.tensor import Tensor
 
 
 @operator("If")
@@ -22,18 +22,18 @@ def _if(node: OnnxNode, condition: Tensor) -> list[Value]:
     then, otherwise = (partial(node.run, node.get(name)) for name in ("then_branch", "else_branch"))
     if known := node.known(condition):
         return then() if known[0] else otherwise()
-    return list(flow.cond(condition, then, otherwise))
+    return list(control_flow.cond(condition, then, otherwise))
 
 
 @operator("Loop")
 def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None = None, *state: Value) -> list[Value]:
     """What each turn gives is stacked in room for the trip count, and cut to the turns that were made."""
     graph, carried, outer = node.get("body"), len(state), open_scope()
-    if count is not None and condition is not None and lowest(*node.known(count) or [0]) >= 2**31 - 1:
+    if count is not None and condition is not None and vmin(*node.known(count) or [0]) >= 2**31 - 1:
         count = None  # Exporters write a `while` so.
     stacked = len(graph.output) > 1 + carried
     require(count is not None or not stacked, "it stacks an output of each turn, so it needs a trip count")
-    room = excess(*node.sizes(count)) if stacked and count is not None else 0
+    room = positive_part(*node.sizes(count)) if stacked and count is not None else 0
     stacks: list[Tensor] = []
     going = td.astype(td.reshape(True if condition is None else condition, ()), dtypes.bool_)
     may_stop = [node.known(going) != [True]]
@@ -51,11 +51,11 @@ def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None 
     if count is not None and (condition is None or _hands_on_its_condition(graph)):
         turns = td.where(going, td.maximum(td.reshape(count, ()), 0), 0)
         known, bound = node.known(turns), node.known(count)
-        last = flow.for_loop(
+        last = control_flow.for_loop(
             known[0] if known else turns, lambda i, values: turn(i, values)[1], state, bound[0] if bound else None
         )
     else:
-        turns, _, last = flow.while_loop(
+        turns, _, last = control_flow.while_loop(
             lambda loop: loop[1] if count is None else loop[1] & (loop[0] < td.reshape(count, ())),
             lambda loop: (loop[0] + 1, *turn(loop[0], loop[2])),
             (td.asarray(0), going, state),
@@ -85,5 +85,5 @@ def _scan(node: OnnxNode, *inputs: Tensor) -> list[Tensor]:
         return results[:carried], results[carried:]
 
     xs = [td.flip(td.moveaxis(x, axis, 0), [0] * backward) for x, axis, backward in settings("input", inputs[carried:])]
-    last, ys = flow.scan(step, list(inputs[:carried]), xs)
+    last, ys = control_flow.scan(step, list(inputs[:carried]), xs)
     return [*last, *(td.moveaxis(td.flip(y, [0] * backward), 0, axis) for y, axis, backward in settings("output", ys))]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import reduce
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import truncated_quotient
+from tandem.importers.integers import power
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, element_type, operator, plain
-from tandem.operators.integers import power
-from tandem.tensor import Tensor
 
 
 def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:

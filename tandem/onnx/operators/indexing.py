@@ -1,13 +1,13 @@
 """Operators that read and write where tensors say."""
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.rewrites import uniform_value
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.constants import uniform_value
+from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
+from tandem.importers.rearranging import scattered, scattered_mean
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
-from tandem.operators.rearranging import scattered, scattered_mean
-from tandem.tensor import Tensor
 
 _COMBINATIONS = {"none": None, "add": td.add, "mul": td.multiply, "max": td.maximum, "min": td.minimum}
 

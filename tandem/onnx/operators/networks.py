@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size, ceil_div, excess, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.shapes import as_axis
+from tandem.importers import spatial
 from tandem.nn.convolution import convolve_transposed
 from tandem.nn.normalization import batch_norm
 from tandem.nn.pooling import pool
 from tandem.nn.windows import Windows, patches, per_axis
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
-from tandem.operators import spatial
-from tandem.tensor import Tensor
 
 
 def _geometry(node: OnnxNode, axes: int) -> tuple[tuple[int, ...], tuple[int, ...], list[tuple[int, int]]]:
@@ -36,7 +36,7 @@ def windows_of(node: OnnxNode, x: Tensor, widths: Sequence[Size]) -> list[Window
     for size, width, step, gap, pads in zip(x.shape[2:], widths, *_geometry(node, len(widths)), strict=True):
         if rule.startswith("SAME"):
             pads = _halves(
-                excess((ceil_div(size, step) - 1) * step + (width - 1) * gap + 1 - size), upper="UPPER" in rule
+                positive_part((ceil_div(size, step) - 1) * step + (width - 1) * gap + 1 - size), upper="UPPER" in rule
             )
         ceil = bool(node.get("ceil_mode")) and rule == "NOTSET"
         found.append(Windows.strided(size, int(width), step, pads, gap, ceil))

@@ -3,16 +3,16 @@
 import onnx
 
 from tandem import functions as td
-from tandem.compiler import dtypes
+from tandem.compiler.ir import dtypes
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.functions.shapes import as_axis
+from tandem.importers import spatial
+from tandem.importers.integers import scaled_by
+from tandem.importers.quantization import Quantized, integer_matmul, quantized
 from tandem.nn.convolution import convolve
 from tandem.onnx.node import OPERATORS, OnnxNode, element_type, operator
 from tandem.onnx.operators.networks import windows_of
-from tandem.operators import spatial
-from tandem.operators.integers import scaled_by
-from tandem.operators.quantization import Quantized, integer_matmul, quantized
-from tandem.tensor import Tensor
 
 
 def _spread(node: OnnxNode, values: Tensor | None, x: Tensor) -> Tensor:

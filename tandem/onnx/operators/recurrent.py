@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tandem import flow
 from tandem import functions as td
+from tandem.frontend import control_flow
+from tandem.frontend.tensor import Tensor
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator
-from tandem.tensor import Tensor
 
 Activation = Callable[[Tensor], Tensor]
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -82,7 +82,7 @@ def _run(step: Callable[..., Any], inputs: Tensor, first: Any, alive: Tensor | N
         new = step(given[0], *state)
         return new if given[1] is None else tuple(td.where(given[1], *x) for x in zip(new, state, strict=True)), new[0]
 
-    last, outputs = flow.scan(advance, first, (inputs, alive), reverse=reverse)
+    last, outputs = control_flow.scan(advance, first, (inputs, alive), reverse=reverse)
     return (
         [outputs, *last] if alive is None else [td.where(alive, outputs, 0), *(td.where(alive[0], x, 0) for x in last)]
     )

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from tandem import functions as td
-from tandem import sorting
-from tandem.compiler import dtypes
-from tandem.compiler.symbolic import highest, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.symbolic import product, vmax
+from tandem.frontend import sorting
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.scans import doubling
 from tandem.functions.shapes import as_axes, as_axis
+from tandem.importers.integers import integer_mean, integer_sqrt
+from tandem.importers.rearranging import padded
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
-from tandem.operators.integers import integer_mean, integer_sqrt
-from tandem.operators.rearranging import padded
-from tandem.tensor import Tensor
 
 
 def _reduction(function: Callable[..., Tensor]) -> Operator:
@@ -64,7 +64,7 @@ def _softmax(x: Tensor, axes: Any) -> Tensor:
     """In float16 it rounds at each step of the standard's definition, unless the sum might then overflow."""
     if (
         x.dtype != dtypes.float16
-        or highest(product(x.shape[i] for i in as_axes(axes, x.ndim))) > np.finfo(x.dtype).max.item()
+        or vmax(product(x.shape[i] for i in as_axes(axes, x.ndim))) > np.finfo(x.dtype).max.item()
     ):
         return td.softmax(x, axes)
     weights = td.exp(x - td.where(td.isinf(top := td.max(x, axes, keepdims=True)), 0, top))

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import Size, exact_quotient
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import Size, exact_quotient
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.shapes import as_axes
+from tandem.importers import sampling
+from tandem.importers.building import check_shape
+from tandem.importers.quantization import quantized
+from tandem.importers.sampling import Points, Ratio
 from tandem.onnx.node import OnnxNode, operator
-from tandem.operators import sampling
-from tandem.operators.building import check_shape
-from tandem.operators.quantization import quantized
-from tandem.operators.sampling import Points, Ratio
-from tandem.tensor import Tensor
 
 _HALF = Ratio(1, 2)
 

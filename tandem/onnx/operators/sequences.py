@@ -3,13 +3,13 @@
 from itertools import accumulate, pairwise
 
 from tandem import functions as td
-from tandem.compiler.primitives import require
-from tandem.compiler.symbolic import ceil_div
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import ceil_div
+from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shapes import as_axis
+from tandem.importers.building import check_nodes
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, Value, operator
-from tandem.operators.building import check_nodes
-from tandem.tensor import Tensor
 
 
 def _position(node: OnnxNode, given: Tensor | None, default: int, limit: int, length: int) -> int:

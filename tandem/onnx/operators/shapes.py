@@ -8,16 +8,16 @@ import numpy as np
 from onnx import numpy_helper
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.measured import clamped, is_never_negative
-from tandem.compiler.primitives import replace_axis, require
-from tandem.compiler.symbolic import Size, ceil_div, minimum, product, total
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import replace_axis, require
+from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product, total
+from tandem.compiler.ir.unbacked import clamped, is_never_negative
+from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shape_guards import with_shape
 from tandem.functions.shapes import as_axes, as_axis, broadcast_shapes
+from tandem.importers.rearranging import padded
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, constant, element_type, operator
-from tandem.operators.rearranging import padded
-from tandem.tensor import Tensor
 
 _TABLE: dict[str, Operator] = {
     "Concat": lambda node, *parts: td.concat(parts, node.get("axis")),

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from tandem import functions as td
-from tandem.compiler.primitives import TensorType
+from tandem.compiler.ir.primitives import TensorType
+from tandem.frontend.tensor import Tensor
 from tandem.nn import functional
 from tandem.nn.functional import linear
-from tandem.tensor import Tensor
 from tandem.torch.operators.networks import pulled_back
 from tandem.torch.table import UNREAD, operator
 
@@ -26,9 +26,9 @@ def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, _: fl
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _attention_backward(out: TensorType, upstream: Tensor, *arguments: Any) -> list[Tensor]:
+def _attention_backward(out: TensorType, cotangent: Tensor, *arguments: Any) -> list[Tensor]:
     return pulled_back(
-        lambda *inputs: _attended(inputs[0], inputs[1], inputs[2], *arguments[6:]), upstream, *arguments[:3]
+        lambda *inputs: _attended(inputs[0], inputs[1], inputs[2], *arguments[6:]), cotangent, *arguments[:3]
     )
 
 

@@ -6,18 +6,18 @@ from operator import getitem
 from typing import Any
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.elementwise import Fn, identity
-from tandem.compiler.measured import is_never_negative
-from tandem.compiler.primitives import TensorType, require
-from tandem.compiler.symbolic import Size, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.elementwise import Fn, identity
+from tandem.compiler.ir.primitives import TensorType, require
+from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.unbacked import is_never_negative
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
 from tandem.functions.sizes import check
-from tandem.operators.rearranging import scattered, scattered_mean
-from tandem.tensor import Tensor
+from tandem.importers.rearranging import scattered, scattered_mean
 from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
 from tandem.torch.values import inverse_order
 
@@ -133,10 +133,10 @@ def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) ->
 
 
 @operator("masked_scatter_backward")
-def _masked_scatter_backward(out: TensorType, upstream: Tensor, mask: Tensor, _: Any) -> Tensor:
-    mask = td.flatten(td.broadcast_to(mask, upstream.shape))
+def _masked_scatter_backward(out: TensorType, cotangent: Tensor, mask: Tensor, _: Any) -> Tensor:
+    mask = td.flatten(td.broadcast_to(mask, cotangent.shape))
     room = td.zeros(product(out.shape) + 1, out.dtype)
-    return td.reshape(td.updated(room, td.where(mask, td.cumsum(mask), 0), td.flatten(upstream))[1:], out.shape)
+    return td.reshape(td.updated(room, td.where(mask, td.cumsum(mask), 0), td.flatten(cotangent))[1:], out.shape)
 
 
 def _bags(indices: Tensor, offsets: Tensor, count: Size, padding: int) -> Tensor:
@@ -160,24 +160,24 @@ def _embedding_bag(out: TensorType, table: Tensor, indices: Tensor, offsets: Ten
 
 
 @operator("_embedding_bag_backward")
-def _embedding_bag_backward(out: TensorType, upstream: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+def _embedding_bag_backward(out: TensorType, cotangent: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     _, _, holders, _, by_frequency, mode, sparse, weights, padding = rest
     require(not (by_frequency or sparse), "a gradient that is sparse, or scaled by frequency, is not supported")
-    table, count = td.zeros(out.shape, out.dtype), upstream.shape[0]
+    table, count = td.zeros(out.shape, out.dtype), cotangent.shape[0]
     if mode == _MAXIMUM:
-        return td.scatter_add(table, 0, td.maximum(holders, 0), td.where(holders < 0, 0, upstream))
+        return td.scatter_add(table, 0, td.maximum(holders, 0), td.where(holders < 0, 0, cotangent))
     bags = _bags(indices, offsets, count, padding)
     if mode:
         weights = 1 / td.updated(td.zeros(count + 1), bags, 1, add=True)[bags]
-    rows = td.pad(upstream, [(0, 1), (0, 0)])[bags]
+    rows = td.pad(cotangent, [(0, 1), (0, 0)])[bags]
     return td.updated(table, indices, rows if weights is None else rows * weights[:, None], add=True)
 
 
 @operator("_embedding_bag_per_sample_weights_backward")
-def _sample_weights_backward(out: TensorType, upstream: Tensor, table: Tensor, *rest: Any) -> Tensor:
+def _sample_weights_backward(out: TensorType, cotangent: Tensor, table: Tensor, *rest: Any) -> Tensor:
     indices, offsets, _, _, padding = rest
-    bags = _bags(indices, offsets, upstream.shape[0], padding)
-    return td.sum(td.pad(upstream, [(0, 1), (0, 0)])[bags] * table[indices], 1)
+    bags = _bags(indices, offsets, cotangent.shape[0], padding)
+    return td.sum(td.pad(cotangent, [(0, 1), (0, 0)])[bags] * table[indices], 1)
 
 
 _TABLE: dict[str, Operator] = {

@@ -5,24 +5,24 @@ from functools import partial
 from typing import Any
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import TensorType
-from tandem.compiler.symbolic import Size
-from tandem.differentiation import grad
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import TensorType
+from tandem.compiler.ir.symbolic import Size
+from tandem.frontend.autodiff import grad
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import truncated_quotient
+from tandem.importers import sampling, spatial
+from tandem.importers.sampling import Points, Ratio
 from tandem.nn import functional
 from tandem.nn.convolution import convolve, convolve_transposed
 from tandem.nn.pooling import window_sizes
 from tandem.nn.windows import Windows, patches, per_axis
-from tandem.operators import sampling, spatial
-from tandem.operators.sampling import Points, Ratio
-from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, Operator, operator
 
 
-def pulled_back(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+def pulled_back(function: Callable[..., Tensor], cotangent: Tensor, *inputs: Tensor) -> list[Tensor]:
     def weighted(inputs: Sequence[Tensor]) -> Tensor:
-        return td.sum(function(*inputs) * upstream)
+        return td.sum(function(*inputs) * cotangent)
 
     return list(grad(weighted)(list(inputs)))
 
@@ -42,10 +42,10 @@ def _convolution(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None
 
 @operator("convolution_backward")
 def _convolution_backward(
-    out: TensorType, upstream: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
+    out: TensorType, cotangent: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
 ) -> list[Tensor]:
-    gradients = pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), upstream, x, weight)
-    return [*gradients, td.sum(upstream, [0, *range(2, upstream.ndim)])]
+    gradients = pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), cotangent, x, weight)
+    return [*gradients, td.sum(cotangent, [0, *range(2, cotangent.ndim)])]
 
 
 def _windows(axes: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Windows]:
@@ -79,9 +79,9 @@ def _average(
     return truncated_quotient(td.sum(patches(x, windows), -axes - 1), window_sizes(x, windows, padded=padded))
 
 
-def _unpooled(axes: int, upstream: Tensor, x: Tensor, places: Tensor) -> Tensor:
-    images, places, upstream = (td.flatten(y, -axes) for y in (td.zeros_like(x), places, upstream))
-    return td.reshape(td.scatter_add(images, -1, places, upstream), x.shape)
+def _unpooled(axes: int, cotangent: Tensor, x: Tensor, places: Tensor) -> Tensor:
+    images, places, cotangent = (td.flatten(y, -axes) for y in (td.zeros_like(x), places, cotangent))
+    return td.reshape(td.scatter_add(images, -1, places, cotangent), x.shape)
 
 
 def _pooling(axes: int) -> dict[str, Operator]:
@@ -118,9 +118,9 @@ def _group_norm(out: TensorType, x: Tensor, weight: Any, bias: Any, *rest: Any) 
 
 
 @operator("_weight_norm_interface_backward")
-def _weight_norm_backward(out: TensorType, upstream: Tensor, v: Tensor, g: Tensor, _: Any, axis: int) -> list[Tensor]:
+def _weight_norm_backward(out: TensorType, cotangent: Tensor, v: Tensor, g: Tensor, _: Any, axis: int) -> list[Tensor]:
     others = [i for i in range(v.ndim) if i != axis % v.ndim]
-    return pulled_back(lambda v, g: v * g * td.rsqrt(td.sum(v * v, others, keepdims=True)), upstream, v, g)
+    return pulled_back(lambda v, g: v * g * td.rsqrt(td.sum(v * v, others, keepdims=True)), cotangent, v, g)
 
 
 def _grid_sample(x: Tensor, grid: Tensor, kind: int, padding: int, corners: bool) -> Tensor:
@@ -156,8 +156,8 @@ def _resizing(name: str) -> dict[str, Operator]:
 
 
 @operator(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
-def _replication_backward(out: TensorType, upstream: Tensor, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
-    return pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), upstream, x)
+def _replication_backward(out: TensorType, cotangent: Tensor, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
+    return pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), cotangent, x)
 
 
 for _axes in (2, 3):

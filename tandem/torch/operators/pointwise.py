@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tandem import functions as td
-from tandem import random, sorting
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import TensorType
+from tandem import random
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import TensorType
+from tandem.frontend import sorting
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import copysign, signbit, truncated_quotient
 from tandem.functions.transcendental import erfc, hypot
-from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, Operator, operator
 
 _SAME_NAMES = """

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tandem import functions as td
-from tandem import sorting
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import TensorType
-from tandem.compiler.symbolic import Size, product
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import TensorType
+from tandem.compiler.ir.symbolic import Size, product
+from tandem.frontend import sorting
+from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import wide_matmul, widened
 from tandem.functions.scans import doubling
 from tandem.functions.shapes import as_axes, as_axis
-from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, Operator
 
 

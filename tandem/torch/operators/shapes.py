@@ -5,21 +5,21 @@ from itertools import accumulate
 from typing import Any
 
 from tandem import functions as td
-from tandem.compiler import dtypes
-from tandem.compiler.primitives import Iota, Slice, TensorType, Update
-from tandem.compiler.symbolic import Expr, Size, excess, minimum
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.primitives import Iota, Slice, TensorType, Update
+from tandem.compiler.ir.symbolic import Expr, Size, minimum, positive_part
+from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, build
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shapes import as_axis, diagonal
+from tandem.importers.rearranging import padded
 from tandem.nn.windows import Windows
-from tandem.operators.rearranging import padded
-from tandem.tensor import Tensor
 from tandem.torch.table import OPERATORS, Operator, operator
 from tandem.torch.values import inverse_order
 
 
 def _start(position: Size | None, size: Size) -> Size:
-    return 0 if position is None else minimum(position, size) if position >= 0 else excess(position + size)
+    return 0 if position is None else minimum(position, size) if position >= 0 else positive_part(position + size)
 
 
 @operator("slice")

@@ -6,8 +6,8 @@ from common import CONFIG, begin, cycle, get, stream
 
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Format, Lane, Reduction
-from tandem.rtl.alu import Alu, Tree
-from tandem.rtl.unary import FUNCTIONS, Unary
+from tandem.rtl.gateware.alu import Alu, Tree
+from tandem.rtl.gateware.unary import FUNCTIONS, Unary
 from tests.rtl.numbers import hard_operands, hard_words
 
 SAMPLES = 200

@@ -5,8 +5,8 @@ from cocotb.triggers import FallingEdge, ReadOnly
 
 from tandem.isa.config import PRESETS
 from tandem.rtl.bench import reset
-from tandem.rtl.commands import Layouts
-from tandem.rtl.scratchpad import READ_CYCLES
+from tandem.rtl.gateware.commands import Layouts
+from tandem.rtl.gateware.scratchpad import READ_CYCLES
 
 CONFIG = PRESETS["tiny"]
 LAYOUTS = Layouts(CONFIG)

@@ -8,7 +8,7 @@ import cocotb
 from cocotbext.axi import AxiBus, AxiRam
 
 from tandem.isa.encoding import BLOCK_BYTES
-from tandem.rtl.links import window
+from tandem.rtl.gateware.links import window
 from tests.rtl.benches.common import LAYOUTS, begin, cycle, get
 from tests.rtl.harness import LINKED
 

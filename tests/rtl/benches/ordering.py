@@ -6,8 +6,8 @@ from common import CONFIG, LAYOUTS, begin, cycle, get
 
 from tandem.isa.assembler import assemble
 from tandem.isa.encoding import Fault, Unit
-from tandem.rtl.decoder import PORTS
-from tandem.rtl.scratchpad import READ_CYCLES, WRITE_CYCLES
+from tandem.rtl.gateware.decoder import PORTS
+from tandem.rtl.gateware.scratchpad import READ_CYCLES, WRITE_CYCLES
 
 rng = np.random.default_rng(0)
 

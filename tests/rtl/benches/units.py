@@ -7,7 +7,7 @@ from common import LAYOUTS, Scratchpad, begin, command, get, operand
 
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Fault, Lane, Mode
-from tandem.rtl.commands import Job
+from tandem.rtl.gateware.commands import Job
 
 READS = [f"reads_{i}" for i in range(3)]
 rng = np.random.default_rng(0)

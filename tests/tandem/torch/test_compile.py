@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import tandem as td
 from benchmarks import models, torch_cases
 from tandem.backends.dlpack import Loan
-from tandem.operators.registry import REGISTERED
+from tandem.importers.registry import REGISTERED
 from tests.support import assert_close
 
 

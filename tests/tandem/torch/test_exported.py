@@ -11,12 +11,12 @@ from torch.export import Dim, export, save
 
 import tandem as td
 from tandem.backends import get_backend
-from tandem.backends.chip import recipes
-from tandem.compiler.elementwise import Fn
+from tandem.backends.chip.codegen import instruction_selection
+from tandem.compiler.ir.elementwise import Fn
 from tandem.errors import ConfigError, FileError, ModelError
 from tandem.model import import_graph
-from tandem.runner import make_options
-from tandem.verify import Comparison
+from tandem.runtime.runner import make_options
+from tandem.tools.verify import Comparison
 from tests.support import assert_close
 
 
@@ -88,7 +88,7 @@ def test_a_file_that_asks_for_more_is_refused(stored, old, new, message, tmp_pat
 
 def test_the_first_layer_that_differs_has_its_modules_name(stored, monkeypatch, tmp_path):
     monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
-    monkeypatch.setitem(recipes._REAL, Fn.TANH, recipes._REAL[Fn.NEG])
+    monkeypatch.setitem(instruction_selection._REAL, Fn.TANH, instruction_selection._REAL[Fn.NEG])
     inputs, devices = {"x": torch.ones(3, 5).numpy(), "seen": 0}, map(get_backend, ("sim", "numpy"))
     comparison = Comparison(import_graph(stored[1]), inputs, *devices, make_options(None, None))
     assert comparison.first_differing_layer(1e-3) == "body.1/tanh"

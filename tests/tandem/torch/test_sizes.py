@@ -15,13 +15,13 @@ from torch.utils._sympy.functions import FloorDiv, Mod
 
 import tandem as td
 from tandem.backends import get_backend
-from tandem.compiler.primitives import Input, TensorType
+from tandem.compiler.ir.primitives import Input, TensorType
+from tandem.importers.building import model_graph
 from tandem.model import Model
-from tandem.operators.building import model_graph
-from tandem.runner import make_options
+from tandem.runtime.runner import make_options
+from tandem.support.variants import RecompileWarning
 from tandem.torch.compiling import _Variant
 from tandem.torch.guards import check_traced
-from tandem.variants import RecompileWarning
 
 
 @pytest.fixture(autouse=True)

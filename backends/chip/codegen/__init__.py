@@ -1,0 +1,1 @@
+"""Code generation for the chip: each kernel becomes a subroutine."""

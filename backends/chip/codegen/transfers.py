@@ -1,0 +1,86 @@
+"""What all generators share: the sides of a tile, and the transfers that move one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tandem.backends.chip.codegen.ir import Let, Op, Range, Statement, Tile, Use, Variable
+from tandem.compiler.ir.kernel import Access, Axis, Kernel
+from tandem.compiler.ir.symbolic import Size, ceil_div, coefficient, maximum, minimum, positive_part, round_up, vmax
+from tandem.isa.encoding import Opcode, Sticky
+
+UNORDERED = Variable("unordered", max=1)
+"""A parameter. If it is 1, only the rhs is sure to be in memory, and the kernel waits for earlier stores itself."""
+LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
+_WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of a tile's two axes."""
+
+    axis: Axis
+    step: Size
+    """The most that a tile holds of it. For the columns, this is also the pitch."""
+    count: Size
+    """What this tile holds."""
+
+    @property
+    def range(self) -> Range:
+        return Range(self.axis, self.count if isinstance(self.count, Variable) else None, self.axis.extent, self.step)
+
+
+def even_side(axis: Axis, most: int, unit: int, lets: list[Statement]) -> Side:
+    """The fewest tiles that cover an axis, all about as long."""
+    if vmax(axis.extent) <= most:
+        return Side(axis, most, axis.extent)
+    step = maximum(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), unit), unit)
+    if not isinstance(step, int):
+        lets.append(Let(variable := Variable(f"{axis.name}_step", min=unit, max=most), step))
+        step = variable
+    return Side(axis, step, Variable(f"{axis.name}_tail", max=vmax(step)))
+
+
+def slot_address(slot: int) -> Variable:
+    return Variable(f"slot{slot}", max=2**31)
+
+
+def address_of(kernel: Kernel, access: Access) -> Size:
+    return slot_address(access.slot) + access.offset * kernel.slots[access.slot].itemsize
+
+
+def block_transfer(
+    opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size
+) -> Op:
+    """Rows that lie `stride` elements apart in memory, and `pitch` apart in the tile."""
+    fields = {"tile": Use(tile), "address": address, "planes": 1, "rows": rows, "columns": columns}
+    return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
+
+
+def operand_load(kernel: Kernel, access: Access, tile: Tile, first: Side, second: Side) -> tuple[Op, int, bool]:
+    """It is loaded the way it lies in memory. Gives the load, the pitch and whether that way is transposed.
+
+    The sides' steps are the most that the tile holds.
+    """
+    if transposed := not access.is_contiguous(second.axis):
+        first, second = second, first
+    address, stride = address_of(kernel, access), access.stride(first.axis)
+    load = block_transfer(Opcode.LOAD, tile, address, first.count, second.count, stride, second.step)
+    return load, int(second.step), transposed
+
+
+def windowed(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
+    """Zero outside the access's bounds. `axes` are those of its planes, rows and columns. A bound has at most one."""
+    if not access.bounds:
+        return load
+    firsts: list[Size] = [0, 0, 0]
+    inside: Size = 1
+    ends = [load.fields[name] for name in ("planes", "rows", "columns")]
+    for position, limit in access.bounds:
+        steps = [0 if axis is None else coefficient(position, axis) for axis in axes]
+        if (i := next((i for i, step in enumerate(steps) if step != 0), None)) is None:
+            inside *= minimum(positive_part(minimum(position + 1, limit - position)), 1)
+        else:
+            firsts[i], ends[i] = -(position // steps[i]), ceil_div(limit - position, steps[i])
+    ends[2] *= inside
+    edges = dict(zip(_WINDOW, (edge for pair in zip(firsts, ends, strict=True) for edge in pair), strict=True))
+    return Op(load.opcode, {**load.fields, "window": 1}, {**load.sticky, **edges})

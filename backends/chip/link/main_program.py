@@ -1,0 +1,133 @@
+"""The main program: it sets each kernel's registers and calls it, follows branches and loops, and calls on the host."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+from tandem.backends.chip.codegen.banks import Spot
+from tandem.backends.chip.codegen.emit import Emitter
+from tandem.backends.chip.codegen.ir import Let, Op, Scalar, Statement, Tile, Use
+from tandem.backends.chip.codegen.transfers import LOAD_FENCE, UNORDERED, slot_address
+from tandem.backends.chip.link.backward_slice import buffer_of, steering_buffers, steers
+from tandem.backends.chip.link.interface import size_text
+from tandem.backends.chip.link.overlays import Code, Jump, Label, Part
+from tandem.compiler.ir.kernel import Kernel, MatmulKernel
+from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, KernelCall, Message, Step, Switch, Wait, While
+from tandem.compiler.ir.symbolic import Size, vmin
+from tandem.compiler.pipeline import Program
+from tandem.isa.binary import Section
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Condition, Format, Lane, Opcode
+
+_WORD = Use(Tile(Format.W32, 4))
+"""Where a word passes between memory and a register. No kernel leaves anything in the scratchpad."""
+
+
+def parameters(kernel: Kernel) -> list[Size]:
+    """What a subroutine finds in the registers after those that the whole program shares."""
+    return [
+        *map(slot_address, range(len(kernel.slots))),
+        *kernel.unbacked,
+        *[UNORDERED] * isinstance(kernel, MatmulKernel),
+    ]
+
+
+class MainProgram:
+    def __init__(
+        self,
+        program: Program,
+        config: ChipConfig,
+        registers: Mapping[Size, int],
+        address: Callable[[BufferSlice], Size],
+        mailbox: Size,
+    ) -> None:
+        self.dims, self.steering = program.signature.dims, steering_buffers(program.steps)
+        self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
+        self.first_free = max(registers.values()) + 1
+        self.requests: dict[HostTransfer | Fail, int] = {}
+        """What the program may ask of the host, and the number that it asks by."""
+        self._stored: set[Hashable] | None = None
+        """The buffers that have been stored to since loads last waited for stores. None if that is not known."""
+
+    def parts(self, steps: Sequence[Step]) -> Iterator[Part]:
+        word, self._stored = self.first_free, None
+        for step in steps:
+            end = Label()
+            match step:
+                case KernelCall():
+                    yield self._call(step)
+                case While((counter,), (body,)):
+                    yield from (top := Label(), self._read(self.address(counter)), Jump(end, (Condition.GE, word, 1)))
+                    yield from (*self.parts(body), Jump(top), end)
+                case Switch((index,), arms):
+                    yield self._read(self.address(index))
+                    for number, arm in enumerate(arms[:-1]):
+                        yield from (Jump(later := Label(), (Condition.EQ, word, number)), *self.parts(arm))
+                        yield from (Jump(end), later)
+                    yield from (*self.parts(arms[-1]), end)
+                case Fail((flag,)):
+                    yield from (self._read(self.address(flag)), Jump(end, (Condition.NE, word, 0)))
+                    yield from (*self._ask(step), end)
+                case HostTransfer():
+                    yield from self._ask(step)
+                case Message((place,), sends, link, _, layer):
+                    fields = {"address": self.address(place), "length": place.nbytes, "port": link}
+                    yield self._linking(Op(Opcode.SEND if sends else Opcode.RECV, fields), layer, place.nbytes)
+                case Wait(_, sends, receives, layer):
+                    yield self._linking(Op(Opcode.SYNC, {"sends": sends, "receives": receives}), layer)
+            self._stored = self._stored if isinstance(step, KernelCall | Message | Wait) else None
+
+    def _emitter(self, taken: Sequence[Size] = ()) -> Emitter:
+        registers = {**self.registers, **{size: self.first_free + i for i, size in enumerate(taken)}}
+        return Emitter(self.config, registers, {_WORD.tile: Spot(0, 0)})
+
+    def _linking(self, op: Op, layer: str, *shape: Size) -> Code:
+        (emitter := self._emitter()).block([op])
+        section = Section(0, op.opcode.name.lower(), tuple(size_text(size, self.dims) for size in shape), steers=False)
+        return Code(emitter.words(), None, layer, section)
+
+    def _call(self, call: KernelCall) -> Code:
+        emitter = self._emitter(parameters(call.kernel))
+        for i, place in enumerate(call.places):
+            if i < len(call.kernel.slots):
+                emitter.compute(self.address(place), self.first_free + i)
+            else:
+                emitter.block(_peek(self.address(place), self.first_free + i))
+        emitter.block(self._ordering(call))
+        shape = tuple(size_text(axis.extent, self.dims) for axis in call.kernel.all_axes)
+        section = Section(0, call.kernel.family, shape, steers(call, self.steering))
+        return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
+
+    def _ordering(self, call: KernelCall) -> list[Statement]:
+        """Loads wait for earlier stores only if they need what those store. A product may fetch its rhs meanwhile."""
+        kernel, stored = call.kernel, self._stored
+        stale = {
+            x.slot
+            for x in (*kernel.loads, *kernel.matrices)
+            if stored is None or buffer_of(call.places[x.slot]) in stored
+        }
+        self._stored = set(map(buffer_of, call.written)) | (set() if stale else stored or set())
+        if stored is None:
+            stale.add(0)
+        if not isinstance(kernel, MatmulKernel):
+            return [LOAD_FENCE] * bool(stale)
+        early = stored is not None and kernel.rhs.slot not in stale and all(vmin(x.extent) > 0 for x in kernel.all_axes)
+        return [*[LOAD_FENCE] * (bool(stale) and not early), Let(UNORDERED, int(bool(stale) and early))]
+
+    def _read(self, address: Size) -> Code:
+        (emitter := self._emitter([slot_address(0)])).block(_peek(address, self.first_free))
+        return Code(emitter.words())
+
+    def _ask(self, step: HostTransfer | Fail) -> list[Part]:
+        """Writes the request's number in the mailbox, after every earlier transfer, and waits for it to be cleared."""
+        number = self.requests.setdefault(step, len(self.requests) + 1)
+        ring = Op(Opcode.VECTOR, {"function": Lane.MOVE, "to": _WORD, "a": Scalar(number), "rows": 1, "columns": 1})
+        (emitter := self._emitter()).block([ring, _transfer(Opcode.STORE, self.mailbox)])
+        poll = Label()
+        return [Code(emitter.words()), poll, self._read(self.mailbox), Jump(poll, (Condition.EQ, self.first_free, 0))]
+
+
+def _transfer(opcode: Opcode, address: Size) -> Op:
+    return Op(opcode, {"tile": _WORD, "address": address, "planes": 1, "rows": 1, "columns": 1, "wait": 1})
+
+
+def _peek(address: Size, register: int) -> list[Op]:
+    return [_transfer(Opcode.LOAD, address), Op(Opcode.PEEK, {"to": register, "word": _WORD})]

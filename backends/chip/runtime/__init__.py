@@ -1,0 +1,234 @@
+"""The host's side of a run on the chip: it lays out memory, starts the chip once, and reads the results."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from tandem.backends.cache import cached
+from tandem.backends.chip.link.interface import Interface, held_bytes, held_type
+from tandem.backends.chip.link.linker import compile_binary
+from tandem.backends.chip.runtime.profiling import profile_of, sections_of
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.signature import Port, Sizes
+from tandem.compiler.ir.symbolic import Size, evaluate
+from tandem.errors import ConfigError, FileError, IndexRangeError, InputError, RunError
+from tandem.isa import binary as abi
+from tandem.isa.binary import Binary, Section
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import Fault, Unit
+from tandem.isa.faults import ChipFault
+from tandem.isa.host import Chip, Counters, Launch, Linked, Mailbox, Memory, Trace, Wiring
+from tandem.isa.registers import ACTIVITIES, causes_of
+from tandem.sim.linked import LinkedMachines
+from tandem.sim.machine import Machine
+from tandem.sim.recorder import Recorder
+from tandem.support import progress
+
+_MAILBOX = Port("the mailbox", dtypes.int32, ())
+
+
+def build_binary(graph: Graph, options: Options) -> Binary:
+    def build() -> Binary:
+        with progress.task("Compiling for the chip"):
+            return compile_binary(graph, options)
+
+    return cached(Binary, (graph.fingerprint, options), build)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % abi.ALIGNMENT
+
+
+class ChipProgram:
+    """A binary on a chip of its own, which is opened at the first run."""
+
+    def __init__(self, binary: Binary, open_chip: Callable[[ChipConfig], Chip], *, part: bool = False) -> None:
+        self.binary, self.interface, self.open_chip = binary, Interface.of(binary, part=part), open_chip
+        self.signature = self.interface.signature
+        self.cycle_limit: int | None = None
+        self.trace: Trace | None = None
+        """Set it to a dict to collect when each instruction of the latest run started and retired."""
+        self.profiles = False
+        """Whether each run gives a profile, which only the simulator can."""
+        self._weights = _aligned(len(binary.program))
+        self.workspace = self._weights + _aligned(len(binary.weights))
+        """Its address."""
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def on(chip: Chip, binary: Binary) -> "ChipProgram":
+        """For one of several linked chips, whose sizes come from the inputs of all."""
+        return ChipProgram(binary, lambda _: chip, part=True)
+
+    @cached_property
+    def chip(self) -> Chip:
+        chip = self.open_chip(self.binary.config)
+        self.binary.config.require_same(chip.config, "the binary")
+        chip.resize(self.workspace)
+        chip.write(0, self.binary.program)
+        chip.write(self._weights, self.binary.weights)
+        return chip
+
+    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+        with self._lock:
+            stats = self._measured(self.prepare(inputs, sizes, host), sizes, computes=True)
+            return self.outputs(sizes), stats
+
+    def outputs(self, sizes: Sizes) -> list[Stored]:
+        ports = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
+        return [self._read(self.chip, *port, sizes) for port in ports]
+
+    def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
+        """Those of `run`. The simulator computes only the values that addresses and branches depend on."""
+        with self._lock:
+            return self._measured(self.prepare(inputs, sizes), sizes, computes=False)
+
+    @property
+    def machine(self) -> Machine:
+        if not isinstance(self.chip, Machine):
+            raise ConfigError("profiles and runs for timing alone are the simulator's; choose the device sim")
+        return self.chip
+
+    def _measured(self, launch: Launch, sizes: Sizes, *, computes: bool) -> Stats:
+        task = progress.task("Running on the chip", self.work(sizes))
+        with self.watched(computes=computes) as recorder, blaming_indices(), task as report:
+            counters = self.chip.run(launch, report, self.trace)
+        return self.stats(counters, sizes, recorder)
+
+    def work(self, sizes: Sizes) -> int | None:
+        """The least cycles that the array can take, if that is known."""
+        return max(evaluate(self.interface.costs.macs, sizes), 0) // self.binary.config.array**2 or None
+
+    @contextmanager
+    def watched(self, *, computes: bool) -> Iterator[Recorder | None]:
+        """Around a run. Gives what records it, if it is to have a profile."""
+        if self.trace is not None:
+            self.trace.clear()
+        if computes and not self.profiles:
+            yield None
+            return
+        machine = self.machine
+        recorder = Recorder(machine) if self.profiles else None
+
+        def enter(section: Section) -> None:
+            machine.state.computes = computes or section.steers
+            if recorder:
+                recorder.enter(section.word)
+
+        machine.marks = {section.word: partial(enter, section) for section in sections_of(self.binary)}
+        try:
+            yield recorder
+        finally:
+            machine.marks, machine.observer, machine.settling = {}, None, None
+
+    def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
+        """Puts the inputs in memory."""
+        workspace = evaluate(self.interface.workspace, sizes)
+        if workspace < 0 or self.workspace + workspace > abi.ADDRESS_SPACE:
+            raise FileError(f"the binary asks for a workspace of {workspace} bytes, which the chip cannot address")
+        self.chip.resize(self.workspace + _aligned(workspace))
+        for port, offset, array in zip(self.signature.inputs, self.interface.input_offsets, inputs, strict=True):
+            self._write(self.chip, port, offset, sizes, to_host(array))
+        bases = {abi.PROGRAM_REGISTER: 0, abi.WEIGHTS_REGISTER: self._weights, abi.WORKSPACE_REGISTER: self.workspace}
+        dims = {i: sizes[dim] for i, dim in enumerate(self.signature.dims, abi.FIRST_DIM_REGISTER)}
+        mailbox = None
+        if self.binary.requests:
+            address, length = self._buffer(_MAILBOX, self.interface.mailbox, sizes)
+            self.chip.write(address, bytes(length))
+            mailbox = Mailbox(address, partial(self._serve, host, sizes))
+        return Launch(0, len(self.binary.words), bases | dims, self.cycle_limit, mailbox)
+
+    def _serve(self, host: Host, sizes: Sizes, number: int, memory: Memory) -> None:
+        if number > len(self.binary.requests):
+            raise FileError(f"the program makes request {number}, which its binary does not declare")
+        request, buffers = self.binary.requests[number - 1], self.interface.requests[number - 1]
+        if request.kind == "feed":
+            for buffer, array in zip(buffers, host.feed(int(request.subject)), strict=True):
+                self._write(memory, *buffer, sizes, array)
+        elif request.kind == "receive":
+            host.receive(int(request.subject), [self._read(memory, *buffer, sizes) for buffer in buffers])
+        else:
+            raise RunError(request.subject)
+
+    def _write(self, memory: Memory, port: Port, offset: Size, sizes: Sizes, array: Array) -> None:
+        memory.write(self._buffer(port, offset, sizes)[0], _held(port, array).tobytes())
+
+    def _read(self, memory: Memory, port: Port, offset: Size, sizes: Sizes) -> Array:
+        data = memory.read(*self._buffer(port, offset, sizes))
+        return np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype)
+
+    def _buffer(self, port: Port, offset: Size, sizes: Sizes) -> tuple[int, int]:
+        """Its address and its size."""
+        start, length, workspace = map(
+            partial(evaluate, values=sizes), (offset, held_bytes(port), self.interface.workspace)
+        )
+        if min(start, *port.shape_at(sizes), 0) < 0 or start + length > workspace:
+            raise FileError(f"the binary puts {port.name!r} outside its workspace of {workspace} bytes")
+        return self.workspace + start, length
+
+    def stats(self, counters: Counters, sizes: Sizes, recorder: Recorder | None) -> Stats:
+        if recorder:
+            recorder.finish()
+        shown = partial(self.interface.shown, sizes=sizes)
+        costs, units = self.interface.costs, [unit.name.lower() for unit in Unit]
+        macs = evaluate(costs.macs, sizes)
+        busy, blocked, idle = ({unit: counters[f"{unit}_{activity}"] for unit in units} for activity in ACTIVITIES)
+        return Stats(
+            launches=1,
+            arena_bytes=evaluate(costs.arena, sizes),
+            live_bytes=costs.live_bytes(sizes),
+            cycles=counters["cycles"],
+            macs=None if macs < 0 else macs,
+            utilization=None if macs < 0 else macs / (counters["cycles"] * self.binary.config.array**2),
+            busy_cycles=busy,
+            blocked_cycles=blocked,
+            idle_cycles=idle,
+            dram_read_bytes=counters["read_bytes"],
+            dram_write_bytes=counters["write_bytes"],
+            cause_cycles={cause: counters[f"{cause}_cause"] for cause in causes_of(self.binary.config)},
+            profile=profile_of(self.binary, recorder, shown, self.workspace) if recorder else None,
+        )
+
+
+@contextmanager
+def blaming_indices() -> Iterator[None]:
+    try:
+        yield
+    except ChipFault as fault:
+        if fault.fault is Fault.INDEX:
+            raise IndexRangeError(*fault.operands) from fault
+        raise
+
+
+def _held(port: Port, array: Array) -> Array:
+    if (misfit := dtypes.first_misfit(array, held_type(port))) is not None:
+        raise InputError(
+            f"the chip holds {port.dtype} as {held_type(port)}, and {misfit} in input {port.name!r} does not fit"
+        )
+    if port.dtype == dtypes.float64 and (misfit := dtypes.first_lost_in_float32(array)) is not None:
+        raise InputError(
+            f"the chip holds float64 as float32, and {misfit} in input {port.name!r} does not fit; "
+            "to have it rounded, cast it or give a dtype"
+        )
+    return dtypes.convert(array, held_type(port))
+
+
+@dataclass(frozen=True)
+class ChipBackend:
+    name: str
+    description: str
+    open_chip: Callable[[ChipConfig], Chip]
+    open_linked: Callable[[ChipConfig, Wiring], Linked] = LinkedMachines
+
+    def compile(self, graph: Graph, options: Options) -> ChipProgram:
+        return ChipProgram(build_binary(graph, options), self.open_chip)
+
+    def place(self, array: Array) -> Stored:
+        return array.copy()

@@ -1,0 +1,141 @@
+"""The parts of a program on linked chips."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tandem.backends.chip.link.linked_interface import linked_binary, ports_of
+from tandem.backends.chip.runtime import ChipBackend, ChipProgram, blaming_indices
+from tandem.backends.mesh.program import MeshProgram, Pieces, together
+from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.signature import Sizes
+from tandem.compiler.sharding.grid import Grid
+from tandem.isa.binary import Binary, LinkedBinary
+from tandem.isa.config import ChipConfig
+from tandem.isa.host import Linked, Wiring
+from tandem.profiles import ChipProfile, MeshProfile
+from tandem.support import progress
+
+Opener: TypeAlias = Callable[[ChipConfig, Wiring], Linked]
+
+
+def linked_config(config: ChipConfig, grid: Grid) -> ChipConfig:
+    """A chip with too few links for the mesh gets two for each axis."""
+    return replace(config, links=max(config.links, grid.links))
+
+
+class LinkedChips:
+    """A `Crew`. The chips are opened at the first run, and again after one that fails."""
+
+    home = "the host"
+
+    def __init__(self, grid: Grid, binaries: Sequence[Binary], open_linked: Opener) -> None:
+        self.grid, self.binaries, self.ranks, self._open_linked = grid, binaries, range(grid.size), open_linked
+        self.cycle_limit: int | None = None
+        self.profiles = False
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def of(
+        grid: Grid,
+        graphs: Sequence[Graph],
+        options: Options,
+        build: Callable[[Graph, Options], Binary],
+        open_linked: Opener,
+    ) -> "LinkedChips":
+        """Chips with equal graphs share a binary."""
+        options = replace(options, chip=linked_config(options.chip, grid))
+        built = {key: build(graph, options) for key, graph in {graph.fingerprint: graph for graph in graphs}.items()}
+        return LinkedChips(grid, [built[graph.fingerprint] for graph in graphs], open_linked)
+
+    @cached_property
+    def _opened(self) -> tuple[Linked, list[ChipProgram]]:
+        wiring = [[self.grid.neighbour(rank, link) for link in range(self.grid.links)] for rank in self.ranks]
+        linked = self._open_linked(self.binaries[0].config, wiring)
+        return linked, [ChipProgram.on(chip, binary) for chip, binary in zip(linked.chips, self.binaries, strict=True)]
+
+    @property
+    def programs(self) -> list[ChipProgram]:
+        return self._opened[1]
+
+    def place(self, rank: int, array: Array) -> Stored:
+        return array
+
+    def fetch(self, rank: int, piece: Stored | None) -> Array:
+        assert piece is not None
+        return to_host(piece)
+
+    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
+        with self._lock:
+            stats = self._measured(inputs, sizes, host, computes=True)
+            return {rank: program.outputs(sizes) for rank, program in enumerate(self.programs)}, stats
+
+    def time(self, inputs: Pieces, sizes: Sizes, host: Host) -> Stats:
+        with self._lock:
+            return self._measured(inputs, sizes, host, computes=False)
+
+    def _measured(self, inputs: Pieces, sizes: Sizes, host: Host, *, computes: bool) -> Stats:
+        linked, programs = self._opened
+        for program in programs:
+            program.cycle_limit, program.profiles = self.cycle_limit, self.profiles
+        launches = [program.prepare(inputs[rank], sizes, host) for rank, program in enumerate(programs)]
+        try:
+            with ExitStack() as stack, blaming_indices():
+                recorders = [stack.enter_context(program.watched(computes=computes)) for program in programs]
+                report = stack.enter_context(
+                    progress.task(f"Running on {len(programs)} chips", programs[0].work(sizes))
+                )
+                counters = linked.run(launches, report, [program.trace for program in programs])
+        except BaseException:
+            del self._opened
+            raise
+        shards = [
+            replace(
+                x.stats(counted, sizes, recorder),
+                sent_bytes=counted.get("sent_bytes", 0),
+                weight_bytes=len(x.binary.weights),
+            )
+            for x, counted, recorder in zip(programs, counters, recorders, strict=True)
+        ]
+        return self._together(shards)
+
+    def _together(self, shards: Sequence[Stats]) -> Stats:
+        def total(name: str) -> Any:
+            figures = [getattr(x, name) for x in shards]
+            return None if None in figures else sum(figures)
+
+        config, cycles, macs = self.binaries[0].config, max(x.cycles or 0 for x in shards), total("macs")
+        profiles = tuple(x.profile for x in shards if isinstance(x.profile, ChipProfile))
+        return replace(
+            together(shards),
+            cycles=cycles,
+            macs=macs,
+            utilization=macs and macs / (cycles * len(shards) * config.array**2),
+            dram_read_bytes=total("dram_read_bytes"),
+            dram_write_bytes=total("dram_write_bytes"),
+            cause_cycles=max(shards, key=lambda x: x.cycles or 0).cause_cycles,
+            profile=MeshProfile(f"{self.grid} of chip {config}", profiles) if profiles else None,
+        )
+
+
+class LinkedProgram(MeshProgram):
+    """With what a `ChipProgram` has besides."""
+
+    crew: LinkedChips
+
+    @staticmethod
+    def of(binary: LinkedBinary, backend: ChipBackend) -> "LinkedProgram":
+        return LinkedProgram(ports_of(binary), LinkedChips(Grid(binary.axes), binary.chips, backend.open_linked))
+
+    @property
+    def binary(self) -> LinkedBinary:
+        return linked_binary(self.crew.grid, self.crew.binaries, self.ports)
+
+    def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
+        pieces, held = self.spread(inputs, sizes)
+        return self.with_weights(self.crew.time(pieces, sizes, NO_HOST), held)

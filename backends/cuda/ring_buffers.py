@@ -1,0 +1,101 @@
+"""The host's end of a single kernel's rings."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tandem.backends.gpu.megakernel.ring_buffers import HEADER, RECEIVED, Ring, channel_of, item_offsets
+from tandem.backends.gpu.module import Megakernel
+from tandem.backends.protocol import Host
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.signature import Sizes
+from tandem.compiler.ir.symbolic import evaluate
+
+_MOVED, _ALLOWED, _ASKED, _PATIENCE = range(4)
+_PATIENT = 100_000_000
+"""Nanoseconds that a kernel waits for the host. Then it pauses, since the host may be waiting for the GPU."""
+
+
+class _End:
+    def __init__(self, ring: Ring, memory: Array, sizes: Sizes) -> None:
+        start, end = evaluate(ring.offset, sizes), evaluate(ring.end, sizes)
+        self.channel, self.slots = ring.channel, memory[start + HEADER : end].reshape(ring.slots, -1)
+        self.words = memory[start : start + HEADER].data.cast("Q")
+        self.words[_MOVED] = self.words[_ASKED] = self.done = 0
+        self.words[_ALLOWED], self.words[_PATIENCE] = ring.slots * (ring.channel == RECEIVED), _PATIENT
+
+
+class Rings:
+    """For one launch. A feeder's items are copied in ahead of need, and leave the feeder once the kernel has them."""
+
+    def __init__(self, step: Megakernel, memory: Array, sizes: Sizes, host: Host) -> None:
+        self.address, self._host = memory.ctypes.data, host
+        self._ends = [_End(ring, memory, sizes) for ring in step.rings]
+        self._feeding = [end for end in self._ends if end.channel != RECEIVED]
+        self._exchanges = step.exchanges
+        self._layouts = [
+            [
+                (evaluate(offset, sizes), port.dtype, port.shape_at(sizes))
+                for offset, port in zip(item_offsets(exchange), exchange.ports, strict=False)
+            ]
+            for exchange in step.exchanges
+        ]
+        self._numbers = {channel_of(exchange): i for i, exchange in enumerate(step.exchanges)}
+
+    @staticmethod
+    def nbytes(step: Megakernel, sizes: Sizes) -> int:
+        return evaluate(step.rings[-1].end, sizes)
+
+    def make_way(self) -> None:
+        """Has the kernel pause at its next exchange."""
+        for end in self._ends:
+            end.words[_PATIENCE] = 0
+
+    def serve(self) -> bool:
+        """Whether there was anything to do. What the kernel gave before it asked for an item is delivered first."""
+        starved = [end for end in self._feeding if end.words[_ASKED] > end.words[_ALLOWED]]
+        busy = self.drain()
+        self.settle()
+        self._host.poll()
+        for end in self._feeding:
+            busy |= self._top_up(end, wait=end in starved)
+        return busy
+
+    def drain(self) -> bool:
+        busy = False
+        for end in (end for end in self._ends if end.channel == RECEIVED):
+            for _ in range(end.words[_MOVED] - end.done):
+                slot = end.slots[end.done % len(end.slots)].copy()
+                end.done, busy = end.done + 1, True
+                end.words[_ALLOWED] = end.done + len(end.slots)
+                number = int(slot[:4].view(np.int32)[0])
+                self._host.receive(self._exchanges[number].channel, self._arrays(slot, number))
+        return busy
+
+    def settle(self) -> None:
+        """Takes from each feeder what the kernel has had."""
+        for end in self._feeding:
+            while end.done < end.words[_MOVED]:
+                end.done += 1
+                self._host.skip(end.channel)
+
+    def _top_up(self, end: _End, *, wait: bool) -> bool:
+        count = end.words[_ALLOWED]
+        if count - end.done == len(end.slots):
+            return False
+        if (given := self._host.peek(end.channel, count - end.done, wait)) is None:
+            if wait:
+                self.make_way()
+            return False
+        slot = end.slots[count % len(end.slots)]
+        for target, array in zip(self._arrays(slot, self._numbers[end.channel]), given, strict=True):
+            target[...] = array
+        end.words[_ALLOWED] = count + 1
+        return True
+
+    def _arrays(self, slot: Array, number: int) -> Sequence[Array]:
+        return [
+            slot[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+            for offset, dtype, shape in self._layouts[number]
+        ]

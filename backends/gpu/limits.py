@@ -1,0 +1,61 @@
+"""Shrinks a GPU schedule until its block fits a device's work-group size and local memory."""
+
+from dataclasses import dataclass, replace
+
+from tandem.backends.gpu.contraction import SharedTiles
+from tandem.backends.gpu.scatter import Scatter
+from tandem.backends.gpu.squares import Squares
+from tandem.backends.gpu.stacks import Stacks
+from tandem.backends.gpu.sweep import Sweep
+from tandem.backends.gpu.tile import Schedule
+from tandem.compiler.ir.kernel import Kernel, ReductionKernel
+from tandem.errors import CompileError
+
+WARP = 32
+"""The fewest threads that every GPU schedule can make do with."""
+_REGISTERS = 64
+"""The most elements of a row that one thread keeps. Longer rows are streamed."""
+_SMALLER_TILES = tuple(
+    SharedTiles(*shape) for shape in ((64, 64, 16), (32, 64, 16), (32, 32, 16), (32, 32, 8), (16, 32, 8))
+)
+
+
+@dataclass(frozen=True)
+class BlockLimits:
+    threads: int
+    shared_bytes: int
+
+    def allow(self, schedule: Schedule, kernel: Kernel) -> bool:
+        return schedule.threads <= self.threads and schedule.shared_bytes(kernel) <= self.shared_bytes
+
+    def fitted(self, schedule: Schedule, kernel: Kernel) -> Schedule:
+        """The schedule itself if it fits, and otherwise a smaller one that is right for the same sizes."""
+        while not self.allow(schedule, kernel):
+            if (smaller := _smaller(schedule, kernel)) is None:
+                raise CompileError(f"no schedule of a {kernel.family} kernel fits this device, which allows {self}")
+            schedule = smaller
+        return schedule
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads and {self.shared_bytes:,} bytes of local memory in a work-group"
+
+
+def _smaller(schedule: Schedule, kernel: Kernel) -> Schedule | None:
+    match schedule:
+        case Sweep(rows=rows) if rows > 1:
+            return replace(schedule, rows=rows // 2)
+        case Sweep(width=width, lanes=lanes, strips=strips) if lanes > 1:
+            if isinstance(kernel, ReductionKernel):
+                strips = 2 * strips if 2 * strips * width <= _REGISTERS else 0
+            return replace(schedule, lanes=lanes // 2, strips=strips)
+        case Stacks(across=across, along=along) if schedule.threads > 1:
+            return replace(schedule, along=along // 2) if along > across else replace(schedule, across=across // 2)
+        case Squares(down=down, across=across) if across > down:
+            return replace(schedule, across=across // 2)
+        case Squares(down=down, together=together) if down > 1:
+            return replace(schedule, down=down // 2, together=min(together, down // 2))
+        case Scatter(lanes=lanes) if lanes > 1:
+            return replace(schedule, lanes=lanes // 2)
+        case SharedTiles(rows=rows, columns=columns, depth=depth):
+            return next((x for x in _SMALLER_TILES if x.rows * x.columns * x.depth < rows * columns * depth), None)
+    return None

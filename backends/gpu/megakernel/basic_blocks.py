@@ -1,0 +1,178 @@
+"""A tree of steps as numbered segments, each a straight run of stages that ends by choosing the next."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tandem.backends.gpu.megakernel.partition import Work
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.kernel import Kernel, copy_kernel
+from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, KernelCall, MemorySpace, Step, Switch, While
+from tandem.compiler.ir.symbolic import vmax
+
+_USUAL_TURNS = 64
+"""What a loop is taken to make, if only its data can tell."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    place: BufferSlice
+    writers: list[Stage] = field(default_factory=list)
+    steers: bool = False
+    """Whether it is a word that every block must follow alike."""
+    exchanged: bool = False
+
+    @cached_property
+    def most_bytes(self) -> int:
+        return vmax(self.place.nbytes)
+
+    @property
+    def is_given(self) -> bool:
+        return self.place.space in (MemorySpace.INPUT, MemorySpace.WEIGHTS)
+
+
+@dataclass(eq=False)
+class Stage:
+    """A call of a kernel, or with no `work` a check of a word."""
+
+    step: Step
+    buffers: tuple[Buffer, ...]
+    """One for each of the step's places."""
+    work: Work | None
+    needs: list[tuple[Stage, Buffer | None]] = field(default_factory=list)
+    """Earlier stages of its segment that must be done first, and because of which buffer."""
+    needed_by: list[tuple[Stage, Buffer | None]] = field(default_factory=list)
+
+    @property
+    def output(self) -> Buffer | None:
+        return self.buffers[0] if self.work else None
+
+    @cached_property
+    def slots(self) -> dict[Buffer, tuple[int, ...]]:
+        return {buffer: tuple(i for i, x in enumerate(self.buffers) if x is buffer) for buffer in self.buffers}
+
+
+@dataclass(eq=False)
+class BasicBlock:
+    number: int
+    turns: float
+    """How often it is expected to run."""
+    stages: list[Stage] = field(default_factory=list)
+    targets: tuple[BasicBlock, ...] = ()
+    """The one that follows; or with a `word`, those that it chooses among. The last segment has none."""
+    word: Buffer | None = None
+    loops: bool = False
+    """Whether a positive word chooses the first target, and any other the second."""
+    exchange: HostTransfer | None = None
+    """It follows the stages."""
+    items: tuple[Buffer, ...] = ()
+    """What the exchange moves."""
+
+
+class ControlFlowGraph:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._segments = [BasicBlock(0, 1)]
+        self.loops: list[tuple[BasicBlock, BasicBlock]] = []
+        """The first and the last segment of each body, inner ones first."""
+        self._buffers: dict[object, Buffer] = {}
+        self._works: dict[Kernel, Work] = {}
+        self._add(steps, 1)
+        for segment in self:
+            _link(segment.stages)
+
+    def __iter__(self) -> Iterator[BasicBlock]:
+        return iter(self._segments)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for segment in self for stage in segment.stages]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(self._buffers.values())
+
+    def _add(self, steps: Sequence[Step], turns: float) -> None:
+        for step in steps:
+            head = self._segments[-1]
+            match step:
+                case KernelCall():
+                    self._call(step)
+                case Fail():
+                    head.stages.append(Stage(step, (self._word(step),), None))
+                case While(_, (body,), count):
+                    first, last = self._body(body, turns * (_USUAL_TURNS if count == -1 else vmax(count)))
+                    self.loops.append((first, last))
+                    after = self._open(turns)
+                    for end in (head, last):
+                        end.word, end.loops, end.targets = self._word(step), True, (first, after)
+                case Switch(_, bodies):
+                    arms = [self._body(body, turns / len(bodies)) for body in bodies]
+                    head.word, head.targets = self._word(step), tuple(first for first, _ in arms)
+                    after = self._open(turns)
+                    for _, last in arms:
+                        last.targets = (after,)
+                case HostTransfer():
+                    self._exchange(step, turns)
+
+    def _open(self, turns: float) -> BasicBlock:
+        self._segments.append(BasicBlock(len(self._segments), turns))
+        return self._segments[-1]
+
+    def _body(self, steps: Sequence[Step], turns: float) -> tuple[BasicBlock, BasicBlock]:
+        first = self._open(turns)
+        self._add(steps, turns)
+        return first, self._segments[-1]
+
+    def _call(self, call: KernelCall) -> None:
+        work = self._works.get(call.kernel) or self._works.setdefault(call.kernel, Work(call.kernel))
+        stage = Stage(call, tuple(map(self._buffer, call.places)), work)
+        stage.buffers[0].writers.append(stage)
+        self._segments[-1].stages.append(stage)
+
+    def _exchange(self, step: HostTransfer, turns: float) -> None:
+        """A word passes through a buffer of its own, since the host cannot reach the copy that each block follows."""
+        head, copy = self._segments[-1], copy_kernel(dtypes.int32, 1)
+        relays = [
+            (place, BufferSlice(MemorySpace.ARENA, nbytes=4, tenant=(-1, head.number, i)))
+            if port.dtype == dtypes.int32 and place.nbytes == 4
+            else (place, place)
+            for i, (place, port) in enumerate(zip(step.places, step.ports, strict=True))
+        ]
+        head.exchange, head.items = step, tuple(self._buffer(relay) for _, relay in relays)
+        words = [(place, relay) for place, relay in relays if relay is not place]
+        for item in head.items:
+            item.exchanged = True
+        for word, relay in () if step.feeds else words:
+            self._call(KernelCall((relay, word), copy, ()))
+        head.targets = (self._open(turns),)
+        for word, relay in words if step.feeds else ():
+            self._call(KernelCall((word, relay), copy, ()))
+
+    def _word(self, step: Step) -> Buffer:
+        (word := self._buffer(step.places[0])).steers = True
+        return word
+
+    def _buffer(self, place: BufferSlice) -> Buffer:
+        return self._buffers.setdefault(place.tenant or (place, place.nbytes), Buffer(place))
+
+
+def _link(stages: Sequence[Stage]) -> None:
+    """A check also comes before whatever else can fail after it, since that failure may be its consequence."""
+    writer: dict[Buffer, Stage] = {}
+    readers: dict[Buffer, list[Stage]] = defaultdict(list)
+    check = None
+    for stage in stages:
+        stage.needs += [(writer[buffer], buffer) for buffer in stage.slots if buffer in writer]
+        if output := stage.output:
+            stage.needs += [(reader, output) for reader in readers.pop(output, ())]
+            writer[output] = stage
+        for buffer in stage.slots.keys() - {output}:
+            readers[buffer].append(stage)
+        if check and (not stage.work or stage.work.kernel.indirect_indices):
+            stage.needs.append((check, None))
+        check = check if stage.work else stage
+        for earlier, cause in stage.needs:
+            earlier.needed_by.append((stage, cause))

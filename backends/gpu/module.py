@@ -1,0 +1,313 @@
+"""A program as source code and a list of launches: all that running it needs, and what the cache stores."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from pathlib import Path
+from typing import TypeAlias
+
+from tandem.backends.gpu.donation import donations
+from tandem.backends.gpu.expressions import label
+from tandem.backends.gpu.horizontal_fusion import FusedLaunch, fuse_launches
+from tandem.backends.gpu.implicit_gemm import flattened, is_strided
+from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
+from tandem.backends.gpu.megakernel.machine import GpuModel
+from tandem.backends.gpu.megakernel.ring_buffers import Ring
+from tandem.backends.gpu.megakernel.scheduler import best_timetable, timetable_that_pays
+from tandem.backends.gpu.megakernel.source import Source
+from tandem.backends.gpu.tile import Schedule, TensorMap, Tile
+from tandem.backends.protocol import Mode, Options
+from tandem.backends.records import decode, encode
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.kernel import AttentionKernel, Kernel
+from tandem.compiler.ir.signature import Costs, Signature
+from tandem.compiler.ir.steps import HostTransfer, KernelCall, Step, map_steps
+from tandem.compiler.ir.symbolic import Dim, Size, evaluate, sample_points, symbols, vmax
+from tandem.compiler.ir.unbacked import upper_bound
+from tandem.compiler.pipeline import Program, compile_graph
+from tandem.compiler.target import Target
+from tandem.errors import CompileError
+from tandem.support.files import read_container, write_container
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule and its cost. Of a kernel's candidates, each call takes the cheapest at its sizes."""
+
+    schedule: Schedule
+    cost: Size = 0
+    exact: bool = False
+    """Whether it is the only one that is right for some sizes, and so must be kept whatever sampling says."""
+    tuned: bool = False
+    """Whether it is kept for the sizes that it won at, beside the defaults that sampling picks."""
+
+
+Choose: TypeAlias = Callable[[Kernel, list[Candidate]], list[Candidate]]
+"""From a kernel's default candidates to those that it is to have."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel under one schedule. Its arguments are its maps, its buffers, any fault record, and its dims."""
+
+    name: str
+    source: str
+    threads: int
+    shared_bytes: int
+    tiles: Size
+    cost: Size
+    maps: tuple[TensorMap, ...] = ()
+    calls: int = 1
+    """That a launch makes, each with buffers of its own, along the second axis of its grid."""
+
+
+@dataclass(frozen=True)
+class Function:
+    variants: tuple[Variant, ...]
+    slots: int
+    """Its buffers, the words of its measured sizes included."""
+    checks_indices: bool
+    dims: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Launch(Step):
+    function: int
+    may_fail: bool = True
+
+
+@dataclass(frozen=True)
+class Megakernel(Step):
+    """The whole program as the one function. It takes a call's buffers, the segment to start at, and the dims."""
+
+    scope: str
+    loops: bool
+    exchanges: tuple[HostTransfer, ...]
+    """It names one of these when it pauses for the host to make it."""
+    rings: tuple[Ring, ...]
+    messages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    signature: Signature
+    costs: Costs
+    prelude: str
+    functions: tuple[Function, ...]
+    launches: tuple[Step, ...]
+    donations: tuple[tuple[int, int], ...] = ()
+    """Outputs, each with an input whose buffer it may be written to."""
+
+    @property
+    def single(self) -> Megakernel | None:
+        return next((step for step in self.launches if isinstance(step, Megakernel)), None)
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant for function in self.functions for variant in function.variants]
+
+    @property
+    def source(self) -> str:
+        return "\n".join([self.prelude, *(variant.source for variant in self.variants)])
+
+
+@dataclass(frozen=True)
+class Module:
+    manifest: Manifest
+    weights: bytes
+    binaries: tuple[bytes, ...]
+    """What the device's own compiler made of the source."""
+
+    def save(self, path: Path) -> None:
+        sections = {"weights": self.weights} | {str(i): binary for i, binary in enumerate(self.binaries)}
+        write_container(path, encode(self.manifest), sections)
+
+    @classmethod
+    def load(cls, path: Path) -> Module:
+        header, sections = read_container(path)
+        weights = sections.pop("weights")
+        return Module(decode(Manifest, header), weights, tuple(sections[str(i)] for i in range(len(sections))))
+
+
+class Dialect(ABC):
+    """What a language and a kind of device add to the shared renderer. Its repr is part of the cache key."""
+
+    suffix: str
+    most_pointers = 0
+    """That a launch can take in one array. With none, it makes one call."""
+    largest_buffer: int | None = None
+    """The most bytes in one allocation, if the device has such a limit."""
+
+    def under(self, options: Options) -> Dialect:
+        """As it is for one compilation."""
+        return self
+
+    @abstractmethod
+    def target(self, precision: DType) -> Target: ...
+
+    @abstractmethod
+    def candidates(self, kernel: Kernel) -> list[Candidate]: ...
+
+    def alternatives(self, kernel: Kernel) -> list[Schedule]:
+        """What a tuner tries. Each is right at every size."""
+        return []
+
+    @abstractmethod
+    def prelude(self) -> str: ...
+
+    @property
+    def machine(self) -> GpuModel | None:
+        """None if it has no single kernels. Otherwise it has the next two methods."""
+        return None
+
+    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+        """For a stage of a single kernel. Its tiles take one warp each, or the whole of a block."""
+        raise NotImplementedError
+
+    def megakernel_prelude(self) -> str:
+        raise NotImplementedError
+
+    @abstractmethod
+    def buffer(self, pointer: str, name: str) -> tuple[str, str]:
+        """How an entry point receives a buffer: its parameters, and the pointer that they give."""
+
+    @abstractmethod
+    def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
+        """An entry point that calls `name_tile(tile, thread, shared, arguments)`, one tile to a block."""
+
+
+def device_code(*names: str) -> str:
+    return "\n".join(files("tandem.backends").joinpath(name).read_text(encoding="utf-8") for name in names)
+
+
+def generate(
+    graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph", choose: Choose | None = None
+) -> tuple[Manifest, bytes]:
+    """The manifest and the weights."""
+    program = program_for(graph, dialect, precision, mode)
+    source = megakernel_source(program, dialect, mode)
+    if source:
+        return as_megakernel(program, dialect, source), program.weights
+
+    def most_calls(kernel: Kernel) -> int:
+        return 1 if kernel.matrices or kernel.unbacked else dialect.most_pointers // len(kernel.slots)
+
+    steps = fuse_launches(program.steps, most_calls) if dialect.most_pointers else program.steps
+    manifest = as_kernels(replace(program, steps=steps), dialect, choose)
+    return replace(manifest, donations=donations(steps)), program.weights
+
+
+def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
+    """A single kernel has neither fused attention, which owns its launch, nor windows that are read in place."""
+    target = dialect.target(precision)
+    program = compile_graph(graph, replace(target, head_width=0, convolves=False) if mode == "single" else target)
+    steps = map_steps(
+        program.steps, lambda x: replace(x, kernel=flattened(x.kernel)) if isinstance(x, KernelCall) else x
+    )
+    return replace(program, steps=steps)
+
+
+def _stands_alone(kernel: Kernel) -> bool:
+    return isinstance(kernel, AttentionKernel) or not all(is_strided(kernel, access) for access in kernel.accesses)
+
+
+def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
+    """None if the program is to run as separate kernels."""
+    if (machine := dialect.machine) is None or any(map(_stands_alone, {call.kernel for call in program.calls})):
+        return None
+    signature = program.signature
+    ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)
+    if mode == "single" and ports > machine.most_buffers:
+        raise CompileError(
+            f"a single kernel on this device takes at most {machine.most_buffers} tensors, not {ports}; "
+            "leave the mode at auto"
+        )
+    if mode == "graph" or ports > machine.most_buffers:
+        return None
+    timetable = (best_timetable if mode == "single" else timetable_that_pays)(ControlFlowGraph(program.steps), machine)
+    if not timetable:
+        return None
+    source, largest = Source(timetable, signature, dialect.stage_schedule, timed=timed), dialect.largest_buffer
+    if mode == "auto" and largest and max(len(program.weights), vmax(source.arena_bytes)) > largest:
+        return None  # It takes the weights and the arena as one buffer each.
+    return source
+
+
+def as_megakernel(program: Program, dialect: Dialect, source: Source) -> Manifest:
+    signature, text = program.signature, source.text(dialect.megakernel_prelude())
+    variant = Variant(source.name, text, source.machine.threads, source.shared_bytes, source.scope.blocks, 0)
+    function = Function(
+        (variant,), 2 + len(signature.inputs) + len(signature.outputs), source.may_fault, signature.dims
+    )
+    step = Megakernel(
+        (), source.scope.name, source.loops, tuple(source.exchanges), source.rings, tuple(source.messages)
+    )
+    costs = replace(program.costs, arena=source.arena_bytes, peaks=source.peaks)
+    return Manifest(signature, costs, dialect.prelude(), (function,), (step,))
+
+
+def as_kernels(program: Program, dialect: Dialect, choose: Choose | None = None) -> Manifest:
+    numbers: dict[tuple[Kernel, int], int] = {}
+    functions = []
+
+    def launch(step: Step) -> Step:
+        if not isinstance(step, KernelCall):
+            return step
+        if (key := (step.kernel, step.count if isinstance(step, FusedLaunch) else 1)) not in numbers:
+            defaults, name = dialect.candidates(step.kernel), f"k{len(numbers)}{label(step.layers)}"
+            functions.append(_function(*key, name, dialect, choose(step.kernel, defaults) if choose else defaults))
+            numbers[key] = len(numbers)
+        return Launch(step.places, numbers[key], step.may_fail)
+
+    launches = map_steps(program.steps, launch)
+    return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches)
+
+
+def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidates: list[Candidate]) -> Function:
+    candidates = [replace(candidate, cost=upper_bound(candidate.cost)) for candidate in candidates]
+    dims = [s for s in symbols(*(candidate.cost for candidate in candidates)) if s not in kernel.dims]
+    winners = [
+        min(candidates, key=lambda c: (c.tuned, evaluate(c.cost, point)))
+        for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
+    ]
+    kept = [candidate for candidate in candidates if candidate.exact or candidate.tuned or candidate in winners]
+    variants = (_variant(kernel, calls, f"{name}_v{i}", c, dialect) for i, c in enumerate(kept))
+    return Function(
+        tuple(variants), calls * len(kernel.slots) + len(kernel.unbacked), bool(kernel.indirect_indices), kernel.dims
+    )
+
+
+def _variant(kernel: Kernel, calls: int, name: str, candidate: Candidate, dialect: Dialect) -> Variant:
+    schedule, tile = candidate.schedule, Tile(kernel)
+    if kernel.unbacked:  # The launch is sized for the bounds.
+        tile.line(f"if (tile >= {tile.size(schedule.tiles(kernel))}) return;")
+    schedule.write(tile)
+    if (shared := schedule.shared_bytes(kernel)) and kernel.unbacked:
+        tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
+    arguments = [(f"const __grid_constant__ TensorMap {name}", name) for name in tile.maps.values()]
+    slots = range(len(kernel.slots))
+    if calls == 1:
+        arguments += [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in slots]
+    else:
+        own = ", ".join(f"({tile.pointer(slot)})all.buffers[blockIdx.y][{slot}]" for slot in slots)
+        arguments += [(f"const __grid_constant__ Calls<{calls}, {len(slots)}> all", own)]
+    words = (dialect.buffer("GLOBAL const i32*", tile.names[size]) for size in kernel.unbacked)
+    arguments += [(declared, f"*{word}") for declared, word in words]
+    arguments += [dialect.buffer("GLOBAL i64*", "fault")] * bool(kernel.indirect_indices)
+    arguments += [(f"i64 {tile.names[dim]}", tile.names[dim]) for dim in kernel.dims]
+    declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
+    source = f"// {schedule}\n{tile.function(name)}\n{dialect.entry(name, schedule, shared, declared, passed)}"
+    return Variant(
+        name,
+        source,
+        schedule.threads,
+        shared,
+        upper_bound(schedule.tiles(kernel)),
+        candidate.cost,
+        tuple(tile.maps),
+        calls,
+    )

@@ -1,0 +1,1 @@
+"""Operator fusion, and the lowering of each fused group to a kernel."""

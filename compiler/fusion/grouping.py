@@ -1,0 +1,231 @@
+"""Fusion: decides which tensors are stored, and gathers all other work into the kernels that store them.
+
+The graph is swept once, from its outputs back. A kernel asks for the elements it needs as (node, index) pairs, a view
+passes the request on with another index, and a node that only one kernel asks for, at one index, is computed there. A
+node that cannot be is stored, and opens a kernel of its own.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from tandem.compiler.fusion.duplication import duplicated_producers
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.constants import uniform_value
+from tandem.compiler.ir.control import Result
+from tandem.compiler.ir.flash_attention import Attend, Scores, Summary
+from tandem.compiler.ir.graph import Graph, Node, post_order
+from tandem.compiler.ir.im2col import Patches
+from tandem.compiler.ir.kernel import Axis, new_axis
+from tandem.compiler.ir.primitives import (
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Gather,
+    Hint,
+    Input,
+    Iota,
+    MatMul,
+    MultiResult,
+    Overwrite,
+    Reduce,
+    Scatter,
+    Shape,
+    Update,
+    View,
+    replace_axis,
+)
+from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.views import base_of, merges_axes
+from tandem.compiler.target import Target
+
+Element: TypeAlias = tuple[Node, Shape]
+
+_MOST_SCORES = 2
+
+
+@dataclass(eq=False)
+class Group:
+    """The work of one kernel: `value`, written to `output` at `store_index`."""
+
+    output: Node
+    store_index: Shape
+    value: Element
+    axes: list[Axis]
+    computed: set[Element] = field(default_factory=set)
+    """Whatever else these need is loaded."""
+    column: Axis | None = None
+    """The axis that the group's reductions run along. It need not be among `axes`."""
+    product: Element | None = None
+    key: Axis | None = None
+    """If its product is attention's, the axis that that runs along."""
+    scores: int = 0
+    operations: int = 0
+    operands: int = 1
+    extras: tuple[Element, ...] = ()
+    """More whole tensors that it stores."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [self.output, *(node for node, _ in self.extras)]
+
+    @property
+    def reads(self) -> list[tuple[Node, Shape | None]]:
+        """The stored tensors that it needs, each with the index if it takes them element by element."""
+        found: list[tuple[Node, Shape | None]] = [x for x in self.elements if x not in self.computed]
+        direct = [x for element in self.computed for x in _read_directly(element[0])]
+        if isinstance(self.output.op, Overwrite):
+            direct += [self.output.inputs[0], *map(base_of, self.output.inputs[1:-1])]
+        return found + [(node, None) for node in direct]
+
+    @property
+    def elements(self) -> list[Element]:
+        """In an order that depends only on the work, so that equal layers give equal kernels."""
+        return post_order([*reversed(self.extras), self.value], self.operands_of)
+
+    def operands_of(self, element: Element) -> list[Element]:
+        """The elements that one is made from. What a gather or a product reads straight from memory is not listed."""
+        node, index = element
+        match node.op if element in self.computed else None:
+            case Elementwise() | Cast() | Hint():
+                return [(source, index) for source in node.inputs]
+            case Attend() | Summary():
+                assert self.key is not None
+                return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.key))]
+            case Reduce(_, axis):
+                assert self.column is not None
+                return [(node.inputs[0], (*index[:axis], self.column, *index[axis:]))]
+            case View() as view if (inner := view.source_index(index, node.inputs[0].shape)) is not None:
+                return [(node.inputs[0], inner)]
+        return []
+
+
+def fuse(graph: Graph, target: Target) -> list[Group | Node]:
+    """The groups and the compound nodes, in an order they can run in."""
+    stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
+    again, epilogues = duplicated_producers(graph, target), _epilogues(graph) if target.hides_epilogues else set()
+    requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
+    groups: list[Group | Node] = []
+
+    def compute(group: Group, element: Element) -> None:
+        node = element[0]
+        group.computed.add(element)
+        group.operations += not isinstance(node.op, View | Constant)
+        group.operands -= uniform_value(node) is None
+        for source, index in group.operands_of(element):
+            group.operands += (group, index) not in requests[source] and uniform_value(source) is None
+            requests[source][group, index] = None
+        stored.update(read := _read_directly(node))
+        group.operands += len(read)
+
+    for node in reversed(graph.nodes):
+        asked = list(requests.pop(node, ()))
+        fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target)
+        if fits and node in epilogues and asked[0][0].column is not None:
+            fits = False  # It costs nothing beside its product, and would cost its full time in a row kernel.
+        fits = fits and not _is_better_stored(node, *asked[0], target) and _join(node, *asked[0])
+        cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
+        if fits or ((cheap or _is_free(node)) and node not in stored):
+            for group, index in asked:
+                compute(group, (node, index))
+            continue
+        if isinstance(node.op, Input | Constant | Result):
+            continue
+        if isinstance(node.op, MultiResult):
+            stored.update(node.inputs)
+            groups.append(node)
+            continue
+        if isinstance(node.op, Overwrite):
+            stored.update([node.inputs[0], *map(base_of, node.inputs[1:-1])])
+        for group in reversed(_open(node)):
+            groups.append(group)
+            if isinstance(node.op, Concat | Overwrite):
+                requests[group.value[0]][group, group.value[1]] = None
+            else:
+                _join(node, group, group.store_index)
+                compute(group, group.value)
+    return groups[::-1]
+
+
+def _read_directly(node: Node) -> list[Node]:
+    """The tensors that computing a node takes straight from memory."""
+    if isinstance(node.op, MatMul | Gather | Patches):
+        return [base_of(source) for source in node.inputs[isinstance(node.op, Attend) :]]
+    return [base_of(node)] if merges_axes(node) else []
+
+
+def _epilogues(graph: Graph) -> set[Node]:
+    """Products, and the elementwise steps that are all that they are needed for."""
+    uses = Counter(source for node in graph.nodes for source in set(node.inputs))
+    found = {node for node in graph.nodes if isinstance(node.op, MatMul) and not isinstance(node.op, Scores)}
+    for node in (node for node in graph.nodes if isinstance(node.op, Elementwise | Cast)):
+        if any(x in found and uses[x] == 1 for x in node.inputs):
+            found.add(node)
+    return found
+
+
+def _open(node: Node) -> list[Group]:
+    """The groups that store a node: one, or one for each part that it writes."""
+    groups = []
+    start: Size = 0
+    parts = (
+        node.inputs if isinstance(node.op, Concat) else node.inputs[-1:] if isinstance(node.op, Overwrite) else [node]
+    )
+    for part in parts:
+        axes = [new_axis(f"i{i}", size) for i, size in enumerate(part.shape)]
+        index: Shape = tuple(0 if axis.extent == 1 else axis for axis in axes)
+        place = index
+        if isinstance(node.op, Concat):
+            place = replace_axis(index, node.op.axis, start + index[node.op.axis])
+            start += part.shape[node.op.axis]
+        elif isinstance(node.op, Update):
+            place = node.op.place(index)
+        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1]))
+    return groups
+
+
+def _is_free(node: Node) -> bool:
+    """Whether a node costs so little that every kernel that needs it may compute it again."""
+    if isinstance(node.op, Cast):
+        return dtypes.holds(node.dtype, node.inputs[0].dtype)
+    return isinstance(node.op, View | Iota) or uniform_value(node) is not None
+
+
+def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) -> bool:
+    """Whether it rounds a large product that the group cannot make, and which would otherwise be stored wide."""
+    if not (isinstance(node.op, Cast) and isinstance((product := node.inputs[0]).op, MatMul)):
+        return False
+    narrows = node.dtype.itemsize < product.dtype.itemsize
+    return narrows and target.is_large(node.shape) and not _join(product, replace(group), index)
+
+
+def _has_room(group: Group, target: Target) -> bool:
+    return group.operations < target.max_operations and group.operands < target.max_operands
+
+
+def _join(node: Node, group: Group, index: Shape) -> bool:
+    """Whether the group can compute this element. If so, it becomes the family of kernel that does."""
+    if not isinstance(node.op, Reduce | MatMul):
+        return not isinstance(node.op, Input | Constant | Concat | Overwrite | Result)
+    if isinstance(node.op, Scores) and group.key in index[-2:]:
+        group.scores += 1
+        return group.scores <= _MOST_SCORES
+    positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
+    own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
+    if group.product or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
+        return False
+    others = [axis for axis in group.axes if axis not in own]
+    if isinstance(node.op, MatMul | Summary):
+        if others or group.column is not None:
+            return False
+        if isinstance(node.op, Attend | Summary):
+            group.key = new_axis("key", node.inputs[0].shape[-1])
+        group.product = (node, index)
+        return True
+    length = node.inputs[0].shape[node.op.axis]
+    column = group.column if group.column is not None else others[0] if others else new_axis("column", length)
+    if column.extent != length or column in own or others not in ([], [column]):
+        return False
+    group.column = column
+    return True

@@ -1,0 +1,312 @@
+"""Turns a fused group into a kernel: SSA values, buffer slots, and as few axes as its accesses allow."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from tandem.compiler.fusion.grouping import Element, Group
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.buffer_layout import Layouts, flatten, narrow_constant
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.flash_attention import Attend, Scores, SplitLogSumExp, Summary
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.im2col import Convolve, Patches
+from tandem.compiler.ir.kernel import (
+    Access,
+    Accumulator,
+    AffineIndex,
+    Apply,
+    Attended,
+    AttentionKernel,
+    Axis,
+    Convert,
+    ConvolutionKernel,
+    IndirectIndex,
+    Kernel,
+    Literal,
+    Load,
+    MatmulKernel,
+    PointwiseKernel,
+    Reduction,
+    ReductionKernel,
+    ScatterKernel,
+    Score,
+    Value,
+    new_axis,
+)
+from tandem.compiler.ir.primitives import (
+    Cast,
+    Constant,
+    Copy,
+    Elementwise,
+    Gather,
+    Iota,
+    MatMul,
+    Reduce,
+    Reshape,
+    Scatter,
+    Shape,
+    View,
+    replace_axis,
+)
+from tandem.compiler.ir.symbolic import Size, Symbol, coefficient, product, substitute, vmin
+from tandem.compiler.target import Target
+
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)
+RangeCheck: TypeAlias = tuple[Node, Size]
+"""Indices, and the limit that they are held against."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernel: Kernel
+    buffers: tuple[Node, ...]
+    """The tensor in each slot. The outputs come first."""
+    layers: tuple[str, ...]
+    checks: tuple[tuple[RangeCheck, bool], ...] = ()
+    """Of its lookups, each with whether it is sure to see all of the indices."""
+
+
+def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
+    builder = _Builder(group, layouts, target)
+    kernel = builder.build()
+    computed = (node for node, index in group.elements if (node, index) in group.computed)
+    layers = [node.layer for node in computed if not isinstance(node.op, View | Constant)] or [group.output.layer]
+    names = tuple(filter(None, dict.fromkeys(layers)))
+    return Lowered(_renamed(kernel), tuple(builder.slots), names, tuple(builder.checks))
+
+
+class _Builder:
+    def __init__(self, group: Group, layouts: Layouts, target: Target) -> None:
+        self.group, self.layouts, self.target = group, layouts, target
+        self.slots = {node: slot for slot, node in enumerate(group.outputs)}
+        self.body: list[Value] = []
+        self.numbers: dict[Value, int] = {}
+        self.values: dict[Element, int] = {}
+        self.checks: list[tuple[RangeCheck, bool]] = []
+
+    def build(self) -> Kernel:
+        group = self.group
+        lookup = self.scattering(group.output.op) if isinstance(group.output.op, Scatter) else None
+        extras: list[tuple[int, Access]] = []
+        for node, index in group.elements:
+            if (node, index) in group.computed:
+                self.values[node, index] = self.compute(node, index)
+            else:
+                self.values[node, index] = self.load(node, flatten(index, self.layouts[node].shape))
+            if (node, index) in group.extras:
+                rounded = self.convert(self.values[node, index], self.layouts[node].dtype)
+                extras.append((rounded, self.access(node, flatten(index, self.layouts[node].shape))))
+                self.values[node, index] = self.convert(rounded, self.target.storage_dtype(node.dtype))
+        layout = self.layouts[group.output]
+        result = self.convert(self.values[group.value], layout.dtype)
+        body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
+        if any(value > result for value, _ in extras):
+            body = (*self.body, Convert(layout.dtype, result))
+        if lookup and isinstance(group.output.op, Scatter):
+            return self.scatter(group.output.op, lookup, body)
+        store = Access(0, flatten(group.store_index, layout.shape))
+        if group.product and group.key is not None:
+            return self.attention(body, store, group.key, *group.product)
+        kernel = PointwiseKernel(self.slot_types, tuple(group.axes), body, store, extras=tuple(extras))
+        if group.product:
+            return self.contraction(kernel, *group.product)
+        if group.column is None:
+            return _padded(_merged(kernel))
+        axes = (*(axis for axis in group.axes if axis != group.column), group.column)
+        return _padded(_merged(ReductionKernel(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
+
+    def scattering(self, op: Scatter) -> IndirectIndex:
+        output = self.group.output
+        which = self.index(output.inputs[1], (self.group.store_index[op.axis],), output.shape[op.axis])
+        return IndirectIndex(which, product(output.shape[op.axis + 1 :]), output.shape[op.axis])
+
+    def scatter(self, op: Scatter, lookup: IndirectIndex, body: tuple[Value, ...]) -> Kernel:
+        group, row, dtype = self.group, self.group.store_index[op.axis], body[-1].dtype
+        store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), lookup)
+        if op.adds:
+            body += (Load(dtype, store), Apply(dtype, Fn.ADD, (len(body), len(body) - 1)))
+        rows = _axis(row, "row")
+        others = tuple(axis for axis in group.axes if axis != rows) or (new_axis("column", 1),)
+        kernel = _merged(ScatterKernel(self.slot_types, others, body, store))
+        return replace(kernel, axes=(*kernel.axes[:-1], rows, kernel.axes[-1]))
+
+    def contraction(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
+        if isinstance(node.op, Convolve):
+            return self.convolution(epilogue, node, node.op, index)
+        assert isinstance(node.op, MatMul)
+        a, b = node.inputs
+        *batch, row, column = index
+        depth = new_axis("depth", a.shape[-1])
+        k = 0 if depth.extent == 1 else depth
+        lhs = self.access(*self.layouts.locate(a, (*batch, row, k)))
+        rhs = self.access(*self.layouts.locate(b, (*batch, k, column)))
+        outer = [axis for axis in self.group.axes if axis not in (row, column)]
+        if row == 0 and outer and rhs.stride(outer[-1]) == 0 and lhs.stride(depth) == 1:
+            row = outer.pop()  # A batch of single rows against one matrix is one matrix product.
+        rows, columns, store = _axis(row, "row"), _axis(column, "column"), epilogue.store
+        fields = self.slot_types, (*outer, rows, columns), epilogue.body, store, depth, lhs, rhs
+        kernel = _merged(MatmulKernel(*fields, extras=epilogue.extras, full_precision=node.op.full_precision), 1)
+        swappable = self.target.turns_lhs or rhs.is_contiguous(depth)
+        if store.is_contiguous(columns) or not store.is_contiguous(rows) or not swappable:
+            return kernel
+        swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
+        return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)
+
+    def convolution(self, epilogue: Kernel, node: Node, op: Convolve, index: Shape) -> Kernel:
+        (image, weights), (*places, column) = node.inputs, index
+        window = [new_axis(f"tap{i}", size) for i, size in enumerate(op.patches.shape[-op.window :])]
+        depth = new_axis("depth", weights.shape[0])
+        base, offset, bounds = self.patch(image, op.patches, (*places, *(x if x.extent != 1 else 0 for x in window)))
+        lhs = replace(self.access(base, offset), bounds=bounds)
+        rhs = self.access(*self.layouts.locate(weights, (depth, column)))
+        taps = _merged(PointwiseKernel((), tuple(axis for axis in window if axis.extent != 1), (), lhs))
+        rows = [axis for axis in places if isinstance(axis, Axis)] or [new_axis("row", 1)]
+        fields = (
+            self.slot_types,
+            (*rows, _axis(column, "column")),
+            epilogue.body,
+            epilogue.store,
+            depth,
+            taps.store,
+            rhs,
+        )
+        kernel = ConvolutionKernel(*fields, taps.axes, extras=epilogue.extras, full_precision=op.full_precision)
+        return _merged(kernel, 1)
+
+    def patch(self, image: Node, op: Patches, index: Shape) -> tuple[Node, Size, tuple[tuple[Size, Size], ...]]:
+        """As `locate`, and the bounds that it may cross."""
+        place = op.source_index(index)
+        edges = ((place[axis], image.shape[axis]) for axis in op.padded)
+        return *self.layouts.locate(image, place), tuple(
+            x for x in edges if min(map(vmin, (x[0], x[1] - 1 - x[0]))) < 0
+        )
+
+    def padded(self, node: Node, op: Patches, index: Shape) -> int:
+        base, offset, bounds = self.patch(node.inputs[0], op, index)
+        loaded = self.add(Load(self.layouts[base].dtype, replace(self.access(base, offset), bounds=bounds)))
+        value = self.convert(loaded, dtype := self.target.storage_dtype(node.dtype))
+        margins = (x for position, end in bounds for x in (position, end - 1 - position) if vmin(x) < 0)
+        for margin in margins if op.fill else ():
+            pair = self.add(AffineIndex(dtypes.int32, margin)), self.add(Literal(dtypes.int32, bytes(4)))
+            fill = self.add(Literal(dtype, narrow_constant(np.array(op.fill, node.dtype), dtype).tobytes()))
+            value = self.add(Apply(dtype, Fn.SELECT, (self.add(Apply(dtypes.bool_, Fn.LT, pair)), fill, value)))
+        return value
+
+    def attention(self, body: tuple[Value, ...], store: Access, key: Axis, node: Node, index: Shape) -> Kernel:
+        row, column = index[-2:] if isinstance(node.op, Attend | SplitLogSumExp) else (index[-1], new_axis("column", 1))
+        assert isinstance(row, Axis) and isinstance(column, Axis)
+        axes = (*(axis for axis in self.group.axes if axis not in (row, column)), row, column)
+        return _merged(AttentionKernel(self.slot_types, axes, body, store, key), fixed=2)
+
+    def score(self, node: Node, index: Shape, dtype: DType) -> Score:
+        (a, b), depth, (*batch, down, across) = node.inputs, new_axis("depth", node.inputs[0].shape[-1]), index
+        sides = [
+            self.access(*self.layouts.locate(*x)) for x in ((a, (*batch, down, depth)), (b, (*batch, depth, across)))
+        ]
+        return Score(dtype, depth, *(sides if across == self.group.key else sides[::-1]))
+
+    @property
+    def slot_types(self) -> tuple[DType, ...]:
+        return tuple(self.layouts[node].dtype for node in self.slots)
+
+    def compute(self, node: Node, index: Shape) -> int:
+        dtype = self.target.storage_dtype(node.dtype)
+        operands = tuple(self.values[element] for element in self.group.operands_of((node, index)))
+        match node.op:
+            case Constant(array):
+                return self.add(Literal(dtype, narrow_constant(array, dtype).tobytes()))
+            case Iota(start, step):
+                return self.add(AffineIndex(dtype, start + step * index[0]))
+            case Cast():
+                return self.convert(operands[0], dtype)
+            case Elementwise(fn):
+                return self.add(Apply(dtype, fn, operands))
+            case Attend(softmax):
+                assert self.group.key is not None
+                values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.key, index[-1]))
+                return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax))
+            case Summary(fn, _, softmax):
+                return self.add(Attended(dtype, operands[0], None, fn, softmax))
+            case Scores() if self.group.key is not None:
+                return self.add(self.score(node, index, dtype))
+            case Reduce(fn):
+                return self.add(Reduction(dtype, fn, operands[0]))
+            case MatMul():
+                return self.add(Accumulator(dtype))
+            case Patches() as op:
+                return self.padded(node, op, index)
+            case Gather(axis):
+                return self.gather(node, index, axis)
+        return operands[0] if operands else self.load(*self.layouts.locate(node, index))
+
+    def gather(self, node: Node, index: Shape, axis: int) -> int:
+        table, indices = node.inputs
+        end = axis + len(indices.shape)
+        which = self.index(indices, index[axis:end], table.shape[axis])
+        row = new_axis("looked_up", table.shape[axis])
+        base, offset = self.layouts.locate(table, (*index[:axis], row, *index[end:]))
+        return self.load(base, substitute(offset, {row: 0}), IndirectIndex(which, coefficient(offset, row), row.extent))
+
+    def index(self, indices: Node, at: Shape, limit: Size) -> int:
+        group, source = self.group, indices
+        while isinstance(source.op, Reshape | Copy):
+            (source,) = source.inputs
+        spans = all(n == 1 or (isinstance(x, Axis) and x.extent == n) for x, n in zip(at, indices.shape, strict=True))
+        others = {*group.axes, group.column}.difference(at)
+        runs = group.key is None and all(x is None or vmin(x.extent) for x in others)
+        self.checks.append(((source, limit), spans and runs))
+        return self.load(*self.layouts.locate(indices, at))
+
+    def load(self, node: Node, offset: Size, lookup: IndirectIndex | None = None) -> int:
+        stored = self.add(Load(self.layouts[node].dtype, self.access(node, offset, lookup)))
+        return self.convert(stored, self.target.storage_dtype(node.dtype))
+
+    def access(self, node: Node, offset: Size, lookup: IndirectIndex | None = None) -> Access:
+        return Access(self.slots.setdefault(node, len(self.slots)), offset, lookup)
+
+    def convert(self, operand: int, dtype: DType) -> int:
+        value = self.body[operand]
+        if isinstance(value, Convert) and dtypes.holds(value.dtype, self.body[value.operand].dtype):
+            operand = value.operand
+        return operand if self.body[operand].dtype == dtype else self.add(Convert(dtype, operand))
+
+    def add(self, value: Value) -> int:
+        if value not in self.numbers:
+            self.numbers[value] = len(self.body)
+            self.body.append(value)
+        return self.numbers[value]
+
+
+def _axis(position: Size, name: str) -> Axis:
+    return position if isinstance(position, Axis) else new_axis(name, 1)
+
+
+def _merged(kernel: AnyKernel, fixed: int = 0) -> AnyKernel:
+    """Joins neighbouring axes that every access walks as one. The last `fixed` axes stay as they are."""
+    for i in reversed(range(len(kernel.axes) - fixed - 1)):
+        outer, inner = kernel.axes[i : i + 2]
+        if inner.extent != 1 and all(
+            coefficient(form, outer) == coefficient(form, inner) * inner.extent for form in kernel.linear_forms
+        ):
+            both = new_axis(inner.name, outer.extent * inner.extent)
+            kernel = _substituted(kernel, {outer: 0, inner: both}, (*kernel.axes[:i], both, *kernel.axes[i + 2 :]))
+    return kernel
+
+
+def _padded(kernel: AnyKernel) -> AnyKernel:
+    units = [new_axis(f"unit{i}", 1) for i in range(2 - len(kernel.axes))]
+    return replace(kernel, axes=(*units, *kernel.axes))
+
+
+def _renamed(kernel: Kernel) -> Kernel:
+    """Names the axes by their roles, so that equal kernels compare equal."""
+    names = [*(f"batch{i}" for i in range(len(kernel.axes) - 2)), "row", "column"]
+    axes = tuple(new_axis(name, axis.extent) for name, axis in zip(names, kernel.axes, strict=True))
+    return _substituted(kernel, dict(zip(kernel.axes, axes, strict=True)), axes)
+
+
+def _substituted(kernel: AnyKernel, values: dict[Symbol, Size], axes: tuple[Axis, ...]) -> AnyKernel:
+    return replace(kernel.map_linear_forms(lambda form: substitute(form, values)), axes=axes)

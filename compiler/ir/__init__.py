@@ -1,0 +1,1 @@
+"""The intermediate representations: symbolic sizes, the graph and its operators, kernels, and program steps."""

@@ -1,0 +1,207 @@
+"""The primitives that have no single value: control flow over regions, and what a program tells or asks its host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.primitives import Known, MultiResult, Primitive, Shape, TensorType, require
+from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.unbacked import Unbacked
+
+DEVICE_SCALAR = TensorType(dtypes.int32, ())
+"""The type of whatever steers a program."""
+
+
+@dataclass(frozen=True)
+class Result(Primitive):
+    """One of the values of a compound node."""
+
+    index: int
+    type: TensorType
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return self.type
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return inputs[0][self.index]  # type: ignore[no-any-return]
+
+
+def results_of(node: Node) -> list[Node]:
+    assert isinstance(node.op, MultiResult)
+    return [apply(Result(i, kind), node) for i, kind in enumerate(node.op.results([x.type for x in node.inputs]))]
+
+
+def _types(nodes: Sequence[Node]) -> list[TensorType]:
+    return [node.type for node in nodes]
+
+
+@dataclass(frozen=True)
+class RegionOp(MultiResult):
+    """Runs graphs. Each takes all of the node's operands, apart from the first `steering`."""
+
+    regions: tuple[Graph, ...]
+
+    steering = 0
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(symbol for region in self.regions for symbol in region.dims)
+
+    @cached_property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        effects = (node.op for region in self.regions for node in region.effects)
+        return any(not isinstance(op, ReadSize) for op in effects)
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        given = _types(self.regions[0].outputs)
+        for region in self.regions:
+            fits = (
+                list(inputs) == [DEVICE_SCALAR] * self.steering + _types(region.inputs)
+                and _types(region.outputs) == given
+            )
+            require(fits, f"{type(self).__name__} cannot take {list(inputs)}")
+        return given
+
+    def map_regions(self, change: Callable[[Graph], Graph]) -> Self:
+        return replace(self, regions=tuple(map(change, self.regions)))
+
+
+@dataclass(frozen=True)
+class Call(RegionOp):
+    """Runs its one region, which is compiled once however many nodes hold it."""
+
+
+@dataclass(frozen=True)
+class Match(RegionOp):
+    """Runs the one region that its first operand numbers."""
+
+    steering = 1
+
+
+@dataclass(frozen=True)
+class Loop(RegionOp):
+    """Runs its one region while the first operand is positive.
+
+    The region's outputs are the next values of its leading inputs, the *carried* ones. The rest stay as they are.
+    """
+
+    most: Size | None = None
+    """A bound on the steps, if there is one."""
+    counted: bool = False
+    """Whether it always takes that many."""
+
+    @property
+    def body(self) -> Graph:
+        return self.regions[0]
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.outputs)
+
+    @property
+    def sizes(self) -> Shape:
+        return (*super().sizes, 0 if self.most is None else self.most)
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        given = super().results(inputs)
+        require(
+            given == list(inputs[: self.carried]) and given[0] == DEVICE_SCALAR, f"a loop cannot carry {list(inputs)}"
+        )
+        return given
+
+
+@dataclass(frozen=True)
+class Effect(MultiResult):
+    has_effect = True
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        return ()
+
+
+@dataclass(frozen=True)
+class ReadSize(Effect):
+    """From here to the end of the graph, the symbol is this word's value. Whoever builds one keeps that in range."""
+
+    symbol: Unbacked
+
+    @property
+    def measures(self) -> tuple[Unbacked]:
+        return (self.symbol,)
+
+
+@dataclass(frozen=True)
+class Check(Effect):
+    """Ends the run with an error if a word is not zero."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Infeed(Effect):
+    """Takes tensors from the host."""
+
+    channel: int
+    types: tuple[TensorType, ...]
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        return self.types
+
+
+@dataclass(frozen=True)
+class Outfeed(Effect):
+    """Hands tensors to the host."""
+
+    channel: int
+
+
+@dataclass(frozen=True)
+class Send(Effect):
+    """Starts a tensor on its way to the device at the other end of a link."""
+
+    link: int
+    steers: bool
+    """Whether an address or a branch there may depend on it."""
+
+
+@dataclass(frozen=True)
+class Recv(Effect):
+    """Takes the next tensor that comes over a link."""
+
+    link: int
+    type: TensorType
+    begins: int = 0
+    arrives: int = 0
+    """The multiply-accumulates that this device is expected to have made by then, at the top of the ranges."""
+
+    @property
+    def sizes(self) -> Shape:
+        return self.type.shape
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        return (self.type,)
+
+
+@dataclass(frozen=True)
+class Await(Effect):
+    """Waits for all but the latest few messages each way. Its operands are the tensors of those that it waits for."""
+
+    sends: int
+    receives: int
+
+
+@dataclass(frozen=True)
+class CustomVJP(MultiResult):
+    """Its first `count` operands, with a rule that gives the gradients of the others from theirs."""
+
+    count: int
+    rule: Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Sequence[Node | None]] = field(repr=False)
+    """Takes the results' gradients, the results and the other operands."""
+
+    def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        return inputs[: self.count]

@@ -1,0 +1,63 @@
+"""The primitives of fused attention. Each means what its parent does, and tells fusion that no scores are stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.primitives import Known, MatMul, Reduce, TensorType
+
+
+@dataclass(frozen=True)
+class Scores(MatMul):
+    """A shallow product, which the kernel that needs it makes a block at a time."""
+
+
+@dataclass(frozen=True)
+class Attend(MatMul):
+    """A product whose lhs is made of scores. With `softmax`, that of each of its rows is taken first."""
+
+    softmax: bool
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return super().infer([TensorType(inputs[1].dtype, inputs[0].shape), inputs[1]])
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        weights, values = inputs
+        if self.softmax:
+            peak, rest = np.split(_softmax_statistics(weights), 2, -1)
+            weights = np.exp(weights - peak - rest)
+        return super().compute([dtypes.convert(weights, values.dtype), values], known)
+
+
+@dataclass(frozen=True)
+class Summary(Reduce):
+    """A reduction along rows of scores. With `softmax`, it is their log-sum-exp."""
+
+    softmax: bool
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return _softmax_statistics(inputs[0]).sum(-1) if self.softmax else super().compute(inputs, known)
+
+
+@dataclass(frozen=True)
+class SplitLogSumExp(Summary):
+    """The log-sum-exp of rows of scores as two terms along a last axis: the maximum, and the logarithm of the rest.
+
+    In one number, a huge maximum would round the second away.
+    """
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType(inputs[0].dtype, (*super().infer(inputs).shape, 2))
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return _softmax_statistics(inputs[0])
+
+
+def _softmax_statistics(x: Array) -> Array:
+    """Each row's maximum and the log-sum-exp of what is left. Both are 0 for a row that is all -inf."""
+    peak = x.max(-1, initial=-np.inf, keepdims=True)
+    peak = np.where(peak == -np.inf, 0, peak)
+    return np.concatenate([peak, np.log(np.maximum(np.exp(x - peak).sum(-1, keepdims=True), 1))], -1)

@@ -1,0 +1,182 @@
+"""The graph: immutable, typed SSA over the primitives."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.primitives import Input, Primitive, Shape, TensorType
+from tandem.compiler.ir.symbolic import Symbol, symbols
+from tandem.compiler.ir.unbacked import Unbacked
+
+T = TypeVar("T")
+
+_layer: ContextVar[str | Callable[[], str]] = ContextVar("layer", default="")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Primitive
+    inputs: tuple[Node, ...]
+    type: TensorType
+    layer: str
+    """The model's own name for the layer this came from. Any text; empty if there is none."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def dims(self) -> set[Symbol]:
+        """The dynamic and measured sizes that the node depends on directly."""
+        return symbols(*self.shape, *self.op.sizes)
+
+    def over(self, new: Mapping[Node, Node]) -> Node:
+        """The node with other inputs."""
+        inputs = tuple(new[source] for source in self.inputs)
+        return self if inputs == self.inputs else Node(self.op, inputs, self.type, self.layer)
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {self.type}>"
+
+
+def apply(op: Primitive, *inputs: Node) -> Node:
+    name = _layer.get()
+    return Node(op, inputs, op.infer([node.type for node in inputs]), name if isinstance(name, str) else name())
+
+
+@contextmanager
+def layer(name: str | Callable[[], str]) -> Iterator[None]:
+    """Nodes made inside belong to this layer, or to the one that a function names as each is made."""
+    token = _layer.set(name)
+    try:
+        yield
+    finally:
+        _layer.reset(token)
+
+
+def post_order(roots: Iterable[T], needs: Callable[[T], Sequence[T]], done: Container[T] = ()) -> list[T]:
+    """The roots and all that they need, each after its needs, leaving out those in `done`. It does not recurse."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            order.append(item)
+        elif item not in seen and item not in done:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend((need, False) for need in reversed(needs(item)))
+    return order
+
+
+def topological(roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
+    return post_order(roots, lambda node: node.inputs, done)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A closed function: every value in it comes from its inputs, and every size from its dims.
+
+    That makes it a region too: a primitive can hold graphs among its parameters. A graph contains just what its outputs
+    need, so dead code disappears whenever one is built.
+    """
+
+    dims: tuple[Symbol, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    output_names: tuple[str, ...]
+    effects: tuple[Node, ...] = ()
+    """The nodes that have one, in the order they were made. A size is therefore measured before anything uses it."""
+
+    @staticmethod
+    def region(inputs: Iterable[Node], outputs: Iterable[Node], effects: Iterable[Node] = ()) -> Graph:
+        """A graph whose dims are all the sizes that it uses and does not measure itself."""
+        inputs, outputs, effects = tuple(inputs), tuple(outputs), tuple(effects)
+        free = {symbol for node in topological([*inputs, *effects, *outputs]) for symbol in node.dims}
+        dims = sorted(free - _measured_by(effects), key=lambda symbol: symbol.name)
+        return Graph(tuple(dims), inputs, outputs, tuple(map(str, range(len(outputs)))), effects)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return topological([*self.effects, *self.outputs])
+
+    @property
+    def measures(self) -> set[Symbol]:
+        return _measured_by(self.effects)
+
+    def rewrite(self, rule: Callable[[Node], Node], arguments: Iterable[Node] | None = None) -> Graph:
+        """Replaces each node by `rule(node)`, inputs first. The rule sees its node over the replaced inputs.
+
+        With `arguments` in place of its inputs, the result's outputs and effects belong to the graph around them.
+        """
+        new = dict(zip(self.inputs, self.inputs if arguments is None else arguments, strict=True))
+        for node in self.nodes:
+            if node not in new:
+                with layer(node.layer):
+                    new[node] = rule(node.over(new))
+        inputs, outputs, effects = (tuple(map(new.__getitem__, x)) for x in (self.inputs, self.outputs, self.effects))
+        return replace(self, inputs=inputs, outputs=outputs, effects=effects)
+
+    def renewed(self, new: Mapping[Node, Node]) -> Graph:
+        """With the same inputs, and what stands for each of its outputs and effects."""
+        return replace(self, outputs=tuple(new[x] for x in self.outputs), effects=tuple(new[x] for x in self.effects))
+
+    def with_ops(self, ops: Mapping[Node, Primitive]) -> Graph:
+        """The graph in which some nodes have other primitives of the same type."""
+        if not ops:
+            return self
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = replace(node.over(new), op=ops[node]) if node in ops else node.over(new)
+        return self.renewed(new)
+
+    def inlined(self, arguments: Iterable[Node]) -> Graph:
+        return self.rewrite(lambda node: node, arguments)
+
+    def __str__(self) -> str:
+        names = {node: f"%{i}" for i, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
+        sizes = (*self.dims, *sorted(self.measures, key=lambda symbol: symbol.name))
+        lines = [
+            f"dim {x.name!r} {x.min}:{x.max}" + (f" <= {x.limit}" if isinstance(x, Unbacked) else "") for x in sizes
+        ]
+        for node, name in names.items():
+            operands = "".join(f" {names[source]}" for source in node.inputs)
+            lines.append(f"{name}: {node.type} = {node.op}{operands}" + f"  # {node.layer!r}" * bool(node.layer))
+        lines += [f"output {name!r} {names[node]}" for name, node in zip(self.output_names, self.outputs, strict=True)]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"Graph({self.fingerprint})"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(str(self).encode()).hexdigest()
+
+
+def _measured_by(effects: Iterable[Node]) -> set[Symbol]:
+    return {size for node in effects for size in node.op.measures}
+
+
+def verify(graph: Graph) -> None:
+    """Checks what every pass may assume. A failure is a bug in whatever built the graph."""
+    inputs, dims = set(graph.inputs), set(graph.dims) | graph.measures
+    assert [node for node in graph.nodes if node.op.has_effect] == list(graph.effects), "an effect is out of its turn"
+    assert len(graph.outputs) == len(graph.output_names), "each output needs one name"
+    assert len({dim.name for dim in dims}) == len(dims), "two dims share a name"
+    for node in graph.nodes:
+        assert isinstance(node.op, Input) == (node in inputs), f"{node} is not among the graph's inputs"
+        assert node.dims <= dims, f"{node} has an undeclared dim"
+        inferred = node.op.infer([source.type for source in node.inputs])
+        assert node.type == inferred, f"{node} should have type {inferred}"

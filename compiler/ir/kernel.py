@@ -1,0 +1,481 @@
+"""Kernels: what fusion produces and every target consumes.
+
+A kernel gives the value of one output element as SSA over its axes. It says nothing of tiles, threads or loops: each
+target cuts the axes into tiles as suits it. Its `Load` values, its arithmetic and its one store are the three phases of
+a tile, and nothing ties them together but data. Buffers are numbered slots, so that equal layers share one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from tandem.compiler.ir.dtypes import FLOATS, Array, DType
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.symbolic import Dim, Size, Symbol, coefficient, product, substitute, symbols, total, vmax
+from tandem.compiler.ir.unbacked import Unbacked, unbacked
+
+SKINNY = 8
+LONGEST_CHAIN = 128
+"""Terms that one float32 accumulator may take. Even where all of them round the same way, it is then within 2e-6."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Axis(Symbol):
+    """An index that runs from 0 up to `extent`."""
+
+    extent: Size
+
+
+def new_axis(name: str, extent: Size) -> Axis:
+    return Axis(name, extent, max=max(vmax(extent) - 1, 0))
+
+
+@dataclass(frozen=True)
+class IndirectIndex:
+    """Adds `stride` times an index read from a tensor. The index must lie in [-limit, limit)."""
+
+    index: int
+    stride: Size
+    limit: Size
+
+
+@dataclass(frozen=True)
+class Access:
+    """An element of a buffer. The offset is linear in the kernel's axes: a base and one stride for each."""
+
+    slot: int
+    offset: Size
+    lookup: IndirectIndex | None = None
+    bounds: tuple[tuple[Size, Size], ...] = field(default=(), repr=False)
+    """Linear positions, each with its limit. Where one is negative or not below its limit, a load gives zero."""
+
+    def stride(self, axis: Axis) -> Size:
+        return coefficient(self.offset, axis)
+
+    def is_contiguous(self, axis: Axis) -> bool:
+        return axis.extent == 1 or self.stride(axis) == 1
+
+    def map_offset(self, change: Callable[[Size], Size]) -> Access:
+        return replace(self, offset=change(self.offset), bounds=tuple((change(x), end) for x, end in self.bounds))
+
+    @property
+    def forms(self) -> list[Size]:
+        return [self.offset, *(position for position, _ in self.bounds)]
+
+
+@dataclass(frozen=True)
+class Literal:
+    dtype: DType
+    bits: bytes
+
+    @property
+    def value(self) -> Array:
+        return np.frombuffer(self.bits, self.dtype).reshape(())
+
+
+@dataclass(frozen=True)
+class AffineIndex:
+    """An integer that is linear in the axes."""
+
+    dtype: DType
+    value: Size
+
+
+@dataclass(frozen=True)
+class Load:
+    dtype: DType
+    access: Access
+
+
+@dataclass(frozen=True)
+class Convert:
+    dtype: DType
+    operand: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    dtype: DType
+    fn: Fn
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The reduction of a value along a row kernel's column axis."""
+
+    dtype: DType
+    fn: Fn
+    operand: int
+
+    def drifts(self, terms: Size, longest: int = LONGEST_CHAIN) -> bool:
+        """Whether an accumulator that takes so many terms, one after another, needs compensated summation."""
+        return self.fn is Fn.ADD and self.dtype in FLOATS and vmax(terms) > longest
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """The sum of products of a contraction kernel."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Score:
+    """The sum over `depth` of the products of a row's features and a key's, in an attention kernel."""
+
+    dtype: DType
+    depth: Axis
+    of_row: Access
+    of_key: Access
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The sum over the keys of a weight times `values`, or with no values the weights' reduction by `fn`.
+
+    With `softmax` the weights are that of the operand, and with no values the result is their log-sum-exp: whole in a
+    kernel of one column, and as `SplitLogSumExp` has it in one of two.
+    """
+
+    dtype: DType
+    operand: int
+    values: Access | None
+    fn: Fn
+    softmax: bool
+
+
+Value: TypeAlias = Literal | AffineIndex | Load | Convert | Apply | Reduction | Accumulator | Score | Attended
+
+
+def operands(value: Value) -> tuple[int, ...]:
+    match value:
+        case Apply():
+            return value.operands
+        case Convert() | Reduction() | Attended():
+            return (value.operand,)
+        case Load(access=Access(lookup=IndirectIndex(index))):
+            return (index,)
+    return ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    slots: tuple[DType, ...]
+    """The element type of each buffer. Slot 0 is the output."""
+    axes: tuple[Axis, ...]
+    """At least two. The last two are the rows and the columns."""
+    body: tuple[Value, ...]
+    """Values refer to earlier ones by position. The last is stored."""
+    store: Access
+    extras: tuple[tuple[int, Access], ...] = field(default=(), kw_only=True, repr=False)
+    """More values that it stores, on a target that can."""
+
+    @property
+    def stores(self) -> list[tuple[int, Access]]:
+        return [*self.extras, (self.result, self.store)]
+
+    family: ClassVar[str]
+    """The name by which profiles and `schedules=` know this kind of kernel."""
+
+    @property
+    def rows(self) -> Axis:
+        return self.axes[-2]
+
+    @property
+    def columns(self) -> Axis:
+        return self.axes[-1]
+
+    @property
+    def result(self) -> int:
+        return len(self.body) - 1
+
+    @property
+    def loads(self) -> list[Access]:
+        return [value.access for value in self.body if isinstance(value, Load)]
+
+    @property
+    def matrices(self) -> list[Access]:
+        """The operands of its products."""
+        return []
+
+    @property
+    def macs(self) -> Size:
+        """Of those products."""
+        return 0
+
+    @property
+    def accesses(self) -> list[Access]:
+        """The store first."""
+        return [self.store, *(access for _, access in self.extras), *self.loads, *self.matrices]
+
+    @property
+    def effort(self) -> tuple[Size, Size]:
+        """The bytes that it must move, and its operations. A multiply-accumulate is two."""
+
+        def spanned(axes: Iterable[Axis]) -> Size:
+            return product(axis.extent for axis in axes)
+
+        def walked(access: Access) -> Set[Axis]:
+            along = {axis for axis in self.all_axes if access.stride(axis) != 0}
+            return along | self.varies[access.lookup.index] if access.lookup else along
+
+        moved = total(spanned(walked(access)) * self.slots[access.slot].itemsize for access in self.accesses)
+        computed = [
+            x.operand if isinstance(x, Reduction) else i
+            for i, x in enumerate(self.body)
+            if isinstance(x, Apply | Reduction)
+        ]
+        products = sum(isinstance(value, Accumulator) for value in self.body) * spanned(self.all_axes)
+        return moved, 2 * products + total(spanned(self.varies[i]) for i in computed)
+
+    @property
+    def indirect_indices(self) -> list[IndirectIndex]:
+        return [access.lookup for access in (self.store, *self.loads) if access.lookup]
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.body == (Load(self.slots[0], self.store),) and not self.extras
+
+    def reads_only_at(self, store: Access, slots: Container[int]) -> bool:
+        """Whether each element that it reads of these buffers is the one that it is about to store."""
+        loads = (x for x in self.loads if x.slot in slots)
+        aligned = all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads)
+        return aligned and not store.lookup and not any(x.slot in slots for x in self.matrices)
+
+    def reading_in_place(self, slots: Set[int]) -> Self:
+        """The kernel, given that these slots are all the output's buffer."""
+        body = (
+            replace(x, access=replace(x.access, slot=0)) if isinstance(x, Load) and x.access.slot in slots else x
+            for x in self.body
+        )
+        return replace(self, body=tuple(body)) if len(slots) > 1 else self
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    @property
+    def linear_forms(self) -> list[Size]:
+        """Every expression over the axes."""
+        positions = [value.value for value in self.body if isinstance(value, AffineIndex)]
+        return [*(form for access in self.accesses for form in access.forms), *positions]
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        def changed(value: Value) -> Value:
+            if isinstance(value, Load):
+                return replace(value, access=value.access.map_offset(change))
+            return replace(value, value=change(value.value)) if isinstance(value, AffineIndex) else value
+
+        extras = tuple((value, access.map_offset(change)) for value, access in self.extras)
+        return replace(self, body=tuple(map(changed, self.body)), store=self.store.map_offset(change), extras=extras)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Every integer that running the kernel involves."""
+        return [
+            *self.linear_forms,
+            *(axis.extent for axis in self.all_axes),
+            *(limit for access in self.accesses for _, limit in access.bounds),
+            *(
+                size
+                for lookup in self.indirect_indices
+                for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)
+            ),
+        ]
+
+    @cached_property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(sorted((s for s in symbols(*self.sizes) if isinstance(s, Dim)), key=lambda dim: dim.name))
+
+    @cached_property
+    def unbacked(self) -> tuple[Unbacked, ...]:
+        return unbacked(*self.sizes)
+
+    @cached_property
+    def varies(self) -> tuple[frozenset[Axis], ...]:
+        """For each value, the axes it changes along."""
+        result: list[frozenset[Axis]] = []
+        for value in self.body:
+            axes = frozenset[Axis]().union(*(result[i] for i in operands(value)))
+            match value:
+                case AffineIndex() | Load():
+                    forms = value.access.forms if isinstance(value, Load) else [value.value]
+                    axes |= frozenset(self.axes).intersection(symbols(*forms))
+                case Reduction():
+                    axes -= {self.columns}
+                case Accumulator() | Score() | Attended():
+                    axes = frozenset(self.axes)
+            result.append(axes)
+        return tuple(result)
+
+    def needed(self, targets: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The values to compute, in order, to get the targets from those already known."""
+        wanted = {target for target in targets if target not in known}
+        for i in reversed(range(len(self.body))):
+            if i in wanted:
+                wanted.update(operand for operand in operands(self.body[i]) if operand not in known)
+        return sorted(wanted)
+
+
+@dataclass(frozen=True)
+class PointwiseKernel(Kernel):
+    """Every output element stands alone."""
+
+    family = "map"
+
+
+def copy_kernel(dtype: DType, elements: Size) -> PointwiseKernel:
+    column = new_axis("column", elements)
+    return PointwiseKernel(
+        (dtype, dtype), (new_axis("row", 1), column), (Load(dtype, Access(1, column)),), Access(0, column)
+    )
+
+
+@dataclass(frozen=True)
+class ScatterKernel(Kernel):
+    """Its store looks up one index for each row. Rows with equal indices take effect in order."""
+
+    family = "scatter"
+
+    @property
+    def accumulates(self) -> bool:
+        return any(access.slot == 0 for access in self.loads)
+
+
+@dataclass(frozen=True)
+class ReductionKernel(Kernel):
+    """Reductions along the columns, with elementwise work before, between and after them."""
+
+    family = "row"
+
+    @property
+    def stores_columns(self) -> bool:
+        """False if the output has one element a row."""
+        return self.store.stride(self.columns) != 0
+
+    @property
+    def passes(self) -> list[list[int]]:
+        """The folds, grouped so that each group takes one sweep along the row."""
+        depth: list[int] = []
+        for value in self.body:
+            depth.append(max((depth[i] for i in operands(value)), default=0) + isinstance(value, Reduction))
+        folds = [i for i, value in enumerate(self.body) if isinstance(value, Reduction)]
+        return [[i for i in folds if depth[i] == level + 1] for level in range(max(depth))]
+
+
+@dataclass(frozen=True)
+class MatmulKernel(Kernel):
+    """`Product` is the sum over `depth` of lhs times rhs, and the body is its epilogue.
+
+    The lhs does not vary along the columns, nor the rhs along the rows, and each is contiguous along one of its two
+    axes.
+    """
+
+    family = "contraction"
+
+    depth: Axis
+    lhs: Access
+    rhs: Access
+    full_precision: bool = field(default=False, kw_only=True, repr=False)
+    """Whether its operands must not be rounded, as tf32 and the chip's array would."""
+
+    @property
+    def matrices(self) -> list[Access]:
+        return [self.lhs, self.rhs]
+
+    @property
+    def macs(self) -> Size:
+        return product(axis.extent for axis in self.all_axes)
+
+    @property
+    def operand_type(self) -> DType:
+        return self.slots[self.lhs.slot]
+
+    @property
+    def is_skinny(self) -> bool:
+        """Whether it has so few rows or columns that most of a square tile would be empty."""
+        return min(vmax(self.rows.extent), vmax(self.columns.extent)) <= SKINNY
+
+    @property
+    def product(self) -> int:
+        return next(i for i, value in enumerate(self.body) if isinstance(value, Accumulator))
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, self.depth)
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        return replace(
+            super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change)
+        )
+
+
+@dataclass(frozen=True)
+class ConvolutionKernel(MatmulKernel):
+    """To its lhs, the depth is several axes. It is contiguous along the last."""
+
+    family = "convolution"
+
+    window: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """What leads to its one `Attended` varies along the keys where the rest of the body does along the columns."""
+
+    family = "attention"
+
+    key: Axis
+
+    @property
+    def attended(self) -> tuple[int, Attended]:
+        return next((i, value) for i, value in enumerate(self.body) if isinstance(value, Attended))
+
+    @property
+    def scores(self) -> dict[int, Score]:
+        return {i: value for i, value in enumerate(self.body) if isinstance(value, Score)}
+
+    @property
+    def matrices(self) -> list[Access]:
+        pairs = (access for score in self.scores.values() for access in (score.of_row, score.of_key))
+        return [*pairs, *filter(None, [self.attended[1].values])]
+
+    @property
+    def weighing(self) -> PointwiseKernel:
+        """What leads to the weights, with the keys as its columns."""
+        column = new_axis("column", self.key.extent)
+        kernel = self.map_linear_forms(lambda form: substitute(form, {self.columns: 0, self.key: column}))
+        return PointwiseKernel(
+            self.slots, (*self.axes[:-1], column), kernel.body[: self.attended[1].operand + 1], kernel.store
+        )
+
+    @property
+    def macs(self) -> Size:
+        """Masked blocks count too."""
+        depth = total(x.depth.extent for x in self.scores.values()) + self.columns.extent
+        return depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
+
+    @property
+    def effort(self) -> tuple[Size, Size]:
+        return super().effort[0], 2 * self.macs
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, self.key, *dict.fromkeys(score.depth for score in self.scores.values()))
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        def changed(value: Value) -> Value:
+            if isinstance(value, Score):
+                return replace(value, of_row=value.of_row.map_offset(change), of_key=value.of_key.map_offset(change))
+            if isinstance(value, Attended) and value.values:
+                return replace(value, values=value.values.map_offset(change))
+            return value
+
+        kernel = super().map_linear_forms(change)
+        return replace(kernel, body=tuple(map(changed, kernel.body)))

@@ -1,0 +1,97 @@
+"""What a compiled program takes and gives, and what it costs at each size. None of it needs the graph to be used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.primitives import Input, Shape
+from tandem.compiler.ir.symbolic import Dim, Size, Symbol, evaluate, product
+from tandem.errors import InputError
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: DType
+    shape: Shape
+
+    @property
+    def elements(self) -> Size:
+        return product(self.shape)
+
+    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(evaluate(size, sizes) for size in self.shape)
+
+
+def size_name(output: str, axis: int) -> str:
+    """Of the output that gives how much of another's axis is filled, where data decide that."""
+    return f"{output}.shape[{axis}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    dims: tuple[Dim, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @staticmethod
+    def of(graph: Graph) -> Signature:
+        inputs = (Port(x.op.name, x.dtype, x.shape) for x in graph.inputs if isinstance(x.op, Input))
+        outputs = (Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
+        return Signature(tuple(dim for dim in graph.dims if isinstance(dim, Dim)), tuple(inputs), tuple(outputs))
+
+    def bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        """The size of each dim, given the shapes of the inputs."""
+        return self._bindings(tuple(shapes))
+
+    @cached_property
+    def _bindings(self) -> Callable[[Sequence[tuple[int, ...]]], Sizes]:
+        return lru_cache(maxsize=256)(self._bind)
+
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        sizes: dict[Symbol, int] = {}
+        witness: dict[Symbol, str] = {}
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != len(port.shape):
+                raise _misshapen(port, shape)
+            for dim, size in zip(port.shape, shape, strict=True):
+                if not isinstance(dim, Dim):
+                    continue
+                if not dim.min <= size <= dim.max:
+                    raise InputError(
+                        f"input {port.name!r} has {dim.name} = {size}, outside the compiled range "
+                        f"{dim.min}:{dim.max}; compile with a range that holds it"
+                    )
+                if sizes.setdefault(dim, size) != size:
+                    raise InputError(
+                        f"{dim.name} is {sizes[dim]} in input {witness[dim]!r} but {size} in input {port.name!r}"
+                    )
+                witness.setdefault(dim, port.name)
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if (wanted := port.shape_at(sizes)) != shape:
+                raise _misshapen(port, shape, f", which is {list(wanted)} in this call" if wanted != port.shape else "")
+        return sizes
+
+
+def _misshapen(port: Port, shape: tuple[int, ...], note: str = "") -> InputError:
+    return InputError(f"input {port.name!r} has shape {list(shape)}, but the program takes {list(port.shape)}{note}")
+
+
+@dataclass(frozen=True)
+class Costs:
+    arena: Size
+    """Bytes."""
+    peaks: tuple[Size, ...]
+    """The largest is the most bytes of the arena that are alive at one time."""
+    macs: Size
+    """The multiply-accumulates of the program's matrix products, with no padding; -1 if data decide them."""
+
+    def live_bytes(self, sizes: Sizes) -> int:
+        return max(evaluate(peak, sizes) for peak in self.peaks)

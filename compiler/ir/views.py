@@ -1,0 +1,43 @@
+"""Analyses of chains of views and of in-place updates."""
+
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Broadcast, Reshape, Update, View
+from tandem.compiler.ir.symbolic import Size
+
+_MOST_UPDATES = 8
+
+
+def merges_axes(node: Node) -> bool:
+    """Whether a node is a reshape that only a dense source can serve without division."""
+    return isinstance(node.op, Reshape) and node.op.source_index((0,) * len(node.shape), node.inputs[0].shape) is None
+
+
+def before_batching(operand: Node) -> Node:
+    """A matmul's operand before it was broadcast over the batch, if it was."""
+    repeated = isinstance(operand.op, Broadcast) and operand.inputs[0].shape[-2:] == operand.shape[-2:]
+    return operand.inputs[0] if repeated else operand
+
+
+def base_of(node: Node) -> Node:
+    """The tensor that a chain of views reads."""
+    while isinstance(node.op, View):
+        if merges_axes(node):
+            return node.inputs[0]
+        (node,) = node.inputs
+    return node
+
+
+def update_chain(node: Node) -> tuple[Node, list[Node]]:
+    """Up to a few updates that end with the node, the last first, and what the first of them changes."""
+    chain: list[Node] = []
+    while isinstance(node.op, Update) and len(chain) < _MOST_UPDATES:
+        chain.append(node)
+        node = node.inputs[0]
+    return node, chain
+
+
+def update_windows(node: Node) -> list[tuple[Size, Size]]:
+    """Where an update starts and ends along each axis. None if it has gaps or runs backward."""
+    assert isinstance(node.op, Update)
+    spans = zip(node.op.starts, node.inputs[1].shape, strict=True)
+    return [(start, start + size) for start, size in spans] if set(node.op.steps) == {1} else []

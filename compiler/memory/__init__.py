@@ -1,0 +1,1 @@
+"""Memory planning: dependencies, ordering, buffer assignment and the packing of the arena."""

@@ -1,0 +1,1 @@
+"""The graph-to-graph passes. `compiler/pipeline.py` lists them in order."""

@@ -1,0 +1,42 @@
+"""The precision fp8: products with a matrix of weights take scaled 8-bit operands, and all else is as in bf16."""
+
+from dataclasses import replace
+from functools import partial
+
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import call, cast, reshaped, transposed
+from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.primitives import Broadcast, MatMul, Reduce
+from tandem.compiler.ir.views import before_batching
+
+_LEAST_PEAK = 2.0**-60
+
+
+def with_fp8_scaling(graph: Graph, dtype: DType) -> Graph:
+    return graph.rewrite(partial(_scaled_product, dtype=dtype))
+
+
+def _scaled_product(node: Node, dtype: DType) -> Node:
+    if isinstance(node.op, RegionOp):
+        return replace(node, op=node.op.map_regions(lambda region: with_fp8_scaling(region, dtype)))
+    if node.op != MatMul() or node.inputs[0].dtype != dtypes.float32:
+        return node
+    a, b = node.inputs
+    weights = before_batching(b)
+    if any(size != 1 for size in weights.shape[:-2]):
+        return node
+    (a, down), (columns, across) = _scaled_rows(a, dtype), _scaled_rows(transposed(weights), dtype)
+    result = apply(node.op, a, apply(Broadcast(b.shape), transposed(columns)))
+    for scales in (down, transposed(across)):
+        result = call(Fn.MUL, result, apply(Broadcast(node.shape), scales))
+    return result
+
+
+def _scaled_rows(x: Node, dtype: DType) -> tuple[Node, Node]:
+    """Each row with its largest element at the type's largest, and the column of factors that bring them back."""
+    peaks = call(Fn.MAX, apply(Reduce(Fn.MAX, len(x.shape) - 1), call(Fn.ABS, x)), _LEAST_PEAK)
+    scales = reshaped(call(Fn.DIV, peaks, dtypes.largest(dtype)), *x.shape[:-1], 1)
+    return cast(call(Fn.DIV, x, apply(Broadcast(x.shape), scales)), dtype), scales

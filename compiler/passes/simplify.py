@@ -1,0 +1,326 @@
+"""Simplification: constant folding, common subexpressions and algebra, as a table of small rules.
+
+A rule takes a node whose inputs are already simple and returns a better one, or None. Rules in `RULES` keep every bit
+of the result. Those in `RELAXED` may move it by a rounding, and apply only when the user asks for a 16-bit precision.
+Those in `STRICT` apply only when the user does not.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.constants import constant_array, filled, uniform_value
+from tandem.compiler.ir.control import CustomVJP, Loop, Match, Result
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.elementwise import Fn, identity
+from tandem.compiler.ir.graph import Graph, Node, apply, post_order, topological
+from tandem.compiler.ir.primitives import (
+    Broadcast,
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Gather,
+    Input,
+    Iota,
+    MatMul,
+    MultiResult,
+    Overwrite,
+    Permute,
+    Primitive,
+    Reduce,
+    Reshape,
+    Shape,
+    Shard,
+    Slice,
+    Update,
+    View,
+    replace_axis,
+)
+from tandem.compiler.ir.symbolic import product, total
+from tandem.compiler.ir.views import base_of, update_chain, update_windows
+from tandem.errors import IndexRangeError
+
+Rule: TypeAlias = Callable[[Node], Node | None]
+RULES: list[Rule] = []
+RELAXED: list[Rule] = []
+STRICT: list[Rule] = []
+
+_SMALL = 1024
+"""A table of so few elements is cheaper to store than to build on the device."""
+_CHOICES = (Fn.NEG, Fn.ABS, Fn.COPYSIGN, Fn.MAX, Fn.MIN, Fn.SELECT)
+"""Each gives one of its operands, or that with another sign."""
+
+
+def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool = False) -> Graph:
+    """With `annotated`, what says how tensors are sharded stays, and so does what the precision decides."""
+    rules = RULES if annotated else [*RULES, *(STRICT if precision == dtypes.float32 else RELAXED)]
+    inputs, truncated = set(graph.inputs), _truncated_quotients(graph)
+    simple = {node: node for node in graph.inputs}
+    shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
+
+    def settle(root: Node, rules: Sequence[Rule]) -> Node:
+        """Recurses only into what a rule has just built, never along the graph."""
+        for old in topological([root], simple):
+            node = old.over(simple)
+            if isinstance(node.op, Shard) and not annotated:
+                simple[old] = node.inputs[0]
+                continue
+            if isinstance(node.op, MultiResult | Shard):
+                simple[old] = node = _with_constants_inside(node)
+                simple[node] = node
+                continue
+            key = (node.op, node.inputs)
+            if key not in shared:
+                better = next((result for rule in rules if (result := rule(node))), None)
+                shared[key] = node if better is None else settle(better, rules)
+                simple[shared[key]] = shared[key]
+            simple[old] = shared[key]
+        return simple[root]
+
+    originals = (node for node in graph.nodes if node not in inputs)  # In the order that `rewrite` visits them.
+    simplified = graph.rewrite(lambda node: settle(node, RULES if next(originals) in truncated else rules))
+    simple.clear()  # `settle` refers to itself, and would keep the weights in memory until cycles are next collected.
+    shared.clear()
+    return simplified
+
+
+def _truncated_quotients(graph: Graph) -> set[Node]:
+    """The divisions whose result is cut to a whole number, which a product with the reciprocal could leave 1 short."""
+
+    def cuts(node: Node) -> bool:
+        is_floor = isinstance(node.op, Elementwise) and node.op.fn is Fn.FLOOR
+        return is_floor or (isinstance(node.op, Cast) and node.dtype in dtypes.INTEGERS)
+
+    def sources(node: Node) -> list[Node]:
+        passes_on = isinstance(node.op, View) or (isinstance(node.op, Elementwise) and node.op.fn in _CHOICES)
+        return [x for x in node.inputs if x.dtype in dtypes.FLOATS] if passes_on or cuts(node) else []
+
+    return {x for x in post_order(filter(cuts, graph.nodes), sources) if x.op == Elementwise(Fn.DIV)}
+
+
+def _with_constants_inside(node: Node) -> Node:
+    """Moves the constants that a loop or a branch reads into its regions, where they fold and have their layout."""
+    if not isinstance(node.op, Loop | Match):
+        return node
+    first, operands = node.op.carried if isinstance(node.op, Loop) else 0, node.inputs[node.op.steering :]
+    moved = {i for i, x in enumerate(operands) if i >= first and isinstance(base_of(x).op, Constant | Iota)}
+
+    def inside(region: Graph) -> Graph:
+        region = region.inlined(operands[i] if i in moved else x for i, x in enumerate(region.inputs))
+        return Graph.region((x for i, x in enumerate(region.inputs) if i not in moved), region.outputs, region.effects)
+
+    kept = (x for i, x in enumerate(node.inputs, -node.op.steering) if i not in moved)
+    return replace(node, op=node.op.map_regions(inside), inputs=tuple(kept)) if moved else node
+
+
+def rule(function: Rule) -> Rule:
+    RULES.append(function)
+    return function
+
+
+def relaxed(function: Rule) -> Rule:
+    RELAXED.append(function)
+    return function
+
+
+def strict(function: Rule) -> Rule:
+    STRICT.append(function)
+    return function
+
+
+def _call(fn: Fn, *inputs: Node) -> Node:
+    return apply(Elementwise(fn), *inputs)
+
+
+@rule
+def drop_custom_gradient(node: Node) -> Node | None:
+    if isinstance(node.op, Result) and isinstance(node.inputs[0].op, CustomVJP):
+        return node.inputs[0].inputs[node.op.index]
+    return None
+
+
+@rule
+def empty_result(node: Node) -> Node | None:
+    if 0 in node.shape and not isinstance(node.op, Input) and uniform_value(node) is None:
+        return filled(np.zeros((), node.dtype), node.shape)
+    return None
+
+
+@rule
+def fold_constants(node: Node) -> Node | None:
+    """Folds nothing that would grow. Broadcasts and transposes stay too: as views they cost nothing."""
+    bases = [source.inputs[0] if isinstance(source.op, Broadcast | Permute) else source for source in node.inputs]
+    if not all(isinstance(base.op, Constant) for base in bases):
+        return None
+    if isinstance(node.op, Constant | Input | Broadcast | Permute) or any(x.dims for x in (node, *node.inputs)):
+        return None
+    room = total(product(base.shape) for base in bases) + _SMALL * isinstance(node.op, Iota | Concat | Gather)
+    if product(node.shape) > room:
+        return None
+    with np.errstate(all="ignore"), suppress(IndexRangeError):  # That is an error only if the node runs.
+        return apply(Constant(constant_array(node)))
+    return None
+
+
+@rule
+def drop_identity(node: Node) -> Node | None:
+    match node.op:
+        case Reshape() | Broadcast() | Cast() | Slice(start=0, step=1) if node.type == node.inputs[0].type:
+            return node.inputs[0]
+        case Permute(axes) if list(axes) == sorted(axes):
+            return node.inputs[0]
+        case Concat() if len(node.inputs) == 1:
+            return node.inputs[0]
+        case Overwrite() if 0 in node.inputs[-1].shape:
+            return node.inputs[0]
+        case Update(starts, steps) if node.type == node.inputs[1].type and {*starts} <= {0} and {*steps} <= {1}:
+            return node.inputs[1]
+    return None
+
+
+@rule
+def merge_views(node: Node) -> Node | None:
+    if not isinstance(node.op, View):
+        return None
+    (source,) = node.inputs
+    match node.op, source.op:
+        case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
+            return apply(node.op, *source.inputs)
+        case Permute(outer), Permute(inner):
+            return apply(Permute(tuple(inner[axis] for axis in outer)), *source.inputs)
+        case Slice(axis, start, step, length), Slice(inner_axis, first, stride) if axis == inner_axis:
+            return apply(Slice(axis, first + start * stride, step * stride, length), *source.inputs)
+        case Slice(_, start, step, length), Iota(first, stride):
+            return apply(Iota(first + start * stride, step * stride, length))
+        case _, Broadcast() if (value := uniform_value(source)) is not None:
+            return filled(value, node.shape)
+    return None
+
+
+@rule
+def join_updates(node: Node) -> Node | None:
+    """Updates that lie end to end along one axis leave nothing of what they change."""
+    chain = update_chain(node)[1]
+    for axis, size in enumerate(node.shape if len(chain) > 1 else ()):
+        others = [(0, length) for length in replace_axis(node.shape, axis)]
+        spans = [(update_windows(x), x.inputs[1]) for x in chain]
+        if all(windows and windows[:axis] + windows[axis + 1 :] == others for windows, _ in spans):
+            following, parts = {windows[axis][0]: part for windows, part in spans}, list[Node]()
+            while part := following.pop(total(x.shape[axis] for x in parts), None):
+                parts.append(part)
+            if len(parts) == len(chain) and total(x.shape[axis] for x in parts) == size:
+                return apply(Concat(axis), *parts)
+    return None
+
+
+@rule
+def merge_casts(node: Node) -> Node | None:
+    """A cast that loses nothing need not happen before another. One that rounds or wraps must."""
+    if isinstance(node.op, Cast) and isinstance((middle := node.inputs[0]).op, Cast):
+        (source,) = middle.inputs
+        if dtypes.holds(middle.dtype, source.dtype):
+            return apply(node.op, source)
+    return None
+
+
+@rule
+def compute_before_broadcast(node: Node) -> Node | None:
+    if not isinstance(node.op, Elementwise | Cast) or not all(isinstance(x.op, Broadcast) for x in node.inputs):
+        return None
+    sources = [source.inputs[0] for source in node.inputs]
+    shape = _covering_shape([source.shape for source in sources])
+    if shape == node.shape:
+        return None
+    return apply(Broadcast(node.shape), apply(node.op, *(apply(Broadcast(shape), source) for source in sources)))
+
+
+def _covering_shape(shapes: Sequence[Shape]) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+
+
+@rule
+def algebra(node: Node) -> Node | None:
+    if not isinstance(node.op, Elementwise):
+        return None
+    values = [None if (value := uniform_value(source)) is None else value.item() for source in node.inputs]
+    first, last = node.inputs[0], node.inputs[-1]
+    whole = node.dtype not in dtypes.FLOATS  # For floats, -0 + 0 is +0.
+    match node.op.fn, values:
+        case Fn.SCALE, [a, b] if a or (b is not None and np.isfinite(b)):
+            return _call(Fn.MUL, first, last)
+        case Fn.MUL | Fn.DIV | Fn.FLOOR_DIV, [_, 1]:
+            return first
+        case Fn.MUL, [1, _]:
+            return last
+        case Fn.ADD | Fn.SUB | Fn.OR | Fn.XOR, [_, 0] if whole:
+            return first
+        case Fn.ADD | Fn.OR | Fn.XOR, [0, _] if whole:
+            return last
+        case Fn.NEG, _ if first.op == node.op:
+            return first.inputs[0]
+        case Fn.SELECT, [bool(condition), _, _]:
+            return node.inputs[1] if condition else last
+        case Fn.DIV, [_, float(divisor)] if abs(np.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:
+            return _call(Fn.MUL, first, filled(np.array(1 / divisor, node.dtype), node.shape))
+    return None
+
+
+@rule
+def trivial_sums(node: Node) -> Node | None:
+    match node.op:
+        case Reduce(_, axis) if node.inputs[0].shape[axis] == 1:
+            return apply(Reshape(node.shape), *node.inputs)
+        case Reduce(fn, axis) if node.inputs[0].shape[axis] == 0 and node.dtype in dtypes.FLOATS:
+            return filled(identity(fn, node.dtype), node.shape)
+        case MatMul() if node.inputs[0].shape[-1] == 0:
+            return filled(np.zeros((), node.dtype), node.shape)
+    return None
+
+
+@rule
+def keep_batch_axes_apart(node: Node) -> Node | None:
+    """PyTorch joins them for each product, which takes a copy of a strided operand and hides attention."""
+    if type(node.op) is not MatMul or len(node.shape) != 3:
+        return None
+    turned = [x.op == Permute((0, 2, 1)) for x in node.inputs]
+    matrices = [x.inputs[0] if turns else x for x, turns in zip(node.inputs, turned, strict=True)]
+    sources = (
+        x.inputs[0].shape for x in matrices if isinstance(x.op, Reshape) and x.inputs[0].shape[-2:] == x.shape[1:]
+    )
+    if (batch := next((shape[:2] for shape in sources if len(shape) == 4), None)) is None or 0 in batch:
+        return None
+    split = (apply(Reshape((*batch, *x.shape[1:])), x) for x in matrices)
+    operands = (apply(Permute((0, 1, 3, 2)), x) if turns else x for x, turns in zip(split, turned, strict=True))
+    return apply(Reshape(node.shape), apply(node.op, *operands))
+
+
+@strict
+def take_accurate_formula(node: Node) -> Node | None:
+    return node.inputs[0] if node.op == Elementwise(Fn.RELAXED) else None
+
+
+@relaxed
+def take_quick_formula(node: Node) -> Node | None:
+    return node.inputs[1] if node.op == Elementwise(Fn.RELAXED) else None
+
+
+@relaxed
+def multiply_by_reciprocal(node: Node) -> Node | None:
+    """A divisor that serves many elements is inverted once."""
+    if node.op != Elementwise(Fn.DIV) or not isinstance(node.inputs[1].op, Broadcast):
+        return None
+    (divisor,) = node.inputs[1].inputs
+    if product(divisor.shape) == product(node.shape):
+        return None
+    if divisor.op == Elementwise(Fn.SQRT):
+        inverse = _call(Fn.RSQRT, *divisor.inputs)
+    else:
+        inverse = _call(Fn.DIV, filled(np.ones((), node.dtype), divisor.shape), divisor)
+    return _call(Fn.MUL, node.inputs[0], apply(Broadcast(node.shape), inverse))

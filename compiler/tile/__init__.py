@@ -1,0 +1,1 @@
+"""The tile IR, in which GPU kernels are built, optimised and interpreted."""

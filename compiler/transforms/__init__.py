@@ -1,0 +1,1 @@
+"""Function transforms on graphs: reverse-mode automatic differentiation (VJP)."""

@@ -1,0 +1,1 @@
+"""The chip's blocks, as Amaranth components. `rtl/core.py` connects them."""

@@ -1,0 +1,143 @@
+"""A lane's functions of two and three operands, and the tree that reduces a chunk by one of them."""
+
+from typing import Any
+
+from amaranth.hdl import Cat, Module, Mux
+from amaranth.lib.wiring import In, Out
+
+from tandem.isa.encoding import Lane
+from tandem.rtl.gateware import floats
+from tandem.rtl.gateware.block import Block, Cell
+from tandem.rtl.gateware.logic import Value, among, choose, log2, pairs, wire
+from tandem.rtl.gateware.pipeline import Pipeline, delay
+
+_FUSED = (Lane.FADD, Lane.FSUB, Lane.FMUL, Lane.FMA, Lane.FNMA)
+_IDENTITIES = {
+    Lane.FADD: floats.SIGN,
+    Lane.FMAX: floats.SIGN | floats.INFINITY,
+    Lane.FMIN: floats.INFINITY,
+    Lane.IMAX: 2**31,
+    Lane.IMIN: 2**31 - 1,
+}
+
+
+class Alu(Cell):
+    """One element a cycle. A function that is not its own passes `a` on.
+
+    Floating-point sums and products share a fused multiply-add, and integer products its multiplier.
+    """
+
+    latency = 3 + floats.ADD_CYCLES
+
+    def __init__(self, fused_steps: bool = True) -> None:
+        self.fused_steps = fused_steps
+        super().__init__({"function": In(6), "a": In(32), "b": In(32), "c": In(32), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        function, a, b = self.function, self.a, self.b
+        if self.fused_steps:
+            function, a = _in_plain_steps(m, function, a, b)
+        p = Pipeline(m, function=function, a=a, b=b)
+        addends = {Lane.FADD: b, Lane.FSUB: b ^ floats.SIGN, Lane.FMUL: floats.SIGN}
+        x = floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA))))
+        y = floats.unpack(m, wire(m, Mux(among(function, Lane.FADD, Lane.FSUB), floats.ONE, b)))
+        p.put(multiplies=wire(m, function == Lane.IMUL))
+        p.step(
+            x=x._replace(significand=Mux(p.multiplies, a, x.significand)),
+            y=y._replace(significand=Mux(p.multiplies, b, y.significand)),
+            addend=choose(m, function, addends, self.c),
+            order=_order(m, function, a, b),
+        )
+        a, b, (less, equal, nan) = p.a, p.b, p.order
+        zeros = ~(a[23:31] | b[23:31]).any()
+        results: dict[Any, Value] = {
+            **_reductions(a, b, p.order),
+            Lane.FLT: less & ~zeros & ~nan,
+            Lane.FLE: (less | equal | zeros) & ~nan,
+            Lane.FEQ: (equal | zeros) & ~nan,
+            Lane.ISUB: (a - b)[:32],
+            Lane.ILT: less,
+            Lane.IEQ: equal,
+            Lane.AND: a & b,
+            Lane.OR: a | b,
+            Lane.XOR: a ^ b,
+            Lane.SHL: (a << b[:5])[:32],
+            (Lane.SHR, Lane.SAR): (Cat(a, a[31] & (p.function == Lane.SAR)).as_signed() >> b[:5])[:32],
+            Lane.SELECT: Mux(p.addend.any(), a, b),
+        }
+        plain, product = choose(m, p.function, results, a), floats.multiply(m, p.x, p.y)
+        product = product._replace(significand=product.significand[:48])
+        p.step(plain=plain, fused=among(p.function, *_FUSED), product=product)
+        p.put(plain=Mux(p.multiplies, p.product.significand[:32], p.plain))
+        p.after(floats.ADD_CYCLES, total=floats.add(m, p.product, floats.unpack(m, p.addend)))
+        p.step(result=Mux(p.fused, floats.pack(m, p.total), p.plain))
+        m.d.comb += self.result.eq(p.result)
+        assert p.depth == self.latency
+
+
+class Combiner(Cell):
+    """A node of the tree: one pair a cycle."""
+
+    latency = floats.ADD_CYCLES + 1
+
+    def __init__(self) -> None:
+        super().__init__({"function": In(6), "a": In(32), "b": In(32), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        p = Pipeline(m, function=self.function, a=self.a, b=self.b)
+        total = floats.add(m, floats.unpack(m, self.a), floats.unpack(m, self.b))
+        p.step(order=_order(m, self.function, self.a, self.b))
+        p.put(plain=choose(m, p.function, _reductions(p.a, p.b, p.order)), adds=p.function == Lane.FADD)
+        p.after(floats.ADD_CYCLES - 1)
+        p.step(result=Mux(p.adds, floats.pack(m, total), p.plain))
+        m.d.comb += self.result.eq(p.result)
+        assert p.depth == self.latency
+
+
+class Tree(Block):
+    """Reduces a chunk a cycle, as a tree of neighbours."""
+
+    def __init__(self, lanes: int) -> None:
+        self.latency = Combiner.latency * log2(lanes)
+        super().__init__({"function": In(6), "words": In(32).array(lanes), "result": Out(32)})
+
+    def build(self, m: Module) -> None:
+        function, words = self.function, list(self.words)
+        while len(words) > 1:
+            words = pairs(lambda a, b: Combiner().drive(m, function=function, a=a, b=b).result, words)  # noqa: B023
+            function = delay(m, function, Combiner.latency if len(words) > 1 else 0)
+        m.d.comb += self.result.eq(words[0])
+
+
+def identity(m: Module, function: Value) -> Value:
+    """The word that changes nothing in a reduction."""
+    return choose(m, function, _IDENTITIES)
+
+
+def _in_plain_steps(m: Module, function: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """A fused step is another function, of an `a` with another sign."""
+    plain = {Lane.FSCALE: Mux(a[23:31].any(), Lane.FMUL, Lane.MOVE), Lane.FABSMIN: Lane.FMIN}
+    sign = choose(m, function, {Lane.COPYSIGN: b[31], Lane.FABSMIN: 0}, a[31])
+    return choose(m, function, plain, function), wire(m, Cat(a[:31], sign[0]))
+
+
+def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:
+    """Whether a is less than b, whether they are equal, and whether either is NaN. -0 is less than +0."""
+    real = wire(m, among(function, Lane.FMAX, Lane.FMIN, Lane.FLT, Lane.FLE, Lane.FEQ))
+    x, y = (wire(m, Mux(real, _flushed(w) ^ w[31].replicate(31), w).as_signed()) for w in (a, b))
+    return [x < y, x == y, floats.is_nan(a) | floats.is_nan(b)]
+
+
+def _flushed(word: Value) -> Value:
+    return Cat(Mux(word[23:31].any(), word[:31], 0), word[31])
+
+
+def _reductions(a: Value, b: Value, order: list[Value]) -> dict[Lane, Value]:
+    less, _, nan = order
+    return {
+        Lane.FMAX: Mux(nan, floats.NAN, Mux(less, _flushed(b), _flushed(a))),
+        Lane.FMIN: Mux(nan, floats.NAN, Mux(less, _flushed(a), _flushed(b))),
+        Lane.IADD: (a + b)[:32],
+        Lane.IMAX: Mux(less, b, a),
+        Lane.IMIN: Mux(less, a, b),
+    }

@@ -1,0 +1,111 @@
+"""Where each operand of an instruction lies in the scratchpad, and whether it may."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from amaranth.hdl import Cat, Module, Mux
+
+from tandem.isa.encoding import Fault, Format, Lane, Mode, Opcode, Sticky
+from tandem.rtl.gateware.commands import Layouts
+from tandem.rtl.gateware.decoder import Fields, place_port
+from tandem.rtl.gateware.logic import Value, among, choose, fit, wire
+from tandem.rtl.gateware.pipeline import Pipeline
+
+TRANSFERS = (Opcode.LOAD, Opcode.STORE)
+REDUCTIONS = (Opcode.REDUCE_ROWS, Opcode.REDUCE_COLUMNS)
+CHECK_CYCLES = 2
+
+
+class Counts(NamedTuple):
+    planes: Value
+    rows: Value
+    columns: Value
+    depth: Value
+
+
+class Shape(NamedTuple):
+    used: Value = 0
+    rows: Value = 1
+    columns: Value = 1
+    pitch: Value = 0
+    """In elements."""
+
+
+class Extent(NamedTuple):
+    """The slots are to, a, b and c. A transfer's tile is in the first, and its indices are in the second."""
+
+    used: Value
+    address: Value
+    format: Value
+    scale: Value
+    rows: Value
+    columns: Value
+    pitch: Value
+
+
+def extents(
+    m: Module, fields: Fields, operands: Sequence[Value], counts: Counts, sticky: Mapping[Sticky, Value]
+) -> list[Extent]:
+    planes, rows, columns, depth = counts
+    function = fields["function"]
+
+    def either(transposed: Value, down: Value, across: Value, pitch: Sticky) -> Shape:
+        return Shape(1, Mux(transposed, across, down), Mux(transposed, down, across), sticky[pitch])
+
+    def source(name: str, pitch: Sticky) -> Shape:
+        mode, takers = fields[name, "mode"], (lane for lane in Lane if lane.arity > "abc".index(name))
+        used = among(function, *takers) & (mode != Mode.SCALAR)
+        return Shape(used, Mux(mode == Mode.TILE, rows, 1), Mux(mode == Mode.COLUMN, rows, columns), sticky[pitch])
+
+    shapes: dict[str, dict[Any, Shape]] = {
+        "to": {
+            TRANSFERS: Shape(1, rows, columns, sticky[Sticky.TILE_ROW]),
+            (Opcode.MATMUL, Opcode.VECTOR): Shape(1, rows, columns, sticky[Sticky.TO_PITCH]),
+            Opcode.TRANSPOSE: Shape(1, columns, rows, sticky[Sticky.TO_PITCH]),
+            Opcode.REDUCE_ROWS: Shape(1, columns=rows),
+            Opcode.REDUCE_COLUMNS: Shape(1, columns=columns),
+        },
+        "a": {
+            TRANSFERS: Shape(fields["indices", "enabled"], planes, rows, sticky[Sticky.INDEX_PLANE]),
+            Opcode.MATMUL: either(fields["a_transposed"], rows, depth, Sticky.A_PITCH),
+            Opcode.VECTOR: source("a", Sticky.A_PITCH),
+            (*REDUCTIONS, Opcode.TRANSPOSE): Shape(1, rows, columns, sticky[Sticky.A_PITCH]),
+            Opcode.PEEK: Shape(1),
+        },
+        "b": {
+            Opcode.MATMUL: either(fields["b_transposed"], depth, columns, Sticky.B_PITCH),
+            Opcode.VECTOR: source("b", Sticky.B_PITCH),
+        },
+        "c": {Opcode.VECTOR: source("c", Sticky.C_PITCH)},
+    }
+    found = []
+    for name, cases in shapes.items():
+        used, *size = (
+            choose(m, fields.opcode, {key: shape[i] for key, shape in cases.items()}) for i in range(len(Shape()))
+        )
+        format = wire(m, fit(fields[name, "format"] | (fields["tile", "format"] if name == "to" else 0), 3))
+        scale = wire(m, Cat(among(format, *(x for x in Format if x.size == size)) for size in (2, 4)))
+        found.append(Extent(used, operands[place_port(name)].as_unsigned(), format, scale, *size))
+    return found
+
+
+def reach(m: Module, layouts: Layouts, rows: Value, pitch: Value) -> Value:
+    """In elements, from the start of the first row to the start of the last. It saturates beyond a bank."""
+    span = wire(m, (rows - 1)[: layouts.byte] * pitch[: layouts.byte])
+    return Cat(span[: layouts.byte], span[layouts.byte :].any() | (rows > 1) & pitch[layouts.byte :].any())
+
+
+def check(m: Module, layouts: Layouts, x: Extent, chunked: Value, further: Value = 0) -> Value:
+    """The operand's fault, if any. It is in whole chunks if `chunked`, and its planes reach `further` elements."""
+    p, lanes = Pipeline(m, used=x.used, scale=x.scale, offset=x.address[: layouts.byte]), 1 << layouts.lane
+    unit = Mux(chunked, lanes, 1) << x.scale
+    p.step(
+        reach=reach(m, layouts, x.rows, x.pitch),
+        rest=further + x.columns,
+        beyond=x.address[layouts.byte + layouts.bank :].any(),
+        skewed=(x.address & (unit - 1)).any() | chunked & (x.rows > 1) & x.pitch[: layouts.lane].any(),
+    )
+    outside = p.beyond | (p.offset + (p.reach + p.rest << p.scale) > 1 << layouts.byte)
+    p.step(fault=Mux(p.used, Mux(p.skewed, Fault.ALIGNMENT, Mux(outside, Fault.BANK, 0)), 0))
+    assert p.depth == CHECK_CYCLES
+    return p.fault

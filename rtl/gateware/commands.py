@@ -1,0 +1,95 @@
+"""What the dispatcher hands to the units: instructions with every register read and every operand checked."""
+
+from enum import IntEnum
+
+from amaranth.lib import wiring
+from amaranth.lib.data import StructLayout
+from amaranth.lib.wiring import In, Out
+
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import BLOCK_BYTES, WORD_BYTES, Unit
+from tandem.rtl.gateware.logic import log2
+
+WORD_BITS = 8 * WORD_BYTES
+OPERANDS = 4
+"""The most banks that an instruction names."""
+BLOCK_BITS = 32 - log2(BLOCK_BYTES)
+"""Of an address or a length in the links' blocks."""
+
+
+MATMUL_FLAGS = ("a_transposed", "b_transposed", "infinities")
+
+
+class Job(IntEnum):
+    """What the vector unit is to do."""
+
+    MAP = 0
+    REDUCE_ROWS = 1
+    REDUCE_COLUMNS = 2
+    TRANSPOSE = 3
+    PEEK = 4
+
+
+class Layouts:
+    """Widths and records for one configuration. A `scale` is log2 of an element's size."""
+
+    def __init__(self, config: ChipConfig) -> None:
+        self.bank, self.lane = log2(config.banks), log2(config.array)
+        self.byte = log2(config.bank_bytes)
+        self.count = self.byte + 1
+        self.quarter = self.byte - self.lane
+        """Of an address in quarters of a line, which is what a chunk of the narrowest elements takes."""
+        self.length = max(self.byte, log2(config.instruction_words * WORD_BYTES)) + 1
+        """Of a transfer's row, in bytes."""
+        self.pc = log2(config.instruction_words)
+
+        self.location = StructLayout({"bank": self.bank, "address": self.quarter, "format": 3, "scale": 2})
+        self.operand = StructLayout({"first": self.location, "pitch": self.quarter})
+        self.source = StructLayout({"operand": self.operand, "mode": 2, "used": 1, "scalar": 32})
+        extent = {"empty": 1, "turns": 2, "last_row": self.count, "last_column": self.count}
+        self.matrix = StructLayout(
+            extent
+            | dict.fromkeys(("to", "a", "b"), self.operand)
+            | dict.fromkeys(("accumulate", *MATMUL_FLAGS), 1)
+            | {"last_depth": self.count}
+        )
+        self.vector = StructLayout(
+            extent | {"job": 3, "function": 6, "to": self.operand} | dict.fromkeys("abc", self.source)
+        )
+        self.transfer = StructLayout(
+            dict.fromkeys(("empty", "fetch", "indexed"), 1)
+            | dict.fromkeys(("bank", "index_bank"), self.bank)
+            | dict.fromkeys(("dram", "dram_row", "dram_plane", "index_stride", "index_limit"), 32)
+            | dict.fromkeys(("tile_row", "tile_plane", "index", "index_plane"), self.byte)
+            | dict.fromkeys(("last_plane", "last_row", "first_plane", "end_plane", "first_row", "end_row"), self.count)
+            | dict.fromkeys(("tile", "length", "first_byte", "end_byte"), self.length)
+        )
+        self.commands = {
+            Unit.LOAD: self.transfer,
+            Unit.STORE: self.transfer,
+            Unit.MATRIX: self.matrix,
+            Unit.VECTOR: self.vector,
+        }
+        self.claim = StructLayout({"pc": self.pc, "wait": 1, "named": OPERANDS, "banks": OPERANDS * self.bank})
+        """What an instruction needs of the scoreboard."""
+        self.message = StructLayout(
+            dict.fromkeys(("sends", "receives", "syncs"), 1)
+            | {"pc": self.pc, "word": WORD_BITS, "port": 3, "block": BLOCK_BITS, "blocks": BLOCK_BITS}
+            | dict.fromkeys(("sends_left", "receives_left"), 16)
+        )
+
+
+def unit_port(command: StructLayout) -> wiring.Signature:
+    """As the scoreboard sees a unit.
+
+    `ready` is high while the unit is idle and in an instruction's last cycle, and only then may `start` be. `done`
+    pulses for each instruction, in order, when another that starts in the next cycle is sure to see its results.
+    """
+    return wiring.Signature({"start": Out(1), "command": Out(command), "ready": In(1), "done": In(1), "fault": In(3)})
+
+
+def dispatch_port(layouts: Layouts) -> wiring.Signature:
+    """`units` has a bit for the unit that is to take its command. `ends` marks a halt or a fault instead."""
+    commands = {name: Out(getattr(layouts, name)) for name in ("transfer", "matrix", "vector", "claim")}
+    instruction = {"pc": Out(32), "word": Out(WORD_BITS)}
+    return wiring.Signature(commands | instruction | {"units": Out(len(Unit)), "ends": Out(1), "fault": Out(3)})

@@ -1,0 +1,1 @@
+"""The tools that export, simulate and synthesise the gateware."""

@@ -1,0 +1,1 @@
+"""The tracing frontend: `Tensor`, `jit`, control flow and automatic differentiation."""

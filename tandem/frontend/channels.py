@@ -1,0 +1,106 @@
+"""The host's end of a running program's feeders and receivers."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar, cast
+
+from tandem.backends.protocol import Host
+from tandem.compiler.ir.dtypes import Array
+from tandem.support.transactions import serving
+
+Result = TypeVar("Result")
+
+_BACKLOG = 64
+"""A program that is this many values ahead of its receivers waits for them."""
+
+
+class Supply(ABC):
+    """The end of a channel that feeds."""
+
+    @property
+    @abstractmethod
+    def token(self) -> object:
+        """What stands for the feeder in a transaction."""
+
+    @abstractmethod
+    def bookmark(self, run: "Channels") -> Callable[[], None]:
+        """Notes that a run starts, and returns a function that takes the feeder back to here, if it can go back."""
+
+    @abstractmethod
+    def __call__(self) -> Sequence[Array]: ...
+
+    @abstractmethod
+    def peek(self, ahead: int, wait: bool) -> Sequence[Array] | None: ...
+
+    @abstractmethod
+    def skip(self) -> None: ...
+
+
+class Channels(Host):
+    """For one run. Receivers are called in order on one other thread, and the run does not end before that."""
+
+    def __init__(self, ends: Sequence[Callable[..., Any]]) -> None:
+        self.ends, self._failed = ends, False
+        self._pending: deque[Future[None]] = deque()
+        self._worker: ThreadPoolExecutor | None = None
+        self._receivers, self._serving = object(), serving.get()
+        self.settled = False
+        """Whether the run has committed or failed."""
+
+    @property
+    def tokens(self) -> list[object]:
+        """What stands for the receivers and each feeder in the run's transaction."""
+        return [self._receivers, *(end.token for end in self.ends if isinstance(end, Supply))]
+
+    def rewinding(self, call: Callable[[], Result]) -> Result:
+        """Makes a call. If Ctrl-C or an exit stops it before its commit, data loaders go back to where they were."""
+        bookmarks = [end.bookmark(self) for end in self.ends if isinstance(end, Supply)]
+        try:
+            return call()
+        except (KeyboardInterrupt, SystemExit):
+            if not self.settled:
+                for rewind in bookmarks:
+                    rewind()
+            raise
+        finally:
+            self.settled = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        """A receiver's exception is the earlier one, so it is the one that the caller gets."""
+        if self._worker:
+            self._worker.shutdown(cancel_futures=kind is KeyboardInterrupt)
+            if kind is not KeyboardInterrupt:
+                self.poll()
+
+    def feed(self, channel: int) -> Sequence[Array]:
+        self.poll()
+        arrays: Sequence[Array] = self.ends[channel]()
+        return arrays
+
+    def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
+        self.poll()
+        return cast(Supply, self.ends[channel]).peek(ahead, wait)
+
+    def skip(self, channel: int) -> None:
+        cast(Supply, self.ends[channel]).skip()
+
+    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
+        self._worker = self._worker or ThreadPoolExecutor(1, "tandem-receiver")
+        self._pending.append(self._worker.submit(self._deliver, channel, arrays))
+        self.poll()
+
+    def _deliver(self, channel: int, arrays: Sequence[Array]) -> None:
+        if not self._failed:
+            self._failed = True
+            serving.set(self._serving | {self._receivers})
+            self.ends[channel](arrays)
+            self._failed = False
+
+    def poll(self) -> None:
+        while self._pending and (self._pending[0].done() or len(self._pending) > _BACKLOG):
+            self._pending.popleft().result()

@@ -1,0 +1,53 @@
+"""Giving named tensors new values: all of them, or none."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tandem.backends.protocol import Stored
+from tandem.compiler.ir.signature import Port
+from tandem.errors import InputError
+from tandem.frontend.tensor import Tensor, is_tracing
+from tandem.runtime.runner import fit, host_array
+from tandem.support.transactions import STATE_LOCK, Change, Transaction, commit
+
+
+def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors' values, all as they are at one moment."""
+    with STATE_LOCK:
+        return {name: x.copy() for name, x in tensors.items()}
+
+
+def assign_all(
+    tensors: Mapping[str, Tensor],
+    values: Mapping[str, Any],
+    what: str,
+    *,
+    strict: bool = True,
+    also: Sequence[Change] = (),
+) -> None:
+    """Assigns to the tensors, and makes the changes in `also`, in one commit.
+
+    Without `strict`, names that only one side has are passed over.
+    """
+    problems = [f"{name!r} is missing" for name in tensors if name not in values]
+    problems += [f"there is no {name!r}" for name in values if name not in tensors]
+    problems = problems if strict else []
+    arrays: dict[Tensor, Stored] = {}
+    for name in (name for name in tensors if name in values):
+        tensor, value = tensors[name], values[name]
+        value = value if isinstance(value, Tensor) else host_array(value, repr(name)).copy()
+        if value.shape != tensor.shape:
+            problems.append(f"{name!r} has shape {list(value.shape)}, not {list(tensor.shape)}")
+        elif not is_tracing():
+            array = value.stored() if isinstance(value, Tensor) else value
+            arrays[tensor] = fit(array, Port(name, tensor.dtype, tensor.shape))
+    if problems:
+        more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
+        raise InputError(f"cannot load {what}: {'; '.join(problems[:5])}{more}")
+    if is_tracing():
+        for name in (name for name in tensors if name in values):
+            tensors[name].assign(values[name])
+        commit(also)
+    else:
+        changes = [tensor.change_to(array, tensor.named_device) for tensor, array in arrays.items()]
+        Transaction(arrays).run(lambda: commit([*changes, *also]))

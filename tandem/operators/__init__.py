@@ -1,3 +1,0 @@
-"""What the importers share: the operators that the tensor functions lack, those that users add, and the limits."""
-
-from tandem.operators.registry import register_operator as register_operator

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of tensors: files, progress bars, transactions and bounded caches."""

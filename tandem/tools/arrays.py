@@ -1,0 +1,133 @@
+"""A model's inputs and outputs outside Python: files of arrays, and seeded inputs where there is no file."""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+import safetensors.numpy
+
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.primitives import Cast, Gather, Input, View
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.ir.symbolic import Symbol, vmin
+from tandem.errors import FileError, InputError
+from tandem.support.files import write_atomically
+
+SEEDED_LEADING_SIZE, SEEDED_SIZE = 1, 128
+"""What a dimension is in seeded inputs, as near as its range allows: the first if it is a leading axis."""
+
+
+UNNAMED = ""
+"""The name of an array that is alone in its file."""
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    AttributeError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+)
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    with zipfile.ZipFile(path) as archive:
+        names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
+        return {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
+
+
+def _read_npy(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        return {UNNAMED: np.lib.format.read_array(file, allow_pickle=False)}
+
+
+def _read_json(path: Path) -> dict[str, Array]:
+    content = json.loads(path.read_bytes())
+    return {name: np.array(x) for name, x in (content if isinstance(content, dict) else {UNNAMED: content}).items()}
+
+
+_FORMATS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
+    ".npz": (_read_npz, "an .npz file of numeric arrays, as numpy.savez writes"),
+    ".npy": (_read_npy, "an .npy file of a numeric array, as numpy.save writes"),
+    ".json": (_read_json, "JSON with a list of numbers, or of equal lists, for each input"),
+    ".safetensors": (safetensors.numpy.load_file, "a safetensors file"),
+}
+_KNOWN = f"inputs may be in {', '.join(_FORMATS)} files"
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """In the format that the suffix names, or else as .npz."""
+    read, kind = _FORMATS.get(path.suffix.lower(), _FORMATS[".npz"])
+    try:
+        arrays = read(path)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    except _DAMAGE as error:
+        raise FileError(f"{path} is not {kind} ({error}); {_KNOWN}") from error
+    if not arrays:
+        raise FileError(f"{path} holds no arrays; {_KNOWN}")
+    return arrays
+
+
+def check_output_name(path: Path) -> None:
+    if path.suffix.lower() in _FORMATS.keys() - {".npz"}:
+        raise FileError(f"cannot write {path}: outputs are written as .npz")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """The format has no bfloat16 or 8-bit floats, so those are widened to float32."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                foreign = array.dtype in (dtypes.bfloat16, *dtypes.FLOAT8)
+                np.lib.format.write_array(member, array.astype(np.float32) if foreign else array)
+    write_atomically(path, data.getvalue())
+
+
+def seeded_inputs(
+    signature: Signature, sizes: Mapping[str, int], limits: Mapping[str, int] | None = None
+) -> dict[str, Array]:
+    """Floats are standard normal. Integers are 0 or 1, which suits masks and any table, unless given a limit."""
+    if unknown := sorted(sizes.keys() - {dim.name for dim in signature.dims}):
+        known = [dim.name for dim in signature.dims]
+        raise InputError(f"the model has no dynamic dimension {unknown[0]!r}; it has {known or 'none'}")
+    leading = {port.shape[0] for port in signature.inputs if port.shape}
+    chosen: dict[Symbol, int] = {}
+    for dim in signature.dims:
+        usual = SEEDED_LEADING_SIZE if dim in leading else SEEDED_SIZE
+        chosen[dim] = sizes.get(dim.name, min(max(usual, dim.min), dim.max))
+    signature.bind([port.shape_at(chosen) for port in signature.inputs])
+    generator = np.random.default_rng(0)
+    inputs = {}
+    for port in signature.inputs:
+        shape, limit = port.shape_at(chosen), (limits or {}).get(port.name, 2)
+        real = port.dtype in dtypes.FLOATS
+        values = generator.standard_normal(shape) if real else generator.integers(limit, size=shape)
+        inputs[port.name] = np.asarray(values).astype(port.dtype)
+    return inputs
+
+
+def index_limits(graph: Graph) -> dict[str, int]:
+    """For each input that indexes tables, the length of the shortest."""
+    limits: dict[str, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Gather):
+            table, indices = node.inputs
+            while isinstance(indices.op, View | Cast):
+                (indices,) = indices.inputs
+            if isinstance(indices.op, Input):
+                length = max(vmin(table.shape[node.op.axis]), 1)
+                limits[indices.op.name] = min(limits.get(indices.op.name, length), length)
+    return limits

@@ -1,0 +1,108 @@
+"""The commands for designing a chip around a model."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tandem.backends import get_backend
+from tandem.backends.chip.runtime.replay import find_layer, snapshot_of
+from tandem.backends.chip.runtime.verilated import open_chip
+from tandem.compiler.ir.signature import Signature
+from tandem.errors import ConfigError, printable
+from tandem.model import import_graph, is_binary, load, locate
+from tandem.profiles import pareto
+from tandem.profiles.table import aligned
+from tandem.runtime import runner
+from tandem.support.files import check_destinations, write_atomically
+from tandem.tools import sweeps
+from tandem.tools.cli.options import (
+    Chip,
+    Dims,
+    GivenInputs,
+    Inputs,
+    MeshLengths,
+    MicroBatches,
+    Plans,
+    Precision,
+    Sizes,
+    Source,
+    WaveformCycles,
+    WaveformFile,
+    one_chip,
+    parse_ranges,
+    parse_settings,
+    parse_waveform,
+    uncompiled,
+)
+from tandem.tools.cli.printing import print_ranges
+
+
+def sweep(
+    model: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A CSV file. The plot goes beside it.")],
+    vary: Annotated[list[str], typer.Option(metavar="SETTING=A,B,...", help="The values to try. Repeat it.")],
+    chip: Chip = None,
+    input: Inputs = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Chips at a time. By default one for each core.")] = None,
+    mesh: MeshLengths = None,
+    shard: Plans = None,
+    micro_batches: MicroBatches = None,
+) -> None:
+    """Time a model on every combination of some chip settings, and plot cycles against area. It resumes."""
+    options, ranges, given = runner.make_options(dtype, chip), parse_ranges(dim), GivenInputs(input, size)
+    fixed = {"mesh": mesh, "shard": shard, "micro_batches": micro_batches}
+    chips = sweeps.grid(options.chip, {name: [x] for name, x in fixed.items() if x} | parse_settings(vary))
+    path, plot = uncompiled(model, "sweep"), output.with_suffix(".pareto.html")
+    if output.suffix.lower() != ".csv":
+        raise ConfigError(f"a sweep is written as CSV, so its name must end in .csv, unlike {output}")
+    check_destinations([output, plot], [path, *given.paths])
+    signature = Signature.of(graph := import_graph(path, ranges))
+    print_ranges(signature, ranges)
+    job, varied = (
+        sweeps.Job(graph, given.in_order(signature), dtype),
+        [x for x in sweeps.CHOICES if len({str(chip.get(x)) for chip in chips}) > 1],
+    )
+
+    def report(row: sweeps.Row) -> None:
+        result = printable(row["problem"]) or f"{int(row['cycles']):,} cycles"
+        print(*(f"{name}={row[name]}" for name in varied), f" {result}", flush=True)
+
+    rows = sweeps.sweep(job, chips, output, jobs or len(os.sched_getaffinity(0)), report)
+    if not any(row["cycles"] for row in rows):
+        raise ConfigError(f"none of these chips can run the model; {output} says why")
+    write_atomically(plot, pareto.page(printable(model), rows, sweeps.CHOICES).encode())
+    print("", *aligned(pareto.cells(rows, sweeps.CHOICES), 0), f"\nWrote {output} and {plot}", sep="\n")
+
+
+def replay(
+    model: Source,
+    layer: Annotated[str, typer.Option(help="Its number or its name, as `tandem profile` shows them.")],
+    chip: Chip = None,
+    input: Inputs = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+    waveform: WaveformFile = None,
+    waveform_cycles: WaveformCycles = None,
+) -> None:
+    """Simulate a model up to one layer, then run that layer on the RTL and compare every bit and cycle."""
+    ranges, path, given = parse_ranges(dim), locate(model), GivenInputs(input, size)
+    check_destinations([waveform], [path, *given.paths])
+    waves, _ = parse_waveform(waveform, waveform_cycles), get_backend("rtl")
+    program = one_chip(load(path, device="sim", chip=chip, dtype=dtype, dims=ranges), "replay")
+    number, name, section = find_layer(program.binary, layer)
+    if not is_binary(path):
+        print_ranges(program.signature, ranges)
+    snapshot = snapshot_of(program, *runner.fitted(program.signature, given.in_order(program.signature)), section)
+    run, differences = snapshot.compare((waves.open_chip if waves else open_chip)(snapshot.config))
+    print(f"Layer {number}, {printable(name)}: {section.kind}")
+    if differences:
+        sys.exit("\n".join(f"sim and rtl differ {difference}" for difference in differences))
+    print(f"sim and rtl agree on all of memory, on {run.counters['cycles']:,} cycles and every other counter,")
+    print(f"and on when each of {sum(map(len, run.trace.values())):,} instructions starts and retires")

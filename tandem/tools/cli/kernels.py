@@ -1,0 +1,70 @@
+"""The commands of the kernel workbench."""
+
+from typing import Annotated
+
+import typer
+
+from tandem.backends.gpu.autotuning import Tuned
+from tandem.compiler.ir.signature import Signature
+from tandem.errors import ConfigError
+from tandem.model import import_graph
+from tandem.runtime.runner import make_options
+from tandem.runtime.workbench import Workbench
+from tandem.tools.cli.options import Dims, GivenInputs, Inputs, Precision, Sizes, Source, parse_ranges, uncompiled
+from tandem.tools.cli.printing import print_ranges
+
+Gpu = Annotated[str | None, typer.Option(help="cuda or opencl. By default the best GPU.")]
+
+
+def inspect(
+    model: Source,
+    device: Gpu = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the graph after this pass.")] = None,
+    kernel: Annotated[int | None, typer.Option(min=0, metavar="N", help="Print the source of kernel kN.")] = None,
+    ptx: Annotated[bool, typer.Option("--ptx", help="With --kernel, its PTX instead.")] = False,
+) -> None:
+    """List a model's kernels and their schedules, or print its graph or one kernel. It needs no GPU."""
+    if (after and kernel is not None) or (ptx and kernel is None):
+        raise ConfigError("give --after, or --kernel with or without --ptx")
+    options = make_options(dtype, None)
+    bench = Workbench(import_graph(uncompiled(model, "inspect"), parse_ranges(dim)), device, options)
+    if after is not None:
+        if after not in bench.graphs:
+            raise ConfigError(f"there is no pass {after!r}; choose from {', '.join(bench.graphs)}")
+        print(bench.graphs[after])
+    elif kernel is None:
+        print(f"For {bench.description}:", *bench.kernels, sep="\n")
+    elif kernel < len(kernels := bench.kernels):
+        print(kernels[kernel].ptx if ptx else kernels[kernel].source)
+    else:
+        raise ConfigError(f"there is no kernel {kernel}; the model has {len(kernels)}, from 0")
+
+
+def tune(
+    model: Source,
+    device: Gpu = None,
+    input: Inputs = None,
+    dtype: Precision = None,
+    dim: Dims = None,
+    size: Sizes = None,
+    seconds: Annotated[float, typer.Option(help="The time to spend.")] = 60,
+) -> None:
+    """Try other schedules for a model's kernels, and remember those that are right and quicker."""
+    options, ranges, given = make_options(dtype, None), parse_ranges(dim), GivenInputs(input, size)
+    signature = Signature.of(graph := import_graph(uncompiled(model, "tune"), ranges))
+    print_ranges(signature, ranges)
+    _print_table(Workbench(graph, device, options, given.in_order(signature)).tune(seconds))
+
+
+def _print_table(results: list[Tuned]) -> None:
+    width = max((len(x.name) for x in results), default=0) + 2
+    print(f"\n{'kernel':<{width}}{'runs':>6}{'default µs':>12}{'best µs':>10}{'tried':>7}{'wrong':>7}  winner")
+    for x in results:
+        figures = f"{x.runs:>6}{x.default * 1e6:>12.1f}{x.best * 1e6:>10.1f}{x.tried:>7}{x.wrong:>7}"
+        print(f"{x.name:<{width}}{figures}  {x.winner or 'the default'}")
+    before, after = (sum(x.runs * getattr(x, name) for x in results) * 1e6 for name in ("default", "best"))
+    print(
+        f"\nThese kernels took {before:,.0f} µs, and now take {after:,.0f}. Any others had no alternative, or no time."
+    )

@@ -1,0 +1,26 @@
+"""What several commands print."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.signature import Signature
+from tandem.isa.binary import Binary, LinkedBinary
+
+
+def print_ranges(signature: Signature, given: Mapping[str, object]) -> None:
+    for dim in signature.dims:
+        if dim.name not in given:
+            print(f"Dimension {dim.name!r} has the default range {dim.min}:{dim.max}; --dim sets another")
+
+
+def print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
+    print(f"{title}:", *(f"{name!r} {array.dtype}{list(array.shape)}" for name, array in arrays.items()), sep="\n  ")
+
+
+def print_binary(binary: Binary | LinkedBinary, path: Path) -> None:
+    chips = binary.chips if isinstance(binary, LinkedBinary) else (binary,)
+    print(f"Wrote {path} for {f'{len(chips)} of ' * (len(chips) > 1)}chip {chips[0].config}")
+    for i, chip in enumerate(chips):
+        whose = f"chip {i}: " * (len(chips) > 1)
+        print(f"  {whose}{len(chip.program):,} bytes of program and {len(chip.weights):,} of weights")

@@ -1,0 +1,217 @@
+"""One program on many chips: its cycles on each, from the simulator's timing alone, against the chip's area."""
+
+import csv
+import hashlib
+import io
+import multiprocessing
+import os
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tandem.backends.cache import code_digest
+from tandem.backends.chip.link.linker import compile_binary
+from tandem.backends.chip.runtime import ChipProgram
+from tandem.backends.chip.runtime.linked import LinkedChips, LinkedProgram, linked_config
+from tandem.backends.mesh.mesh import Mesh
+from tandem.backends.protocol import to_host
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.sharding import partition
+from tandem.errors import CompileError, ConfigError, DeviceError, FileError
+from tandem.isa.config import ChipConfig
+from tandem.isa.registers import CAUSES, LINK_CAUSE
+from tandem.rtl.tools import area
+from tandem.runtime import runner
+from tandem.sim.linked import LinkedMachines
+from tandem.sim.machine import Machine
+from tandem.support import progress
+from tandem.support.files import locked, read_text, write_atomically
+
+Row: TypeAlias = dict[str, str]
+_ONE_CHIP = {"mesh": 1, "shard": "", "micro_batches": ""}
+SETTINGS = tuple(asdict(ChipConfig()))
+CHOICES = (*SETTINGS, *_ONE_CHIP)
+"""All that a sweep can vary."""
+_FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, LINK_CAUSE, *area.RESOURCES, "area")
+_FORMS = {"utilization": r"([01](\.[0-9]+)?)?", "area": r"[0-9]{1,9}(\.[0-9]+)?"}
+COLUMNS = (*CHOICES, *_FIGURES, "pareto", "problem", "job")
+MOST_CHIPS = 10_000
+_PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
+
+
+def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Every combination of settings. Some may be impossible together, but no value may be on its own."""
+    own = {name: list(values) for name, values in choices.items() if name != "preset"}
+    bases = [ChipConfig.from_fields({"preset": name}) for name in choices.get("preset", ())] or [base]
+    for name, values in own.items():
+        for value in values if name not in _ONE_CHIP else ():
+            ChipConfig.check_setting(name, value)
+    if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
+        raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
+    chips = [asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values())]
+    chips = [chip for chip in chips if _axes_match(chip)] or chips
+    meshes = list(map(_mesh_of, chips))
+    if own.keys() & _ONE_CHIP.keys() - {"mesh"} and all(mesh.size == 1 for mesh in meshes):
+        raise ConfigError("shard and micro_batches need a mesh of several chips")
+    chips = [
+        chip | {"links": max(chip["links"], mesh.grid.links)} if mesh.size > 1 else _chip_settings(chip)
+        for chip, mesh in zip(chips, meshes, strict=True)
+    ]
+    return list({_key(chip): chip for chip in chips}.values())
+
+
+def _axes_match(settings: Mapping[str, Any]) -> bool:
+    """Where meshes and plans are both varied, only some go together."""
+    lengths, plans = settings.get("mesh", 1), str(settings.get("shard"))
+    return bool(lengths == 1 or str(lengths).count("x") == plans.count("+") + plans.count(","))
+
+
+def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _ONE_CHIP}
+
+
+def _mesh_of(settings: Mapping[str, Any]) -> Mesh:
+    lengths, plans, micro_batches = (settings.get(name, alone) for name, alone in _ONE_CHIP.items())
+    return Mesh.parse(str(lengths), str(plans) if lengths != 1 else "", None if micro_batches == "" else micro_batches)
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    inputs: Sequence[Array]
+    dtype: Any
+    """As `td.jit` takes it."""
+
+    def digest(self) -> str:
+        """Of all that the figures depend on, but the chip."""
+        settings = self.graph.fingerprint, runner.make_options(self.dtype, None, "auto"), code_digest(_PACKAGES)
+        found = hashlib.sha256(repr(settings).encode())
+        for array in runner.fitted(Signature.of(self.graph), self.inputs)[0]:
+            found.update(repr(array.shape).encode() + to_host(array).tobytes())
+        return f"job-{found.hexdigest()[:12]}"
+
+    def figures(self, settings: Mapping[str, Any]) -> Row:
+        program: ChipProgram | LinkedProgram
+        try:
+            mesh = _mesh_of(settings)
+            chip = linked_config(ChipConfig(**_chip_settings(settings)), mesh.grid)
+            options = runner.make_options(self.dtype, chip)
+            if mesh.size == 1:
+                program = ChipProgram(compile_binary(self.graph, options), Machine)  # Uncached: each holds the weights.
+            else:
+                parts = partition(self.graph, mesh.grid, options.precision, len(self.inputs), {})
+                program = LinkedProgram(
+                    parts.ports, LinkedChips.of(mesh.grid, parts.graphs, options, compile_binary, LinkedMachines)
+                )
+        except (ConfigError, CompileError) as error:
+            return {"problem": f"refused: {error}"}
+        stats = program.time(*runner.fitted(program.signature, self.inputs))
+        used = {name: mesh.size * count for name, count in area.estimate(chip).items()}
+        utilization = "" if stats.utilization is None else f"{stats.utilization:.4f}"
+        causes = dict.fromkeys((*CAUSES, LINK_CAUSE), 0) | (stats.cause_cycles or {})
+        counts = [stats.dram_read_bytes, stats.dram_write_bytes, *causes.values(), *used.values()]
+        figures = [stats.cycles, utilization, *counts, f"{area.parts(used):.3f}"]
+        return dict(zip(_FIGURES, map(str, figures), strict=True))
+
+
+def sweep(
+    job: Job, chips: Sequence[Mapping[str, Any]], path: Path, jobs: int, report: Callable[[Row], None] = lambda _: None
+) -> list[Row]:
+    """The file is written after every chip. It keeps the rows that it has, and those chips are not run again."""
+    digest = job.digest()
+    done = set(map(_key, _read(path, digest)))
+    for chip, figures in _in_parallel(job, [chip for chip in chips if _key(chip) not in done], jobs):
+        row = dict.fromkeys(COLUMNS, "") | dict(zip(CHOICES, _key(chip), strict=True)) | figures | {"job": digest}
+        with locked(path.parent):  # Another sweep may be adding to the file too.
+            _write(path, _ranked([*(x for x in _read(path, digest) if _key(x) != _key(row)), row]))
+        report(row)
+    return _ranked(_read(path, digest))
+
+
+def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(str(chip.get(name, _ONE_CHIP.get(name))).lower() for name in CHOICES)
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """The smallest first. One is on the Pareto front unless another is no larger, no slower and not its equal."""
+    rows.sort(key=lambda row: (float(row["area"] or "inf"), int(row["cycles"] or 0), list(row.values())))
+    best = float("inf"), 0.0
+    for row in (row for row in rows if row["cycles"]):
+        best = min(best, point := (int(row["cycles"]), float(row["area"])))
+        row["pareto"] = str(point == best).lower()
+    return rows
+
+
+def _read(path: Path, digest: str) -> list[Row]:
+    refusal = f"{path} is not the table of a sweep, and writing it would lose what it holds"
+    try:
+        lines = [line for line in csv.reader(io.StringIO(read_text(path) if path.exists() else "")) if any(line)]
+    except csv.Error as error:
+        raise FileError(f"{refusal}: {error}") from error
+    if lines and lines[0] != list(COLUMNS) and {"cycles", "job"} <= set(lines[0]) < set(COLUMNS):
+        raise FileError(f"{path} is a sweep of another version; choose another name")
+    if lines and lines[0] != list(COLUMNS):
+        raise FileError(f"{refusal}: its headings are not {','.join(COLUMNS)}")
+    rows = [dict(zip(COLUMNS, line, strict=False)) for line in lines[1:]]
+    for number, (row, line) in enumerate(zip(rows, lines[1:], strict=True), 2):
+        if len(line) != len(COLUMNS):
+            raise FileError(f"{refusal}: row {number} has {len(line)} cells")
+        for name in _FIGURES if any(map(row.get, _FIGURES)) else ():
+            if not re.fullmatch(_FORMS.get(name, "[0-9]{1,18}"), row[name]):
+                raise FileError(f"{refusal}: in row {number}, {name} is {row[name]!r}")
+        if row["job"] != digest:
+            raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
+        row |= zip(CHOICES, _key(row), strict=True)
+    return rows
+
+
+def _write(path: Path, rows: Sequence[Row]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue().encode())
+
+
+_job: Job
+"""In a worker, which has it from the fork."""
+
+
+def _start_worker(job: Job) -> None:
+    global _job
+    _job = job
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _work(chip: Mapping[str, Any]) -> Row:
+    with progress.shown(False):
+        return _job.figures(chip)
+
+
+def _in_parallel(job: Job, chips: Sequence[Mapping[str, Any]], jobs: int) -> Iterator[tuple[Mapping[str, Any], Row]]:
+    pool = ProcessPoolExecutor(
+        max(min(jobs, len(chips)), 1), multiprocessing.get_context("fork"), _start_worker, (job,)
+    )
+    try:
+        futures = {pool.submit(_work, chip): chip for chip in chips}
+        yield from ((futures[future], future.result()) for future in as_completed(futures))
+    except BrokenProcessPool as error:
+        raise DeviceError("a worker was killed, perhaps for want of memory; run it again, with fewer --jobs") from error
+    finally:
+        pool.shutdown(cancel_futures=True)

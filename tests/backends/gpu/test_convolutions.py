@@ -1,0 +1,121 @@
+"""Convolutions and pooling that read their windows in place, under each GPU schedule."""
+
+import numpy as np
+import pytest
+import torch
+
+import tandem as td
+from tandem.backends.cuda import hopper
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.cuda.nvrtc import compile_manifest
+from tandem.backends.cuda.tensor_cores import TensorCores
+from tandem.backends.gpu.module import generate, program_for
+from tandem.nn import functional
+from tests.support import Chooser, assert_close, seeds
+
+
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
+    monkeypatch.setattr("tandem.backends.gpu.schedules.LARGE", 0)
+
+
+def integers(rng, *shape):
+    return rng.integers(-2, 3, shape).astype(np.float32)
+
+
+def in_float64(network, *arrays):
+    return network(torch.nn.functional, *(torch.from_numpy(x).double() for x in arrays)).numpy()
+
+
+def check_a_random_network(device, seed, dtype, tolerance):
+    choose, rng = Chooser(seed), np.random.default_rng(seed)
+    channels, middle, pool = choose([3, 9, 40, 72]), choose([2, 8, 21, 80]), choose(["max_pool2d", "avg_pool2d"])
+    weights = [
+        integers(rng, middle, channels, choose([1, 2, 3]), choose([2, 3, 5])),
+        integers(rng, middle, middle, *choose([(1, 1), (3, 3)])),
+    ]
+    geometry = (choose([1, 2]), choose([1, 2, 3])), choose([0, 1, 2]), choose([1, 1, 2])
+    stride, skipped = choose([1, 2]), choose([0, 0, 1])
+
+    def network(functional, x, first, second):
+        y = getattr(functional, pool)(functional.conv2d(x[:, skipped:], first, None, *geometry) - 1, 3, stride, 1)
+        return functional.relu(functional.conv2d(y, second, padding=second.shape[-1] // 2) + y)
+
+    sides = {2: td.Dim("height", min=9, max=30), 3: td.Dim("width", min=9, max=30)}
+    dims, given = choose([{}, {0: td.Dim("batch", max=3)}, sides]), weights[: choose([0, 2])]
+    f = td.jit(
+        lambda x, *given: network(functional, x, *(given or weights)),
+        device=device,
+        dims={"x": dims},
+        dtype=dtype,
+        profile=True,
+    )
+    x = integers(rng, choose([1, 3]), skipped + channels, choose([11, 14, 23]), choose([13, 17, 30]))
+    x[:, :skipped] = np.nan
+    assert_close(f(x, *given), expected := in_float64(network, x, *weights), tolerance)
+    assert any(part.kind == "convolution" for part in f.stats.profile.parts) or 1 in expected.shape[2:]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", seeds(3, 30))
+@pytest.mark.parametrize("device", ["opencl_gpu_graph"], indirect=True)
+def test_on_any_gpu(device, seed):
+    check_a_random_network(device, seed, None, 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("tf32", 2e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+def test_on_cuda(device, seed, dtype, tolerance):
+    check_a_random_network(device, seed, dtype, tolerance)
+
+
+@pytest.mark.parametrize(
+    "schedule", [*hopper.OTHER_SHAPES, hopper.Warpgroups(64, 64, 2, True, blocks=3), TensorCores(128, 64, 32, 3, 2, 2)]
+)
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+def test_other_schedules(device, schedule, rng):
+    def network(functional, x, weights):
+        return functional.conv2d(x, weights, None, 2, 1)
+
+    x, weights = integers(rng, 3, 24, 45, 39), integers(rng, 75, 24, 3, 3)
+    f = td.jit(
+        lambda x: network(functional, x, weights),
+        device=device,
+        dtype="fp16",
+        schedules=lambda kernel, _: schedule if kernel.family == "convolution" else None,
+    )
+    assert_close(f(x), in_float64(network, x, weights), 0)
+
+
+def block(rng):
+    narrow, wide = integers(rng, 16, 64, 1, 1), integers(rng, 64, 16, 3, 3)
+
+    def function(x):
+        y = functional.conv2d(functional.conv2d(x, narrow), wide, padding=1) + x
+        return td.mean(functional.conv2d(y, narrow), (2, 3))
+
+    return td.jit(function).graph(integers(rng, 2, 64, 14, 14))
+
+
+def test_windows_of_one_place_are_a_plain_product(rng):
+    calls = program_for(block(rng), Cuda(), td.bfloat16, "graph").calls
+    assert [x.kernel.family for x in calls if x.kernel.matrices] == ["contraction", "convolution", "contraction"]
+
+
+@pytest.mark.parametrize(("start", "stop"), [(1, 41), (0, 40), (8, 11)])
+def test_any_slice_of_the_channels_suits_the_tensor_cores(start, stop, rng):
+    weights = integers(rng, 16, stop - start, 3, 3)
+    graph = td.jit(lambda x: functional.conv2d(x[:, start:stop], weights, padding=1)).graph(integers(rng, 2, 41, 9, 9))
+    assert "wgmma" in generate(graph, Cuda(), td.bfloat16)[0].variants[-1].source
+
+
+def test_a_single_kernel_stores_its_windows(rng):
+    assert generate(block(rng), Cuda(), td.bfloat16, "single")[0].single
+
+
+@pytest.mark.parametrize("dialect", [Cuda(86, 84, 99 << 10), Cuda(), Cuda(tf32=True)], ids=repr)
+def test_the_gathering_kernels_compile(dialect, rng):
+    manifest, _ = generate(block(rng), dialect, td.float32 if dialect.tf32 else td.bfloat16)
+    assert any("copy_chunk" in variant.source for variant in manifest.variants)
+    assert all(compile_manifest(manifest, dialect.architecture))

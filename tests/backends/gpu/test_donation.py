@@ -1,0 +1,147 @@
+"""Large state is updated where it lies, whenever nobody could tell."""
+
+import signal
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.donation import donations
+from tandem.backends.gpu.module import generate
+from tandem.backends.gpu.runtime import _Run
+from tandem.compiler.pipeline import compile_graph
+from tandem.errors import IndexRangeError
+from tests.support import assert_close
+
+on_gpus = pytest.mark.parametrize("device", ["opencl_graph", "cuda_graph"], indirect=True)
+ROWS, WIDTH = 4099, 131
+
+
+def trainer(device, rng):
+    table = td.nn.Parameter(rng.standard_normal((ROWS, WIDTH), np.float32))
+    optimizer = td.optim.Adam([table], 0.1)
+
+    def step(rows):
+        optimizer.step(td.grad(lambda tables: td.sum(tables[0][rows] ** 2))([table]))
+
+    return table, td.jit(step, device=device)
+
+
+@on_gpus
+def test_weights_stay_in_their_buffer(device):
+    (ours, step), (theirs, reference) = (trainer(x, np.random.default_rng(0)) for x in (device, "numpy"))
+    buffers = []
+    for rows in ([1, 7, 7], [7, 0, 4098], [1, 2, 3]):
+        step(np.array(rows)), reference(np.array(rows))
+        buffers.append(ours.stored().buffer)
+    assert buffers[0] is buffers[1] is buffers[2]
+    assert_close(ours, theirs, 1e-6)
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    "share", [lambda x: x.copy(), lambda x: x * 1, td.Tensor, lambda x: td.Tensor.holding(x.stored(), None)]
+)
+def test_whoever_shares_the_old_value_keeps_it(device, share, rng):
+    table, step = trainer(device, rng)
+    step(np.array([1, 2]))
+    before, shared = table.numpy().copy(), share(table)
+    with pytest.raises(IndexRangeError):
+        step(np.array([1, ROWS]))
+    step(np.array([1, 2])), step(np.array([1, 2]))
+    np.testing.assert_array_equal(shared, before)
+    assert (table.numpy()[1] != before[1]).all()
+
+
+@on_gpus
+def test_a_call_that_fails_changes_nothing(device, rng):
+    table, step = trainer(device, rng)
+    step(np.array([1, 2]))
+    before = table.numpy().copy()
+    with pytest.raises(IndexRangeError):
+        step(np.array([1, ROWS]))
+    np.testing.assert_array_equal(table, before)
+
+
+def counters(device):
+    """Two that are updated in place, one that is not, and their step."""
+    state = [td.zeros(size) for size in (1 << 19, 1 << 19, 3)]
+    add = td.jit(lambda i: [x.assign(x + td.arange(3)[i]) for x in state] and None, device=device)
+    (step := partial(add, np.array(1)))()
+    return state, step
+
+
+def meanwhile(monkeypatch, action):
+    check = _Run.check
+    monkeypatch.setattr(_Run, "check", lambda *args, **kwargs: (check(*args, **kwargs), action()))
+
+
+@on_gpus
+def test_an_interrupt_leaves_all_state_at_one_step(device, monkeypatch):
+    state, step = counters(device)
+    meanwhile(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    assert [x.numpy()[0] for x in state] == [2, 2, 2]
+
+
+@on_gpus
+def test_a_copy_that_another_thread_takes_during_a_step_never_changes(device, monkeypatch):
+    (state, step), seen = counters(device), []
+    thread = threading.Thread(target=lambda: seen.extend([copy := state[0].copy(), copy.numpy()[0]]))
+    meanwhile(monkeypatch, lambda: (thread.start(), thread.join(0.2)))
+    step()
+    thread.join()
+    assert seen[0].numpy()[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, y, i: (x + y,), {(0, 0), (0, 1)}),
+        (lambda x, y, i: (x.T + y,), {(0, 1)}),
+        (lambda x, y, i: (x @ x + y,), {(0, 1)}),
+        (lambda x, y, i: (x + 1, x + 2), {(1, 0)}),
+        (lambda x, y, i: (x + 1, y[i]), set()),
+    ],
+)
+def test_which_inputs_can_be_overwritten(function, expected):
+    graph = td.jit(function).graph(*np.ones((2, 40, 40), np.float32), np.ones(3, np.int32))
+    assert set(donations(compile_graph(graph, Cuda().target(td.float32)).steps, 0)) == expected
+
+
+def test_calls_in_one_launch_do_not_overwrite_what_they_share():
+    graph = td.jit(lambda x, y, z: (x * y, x * z)).graph(*np.ones((3, 1 << 19), np.float32))
+    manifest, _ = generate(graph, Cuda(), td.float32)
+    assert (len(manifest.launches), set(manifest.donations)) == (1, {(0, 1), (1, 2)})
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, i: td.grad(lambda x: td.sum(x[i] ** 3))(x), [True, False]),
+        (lambda x, i: td.grad(lambda x: td.sum(x[i]))(x), [True]),
+        (lambda x, i: td.grad(lambda x: td.sum(x[i.T[1:]] ** 3))(x), [True, False]),
+        (lambda x, i: (first := td.stored(x[i][0]), (x * first.sum())[i]), [True, True]),
+        (lambda x, i: (td.stored(x[i]), td.stored(x.T[i])), [True, True]),
+    ],
+)
+def test_a_lookup_cannot_fail_after_one_of_the_same_indices_and_limit(function, expected):
+    graph = td.jit(function).graph(np.ones((40, 30), np.float32), np.ones((5, 7), np.int32))
+    calls = compile_graph(graph, Cuda().target(td.float32)).calls
+    assert [call.may_fail for call in calls if call.kernel.indirect_indices] == expected
+
+
+@on_gpus
+def test_a_lookup_of_empty_rows_checks_nothing_for_a_later_one(device):
+    @td.jit(device=device, dims={"x": {1: td.Dim("n", min=0, max=8)}})
+    def twice(x, y, i):
+        return (y + td.stored(td.sum(x[i], axis=1)).sum())[i]
+
+    x, y = np.ones((40, 0), np.float32), np.ones((40, 3), np.float32)
+    with pytest.raises(IndexRangeError):
+        twice(x, y, np.array([1, 99]))
+    assert_close(twice(x, y, np.array([1, 2])), y[:2], 0)

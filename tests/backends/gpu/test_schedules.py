@@ -1,0 +1,143 @@
+"""Each GPU schedule on odd sizes, and the passes that only large tensors meet."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem import nn
+from tandem.backends import get_backend
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.module import generate
+from tandem.backends.reference import Interpreter
+from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.pipeline import compile_graph, passes
+from tests.support import assert_close, relative_l2, run
+
+on_gpus = pytest.mark.parametrize("device", ["opencl_gpu_schedules", "emulated_graph", "cuda_graph"], indirect=True)
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", [td.float16, td.float32], ids=str)
+def test_transposes_and_sums_of_columns(device, dtype, rng):
+    def function(x, y):
+        return td.permute_dims(x, (2, 0, 1)) * 2 + y, td.max(x, 1), td.sum(x * y[:, 0, 0], 1, dtype=td.float32) + 1
+
+    n = td.Dim("n", min=1, max=140)
+    f = td.jit(function, device=device, dims={"x": {1: n}, "y": {2: n}})
+    for size in (1, 133):
+        x, y = (rng.integers(-9, 9, shape).astype(dtype) for shape in [(2, size, 75), (75, 2, size)])
+        for actual, expected in zip(f(x, y), td.jit(function, device="numpy")(x, y), strict=True):
+            assert_close(actual, expected, 0)
+
+
+def trainer(device, **options):
+    td.random.seed(0)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True) for _ in range(2)))
+    optimizer = td.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+    def step(x):
+        loss, gradients = td.value_and_grad(lambda model: td.mean((model(x) - td.tanh(x)) ** 2))(model)
+        optimizer.step(gradients)
+        return loss, td.argmax(x * 3 + 1, 1), *model.parameters()
+
+    return td.jit(step, device=device, **options)
+
+
+@pytest.mark.parametrize(
+    "device", ["opencl_graph", pytest.param("emulated_graph", marks=pytest.mark.full), "cuda_graph"], indirect=True
+)
+def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    for family in ("cuda", "opencl"):
+        monkeypatch.setattr(f"tandem.backends.{family}.dialect.LARGE", 400)
+    x, ours, theirs = rng.standard_normal((3, 19, 16), np.float32), trainer(device), trainer("numpy")
+    for _ in range(2):
+        for actual, expected in zip(ours(x), theirs(x), strict=True):
+            assert_close(actual, expected, 1e-4)
+
+
+def test_a_large_step_moves_less_and_holds_less():
+    graph, target = trainer(None).graph(np.zeros((64, 40, 16), np.float32)), Cuda().target(td.float32)
+    plain, large = (compile_graph(graph, replace(target, large=size)) for size in (np.inf, 40_000))
+    moved = [sum(vmax(call.kernel.effort[0]) for call in program.calls) for program in (plain, large)]
+    assert moved[1] < 0.9 * moved[0]
+    assert large.costs.arena < 0.8 * plain.costs.arena
+
+
+@on_gpus
+def test_equal_independent_kernels_are_one_launch(device, rng):
+    def function(xs):
+        firsts = [td.softmax(x) for x in xs]
+        return [td.softmax(x.T) for x in firsts] + firsts
+
+    xs = list(rng.standard_normal((5, 9, 9), np.float32))
+    assert_close(run(device, function, xs), run("numpy", function, xs), 1e-5)
+    assert len(generate(td.jit(function).graph(xs), Cuda(), td.float32)[0].launches) == 2
+
+
+@on_gpus
+@pytest.mark.parametrize("add", [False, True])
+def test_many_scattered_rows_take_effect_in_order(device, add, rng):
+    table, rows = rng.standard_normal((5, 37), np.float32), rng.standard_normal((530, 37), np.float32)
+    indices = np.minimum(rng.zipf(2, 530), 9) - 5
+
+    def function(table, indices, rows):
+        return td.updated(table, indices, rows, add=add)
+
+    np.testing.assert_array_equal(*(run(x, function, table, indices, rows) for x in (device, "numpy")))
+
+
+@pytest.mark.parametrize("device", ["opencl_gpu_schedules", "cuda_graph"], indirect=True)
+def test_a_deep_product_with_few_results_is_cut_into_parts(device, rng):
+    a, b = (rng.integers(-3, 4, shape).astype(td.bfloat16) for shape in [(2, 4608, 40), (4608, 24)])
+    f = td.jit(lambda a, b: td.matmul(a.mT, b, dtype=td.float32) + 1, device=device)
+    assert_close(f(a, b), a.astype(np.float64).mT @ b.astype(np.float64) + 1, 0)
+    assert f.stats.launches == 2
+
+
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+def test_the_functions_of_an_epilogue(device):
+    x = np.float32([sign * 2.0 ** (i / 8) for i in range(-200, 40) for sign in (1, -1)] + [0, np.inf, -np.inf, np.nan])
+    x, zeros = np.tile(x, (16, 1)), np.zeros((x.size, 16), td.bfloat16)
+    for function in (td.exp, td.tanh, td.erf):
+        found = run(
+            device, lambda a, b, x, f=function: f(td.matmul(a, b.T, dtype=td.float32) + x), zeros[:16], zeros, x
+        )
+        np.testing.assert_allclose(found, run("numpy", function, x.astype(np.float64)), rtol=5e-5)
+
+
+def test_layers_with_one_input_are_one_product(rng):
+    layers = [(rng.standard_normal((24, n), np.float32) / 5, rng.standard_normal(n, np.float32)) for n in (8, 8, 16)]
+
+    def function(x):
+        q, k, v = (x @ w + b for w, b in layers)
+        return q @ k.mT @ v
+
+    x, target = rng.standard_normal((2, 9, 24), np.float32), replace(Cuda().target(td.bfloat16), large=1)
+    *_, (_, graph) = passes(td.jit(function).graph(x), target)
+    assert str(graph).count("MatMul") == 3
+    assert_close(Interpreter(graph).run([x], {})[0][0], function(x), 1e-5)
+
+
+def test_a_product_is_stored_once_it_is_rounded():
+    x = np.zeros((4, 512, 512), td.bfloat16)
+    program = compile_graph(td.jit(lambda x: td.sum(x @ x, 0)).graph(x), Cuda().target(td.float32))
+    assert program.costs.arena == x.nbytes
+
+
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+@pytest.mark.parametrize("turned", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
+def test_tf32_is_taken_only_on_request(device, turned, rng):
+    def function(a, b):
+        return (a.T if turned[0] else a) @ (b.T if turned[1] else b) + 1
+
+    a, b = (
+        rng.standard_normal(x[:: 1 - 2 * y], np.float32) for x, y in zip([(301, 77), (77, 263)], turned, strict=True)
+    )
+    exact, rounded = (
+        relative_l2(run(device, function, a, b, dtype=dtype), function(np.float64(a), b)) for dtype in (None, "tf32")
+    )
+    assert exact < 1e-6 and rounded < 4e-4
+    assert rounded > 1e-5 or get_backend(device).dialect.architecture != 90
