@@ -124,14 +124,20 @@ def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         yield None, None, 0, op.axis
 
 
+def _shared_axes(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
+    if isinstance(op, Composite):
+        yield from op.shared_axes(shapes)
+    elif type(op) in RULES:
+        yield from RULES[type(op)](op, shapes)
+
+
 def strategy_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Strategy | None:
     """The way in which the result (slot 0) or an operand (from slot 1) is split so, if there is one."""
     op, shapes = node.op, [x.shape for x in (node, *sources)]
     if isinstance(op, Reshape):
         other = _reshaped(split, shapes[slot], shapes[1 - slot])
         return None if not other else Strategy(other, (split,)) if slot else Strategy(split, (other,))
-    rule = RULES.get(type(op), lambda op, shapes: op.shared_axes(shapes) if isinstance(op, Composite) else iter(()))
-    if not (tie := next((tie for tie in rule(op, shapes) if tie[slot] == split.axis), None)):
+    if not (tie := next((tie for tie in _shared_axes(op, shapes) if tie[slot] == split.axis), None)):
         return None
     result, *operands = splits = [None if i is None else split.onto(x, i) for i, x in zip(tie, shapes, strict=True)]
     if splits.count(None) > tie.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
