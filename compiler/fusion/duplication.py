@@ -1,12 +1,20 @@
 """Which tensors are cheaper to compute again in each kernel that needs them than to store and read back."""
 
-from collections import Counter
-
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, post_order
-from tandem.compiler.ir.primitives import Cast, Elementwise, Gather, Hint, Iota, MatMul, MultiResult, Overwrite, View
+from tandem.compiler.ir.primitives import (
+    Cast,
+    Contraction,
+    Elementwise,
+    Gather,
+    Hint,
+    Iota,
+    MultiResult,
+    Overwrite,
+    View,
+)
 from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
@@ -25,7 +33,6 @@ def duplicated_producers(graph: Graph, target: Target) -> dict[Node, int]:
 
 def _cheap(graph: Graph, target: Target) -> set[Node]:
     """Large tensors that a few steps make from at most one other, which is no wider. To read that costs no more."""
-    uses = Counter(source for node in graph.nodes for source in set(node.inputs))
     stored, found = _stored_anyway(graph), set[Node]()
     sources: dict[Node, frozenset[Node]] = {}  # The large tensors that a kernel reads to have each node.
     steps: dict[Node, frozenset[Node]] = {}
@@ -39,7 +46,7 @@ def _cheap(graph: Graph, target: Target) -> set[Node]:
         cheap = len(done) <= _MOST_OPERATIONS
         if cheap and sum(x.dtype.itemsize for x in read) <= node.dtype.itemsize:
             found.add(node)
-        if node in found or isinstance(node.op, View) or (cheap and uses[node] == 1):
+        if node in found or isinstance(node.op, View) or (cheap and len(graph.users[node]) == 1):
             sources[node], steps[node] = read, done
     return found
 
@@ -48,7 +55,7 @@ def _stored_anyway(graph: Graph) -> set[Node]:
     """And what is compared with its own maximum, since two kernels need not round it alike."""
     stored = set(graph.outputs)
     for node in graph.nodes:
-        if isinstance(node.op, MatMul | Gather):
+        if isinstance(node.op, Contraction | Gather):
             stored.update(map(base_of, node.inputs))
         elif isinstance(node.op, MultiResult) or merges_axes(node):
             stored.update(node.inputs)

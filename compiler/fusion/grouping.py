@@ -5,7 +5,7 @@ passes the request on with another index, and a node that only one kernel asks f
 node that cannot be is stored, and opens a kernel of its own.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -21,12 +21,12 @@ from tandem.compiler.ir.primitives import (
     Cast,
     Concat,
     Constant,
+    Contraction,
     Elementwise,
     Gather,
     Hint,
     Input,
     Iota,
-    MatMul,
     MultiResult,
     Overwrite,
     Reduce,
@@ -45,26 +45,34 @@ Element: TypeAlias = tuple[Node, Shape]
 _MOST_SCORES = 2
 
 
+@dataclass(frozen=True)
+class Anchor:
+    """The reductions or the contraction that a group is built around, which decide its kernel's family."""
+
+    column: Axis | None = None
+    """The axis that the reductions run along. It need not be among the group's axes."""
+    contraction: Element | None = None
+    key: Axis | None = None
+    """The axis of the keys, if the contraction is flash attention."""
+    scores: int = 0
+    """The QKᵀ matmuls that flash attention computes."""
+
+
 @dataclass(eq=False)
 class Group:
-    """The work of one kernel: `value`, written to `output` at `store_index`."""
+    """A fusion group is the work of one kernel, which writes `value` to `output` at `store_index`."""
 
     output: Node
     store_index: Shape
     value: Element
     axes: list[Axis]
     computed: set[Element] = field(default_factory=set)
-    """Whatever else these need is loaded."""
-    column: Axis | None = None
-    """The axis that the group's reductions run along. It need not be among `axes`."""
-    product: Element | None = None
-    key: Axis | None = None
-    """If its product is attention's, the axis that that runs along."""
-    scores: int = 0
+    """The elements that the kernel computes. Whatever else they need is loaded."""
+    anchor: Anchor = Anchor()
     operations: int = 0
     operands: int = 1
     extras: tuple[Element, ...] = ()
-    """More whole tensors that it stores."""
+    """The further whole tensors that it stores, after multi-output fusion."""
 
     @property
     def outputs(self) -> list[Node]:
@@ -85,24 +93,24 @@ class Group:
         return post_order([*reversed(self.extras), self.value], self.operands_of)
 
     def operands_of(self, element: Element) -> list[Element]:
-        """The elements that one is made from. What a gather or a product reads straight from memory is not listed."""
+        """The elements that one is made from. What a gather or a matmul reads straight from memory is not listed."""
         node, index = element
         match node.op if element in self.computed else None:
             case Elementwise() | Cast() | Hint():
                 return [(source, index) for source in node.inputs]
             case Attend() | Summary():
-                assert self.key is not None
-                return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.key))]
+                assert self.anchor.key is not None
+                return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.anchor.key))]
             case Reduce(_, axis):
-                assert self.column is not None
-                return [(node.inputs[0], (*index[:axis], self.column, *index[axis:]))]
+                assert self.anchor.column is not None
+                return [(node.inputs[0], (*index[:axis], self.anchor.column, *index[axis:]))]
             case View() as view if (inner := view.source_index(index, node.inputs[0].shape)) is not None:
                 return [(node.inputs[0], inner)]
         return []
 
 
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
-    """The groups and the compound nodes, in an order they can run in."""
+    """The groups and the multi-result nodes, in an order they can run in."""
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
     again, epilogues = duplicated_producers(graph, target), _epilogues(graph) if target.hides_epilogues else set()
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
@@ -121,12 +129,16 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
 
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
-        fits = len(asked) == 1 and node not in stored and _has_room(asked[0][0], target)
-        if fits and node in epilogues and asked[0][0].column is not None:
-            fits = False  # It costs nothing beside its product, and would cost its full time in a row kernel.
-        fits = fits and not _is_better_stored(node, *asked[0], target) and _join(node, *asked[0])
+        anchor = None
+        if len(asked) == 1 and node not in stored and _has_room(asked[0][0], target):
+            group, index = asked[0]
+            # An epilogue costs nothing beside its matmul, and would cost its full time in a reduction kernel.
+            stays_with_matmul = node in epilogues and group.anchor.column is not None
+            if not stays_with_matmul and not _is_better_stored(node, group, index, target):
+                anchor = _anchor_with(node, group, index)
+                group.anchor = anchor or group.anchor
         cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
-        if fits or ((cheap or _is_free(node)) and node not in stored):
+        if anchor or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))
             continue
@@ -143,24 +155,25 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
             if isinstance(node.op, Concat | Overwrite):
                 requests[group.value[0]][group, group.value[1]] = None
             else:
-                _join(node, group, group.store_index)
+                group.anchor = _anchor_with(node, group, group.store_index) or group.anchor
                 compute(group, group.value)
     return groups[::-1]
 
 
 def _read_directly(node: Node) -> list[Node]:
     """The tensors that computing a node takes straight from memory."""
-    if isinstance(node.op, MatMul | Gather | Patches):
-        return [base_of(source) for source in node.inputs[isinstance(node.op, Attend) :]]
+    if isinstance(node.op, Attend):
+        return [base_of(node.inputs[1])]  # Its weights are computed from scores.
+    if isinstance(node.op, Contraction | Gather | Patches):
+        return [base_of(source) for source in node.inputs]
     return [base_of(node)] if merges_axes(node) else []
 
 
 def _epilogues(graph: Graph) -> set[Node]:
-    """Products, and the elementwise steps that are all that they are needed for."""
-    uses = Counter(source for node in graph.nodes for source in set(node.inputs))
-    found = {node for node in graph.nodes if isinstance(node.op, MatMul) and not isinstance(node.op, Scores)}
+    """The matmuls, and the chains of elementwise nodes that are their only users."""
+    found = {node for node in graph.nodes if isinstance(node.op, Contraction) and not isinstance(node.op, Scores)}
     for node in (node for node in graph.nodes if isinstance(node.op, Elementwise | Cast)):
-        if any(x in found and uses[x] == 1 for x in node.inputs):
+        if any(x in found and len(graph.users[x]) == 1 for x in node.inputs):
             found.add(node)
     return found
 
@@ -193,39 +206,36 @@ def _is_free(node: Node) -> bool:
 
 
 def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) -> bool:
-    """Whether it rounds a large product that the group cannot make, and which would otherwise be stored wide."""
-    if not (isinstance(node.op, Cast) and isinstance((product := node.inputs[0]).op, MatMul)):
+    """Whether a cast rounds a large matmul that the group cannot compute, which would otherwise be stored wide."""
+    if not (isinstance(node.op, Cast) and isinstance((matmul := node.inputs[0]).op, Contraction)):
         return False
-    narrows = node.dtype.itemsize < product.dtype.itemsize
-    return narrows and target.is_large(node.shape) and not _join(product, replace(group), index)
+    narrows = node.dtype.itemsize < matmul.dtype.itemsize
+    return narrows and target.is_large(node.shape) and _anchor_with(matmul, group, index) is None
 
 
 def _has_room(group: Group, target: Target) -> bool:
     return group.operations < target.max_operations and group.operands < target.max_operands
 
 
-def _join(node: Node, group: Group, index: Shape) -> bool:
-    """Whether the group can compute this element. If so, it becomes the family of kernel that does."""
-    if not isinstance(node.op, Reduce | MatMul):
-        return not isinstance(node.op, Input | Constant | Concat | Overwrite | Result)
-    if isinstance(node.op, Scores) and group.key in index[-2:]:
-        group.scores += 1
-        return group.scores <= _MOST_SCORES
+def _anchor_with(node: Node, group: Group, index: Shape) -> Anchor | None:
+    """The anchor that the group has once it computes this element, or None if no kernel can do both."""
+    anchor = group.anchor
+    if not isinstance(node.op, Reduce | Summary | Contraction):
+        return None if isinstance(node.op, Input | Constant | Concat | Overwrite | Result) else anchor
+    if isinstance(node.op, Scores) and anchor.key in index[-2:]:
+        return replace(anchor, scores=anchor.scores + 1) if anchor.scores < _MOST_SCORES else None
     positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
     own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
-    if group.product or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
-        return False
+    if anchor.contraction or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
+        return None
     others = [axis for axis in group.axes if axis not in own]
-    if isinstance(node.op, MatMul | Summary):
-        if others or group.column is not None:
-            return False
-        if isinstance(node.op, Attend | Summary):
-            group.key = new_axis("key", node.inputs[0].shape[-1])
-        group.product = (node, index)
-        return True
+    if isinstance(node.op, Contraction | Summary):
+        if others or anchor.column is not None:
+            return None
+        key = new_axis("key", node.inputs[0].shape[-1]) if isinstance(node.op, Attend | Summary) else None
+        return replace(anchor, contraction=(node, index), key=key)
     length = node.inputs[0].shape[node.op.axis]
-    column = group.column if group.column is not None else others[0] if others else new_axis("column", length)
+    column = anchor.column if anchor.column is not None else others[0] if others else new_axis("column", length)
     if column.extent != length or column in own or others not in ([], [column]):
-        return False
-    group.column = column
-    return True
+        return None
+    return replace(anchor, column=column)

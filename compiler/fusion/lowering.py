@@ -39,11 +39,11 @@ from tandem.compiler.ir.kernel import (
 from tandem.compiler.ir.primitives import (
     Cast,
     Constant,
+    Contraction,
     Copy,
     Elementwise,
     Gather,
     Iota,
-    MatMul,
     Reduce,
     Reshape,
     Scatter,
@@ -108,14 +108,14 @@ class _Builder:
         if lookup and isinstance(group.output.op, Scatter):
             return self.scatter(group.output.op, lookup, body)
         store = Access(0, flatten(group.store_index, layout.shape))
-        if group.product and group.key is not None:
-            return self.attention(body, store, group.key, *group.product)
+        if group.anchor.contraction and group.anchor.key is not None:
+            return self.attention(body, store, group.anchor.key, *group.anchor.contraction)
         kernel = PointwiseKernel(self.slot_types, tuple(group.axes), body, store, extras=tuple(extras))
-        if group.product:
-            return self.contraction(kernel, *group.product)
-        if group.column is None:
+        if group.anchor.contraction:
+            return self.contraction(kernel, *group.anchor.contraction)
+        if group.anchor.column is None:
             return _padded(_merged(kernel))
-        axes = (*(axis for axis in group.axes if axis != group.column), group.column)
+        axes = (*(axis for axis in group.axes if axis != group.anchor.column), group.anchor.column)
         return _padded(_merged(ReductionKernel(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
 
     def scattering(self, op: Scatter) -> IndirectIndex:
@@ -136,7 +136,7 @@ class _Builder:
     def contraction(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
         if isinstance(node.op, Convolve):
             return self.convolution(epilogue, node, node.op, index)
-        assert isinstance(node.op, MatMul)
+        assert isinstance(node.op, Contraction)
         a, b = node.inputs
         *batch, row, column = index
         depth = new_axis("depth", a.shape[-1])
@@ -206,7 +206,7 @@ class _Builder:
         sides = [
             self.access(*self.layouts.locate(*x)) for x in ((a, (*batch, down, depth)), (b, (*batch, depth, across)))
         ]
-        return Score(dtype, depth, *(sides if across == self.group.key else sides[::-1]))
+        return Score(dtype, depth, *(sides if across == self.group.anchor.key else sides[::-1]))
 
     @property
     def slot_types(self) -> tuple[DType, ...]:
@@ -225,16 +225,16 @@ class _Builder:
             case Elementwise(fn):
                 return self.add(Apply(dtype, fn, operands))
             case Attend(softmax):
-                assert self.group.key is not None
-                values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.key, index[-1]))
+                assert self.group.anchor.key is not None
+                values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.anchor.key, index[-1]))
                 return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax))
             case Summary(fn, _, softmax):
                 return self.add(Attended(dtype, operands[0], None, fn, softmax))
-            case Scores() if self.group.key is not None:
+            case Scores() if self.group.anchor.key is not None:
                 return self.add(self.score(node, index, dtype))
             case Reduce(fn):
                 return self.add(Reduction(dtype, fn, operands[0]))
-            case MatMul():
+            case Contraction():
                 return self.add(Accumulator(dtype))
             case Patches() as op:
                 return self.padded(node, op, index)
@@ -255,8 +255,8 @@ class _Builder:
         while isinstance(source.op, Reshape | Copy):
             (source,) = source.inputs
         spans = all(n == 1 or (isinstance(x, Axis) and x.extent == n) for x, n in zip(at, indices.shape, strict=True))
-        others = {*group.axes, group.column}.difference(at)
-        runs = group.key is None and all(x is None or vmin(x.extent) for x in others)
+        others = {*group.axes, group.anchor.column}.difference(at)
+        runs = group.anchor.key is None and all(x is None or vmin(x.extent) for x in others)
         self.checks.append(((source, limit), spans and runs))
         return self.load(*self.layouts.locate(indices, at))
 

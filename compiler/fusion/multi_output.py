@@ -33,7 +33,7 @@ def fuse_multi_output(works: Sequence[_Work], graph: Graph, target: Target) -> l
     for i, work in enumerate(works):
         made = {node: makers.get(node, makers.get(node.inputs[0], -1) if node.inputs else -1) for node, _ in reads[i]}
         where, hosts = i, sorted({makers[node] for node in made if node in makers}, reverse=True)
-        for j in hosts if isinstance(work, Group) and _is_plain(work) and not work.product else ():
+        for j in hosts if isinstance(work, Group) and _is_plain(work) and not work.anchor.contraction else ():
             assert isinstance(work, Group)
             if not isinstance(host := placed[j], Group) or not (both := _joined(host, work, target)):
                 continue
@@ -54,7 +54,7 @@ def fuse_multi_output(works: Sequence[_Work], graph: Graph, target: Target) -> l
 
 def _is_plain(group: Group) -> bool:
     """Whether it writes a whole tensor, and is no attention."""
-    return group.value[0] is group.output and group.key is None
+    return group.value[0] is group.output and group.anchor.key is None
 
 
 def _joined(host: Group, rider: Group, target: Target) -> Group | None:
@@ -71,7 +71,7 @@ def _joined(host: Group, rider: Group, target: Target) -> Group | None:
     def moved(element: Element) -> Element:
         return element[0], tuple(substitute(position, axes) for position in element[1])
 
-    value, column = moved(rider.value), None if rider.column is None else axes[rider.column]
+    value, column = moved(rider.value), None if rider.anchor.column is None else axes[rider.anchor.column]
     assert column is None or isinstance(column, Axis)
     both = replace(
         host,
@@ -80,7 +80,7 @@ def _joined(host: Group, rider: Group, target: Target) -> Group | None:
         value=value,
         extras=(host.value, *host.extras),
         computed=host.computed | set(map(moved, rider.computed)),
-        column=column if host.column is None else host.column,
+        anchor=replace(host.anchor, column=column) if host.anchor.column is None else host.anchor,
         operations=host.operations + rider.operations,
     )
     return both if len(set(both.reads)) <= target.max_operands else None
@@ -96,21 +96,21 @@ def _matched(host: Group, rider: Group, pairs: Sequence[tuple[Shape, Shape]]) ->
             return None
         if axes.setdefault(ours, theirs) != theirs:
             return None
-    own, hosts = ({x for x in (*group.axes, group.column) if x is not None} for group in (rider, host))
+    own, hosts = ({x for x in (*group.axes, group.anchor.column) if x is not None} for group in (rider, host))
     if (
-        host.column is not None
+        host.anchor.column is not None
         and len(left := own - axes.keys()) == 1
-        and (last := left.pop()).extent == host.column.extent
+        and (last := left.pop()).extent == host.anchor.column.extent
     ):
-        axes[last] = host.column
+        axes[last] = host.anchor.column
     reached = symbols(*axes.values())
-    if axes.keys() != own or len(reached) < len(own) or hosts - reached - {host.column}:
+    if axes.keys() != own or len(reached) < len(own) or hosts - reached - {host.anchor.column}:
         return None
-    if rider.column is not None and (host.product or axes[rider.column] != _along(host)):
+    if rider.anchor.column is not None and (host.anchor.contraction or axes[rider.anchor.column] != _along(host)):
         return None
     return axes
 
 
 def _along(group: Group) -> Size:
     """The axis that its rows run along."""
-    return group.store_index[-1] if group.column is None else group.column
+    return group.store_index[-1] if group.anchor.column is None else group.anchor.column

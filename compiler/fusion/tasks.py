@@ -12,6 +12,7 @@ from tandem.compiler.fusion.lowering import Lowered, lower
 from tandem.compiler.fusion.multi_output import fuse_multi_output
 from tandem.compiler.ir.buffer_layout import Layouts
 from tandem.compiler.ir.control import Loop, ReadSize, Recv, Result, results_of
+from tandem.compiler.ir.flash_attention import Summary
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Load
 from tandem.compiler.ir.primitives import MultiResult, Overwrite, Reduce
@@ -101,7 +102,7 @@ def in_order(tasks: Sequence[Task], successors: Mapping[Node, Node], target: Tar
 
 def _shrinks(source: Node, task: Task, target: Target) -> bool:
     read, written = (vmax(product(node.shape)) for node in (source, task.node))
-    finishes = isinstance(source.op, Reduce) and target.is_large(source.inputs[0].shape)
+    finishes = isinstance(source.op, Reduce | Summary) and target.is_large(source.inputs[0].shape)
     return bool(task.kernels) and (finishes or target.is_large(source.shape)) and 2 * written <= read
 
 

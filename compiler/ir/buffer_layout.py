@@ -9,7 +9,7 @@ from tandem.compiler.ir.control import Result
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import (
-    MatMul,
+    Contraction,
     MultiResult,
     Overwrite,
     Shape,
@@ -68,7 +68,7 @@ class Layouts:
         self._dense = self._external | {
             x.inputs[0] for x in merging if not (_keeps_rows(x) and target.is_large(x.shape))
         }
-        self._operands = {base_of(x) for node in graph.nodes if isinstance(node.op, MatMul) for x in node.inputs}
+        self._operands = {base_of(x) for node in graph.nodes if isinstance(node.op, Contraction) for x in node.inputs}
         self._narrow = narrowed(graph, target) - self._external
 
     def __getitem__(self, node: Node) -> Layout:

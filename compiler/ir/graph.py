@@ -112,6 +112,15 @@ class Graph:
     def nodes(self) -> list[Node]:
         return topological([*self.effects, *self.outputs])
 
+    @cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        """For each node and input, the distinct nodes that take it as an operand, in topological order."""
+        found: dict[Node, list[Node]] = {node: [] for node in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                found[source].append(node)
+        return found
+
     @property
     def measures(self) -> set[Symbol]:
         return _measured_by(self.effects)

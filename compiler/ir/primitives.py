@@ -213,8 +213,8 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
-class MatMul(Primitive):
-    """`[..., m, k] @ [..., k, n]` with equal leading axes. The result has the type that the sums are kept in."""
+class Contraction(Primitive):
+    """The base of the primitives that sum products of two operands, and so run on a device's matrix unit."""
 
     full_precision: bool = field(default=False, kw_only=True, repr=False)
     """Whether its operands keep every bit, whatever precision the program is compiled for."""
@@ -222,10 +222,16 @@ class MatMul(Primitive):
     def __str__(self) -> str:
         return f"{self!r} in full precision" if self.full_precision else repr(self)
 
+
+@dataclass(frozen=True)
+class MatMul(Contraction):
+    """`[..., m, k] @ [..., k, n]` with equal leading axes. The result has the accumulators' type."""
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         a, b = inputs
         fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
-        require(fits and a.dtype == b.dtype != dtypes.bool_, f"cannot multiply matrices {a} and {b}")
+        if not (fits and a.dtype == b.dtype != dtypes.bool_):
+            raise ProgramError(f"cannot multiply matrices {a} and {b}")
         return TensorType(dtypes.arithmetic_type(a.dtype), (*a.shape[:-1], b.shape[-1]))
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from tandem.compiler.ir.builders import call
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
-from tandem.compiler.ir.primitives import Broadcast, Concat, Constant, Elementwise, MatMul, Slice
+from tandem.compiler.ir.primitives import Broadcast, Concat, Constant, Contraction, Elementwise, MatMul, Slice
 from tandem.compiler.ir.symbolic import total
 from tandem.compiler.ir.views import base_of
 from tandem.compiler.passes.simplify import simplify
@@ -15,7 +15,7 @@ from tandem.compiler.target import Target
 def fuse_horizontal_gemms(graph: Graph, target: Target) -> Graph:
     """Only for tensor cores, and layers that products read, since no other work can follow a slice in its kernel."""
     uses = Counter(source for node in graph.nodes for source in node.inputs)
-    operands = {base_of(x) for node in graph.nodes if isinstance(node.op, MatMul) for x in node.inputs}
+    operands = {base_of(x) for node in graph.nodes if isinstance(node.op, Contraction) for x in node.inputs}
     families: dict[Node, dict[Node, tuple[Node, Node]]] = defaultdict(dict)
     for node in graph.nodes if target.precision in target.aligned_operands else ():
         if node in operands and node.op == Elementwise(Fn.ADD) and target.is_large(node.shape):

@@ -14,9 +14,9 @@ from tandem.compiler.ir.im2col import Convolve
 from tandem.compiler.ir.kernel import SKINNY, Access, new_axis
 from tandem.compiler.ir.primitives import (
     Constant,
+    Contraction,
     Copy,
     Input,
-    MatMul,
     Overwrite,
     Permute,
     Reshape,
@@ -34,7 +34,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
     layouts = Layouts(graph := _with_narrow_bases(graph, target), target)
     unreadable = {
         (position, side)
-        for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, MatMul))
+        for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, Contraction))
         for side in (0, 1)
         if not _is_readable(node, side, layouts, target)
     }
@@ -51,7 +51,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
         return copies[operand, turned]
 
     def fix(node: Node) -> Node:
-        if not isinstance(node.op, MatMul):
+        if not isinstance(node.op, Contraction):
             return node
         position = next(positions)
         inputs = list(node.inputs)
@@ -160,6 +160,6 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
 
 
 def _expand_product(node: Node, target: Target) -> Node:
-    if not isinstance(node.op, MatMul) or target.storage_dtype(node.inputs[0].dtype) in target.matrix_types:
+    if not isinstance(node.op, Contraction) or target.storage_dtype(node.inputs[0].dtype) in target.matrix_types:
         return node
     return multiply_and_sum(node)

@@ -45,10 +45,10 @@ def test_algebra_keeps_every_bit():
 
 
 def test_each_family_takes_in_the_work_around_it():
-    assert families(lambda x: td.tanh(x.T[::-1] * 2 + x[0]).reshape(2, 4, 8)) == ["MapKernel"]
-    assert families(lambda x: td.layer_norm(x + x.T, x[0], x[1])) == ["RowKernel"]
-    assert families(lambda x: td.gelu(x.T @ x + x[0])) == ["ContractionKernel"]
-    assert families(lambda x: td.softmax(x @ x.T) @ x) == ["ContractionKernel", "RowKernel", "ContractionKernel"]
+    assert families(lambda x: td.tanh(x.T[::-1] * 2 + x[0]).reshape(2, 4, 8)) == ["PointwiseKernel"]
+    assert families(lambda x: td.layer_norm(x + x.T, x[0], x[1])) == ["ReductionKernel"]
+    assert families(lambda x: td.gelu(x.T @ x + x[0])) == ["MatmulKernel"]
+    assert families(lambda x: td.softmax(x @ x.T) @ x) == ["MatmulKernel", "ReductionKernel", "MatmulKernel"]
 
 
 def deep(x):
