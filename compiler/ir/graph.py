@@ -13,7 +13,6 @@ from typing import TypeVar
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.primitives import Input, Primitive, Shape, TensorType
 from tandem.compiler.ir.symbolic import Symbol, symbols
-from tandem.compiler.ir.unbacked import Unbacked
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class Node:
 
     @property
     def dims(self) -> set[Symbol]:
-        """The dynamic and measured sizes that the node depends on directly."""
+        """The dynamic and unbacked sizes that the node depends on directly."""
         return symbols(*self.shape, *self.op.sizes)
 
     def over(self, new: Mapping[Node, Node]) -> Node:
@@ -155,23 +154,18 @@ class Graph:
         return self.rewrite(lambda node: node, arguments)
 
     def __str__(self) -> str:
-        names = {node: f"%{i}" for i, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
-        sizes = (*self.dims, *sorted(self.measures, key=lambda symbol: symbol.name))
-        lines = [
-            f"dim {x.name!r} {x.min}:{x.max}" + (f" <= {x.limit}" if isinstance(x, Unbacked) else "") for x in sizes
-        ]
-        for node, name in names.items():
-            operands = "".join(f" {names[source]}" for source in node.inputs)
-            lines.append(f"{name}: {node.type} = {node.op}{operands}" + f"  # {node.layer!r}" * bool(node.layer))
-        lines += [f"output {name!r} {names[node]}" for name, node in zip(self.output_names, self.outputs, strict=True)]
-        return "\n".join(lines)
+        from tandem.compiler.ir.printer import format_graph
+
+        return format_graph(self)
 
     def __repr__(self) -> str:
         return f"Graph({self.fingerprint})"
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(str(self).encode()).hexdigest()
+        from tandem.compiler.ir.printer import format_graph
+
+        return hashlib.sha256(format_graph(self, expand_regions=False).encode()).hexdigest()
 
 
 def _measured_by(effects: Iterable[Node]) -> set[Symbol]:

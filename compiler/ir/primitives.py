@@ -101,17 +101,20 @@ class Constant(Primitive):
         return self.array
 
     @cached_property
-    def _identity(self) -> str:
-        return f"{self.infer(())}, {hashlib.sha256(self.array.reshape(-1).view(np.uint8).data).hexdigest()}"
+    def digest(self) -> str:
+        """A hash of the type and the bytes."""
+        digest = hashlib.sha256(repr(self.infer(())).encode())
+        digest.update(self.array.reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._identity == other._identity
+        return isinstance(other, Constant) and self.digest == other.digest
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"Constant({self._identity})"
+        return f"Constant({self.infer(())}, {self.digest})"
 
 
 @dataclass(frozen=True)
@@ -216,11 +219,8 @@ class Reduce(Primitive):
 class Contraction(Primitive):
     """The base of the primitives that sum products of two operands, and so run on a device's matrix unit."""
 
-    full_precision: bool = field(default=False, kw_only=True, repr=False)
+    full_precision: bool = field(default=False, kw_only=True)
     """Whether its operands keep every bit, whatever precision the program is compiled for."""
-
-    def __str__(self) -> str:
-        return f"{self!r} in full precision" if self.full_precision else repr(self)
 
 
 @dataclass(frozen=True)
