@@ -79,8 +79,8 @@ def passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     yield "attention", (graph := _checked(fuse_attention(graph, target)))
     if target.convolves:
         yield "windows", (graph := _checked(with_windows_in_place(graph, target)))
-    yield "parts", (graph := _checked(graph.rewrite(partial(split_reductions, target=target))))
     yield "orders", (graph := _checked(propagate_layouts(graph, target)))
+    yield "parts", (graph := _checked(graph.rewrite(partial(split_reductions, target=target))))
     yield "copies", _checked(legalize(graph, target))
 
 

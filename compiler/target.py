@@ -31,6 +31,8 @@ class Target:
     max_operations: int = 192
     max_operands: int = 12
     """With `max_operations`, where fusion stops adding to a kernel."""
+    caches_loads: bool = True
+    """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     head_width: int = 0

@@ -1,7 +1,7 @@
 """Programs that time their parts: each kernel, or each stage and wide barrier of a single kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -46,7 +46,9 @@ class Timed(DeviceProgram, ABC):
         super().__init__(device, module, STATE_WORDS + clock_words)
         self.steers = False
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[Stored], Stats]:
         with self._lock:
             self._sizes = sizes
             self._reset()

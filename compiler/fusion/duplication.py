@@ -4,6 +4,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, post_order
+from tandem.compiler.ir.im2col import Patches
 from tandem.compiler.ir.primitives import (
     Cast,
     Contraction,
@@ -55,7 +56,7 @@ def _stored_anyway(graph: Graph) -> set[Node]:
     """And what is compared with its own maximum, since two kernels need not round it alike."""
     stored = set(graph.outputs)
     for node in graph.nodes:
-        if isinstance(node.op, Contraction | Gather):
+        if isinstance(node.op, Contraction | Gather | Patches):
             stored.update(map(base_of, node.inputs))
         elif isinstance(node.op, MultiResult) or merges_axes(node):
             stored.update(node.inputs)

@@ -71,6 +71,8 @@ class Group:
     anchor: Anchor = Anchor()
     operations: int = 0
     operands: int = 1
+    images: set[Node] = field(default_factory=set)
+    """The tensors that it reads as a stencil, whose taps count as one operand."""
     extras: tuple[Element, ...] = ()
     """The further whole tensors that it stores, after multi-output fusion."""
 
@@ -119,13 +121,17 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     def compute(group: Group, element: Element) -> None:
         node = element[0]
         group.computed.add(element)
-        group.operations += not isinstance(node.op, View | Constant)
+        group.operations += _is_arithmetic(node)
         group.operands -= uniform_value(node) is None
         for source, index in group.operands_of(element):
             group.operands += (group, index) not in requests[source] and uniform_value(source) is None
             requests[source][group, index] = None
         stored.update(read := _read_directly(node))
-        group.operands += len(read)
+        if isinstance(node.op, Patches) and target.caches_loads:
+            group.operands += read[0] not in group.images
+            group.images.add(read[0])
+        else:
+            group.operands += len(read)
 
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
@@ -198,11 +204,17 @@ def _open(node: Node) -> list[Group]:
     return groups
 
 
+def _is_arithmetic(node: Node) -> bool:
+    """Whether a node counts as an operation. A stencil's tap is only a load, with or without its cast."""
+    source = node.inputs[0] if isinstance(node.op, Cast) else node
+    return not isinstance(node.op, View | Constant) and not isinstance(source.op, Patches)
+
+
 def _is_free(node: Node) -> bool:
     """Whether a node costs so little that every kernel that needs it may compute it again."""
     if isinstance(node.op, Cast):
         return dtypes.holds(node.dtype, node.inputs[0].dtype)
-    return isinstance(node.op, View | Iota) or uniform_value(node) is not None
+    return isinstance(node.op, View | Iota | Patches) or uniform_value(node) is not None
 
 
 def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) -> bool:

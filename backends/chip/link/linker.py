@@ -59,6 +59,7 @@ def compile_binary(graph: Graph, options: Options) -> Binary:
         large=_LARGE,
         least_scores=0,
         attends_again=False,
+        caches_loads=False,
         max_outputs=5,
         hides_epilogues=True,
         convolves=True,
