@@ -1,4 +1,4 @@
-"""The base class of composite operators, which keep their meaning in the graph until a target has chosen."""
+"""The base classes of composite operators, which keep their meaning in the graph until a target has chosen."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -6,19 +6,18 @@ from typing import TypeAlias
 
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Node, apply, topological
-from tandem.compiler.ir.primitives import Input, Known, Primitive, Shape, TensorType
+from tandem.compiler.ir.primitives import Input, Known, MultiResult, Primitive, Shape, TensorType
 from tandem.compiler.target import Target
 
 SharedAxis: TypeAlias = tuple[int | None, ...]
 """One logical axis: its position in the result and in each operand, or None in a tensor that lacks it."""
 
 
-class Composite(Primitive):
+class Decomposable(Primitive):
     """An operator that has a decomposition, which the reference runs and which any target may fall back on."""
 
-    @abstractmethod
-    def decompose(self, *inputs: Node) -> Node:
-        """Builds the same value from primitives and simpler composites."""
+    shards_whole = True
+    """If not, it is decomposed before sharding, so that the axis that it reduces can be split too."""
 
     @abstractmethod
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
@@ -31,9 +30,41 @@ class Composite(Primitive):
         """Whether a later pass lowers this node for the target, so that it must not be decomposed."""
         return False
 
+
+class Composite(Decomposable):
+    """A composite operator with one result. Without a `@vjp` rule, it is differentiated through its decomposition."""
+
+    @abstractmethod
+    def decompose(self, *inputs: Node) -> Node:
+        """Builds the same value from primitives and simpler composites."""
+
+    def lower(self, target: Target, *inputs: Node) -> Node:
+        """The decomposition that suits a target."""
+        return self.decompose(*inputs)
+
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         values = {apply(Input("operand", TensorType(x.dtype, x.shape))): x for x in inputs}
         result = self.decompose(*values)
         for node in topological([result], values):
             values[node] = node.op.compute([values[source] for source in node.inputs], known)
         return values[result]
+
+
+class MultiComposite(Decomposable, MultiResult):
+    """A composite operator with several results of one shape. Its node has the type of the first."""
+
+    @abstractmethod
+    def decompose(self, *inputs: Node) -> Sequence[Node]:
+        """Builds the same values from primitives and simpler composites."""
+
+    def lower(self, target: Target, *inputs: Node) -> Sequence[Node]:
+        """The decomposition that suits a target."""
+        return self.decompose(*inputs)
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return self.results(inputs)[0]
+
+
+def other_axes(shapes: Sequence[Shape], axis: int) -> Iterator[SharedAxis]:
+    """The sharding rule of an operator that works along one axis of tensors of one rank."""
+    return ((other,) * len(shapes) for other in range(len(shapes[0])) if other != axis)

@@ -1,35 +1,52 @@
 """Decomposition: replaces the composite operators that a target has no lowering for by primitives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tandem.compiler.ir.composite import Composite
-from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.composite import Composite, Decomposable, MultiComposite
+from tandem.compiler.ir.control import RegionOp, Result
 from tandem.compiler.ir.graph import Graph, Node, layer, topological
 from tandem.compiler.target import Target
 
 
 def decompose_unsupported(graph: Graph, target: Target) -> Graph:
-    return decompose(graph, lambda op, node: op.is_native(node, target))
+    """Decomposes the composites that are not native to a target, each in the way that suits it."""
+    return decompose(graph, lambda op, node: op.is_native(node, target), target)
 
 
-def decompose(graph: Graph, keeps: Callable[[Composite, Node], bool] = lambda op, node: False) -> Graph:
+def decompose_for_sharding(graph: Graph) -> Graph:
+    """Decomposes the composites whose primitives can be split in more ways than they can."""
+    return decompose(graph, lambda op, node: op.shards_whole)
+
+
+def decompose(
+    graph: Graph, keeps: Callable[[Decomposable, Node], bool] = lambda op, node: False, target: Target | None = None
+) -> Graph:
     """Decomposes every composite that is not to be kept, also inside regions and inside other decompositions."""
-    if not any(isinstance(node.op, Composite | RegionOp) for node in graph.nodes):
+    if not any(isinstance(node.op, Decomposable | RegionOp) for node in graph.nodes):
         return graph
     new = {node: node for node in graph.inputs}
+    results: dict[Node, Sequence[Node]] = {}
 
-    def expand(roots: list[Node]) -> None:
+    def expanded(roots: Sequence[Node]) -> list[Node]:
         for old in topological(roots, new):
             node = old.over(new)
-            if isinstance(node.op, RegionOp):
-                node = replace(node, op=node.op.map_regions(lambda region: decompose(region, keeps)))
-            elif isinstance(node.op, Composite) and not keeps(node.op, node):
-                with layer(node.layer):
-                    expansion = node.op.decompose(*node.inputs)
-                expand([expansion])
-                node = new[expansion]
+            match op := node.op:
+                case RegionOp():
+                    node = replace(node, op=op.map_regions(lambda region: decompose(region, keeps, target)))
+                case Result(index) if node.inputs[0] in results:
+                    node = results[node.inputs[0]][index]
+                case Decomposable() if keeps(op, node):
+                    pass
+                case Composite():
+                    with layer(node.layer):
+                        (node,) = expanded([op.lower(target, *node.inputs) if target else op.decompose(*node.inputs)])
+                case MultiComposite():
+                    with layer(node.layer):
+                        values = op.lower(target, *node.inputs) if target else op.decompose(*node.inputs)
+                        results[node] = expanded(values)
             new[old] = new[node] = node
+        return [new[root] for root in roots]
 
-    expand([*graph.effects, *graph.outputs])
+    expanded([*graph.effects, *graph.outputs])
     return graph.renewed(new)

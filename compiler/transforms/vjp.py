@@ -1,7 +1,7 @@
-"""Reverse-mode differentiation: the sweep over a graph, and the gradients of control flow.
+"""Reverse-mode automatic differentiation (VJP): the backward sweep over a graph, and the gradients of control flow.
 
-The gradient of a region is another region, which runs the first again from its inputs and then goes backward. Nothing
-that a region computes is therefore kept, apart from what a loop carries from step to step.
+The gradient of a region is another region, which rematerialises the first from its inputs and then goes backward. No
+residuals are therefore kept, apart from what a loop carries from step to step.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,17 +12,19 @@ from weakref import WeakKeyDictionary
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped, zeros
+from tandem.compiler.ir.composite import Composite, MultiComposite
 from tandem.compiler.ir.control import DEVICE_SCALAR, CustomVJP, Infeed, Loop, ReadSize, RegionOp, Result, results_of
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.ir.primitives import Input, MultiResult, Slice, TensorType, Update, require
 from tandem.compiler.ir.symbolic import maximum
 from tandem.compiler.ir.unbacked import Unbacked
-from tandem.compiler.transforms.vjp_rules import RULES, Gradients, summed
+from tandem.compiler.ir.vjp_registry import RULES, Gradients
+from tandem.compiler.transforms.vjp_rules import summed
 from tandem.errors import ProgramError
 
 Backward: TypeAlias = Callable[[Gradients], Gradients]
-"""From the gradients of a compound node's results to those of its operands."""
+"""The VJP of a node with several results: it takes their cotangents, and gives the gradients of its operands."""
 
 
 def differentiate(
@@ -30,7 +32,7 @@ def differentiate(
 ) -> tuple[Graph, list[Node]]:
     """The graph, with loops that now record their steps, and the gradients of the `wanted` inputs, built on it.
 
-    `upstreams` are the gradients of the outputs. The gradient of an input that is among `sums` is added to that node.
+    `cotangents` are the gradients of the outputs. The gradient of an input that is among `sums` is added to that node.
     """
     seeds = [(output, cotangent) for output, cotangent in zip(graph.outputs, cotangents, strict=True) if cotangent]
     active = _active(wanted, [output for output, _ in seeds])
@@ -55,6 +57,9 @@ def differentiate(
             if node in parts:
                 results = parts.pop(node)
                 gradients = backward[node]([results.get(i) for i in range(len(results_of(node)))])
+            elif isinstance(node.op, Composite) and type(node.op) not in RULES:
+                needed = [source in active for source in node.inputs]
+                gradients = _decomposition_gradients(node.op, new[node].inputs, needed, totals.pop(node))
             else:
                 gradients = RULES[type(node.op)](node.op, new[node], totals.pop(node))
             for source, part in zip(node.inputs, gradients, strict=True):
@@ -98,7 +103,7 @@ def _placeholder(kind: TensorType) -> Node:
     return apply(Input("gradient", kind))
 
 
-def _spread(length: int, positions: Iterable[int], gradients: Iterable[Node]) -> Gradients:
+def _at_positions(length: int, positions: Iterable[int], gradients: Iterable[Node]) -> Gradients:
     found = dict(zip(positions, gradients, strict=True))
     return [found.get(i) for i in range(length)]
 
@@ -108,9 +113,23 @@ def _prepared(node: Node, active: Sequence[bool]) -> tuple[Node, Backward]:
     match node.op:
         case Loop():
             return _recorded_loop(node, node.op, active)
-        case RegionOp() as flow:
-            return node, lambda cotangents: _flow_gradients(node, flow, active, cotangents)
+        case RegionOp() as region_op:
+            return node, lambda cotangents: _region_gradients(node, region_op, active, cotangents)
+        case MultiComposite() as op:
+            return node, lambda cotangents: RULES[type(op)](op, node, cotangents)
     return node, lambda cotangents: _custom_gradients(node, cotangents)
+
+
+def _decomposition_gradients(
+    op: Composite, inputs: Sequence[Node], active: Sequence[bool], cotangent: Node
+) -> Gradients:
+    """Differentiates a composite's decomposition. CSE later merges what this repeats of the forward pass."""
+    *operands, seed = (_placeholder(x.type) for x in (*inputs, cotangent))
+    wanted = [i for i, is_active in enumerate(active) if is_active]
+    decomposition = Graph.region(operands, [op.decompose(*operands)])
+    _, gradients = differentiate(decomposition, [seed], [operands[i] for i in wanted])
+    gradient_graph = Graph.region((*operands, seed), gradients).inlined((*inputs, cotangent))
+    return _at_positions(len(inputs), wanted, gradient_graph.outputs)
 
 
 def _custom_gradients(node: Node, cotangents: Gradients) -> Gradients:
@@ -121,12 +140,12 @@ def _custom_gradients(node: Node, cotangents: Gradients) -> Gradients:
     return [None] * len(results) + [part and cast(part, _gradient_type(x).dtype) for part, x in gradients]
 
 
-def _flow_gradients(node: Node, op: RegionOp, active: Sequence[bool], cotangents: Gradients) -> Gradients:
+def _region_gradients(node: Node, op: RegionOp, active: Sequence[bool], cotangents: Gradients) -> Gradients:
     given = tuple(i for i, cotangent in enumerate(cotangents) if cotangent)
     wanted = tuple(i for i, is_active in enumerate(active[op.steering :]) if is_active)
     reverse = op.map_regions(lambda region: _reversed(region, given, wanted))
     gradients = results_of(apply(reverse, *node.inputs, *filter(None, cotangents)))
-    return _spread(len(active), (op.steering + i for i in wanted), gradients)
+    return _at_positions(len(active), (op.steering + i for i in wanted), gradients)
 
 
 _reversals: WeakKeyDictionary[Graph, dict[object, Graph]] = WeakKeyDictionary()
@@ -137,7 +156,7 @@ def _reversed(region: Graph, given: tuple[int, ...], wanted: tuple[int, ...]) ->
     known = _reversals.setdefault(region, {})
     if (given, wanted) not in known:
         seeds = [_placeholder(_gradient_type(region.outputs[i])) for i in given]
-        cotangents = _spread(len(region.outputs), given, seeds)
+        cotangents = _at_positions(len(region.outputs), given, seeds)
         again, gradients = differentiate(_repeatable(region), cotangents, [region.inputs[i] for i in wanted])
         known[given, wanted] = Graph.region((*region.inputs, *seeds), gradients, again.effects)
     return known[given, wanted]
@@ -170,7 +189,10 @@ def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, 
     seeds, sums = ([_placeholder(_gradient_type(body.inputs[i])) for i in group] for group in (real, summands))
     wanted = [body.inputs[i] for i in (*real, *summands)]
     again, gradients = differentiate(
-        _repeatable(body), _spread(op.carried, real, seeds), wanted, dict(zip(wanted[len(real) :], sums, strict=True))
+        _repeatable(body),
+        _at_positions(op.carried, real, seeds),
+        wanted,
+        dict(zip(wanted[len(real) :], sums, strict=True)),
     )
     reverse = Graph.region((*body.inputs, *seeds, *sums), gradients, again.effects)
     needed = set(reverse.nodes)
@@ -204,6 +226,6 @@ def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, 
         steps, *records = results_of(forward)[op.carried :]
         firsts = [cotangents[i] or _no_gradient(carried[i]) for i in real] + list(map(_no_gradient, sums))
         loop = apply(replace(op, regions=(unwinding,)), steps, *firsts, *records, *node.inputs[op.carried :])
-        return _spread(len(active), (*real, *summands), results_of(loop)[1:])
+        return _at_positions(len(active), (*real, *summands), results_of(loop)[1:])
 
     return forward, backward

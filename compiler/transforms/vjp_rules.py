@@ -1,12 +1,7 @@
-"""The gradient of each primitive that has one value, as a table of rules.
-
-A rule takes a node and the gradient of its value, and gives one gradient for each operand, or None where that is zero.
-The gradient of a 16-bit tensor is kept in float32.
-"""
+"""The gradient rules of the primitives that have one result. Those of composite operators are beside them."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, overlap_add, reshaped, transposed, zeros
@@ -23,7 +18,6 @@ from tandem.compiler.ir.primitives import (
     Iota,
     MatMul,
     Permute,
-    Primitive,
     Reduce,
     Reshape,
     Scatter,
@@ -36,29 +30,17 @@ from tandem.compiler.ir.primitives import (
 )
 from tandem.compiler.ir.symbolic import Size, product, vmin
 from tandem.compiler.ir.views import update_chain, update_windows
-
-Gradients: TypeAlias = Sequence[Node | None]
-Rule = TypeVar("Rule", bound=Callable[..., Gradients])
-
-RULES: dict[type[Primitive], Callable[[Any, Node, Node], Gradients]] = {}
-
-
-def vjp(kind: type[Primitive]) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES[kind] = rule
-        return rule
-
-    return register
+from tandem.compiler.ir.vjp_registry import Gradients, vjp
 
 
 def summed(total: Node | None, part: Node) -> Node:
-    """A part that is zero outside a slice, or a few rows, is added there alone."""
+    """The sum of two gradients. A part that is zero outside a slice, or a few rows, is added only there."""
     if total is None or _is_zero(total):
         return part
     match part.op:
         case Scatter(adds=True) if _is_zero(part.inputs[0]):
             return apply(part.op, total, *part.inputs[1:])
-        case Update() if _is_zero(part.inputs[0]) and _is_blank(total, part):
+        case Update() if _is_zero(part.inputs[0]) and _is_zero_under(total, part):
             return apply(part.op, total, part.inputs[1])
         case Update() if _is_zero(part.inputs[0]):
             return apply(part.op, total, summed(_updated_part(part.op, total, part.inputs[1].shape), part.inputs[1]))
@@ -69,8 +51,8 @@ def _is_zero(node: Node) -> bool:
     return bool(uniform_value(node) == 0)
 
 
-def _is_blank(total: Node, part: Node) -> bool:
-    """Whether a total is a few other parts of zeros, none of which meets this one."""
+def _is_zero_under(total: Node, part: Node) -> bool:
+    """Whether a total is zeros with a few updates, none of which overlaps the update `part`."""
     base, earlier = update_chain(total)
     windows = [update_windows(x) for x in (*earlier, part)]
     return _is_zero(base) and all(
@@ -86,7 +68,7 @@ def _updated_part(op: Update, whole: Node, shape: Shape) -> Node:
 
 
 def _times(cotangent: Node, slope: Node | float) -> Node:
-    """An upstream of zero stays zero even where the slope is not finite, as in the arm that a `where` did not take."""
+    """A zero cotangent stays zero even where the slope is not finite, as in the arm that a `where` did not take."""
     return call(Fn.SCALE, cotangent, slope)
 
 
@@ -114,7 +96,7 @@ _SLOPES: dict[Fn, Callable[[Node, Node], Node]] = {
     Fn.COS: lambda x, y: call(Fn.NEG, call(Fn.SIN, x)),
     Fn.ATAN: lambda x, y: call(Fn.DIV, 1, call(Fn.ADD, call(Fn.MUL, x, x), 1)),
 }
-"""Of each function y of one operand x."""
+"""The derivative of each unary function, in terms of its operand x and its result y."""
 
 
 def _power_slopes(base: Node, exponent: Node, power: Node) -> tuple[Node, Node]:
@@ -180,14 +162,14 @@ def _reduce(op: Reduce, node: Node, cotangent: Node) -> Gradients:
     """Equal extremes share the gradient."""
     (x,) = node.inputs
 
-    def spread(reduced: Node) -> Node:
+    def broadcast(reduced: Node) -> Node:
         return apply(Broadcast(x.shape), reshaped(reduced, *replace_axis(x.shape, op.axis, 1)))
 
     if op.fn is Fn.ADD:
-        return (spread(cotangent),)
-    extreme = call(Fn.EQ, x, spread(node))
+        return (broadcast(cotangent),)
+    extreme = call(Fn.EQ, x, broadcast(node))
     ties = apply(Reduce(Fn.ADD, op.axis), cast(extreme, x.dtype))
-    return (call(Fn.SELECT, extreme, spread(call(Fn.DIV, cotangent, ties)), 0),)
+    return (call(Fn.SELECT, extreme, broadcast(call(Fn.DIV, cotangent, ties)), 0),)
 
 
 @vjp(MatMul)
@@ -202,7 +184,7 @@ def _broadcast(op: Broadcast, node: Node, cotangent: Node) -> Gradients:
     given = (1,) * (len(op.shape) - len(x.shape)) + x.shape
     axes = [axis for axis, size in enumerate(op.shape) if given[axis] != size]
     if isinstance(cotangent.op, MatMul) and axes and axes[-1] < len(given) - 2:
-        return (reshaped(_product_over(axes, *cotangent.inputs), *x.shape),)
+        return (reshaped(_matmul_summed_over(axes, *cotangent.inputs), *x.shape),)
     for axis in reversed(axes):
         if axis - 1 not in axes:  # Neighbouring axes are summed as one.
             shape, end = cotangent.shape, next(i for i in range(axis, len(given) + 1) if i not in axes)
@@ -211,16 +193,16 @@ def _broadcast(op: Broadcast, node: Node, cotangent: Node) -> Gradients:
     return (reshaped(cotangent, *x.shape),)
 
 
-def _product_over(axes: Sequence[int], a: Node, b: Node) -> Node:
-    """`a @ b` summed over these leading axes, as one deeper product, so that no product is stored for each."""
+def _matmul_summed_over(axes: Sequence[int], a: Node, b: Node) -> Node:
+    """`a @ b` summed over these batch axes, as one matmul with a longer K, so that no partial result is stored."""
     rank = len(a.shape)
     kept = [axis for axis in range(rank - 2) if axis not in axes]
 
-    def deepened(x: Node) -> Node:
+    def folded_into_k(x: Node) -> Node:
         x = apply(Permute((*kept, *axes, rank - 2, rank - 1)), x)
         return reshaped(x, *x.shape[: len(kept)], product(x.shape[len(kept) : -1]), x.shape[-1])
 
-    return apply(MatMul(), transposed(deepened(transposed(a))), deepened(b))
+    return apply(MatMul(), transposed(folded_into_k(transposed(a))), folded_into_k(b))
 
 
 @vjp(Reshape)
@@ -279,8 +261,14 @@ def _scatter(op: Scatter, node: Node, cotangent: Node) -> Gradients:
     taken = apply(Gather(op.axis, op.site), cotangent, indices)
     if op.adds:
         return cotangent, None, taken
-    turns = apply(Iota(0, 1, indices.shape[0]))
-    last = apply(Scatter(0, adds=False, site=op.site), zeros((node.shape[op.axis],), turns.dtype), indices, turns)
-    stands = call(Fn.EQ, apply(Gather(0, op.site), last, indices), turns)
-    stands = apply(Broadcast(values.shape), reshaped(stands, *stands.shape, *[1] * len(values.shape[op.axis + 1 :])))
-    return apply(op, cotangent, indices, zeros(values.shape, cotangent.dtype)), None, call(Fn.SELECT, stands, taken, 0)
+    writers = apply(Iota(0, 1, indices.shape[0]))
+    last = apply(Scatter(0, adds=False, site=op.site), zeros((node.shape[op.axis],), writers.dtype), indices, writers)
+    survives = call(Fn.EQ, apply(Gather(0, op.site), last, indices), writers)
+    survives = apply(
+        Broadcast(values.shape), reshaped(survives, *survives.shape, *[1] * len(values.shape[op.axis + 1 :]))
+    )
+    return (
+        apply(op, cotangent, indices, zeros(values.shape, cotangent.dtype)),
+        None,
+        call(Fn.SELECT, survives, taken, 0),
+    )

@@ -38,12 +38,17 @@ def sum(x: TensorLike, axis: Axes = None, *, dtype: Any = None, keepdims: bool =
     tensor = asarray(x, dtype)
     if dtype is None and tensor.dtype not in dtypes.FLOATS:
         tensor = astype(tensor, dtypes.uint64 if tensor.dtype in (dtypes.uint32, dtypes.uint64) else dtypes.int64)
-    return _in_arithmetic_type(Fn.ADD, tensor, axis, keepdims)
+    return _reduce_widened(Fn.ADD, tensor, axis, keepdims)
 
 
-def _in_arithmetic_type(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    wide = dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype)
-    result = _reduce(fn, astype(x, wide), axis, keepdims)
+def in_arithmetic_type(x: Tensor) -> Tensor:
+    """The same values, in a type that the graph can add and compare."""
+    return astype(x, dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype))
+
+
+def _reduce_widened(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    result = _reduce(fn, in_arithmetic_type(x), axis, keepdims)
+    wide = result.dtype
     if fn is not Fn.ADD and wide != x.dtype and wide not in dtypes.FLOATS and vmin(_count(x, axis)) == 0:
         result = build(Elementwise(fn), result, full_like(result, identity(fn, x.dtype), wide))
     return astype(result, x.dtype)
@@ -67,11 +72,11 @@ def std(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """NaN wins. The maximum of no floats is -inf."""
-    return _in_arithmetic_type(Fn.MAX, asarray(x), axis, keepdims)
+    return _reduce_widened(Fn.MAX, asarray(x), axis, keepdims)
 
 
 def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _in_arithmetic_type(Fn.MIN, asarray(x), axis, keepdims)
+    return _reduce_widened(Fn.MIN, asarray(x), axis, keepdims)
 
 
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -88,7 +93,7 @@ def _first_extreme(fn: Fn, x: Tensor, axis: int | None, keepdims: bool) -> Tenso
     axis = as_axis(axis, x.ndim)
     length = x.shape[axis]
     require(length != 0, "an empty axis has no largest or smallest element")
-    found = x == _in_arithmetic_type(fn, x, axis, keepdims=True)
+    found = x == _reduce_widened(fn, x, axis, keepdims=True)
     if x.dtype in dtypes.FLOATS:
         found |= isnan(x)
     positions = reshape(arange(length), (length,) + (1,) * (x.ndim - 1 - axis))

@@ -12,7 +12,7 @@ from tandem.compiler.ir.symbolic import product, vmax
 from tandem.frontend import sorting
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
-from tandem.functions.scans import doubling
+from tandem.functions.scans import associative_scan
 from tandem.functions.shapes import as_axes, as_axis
 from tandem.importers.integers import integer_mean, integer_sqrt
 from tandem.importers.rearranging import padded
@@ -139,7 +139,7 @@ _TABLE: dict[str, Operator] = {
     "CumSum": _running(td.cumsum, 0),
     "Einsum": lambda node, *inputs: td.einsum(node.get("equation"), *inputs),
     "Hardmax": _normalisation(_hardmax),
-    "LogCumSumExp": _running(lambda x, axis: doubling(td.logaddexp, widened(x)[0], axis), -math.inf),
+    "LogCumSumExp": _running(lambda x, axis: associative_scan(td.logaddexp, widened(x)[0], axis), -math.inf),
     "LogSoftmax": _normalisation(_log_softmax),
     "ReduceL1": _sum_of(td.abs),
     "ReduceL2": _reduction(_euclidean_norm),

@@ -8,13 +8,14 @@ import numpy as np
 
 from tandem import functions as td
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.primitives import TensorType
 from tandem.compiler.ir.symbolic import Size, product
 from tandem.frontend import sorting
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import wide_matmul, widened
-from tandem.functions.scans import doubling
-from tandem.functions.shapes import as_axes, as_axis
+from tandem.functions.scans import associative_scan, running_extremes
+from tandem.functions.shapes import as_axes
 from tandem.torch.table import OPERATORS, Operator
 
 
@@ -52,15 +53,6 @@ def _variance(out: TensorType, x: Tensor, axes: Any, correction: Any, *_: Any) -
     return td.reshape(
         squares / td.maximum(td.asarray(count, x.dtype) - (1 if correction is None else correction), 0), out.shape
     )
-
-
-def _running_extreme(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
-    def run(out: TensorType, x: Tensor, axis: int) -> list[Tensor]:
-        values, axis = doubling(function, x, axis), as_axis(axis, x.ndim)
-        places = td.reshape(td.arange(x.shape[axis]), (x.shape[axis],) + (1,) * (x.ndim - 1 - axis))
-        return [values, doubling(td.maximum, td.where((x == values) | td.isnan(x), places, 0), axis)]
-
-    return _along(run)
 
 
 def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
@@ -121,12 +113,12 @@ _TABLE: dict[str, Operator] = {
     "argmax": _along(lambda out, x, axis, *_: td.argmax(x, axis)),
     "argmin": _along(lambda out, x, axis, *_: td.argmin(x, axis)),
     "bmm": lambda out, a, b, *_: wide_matmul(a, b),
-    "cummax": _running_extreme(td.maximum),
-    "cummin": _running_extreme(td.minimum),
+    "cummax": _along(lambda out, x, axis: running_extremes(Fn.MAX, x, axis)),
+    "cummin": _along(lambda out, x, axis: running_extremes(Fn.MIN, x, axis)),
     "cumprod": _along(lambda out, x, axis, *_: td.cumprod(x, axis, out.dtype)),
     "cumsum": _along(lambda out, x, axis, *_: td.cumsum(x, axis, out.dtype)),
     "kthvalue": _along(lambda out, x, k, axis, *_: _ranked(x, axis, k - 1)),
-    "logcumsumexp": _along(lambda out, x, axis: doubling(td.logaddexp, widened(x)[0], axis)),
+    "logcumsumexp": _along(lambda out, x, axis: associative_scan(td.logaddexp, widened(x)[0], axis)),
     "max.default": _reduction(td.max),
     "max.dim": _along(lambda out, x, axis, *_: (td.max(x, axis), td.argmax(x, axis))),
     "mean.default": _of_all(_reduction(td.mean, converts=True)),

@@ -1,0 +1,94 @@
+"""Softmax and log-softmax along one axis."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tandem.compiler.composites.axes import broadcast, reduced
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import call
+from tandem.compiler.ir.composite import Composite, SharedAxis, other_axes
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Shape, TensorType
+from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.ir.vjp_registry import Gradients, vjp
+from tandem.compiler.target import Target
+from tandem.errors import ProgramError
+
+_LEAST_POSITIONS = 64
+"""Flash attention takes at least this many queries and keys. With fewer, its tiles would be mostly empty."""
+
+
+def fills_tiles(shape: Shape) -> bool:
+    """Whether the last two axes are long enough to be the queries and the keys of flash attention."""
+    return len(shape) > 1 and min(map(vmax, shape[-2:])) >= _LEAST_POSITIONS
+
+
+@dataclass(frozen=True)
+class _Normalization(Composite):
+    """The parameters and the steps that softmax and log-softmax have in common."""
+
+    axis: int
+    safe: bool = True
+    """Whether a row that is all -inf, as a fully masked one is, has weights of zero. Otherwise they are NaN."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        (x,) = inputs
+        if x.dtype not in (dtypes.float32, dtypes.float64) or not 0 <= self.axis < len(x.shape):
+            raise ProgramError(f"cannot take a softmax along axis {self.axis} of {x}")
+        return x
+
+    def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
+        return other_axes(shapes, self.axis)
+
+    def _minus_maximum(self, x: Node) -> Node:
+        shift = reduced(Fn.MAX, x, self.axis)
+        if self.safe:
+            shift = call(Fn.SELECT, call(Fn.EQ, shift, -math.inf), 0, shift)
+        return call(Fn.SUB, x, broadcast(shift, x.shape))
+
+    def _denominator(self, exponentials: Node) -> Node:
+        total = reduced(Fn.ADD, exponentials, self.axis)
+        # The largest element gives exp(0), so only a fully masked row sums to less than 1.
+        return call(Fn.MAX, total, 1) if self.safe else total
+
+
+@dataclass(frozen=True)
+class Softmax(_Normalization):
+    """`exp(x) / sum(exp(x))` along an axis, computed after subtracting the maximum."""
+
+    def is_native(self, node: Node, target: Target) -> bool:
+        """A softmax that may be attention's waits for the flash attention pass, which fuses or decomposes it."""
+        along_keys = self.axis == len(node.shape) - 1 and fills_tiles(node.shape)
+        return bool(target.head_width) and along_keys and node.dtype == dtypes.float32
+
+    def decompose(self, *inputs: Node) -> Node:
+        exponentials = call(Fn.EXP, self._minus_maximum(*inputs))
+        inverse = call(Fn.DIV, 1, self._denominator(exponentials))
+        return call(Fn.MUL, exponentials, broadcast(inverse, exponentials.shape))
+
+
+@dataclass(frozen=True)
+class LogSoftmax(_Normalization):
+    """`x - log(sum(exp(x)))` along an axis, computed after subtracting the maximum."""
+
+    shards_whole = False  # A loss reduces over a vocabulary, which tensor parallelism splits.
+
+    def decompose(self, *inputs: Node) -> Node:
+        shifted = self._minus_maximum(*inputs)
+        return call(Fn.SUB, shifted, broadcast(call(Fn.LOG, self._denominator(call(Fn.EXP, shifted))), shifted.shape))
+
+
+@vjp(Softmax)
+def softmax_vjp(op: Softmax, node: Node, cotangent: Node) -> Gradients:
+    """The gradient is `(g - sum(g * y)) * y`, where g is the cotangent and y the softmax."""
+    expectation = broadcast(reduced(Fn.ADD, call(Fn.SCALE, cotangent, node), op.axis), node.shape)
+    return (call(Fn.SCALE, call(Fn.SUB, cotangent, expectation), node),)
+
+
+@vjp(LogSoftmax)
+def log_softmax_vjp(op: LogSoftmax, node: Node, cotangent: Node) -> Gradients:
+    """The gradient is `g - sum(g) * exp(y)`, where g is the cotangent and y the log-softmax."""
+    total = broadcast(reduced(Fn.ADD, cotangent, op.axis), node.shape)
+    return (call(Fn.SUB, cotangent, call(Fn.SCALE, total, call(Fn.EXP, node))),)
