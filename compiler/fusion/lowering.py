@@ -224,12 +224,12 @@ class _Builder:
                 return self.convert(operands[0], dtype)
             case Elementwise(fn):
                 return self.add(Apply(dtype, fn, operands))
-            case Attend(softmax):
+            case Attend(softmax, safe):
                 assert self.group.anchor.key is not None
                 values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.anchor.key, index[-1]))
-                return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax))
-            case Summary(fn, _, softmax):
-                return self.add(Attended(dtype, operands[0], None, fn, softmax))
+                return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax, safe))
+            case Summary(fn, _, softmax, safe):
+                return self.add(Attended(dtype, operands[0], None, fn, softmax, safe))
             case Scores() if self.group.anchor.key is not None:
                 return self.add(self.score(node, index, dtype))
             case Reduce(fn):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NoReturn, Self
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
@@ -13,6 +13,7 @@ from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Known, MultiResult, Primitive, Shape, TensorType, require
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.unbacked import Unbacked
+from tandem.errors import ProgramError
 
 DEVICE_SCALAR = TensorType(dtypes.int32, ())
 """The type of whatever steers a program."""
@@ -195,12 +196,18 @@ class Await(Effect):
     receives: int
 
 
+def _no_rule(*_: Sequence[Node]) -> NoReturn:
+    raise ProgramError("a custom gradient is a Python function, which a graph that was parsed from text does not have")
+
+
 @dataclass(frozen=True)
 class CustomVJP(MultiResult):
     """Its first `count` operands, with a rule that gives the gradients of the others from theirs."""
 
     count: int
-    rule: Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Sequence[Node | None]] = field(repr=False)
+    rule: Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Sequence[Node | None]] = field(
+        default=_no_rule, repr=False
+    )
     """Takes the results' gradients, the results and the other operands."""
 
     def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:

@@ -20,6 +20,8 @@ class Attend(MatMul):
     """A product whose lhs is made of scores. With `softmax`, that of each of its rows is taken first."""
 
     softmax: bool
+    safe: bool = True
+    """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return super().infer([TensorType(inputs[1].dtype, inputs[0].shape), inputs[1]])
@@ -27,7 +29,7 @@ class Attend(MatMul):
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         weights, values = inputs
         if self.softmax:
-            peak, rest = np.split(_softmax_statistics(weights), 2, -1)
+            peak, rest = np.split(_softmax_statistics(weights, self.safe), 2, -1)
             weights = np.exp(weights - peak - rest)
         return super().compute([dtypes.convert(weights, values.dtype), values], known)
 
@@ -37,9 +39,11 @@ class Summary(Reduce):
     """A reduction along rows of scores. With `softmax`, it is their log-sum-exp."""
 
     softmax: bool
+    safe: bool = True
+    """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return _softmax_statistics(inputs[0]).sum(-1) if self.softmax else super().compute(inputs, known)
+        return _softmax_statistics(inputs[0], self.safe).sum(-1) if self.softmax else super().compute(inputs, known)
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,12 @@ class SplitLogSumExp(Summary):
         return TensorType(inputs[0].dtype, (*super().infer(inputs).shape, 2))
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return _softmax_statistics(inputs[0])
+        return _softmax_statistics(inputs[0], self.safe)
 
 
-def _softmax_statistics(x: Array) -> Array:
-    """Each row's maximum and the log-sum-exp of what is left. Both are 0 for a row that is all -inf."""
+def _softmax_statistics(x: Array, safe: bool) -> Array:
+    """Each row's maximum and the log-sum-exp of what is left. If `safe`, both are 0 for a row that is all -inf."""
     peak = x.max(-1, initial=-np.inf, keepdims=True)
     peak = np.where(peak == -np.inf, 0, peak)
-    return np.concatenate([peak, np.log(np.maximum(np.exp(x - peak).sum(-1, keepdims=True), 1))], -1)
+    total = np.exp(x - peak).sum(-1, keepdims=True)
+    return np.concatenate([peak, np.log(np.maximum(total, 1) if safe else total)], -1)

@@ -148,6 +148,8 @@ class Attended:
     values: Access | None
     fn: Fn
     softmax: bool
+    safe: bool = True
+    """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
 
 Value: TypeAlias = Literal | AffineIndex | Load | Convert | Apply | Reduction | Accumulator | Score | Attended
