@@ -1,7 +1,9 @@
-"""Splits one graph into a graph for each device of a mesh.
+"""SPMD partitioning: splits one graph into a graph for each device of a mesh.
 
-The graph is whole: its gradient and its optimizer are in it. One axis at a time, a plan makes a few choices, they are
-propagated, and each node becomes one for each member. Sums then become rings, edges hops, and hops messages.
+The graph is a whole step, with its gradient and its optimizer. For one mesh axis at a time, a plan (data, tensor or
+pipeline parallelism) or the user's annotations seed a few placements, sharding propagation extends them to the rest,
+and each node becomes one node for each rank. All-reduces are then lowered to ring steps, and edges between devices are
+routed over links and become sends and receives.
 """
 
 import warnings
@@ -17,31 +19,38 @@ from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.passes.precision import with_full_precision
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.sharding import plans
-from tandem.compiler.sharding.collectives import with_rings
-from tandem.compiler.sharding.device_graphs import cut_up
+from tandem.compiler.sharding.collectives import lower_collectives
+from tandem.compiler.sharding.device_graphs import per_device_graphs
 from tandem.compiler.sharding.grid import DATA, PIPELINE, TENSOR, Grid
+from tandem.compiler.sharding.pipeline_stages import assign_stages, on_one_device
 from tandem.compiler.sharding.placed import Placed, all_nodes
 from tandem.compiler.sharding.propagation import Propagation
 from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, fed_tensors
 from tandem.compiler.sharding.routing import Routes
-from tandem.compiler.sharding.spmd import expand
-from tandem.compiler.sharding.stages import in_stages, on_one_device
+from tandem.compiler.sharding.spmd import spmd_partition
 from tandem.compiler.sharding.tilings import Ports, ranks_of
 from tandem.errors import ConfigError
 
 
 @dataclass(frozen=True)
 class Partition:
+    """The graph of each rank, and how the whole program's inputs and outputs are sharded among them."""
+
     graphs: tuple[Graph, ...]
     ports: Ports
 
 
 def partition(graph: Graph, grid: Grid, precision: DType, arguments: int, state: Mapping[int, int]) -> Partition:
-    """The inputs after the first `arguments` are closed over. `state` gives the input that some outputs replace."""
+    """Partitions a graph over a mesh.
+
+    The inputs after the first `arguments` are closed-over weights and state. `state` maps each output that is the new
+    value of an input to that input.
+    """
     placed = _placed(_prepared(with_full_precision(graph)), grid, arguments, state)
     ranks, ends = placed.ranks, [rank for tiling in placed.outputs for rank in ranks_of(tiling)]
-    routed = Routes(with_rings(placed.graph, ranks, precision), ends, ranks, grid).graph
-    parts = cut_up(routed, ranks, all_steer=precision == float32)  # The chip's float32 matmuls branch on values.
+    routed = Routes(lower_collectives(placed.graph, ranks, precision), ends, ranks, grid).graph
+    # The chip's float32 matmuls branch on their operands' values.
+    parts = per_device_graphs(routed, ranks, all_affect_control=precision == float32)
     names: list[list[str]] = [[] for _ in range(grid.size)]
     for name, tiling in zip(graph.output_names, placed.outputs, strict=True):
         for rank in ranks_of(tiling):
@@ -52,11 +61,12 @@ def partition(graph: Graph, grid: Grid, precision: DType, arguments: int, state:
 
 
 def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) -> Placed:
+    """Partitions along each axis in turn: pipeline stages first, then the batch, then the others."""
     axes = {name: (length, grid.stride(i)) for i, (name, length) in enumerate(grid.axes)}
     data = data_inputs(graph, arguments)
     batch = [graph.inputs.index(x) for x in batch_of([graph.inputs[i] for i in data])]
     if PIPELINE in axes:
-        placed = in_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
+        placed = assign_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
         if any(isinstance(x.op, Shard) and x.op.over == PIPELINE for x in all_nodes(graph)):
             raise ConfigError(f"td.shard cannot name the axis {PIPELINE!r}, whose devices have different layers")
         if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, MatMul | Gather | RegionOp)}) < 2:
@@ -64,28 +74,33 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
     else:
         placed = on_one_device(graph)
     order = [(DATA, *axes.pop(DATA))] if DATA in axes else []
-    order += [(DATA, grid.micro_batches, 0)] * (grid.micro_batches > 1)
-    for name, members, stride in (*order, *((name, *axis) for name, axis in axes.items())):
+    if grid.micro_batches > 1:
+        order.append((DATA, grid.micro_batches, 0))  # Micro-batches are shards on one device, so their stride is 0.
+    for name, shard_count, stride in (*order, *((name, *axis) for name, axis in axes.items())):
         pieces = placed.input_pieces
         rows = [x for i in batch for x in pieces[i]] + batch_of(fed_tensors(placed.graph))
-        if not stride and rows and (members := min(members, max(vmax(x.shape[0]) for x in rows))) < 2:
+        if not stride and rows and (shard_count := min(shard_count, max(vmax(x.shape[0]) for x in rows))) < 2:
             continue
-        if not (annotated := plans.as_annotated(chosen := Propagation(placed.graph, members), name)):
+        propagation = Propagation(placed.graph, shard_count)
+        if not (annotated := plans.seed_from_annotations(propagation, name)):
             if name == DATA:
-                plans.by_batch(chosen, rows)
+                plans.seed_data_parallel(propagation, rows)
             elif name == TENSOR:
-                plans.side_by_side(chosen, depending_on(placed.graph, (x for i in data for x in pieces[i])))
+                plans.seed_tensor_parallel(
+                    propagation, depending_on(placed.graph, (x for i in data for x in pieces[i]))
+                )
         if stride:
-            _check_split(chosen, name, annotated=annotated, single=any(graph.inputs[i].shape[:1] == (1,) for i in data))
-        placed = expand(placed, chosen, stride, state)
+            single = any(graph.inputs[i].shape[:1] == (1,) for i in data)
+            _check_split(propagation, name, annotated=annotated, single=single)
+        placed = spmd_partition(placed, propagation, stride, state)
     return placed
 
 
-def _check_split(chosen: Propagation, name: str, *, annotated: bool, single: bool) -> None:
-    """With `single`, the batch may just be of one, as the last of an epoch can."""
-    if any(map(chosen.split, chosen.nodes)):
-        products = [x for x in chosen.nodes if isinstance(x.op, MatMul)]
-        if products and not annotated and not any(map(chosen.spread, products)):
+def _check_split(propagation: Propagation, name: str, *, annotated: bool, single: bool) -> None:
+    """Raises if nothing is sharded over an axis. `single` excuses a batch of one, as the last of an epoch can be."""
+    if any(map(propagation.split, propagation.nodes)):
+        matmuls = [x for x in propagation.nodes if isinstance(x.op, MatMul)]
+        if matmuls and not annotated and not any(map(propagation.placement, matmuls)):
             warnings.warn(
                 f"no product is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2
             )
@@ -94,7 +109,7 @@ def _check_split(chosen: Propagation, name: str, *, annotated: bool, single: boo
     elif name == TENSOR:
         raise _unsplit(name, "the program has no product with a weight; say what to split with td.shard")
     elif name != DATA:
-        named = sorted({x.op.over for x in chosen.nodes if isinstance(x.op, Shard)})
+        named = sorted({x.op.over for x in propagation.nodes if isinstance(x.op, Shard)})
         raise _unsplit(name, f"it is not data, tensor, pipeline or micro_batches, and td.shard names {named or 'none'}")
     elif not single:
         raise _unsplit(name, "no argument has a batch as its first axis; say where it is with td.shard")
@@ -105,9 +120,9 @@ def _unsplit(name: str, why: str) -> ConfigError:
 
 
 def _prepared(graph: Graph) -> Graph:
-    """Simplified, with regions that are its own, and with calls inlined unless their sizes would then collide.
+    """Simplifies a graph, gives each region op private regions, and inlines calls unless their sizes would collide.
 
-    The arms of a branch share their inputs, of which the first is the word that steers it.
+    The arms of a branch then share their inputs, of which the first is the branch's index.
     """
     inlined: dict[Node, tuple[Node, ...]] = {}
     new, effects = {node: node for node in graph.inputs}, list[Node]()
@@ -123,8 +138,9 @@ def _prepared(graph: Graph) -> Graph:
             new[node] = inlined[node.inputs[0]][op.index]
         elif isinstance(op, RegionOp):
             new[node] = _with_own_regions(new[node], op)
-        effects += [new[node]] * op.has_effect
-    return plans.with_products_added_first(
+        if op.has_effect:
+            effects.append(new[node])
+    return plans.reassociate_matmul_sums(
         replace(graph, outputs=tuple(new[x] for x in graph.outputs), effects=tuple(effects))
     )
 

@@ -1,4 +1,4 @@
-"""Sums over members as passes round their ring, and the precision in which tensors travel."""
+"""Lowers all-reduces to ring steps, and chooses the precision in which tensors cross links."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,14 +17,18 @@ from tandem.compiler.sharding.placed import Ranks
 from tandem.compiler.sharding.placements import AllGather, AllReduce, Split
 
 
-def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
-    """Gathered tensors that only products read travel in the precision. Large sums do if it has float32's range."""
+def lower_collectives(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
+    """Replaces each all-reduce by ring steps, and compresses what is sent.
+
+    All-gathered tensors that only matmuls read travel in the compute precision. Large all-reduces do too, if that
+    precision has float32's range.
+    """
     rings, new = _Rings(ranks, dtypes.bfloat16 if precision in dtypes.FLOAT8 else precision), dict[Node, Node]()
-    totals: dict[tuple[object, ...], list[Node]] = defaultdict(list)
+    all_reduces: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     exact = set(graph.outputs)
     for node in reversed(graph.nodes):
         if isinstance(node.op, AllReduce):
-            totals[node.op, node.inputs].append(node)
+            all_reduces[node.op, node.inputs].append(node)
         if not rounds_operands(node) and (node in exact or not isinstance(node.op, View)):
             exact.update(node.inputs)
     for node in graph.nodes:
@@ -34,13 +38,15 @@ def with_rings(graph: Graph, ranks: Ranks, precision: DType) -> Graph:
         with layer(node.layer):
             match node.op:
                 case AllReduce(fn):
-                    group = totals[node.op, node.inputs]
-                    new |= zip(group, rings.total(fn, inputs, [ranks[x] for x in group]), strict=True)
+                    group = all_reduces[node.op, node.inputs]
+                    new |= zip(group, rings.all_reduce(fn, inputs, [ranks[x] for x in group]), strict=True)
                     continue
                 case AllGather() if node not in exact:
                     inputs = [rings.widened(rings.narrowed(x), ranks[node], x.dtype) for x in inputs]
         op = (
-            node.op.map_regions(lambda x: with_rings(x, ranks, precision)) if isinstance(node.op, RegionOp) else node.op
+            node.op.map_regions(lambda x: lower_collectives(x, ranks, precision))
+            if isinstance(node.op, RegionOp)
+            else node.op
         )
         new[node] = replace(node, op=op, inputs=tuple(inputs)) if inputs or op is not node.op else node
         ranks[new[node]] = ranks[node]
@@ -62,21 +68,26 @@ class _Rings:
     def widened(self, x: Node, rank: int, dtype: DType) -> Node:
         return x if x.dtype == dtype else self._ranks.apply(rank, Cast(dtype), x)
 
-    def total(self, fn: Fn, parts: Sequence[Node], wanting: Sequence[int]) -> list[Node]:
-        """For each of these ranks, and the same bits on all. A large one is a reduce-scatter and an all-gather."""
+    def all_reduce(self, fn: Fn, parts: Sequence[Node], receivers: Sequence[int]) -> list[Node]:
+        """Returns the result on each receiver, bit for bit the same.
+
+        A large one is a reduce-scatter and an all-gather.
+        """
         ranks, shape, dtype = self._ranks, parts[0].shape, parts[0].dtype
         large = fn is Fn.ADD and elements(parts[0]) >= MESSAGE_BYTES
         narrows = large and len(shape) > 1 and self._precision == dtypes.bfloat16
         axis = next((i for i, size in enumerate(shape) if vmax(size) >= 4 * len(parts)), 0)
-        if len(wanting) == 1 or not large or not (split := Split.of(shape, axis, len(parts))):
-            return [self._passed_round(fn, parts, wanting[0], narrows)] * len(wanting)
-        shares = ([ranks.share(x, split, i) for x in parts] for i in range(len(parts)))
-        sums = [self._passed_round(fn, x, ranks[owner], narrows) for x, owner in zip(shares, parts, strict=True)]
+        if len(receivers) == 1 or not large or not (split := Split.of(shape, axis, len(parts))):
+            return [self._ring_reduce(fn, parts, receivers[0], narrows)] * len(receivers)
+        shards = ([ranks.slice_shard(x, split, i) for x in parts] for i in range(len(parts)))
+        sums = [self._ring_reduce(fn, x, ranks[owner], narrows) for x, owner in zip(shards, parts, strict=True)]
         sums = list(map(self.narrowed, sums)) if narrows else sums
-        return [ranks.joined(rank, [self.widened(x, rank, dtype) for x in sums], split, shape) for rank in wanting]
+        return [
+            ranks.all_gather(rank, [self.widened(x, rank, dtype) for x in sums], split, shape) for rank in receivers
+        ]
 
-    def _passed_round(self, fn: Fn, parts: Sequence[Node], end: int, narrows: bool) -> Node:
-        """Each member adds its part to the running total and hands that on, so that it comes to an end at this rank."""
+    def _ring_reduce(self, fn: Fn, parts: Sequence[Node], end: int, narrows: bool) -> Node:
+        """Reduces around the ring: each rank adds its part to the running total, and rank `end` adds last."""
         ranks = self._ranks
         first = 1 + max((i for i, x in enumerate(parts) if ranks[x] == end), default=-1)
         total, *others = *parts[first:], *parts[:first]

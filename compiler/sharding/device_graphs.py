@@ -6,39 +6,39 @@ from dataclasses import replace
 from tandem.compiler.ir.control import Check, ReadSize, Recv, RegionOp, Result, Send, results_of
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.ir.primitives import Gather, Scatter
+from tandem.compiler.sharding.list_scheduling import ListSchedule
 from tandem.compiler.sharding.placed import Ranks
 from tandem.compiler.sharding.routing import Hop
-from tandem.compiler.sharding.timetable import Timetable
 
 
-def cut_up(graph: Graph, ranks: Ranks, *, all_steer: bool = False) -> dict[int, Graph]:
-    """For each rank that has a part in it. With `all_steer`, a branch may depend on any message."""
+def per_device_graphs(graph: Graph, ranks: Ranks, *, all_affect_control: bool = False) -> dict[int, Graph]:
+    """Returns the graph of each rank that has work. With `all_affect_control`, a branch may depend on any message."""
     new = {node: node for node in graph.inputs}
-    flows: dict[tuple[Node, int], Node] = {}
+    region_ops: dict[tuple[Node, int], Node] = {}
     effects: dict[int, list[Node]] = defaultdict(list)
-    steering, timetable = _steering(graph), Timetable(graph, ranks)
+    control, schedule = _control_slice(graph), ListSchedule(graph, ranks)
 
     def add(node: Node, rank: int) -> Node:
         if node.op.has_effect:
             effects[rank].append(node)
         return node
 
-    for node in timetable.order:
+    for node in schedule.order:
         with layer(node.layer):
             match node.op:
                 case Hop(link):
-                    send = Send(link ^ 1, all_steer or node in steering)
+                    send = Send(link ^ 1, all_affect_control or node in control)
                     add(apply(send, new[node.inputs[0]]), ranks[node.inputs[0]])
-                    (new[node],) = results_of(add(apply(Recv(link, node.type, *timetable.flights[node])), ranks[node]))
+                    (new[node],) = results_of(add(apply(Recv(link, node.type, *schedule.flights[node])), ranks[node]))
                 case RegionOp(regions) as op:
-                    parts = [cut_up(region, ranks, all_steer=True) for region in regions]
+                    parts = [per_device_graphs(region, ranks, all_affect_control=True) for region in regions]
                     for rank in parts[0]:
                         operands = [new[x] for x in node.inputs[op.steering :] if ranks[x] == rank]
                         own = replace(op, regions=tuple(part[rank] for part in parts))
-                        flows[node, rank] = add(apply(own, *operands[: op.steering], *operands), rank)
-                case Result(index) if isinstance(flow := node.inputs[0].op, RegionOp):
-                    number = sum(ranks[x] == ranks[node] for x in flow.regions[0].outputs[:index])
-                    new[node] = apply(Result(number, node.type), flows[node.inputs[0], ranks[node]])
+                        region_ops[node, rank] = add(apply(own, *operands[: op.steering], *operands), rank)
+                case Result(index) if isinstance(producer := node.inputs[0].op, RegionOp):
+                    number = sum(ranks[x] == ranks[node] for x in producer.regions[0].outputs[:index])
+                    new[node] = apply(Result(number, node.type), region_ops[node.inputs[0], ranks[node]])
                 case _:
                     new[node] = add(node.over(new), ranks[node])
     inputs, outputs = defaultdict[int, list[Node]](list), defaultdict[int, list[Node]](list)
@@ -50,8 +50,8 @@ def cut_up(graph: Graph, ranks: Ranks, *, all_steer: bool = False) -> dict[int, 
     }
 
 
-def _steering(graph: Graph) -> set[Node]:
-    """What an address or a branch may depend on."""
+def _control_slice(graph: Graph) -> set[Node]:
+    """Returns the backward slice of all addresses and branches: the nodes that they may depend on."""
     roots: list[Node] = []
     for node in graph.nodes:
         if isinstance(node.op, Gather | Scatter):

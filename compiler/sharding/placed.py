@@ -12,7 +12,7 @@ from tandem.compiler.sharding.tilings import Tiling, ranks_of
 
 
 class Ranks(dict[Node, int]):
-    """A loop or a branch runs on every device that has one of its regions' inputs."""
+    """The rank of each node. A loop or a branch runs on every device that has one of its regions' inputs."""
 
     def apply(self, rank: int, op: Primitive, *inputs: Node) -> Node:
         self[node := apply(op, *inputs)] = rank
@@ -21,24 +21,24 @@ class Ranks(dict[Node, int]):
     def reshaped(self, x: Node, shape: Shape) -> Node:
         return x if x.shape == shape else self.apply(self[x], Reshape(shape), x)
 
-    def share(self, x: Node, split: Split, member: int) -> Node:
-        start, length = split.start(member), split.share(member)
+    def slice_shard(self, x: Node, split: Split, shard: int) -> Node:
+        start, length = split.start(shard), split.length(shard)
         if split.outer == 1:
             return self.apply(self[x], Slice(split.axis, start, 1, length), x)
         unfolded = self.reshaped(x, split.unfolded(x.shape, split.period))
-        share = self.apply(self[x], Slice(split.axis + 1, start, 1, length), unfolded)
-        return self.reshaped(share, split.local(x.shape, member))
+        sliced = self.apply(self[x], Slice(split.axis + 1, start, 1, length), unfolded)
+        return self.reshaped(sliced, split.local(x.shape, shard))
 
-    def joined(self, rank: int, shares: Sequence[Node], split: Split, shape: Shape) -> Node:
+    def all_gather(self, rank: int, shards: Sequence[Node], split: Split, shape: Shape) -> Node:
         if split.outer == 1:
-            return self.apply(rank, AllGather(split.axis, split.period), *shares)
-        unfolded = (self.reshaped(x, split.unfolded(shape, split.share(i))) for i, x in enumerate(shares))
+            return self.apply(rank, AllGather(split.axis, split.period), *shards)
+        unfolded = (self.reshaped(x, split.unfolded(shape, split.length(i))) for i, x in enumerate(shards))
         return self.reshaped(self.apply(rank, AllGather(split.axis + 1, split.period), *unfolded), shape)
 
 
 @dataclass(frozen=True)
 class Placed:
-    """The graph's inputs and outputs are the pieces of the program's."""
+    """A graph with a rank for each node. Its inputs and outputs are the shards of the whole program's."""
 
     graph: Graph
     ranks: Ranks
@@ -60,12 +60,13 @@ def _grouped(pieces: Sequence[Node], tilings: Sequence[Tiling]) -> list[list[Nod
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
-    """With those of its regions, each after all that it needs but for what a loop carries round."""
+    """Yields a graph's nodes and those of its regions, each after its operands (except loop-carried values)."""
     for node in dict.fromkeys([*graph.inputs, *graph.nodes]):
         yield from inside(node)
         yield node
 
 
 def inside(node: Node) -> Iterable[Node]:
+    """Returns all nodes in a node's regions."""
     regions = node.op.regions if isinstance(node.op, RegionOp) else ()
     return dict.fromkeys(inner for region in regions for inner in all_nodes(region))

@@ -1,4 +1,4 @@
-"""How a tensor is spread over the members of one axis of a mesh, and the nodes that take it apart and together."""
+"""Placements: how a tensor lies along one axis of a mesh (sharded, partial or replicated), and the collective ops."""
 
 from __future__ import annotations
 
@@ -15,64 +15,69 @@ from tandem.compiler.ir.symbolic import Size, exact_quotient, is_multiple, total
 
 @dataclass(frozen=True)
 class Split:
-    """The axis is read as three, of `outer`, `count` and `unit` elements, and the members share out the middle one.
+    """A tensor that is sharded along one axis. This is DTensor's `Shard`, generalised to strided shards.
 
-    The queries, keys and values of 12 heads of 64 features are (3, 12, 64). Earlier members get any that are left over.
+    The axis is read as three, of `outer`, `count` and `unit` elements, and the ranks divide the middle one among them.
+    The queries, keys and values of 12 heads of 64 features are (3, 12, 64). Earlier ranks get any remainder.
     """
 
     axis: int
     outer: Size
     count: Size
     unit: Size
-    members: int
+    shard_count: int
 
     @staticmethod
-    def of(shape: Shape, axis: int, members: int, unit: int = 1) -> Split | None:
-        """None if there is nothing to share. One that is even has a count of `members`, so that it has one form."""
+    def of(shape: Shape, axis: int, shard_count: int, unit: int = 1) -> Split | None:
+        """Shards an axis in blocks of `unit`, or returns None if it has fewer than two blocks.
+
+        An even split always has a `count` of `shard_count`, so that equal splits compare equal.
+        """
         if vmax(count := shape[axis] // unit) < 2:
             return None
-        if is_multiple(count, members):
-            return Split(axis, 1, members, shape[axis] // members, members)
-        return Split(axis, 1, count, unit, members)
+        if is_multiple(count, shard_count):
+            return Split(axis, 1, shard_count, shape[axis] // shard_count, shard_count)
+        return Split(axis, 1, count, unit, shard_count)
 
     @property
     def period(self) -> Size:
         return self.count * self.unit
 
     def onto(self, shape: Shape, axis: int) -> Split | None:
-        """The same shares of another tensor's axis, if that is whole periods."""
+        """Returns the same split of another tensor's axis, or None if that axis is not a whole number of periods."""
         outer = exact_quotient(shape[axis], self.period)
         return None if outer is None else replace(self, axis=axis, outer=outer)
 
-    def share(self, member: int) -> Size:
-        """Of a period, in elements."""
-        return (self.count + self.members - 1 - member) // self.members * self.unit
+    def length(self, shard: int) -> Size:
+        """Returns how many elements of each period a shard has."""
+        return (self.count + self.shard_count - 1 - shard) // self.shard_count * self.unit
 
-    def start(self, member: int) -> Size:
-        return total(map(self.share, range(member)))
+    def start(self, shard: int) -> Size:
+        return total(map(self.length, range(shard)))
 
-    def local(self, shape: Shape, member: int) -> Shape:
-        return replace_axis(shape, self.axis, self.outer * self.share(member))
+    def local(self, shape: Shape, shard: int) -> Shape:
+        """Returns the shape of one shard."""
+        return replace_axis(shape, self.axis, self.outer * self.length(shard))
 
     def unfolded(self, shape: Shape, length: Size) -> Shape:
-        """With `outer` as an axis of its own, before one of this length."""
+        """Returns the shape with the split axis as two: `outer`, and one of this length."""
         return replace_axis(shape, self.axis, self.outer, length)
 
 
 @dataclass(frozen=True)
 class Partial:
-    """Each member has a tensor of the full shape, and the value is what this function makes of them all."""
+    """A pending reduction: each rank has a tensor of the full shape, and the value is `fn` of them all."""
 
     fn: Fn = Fn.ADD
 
 
 Placement: TypeAlias = Split | Partial | None
-"""With None, every member has all of it."""
+"""None means replicated: every rank has the whole tensor."""
 
 
 @dataclass(frozen=True)
 class AllReduce(Primitive):
-    """Of its operands, which lie round a ring. It stays one node until every axis of the mesh has been split."""
+    """An all-reduce, with an operand from each rank. It stays one node until every axis of the mesh is partitioned."""
 
     fn: Fn
 
@@ -85,7 +90,7 @@ class AllReduce(Primitive):
 
 @dataclass(frozen=True)
 class AllGather(Concat):
-    """The shares of a dynamic size add up to it, which the algebra of sizes cannot show."""
+    """An all-gather. It states its length, since the size algebra cannot show that dynamic shards add up to it."""
 
     length: Size
 

@@ -1,4 +1,4 @@
-"""The first choices along one axis of the mesh: the user's annotations, or those of a ready-made plan."""
+"""The seeds of sharding propagation along one mesh axis: the user's annotations, or data or tensor parallelism."""
 
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -14,76 +14,75 @@ from tandem.compiler.sharding.roles import underlying, weight_slot
 from tandem.compiler.sharding.rules import Strategy
 
 _ALIGNED = 16
-"""Columns that stay together where there are enough, so that every member's rows are aligned."""
-_WORTH_SHARING = 1 << 12
-"""Elements of a sum from which each member goes on with only its share."""
+"""Columns are sharded in blocks of this many where there are enough, so that every shard's rows are aligned."""
+_WORTH_SHARDING = 1 << 12
+"""An embedding table or a partial sum is sharded only if it has at least this many elements."""
 
 
-def as_annotated(chosen: Propagation, name: str) -> bool:
-    """False if there are no annotations for this axis."""
-    annotations = [(x, x.op.axis) for x in chosen.nodes if isinstance(x.op, Shard) and x.op.over == name]
+def seed_from_annotations(propagation: Propagation, name: str) -> bool:
+    """Follows the `td.shard` annotations that name this mesh axis, and tells whether there are any."""
+    annotations = [(x, x.op.axis) for x in propagation.nodes if isinstance(x.op, Shard) and x.op.over == name]
     for node, axis in annotations:
-        split = None if axis is None else Split.of(node.shape, axis, chosen.members)
-        chosen.decide(node, Strategy(split, (split,)))
-    chosen.settle()
+        split = None if axis is None else Split.of(node.shape, axis, propagation.shard_count)
+        propagation.decide(node, Strategy(split, (split,)))
+    propagation.propagate()
     return bool(annotations)
 
 
-def by_batch(chosen: Propagation, batch: Iterable[Node]) -> None:
+def seed_data_parallel(propagation: Propagation, batch: Iterable[Node]) -> None:
+    """Shards the batch axis of these tensors, or of their users where the tensor itself cannot be sharded."""
     for node in batch:
-        chosen.ask(node, 0, split := Split.of(node.shape, 0, chosen.members))
-        for user, slot in chosen.users[node] if node not in chosen.ways else ():
-            chosen.ask(user, 1 + slot, split)
-    chosen.settle()
+        propagation.request(node, 0, split := Split.of(node.shape, 0, propagation.shard_count))
+        if node not in propagation.strategies:
+            for user, slot in propagation.users[node]:
+                propagation.request(user, 1 + slot, split)
+    propagation.propagate()
 
 
-def side_by_side(chosen: Propagation, active: Container[Node]) -> None:
-    """Heads, the rows of tables, and the outputs of each layer that does not already take a split input.
+def seed_tensor_parallel(propagation: Propagation, activations: Container[Node]) -> None:
+    """Seeds Megatron-style tensor parallelism, with sequence parallelism between the matmuls.
 
-    The layer after it then gives partial sums. Each member adds up some of their rows, and does the work on those until
-    the next product needs them all.
+    It shards attention's heads, the rows of embedding tables, and the outputs of each linear layer whose input is not
+    sharded already. The layer after such a one gives partial sums. These are reduce-scattered, and each rank works on
+    its rows until the next matmul needs them all.
     """
-    members = chosen.members
+    shard_count = propagation.shard_count
 
-    def ask(node: Node, slot: int, axis: int, unit: int = 1) -> None:
-        chosen.ask(node, slot, Split.of((node, *node.inputs)[slot].shape, axis, members, unit))
-        chosen.settle()
+    def request(node: Node, slot: int, axis: int, unit: int = 1) -> None:
+        propagation.request(node, slot, Split.of((node, *node.inputs)[slot].shape, axis, shard_count, unit))
+        propagation.propagate()
 
-    weighted = {node: slot for node in chosen.nodes if (slot := weight_slot(node, active)) is not None}
-    for node in chosen.nodes:
+    weighted = {node: slot for node in propagation.nodes if (slot := weight_slot(node, activations)) is not None}
+    for node in propagation.nodes:
         if isinstance(node.op, MatMul) and node not in weighted and len(node.shape) > 3:
-            ask(node, 0, 1)
+            request(node, 0, 1)
     for node in weighted:
-        if isinstance(node.op, Gather) and elements(node.inputs[0]) >= _WORTH_SHARING:
-            ask(node, 1, node.op.axis)
+        if isinstance(node.op, Gather) and elements(node.inputs[0]) >= _WORTH_SHARDING:
+            request(node, 1, node.op.axis)
     for node, slot in weighted.items():
         if isinstance(node.op, MatMul):
             length = node.shape[axis := len(node.shape) - 2 + slot]
-            ask(
-                node,
-                0,
-                axis,
-                _ALIGNED if is_multiple(length, _ALIGNED) and vmax(length) > 8 * _ALIGNED * members else 1,
-            )
-    for node in chosen.nodes:
-        sums = isinstance(node.op, Elementwise) and any(chosen.spread(x) == Partial() for x in node.inputs)
-        if sums and len(node.shape) > 1 and elements(node) >= _WORTH_SHARING:
-            ask(node, 0, max(range(len(node.shape) - 1), key=lambda axis: vmax(node.shape[axis])))
+            aligned = is_multiple(length, _ALIGNED) and vmax(length) > 8 * _ALIGNED * shard_count
+            request(node, 0, axis, _ALIGNED if aligned else 1)
+    for node in propagation.nodes:
+        sums = isinstance(node.op, Elementwise) and any(propagation.placement(x) == Partial() for x in node.inputs)
+        if sums and len(node.shape) > 1 and elements(node) >= _WORTH_SHARDING:
+            request(node, 0, max(range(len(node.shape) - 1), key=lambda axis: vmax(node.shape[axis])))
 
 
-def with_products_added_first(graph: Graph) -> Graph:
-    """(x + a) + b becomes x + (a + b) for products a and b, whose partial sums then cross the links only once."""
+def reassociate_matmul_sums(graph: Graph) -> Graph:
+    """Rewrites (x + a) + b as x + (a + b) for matmuls a and b, whose partial sums then need only one all-reduce."""
     uses, new = Counter(source for node in graph.nodes for source in node.inputs), dict[Node, Node]()
     sums: set[Node] = set()
 
-    def is_product(x: Node) -> bool:
+    def is_matmul(x: Node) -> bool:
         return x in sums or isinstance(underlying(x).op, MatMul)
 
     for node in graph.nodes:
         new[node] = node.over(new)
         if node.op == (add := Elementwise(Fn.ADD)) and new[node].inputs[0].op == add and uses[node.inputs[0]] == 1:
             (x, a), b = new[node].inputs[0].inputs, new[node].inputs[1]
-            if is_product(a) and is_product(b):
+            if is_matmul(a) and is_matmul(b):
                 sums.add(both := Node(add, (a, b), node.type, node.layer))
                 new[node] = Node(add, (x, both), node.type, node.layer)
     return graph.renewed(new)

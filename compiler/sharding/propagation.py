@@ -1,7 +1,7 @@
-"""Spreads a few choices through a graph, its gradient and its regions, along one axis of the mesh.
+"""Sharding propagation: extends a few seeds through a graph, its gradient and its regions, along one mesh axis.
 
-A node takes its way from a split operand if it can, and otherwise from how its users want it. One that gets none runs
-whole on every member. Any outcome is right, since whatever does not fit is then moved.
+A node takes its strategy from a sharded operand if it can, and otherwise from how its users want its result. A node
+that gets no strategy is replicated. Any outcome is correct, since a tensor whose placement does not fit is resharded.
 """
 
 import heapq
@@ -22,10 +22,15 @@ from tandem.compiler.sharding.rules import Strategy, is_linear, strategy_with
 
 
 class Propagation:
-    def __init__(self, graph: Graph, members: int) -> None:
-        self.members, self.nodes, self.ways = members, list(all_nodes(graph)), dict[Node, Strategy]()
+    """The strategies chosen so far, and the worklist from which more follow."""
+
+    def __init__(self, graph: Graph, shard_count: int) -> None:
+        self.shard_count, self.nodes, self.strategies = shard_count, list(all_nodes(graph)), dict[Node, Strategy]()
         self.sources = {node: _sources(node) for node in self.nodes}
-        """Its operands; but a region's input has the operand that it stands for, and a result what it comes from."""
+        """A node's sources are its operands.
+
+        A region's input has the operand it stands for, and a result its producer.
+        """
         for node in self.nodes:
             if isinstance(node.op, RegionOp):
                 operands = node.inputs[node.op.steering :]
@@ -34,7 +39,7 @@ class Propagation:
         for node, sources in self.sources.items():
             for slot, source in enumerate(sources):
                 self.users[source].append((node, slot))
-        self._sums = {
+        self._accumulators = {
             output: carried
             for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop))
             for output, carried in zip(body.outputs, body.inputs, strict=False)
@@ -42,68 +47,70 @@ class Propagation:
             if all(user is output or isinstance(user.op, Result) for user, _ in self.users[carried])
             if not self.users[output] and body.outputs.count(output) == 1 and carried not in body.outputs
         }
-        """What a loop only adds to, from zero. Each member can keep a sum of its own until the loop ends."""
+        """These are the values that a loop only adds to, from zero. They can stay partial sums until the loop ends."""
         self._positions = {node: i for i, node in enumerate(self.nodes)}
-        self._agenda: list[tuple[bool, int]] = []
-        """Nodes to look at: first forward, from the earliest, and then backward, from the latest."""
+        self._worklist: list[tuple[bool, int]] = []
+        """This heap visits nodes first forward, from the earliest, and then backward, from the latest."""
 
     @cached_property
     def inexact(self) -> set[Node]:
-        """What depends on a float. Members are compiled apart, and may round it differently."""
+        """Returns the nodes that depend on a float. Ranks are compiled separately, and may round those differently."""
         users = defaultdict(list, {node: [user for user, _ in found] for node, found in self.users.items()})
         for body in (node.op.body for node in self.nodes if isinstance(node.op, Loop)):
             for output, carried in zip(body.outputs, body.inputs, strict=False):
                 users[output].append(carried)
         return set(post_order((node for node in self.nodes if node.dtype in dtypes.FLOATS), users.__getitem__))
 
-    def spread(self, node: Node) -> Placement:
-        return self.ways[node].result if node in self.ways else None
+    def placement(self, node: Node) -> Placement:
+        return self.strategies[node].result if node in self.strategies else None
 
     def split(self, node: Node) -> Split | None:
-        return spread if isinstance(spread := self.spread(node), Split) else None
+        return placement if isinstance(placement := self.placement(node), Split) else None
 
-    def ask(self, node: Node, slot: int, split: Split | None) -> None:
-        """That the result (slot 0) or an operand be split so, unless the node has its way or cannot."""
-        if split and node not in self.ways and (way := strategy_with(node, self.sources[node], slot, split)):
-            self.decide(node, way)
+    def request(self, node: Node, slot: int, split: Split | None) -> None:
+        """Shards the result (slot 0) or an operand in this way, unless the node has a strategy or no rule allows it."""
+        if split and node not in self.strategies and (strategy := strategy_with(node, self.sources[node], slot, split)):
+            self.decide(node, strategy)
 
-    def decide(self, node: Node, way: Strategy) -> None:
-        self.ways[node] = way
+    def decide(self, node: Node, strategy: Strategy) -> None:
+        self.strategies[node] = strategy
         for user, _ in self.users[node]:
-            heapq.heappush(self._agenda, (False, self._positions[user]))
+            heapq.heappush(self._worklist, (False, self._positions[user]))
         for source in self.sources[node]:
-            heapq.heappush(self._agenda, (True, -self._positions[source]))
+            heapq.heappush(self._worklist, (True, -self._positions[source]))
 
-    def settle(self) -> None:
-        while self._agenda:
-            backward, position = heapq.heappop(self._agenda)
-            if (node := self.nodes[abs(position)]) not in self.ways:
-                self._from_users(node) if backward else self._from_operands(node)
+    def propagate(self) -> None:
+        while self._worklist:
+            backward, position = heapq.heappop(self._worklist)
+            if (node := self.nodes[abs(position)]) not in self.strategies:
+                visit = self._from_users if backward else self._from_operands
+                visit(node)
 
     def _from_operands(self, node: Node) -> None:
-        """Of several ways, the one that leaves most where it is."""
+        """Derives a strategy from the operands' placements. Of several, it takes the one that reshards the least."""
         sources = self.sources[node]
-        given = [self.spread(x) for x in sources]
-        if is_linear(node.op) and all(self.spread(x) == Partial() and len(self.users[x]) == 1 for x in sources):
+        given = [self.placement(x) for x in sources]
+        if is_linear(node.op) and all(self.placement(x) == Partial() and len(self.users[x]) == 1 for x in sources):
             return self.decide(node, Strategy(Partial(), tuple(given)))
 
-        for total, term in zip(sources, reversed(given), strict=True) if node in self._sums else ():
-            if total is self._sums[node] and term == Partial() and total not in self.ways:
-                self.decide(total, Strategy(Partial(), (None,)))
-                return self.decide(node, Strategy(Partial(), (Partial(), Partial())))
+        if node in self._accumulators:
+            for total, term in zip(sources, reversed(given), strict=True):
+                if total is self._accumulators[node] and term == Partial() and total not in self.strategies:
+                    self.decide(total, Strategy(Partial(), (None,)))
+                    return self.decide(node, Strategy(Partial(), (Partial(), Partial())))
 
-        def unmoved(way: Strategy) -> int:
-            return sum(elements(x) for x, a, b in zip(sources, given, way.operands, strict=True) if a and a == b)
+        def unmoved(strategy: Strategy) -> int:
+            return sum(elements(x) for x, a, b in zip(sources, given, strategy.operands, strict=True) if a and a == b)
 
-        ways = (strategy_with(node, sources, slot, x) for slot, x in enumerate(given, 1) if isinstance(x, Split))
-        if way := max(filter(None, ways), key=unmoved, default=None):
-            self.decide(node, way)
+        strategies = (strategy_with(node, sources, slot, x) for slot, x in enumerate(given, 1) if isinstance(x, Split))
+        if strategy := max(filter(None, strategies), key=unmoved, default=None):
+            self.decide(node, strategy)
         return None
 
     def _from_users(self, node: Node) -> None:
-        wishes = {self.ways[user].operands[slot] for user, slot in self.users[node] if user in self.ways}
-        if len(wishes) == 1 and isinstance(wish := wishes.pop(), Split):
-            self.ask(node, 0, wish)
+        wanted = {self.strategies[user].operands[slot] for user, slot in self.users[node] if user in self.strategies}
+        if len(wanted) == 1 and isinstance(split := wanted.pop(), Split):
+            self.request(node, 0, split)
 
 
 def _sources(node: Node) -> Sequence[Node]:

@@ -1,4 +1,4 @@
-"""Which tensors of a graph are its batch, and which its weights."""
+"""Infers which tensors of a graph are its batch, and which its weights."""
 
 from collections.abc import Container, Iterable, Sequence
 
@@ -12,13 +12,14 @@ from tandem.compiler.sharding.placed import all_nodes
 
 
 def underlying(node: Node) -> Node:
+    """Looks through views, casts and annotations."""
     while isinstance(node.op, View | Cast | Shard):
         (node,) = node.inputs
     return node
 
 
 def data_inputs(graph: Graph, arguments: int) -> list[int]:
-    """The function's own arguments, but for matrices that first serve as the second operand of a product or a table."""
+    """Returns the arguments that are data: all but the matrices first used as a matmul's rhs or an embedding table."""
     weights: dict[Node, bool] = {}
     for node in graph.nodes:
         operands = list(map(underlying, node.inputs)) if isinstance(node.op, MatMul | Gather) else []
@@ -33,41 +34,43 @@ def _is_fed(node: Node) -> bool:
 
 
 def fed_tensors(graph: Graph) -> list[Node]:
-    """A batch that may be short comes padded, and counts from where it is cut to size, which may be in a loop."""
+    """Returns the tensors from infeeds. A batch that may be short comes padded, and counts from where it is sliced."""
     nodes = list(all_nodes(graph))
     fed = list(filter(_is_fed, nodes))
     kinds = {x.type for x in fed}
-    cuts = (x for x in nodes if isinstance(x.op, Slice) and x.op.axis == 0 and unbacked(x.op.length))
-    return [x for x in cuts if x.inputs[0].type in kinds] or fed
+    slices = (x for x in nodes if isinstance(x.op, Slice) and x.op.axis == 0 and unbacked(x.op.length))
+    return [x for x in slices if x.inputs[0].type in kinds] or fed
 
 
 def batch_of(tensors: Sequence[Node]) -> list[Node]:
-    """Those whose first axis is the batch, which is a dynamic one if there is any, and else that of the largest."""
+    """Returns the tensors whose first axis is the batch: a dynamic axis if there is any, and else the largest's."""
     tensors = [x for x in tensors if x.shape and vmax(x.shape[0]) > 1]
-    leader = max(tensors, key=lambda x: (not isinstance(x.shape[0], int), elements(x)), default=None)
-    return [x for x in tensors if leader and x.shape[0] == leader.shape[0]]
+    first_choice = max(tensors, key=lambda x: (not isinstance(x.shape[0], int), elements(x)), default=None)
+    return [x for x in tensors if first_choice and x.shape[0] == first_choice.shape[0]]
 
 
 def depending_on(graph: Graph, data: Iterable[Node]) -> set[Node]:
-    """Or on a feeder, or on what a loop or a branch gives."""
+    """Returns the activations: the nodes that depend on this data, on an infeed, or on a loop or a branch."""
     found = set(data)
 
-    def sweep(region: Graph) -> None:
+    def visit(region: Graph) -> None:
         for node in region.nodes:
             if _is_fed(node) or isinstance(node.op, RegionOp) or not found.isdisjoint(node.inputs):
                 found.add(node)
-            for inner in node.op.regions if isinstance(node.op, RegionOp) else ():
+            if not isinstance(node.op, RegionOp):
+                continue
+            for inner in node.op.regions:
                 pairs = zip(reversed(inner.inputs), reversed(node.inputs), strict=False)
                 found.update(x for x, operand in pairs if operand in found)
-                sweep(inner)
+                visit(inner)
 
-    sweep(graph)
+    visit(graph)
     return found
 
 
-def weight_slot(node: Node, active: Container[Node]) -> int | None:
-    """Which operand is a weight, if the node is a product of one with data or a lookup in one."""
-    if isinstance(node.op, MatMul | Gather) and node in active:
-        slots = (slot for slot, x in enumerate(node.inputs[: 1 + isinstance(node.op, MatMul)]) if x not in active)
+def weight_slot(node: Node, activations: Container[Node]) -> int | None:
+    """Returns which operand is a weight, if the node multiplies data by a weight or looks data up in one."""
+    if isinstance(node.op, MatMul | Gather) and node in activations:
+        slots = (slot for slot, x in enumerate(node.inputs[: 1 + isinstance(node.op, MatMul)]) if x not in activations)
         return next(slots, None)
     return None

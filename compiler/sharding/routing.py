@@ -1,4 +1,4 @@
-"""Turns each edge between two devices into hops over links."""
+"""Routing: turns each edge between two devices into hops over links."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,18 +15,20 @@ from tandem.compiler.sharding.placed import Ranks
 
 @dataclass(frozen=True)
 class Hop(Identity):
+    """A copy of a tensor from a neighbouring device."""
+
     link: int
-    """The one that it arrives by."""
+    """The tensor arrives by this link."""
 
 
 class Routes:
-    """A graph in which only hops join two devices. A tensor that passes through a device is there for it to use."""
+    """Builds a graph in which only hops join two devices. A device may use any tensor that passes through it."""
 
     def __init__(self, graph: Graph, ends: Sequence[int], ranks: Ranks, grid: Grid) -> None:
         """`ends` are the ranks on which the outputs are wanted."""
         self._ranks, self._grid, self._effects = ranks, grid, list[Node]()
         self._fetched: dict[tuple[Node, int], Node] = {}
-        self._words: dict[Unbacked, dict[int, Node]] = defaultdict(dict)
+        self._size_scalars: dict[Unbacked, dict[int, Node]] = defaultdict(dict)
         new: dict[Node, Node] = {}
         for node in graph.nodes:
             new[node] = self._routed(node, [new[x] for x in node.inputs])
@@ -38,34 +40,35 @@ class Routes:
         if inputs and isinstance(inputs[0].op, RegionOp):
             ranks[routed := replace(node, inputs=tuple(inputs))] = ranks[node]
             return routed
-        places = [ranks[node]] * len(inputs)
+        operand_ranks = [ranks[node]] * len(inputs)
         if isinstance(op, RegionOp):
-            places = [ranks[x] for x in (*op.regions[0].inputs[: op.steering], *op.regions[0].inputs)]
-            ends = [ranks[x] for x in op.regions[0].outputs] if not isinstance(op, Loop) else places
+            operand_ranks = [ranks[x] for x in (*op.regions[0].inputs[: op.steering], *op.regions[0].inputs)]
+            ends = [ranks[x] for x in op.regions[0].outputs] if not isinstance(op, Loop) else operand_ranks
             op = op.map_regions(lambda x: Routes(x, ends[: len(x.outputs)], ranks, self._grid).graph)
-            for rank in dict.fromkeys(places):
-                self._measure(node, rank)
-        fetched = tuple(self._fetch(x, rank) for x, rank in zip(inputs, places, strict=True))
+            for rank in dict.fromkeys(operand_ranks):
+                self._fetch_sizes(node, rank)
+        fetched = tuple(self._fetch(x, rank) for x, rank in zip(inputs, operand_ranks, strict=True))
         return self._added(replace(node, op=op, inputs=fetched) if inputs or op is not node.op else node, ranks[node])
 
     def _added(self, node: Node, rank: int) -> Node:
         self._ranks[node] = rank
-        self._measure(node, rank)
+        self._fetch_sizes(node, rank)
         if isinstance(node.op, ReadSize):
-            self._words[node.op.symbol][rank] = node.inputs[0]
+            self._size_scalars[node.op.symbol][rank] = node.inputs[0]
         if node.op.has_effect:
             self._effects.append(node)
         return node
 
-    def _measure(self, node: Node, rank: int) -> None:
-        """Brings the sizes that it needs, and that were measured elsewhere."""
+    def _fetch_sizes(self, node: Node, rank: int) -> None:
+        """Brings to a rank the data-dependent sizes that a node needs and that were read on another rank."""
         for size in only_unbacked(node.dims):
-            if (words := self._words.get(size)) and rank not in words:
+            if (scalars := self._size_scalars.get(size)) and rank not in scalars:
                 self._added(
-                    self._ranks.apply(rank, ReadSize(size), self._fetch(next(iter(words.values())), rank)), rank
+                    self._ranks.apply(rank, ReadSize(size), self._fetch(next(iter(scalars.values())), rank)), rank
                 )
 
     def _fetch(self, node: Node, rank: int) -> Node:
+        """Returns a node's value on a rank. Views and constants are rebuilt there, instead of being sent."""
         ranks = self._ranks
         if ranks[node] == rank:
             return node

@@ -1,4 +1,4 @@
-"""How each primitive can be split: a table of the axes that its result and its operands have in common."""
+"""The sharding rule of each primitive: which axes of its result and its operands are the same axis."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -42,14 +42,14 @@ RULES: dict[type[Primitive], Callable[[Any, Sequence[Shape]], Iterator[SharedAxi
 
 @dataclass(frozen=True)
 class Strategy:
-    """Given its operands so, each member runs the primitive on its own."""
+    """Placements of a node's operands and result under which each rank runs the op on its own shards."""
 
     result: Placement
     operands: tuple[Placement, ...]
 
 
-def ties(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
-    """A rule takes the shapes of the result and of the operands."""
+def sharding_rule(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
+    """Registers a rule, which takes the shapes of the result and the operands and yields their shared axes."""
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(kinds, rule))
@@ -58,32 +58,32 @@ def ties(*kinds: type[Primitive]) -> Callable[[Rule], Rule]:
     return register
 
 
-@ties(Elementwise, Cast, Hint, Shard, AllReduce, Input, Result, Concat)
-def _alike(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
+@sharding_rule(Elementwise, Cast, Hint, Shard, AllReduce, Input, Result, Concat)
+def _elementwise(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((axis,) * len(shapes) for axis in range(len(shapes[0])))
 
 
-@ties(AllGather)
-def _join(op: AllGather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
-    return (tie for tie in _alike(op, shapes) if tie[0] != op.axis)
+@sharding_rule(AllGather)
+def _all_gather(op: AllGather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
+    return (shared for shared in _elementwise(op, shapes) if shared[0] != op.axis)
 
 
-@ties(Slice)
+@sharding_rule(Slice)
 def _slice(op: Slice, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
-    return (tie for tie in _alike(op, shapes) if tie[0] != op.axis or op.step == 1)
+    return (shared for shared in _elementwise(op, shapes) if shared[0] != op.axis or op.step == 1)
 
 
-@ties(Update)
+@sharding_rule(Update)
 def _update(op: Update, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
-    return (tie for tie, step in zip(_alike(op, shapes), op.steps, strict=True) if step == 1)
+    return (shared for shared, step in zip(_elementwise(op, shapes), op.steps, strict=True) if step == 1)
 
 
-@ties(Permute)
+@sharding_rule(Permute)
 def _permute(op: Permute, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return enumerate(op.axes)
 
 
-@ties(Broadcast)
+@sharding_rule(Broadcast)
 def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     result, source = shapes
     for axis, size in enumerate(result):
@@ -91,31 +91,31 @@ def _broadcast(op: Broadcast, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         yield axis, kept if kept >= 0 and source[kept] == size else None
 
 
-@ties(Window)
+@sharding_rule(Window)
 def _window(op: Window, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((axis + (axis > op.axis), axis) for axis in range(len(shapes[1])) if axis != op.axis)
 
 
-@ties(Reduce)
+@sharding_rule(Reduce)
 def _reduce(op: Reduce, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     return ((None if axis == op.axis else axis - (axis > op.axis), axis) for axis in range(len(shapes[1])))
 
 
-@ties(MatMul)
+@sharding_rule(MatMul)
 def _matmul(op: MatMul, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     row, column = len(shapes[0]) - 2, len(shapes[0]) - 1
     yield from ((axis,) * 3 for axis in range(row))
     yield from ((row, row, None), (column, None, column), (None, column, row))
 
 
-@ties(Gather)
+@sharding_rule(Gather)
 def _gather(op: Gather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     _, table, indices = map(len, shapes)
     yield from ((None if i == op.axis else i + (indices - 1) * (i > op.axis), i, None) for i in range(table))
     yield from ((op.axis + i, None, i) for i in range(indices))
 
 
-@ties(Scatter)
+@sharding_rule(Scatter)
 def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     for axis in range(len(shapes[0])):
         if axis != op.axis or op.adds:
@@ -132,32 +132,34 @@ def _shared_axes(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]
 
 
 def strategy_with(node: Node, sources: Sequence[Node], slot: int, split: Split) -> Strategy | None:
-    """The way in which the result (slot 0) or an operand (from slot 1) is split so, if there is one."""
+    """Returns the strategy that shards the result (slot 0) or an operand (from slot 1) in this way, if one exists."""
     op, shapes = node.op, [x.shape for x in (node, *sources)]
     if isinstance(op, Reshape):
         other = _reshaped(split, shapes[slot], shapes[1 - slot])
-        return None if not other else Strategy(other, (split,)) if slot else Strategy(split, (other,))
-    if not (tie := next((tie for tie in _shared_axes(op, shapes) if tie[slot] == split.axis), None)):
+        if not other:
+            return None
+        return Strategy(other, (split,)) if slot else Strategy(split, (other,))
+    if not (shared := next((shared for shared in _shared_axes(op, shapes) if shared[slot] == split.axis), None)):
         return None
-    result, *operands = splits = [None if i is None else split.onto(x, i) for i, x in zip(tie, shapes, strict=True)]
-    if splits.count(None) > tie.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
+    result, *operands = splits = [None if i is None else split.onto(x, i) for i, x in zip(shared, shapes, strict=True)]
+    if splits.count(None) > shared.count(None) or exact_quotient(_start(op, split.axis), split.period) is None:
         return None
-    way = Strategy(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
+    strategy = Strategy(result or Partial(op.fn if isinstance(op, Reduce) else Fn.ADD), tuple(operands))
     if isinstance(op, Scatter) and not result and uniform_value(sources[0]) != 0:
-        return None  # Each member would add all that the table holds.
-    if table := split_table(op, way):
-        return way if table.outer == 1 and node.dtype in dtypes.FLOATS else None
-    return way
+        return None  # Each rank would add the table's old contents.
+    if table := split_table(op, strategy):
+        return strategy if table.outer == 1 and node.dtype in dtypes.FLOATS else None
+    return strategy
 
 
-def split_table(op: Primitive, way: Strategy) -> Split | None:
-    """That of the table, if members share the very axis that is indexed."""
-    table = way.operands[0] if isinstance(op, Gather | Scatter) else None
+def split_table(op: Primitive, strategy: Strategy) -> Split | None:
+    """Returns the split of a gather's or a scatter's table, if it is sharded along the indexed axis."""
+    table = strategy.operands[0] if isinstance(op, Gather | Scatter) else None
     return table if isinstance(op, Gather | Scatter) and isinstance(table, Split) and table.axis == op.axis else None
 
 
 def is_linear(op: Primitive) -> bool:
-    """Whether it may run on partial sums, and gives no more than it takes."""
+    """Tells whether an op may run on partial sums, and gives no more elements than it takes."""
     sums = isinstance(op, Elementwise | Reduce) and op.fn in (Fn.ADD, Fn.SUB, Fn.NEG)
     return sums or isinstance(op, Reshape | Permute)
 
@@ -169,23 +171,25 @@ def _start(op: Primitive, axis: int) -> Size:
 
 
 def _reshaped(split: Split, old: Shape, new: Shape) -> Split | None:
-    """The shared elements must lie within one of the new axes."""
+    """Carries a split through a reshape, which is possible if the sharded elements lie within one new axis."""
     before, after = product(old[: split.axis]) * split.outer, split.unit * product(old[split.axis + 1 :])
-    for axis, size in enumerate(() if 0 in new else new):
+    if 0 in new:
+        return None
+    for axis, size in enumerate(new):
         outer, unit = exact_quotient(before, product(new[:axis])), exact_quotient(after, product(new[axis + 1 :]))
         if outer is not None and unit is not None and outer * split.count * unit == size:
             return replace(split, axis=axis, outer=outer, unit=unit)
     return None
 
 
-def local_op(node: Node, way: Strategy, member: int) -> Primitive:
-    """What one member runs."""
-    op, split = node.op, way.result
+def local_op(node: Node, strategy: Strategy, shard: int) -> Primitive:
+    """Returns the op that one rank runs on its shards."""
+    op, split = node.op, strategy.result
     if not isinstance(split, Split):
         return op
-    shape, periods = split.local(node.shape, member), exact_quotient(_start(op, split.axis), split.period)
+    shape, periods = split.local(node.shape, shard), exact_quotient(_start(op, split.axis), split.period)
     assert periods is not None
-    start = periods * split.share(member)
+    start = periods * split.length(shard)
     match op:
         case Reshape() | Broadcast():
             return replace(op, shape=shape)

@@ -1,4 +1,4 @@
-"""The pipeline plan: a model's layers in stages of equal work, each with its own gradients and optimizer state."""
+"""Pipeline parallelism: cuts a model's layers into stages of equal work, with their gradients and optimizer state."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
@@ -17,15 +17,19 @@ def on_one_device(graph: Graph) -> Placed:
     return Placed(graph, Ranks(dict.fromkeys(all_nodes(graph), 0)), [0] * len(graph.inputs), [0] * len(graph.outputs))
 
 
-def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, state: Mapping[int, int]) -> Placed:
-    """What needs no weights or no data, such as a mask or a learning rate, is made by each stage that wants it."""
-    stages = _Stages(graph, active, count).of
+def assign_stages(
+    graph: Graph, activations: Container[Node], count: int, stride: int, state: Mapping[int, int]
+) -> Placed:
+    """Places each node in a stage. What needs no weights or no data, such as a mask, is recomputed by each stage."""
+    stages = _Stages(graph, activations, count).of
     for node in graph.nodes:
         if isinstance(node.op, Result):
             stages[node] = stages[node.inputs[0]]
         elif isinstance(node.op, MultiResult):
-            hosted = any(isinstance(x.op, Infeed | Outfeed) for x in (node, *inside(node)))  # One device has the host.
-            stages[node] = 0 if hosted else stages.get(node, 0)
+            uses_host = any(
+                isinstance(x.op, Infeed | Outfeed) for x in (node, *inside(node))
+            )  # One device has the host.
+            stages[node] = 0 if uses_host else stages.get(node, 0)
     firsts: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         for source in node.inputs:
@@ -53,15 +57,21 @@ def in_stages(graph: Graph, active: Container[Node], count: int, stride: int, st
 
 
 class _Stages:
-    """A stage begins at a layer: a use of a weight, or a loop. Its gradient is known by its using the weight turned."""
+    """Assigns stages. A stage begins at a layer, which is a use of a weight, or a loop.
 
-    def __init__(self, graph: Graph, active: Container[Node], count: int) -> None:
+    A matmul of the backward pass is recognised by its using a weight transposed.
+    """
+
+    def __init__(self, graph: Graph, activations: Container[Node], count: int) -> None:
         depths: dict[Node, int] = {}
         for node in graph.nodes:
-            depths[node] = 1 + max((depths[x] for x in node.inputs if x in active), default=0)
-        self._nodes, self._active = sorted(filter(active.__contains__, graph.nodes), key=depths.__getitem__), active
-        self._twins: dict[Node, Node] = {}
-        """For a product of the backward pass, the one of the forward pass."""
+            depths[node] = 1 + max((depths[x] for x in node.inputs if x in activations), default=0)
+        self._nodes, self._active = (
+            sorted(filter(activations.__contains__, graph.nodes), key=depths.__getitem__),
+            activations,
+        )
+        self._forward_of: dict[Node, Node] = {}
+        """This maps a matmul of the backward pass to the forward matmul with the same weight."""
         self._backward: set[Node] = set()
         layers = self._latest_layers()
         work = Counter[int]()
@@ -75,19 +85,19 @@ class _Stages:
         self._follow_backward()
 
     def _latest_layers(self) -> dict[Node, Node]:
-        """Of each node of the forward pass that follows one."""
+        """Maps each node of the forward pass to the latest layer that it depends on, if any."""
         latest: dict[Node, Node] = {}
         order: dict[Node, int] = {}
         uses: dict[tuple[Node, bool], Node] = {}
         for node in self._nodes:
             slot = weight_slot(node, self._active)
             if slot is not None and isinstance(node.op, MatMul):
-                weight, turned = underlying(node.inputs[slot]), _is_turned(node.inputs[slot]) == slot
-                if twin := uses.get((weight, not turned)):
-                    self._twins[node] = twin
+                weight, transposed = underlying(node.inputs[slot]), _is_transposed(node.inputs[slot]) == slot
+                if forward := uses.get((weight, not transposed)):
+                    self._forward_of[node] = forward
                 elif self._backward.isdisjoint(node.inputs):
-                    uses[weight, turned] = node
-            if node in self._twins or not self._backward.isdisjoint(node.inputs):
+                    uses[weight, transposed] = node
+            if node in self._forward_of or not self._backward.isdisjoint(node.inputs):
                 self._backward.add(node)
             elif slot is not None or isinstance(node.op, RegionOp):
                 latest[node], order[node] = node, len(order)
@@ -96,7 +106,7 @@ class _Stages:
         return latest
 
     def _follow_backward(self) -> None:
-        """A gradient moves down a stage when it meets a tensor that was saved there and went no further."""
+        """Places the backward pass: a gradient moves to an earlier stage when it meets a tensor saved only there."""
         reach = dict(self.of)
         for node, stage in self.of.items():
             reach |= {x: stage for x in map(underlying, node.inputs) if reach.get(x, stage) < stage}
@@ -104,13 +114,17 @@ class _Stages:
         for node in filter(self._backward.__contains__, self._nodes):
             placed = [x for x in node.inputs if x in reach]
             large = [x for x in placed if elements(underlying(x)) > 1]
-            stage = self.of[self._twins[node]] if node in self._twins else min(map(reach.__getitem__, large or placed))
+            stage = (
+                self.of[self._forward_of[node]]
+                if node in self._forward_of
+                else min(map(reach.__getitem__, large or placed))
+            )
             self.of[node] = reach[node] = stage
 
 
-def _is_turned(node: Node) -> bool:
-    turns = 0
+def _is_transposed(node: Node) -> bool:
+    transposes = 0
     while node is not underlying(node):
-        turns += isinstance(node.op, Permute) and node.op.axes[-1] != len(node.shape) - 1
+        transposes += isinstance(node.op, Permute) and node.op.axes[-1] != len(node.shape) - 1
         (node,) = node.inputs
-    return turns % 2 == 1
+    return transposes % 2 == 1
