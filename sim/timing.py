@@ -8,13 +8,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
+
+Count = TypeVar("Count", int, NDArray[Any])
 
 MAD_CYCLES = 3
 DIV_CYCLES = 34
@@ -48,14 +50,27 @@ def port_sharing(banks: Sequence[int]) -> int:
     return max(map(banks.count, banks), default=1)
 
 
-def matmul_cycles(rows: int, columns: int, depth: int, a_transposed: bool, config: ChipConfig) -> int:
-    """Each block of b is held in the array while the rows of a stream past, and the next is loaded behind it.
+def shortest_pass(config: ChipConfig) -> int:
+    """Returns the fewest cycles that one block of weights stays in the array, however few rows stream past it."""
+    return max(config.array, MATRIX_ACCUMULATE_CYCLES)
 
-    Both operands go through a transposer, which turns only whole blocks.
+
+def array_cycles(blocks: Count, pass_cycles: Count, config: ChipConfig) -> Count:
+    """Returns the cycles of one pass for each block of weights, after the first block is transposed and loaded."""
+    cycles: Count = 2 * config.array + blocks * pass_cycles
+    return cycles
+
+
+def matmul_cycles(m: int, n: int, k: int, a_transposed: bool, config: ChipConfig) -> int:
+    """Returns how long a matmul occupies the weight-stationary array.
+
+    Each block of b stays in the array while the rows of a stream past, and the next block is loaded behind it. A
+    transposed a goes through a transposer, which takes only whole blocks.
     """
-    streamed = max(rows, config.array, MATRIX_ACCUMULATE_CYCLES)
-    streamed = chunks(streamed, config) * config.array if a_transposed else streamed
-    return 2 * config.array + chunks(columns, config) * chunks(depth, config) * streamed
+    streamed = max(m, shortest_pass(config))
+    if a_transposed:
+        streamed = chunks(streamed, config) * config.array
+    return array_cycles(chunks(n, config) * chunks(k, config), streamed, config)
 
 
 def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:

@@ -1,6 +1,6 @@
-"""The backend for our own chip.
+"""The backend for Tandem's own accelerator.
 
-`tiling` turns each kernel into instructions over virtual banks (`ir`), using `recipes` for the elementwise functions.
-`pipelining` overlaps one tile's loads and products with the vector work of the one before, `banks` places the tiles,
-`emit` encodes them, and `link` joins the kernels, as subroutines of the `main_program`, into a binary for `runtime`.
+`codegen` tiles each kernel, selects its instructions, software-pipelines its loops, allocates scratchpad banks and
+encodes the result as a subroutine. `link` joins the subroutines and a main program into one binary, and `runtime` runs
+that binary on the simulator, the RTL or a board.
 """

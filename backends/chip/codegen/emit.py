@@ -1,25 +1,25 @@
-"""Encodes the IR: sizes become scalar instructions, variables registers, and loops hardware loops."""
+"""Encodes the IR as machine code: sizes become scalar instructions, variables registers, and loops hardware loops."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from tandem.backends.chip.codegen.banks import Spot
+from tandem.backends.chip.codegen.banks import BankAddress
 from tandem.backends.chip.codegen.ir import (
+    Coroutine,
+    ForLoop,
     Invoke,
     Let,
-    Loop,
     Op,
-    Pause,
-    Routine,
     Scalar,
+    SramTile,
     Statement,
-    Tile,
     TooLarge,
     Use,
     Variable,
     When,
+    Yield,
 )
 from tandem.compiler.ir.symbolic import Atom, PositivePart, Quotient, Size, Symbol, Term, from_terms, symbols, terms
 from tandem.isa import encoding
@@ -27,9 +27,9 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import LAYOUTS, Alu, Condition, Mode, Opcode, Sticky, encode, limits, signed32
 
 KERNEL_LINK, ROUTINE_LINK = encoding.REGISTERS - 1, encoding.REGISTERS - 2
-"""Registers for return addresses. Variables take registers from the bottom, and temporaries from below these."""
-_PAUSED = Variable("paused", max=2**16)
-"""The word before the one at which a routine goes on."""
+"""These registers hold return addresses. Variables take registers from r1 up, and temporaries from below these down."""
+_RESUME_AT = Variable("paused", max=2**16)
+"""This variable holds the address just before the one at which the coroutine resumes."""
 
 
 def _value(register: int = 0, immediate: int = 0) -> dict[str, int]:
@@ -38,27 +38,32 @@ def _value(register: int = 0, immediate: int = 0) -> dict[str, int]:
 
 @lru_cache(maxsize=1 << 12)
 def _nesting(term: Term) -> int:
+    """Returns how deeply quotients and positive parts are nested in a term."""
     parts: list[Size] = [atom.value for atom in term[0] if isinstance(atom, PositivePart)]
     parts += (x for atom in term[0] if isinstance(atom, Quotient) for x in (atom.numerator, atom.denominator))
     return max((1 + _nesting(inner) for part in parts for inner in terms(part)), default=0)
 
 
 class Emitter:
-    def __init__(self, config: ChipConfig, registers: Mapping[Size, int], spots: Mapping[Tile, Spot]) -> None:
-        self.config, self.spots = config, spots
+    """Collects the instructions of one subroutine, and allocates its scalar registers."""
+
+    def __init__(
+        self, config: ChipConfig, registers: Mapping[Size, int], addresses: Mapping[SramTile, BankAddress]
+    ) -> None:
+        self.config, self.addresses = config, addresses
         self.registers = dict(registers)
-        """Where each variable is, and any other size that is kept in a register."""
+        """This maps each variable, and any other size that is kept in a register, to its register."""
         self.code: list[tuple[Opcode, dict[str, Any]]] = []
         self._temporary = self._lowest_temporary = ROUTINE_LINK
         self._sticky: dict[Sticky, Size] = {}
         self._calls: list[tuple[int, Invoke]] = []
-        self._routines: dict[Invoke, int] = {}
+        self._entries: dict[Invoke, int] = {}
 
     def words(self) -> list[int]:
         if max(self.registers.values(), default=0) >= self._lowest_temporary:
             raise TooLarge("registers")
         for index, call in self._calls:
-            self.code[index][1]["target"] = self._routines[call] - index
+            self.code[index][1]["target"] = self._entries[call] - index
         return [encode(opcode, **fields) for opcode, fields in self.code]
 
     def emit(self, opcode: Opcode, **fields: Any) -> None:
@@ -79,7 +84,7 @@ class Emitter:
                 self._op(statement)
             case Let(variable, value):
                 self.compute(value, self.register_of(variable))
-            case Loop(loop, body):
+            case ForLoop(loop, body):
                 fields = {
                     "index": self.register_of(loop.index),
                     "tail": 0 if loop.tail is None else self.register_of(loop.tail),
@@ -98,22 +103,22 @@ class Emitter:
             case Invoke():
                 self._calls.append((len(self.code), statement))
                 self.emit(Opcode.CALL, link=ROUTINE_LINK)
-            case Pause():
-                self.emit(Opcode.CALL, link=self.register_of(_PAUSED), target=1)
+            case Yield():
+                self.emit(Opcode.CALL, link=self.register_of(_RESUME_AT), target=1)
                 self.emit(Opcode.RETURN, a=_value(ROUTINE_LINK))
-            case Routine(body):
-                self._temporary = self._lowest_temporary  # Below those of every loop that may invoke it.
+            case Coroutine(body):
+                self._temporary = self._lowest_temporary  # Its temporaries must not clobber those of its callers.
                 with self._skipping(Opcode.CALL, link=0):
-                    self._routines[Invoke(statement)] = len(self.code)
+                    self._entries[Invoke(statement)] = len(self.code)
                     self.block(body)
                     self.emit(Opcode.RETURN, a=_value(ROUTINE_LINK))
-                    if _PAUSED in self.registers:
-                        self._routines[Invoke(statement, resumes=True)] = len(self.code)
-                        self.emit(Opcode.RETURN, a=_value(self.registers[_PAUSED], 1))
+                    if _RESUME_AT in self.registers:
+                        self._entries[Invoke(statement, resumes=True)] = len(self.code)
+                        self.emit(Opcode.RETURN, a=_value(self.registers[_RESUME_AT], 1))
 
     @contextmanager
     def _skipping(self, opcode: Opcode, **fields: Any) -> Iterator[None]:
-        """A jump to just past whatever is emitted inside."""
+        """Emits a forward jump over whatever is emitted inside the `with` block."""
         start, self._sticky = len(self.code), {}
         self.emit(opcode, **fields)
         yield
@@ -132,10 +137,10 @@ class Emitter:
         if isinstance(value, Scalar):
             return {"mode": Mode.SCALAR, "base": self.register(value.word)}
         if isinstance(value, Use):
-            spot, reach = self.spots[value.tile], limits(shape["line"].shape)
-            line = min(spot.offset // self.config.line_bytes, reach.stop - 1)
-            base = self.register(value.offset + spot.offset - line * self.config.line_bytes)
-            fields = {"bank": spot.bank, "line": line, "base": base, "format": value.tile.format, "mode": value.mode}
+            address, reach = self.addresses[value.tile], limits(shape["line"].shape)
+            line = min(address.offset // self.config.line_bytes, reach.stop - 1)
+            base = self.register(value.offset + address.offset - line * self.config.line_bytes)
+            fields = {"bank": address.bank, "line": line, "base": base, "format": value.tile.format, "mode": value.mode}
             return {name: fields.get(name, 1) for name in shape.members}
         if shape is encoding.COUNT:
             small = isinstance(value, int) and value in limits(shape["number"].shape)
@@ -159,7 +164,7 @@ class Emitter:
         return self._temporary
 
     def value(self, size: Size) -> dict[str, int]:
-        """As a register plus an immediate."""
+        """Returns an operand that holds the size as a register plus an immediate."""
         if size in self.registers:
             return _value(self.registers[size])
         constant = dict(terms(size)).get((), 0)
@@ -169,11 +174,14 @@ class Emitter:
         if size == 0 or size in self.registers:
             return self.registers.get(size, 0)
         assert not isinstance(size, Symbol), f"{size} is used before it is set"
-        self.compute(size, self._temporary - 1)  # It is taken only afterwards, so that the size's parts may use it.
+        self.compute(size, self._temporary - 1)  # Reserved only afterwards, so that subexpressions may use it.
         return self._new_temporary()
 
     def compute(self, size: Size, to: int) -> None:
-        """Only the last instruction writes `to`, so the size may depend on what `to` holds."""
+        """Computes a size into register `to`.
+
+        Only the last instruction writes it, so the size may depend on its old value.
+        """
         with self._temporaries():
             constant = dict(terms(size)).get((), 0)
             if size == constant or self.registers.get(size - constant, to) != to or isinstance(size - constant, Symbol):
@@ -194,9 +202,9 @@ class Emitter:
                 self.emit(Opcode.ALU, function=Alu.DIV, to=to, a=self.value(numerator), b=self.value(denominator))
 
     def _sum(self, size: Size, constant: int, to: int) -> None:
-        """A multiply-add for each term. One that is a plain register comes free, as the first addend.
+        """Emits a multiply-add for each term. A term that is a plain register is free, as the first addend.
 
-        The most deeply nested goes first, while no temporary is held, so that nesting takes few of them.
+        The most deeply nested term goes first, while no temporary is live, as in Sethi-Ullman ordering.
         """
         summands = sorted(
             terms(size - constant), key=lambda term: (from_terms([term]) not in self.registers, -_nesting(term))

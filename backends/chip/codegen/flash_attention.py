@@ -12,19 +12,19 @@ from tandem.backends.chip.codegen.banks import in_place
 from tandem.backends.chip.codegen.instruction_selection import FORMATS
 from tandem.backends.chip.codegen.ir import (
     Let,
+    LoopRange,
     Op,
-    Pipeline,
-    Range,
+    PipelinedLoop,
+    SramTile,
     Statement,
-    Tile,
     Use,
     Variable,
     When,
     latched,
     substituted,
 )
-from tandem.backends.chip.codegen.tile_body import Geometry, TileBody
-from tandem.backends.chip.codegen.transfers import Side, even_side, operand_load
+from tandem.backends.chip.codegen.tile_body import TileBody, TileGeometry
+from tandem.backends.chip.codegen.transfers import TileAxis, even_tiles, operand_load
 from tandem.backends.chip.codegen.vector_expressions import BroadcastKind, SramValue, constant, op
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
@@ -56,22 +56,29 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     )
     longest = max(min(keys, 2 * capacity // max(deep, wide), math.isqrt(2 * capacity)) // lanes, 1) * lanes
     tallest = max(min(queries, capacity // max(longest, deep, wide)) // lanes, 1) * lanes
-    down, along = even_side(kernel.rows, tallest, lanes, lets), even_side(weighing.columns, longest, lanes, lets)
+    down, along = even_tiles(kernel.rows, tallest, lanes, lets), even_tiles(weighing.columns, longest, lanes, lets)
     rows, key = replace(down, step=tallest), along.axis
-    block = Side(key, longest, along.count if vmin(key.extent) > 0 else minimum(along.count, key.extent))
-    depth, columns = Side(score.depth, deep, score.depth.extent), Side(kernel.columns, wide, kernel.columns.extent)
+    block = TileAxis(key, longest, along.count if vmin(key.extent) > 0 else minimum(along.count, key.extent))
+    depth, columns = (
+        TileAxis(score.depth, deep, score.depth.extent),
+        TileAxis(kernel.columns, wide, kernel.columns.extent),
+    )
 
-    def operand(access: Access, first: Side, second: Side) -> tuple[Op, Use, int, bool]:
+    def operand(access: Access, first: TileAxis, second: TileAxis) -> tuple[Op, Use, int, bool]:
         format, moved = (
             FORMATS[kernel.slots[access.slot]],
             access.map_offset(lambda x: substitute(x, {kernel.key: key})),
         )
-        tile = Tile(format, int(first.step * second.step) * format.size)
+        tile = SramTile(format, int(first.step * second.step) * format.size)
         load, pitch, transposed = operand_load(kernel, moved, tile, first, second)
         return load, Use(tile), pitch, transposed
 
     def multiply(
-        to: SramValue, a: tuple[Use, int, bool], b: tuple[Use, int, bool], sides: tuple[Side, Side], **more: object
+        to: SramValue,
+        a: tuple[Use, int, bool],
+        b: tuple[Use, int, bool],
+        sides: tuple[TileAxis, TileAxis],
+        **more: object,
     ) -> Op:
         counts = {"rows": rows.count, "columns": sides[0].count, "depth": sides[1].count}
         fields = {
@@ -91,8 +98,8 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
         operand(score.of_key, depth, block),
         operand(attended.values, block, columns),
     )
-    weigher = TileBody(weighing, Geometry(rows, block, tallest * longest, config, True), precision)
-    finisher = TileBody(kernel, Geometry(rows, columns, tallest * wide, config, True), precision)
+    weigher = TileBody(weighing, TileGeometry(rows, block, tallest * longest, config, True), precision)
+    finisher = TileBody(kernel, TileGeometry(rows, columns, tallest * wide, config, True), precision)
     scores, sums = (
         SramValue(x.geometry.tile(BroadcastKind.BOTH, Format.W32), BroadcastKind.BOTH) for x in (weigher, finisher)
     )
@@ -104,14 +111,14 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     )
 
     weigher.terms[scored] = scores
-    logits, exp = weigher.term(attended.operand), instruction_selection.recipe(Fn.EXP, dtypes.float32, precision)
-    before = weigher.totals(peak)
+    logits, exp = weigher.term(attended.operand), instruction_selection.select(Fn.EXP, dtypes.float32, precision)
+    before = weigher.accumulator(peak)
     weigher.reduce(Reduction.FMAX, logits, peak)
     shift = op(Lane.SELECT, 0.0, peak, op(Lane.FEQ, peak, -math.inf))
     weights = SramValue(
         weigher.tile_of(exp(op(Lane.FSUB, logits, shift)), BroadcastKind.BOTH, v[1].tile.format), BroadcastKind.BOTH
     )
-    decay = weigher.hold(exp(op(Lane.FSUB, before, shift)))
+    decay = weigher.materialize(exp(op(Lane.FSUB, before, shift)))
     weigher.back.append(weigher.vector(Lane.FMUL, total, total, decay))
     weigher.reduce(Reduction.FADD, weights, total)
     assert isinstance(decay, SramValue)
@@ -119,7 +126,7 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
 
     finisher.terms[at] = op(Lane.FMUL, sums, inverse)
     finisher.store_all()
-    batches = [Range(axis, None, axis.extent, 1) for axis in kernel.axes[:-2]]
+    batches = [LoopRange(axis, None, axis.extent, 1) for axis in kernel.axes[:-2]]
     latches, copying = latched([*kernel.axes[:-1], rows.count], "finished")
     owed = Variable("owed", max=1)
     finish = When(owed, substituted([*finisher.front, *finisher.work], latches))
@@ -142,7 +149,7 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
         When(key + block.count + 1 - kernel.key.extent, [*closing, *copying, Let(owed, 1)]),
     ]
     blocks = replace(along.range, total=maximum(kernel.key.extent, 1))  # With no keys, the results are zeros.
-    singles = {use.tile for x in (q[0], k[0], v[0], *finisher.front, *finisher.back) for use in x.uses.values()}
-    pipeline = Pipeline([*batches, down.range, blocks], front, back, singles | {weights.tile})
+    single_buffered = {use.tile for x in (q[0], k[0], v[0], *finisher.front, *finisher.back) for use in x.uses.values()}
+    pipeline = PipelinedLoop([*batches, down.range, blocks], front, back, single_buffered | {weights.tile})
     zeroed = [score.depth, kernel.columns, owed, *(x.variable for x in copying)]
     return [*lets, *(Let(x, 0) for x in zeroed), pipeline, finish]

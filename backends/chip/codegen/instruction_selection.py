@@ -1,4 +1,4 @@
-"""The compiler's elementwise functions and casts, as sequences of vector instructions."""
+"""Instruction selection: maps the compiler's elementwise functions and casts to sequences of vector instructions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ from tandem.backends.chip.codegen.ir import Scalar
 from tandem.backends.chip.codegen.vector_expressions import (
     SIGN,
     BroadcastKind,
-    Computed,
-    Term,
+    VectorExpr,
+    VectorOp,
     constant,
+    kind_of,
     magnitude,
     op,
     shaped,
-    spread_of,
     where,
 )
 from tandem.compiler.ir import dtypes
@@ -38,73 +38,73 @@ FORMATS = {
 }
 
 
-def convert(x: Term, source: DType, target: DType) -> Term:
+def convert(x: VectorExpr, source: DType, target: DType) -> VectorExpr:
     if target == dtypes.bool_:
         return op(L.XOR, op(L.FEQ if source in dtypes.FLOATS else L.IEQ, x, 0), 1)
     if (source in dtypes.FLOATS) != (target in dtypes.FLOATS):
         x = op(L.FTOI if source in dtypes.FLOATS else L.ITOF, x)
-    return x if FORMATS[target] is Format.W32 else shaped(x, spread_of(x), FORMATS[target])
+    return x if FORMATS[target] is Format.W32 else shaped(x, kind_of(x), FORMATS[target])
 
 
-def in_plain_steps(function: L, operands: Sequence[Term]) -> Term:
-    """One of `FUSED_STEPS`, for a chip without them."""
+def expand_fused_step(function: L, operands: Sequence[VectorExpr]) -> VectorExpr:
+    """Expands one of the `FUSED_STEPS` for a chip that lacks those instructions."""
     a, b = operands
     if function is L.FSCALE:
         return where(op(L.FEQ, a, 0.0), a, op(L.FMUL, a, b))
     return op(L.FMIN, magnitude(a), b) if function is L.FABSMIN else op(L.OR, magnitude(a), op(L.AND, b, SIGN))
 
 
-def _factors(x: Term, other: Term) -> tuple[Term, ...]:
-    """Those of a product that one instruction can make and add to the other term."""
+def _factors(x: VectorExpr, other: VectorExpr) -> tuple[VectorExpr, ...]:
+    """Returns the factors of x if it is a product that can fuse with the addition of `other`, and otherwise none."""
     wide = isinstance(other, Scalar) or other.format is Format.W32
-    fits = isinstance(x, Computed) and (x.function, x.format) == (L.FMUL, Format.W32) and spread_of(other) in x.spread
-    return x.operands if fits and wide and isinstance(x, Computed) else ()
+    fits = isinstance(x, VectorOp) and (x.function, x.format) == (L.FMUL, Format.W32) and kind_of(other) in x.kind
+    return x.operands if fits and wide and isinstance(x, VectorOp) else ()
 
 
-def _quick_add(a: Term, b: Term) -> Term:
+def _fast_add(a: VectorExpr, b: VectorExpr) -> VectorExpr:
     for x, other in ((a, b), (b, a)):
         if factors := _factors(x, other):
             return op(L.FMA, *factors, other)
     return op(L.FADD, a, b)
 
 
-def _quick_subtract(a: Term, b: Term) -> Term:
+def _fast_subtract(a: VectorExpr, b: VectorExpr) -> VectorExpr:
     return op(L.FNMA, *factors, a) if (factors := _factors(b, a)) else op(L.FSUB, a, b)
 
 
-def _quick_multiply(a: Term, b: Term) -> Term:
-    """Two factors that are numbers, or vectors along one axis, are multiplied first."""
-    whole, part = (a, b) if spread_of(a) is BroadcastKind.BOTH else (b, a)
-    if spread_of(whole) is BroadcastKind.BOTH and (factors := _factors(whole, constant(0))):
-        x, other = factors if spread_of(factors[0]) is BroadcastKind.BOTH else factors[::-1]
-        if spread_of(other) | spread_of(part) is not BroadcastKind.BOTH:
+def _fast_multiply(a: VectorExpr, b: VectorExpr) -> VectorExpr:
+    """Reassociates a product so that two factors that are scalars, or vectors along one axis, are multiplied first."""
+    whole, part = (a, b) if kind_of(a) is BroadcastKind.BOTH else (b, a)
+    if kind_of(whole) is BroadcastKind.BOTH and (factors := _factors(whole, constant(0))):
+        x, other = factors if kind_of(factors[0]) is BroadcastKind.BOTH else factors[::-1]
+        if kind_of(other) | kind_of(part) is not BroadcastKind.BOTH:
             return op(L.FMUL, x, op(L.FMUL, other, part))
     return op(L.FMUL, a, b)
 
 
-def _floor_divide(a: Term, b: Term) -> Term:
-    """Exact for all of int32: two estimates leave the quotient within one, and the remainder says which."""
-    reciprocal = op(L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20)  # Too small, so that nothing overflows.
-    quotient: Term = constant(0)
+def _floor_divide(a: VectorExpr, b: VectorExpr) -> VectorExpr:
+    """Divides exactly for all of int32: two estimates leave the quotient within one, and the remainder corrects it."""
+    reciprocal = op(L.FMUL, op(L.RECIP, op(L.ITOF, b)), 1 - 2.0**-20)  # Rounded down, against overflow.
+    quotient: VectorExpr = constant(0)
     remainder = a
     for _ in range(2):
         estimate = op(L.FTOI, op(L.FMUL, op(L.ITOF, remainder), reciprocal))
         quotient, remainder = op(L.IADD, estimate, quotient), op(L.ISUB, remainder, op(L.IMUL, estimate, b))
     opposite = op(L.ILT, op(L.XOR, remainder, b), 0)
-    left, size = (op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b))  # Minus the magnitudes always fit.
+    left, size = (op(L.IMIN, x, op(L.ISUB, 0, x)) for x in (remainder, b))  # Negated magnitudes always fit.
     up = op(L.XOR, op(L.ILT, size, left), 1)
     down = op(L.IADD, op(L.ILT, left, 0), op(L.ILT, left, size))
     return where(op(L.IEQ, b, 0), 0, where(opposite, op(L.ISUB, quotient, down), op(L.IADD, quotient, up)))
 
 
-Recipes: TypeAlias = dict[Fn, Callable[..., Term]]
+Selectors: TypeAlias = dict[Fn, Callable[..., VectorExpr]]
 
 
-def _direct(pairs: dict[Fn, L]) -> Recipes:
+def _direct(pairs: dict[Fn, L]) -> Selectors:
     return {fn: partial(op, lane) for fn, lane in pairs.items()} | {Fn.SELECT: where}
 
 
-_REAL: Recipes = _direct(
+_REAL: Selectors = _direct(
     {Fn.ADD: L.FADD, Fn.SUB: L.FSUB, Fn.MUL: L.FMUL, Fn.MAX: L.FMAX, Fn.MIN: L.FMIN}
     | {Fn.LT: L.FLT, Fn.LE: L.FLE, Fn.EQ: L.FEQ, Fn.RSQRT: L.RSQRT, Fn.SCALE: L.FSCALE}
     | {Fn.FMA: L.FMA, Fn.COPYSIGN: L.COPYSIGN, Fn.EXP2: L.EXP2, Fn.LOG2: L.LOG2}
@@ -127,18 +127,21 @@ _REAL: Recipes = _direct(
     Fn.DIV: elementary.divide,
     Fn.FMOD: elementary.fmod,
 }
-_QUICK: Recipes = _REAL | {
-    Fn.ERF: elementary.quick_erf,
-    Fn.DIV: elementary.quick_divide,
+_FAST_MATH: Selectors = _REAL | {
+    Fn.ERF: elementary.fast_erf,
+    Fn.DIV: elementary.fast_divide,
     Fn.SQRT: lambda x: op(L.RECIP, op(L.RSQRT, x)),
-    Fn.EXP: lambda x: op(L.EXP2, _quick_multiply(x, constant(math.log2(math.e)))),
-    Fn.ADD: _quick_add,
-    Fn.SUB: _quick_subtract,
-    Fn.MUL: _quick_multiply,
+    Fn.EXP: lambda x: op(L.EXP2, _fast_multiply(x, constant(math.log2(math.e)))),
+    Fn.ADD: _fast_add,
+    Fn.SUB: _fast_subtract,
+    Fn.MUL: _fast_multiply,
 }
-"""For a 16-bit precision, whose own rounding is far coarser: erf is within 2e-5, exp, a reciprocal and a root
-are not refined, and products are regrouped and fused with sums."""
-_WHOLE: Recipes = _direct(
+"""Fast math serves 16-bit precisions, whose own rounding is far coarser than its errors.
+
+erf is within 2e-5, exp, reciprocals and roots are not refined, and multiplications are reassociated and contracted into
+FMAs.
+"""
+_INTEGER: Selectors = _direct(
     {Fn.ADD: L.IADD, Fn.SUB: L.ISUB, Fn.MUL: L.IMUL, Fn.MAX: L.IMAX, Fn.MIN: L.IMIN}
     | {Fn.LT: L.ILT, Fn.EQ: L.IEQ, Fn.AND: L.AND, Fn.OR: L.OR, Fn.XOR: L.XOR, Fn.SHL: L.SHL, Fn.SHR: L.SAR}
 ) | {
@@ -149,6 +152,8 @@ _WHOLE: Recipes = _direct(
 }
 
 
-def recipe(fn: Fn, dtype: DType, precision: DType) -> Callable[..., Term]:
-    """`dtype` is that of the last operand."""
-    return (_WHOLE if dtype not in dtypes.FLOATS else _REAL if precision == dtypes.float32 else _QUICK)[fn]
+def select(fn: Fn, dtype: DType, precision: DType) -> Callable[..., VectorExpr]:
+    """Returns the function that builds the instructions for `fn`, whose last operand has type `dtype`."""
+    if dtype not in dtypes.FLOATS:
+        return _INTEGER[fn]
+    return _REAL[fn] if precision == dtypes.float32 else _FAST_MATH[fn]

@@ -1,4 +1,4 @@
-"""The chip backend's own IR: instructions with symbolic numbers and tiles for operands, in structured loops."""
+"""The chip backend's IR: instructions with symbolic sizes and scratchpad tiles for operands, in structured loops."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from tandem.compiler.ir.symbolic import Dim, Expr, Size, Symbol, bounds, substit
 from tandem.compiler.ir.unbacked import Unbacked
 from tandem.isa.encoding import Format, Mode, Opcode, Sticky
 
+PITCHES = {"to": Sticky.TO_PITCH, "a": Sticky.A_PITCH, "b": Sticky.B_PITCH, "c": Sticky.C_PITCH}
+"""Each tile operand takes its row pitch from one of these sticky registers."""
+
 
 class TooLarge(Exception):
     """A kernel needs more scratchpad, registers or instruction RAM than the chip has."""
@@ -17,24 +20,26 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True, repr=False)
 class Variable(Symbol):
-    """A scalar register, before it has a number."""
+    """A virtual scalar register."""
 
 
 @dataclass(eq=False)
-class Tile:
-    """A virtual bank, or part of one."""
+class SramTile:
+    """A buffer in the scratchpad, before `banks.allocate` gives it an address. It fills at most one bank."""
 
     format: Format
     bytes: int
     copies: int = 1
-    """In banks that follow each other. A use picks one by its offset."""
-    lent: bool = False
-    """Whether it holds nothing of value while any tile does that the array never touches."""
+    """A multi-buffered tile has this many copies, in consecutive banks. A use picks one by its offset."""
+    reusable: bool = False
+    """Whether the epilogue may reuse its bank: it is dead whenever a tile that the array never touches is live."""
 
 
 @dataclass(frozen=True)
 class Use:
-    tile: Tile
+    """A reference to a tile as an operand, with a broadcast mode and an offset in bytes."""
+
+    tile: SramTile
     mode: Mode = Mode.TILE
     offset: Size = 0
 
@@ -59,21 +64,23 @@ class Op:
         return {name: value for name, value in self.fields.items() if isinstance(value, Use)}
 
     @property
-    def reads(self) -> list[Tile]:
-        """A tile appears once for each turn that it takes at its bank's read port."""
+    def reads(self) -> list[SramTile]:
+        """Lists a tile once for each read that it takes at its bank's port."""
         written = {Opcode.LOAD: "tile", Opcode.VECTOR: "to", Opcode.TRANSPOSE: "to"}.get(self.opcode)
         return [use.tile for name, use in self.uses.items() if name != written]
 
 
 @dataclass(frozen=True)
 class Let:
+    """An assignment to a scalar register."""
+
     variable: Symbol
     value: Size
 
 
 @dataclass(frozen=True)
-class Range:
-    """`index` runs from 0 to `total` by `step`, and `tail` is how much of a step is left."""
+class LoopRange:
+    """A loop's bounds: `index` runs from 0 to `total` by `step`, and `tail` is the length of the current step."""
 
     index: Symbol
     tail: Variable | None
@@ -82,50 +89,54 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Loop:
-    range: Range
+class ForLoop:
+    range: LoopRange
     body: Sequence[Statement]
 
 
 @dataclass(frozen=True)
 class When:
+    """A conditional, whose body runs if the size is positive."""
+
     positive: Size
     body: Sequence[Statement]
     repeats: bool = False
-    """Whether it runs for as long as that holds."""
+    """If set, this is a while loop."""
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
-    """Code that runs where it is invoked, not where it stands."""
+class Coroutine:
+    """Code that runs where it is invoked, not where it stands, and that may yield to its caller."""
 
     body: Sequence[Statement]
 
 
 @dataclass(frozen=True)
 class Invoke:
-    routine: Routine
+    """A call of a coroutine."""
+
+    routine: Coroutine
     resumes: bool = False
-    """Whether it goes on from its last `Pause`."""
+    """Whether the coroutine resumes after its last `Yield`, instead of starting afresh."""
 
 
 @dataclass(frozen=True)
-class Pause:
-    """Leaves a routine for now."""
+class Yield:
+    """Suspends a coroutine and returns to its caller."""
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    """Nested loops over tiles, whose body has two phases. `front` reads nothing that `back` writes."""
+class PipelinedLoop:
+    """A loop nest to be software-pipelined. Its body has two phases, and `front` reads nothing that `back` writes."""
 
-    ranges: Sequence[Range]
+    ranges: Sequence[LoopRange]
     front: Sequence[Statement]
     back: Sequence[Statement]
-    singles: Set[Tile] = frozenset()
-    """Tiles that need no twin."""
+    single_buffered: Set[SramTile] = frozenset()
+    """These tiles need no double buffering."""
 
 
-Statement: TypeAlias = Op | Let | Loop | When | Routine | Invoke | Pause | Pipeline
+Statement: TypeAlias = Op | Let | ForLoop | When | Coroutine | Invoke | Yield | PipelinedLoop
 
 
 def variable_for(name: str, value: Size) -> Variable:
@@ -133,32 +144,32 @@ def variable_for(name: str, value: Size) -> Variable:
     return Variable(name, min=low, max=high)
 
 
-def nest(ranges: Sequence[Range], body: Sequence[Statement]) -> Sequence[Statement]:
+def nest(ranges: Sequence[LoopRange], body: Sequence[Statement]) -> Sequence[Statement]:
     for loop in reversed(ranges):
-        body = [Loop(loop, body)]
+        body = [ForLoop(loop, body)]
     return body
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Op]:
-    """The instructions, in the order they are written."""
+    """Yields the instructions in the order in which they are written."""
     for statement in body:
         if isinstance(statement, Op):
             yield statement
-        elif isinstance(statement, Loop | When | Routine):
+        elif isinstance(statement, ForLoop | When | Coroutine):
             yield from walk(statement.body)
 
 
 def map_ops(body: Sequence[Statement], change: Callable[[Op], Op]) -> list[Statement]:
     def changed(statement: Statement) -> Statement:
-        if isinstance(statement, Loop | When):
+        if isinstance(statement, ForLoop | When):
             return replace(statement, body=map_ops(statement.body, change))
         return change(statement) if isinstance(statement, Op) else statement
 
     return [changed(statement) for statement in body]
 
 
-def shifted(body: Sequence[Statement], offsets: Mapping[Tile, Size]) -> list[Statement]:
-    """With the uses of some tiles further on."""
+def shifted(body: Sequence[Statement], offsets: Mapping[SramTile, Size]) -> list[Statement]:
+    """Adds an offset to every use of some tiles."""
 
     def changed(op: Op) -> Op:
         moved = {
@@ -170,7 +181,7 @@ def shifted(body: Sequence[Statement], offsets: Mapping[Tile, Size]) -> list[Sta
 
 
 def substituted(body: Sequence[Statement], values: Mapping[Symbol, Size]) -> list[Statement]:
-    """In all that is read. What a statement sets stays."""
+    """Substitutes values for variables wherever they are read. The targets of assignments stay."""
 
     def changed(x: Any) -> Any:
         match x:
@@ -186,8 +197,8 @@ def substituted(body: Sequence[Statement], values: Mapping[Symbol, Size]) -> lis
                 return Let(variable, changed(value))
             case When(positive, inner):
                 return When(changed(positive), substituted(inner, values), x.repeats)
-            case Loop(loop, inner):
-                return Loop(
+            case ForLoop(loop, inner):
+                return ForLoop(
                     replace(loop, total=changed(loop.total), step=changed(loop.step)), substituted(inner, values)
                 )
         return substitute(x, values) if isinstance(x, Expr) else x
@@ -196,7 +207,7 @@ def substituted(body: Sequence[Statement], values: Mapping[Symbol, Size]) -> lis
 
 
 def latched(variables: Iterable[Size | None], name: str = "previous") -> tuple[dict[Symbol, Size], list[Let]]:
-    """A copy of each that is a variable, and the statements that take them."""
+    """Makes a copy of each variable, and returns the copies with the assignments that fill them."""
     chosen = (x for x in variables if isinstance(x, Symbol) and not isinstance(x, Dim | Unbacked))
     copies = {x: Variable(f"{name}_{x.name}", min=x.min, max=x.max) for x in chosen}
     return {**copies}, [Let(copy, x) for x, copy in copies.items()]

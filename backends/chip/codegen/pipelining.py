@@ -1,20 +1,20 @@
 """Software pipelining and double buffering.
 
-Dispatch is in order, so a tile's long run of vector instructions would hold up the loads and products of the next. Each
+Dispatch is in order, so a tile's long run of vector instructions would hold up the loads and matmuls of the next. Each
 loop is therefore rotated: an iteration dispatches the front phase of its own tile, then the back phase of the tile
 before. The back phase works from latched copies of the loop's registers, so it needs no look-ahead through nested,
-dynamic loops, and it is a routine, so that draining the pipeline costs no second copy of it.
+dynamic loops, and it is called as a routine, so that draining the pipeline costs no second copy of it.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tandem.backends.chip.codegen.ir import (
+    Coroutine,
+    ForLoop,
     Invoke,
     Let,
-    Loop,
-    Pipeline,
-    Routine,
+    PipelinedLoop,
     Statement,
     Variable,
     When,
@@ -27,30 +27,32 @@ from tandem.backends.chip.codegen.ir import (
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Opcode
 
-_MOVERS = (Opcode.LOAD, Opcode.STORE, Opcode.MATMUL)
+_DOUBLE_BUFFERED = (Opcode.LOAD, Opcode.STORE, Opcode.MATMUL)
 
 
 def rotate_loops(body: Sequence[Statement], config: ChipConfig) -> list[Statement]:
     result: list[Statement] = []
     for statement in body:
-        if isinstance(statement, Pipeline):
+        if isinstance(statement, PipelinedLoop):
             result += _rotated(statement, config)
-        elif isinstance(statement, Loop):
+        elif isinstance(statement, ForLoop):
             result.append(replace(statement, body=rotate_loops(statement.body, config)))
         else:
             result.append(statement)
     return result
 
 
-def _rotated(pipeline: Pipeline, config: ChipConfig) -> list[Statement]:
+def _rotated(pipeline: PipelinedLoop, config: ChipConfig) -> list[Statement]:
     ops = walk([*pipeline.front, *pipeline.back])
-    doubled = {use.tile for op in ops if op.opcode in _MOVERS for use in op.uses.values()} - pipeline.singles
+    doubled = {
+        use.tile for op in ops if op.opcode in _DOUBLE_BUFFERED for use in op.uses.values()
+    } - pipeline.single_buffered
     for tile in doubled:
         tile.copies = 2
     phase, pending = Variable("phase", max=config.bank_bytes), Variable("pending", max=1)
     front, back = (shifted(part, dict.fromkeys(doubled, phase)) for part in (pipeline.front, pipeline.back))
     latches, advance = latched([phase, *(x for loop in pipeline.ranges for x in (loop.index, loop.tail))])
-    routine = Routine(substituted(back, latches))
+    routine = Coroutine(substituted(back, latches))
     finish = When(pending, [Invoke(routine)])
     advance += [Let(pending, 1), Let(phase, config.bank_bytes - phase)]
     return [Let(pending, 0), Let(phase, 0), *nest(pipeline.ranges, [*front, finish, *advance]), finish, routine]

@@ -1,4 +1,4 @@
-"""A kernel as machine code, which is called with its buffers in base registers."""
+"""Compiles a kernel to a subroutine, which is called with the addresses of its buffers in registers."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +8,7 @@ from tandem.backends.chip.codegen.banks import allocate
 from tandem.backends.chip.codegen.emit import KERNEL_LINK, Emitter
 from tandem.backends.chip.codegen.flash_attention import Unfused, tiled_attention
 from tandem.backends.chip.codegen.ir import Op, Statement, TooLarge
-from tandem.backends.chip.codegen.matmul import tiled_products
+from tandem.backends.chip.codegen.matmul import tiled_matmul
 from tandem.backends.chip.codegen.pipelining import rotate_loops
 from tandem.backends.chip.codegen.split_precision import tiled_full_precision
 from tandem.backends.chip.codegen.tiling import tile_kernel
@@ -20,12 +20,12 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Opcode
 
 _STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
-"""A transfer of nothing, which orders a kernel's stores after the loads of all before it."""
-_VARIANTS = 3
+"""This empty store orders a kernel's stores after the loads of all earlier kernels."""
+_MAX_BUCKETS = 3
 
 
 def subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: Mapping[Size, int]) -> list[int]:
-    """A product with dynamic sizes may have several variants, if they leave room in instruction RAM."""
+    """Returns a kernel's machine code. A dynamic matmul gets several size buckets, if instruction RAM has room."""
     writer = _Writer(config, registers, kernel)
     if isinstance(kernel, AttentionKernel):
         with suppress(TooLarge):
@@ -35,18 +35,19 @@ def subroutine(kernel: Kernel, config: ChipConfig, precision: DType, registers: 
         return writer.first_that_fits(_tilings(kernel, config, precision))
     if kernel.full_precision:
         return writer.first_that_fits(tiled_full_precision(kernel, config, precision))
-    for most in (_VARIANTS, 1):
+    for most in (_MAX_BUCKETS, 1):
         words: list[int] = []
-        for beyond, tilings in reversed(tiled_products(kernel, config, precision, most)):
+        for beyond, tilings in reversed(tiled_matmul(kernel, config, precision, most)):
             variant = writer.first_that_fits(tilings)
-            words = [*(writer.skip(beyond, len(variant)) if words else ()), *variant, *words]
+            branch = writer.skip(beyond, len(variant)) if words else []
+            words = [*branch, *variant, *words]
         if 2 * len(words) <= config.instruction_words:
             break
     return words
 
 
 def _tilings(kernel: Kernel, config: ChipConfig, precision: DType) -> Iterator[list[Statement]]:
-    """Tiles as large as a bank, and then ever smaller."""
+    """Yields tilings with tiles as large as a bank, and then ever smaller ones."""
     capacity = config.bank_bytes // 4
     while capacity >= config.array**2:
         if isinstance(kernel, AttentionKernel):
@@ -69,7 +70,7 @@ class _Writer:
         return emitter
 
     def first_that_fits(self, tilings: Iterable[list[Statement]]) -> list[int]:
-        """The scratchpad and the registers."""
+        """Returns the machine code of the first tiling that fits the scratchpad and the registers."""
         for tiled in tilings:
             try:
                 emitter = self._emitter(body := rotate_loops(tiled, self.config))
@@ -81,6 +82,7 @@ class _Writer:
         raise failure
 
     def skip(self, positive: Size, count: int) -> list[int]:
+        """Returns a branch over the next `count` words, which is taken if the size is positive."""
         emitter = self._emitter([])
         emitter.emit(Opcode.BRANCH, function=Condition.LT, b=emitter.value(positive), target=count + 1)
         return emitter.words()

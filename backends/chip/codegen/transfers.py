@@ -1,43 +1,48 @@
-"""What all generators share: the sides of a tile, and the transfers that move one."""
+"""The axes of a tile, and the DMA transfers that move one. All generators share them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tandem.backends.chip.codegen.ir import Let, Op, Range, Statement, Tile, Use, Variable
+from tandem.backends.chip.codegen.ir import Let, LoopRange, Op, SramTile, Statement, Use, Variable
 from tandem.compiler.ir.kernel import Access, Axis, Kernel
 from tandem.compiler.ir.symbolic import Size, ceil_div, coefficient, maximum, minimum, positive_part, round_up, vmax
 from tandem.isa.encoding import Opcode, Sticky
 
 UNORDERED = Variable("unordered", max=1)
-"""A parameter. If it is 1, only the rhs is sure to be in memory, and the kernel waits for earlier stores itself."""
+"""A matmul takes this parameter.
+
+If it is 1, only the rhs is sure to be in memory, and the kernel must wait for earlier stores itself.
+"""
 LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
 _WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
 
 
 @dataclass(frozen=True)
-class Side:
-    """One of a tile's two axes."""
+class TileAxis:
+    """One of a tile's two axes: a kernel axis, and how it is cut into tiles."""
 
     axis: Axis
     step: Size
-    """The most that a tile holds of it. For the columns, this is also the pitch."""
+    """A tile holds at most this much of the axis. For the columns, this is also the pitch."""
     count: Size
-    """What this tile holds."""
+    """The current tile holds this much of the axis."""
 
     @property
-    def range(self) -> Range:
-        return Range(self.axis, self.count if isinstance(self.count, Variable) else None, self.axis.extent, self.step)
+    def range(self) -> LoopRange:
+        return LoopRange(
+            self.axis, self.count if isinstance(self.count, Variable) else None, self.axis.extent, self.step
+        )
 
 
-def even_side(axis: Axis, most: int, unit: int, lets: list[Statement]) -> Side:
-    """The fewest tiles that cover an axis, all about as long."""
+def even_tiles(axis: Axis, most: int, unit: int, lets: list[Statement]) -> TileAxis:
+    """Covers an axis with the fewest tiles, all about equally long."""
     if vmax(axis.extent) <= most:
-        return Side(axis, most, axis.extent)
+        return TileAxis(axis, most, axis.extent)
     step = maximum(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), unit), unit)
     if not isinstance(step, int):
         lets.append(Let(variable := Variable(f"{axis.name}_step", min=unit, max=most), step))
         step = variable
-    return Side(axis, step, Variable(f"{axis.name}_tail", max=vmax(step)))
+    return TileAxis(axis, step, Variable(f"{axis.name}_tail", max=vmax(step)))
 
 
 def slot_address(slot: int) -> Variable:
@@ -49,17 +54,19 @@ def address_of(kernel: Kernel, access: Access) -> Size:
 
 
 def block_transfer(
-    opcode: Opcode, tile: Tile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size
+    opcode: Opcode, tile: SramTile, address: Size, rows: Size, columns: Size, stride: Size, pitch: Size
 ) -> Op:
-    """Rows that lie `stride` elements apart in memory, and `pitch` apart in the tile."""
+    """Returns a 2-D transfer whose rows lie `stride` elements apart in memory, and `pitch` apart in the tile."""
     fields = {"tile": Use(tile), "address": address, "planes": 1, "rows": rows, "columns": columns}
     return Op(opcode, fields, {} if rows == 1 else {Sticky.DRAM_ROW: stride * tile.format.size, Sticky.TILE_ROW: pitch})
 
 
-def operand_load(kernel: Kernel, access: Access, tile: Tile, first: Side, second: Side) -> tuple[Op, int, bool]:
-    """It is loaded the way it lies in memory. Gives the load, the pitch and whether that way is transposed.
+def operand_load(
+    kernel: Kernel, access: Access, tile: SramTile, first: TileAxis, second: TileAxis
+) -> tuple[Op, int, bool]:
+    """Loads a matmul operand in its layout in memory.
 
-    The sides' steps are the most that the tile holds.
+    Returns the load, the pitch and whether the tile is transposed.
     """
     if transposed := not access.is_contiguous(second.axis):
         first, second = second, first
@@ -68,8 +75,11 @@ def operand_load(kernel: Kernel, access: Access, tile: Tile, first: Side, second
     return load, int(second.step), transposed
 
 
-def windowed(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
-    """Zero outside the access's bounds. `axes` are those of its planes, rows and columns. A bound has at most one."""
+def with_padding_window(load: Op, access: Access, axes: Sequence[Axis | None]) -> Op:
+    """Makes a load give zero outside the access's bounds, which is how a convolution is padded.
+
+    `axes` are the axes of the load's planes, rows and columns. Each bound depends on at most one of them.
+    """
     if not access.bounds:
         return load
     firsts: list[Size] = [0, 0, 0]

@@ -1,4 +1,4 @@
-"""Vector work as expressions, before it is instructions. Equal terms are one object, and constants fold."""
+"""Vector expressions, from which instructions are emitted. They are hash-consed, and constants are folded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tandem.backends.chip.codegen.ir import Scalar, Tile
+from tandem.backends.chip.codegen.ir import Scalar, SramTile
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Format, Lane
 
@@ -17,7 +17,7 @@ SIGN = -(2**31)
 
 
 class BroadcastKind(Flag):
-    """The axes of a tile that a value changes along. One that changes along fewer than both is kept as a vector."""
+    """The axes of a tile that a value varies along. A value that does not vary along both is stored as a vector."""
 
     NONE = 0
     ROWS = 1
@@ -29,8 +29,8 @@ class BroadcastKind(Flag):
 class SramValue:
     """A value that is in the scratchpad."""
 
-    tile: Tile
-    spread: BroadcastKind
+    tile: SramTile
+    kind: BroadcastKind
 
     @property
     def format(self) -> Format:
@@ -38,34 +38,36 @@ class SramValue:
 
 
 @dataclass(frozen=True, eq=False)
-class Computed:
+class VectorOp:
+    """A lane function of other expressions, which has not been given a tile yet."""
+
     function: Lane
-    operands: tuple[Term, ...]
-    spread: BroadcastKind
+    operands: tuple[VectorExpr, ...]
+    kind: BroadcastKind
     format: Format
 
 
-Term: TypeAlias = Scalar | SramValue | Computed
+VectorExpr: TypeAlias = Scalar | SramValue | VectorOp
 
-_interned: WeakValueDictionary[tuple[object, ...], Computed] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[object, ...], VectorOp] = WeakValueDictionary()
 
 
-def computed(
-    function: Lane, operands: tuple[Term, ...], spread: BroadcastKind, format: Format = Format.W32
-) -> Computed:
-    return _interned.setdefault((function, operands, spread, format), Computed(function, operands, spread, format))
+def vector_op(
+    function: Lane, operands: tuple[VectorExpr, ...], kind: BroadcastKind, format: Format = Format.W32
+) -> VectorOp:
+    return _interned.setdefault((function, operands, kind, format), VectorOp(function, operands, kind, format))
 
 
 def constant(number: float) -> Scalar:
-    """A Python float is a float32, and an int an int32."""
+    """Returns a scalar operand. A Python float becomes a float32, and an int an int32."""
     return Scalar(int(np.array(number, np.float32).view(np.int32)) if isinstance(number, float) else number)
 
 
-def spread_of(term: Term) -> BroadcastKind:
-    return BroadcastKind.NONE if isinstance(term, Scalar) else term.spread
+def kind_of(term: VectorExpr) -> BroadcastKind:
+    return BroadcastKind.NONE if isinstance(term, Scalar) else term.kind
 
 
-def _words(term: Term) -> arithmetic.Words | None:
+def _words(term: VectorExpr) -> arithmetic.Words | None:
     known = isinstance(term, Scalar) and isinstance(term.word, int)
     return np.array([term.word]).astype(np.uint32) if known and isinstance(term, Scalar) else None
 
@@ -74,7 +76,8 @@ def _scalar(words: arithmetic.Words) -> Scalar:
     return Scalar(int(words.view(np.int32)[0]))
 
 
-def op(function: Lane, *given: Term | float) -> Term:
+def op(function: Lane, *given: VectorExpr | float) -> VectorExpr:
+    """Applies a lane function, folding constants and identities."""
     operands = [constant(x) if isinstance(x, int | float) else x for x in given]
     known = [words for x in operands if (words := _words(x)) is not None]
     if len(known) == len(operands):
@@ -84,33 +87,33 @@ def op(function: Lane, *given: Term | float) -> Term:
     if (function, operands[-1]) in ((Lane.FMUL, constant(1.0)), (Lane.IMUL, Scalar(1)), (Lane.IADD, Scalar(0))):
         return operands[0]
     if len(operands) == 3:  # The third operand has no format field.
-        operands[2] = shaped(operands[2], spread_of(operands[2]), Format.W32)
-    spread = BroadcastKind.NONE
+        operands[2] = shaped(operands[2], kind_of(operands[2]), Format.W32)
+    kind = BroadcastKind.NONE
     for operand in operands:
-        spread |= spread_of(operand)
-    return computed(function, tuple(operands), spread)
+        kind |= kind_of(operand)
+    return vector_op(function, tuple(operands), kind)
 
 
-def shaped(term: Term, spread: BroadcastKind, format: Format) -> Term:
-    """The term, stretched over more axes and narrowed or widened. Its last instruction does that, where it can."""
-    if isinstance(term, Scalar) and not spread:
+def shaped(term: VectorExpr, kind: BroadcastKind, format: Format) -> VectorExpr:
+    """Broadcasts an expression along more axes and converts its format, within its last instruction where possible."""
+    if isinstance(term, Scalar) and not kind:
         if (words := _words(term)) is not None:
             return _scalar(arithmetic.widen(arithmetic.narrow(words, format), format))
-        return term if format is Format.W32 else computed(Lane.MOVE, (term,), spread, format)
-    if not isinstance(term, Scalar) and (term.spread, term.format) == (spread, format):
+        return term if format is Format.W32 else vector_op(Lane.MOVE, (term,), kind, format)
+    if not isinstance(term, Scalar) and (term.kind, term.format) == (kind, format):
         return term
-    if isinstance(term, Computed) and term.format is Format.W32 and term.function is not Lane.IOTA:
-        return computed(term.function, term.operands, spread, format)
-    return computed(Lane.MOVE, (term,), spread, format)
+    if isinstance(term, VectorOp) and term.format is Format.W32 and term.function is not Lane.IOTA:
+        return vector_op(term.function, term.operands, kind, format)
+    return vector_op(Lane.MOVE, (term,), kind, format)
 
 
-def where(condition: Term, x: Term | float, y: Term | float) -> Term:
+def where(condition: VectorExpr, x: VectorExpr | float, y: VectorExpr | float) -> VectorExpr:
     return op(Lane.SELECT, x, y, condition)
 
 
-def magnitude(x: Term) -> Term:
+def magnitude(x: VectorExpr) -> VectorExpr:
     return op(Lane.AND, x, ~SIGN)
 
 
-def with_sign(size: Term, x: Term) -> Term:
+def with_sign(size: VectorExpr, x: VectorExpr) -> VectorExpr:
     return op(Lane.COPYSIGN, size, x)

@@ -1,4 +1,4 @@
-"""A program's signature and costs, to and from the text that a binary holds them as."""
+"""Converts a program's signature and costs to and from the text in a binary's header."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ STAND_INS: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dty
 
 
 def held_type(port: Port) -> DType:
+    """Returns the type in which the chip stores a port."""
     return STAND_INS.get(port.dtype, port.dtype)
 
 
@@ -37,7 +38,7 @@ def by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:
 
 
 def size_text(size: Size, dims: Sequence[Dim]) -> str:
-    """One that comes from a tensor is given by its bound."""
+    """Prints a size over the dimension registers. A data-dependent size is printed as its upper bound."""
     return f"≤{vmax(size)}" if unbacked(size) else show(size, {x: name for name, x in by_register(dims).items()})
 
 
@@ -58,9 +59,10 @@ def describe(
     *,
     rounds_float64: bool,
 ) -> dict[str, Any]:
-    """The fields of a `Binary` that `Interface.of` reads. `offsets` are those of the inputs, outputs and mailbox.
+    """Returns the fields of a `Binary` that `Interface.of` reads.
 
-    With `rounds_float64`, the host is to round whatever a feeder gives as float64.
+    `offsets` are those of the inputs, the outputs and the mailbox. With `rounds_float64`, the host is to round whatever
+    an infeed gives as float64.
     """
     signature, costs = program.signature, program.costs
     text = partial(size_text, dims=signature.dims)
@@ -91,6 +93,8 @@ def describe(
 
 @dataclass(frozen=True)
 class Interface:
+    """A binary's header, parsed: what the host must know to lay out a run."""
+
     signature: Signature
     costs: Costs
     input_offsets: tuple[Size, ...]
@@ -98,10 +102,13 @@ class Interface:
     workspace: Size
     mailbox: Size
     requests: tuple[tuple[tuple[Port, Size], ...], ...]
-    """The buffers of each, with their offsets."""
+    """Each host request has these buffers, at these offsets."""
 
     def shown(self, text: str, sizes: Sizes) -> str:
-        """A size of a section in this run. Text that is no size, such as a bound, stands for itself."""
+        """Evaluates a size of a section for this run.
+
+        Text that is no size, such as an upper bound, is returned as it is.
+        """
         try:
             return str(evaluate(parse(text, by_register(self.signature.dims)), sizes))
         except ValueError:

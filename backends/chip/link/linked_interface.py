@@ -1,4 +1,4 @@
-"""The inputs and outputs of linked chips, to and from the text that their binary holds them as."""
+"""Converts the sharded inputs and outputs of linked chips to and from the text in their binary's header."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -35,7 +35,7 @@ def linked_binary(grid: Grid, chips: Sequence[Binary], ports: Ports) -> LinkedBi
 
 
 def ring_of(chips: Sequence[Binary]) -> LinkedBinary:
-    """Of programs written by hand. Inputs of one name get one array, and outputs get their chip's number."""
+    """Links hand-written programs in a ring. Inputs of one name share an array, and outputs get their chip's number."""
     places = [(x, rank) for rank, chip in enumerate(chips) for x in chip.inputs]
     inputs = (
         TiledBuffer(name, x.dtype, x.shape, {"split": None, "parts": [rank for y, rank in places if y.name == name]})
@@ -68,8 +68,8 @@ def _ports_of(binary: LinkedBinary) -> Ports:
     def read(tiling: Any) -> Tiling:
         if isinstance(tiling, int):
             return tiling
-        split, members = tiling["split"], tuple(map(read, tiling["parts"]))
-        return Tiles(split and Split(split[0], size(split[1]), size(split[2]), size(split[3]), len(members)), members)
+        split, children = tiling["split"], tuple(map(read, tiling["parts"]))
+        return Tiles(split and Split(split[0], size(split[1]), size(split[2]), size(split[3]), len(children)), children)
 
     sides = binary.inputs, binary.outputs
     inputs, outputs = (tuple(read_port(x, dims) for x in side) for side in sides)

@@ -1,10 +1,10 @@
-"""The main program: it sets each kernel's registers and calls it, follows branches and loops, and calls on the host."""
+"""The main program, which calls the kernels, follows branches and loops, and makes requests of the host."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
-from tandem.backends.chip.codegen.banks import Spot
+from tandem.backends.chip.codegen.banks import BankAddress
 from tandem.backends.chip.codegen.emit import Emitter
-from tandem.backends.chip.codegen.ir import Let, Op, Scalar, Statement, Tile, Use
+from tandem.backends.chip.codegen.ir import Let, Op, Scalar, SramTile, Statement, Use
 from tandem.backends.chip.codegen.transfers import LOAD_FENCE, UNORDERED, slot_address
 from tandem.backends.chip.link.backward_slice import buffer_of, steering_buffers, steers
 from tandem.backends.chip.link.interface import size_text
@@ -17,17 +17,16 @@ from tandem.isa.binary import Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Format, Lane, Opcode
 
-_WORD = Use(Tile(Format.W32, 4))
-"""Where a word passes between memory and a register. No kernel leaves anything in the scratchpad."""
+_WORD = Use(SramTile(Format.W32, 4))
+"""A word passes through this tile between memory and a register. No kernel leaves anything in the scratchpad."""
 
 
 def parameters(kernel: Kernel) -> list[Size]:
-    """What a subroutine finds in the registers after those that the whole program shares."""
-    return [
-        *map(slot_address, range(len(kernel.slots))),
-        *kernel.unbacked,
-        *[UNORDERED] * isinstance(kernel, MatmulKernel),
-    ]
+    """Lists a subroutine's arguments, which are in the registers after those that the whole program shares."""
+    arguments: list[Size] = [*map(slot_address, range(len(kernel.slots))), *kernel.unbacked]
+    if isinstance(kernel, MatmulKernel):
+        arguments.append(UNORDERED)
+    return arguments
 
 
 class MainProgram:
@@ -43,12 +42,12 @@ class MainProgram:
         self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
         self.first_free = max(registers.values()) + 1
         self.requests: dict[HostTransfer | Fail, int] = {}
-        """What the program may ask of the host, and the number that it asks by."""
-        self._stored: set[Hashable] | None = None
-        """The buffers that have been stored to since loads last waited for stores. None if that is not known."""
+        """This maps each request that the program may make of the host to its number."""
+        self._dirty: set[Hashable] | None = None
+        """These buffers have been stored to since loads last waited for stores. None means that this is unknown."""
 
     def parts(self, steps: Sequence[Step]) -> Iterator[Part]:
-        word, self._stored = self.first_free, None
+        word, self._dirty = self.first_free, None
         for step in steps:
             end = Label()
             match step:
@@ -65,21 +64,22 @@ class MainProgram:
                     yield from (*self.parts(arms[-1]), end)
                 case Fail((flag,)):
                     yield from (self._read(self.address(flag)), Jump(end, (Condition.NE, word, 0)))
-                    yield from (*self._ask(step), end)
+                    yield from (*self._request(step), end)
                 case HostTransfer():
-                    yield from self._ask(step)
+                    yield from self._request(step)
                 case Message((place,), sends, link, _, layer):
                     fields = {"address": self.address(place), "length": place.nbytes, "port": link}
-                    yield self._linking(Op(Opcode.SEND if sends else Opcode.RECV, fields), layer, place.nbytes)
+                    yield self._link_op(Op(Opcode.SEND if sends else Opcode.RECV, fields), layer, place.nbytes)
                 case Wait(_, sends, receives, layer):
-                    yield self._linking(Op(Opcode.SYNC, {"sends": sends, "receives": receives}), layer)
-            self._stored = self._stored if isinstance(step, KernelCall | Message | Wait) else None
+                    yield self._link_op(Op(Opcode.SYNC, {"sends": sends, "receives": receives}), layer)
+            if not isinstance(step, KernelCall | Message | Wait):
+                self._dirty = None
 
     def _emitter(self, taken: Sequence[Size] = ()) -> Emitter:
         registers = {**self.registers, **{size: self.first_free + i for i, size in enumerate(taken)}}
-        return Emitter(self.config, registers, {_WORD.tile: Spot(0, 0)})
+        return Emitter(self.config, registers, {_WORD.tile: BankAddress(0, 0)})
 
-    def _linking(self, op: Op, layer: str, *shape: Size) -> Code:
+    def _link_op(self, op: Op, layer: str, *shape: Size) -> Code:
         (emitter := self._emitter()).block([op])
         section = Section(0, op.opcode.name.lower(), tuple(size_text(size, self.dims) for size in shape), steers=False)
         return Code(emitter.words(), None, layer, section)
@@ -91,36 +91,38 @@ class MainProgram:
                 emitter.compute(self.address(place), self.first_free + i)
             else:
                 emitter.block(_peek(self.address(place), self.first_free + i))
-        emitter.block(self._ordering(call))
+        emitter.block(self._fences(call))
         shape = tuple(size_text(axis.extent, self.dims) for axis in call.kernel.all_axes)
         section = Section(0, call.kernel.family, shape, steers(call, self.steering))
         return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
 
-    def _ordering(self, call: KernelCall) -> list[Statement]:
-        """Loads wait for earlier stores only if they need what those store. A product may fetch its rhs meanwhile."""
-        kernel, stored = call.kernel, self._stored
+    def _fences(self, call: KernelCall) -> list[Statement]:
+        """Orders a kernel's loads after earlier stores, if it reads them. A matmul may prefetch its rhs meanwhile."""
+        kernel, dirty = call.kernel, self._dirty
         stale = {
             x.slot
             for x in (*kernel.loads, *kernel.matrices)
-            if stored is None or buffer_of(call.places[x.slot]) in stored
+            if dirty is None or buffer_of(call.places[x.slot]) in dirty
         }
-        self._stored = set(map(buffer_of, call.written)) | (set() if stale else stored or set())
-        if stored is None:
+        self._dirty = set(map(buffer_of, call.written)) | (set() if stale else dirty or set())
+        if dirty is None:
             stale.add(0)
         if not isinstance(kernel, MatmulKernel):
-            return [LOAD_FENCE] * bool(stale)
-        early = stored is not None and kernel.rhs.slot not in stale and all(vmin(x.extent) > 0 for x in kernel.all_axes)
-        return [*[LOAD_FENCE] * (bool(stale) and not early), Let(UNORDERED, int(bool(stale) and early))]
+            return [LOAD_FENCE] if stale else []
+        early = dirty is not None and kernel.rhs.slot not in stale and all(vmin(x.extent) > 0 for x in kernel.all_axes)
+        if stale and not early:
+            return [LOAD_FENCE, Let(UNORDERED, 0)]
+        return [Let(UNORDERED, int(bool(stale)))]
 
     def _read(self, address: Size) -> Code:
         (emitter := self._emitter([slot_address(0)])).block(_peek(address, self.first_free))
         return Code(emitter.words())
 
-    def _ask(self, step: HostTransfer | Fail) -> list[Part]:
+    def _request(self, step: HostTransfer | Fail) -> list[Part]:
         """Writes the request's number in the mailbox, after every earlier transfer, and waits for it to be cleared."""
         number = self.requests.setdefault(step, len(self.requests) + 1)
-        ring = Op(Opcode.VECTOR, {"function": Lane.MOVE, "to": _WORD, "a": Scalar(number), "rows": 1, "columns": 1})
-        (emitter := self._emitter()).block([ring, _transfer(Opcode.STORE, self.mailbox)])
+        doorbell = Op(Opcode.VECTOR, {"function": Lane.MOVE, "to": _WORD, "a": Scalar(number), "rows": 1, "columns": 1})
+        (emitter := self._emitter()).block([doorbell, _transfer(Opcode.STORE, self.mailbox)])
         poll = Label()
         return [Code(emitter.words()), poll, self._read(self.mailbox), Jump(poll, (Condition.EQ, self.first_free, 0))]
 

@@ -18,7 +18,7 @@ _CONTROL = Section(0, CONTROL)
 
 @dataclass(frozen=True)
 class Code:
-    """Instructions that run straight through, and then perhaps a call."""
+    """Straight-line instructions, which end in a call if `kernel` is given."""
 
     words: list[int]
     kernel: Kernel | None = None
@@ -34,7 +34,7 @@ class Label:
 class Jump:
     to: Label
     unless: tuple[Condition, int, int] | None = None
-    """A comparison of a register with a number."""
+    """The jump is not taken if this comparison of a register with a number holds."""
 
 
 Part: TypeAlias = Code | Label | Jump
@@ -43,32 +43,32 @@ Part: TypeAlias = Code | Label | Jump
 def lay_out(
     parts: Sequence[Part], subroutines: Mapping[Kernel, list[int]], config: ChipConfig
 ) -> tuple[list[int], dict[int, str], list[Section]]:
-    """The main program, then each subroutine once, with the layers that start at each word, and the sections.
+    """Returns the image (the main program, then each subroutine once), the layer names by word, and the sections.
 
-    If that is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth a
-    page at a time, and a subroutine is fetched into the rest before it is called.
+    If the image is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth
+    a page at a time, and a subroutine is fetched into the rest before it is called.
     """
-    draft = _Main(parts, subroutines, None, None)
+    draft = _Image(parts, subroutines, None, None)
     if len(draft.words) + sum(map(len, subroutines.values())) > config.instruction_words:
         window = config.instruction_words // 8
         if max(map(len, subroutines.values()), default=0) > config.instruction_words - window:
             raise TooLarge("instruction RAM")
-        draft = _Main(parts, subroutines, window, None)
-    main = _Main(parts, subroutines, draft.window, draft)
+        draft = _Image(parts, subroutines, window, None)
+    main = _Image(parts, subroutines, draft.window, draft)
     calls = (part for part in reversed(parts) if isinstance(part, Code))
     firsts = {main.starts[call.kernel]: KERNEL_NOTE + call.note for call in calls if call.kernel and call.note}
     return main.words + [word for code in subroutines.values() for word in code], main.notes | firsts, main.sections
 
 
-class _Main:
-    """A draft has the right length, and tells the final version where everything lies."""
+class _Image:
+    """One pass of a two-pass assembly: the draft has the right length, and gives the final pass every address."""
 
     def __init__(
         self,
         parts: Sequence[Part],
         subroutines: Mapping[Kernel, list[int]],
         window: int | None,
-        draft: "_Main | None",
+        draft: "_Image | None",
     ) -> None:
         self.subroutines, self.window, self.draft = subroutines, window, draft
         self.length = len(draft.words) if draft else 0
@@ -126,13 +126,13 @@ class _Main:
         self._append(encode(Opcode.CALL, link=link, target=distance if self.draft else 0))
 
     def _page(self, target: int) -> int:
-        """The instruction that fetches a word's page, and goes to the word."""
+        """Returns the instruction that fetches a word's page and jumps to the word."""
         assert self.window is not None
         first = target - target % self.window
         return _fetch(first, min(self.window, self.length - first), 0, target - first)
 
     def _next_pc(self) -> int:
-        """Where in RAM the next word will be. If the page is full, this first emits the fetch of the next."""
+        """Returns where in RAM the next word will be. If the page is full, this first emits the fetch of the next."""
         if self.window is None:
             return len(self.words)
         if len(self.words) % self.window == self.window - 1:

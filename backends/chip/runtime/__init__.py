@@ -1,7 +1,7 @@
-"""The host's side of a run on the chip: it lays out memory, starts the chip once, and reads the results."""
+"""The host runtime of the chip: it lays out memory, starts the chip once, and reads the results."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -49,6 +49,9 @@ def _aligned(size: int) -> int:
 class ChipProgram:
     """A binary on a chip of its own, which is opened at the first run."""
 
+    donations: frozenset[tuple[int, int]] = frozenset()
+    """The chip copies its inputs to its own memory, so it takes no donated buffer."""
+
     def __init__(self, binary: Binary, open_chip: Callable[[ChipConfig], Chip], *, part: bool = False) -> None:
         self.binary, self.interface, self.open_chip = binary, Interface.of(binary, part=part), open_chip
         self.signature = self.interface.signature
@@ -56,15 +59,15 @@ class ChipProgram:
         self.trace: Trace | None = None
         """Set it to a dict to collect when each instruction of the latest run started and retired."""
         self.profiles = False
-        """Whether each run gives a profile, which only the simulator can."""
+        """Whether each run records a profile, which only the simulator can do."""
         self._weights = _aligned(len(binary.program))
         self.workspace = self._weights + _aligned(len(binary.weights))
-        """Its address."""
+        """This is the address of the workspace."""
         self._lock = threading.Lock()
 
     @staticmethod
     def on(chip: Chip, binary: Binary) -> "ChipProgram":
-        """For one of several linked chips, whose sizes come from the inputs of all."""
+        """Loads a binary on one of several linked chips, whose sizes come from the inputs of all."""
         return ChipProgram(binary, lambda _: chip, part=True)
 
     @cached_property
@@ -76,7 +79,9 @@ class ChipProgram:
         chip.write(self._weights, self.binary.weights)
         return chip
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[Stored], Stats]:
         with self._lock:
             stats = self._measured(self.prepare(inputs, sizes, host), sizes, computes=True)
             return self.outputs(sizes), stats
@@ -86,7 +91,7 @@ class ChipProgram:
         return [self._read(self.chip, *port, sizes) for port in ports]
 
     def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
-        """Those of `run`. The simulator computes only the values that addresses and branches depend on."""
+        """Returns the statistics of `run`, computing only the values that addresses and branches depend on."""
         with self._lock:
             return self._measured(self.prepare(inputs, sizes), sizes, computes=False)
 
@@ -103,12 +108,12 @@ class ChipProgram:
         return self.stats(counters, sizes, recorder)
 
     def work(self, sizes: Sizes) -> int | None:
-        """The least cycles that the array can take, if that is known."""
+        """Returns the fewest cycles that the array can take, if that is known."""
         return max(evaluate(self.interface.costs.macs, sizes), 0) // self.binary.config.array**2 or None
 
     @contextmanager
     def watched(self, *, computes: bool) -> Iterator[Recorder | None]:
-        """Around a run. Gives what records it, if it is to have a profile."""
+        """Wraps a run, and yields its recorder if the run is to have a profile."""
         if self.trace is not None:
             self.trace.clear()
         if computes and not self.profiles:
@@ -129,7 +134,7 @@ class ChipProgram:
             machine.marks, machine.observer, machine.settling = {}, None, None
 
     def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
-        """Puts the inputs in memory."""
+        """Writes the inputs to the chip's memory, and returns the launch."""
         workspace = evaluate(self.interface.workspace, sizes)
         if workspace < 0 or self.workspace + workspace > abi.ADDRESS_SPACE:
             raise FileError(f"the binary asks for a workspace of {workspace} bytes, which the chip cannot address")
@@ -158,14 +163,14 @@ class ChipProgram:
             raise RunError(request.subject)
 
     def _write(self, memory: Memory, port: Port, offset: Size, sizes: Sizes, array: Array) -> None:
-        memory.write(self._buffer(port, offset, sizes)[0], _held(port, array).tobytes())
+        memory.write(self._buffer(port, offset, sizes)[0], _to_storage_type(port, array).tobytes())
 
     def _read(self, memory: Memory, port: Port, offset: Size, sizes: Sizes) -> Array:
         data = memory.read(*self._buffer(port, offset, sizes))
         return np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype)
 
     def _buffer(self, port: Port, offset: Size, sizes: Sizes) -> tuple[int, int]:
-        """Its address and its size."""
+        """Returns the address and the length of a port's buffer."""
         start, length, workspace = map(
             partial(evaluate, values=sizes), (offset, held_bytes(port), self.interface.workspace)
         )
@@ -199,6 +204,7 @@ class ChipProgram:
 
 @contextmanager
 def blaming_indices() -> Iterator[None]:
+    """Turns the chip's index fault into the error that every device raises for an index out of range."""
     try:
         yield
     except ChipFault as fault:
@@ -207,7 +213,7 @@ def blaming_indices() -> Iterator[None]:
         raise
 
 
-def _held(port: Port, array: Array) -> Array:
+def _to_storage_type(port: Port, array: Array) -> Array:
     if (misfit := dtypes.first_misfit(array, held_type(port))) is not None:
         raise InputError(
             f"the chip holds {port.dtype} as {held_type(port)}, and {misfit} in input {port.name!r} does not fit"
@@ -226,9 +232,13 @@ class ChipBackend:
     description: str
     open_chip: Callable[[ChipConfig], Chip]
     open_linked: Callable[[ChipConfig, Wiring], Linked] = LinkedMachines
+    can_profile: bool = False
+    has_device_arrays: bool = False
 
-    def compile(self, graph: Graph, options: Options) -> ChipProgram:
-        return ChipProgram(build_binary(graph, options), self.open_chip)
+    def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> ChipProgram:
+        program = ChipProgram(build_binary(graph, options), self.open_chip)
+        program.profiles = profile
+        return program
 
     def place(self, array: Array) -> Stored:
         return array.copy()

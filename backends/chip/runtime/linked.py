@@ -1,4 +1,4 @@
-"""The parts of a program on linked chips."""
+"""Runs the parts of a sharded program on linked chips."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -25,12 +25,12 @@ Opener: TypeAlias = Callable[[ChipConfig, Wiring], Linked]
 
 
 def linked_config(config: ChipConfig, grid: Grid) -> ChipConfig:
-    """A chip with too few links for the mesh gets two for each axis."""
+    """Gives a chip that has too few links for the mesh two for each axis."""
     return replace(config, links=max(config.links, grid.links))
 
 
 class LinkedChips:
-    """A `Crew`. The chips are opened at the first run, and again after one that fails."""
+    """The chips of a mesh, as a `Crew`. They are opened at the first run, and again after a run that fails."""
 
     home = "the host"
 
@@ -48,7 +48,7 @@ class LinkedChips:
         build: Callable[[Graph, Options], Binary],
         open_linked: Opener,
     ) -> "LinkedChips":
-        """Chips with equal graphs share a binary."""
+        """Compiles a graph for each chip. Chips with equal graphs share a binary."""
         options = replace(options, chip=linked_config(options.chip, grid))
         built = {key: build(graph, options) for key, graph in {graph.fingerprint: graph for graph in graphs}.items()}
         return LinkedChips(grid, [built[graph.fingerprint] for graph in graphs], open_linked)
@@ -124,7 +124,7 @@ class LinkedChips:
 
 
 class LinkedProgram(MeshProgram):
-    """With what a `ChipProgram` has besides."""
+    """A mesh program on linked chips, which has a binary and timing-only runs as a `ChipProgram` does."""
 
     crew: LinkedChips
 

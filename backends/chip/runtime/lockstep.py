@@ -10,14 +10,16 @@ from tandem.sim.machine import Machine
 
 
 class Divergence(NamedTuple):
+    """The first instruction at which two traces differ."""
+
     unit: Unit
     number: int
-    """Among the unit's instructions, from 0."""
+    """This is its index among the unit's instructions, from 0."""
     spans: tuple[Span | None, Span | None]
 
     @property
     def cycle(self) -> int:
-        """The first in which the runs differ."""
+        """Returns the first cycle in which the runs differ."""
         a, b = self.spans
         if a and b and a[:2] == b[:2]:
             return min(a.retire, b.retire)
@@ -34,7 +36,7 @@ def first_divergence(a: Trace, b: Trace) -> Divergence | None:
 
 
 def instruction_at(divergence: Divergence, machine: Machine, launch: Launch) -> str:
-    """It runs the program again up to there, since a word of instruction RAM may hold many instructions in turn."""
+    """Disassembles the diverging instruction. It reruns the program, since overlays reuse instruction RAM."""
     machine.start(launch, trace := Trace())
     text = "the first fetch"
     while len(trace.get(divergence.unit, ())) <= divergence.number:

@@ -1,4 +1,4 @@
-"""From the simulator's record of a run to a profile under the model's own names."""
+"""Turns the simulator's record of a run into a profile, under the model's own layer names."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +14,19 @@ _MATMULS = ("contraction", "convolution")
 
 
 def sections_of(binary: Binary) -> list[Section]:
-    """A binary that declares none has one at each note."""
+    """Returns a binary's sections. A binary that declares none gets one at each note."""
     noted = (Section(word, "code") for word, text in binary.notes if not text.startswith(KERNEL_NOTE))
     return list(binary.sections or noted)
 
 
 def layers_of(binary: Binary) -> list[tuple[str, Section]]:
-    """They are numbered from 0 in this order."""
+    """Returns the name and the section of each layer, in the order in which a profile numbers them."""
     names = dict(binary.notes)
     return [(names.get(x.word) or x.kind, x) for x in sections_of(binary) if x.kind != CONTROL]
 
 
 def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], workspace: int) -> ChipProfile:
-    """All that lies outside the layers makes one more, after them."""
+    """Builds the profile. Everything outside the layers is counted as one more layer, named `control`."""
     named = layers_of(binary)
     numbers = {section.word: number for number, (_, section) in enumerate(named)}
     named.append((CONTROL, Section(0, CONTROL)))
@@ -36,7 +36,7 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
     for (_, section), total in zip(named, totals, strict=True):
         sizes = list(map(size, section.shape))
         if section.kind in _MATMULS and all(x.isdecimal() for x in sizes):
-            total["macs"] = total["runs"] * prod(map(int, sizes))  # The array's own count is of passes, if it made any.
+            total["macs"] = total["runs"] * prod(map(int, sizes))  # Split precision makes several passes.
     layers = {
         number: Layer(
             number,
@@ -56,12 +56,15 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
             track = x.instruction.opcode.name.lower()
             bars.append(Bar(track, f"{track} on link {x.instruction.port}", layer, x.start, x.retire or x.start))
     config, ran = binary.config, tuple(layer for layer in layers.values() if layer.runs)
-    timeline, tenants = tuple(bar for bar in bars if bar.start < bar.end), tuple(_tenants(visits, workspace))
+    timeline, tenants = tuple(bar for bar in bars if bar.start < bar.end), tuple(_buffer_lifetimes(visits, workspace))
     return ChipProfile(f"chip {config}", config.array**2, config.bus_bytes, ran, timeline, tenants)
 
 
-def _tenants(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> Iterator[Tenant]:
-    """What a layer stores lives until the last load from it. Stores that nothing has read yet are parts of one."""
+def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> Iterator[Tenant]:
+    """Infers buffers from DRAM accesses: what a layer stores lives until the last load from it.
+
+    Overlapping stores that nothing has read yet count as one buffer.
+    """
     alive: dict[Tenant, int | None] = {}
     for layer, visit in visits:
         for tenant in alive:

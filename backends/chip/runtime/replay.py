@@ -1,4 +1,4 @@
-"""One layer of a program, cut out of a run on the simulator, so that the RTL need not run all that leads to it."""
+"""Snapshots one layer of a program on the simulator, so that the RTL can replay it without all that leads to it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -47,7 +47,7 @@ class Snapshot:
         return Replayed(counters, trace, chip.read(0, len(self.memory)))
 
     def compare(self, chip: Chip) -> tuple[Replayed, list[str]]:
-        """The simulator's run, and how the chip's differs from it."""
+        """Returns the simulator's run, and the ways in which the chip's run differs from it."""
         ours, differences = self.on(Machine(self.config)), []
         theirs = self.on(chip, 2 * ours.counters["cycles"])
         if divergence := first_divergence(ours.trace, theirs.trace):
@@ -62,7 +62,7 @@ class Snapshot:
 
 
 def find_layer(binary: Binary, wanted: int | str) -> tuple[int, str, Section]:
-    """By its number in a profile, or the first with a name."""
+    """Finds a layer by its number in a profile, or the first one with a name."""
     if not binary.sections:
         raise ConfigError("the binary declares no layers; compile its model again")
     layers = layers_of(binary)
@@ -77,7 +77,7 @@ class _Reached(Exception):
 
 
 def snapshot_of(program: ChipProgram, inputs: Sequence[Stored], sizes: Sizes, section: Section) -> Snapshot:
-    """From just before the layer first runs."""
+    """Simulates the program until just before the layer first runs, and takes the snapshot there."""
 
     def stop() -> None:
         raise _Reached

@@ -32,7 +32,7 @@ def open_chip(config: ChipConfig) -> Chip:
 
 
 class LinkedCores:
-    """A `host.Linked`."""
+    """Verilated cores that are joined by their links. This implements `host.Linked`."""
 
     def __init__(self, config: ChipConfig, wiring: Wiring) -> None:
         built = simulation(config)
@@ -45,7 +45,7 @@ class LinkedCores:
     def run(
         self, launches: Sequence[Launch], report: Callable[[int], None], traces: Sequence[Trace | None]
     ) -> list[Counters]:
-        """Each core has a clock of its own until it has been started, so all are then in the same cycle."""
+        """Runs all cores. Each has its own clock until it has been started, so that all start in the same cycle."""
         for chip, port, launch, trace in zip(self.chips, self._ports, launches, traces, strict=True):
             port.share_clock([port])
             chip.start(launch, trace)

@@ -22,7 +22,7 @@ def kinds(f):
 
 @pytest.fixture
 def any_plan(monkeypatch, tmp_path, seed):
-    """Products take plans at random, in place of the best."""
+    """Makes matmuls take plans at random, in place of the best."""
 
     def shuffled(problem, config, most):
         listed = list(plans._plans(problem, config))
@@ -34,20 +34,24 @@ def any_plan(monkeypatch, tmp_path, seed):
 
 @pytest.mark.usefixtures("any_plan")
 @pytest.mark.parametrize("seed", seeds(25, 400))
-def test_every_plan_gives_the_product(seed):
+def test_every_matmul_plan_gives_the_same_result(seed):
     choose, rng = Chooser(seed), np.random.default_rng(seed)
-    turns, sideways = [choose([False, True]) for _ in range(2)], choose([False, True])
+    transposes, c_transposed = [choose([False, True]) for _ in range(2)], choose([False, True])
     n, k, batch = choose([1, 33, 70, 150]), choose([1, 20, 131]), choose([(), (3,)])
     rows = td.Dim("rows", max=200)
 
     def function(xp, a, b, c):
-        y = (a.swapaxes(-1, -2) if turns[0] else a) @ (b.T if turns[1] else b) + xp.arange(n) % 3
-        return y, xp.maximum(y * 2 - (c.T if sideways else c), 0)
+        y = (a.swapaxes(-1, -2) if transposes[0] else a) @ (b.T if transposes[1] else b) + xp.arange(n) % 3
+        return y, xp.maximum(y * 2 - (c.T if c_transposed else c), 0)
 
-    dims = {"a": {-2 + turns[0]: rows}, "c": {int(sideways): rows}}
+    dims = {"a": {-2 + transposes[0]: rows}, "c": {int(c_transposed): rows}}
     f = td.jit(lambda a, b, c: function(td, a, b, c), chip=choose(CHIPS[:3] + CHIPS[4:]), dims=dims)
     for m in (0, choose([1, 17]), choose([65, 129, 200])):
-        shapes = (*batch, *((m, k), (k, m))[turns[0]]), ((k, n), (n, k))[turns[1]], ((m, n), (n, m))[sideways]
+        shapes = (
+            (*batch, *((m, k), (k, m))[transposes[0]]),
+            ((k, n), (n, k))[transposes[1]],
+            ((m, n), (n, m))[c_transposed],
+        )
         given = [rng.integers(-9, 9, shape).astype(np.float32) for shape in shapes]
         for actual, expected in zip(f(*given), function(np, *given), strict=True):
             np.testing.assert_array_equal(actual, expected)
@@ -55,7 +59,7 @@ def test_every_plan_gives_the_product(seed):
 
 @pytest.mark.usefixtures("any_plan")
 @pytest.mark.parametrize("seed", seeds(25, 400))
-def test_convolutions_and_pooling_store_no_windows(seed):
+def test_convolutions_and_pooling_store_no_im2col_buffer(seed):
     choose, rng = Chooser(seed), np.random.default_rng(seed)
     channels, middle, chip = choose([1, 3, 9, 40]), choose([2, 8, 21]), choose(CHIPS)
     shapes = [(middle, channels, choose([1, 2, 3]), choose([2, 3, 5])), (middle, middle, *choose([(1, 1), (3, 3)]))]
@@ -117,7 +121,7 @@ def test_keys_that_a_model_repeats_are_not_copied(rng):
 
 
 @pytest.mark.parametrize("chip", ["tiny", "base"])
-def test_updates_ride_on_the_product_that_feeds_them(chip, rng):
+def test_updates_fuse_into_the_matmul_that_feeds_them(chip, rng):
     def steps(xp, loop, x, w):
         def step(i, state):
             w, mean, before = state
@@ -138,7 +142,7 @@ def test_updates_ride_on_the_product_that_feeds_them(chip, rng):
 
 
 @pytest.mark.parametrize("length", [100, 20_000])
-def test_a_row_kernel_stores_its_steps_too(length, rng):
+def test_a_reduction_kernel_stores_its_intermediates_too(length, rng):
     def function(xp, x):
         centred = x - xp.mean(x, 1, keepdims=True)
         return centred, (power := xp.sum(centred * centred, 1, keepdims=True)), centred / power
@@ -175,6 +179,6 @@ def test_attention_that_the_chip_cannot_fuse_still_runs(function, rng):
     assert relative_l2(run("sim", whole, *given, dtype="bf16"), run("numpy", whole, *given)) < 2e-2
 
 
-def test_nothing_rides_on_what_a_user_has_stored():
+def test_nothing_fuses_with_what_a_user_has_stored():
     (f := td.jit(lambda x: td.stored(td.exp(x)) * 2, device="sim", profile=True))(np.ones(9, np.float32))
     assert kinds(f) == ["map", "map"]
