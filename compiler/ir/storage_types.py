@@ -8,10 +8,12 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.control import Result
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.flash_attention import Summary
 from tandem.compiler.ir.graph import Graph, Node, post_order
 from tandem.compiler.ir.primitives import (
     Broadcast,
     Constant,
+    Contraction,
     Elementwise,
     Gather,
     Input,
@@ -33,7 +35,7 @@ def narrowed(graph: Graph, target: Target) -> set[Node]:
 
 def rounds_operands(node: Node) -> bool:
     """Whether a node is a matmul that reads its float32 operands in the program's precision."""
-    return isinstance(node.op, MatMul) and not node.op.full_precision
+    return isinstance(node.op, Contraction) and not node.op.full_precision
 
 
 def takes_angle(node: Node) -> bool:
@@ -54,7 +56,7 @@ def since_matmul(nodes: Iterable[Node]) -> list[Node]:
     """The nodes, and the floats that they are made from, back to the nearest matmuls."""
 
     def sources(node: Node) -> list[Node]:
-        return [] if isinstance(node.op, MatMul | Result) else [x for x in node.inputs if x.dtype in dtypes.FLOATS]
+        return [] if isinstance(node.op, Contraction | Result) else [x for x in node.inputs if x.dtype in dtypes.FLOATS]
 
     return post_order(nodes, sources)
 
@@ -75,30 +77,32 @@ def _weights_and_activations(graph: Graph, operands: set[Node]) -> set[Node]:
                 is_data = is_matrix(node) and (node in operands or (node in tables and not is_whole(array)))
             case Input() | Result():
                 is_data = is_matrix(node)
-            case MatMul():
+            case Contraction():
                 is_data = rounds_operands(node)
             case _:
                 is_data = not data.isdisjoint(node.inputs)
         if is_data:
             data.add(node)
-        if isinstance(node.op, Reduce) or (
-            sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | MatMul)
+        if isinstance(node.op, Reduce | Summary) or (
+            sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | Contraction)
         ):
             sums.add(node)
-    sums.update(x for node in sums.copy() if isinstance(node.op, Reduce) for x in node.inputs if type(x.op) is MatMul)
+    sums.update(
+        x for node in sums.copy() if isinstance(node.op, Reduce | Summary) for x in node.inputs if type(x.op) is MatMul
+    )
     return {node for node in data - sums if product(node.shape) != 1}
 
 
 def _sensitive(graph: Graph) -> set[Node]:
     """Angles, the operands of full-precision matmuls, and what these are made from since the last matmul."""
-    readers = (x for x in graph.nodes if takes_angle(x) or (isinstance(x.op, MatMul) and x.op.full_precision))
+    readers = (x for x in graph.nodes if takes_angle(x) or (isinstance(x.op, Contraction) and x.op.full_precision))
     return set(since_matmul(source for node in readers for source in node.inputs))
 
 
 def _given_masks(graph: Graph) -> set[Node]:
     """The tensors from outside the graph, other than biases, that go into the logits of a softmax."""
     exponents = since_matmul(x.inputs[0] for x in graph.nodes if type(x.op) is Elementwise and x.op.fn is Fn.EXP)
-    logits = since_matmul(node for node in exponents if isinstance(node.op, Reduce) and node.op.fn is Fn.MAX)
+    logits = since_matmul(node for node in exponents if isinstance(node.op, Reduce | Summary) and node.op.fn is Fn.MAX)
     return {node for node in logits if isinstance(node.op, Input | Result) and len(node.shape) >= 2}
 
 
@@ -117,7 +121,7 @@ def _extremes(graph: Graph, target: Target) -> set[Node]:
         match node.op:
             case Constant(array) if node.dtype == dtypes.float32 and _exceeds(array, limit):
                 found.add(node)
-            case MatMul() | Elementwise(Fn.EXP | Fn.TANH | Fn.ERF):
+            case Contraction() | Elementwise(Fn.EXP | Fn.TANH | Fn.ERF):
                 pass
             case _ if node.dtype in dtypes.FLOATS and found.intersection(node.inputs):
                 found.add(node)

@@ -1,7 +1,7 @@
 """The order in which a stored tensor's axes lie in memory."""
 
 from tandem.compiler.ir.graph import Graph, Node, apply
-from tandem.compiler.ir.primitives import Cast, Elementwise, MatMul, Permute
+from tandem.compiler.ir.primitives import Cast, Contraction, Elementwise, Permute
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.target import Target
 
@@ -18,7 +18,7 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         new.setdefault(node, node.over(new))
-        if isinstance(node.op, MatMul | Elementwise | Cast) and node in orders and node not in graph.outputs:
+        if isinstance(node.op, Contraction | Elementwise | Cast) and node in orders and node not in graph.outputs:
             view = new[orders[node]] = orders[node].over(new)
             assert isinstance(view.op, Permute)
             new[node] = apply(Permute(tuple(map(view.op.axes.index, range(len(node.shape))))), view)

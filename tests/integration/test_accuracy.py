@@ -104,7 +104,7 @@ def test_a_few_raw_features_against_any_weights_in_16_bits(rng):
 def test_hidden_layers_and_their_gradients_keep_the_single_pass():
     model = td.nn.Sequential(td.nn.Linear(40, 8), td.nn.Tanh(), td.nn.Linear(8, 8))
     graph = td.jit(td.grad(lambda model, x: model(x).sum())).graph(model, np.ones((4, 40), np.float32))
-    assert "full precision" not in str(with_accurate_matmuls(graph, Target("chip", td.bfloat16)))
+    assert "full_precision" not in str(with_accurate_matmuls(graph, Target("chip", td.bfloat16)))
 
 
 @pytest.mark.parametrize(("dtype", "huge"), [("bf16", np.finfo(np.float32).min), ("fp16", -1e9)])
