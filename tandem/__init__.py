@@ -34,7 +34,6 @@ from tandem.frontend.control_flow import *  # noqa: F403
 from tandem.frontend.jit import jit as jit
 from tandem.frontend.sorting import *  # noqa: F403
 from tandem.frontend.streams import *  # noqa: F403
-from tandem.frontend.views import *  # noqa: F403  These replace the plain forms from tandem.functions.
 from tandem.functions import *  # noqa: F403
 from tandem.generation import *  # noqa: F403
 from tandem.importers import register_operator as register_operator
@@ -42,3 +41,6 @@ from tandem.isa.config import ChipConfig as ChipConfig
 from tandem.model import Model as Model
 from tandem.model import load as load
 from tandem.support.variants import RecompileWarning as RecompileWarning
+
+# isort: split
+from tandem.frontend.views import *  # noqa: F403  Last, since these replace the plain forms from tandem.functions.

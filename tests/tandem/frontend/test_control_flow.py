@@ -100,7 +100,7 @@ def test_counts_from_sizes_and_from_tensors(device):
 
 def test_exceeding_max_steps_is_an_error_that_names_the_line(device):
     f = td.jit(td.grad(lambda x: td.while_loop(lambda x: x < 10, lambda x: x * x, x, max_steps=3)), device=device)
-    with pytest.raises(RunError, match=r"has not ended after its max_steps of 3.*test_flow.py, line \d+"):
+    with pytest.raises(RunError, match=r"has not ended after its max_steps of 3.*test_control_flow.py, line \d+"):
         f(1.1)
     assert (f(1.5).item(), f(11.0).item()) == (136.6875, 1)
 

@@ -52,7 +52,7 @@ def test_two_dims_are_compared_at_each_call(rule, device, rng):
         if n == m:
             np.testing.assert_allclose(compiled(x, y), expected(x, y), rtol=1e-3, atol=1e-3)
         else:
-            with pytest.raises(RunError, match=r"differ in this call \(.*test_size_guards.py"):
+            with pytest.raises(RunError, match=r"differ in this call \(.*test_shape_guards.py"):
                 compiled(x, y)
     assert compiled.stats.compiles == 1
 
