@@ -34,7 +34,7 @@ def _sim(index: int) -> Backend:
     from tandem.backends.chip.runtime import ChipBackend
     from tandem.sim.machine import Machine
 
-    return ChipBackend("sim", "the chip, simulated bit for bit and cycle for cycle", Machine)
+    return ChipBackend("sim", "the chip, simulated bit for bit and cycle for cycle", Machine, can_profile=True)
 
 
 def _rtl(index: int) -> Backend:
@@ -56,12 +56,14 @@ _FAMILIES: dict[str, Callable[[int], Backend]] = {
     "rtl": _rtl,
 }
 CHIPS = ("sim", "rtl")
-_NUMBERED = ("opencl", "cuda")
+NUMBERED = ("opencl", "cuda")
+"""The families that can have several devices, such as `cuda:1`."""
 
 
 def parse_device(name: str) -> tuple[str, int]:
+    """Splits a name such as `cuda:1` into its family and its number."""
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(name))
-    if not match or match[1] not in _FAMILIES or (int(match[2] or 0) and match[1] not in _NUMBERED):
+    if not match or match[1] not in _FAMILIES or (int(match[2] or 0) and match[1] not in NUMBERED):
         raise DeviceError(f"there is no device {name!r}; choose from {', '.join(_FAMILIES)} (see `tandem devices`)")
     return match[1], int(match[2] or 0)
 
@@ -72,15 +74,15 @@ def _open(family: str, index: int) -> Backend:
 
 
 def get_backend(name: str | None = None) -> Backend:
-    """With no name: TANDEM_DEVICE, else the best GPU that Tandem supports, else OpenCL on the CPU."""
+    """Opens a device by name. The default is TANDEM_DEVICE, or else the best supported GPU, or else OpenCL."""
     if name := name or os.environ.get("TANDEM_DEVICE"):
         return _open(*parse_device(name))
     return _best()
 
 
-def _members(family: str) -> Iterator[tuple[str, Backend | DeviceError]]:
-    """Opens a family's devices in turn. An unsupported one gives its error, as does a family with no device."""
-    for index in range(64 if family in _NUMBERED else 1):
+def _open_family(family: str) -> Iterator[tuple[str, Backend | DeviceError]]:
+    """Yields each device of a family. An unsupported device yields its error, and so does an empty family."""
+    for index in range(64 if family in NUMBERED else 1):
         name = f"{family}:{index}" if index else family
         try:
             yield name, _open(family, index)
@@ -95,7 +97,7 @@ def _members(family: str) -> Iterator[tuple[str, Backend | DeviceError]]:
 @cache
 def _best() -> Backend:
     errors = []
-    for _, found in _members("cuda"):
+    for _, found in _open_family("cuda"):
         if not isinstance(found, DeviceError):
             return found
         errors.append(found)
@@ -103,7 +105,7 @@ def _best() -> Backend:
 
 
 def backend_for_gpu(name: str) -> Backend:
-    """The CUDA device that holds another library's tensors, or OpenCL if that GPU is unsupported."""
+    """Opens the CUDA device that holds another library's tensors, or OpenCL if that GPU is unsupported."""
     try:
         return get_backend(name)
     except UnsupportedDeviceError as error:
@@ -121,5 +123,5 @@ def _opencl_instead(reason: DeviceError) -> Backend:
 
 
 def survey() -> dict[str, Backend | DeviceError]:
-    """Every device present, and for each family that has none, why."""
-    return {name: found for family in _FAMILIES for name, found in _members(family)}
+    """Returns every device that is present, and for each family that has none, the error that says why."""
+    return {name: found for family in _FAMILIES for name, found in _open_family(family)}

@@ -20,7 +20,7 @@ from tandem.errors import FileError
 from tandem.support.files import make_folder
 
 CAPACITY = 4 << 30
-"""Bytes. Past it, the entries used longest ago are removed."""
+"""The cache's size in bytes. Beyond it, the least recently used entries are removed."""
 
 
 class Artifact(Protocol):
@@ -43,7 +43,10 @@ def cached(
     build: Callable[[], A],
     packages: tuple[str, ...] = ("compiler", "backends", "isa", "sim"),
 ) -> A:
-    """`repr(key)` must cover all that `build` depends on, apart from the code of these packages of Tandem."""
+    """Loads an artifact from the cache, or builds and saves it.
+
+    `repr(key)` must cover everything that `build` depends on, apart from the code of these packages of Tandem.
+    """
     path = cache_directory() / f"{hashlib.sha256(repr((code_digest(packages), key)).encode()).hexdigest()}.entry"
     with suppress(FileError):
         artifact = kind.load(path)
@@ -75,6 +78,7 @@ def _evict(directory: Path) -> None:
 
 @cache
 def code_digest(packages: tuple[str, ...]) -> str:
+    """Returns a hash of the source of these packages, so that a changed compiler misses the cache."""
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
     for folder in packages:

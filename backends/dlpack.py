@@ -1,11 +1,11 @@
-"""Another library's memory, as DLPack describes it."""
+"""Reads the address and the shape of another library's array through DLPack."""
 
 import ctypes
 from typing import Any
 
 
 class _Description(ctypes.Structure):
-    """The head of a DLTensor."""
+    """The leading fields of DLPack's DLTensor."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -24,7 +24,7 @@ _described = ctypes.PYFUNCTYPE(ctypes.POINTER(_Description), ctypes.py_object, c
 
 
 class Loan:
-    """Stands for the first byte of a dense array, whose memory lasts while this does."""
+    """A pointer to the first byte of another library's dense array. It keeps the array's memory alive."""
 
     def __init__(self, array: Any, **options: Any) -> None:
         self.array, self._capsule = array, array.__dlpack__(**options)

@@ -1,117 +1,98 @@
-"""What a backend provides."""
+"""The interface between the frontend and a device: `Backend` compiles a graph, and `Executable` runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from typing import Protocol, TypeAlias
 
-from tandem.compiler.ir import dtypes
+from tandem.backends.options import Mode as Mode
+from tandem.backends.options import Options as Options
+from tandem.backends.stats import Stats as Stats
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
-from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Signature, Sizes
-from tandem.errors import ConfigError, InputError
-from tandem.isa.config import PRESETS, ChipConfig
-from tandem.profiles import ChipProfile, MeshProfile, Profile
-
-Mode: TypeAlias = Literal["auto", "single", "graph"]
-"""How a GPU runs a program: as a single kernel, as a graph of them, or as a cost model finds quicker."""
-
-
-@dataclass(frozen=True)
-class Options:
-    precision: DType = dtypes.float32
-    chip: ChipConfig = PRESETS["base"]
-    mode: Mode = "auto"
-    schedules: Callable[[Kernel, Any], Any] | None = None
-    """From a GPU kernel and its default schedule to another, or None."""
-    tf32: bool = False
-    """Whether a float32 matmul may round its operands: to 10 bits on a GPU, and as its array does on the chip."""
-    rounds_float64: bool = False
-    """Whether the chip takes float64 values that float32 cannot hold. Whoever gives a dtype accepts that."""
-
-    def for_a_part(self) -> "Options":
-        """Of a mesh of GPUs."""
-        if self.mode == "single":
-            raise ConfigError("a single kernel cannot send to another device; choose the mode auto or graph")
-        return replace(self, mode="graph")
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Figures for the latest call. Those that a device does not have are None."""
-
-    compiles: int = 0
-    """Compilations so far, those that the disk cache served included."""
-    launches: int = 0
-    arena_bytes: int = 0
-    live_bytes: int = 0
-    cycles: int | None = None
-    macs: int | None = None
-    utilization: float | None = None
-    busy_cycles: dict[str, int] | None = None
-    blocked_cycles: dict[str, int] | None = None
-    idle_cycles: dict[str, int] | None = None
-    """For each unit of the chip. The three add up to `cycles`."""
-    dram_read_bytes: int | None = None
-    dram_write_bytes: int | None = None
-    cause_cycles: dict[str, int] | None = field(default=None, kw_only=True)
-    """By the first unit that works in each cycle, or else by what all wait for. They add up to `cycles`."""
-    profile: Profile | ChipProfile | MeshProfile | None = None
-    """If the program was compiled to make one."""
-    weight_bytes: int | None = field(default=None, kw_only=True)
-    """On a mesh: the most that one device holds of constants, parameters and optimizer state."""
-    sent_bytes: int | None = field(default=None, kw_only=True)
-    """On a mesh: over all links."""
-    shards: "tuple[Stats, ...] | None" = field(default=None, kw_only=True)
-    """On a mesh: those of each device in this process."""
+from tandem.errors import InputError
 
 
 class DeviceArray(ABC):
-    """A dense array in a device's memory."""
+    """A handle to a dense array in a device's memory.
+
+    Buffer donation overwrites an array, so it must know who else can read it. Each owner therefore holds a handle of
+    its own, from `share`. A subclass whose arrays can be donated counts its handles.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
 
     @abstractmethod
-    def numpy(self) -> Array: ...
+    def numpy(self) -> Array:
+        """Copies the array to the host."""
+
+    def share(self) -> "DeviceArray":
+        """Returns a handle to the same memory, for another owner."""
+        return self
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the memory may have another owner than this handle's."""
+        return True
+
+    @property
+    def identity(self) -> int:
+        """A number that all handles to the same memory have in common, for as long as one of them lives."""
+        return id(self)
 
 
 Stored: TypeAlias = Array | DeviceArray
+"""An array on the host or on a device."""
+Donation: TypeAlias = tuple[int, int]
+"""The position of an output, and that of the input whose buffer it is written into."""
 
 
 def to_host(array: Stored) -> Array:
     return array.numpy() if isinstance(array, DeviceArray) else array
 
 
+def share(array: Stored) -> Stored:
+    """Returns the array for another owner. Nothing writes to a host array, so its owners are not counted."""
+    return array.share() if isinstance(array, DeviceArray) else array
+
+
+def identity(array: Stored) -> int:
+    """Returns a number that is equal for two living arrays only if they are the same memory."""
+    return array.identity if isinstance(array, DeviceArray) else id(array)
+
+
 class Host:
-    """The other end of a program's feeders and receivers. This one has none."""
+    """The host's side of a running program: infeed, outfeed and a mesh's messages. This base class serves none."""
 
     def feed(self, channel: int) -> Sequence[Array]:
-        """Dense arrays of the channel's types."""
+        """Takes the next item of an infeed channel, as dense arrays of the channel's types."""
         raise InputError("the program reads a feeder, so it runs only as the function that it was compiled from")
 
     def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
-        """What `feed` would give after so many other calls, if that is known. With `wait`, the program needs it now."""
+        """Returns the item that is `ahead` places past the next one, if it is known, and does not take it.
+
+        `wait` says that the program cannot go on without it.
+        """
         return None
 
     def poll(self) -> None:
-        """Raises what a receiver has raised meanwhile."""
+        """Raises any exception that a receiver's callback has raised so far."""
 
     def skip(self, channel: int) -> None:
-        """As `feed`, for an item that the program has from `peek`."""
+        """Takes the next item of an infeed channel, which the program already has from `peek`."""
         self.feed(channel)
 
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
-        """The arrays are the host's to keep."""
+        """Delivers arrays from an outfeed channel. The host may keep them."""
         raise InputError("the program has a receiver, so it runs only as the function that it was compiled from")
 
-    def send(self, link: int, parcel: Stored) -> None:
-        """Starts some bytes on their way to another device of a mesh. They are the host's to keep."""
+    def send(self, link: int, payload: Stored) -> None:
+        """Starts to send bytes to another device of a mesh. The host may keep the array."""
         raise NotImplementedError
 
     def expect(self, link: int, size: int) -> Callable[[], Stored]:
-        """Gives a function that waits for the next parcel over a link."""
+        """Posts a receive of `size` bytes over a link, and returns a function that waits for them."""
         raise NotImplementedError
 
 
@@ -119,21 +100,44 @@ NO_HOST = Host()
 
 
 class Executable(Protocol):
+    """A compiled program."""
+
     @property
     def signature(self) -> Signature: ...
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = ...) -> tuple[list[Stored], Stats]:
-        """The inputs fit the signature. The outputs are the caller's to keep."""
+    @property
+    def donations(self) -> Collection[Donation]:
+        """The outputs that can be written into an input's buffer, each with such an input."""
+
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = ..., donate: Collection[Donation] = ...
+    ) -> tuple[list[Stored], Stats]:
+        """Runs the program on inputs that fit its signature. The caller owns the outputs.
+
+        `donate` picks from `donations`, with no output or input twice, and gives up those inputs' buffers. They are
+        overwritten only after every check of the program has passed, so a call that fails one leaves them intact.
+        """
 
 
 class Backend(Protocol):
+    """One device, with its compiler."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def description(self) -> str: ...
 
-    def compile(self, graph: Graph, options: Options) -> Executable: ...
+    @property
+    def can_profile(self) -> bool:
+        """Whether `compile` takes `profile=True`."""
+
+    @property
+    def has_device_arrays(self) -> bool:
+        """Whether arrays stay in the device's memory between calls, so that `place` saves a copy at each call."""
+
+    def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> Executable:
+        """Compiles a graph. With `profile`, the statistics of each run include a profile."""
 
     def place(self, array: Array) -> Stored:
-        """A copy of the array, where programs on this device read it fastest."""
+        """Copies an array to where programs on this device read it fastest."""

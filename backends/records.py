@@ -1,4 +1,4 @@
-"""Frozen records as JSON, for the cache. Their type annotations say how to read them back, so nothing is unpickled."""
+"""Serialises frozen dataclasses as JSON for the cache. They are read back by their annotations, without pickle."""
 
 from dataclasses import fields, is_dataclass
 from enum import Enum

@@ -1,13 +1,13 @@
-"""The reference: NumPy on the graph just as it was built, so that it checks every pass and shares code with none."""
+"""The reference backend, which interprets the unoptimised graph with NumPy and so serves to check the passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, Donation, Host, Options, Stats, Stored, to_host
 from tandem.compiler.ir import control, dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node
@@ -20,14 +20,21 @@ from tandem.errors import RunError
 
 
 class Interpreter:
-    """Of a 16-bit precision it applies the part that every device shares: the rounding of matrix operands."""
+    """Evaluates a graph node by node.
+
+    In a 16-bit precision it rounds only the operands of matmuls, as every device does.
+    """
+
+    donations: Collection[Donation] = ()
 
     def __init__(self, graph: Graph, precision: DType = dtypes.float32) -> None:
         self.graph, self.precision = graph, precision
         self.signature = Signature.of(graph)
         self._last_users = cache(_last_users)
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[Stored], Stats]:
         with np.errstate(all="ignore"):
             outputs = self._outputs(self.graph, list(map(to_host, inputs)), sizes, host)
         return [np.array(output, order="C") for output in outputs], Stats()
@@ -67,8 +74,8 @@ class Interpreter:
                 return host.send(link, np.array(operands[0], order="C").reshape(-1).view(np.uint8))
             case control.Recv(link, kind):
                 shape = [evaluate(size, sizes) for size in kind.shape]
-                parcel = to_host(host.expect(link, math.prod(shape) * kind.dtype.itemsize)())
-                return [parcel.view(kind.dtype).reshape(shape)]
+                payload = to_host(host.expect(link, math.prod(shape) * kind.dtype.itemsize)())
+                return [payload.view(kind.dtype).reshape(shape)]
             case control.CustomVJP():
                 return operands
             case MatMul(full_precision=False) if node.inputs[0].dtype == dtypes.float32:
@@ -83,9 +90,10 @@ def _last_users(graph: Graph) -> dict[Node, Node]:
 
 class NumpyBackend:
     name = "numpy"
+    can_profile = has_device_arrays = False
     description = f"the reference interpreter, on NumPy {np.__version__}"
 
-    def compile(self, graph: Graph, options: Options) -> Interpreter:
+    def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> Interpreter:
         return Interpreter(*in_precision(decompose(graph), options.precision))
 
     def place(self, array: Array) -> Stored:

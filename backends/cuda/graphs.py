@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tandem.backends.cuda.launches import Launchable
+from tandem.backends.cuda.launches import KernelLauncher
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.gpu.module import Manifest
 from tandem.backends.gpu.plan import FAULT, Batch, Bound
@@ -22,26 +22,26 @@ _NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
 """The argument that CUDA 13 added to the functions that take a node's dependencies."""
 
 
-class Replayer:
-    """A CUDA graph fixes its grids and addresses, so there is one for each batch and set of buffers.
+class GraphLauncher:
+    """Launches batches, and keeps a CUDA graph for each batch and set of addresses, since a graph fixes both.
 
-    The pool hands the same buffers out again and again, so a loop soon repeats itself. The first time a combination is
-    seen its kernels are simply launched, if nothing steers them; the second time they are captured.
+    The pool hands out the same buffers again and again, so a loop soon repeats itself. A batch without control flow is
+    launched kernel by kernel the first time, and captured the second.
     """
 
     def __init__(
         self,
         manifest: Manifest,
         modules: Iterator[Any],
-        steering: Callable[[str], Any],
+        control_kernel: Callable[[str], Any],
         stream: Any,
-        overlaps: bool = False,
+        dependent_launch: bool = False,
     ) -> None:
-        """With `overlaps`, a kernel is started before the one that it follows has ended."""
-        self._stream, self._steering, self._overlaps = stream, steering, overlaps
+        """`dependent_launch` turns on programmatic dependent launch: a kernel starts before the previous one ends."""
+        self._stream, self._control_kernel, self._dependent_launch = stream, control_kernel, dependent_launch
         self._graphs: OrderedDict[tuple[Batch, tuple[int, ...]], _Graph | None] = OrderedDict()
         self._kernels = {
-            variant.name: Launchable(next(modules), function, variant, stream)
+            variant.name: KernelLauncher(next(modules), function, variant, stream)
             for function in manifest.functions
             for variant in function.variants
         }
@@ -61,17 +61,23 @@ class Replayer:
 
     def _launch(self, step: Bound, addresses: Sequence[int], before: Bound | None) -> None:
         if step.variant:
-            self._kernels[step.variant.name](step, addresses, early=self._overlaps and bool(before and before.variant))
+            self._kernels[step.variant.name](
+                step, addresses, dependent=self._dependent_launch and bool(before and before.variant)
+            )
         else:
             assert isinstance(step.step, Fail)
-            self._steer("check", step.number, step, addresses)
+            self._launch_control("check", step.number, step, addresses)
 
-    def _steer(self, name: str, number: int, step: Bound, addresses: Sequence[int]) -> None:
+    def _launch_control(self, name: str, number: int, step: Bound, addresses: Sequence[int]) -> None:
+        """Launches one of the one-thread kernels that read a condition and set a conditional node or a fault."""
         word = addresses[step.buffers[0][0]] + step.buffers[0][1]
-        self._steering(name).prepared_async_call((1, 1), (1, 1, 1), self._stream, number, word, addresses[FAULT])
+        self._control_kernel(name).prepared_async_call((1, 1), (1, 1, 1), self._stream, number, word, addresses[FAULT])
 
     def _instantiate(self, batch: Batch, addresses: Sequence[int]) -> "_Graph":
-        """One stream captures one graph at a time, so the bodies of conditional nodes wait their turn."""
+        """Captures a batch as a CUDA graph.
+
+        A stream captures one graph at a time, so the bodies of conditional nodes are captured afterwards.
+        """
         root = checked(driver.cuGraphCreate(0))
         try:
             pending: list[tuple[Any, Sequence[Batch], Callable[[], None]]] = [(root, [batch], lambda: None)]
@@ -95,10 +101,13 @@ class Replayer:
     def _conditional(
         self, graph: Any, step: Bound, addresses: Sequence[int]
     ) -> list[tuple[Any, Sequence[Batch], Callable[[], None]]]:
-        """Adds the node to the capture. Gives each of its empty graphs, with what goes in it and what ends it."""
+        """Adds a conditional node to the capture.
+
+        It returns each empty body graph, with its batches and the function that ends it.
+        """
         loops, stream, context = isinstance(step.step, While), self._stream.handle, checked(driver.cuCtxGetCurrent())
         handle = checked(driver.cuGraphConditionalHandleCreate(graph, context, 0, 0))
-        decide = partial(self._steer, "go_on" if loops else "choose", int(handle), step, addresses)
+        decide = partial(self._launch_control, "go_on" if loops else "choose", int(handle), step, addresses)
         decide()
         parameters = driver.CUgraphNodeParams()
         parameters.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL

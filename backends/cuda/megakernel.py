@@ -1,4 +1,4 @@
-"""Starts a single kernel in its scope, and serves its rings while it runs."""
+"""Launches a megakernel as a block, a cluster or a cooperative grid, and serves its ring buffers while it runs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +22,8 @@ _LAUNCH = driver.CUlaunchAttributeID
 
 
 class Gpu(Protocol):
+    """What the launcher needs of a device."""
+
     stream: Any
     open_rings: set[Rings]
 
@@ -48,16 +50,16 @@ class MegakernelLauncher:
             scope.id, scope.value.cooperative = _LAUNCH.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, step.scope == "grid"
         config.attrs, config.numAttrs = [scope], 1
 
-    def __call__(self, bound: Bound, buffers: Sequence[Buffer], segment: int, sizes: Sizes, host: Host) -> None:
+    def __call__(self, bound: Bound, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
         with self._rings(sizes, host) as rings:
             with self._device.active():
-                self._launch([*map(int, buffers), rings.address if rings else 0, segment, *bound.dims])
+                self._launch([*map(int, buffers), rings.address if rings else 0, resume_at, *bound.dims])
                 self._device.open_rings.update(filter(None, [rings]))
             if rings or self._step.loops:
                 self._device.finish(buffers[FAULT], rings.serve if rings else bool)
 
     def _launch(self, arguments: Sequence[int]) -> None:
-        """Each is 64 bits wide."""
+        """Launches the kernel with these arguments, each of which is 64 bits wide."""
         values = np.array(arguments, np.int64)
         pointers = np.arange(len(values)) * 8 + values.ctypes.data
         checked(driver.cuLaunchKernelEx(self._config, self._kernel, pointers.ctypes.data, 0))
@@ -74,4 +76,4 @@ class MegakernelLauncher:
                 rings.drain()
             finally:
                 self._device.open_rings.discard(rings)
-                rings.settle()
+                rings.consume()

@@ -1,6 +1,7 @@
-"""One direction of a link between the GPUs of two processes, through NCCL.
+"""NCCL connections between the GPUs of two processes.
 
-Each has a communicator and a stream to itself, so that a ring's messages travel at once, beside the kernels.
+Each direction of a link has its own communicator and stream, so that a ring's messages overlap each other and the
+kernels.
 """
 
 import ctypes
@@ -45,44 +46,49 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def new_id() -> Array:
-    """What the two ends of a wire find each other by."""
+    """Returns a NCCL unique id, by which the two ends of a connection find each other."""
     call("ncclGetUniqueId", ctypes.byref(found := _Id()))
     return np.array(found.internal, np.uint8)
 
 
 def identity(device: CudaDevice) -> str:
-    """NCCL refuses two ends with the same one. Where it is absent this fails, before the other end waits for it."""
+    """Returns the host and the bus of a GPU. NCCL refuses a connection whose two ends have the same ones.
+
+    If NCCL is absent this fails, before the other end starts to wait.
+    """
     _library()
     return f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()} {device.bus}"
 
 
-class Wire:
-    def __init__(self, device: CudaDevice, meeting: Array, end: int, ends: int = 2) -> None:
-        """The sender is end 0. It waits for the other end to do likewise."""
+class Connection:
+    """One end of a one-way connection."""
+
+    def __init__(self, device: CudaDevice, unique_id: Array, end: int, ends: int = 2) -> None:
+        """Waits for the other end to connect. The sender is end 0."""
         self._device, self._peer, self.comm = device, ends - 1 - end, ctypes.c_void_p()
         with device.current():
-            call("ncclCommInitRank", ctypes.byref(self.comm), ends, _Id.from_buffer_copy(meeting.tobytes()), end)
+            call("ncclCommInitRank", ctypes.byref(self.comm), ends, _Id.from_buffer_copy(unique_id.tobytes()), end)
             self._stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
-    def send(self, parcel: PeerBuffer) -> Event:
-        return self._move("ncclSend", parcel)
+    def send(self, payload: PeerBuffer) -> Event:
+        return self._move("ncclSend", payload)
 
     def receive(self, size: int) -> tuple[PeerBuffer, Event]:
         with self._device.active():
-            parcel = PeerBuffer(self._device, self._device.allocate(max(size, 1)), size, self._device.stream.handle)
-        return parcel, self._move("ncclRecv", parcel)
+            payload = PeerBuffer(self._device, self._device.allocate(max(size, 1)), size, self._device.stream.handle)
+        return payload, self._move("ncclRecv", payload)
 
-    def _move(self, name: str, parcel: PeerBuffer) -> Event:
+    def _move(self, name: str, payload: PeerBuffer) -> Event:
         with self._device.current():
-            parcel.ready.hold_up(self._stream)
-            call(name, int(parcel.buffer), parcel.shape[0], _UINT8, self._peer, self.comm, self._stream)
-            return Event(self._stream, parcel)
+            payload.ready.make_wait(self._stream)
+            call(name, int(payload.buffer), payload.shape[0], _UINT8, self._peer, self.comm, self._stream)
+            return Event(self._stream, payload)
 
 
-def cut(wires: Iterable[Wire]) -> None:
-    """Ends what is under way, which would keep the process from exiting. In a group, so that none waits for another."""
+def abort(connections: Iterable[Connection]) -> None:
+    """Aborts the transfers in flight, which would keep the process from exiting."""
     library = _library()
-    library.ncclGroupStart()
-    for wire in wires:
-        library.ncclCommAbort(wire.comm)
+    library.ncclGroupStart()  # In a group, no abort waits for another.
+    for connection in connections:
+        library.ncclCommAbort(connection.comm)
     library.ncclGroupEnd()

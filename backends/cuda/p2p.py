@@ -1,4 +1,4 @@
-"""A message that stays in a GPU's memory on its way to another part of a mesh."""
+"""Peer-to-peer (P2P) buffers, which carry a mesh's messages from GPU to GPU without a copy on the host."""
 
 import weakref
 from typing import Any
@@ -11,25 +11,28 @@ from tandem.compiler.ir import dtypes
 
 
 class Event:
-    """A point in a stream's work. It holds on to whatever that work uses."""
+    """A CUDA event, recorded on a stream. It keeps alive the objects that the work before it uses."""
 
     def __init__(self, stream: Any, *uses: object) -> None:
         self._event, self._uses = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)), uses
         weakref.finalize(self, driver.cuEventDestroy, self._event)
         checked(driver.cuEventRecord(self._event, stream))
 
-    def passed(self) -> bool:
+    def is_done(self) -> bool:
         if (result := driver.cuEventQuery(self._event))[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
             return False
         checked(result)
         return True
 
-    def hold_up(self, stream: Any) -> None:
+    def make_wait(self, stream: Any) -> None:
+        """Makes a stream's later work wait for this event."""
         checked(driver.cuStreamWaitEvent(stream, self._event, 0))
 
 
 class PeerBuffer(DeviceBuffer):
-    def __init__(self, owner: Device, buffer: Buffer, size: int, stream: Any) -> None:
-        """It is ready once the stream has done what it has been given so far."""
-        super().__init__(owner, buffer, dtypes.uint8, (size,))
+    """The bytes of a message in a GPU's memory, with the event after which they can be read."""
+
+    def __init__(self, device: Device, buffer: Buffer, size: int, stream: Any) -> None:
+        """The buffer is ready once the stream has finished the work queued on it so far."""
+        super().__init__(device, buffer, dtypes.uint8, (size,))
         self.ready, self.context = Event(stream), checked(driver.cuCtxGetCurrent())

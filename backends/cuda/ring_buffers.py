@@ -1,4 +1,4 @@
-"""The host's end of a single kernel's rings."""
+"""The host's end of the ring buffers in pinned memory that carry a megakernel's infeed and outfeed."""
 
 import math
 from collections.abc import Sequence
@@ -12,26 +12,31 @@ from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.ir.symbolic import evaluate
 
-_MOVED, _ALLOWED, _ASKED, _PATIENCE = range(4)
-_PATIENT = 100_000_000
-"""Nanoseconds that a kernel waits for the host. Then it pauses, since the host may be waiting for the GPU."""
+_MOVED, _ALLOWED, _ASKED, _TIMEOUT = range(4)
+"""The words of a ring's header: the items that the kernel has moved, may move and has asked for, and its timeout."""
+_TIMEOUT_NS = 100_000_000
+"""How long a kernel waits for the host. After that it pauses, since the host may be waiting for the GPU."""
 
 
-class _End:
+class _HostEnd:
     def __init__(self, ring: Ring, memory: Array, sizes: Sizes) -> None:
         start, end = evaluate(ring.offset, sizes), evaluate(ring.end, sizes)
         self.channel, self.slots = ring.channel, memory[start + HEADER : end].reshape(ring.slots, -1)
         self.words = memory[start : start + HEADER].data.cast("Q")
         self.words[_MOVED] = self.words[_ASKED] = self.done = 0
-        self.words[_ALLOWED], self.words[_PATIENCE] = ring.slots * (ring.channel == RECEIVED), _PATIENT
+        self.words[_ALLOWED] = ring.slots if ring.channel == RECEIVED else 0
+        self.words[_TIMEOUT] = _TIMEOUT_NS
 
 
 class Rings:
-    """For one launch. A feeder's items are copied in ahead of need, and leave the feeder once the kernel has them."""
+    """The ring buffers of one launch.
+
+    A feeder's items are copied in ahead of need, and are taken from the feeder only once the kernel has read them.
+    """
 
     def __init__(self, step: Megakernel, memory: Array, sizes: Sizes, host: Host) -> None:
         self.address, self._host = memory.ctypes.data, host
-        self._ends = [_End(ring, memory, sizes) for ring in step.rings]
+        self._ends = [_HostEnd(ring, memory, sizes) for ring in step.rings]
         self._feeding = [end for end in self._ends if end.channel != RECEIVED]
         self._exchanges = step.exchanges
         self._layouts = [
@@ -48,21 +53,25 @@ class Rings:
         return evaluate(step.rings[-1].end, sizes)
 
     def make_way(self) -> None:
-        """Has the kernel pause at its next exchange."""
+        """Makes the kernel pause at its next host transfer."""
         for end in self._ends:
-            end.words[_PATIENCE] = 0
+            end.words[_TIMEOUT] = 0
 
     def serve(self) -> bool:
-        """Whether there was anything to do. What the kernel gave before it asked for an item is delivered first."""
+        """Empties the outfeed ring and refills the infeed rings, and returns whether there was anything to do.
+
+        What the kernel sent before it asked for an item is delivered first.
+        """
         starved = [end for end in self._feeding if end.words[_ASKED] > end.words[_ALLOWED]]
         busy = self.drain()
-        self.settle()
+        self.consume()
         self._host.poll()
         for end in self._feeding:
-            busy |= self._top_up(end, wait=end in starved)
+            busy |= self._refill(end, wait=end in starved)
         return busy
 
     def drain(self) -> bool:
+        """Delivers what is in the outfeed ring, and returns whether there was anything."""
         busy = False
         for end in (end for end in self._ends if end.channel == RECEIVED):
             for _ in range(end.words[_MOVED] - end.done):
@@ -73,14 +82,14 @@ class Rings:
                 self._host.receive(self._exchanges[number].channel, self._arrays(slot, number))
         return busy
 
-    def settle(self) -> None:
-        """Takes from each feeder what the kernel has had."""
+    def consume(self) -> None:
+        """Takes from each feeder the items that the kernel has read."""
         for end in self._feeding:
             while end.done < end.words[_MOVED]:
                 end.done += 1
                 self._host.skip(end.channel)
 
-    def _top_up(self, end: _End, *, wait: bool) -> bool:
+    def _refill(self, end: _HostEnd, *, wait: bool) -> bool:
         count = end.words[_ALLOWED]
         if count - end.done == len(end.slots):
             return False

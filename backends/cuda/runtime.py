@@ -1,4 +1,4 @@
-"""CUDA devices: their context, buffers and code."""
+"""The CUDA driver behind the GPU runtime: a device's context, streams, memory pool and loaded code."""
 
 import ctypes
 import heapq
@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from threading import RLock
 from typing import Any
 
@@ -16,31 +16,32 @@ from cuda.bindings import driver
 
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.cuda.graphs import Replayer
+from tandem.backends.cuda.graphs import GraphLauncher
 from tandem.backends.cuda.megakernel import MegakernelLauncher
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.p2p import Event, PeerBuffer
 from tandem.backends.cuda.ring_buffers import Rings
 from tandem.backends.gpu.module import Manifest, Module, device_code
 from tandem.backends.gpu.plan import Batch
-from tandem.backends.gpu.runtime import Buffer, Device, Launcher, Starter
+from tandem.backends.gpu.runtime import Buffer, Device, Launcher, MegakernelStarter
 from tandem.backends.protocol import Stored
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.errors import DeviceError, OutOfMemoryError, UnsupportedDeviceError
 from tandem.profiles.parts import Roof
+from tandem.support.finalizer import Finalizer
 
 _MEMORY_TYPE = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 _STOP = np.array([3], np.int64)
-_HEAD_START, _FOR_EACH_BUFFER = 200_000, 2000
-"""Cycles for which the GPU is held up, so that a timed kernel does not wait for the host."""
+_DELAY_CYCLES, _DELAY_CYCLES_PER_BUFFER = 200_000, 2000
+"""The cycles for which the GPU spins before a timed kernel, so that the kernel does not wait for the host."""
 _TENSOR_LANES = {80: 1024, 90: 2048, 100: 4096}
-"""Multiply-accumulates a cycle on a multiprocessor, in the architectures that have more than 512."""
-_COARSEST = 16 << 20
-"""Buffers are rounded up by an eighth at most, so that similar sizes share them, and never by more bytes than this."""
-_SPINNING = 2e-4
-"""Seconds for which the host waits without sleeping."""
+"""The tensor cores' multiply-accumulates in a cycle on one SM, for the architectures that have more than 512."""
+_MAX_ROUNDING = 16 << 20
+"""Allocations are rounded up so that similar sizes share a pool, by at most an eighth and at most these bytes."""
+_SPIN_SECONDS = 2e-4
+"""The time for which the host polls without sleeping."""
 _SWITCH_NODES = 12080
-"""The first driver, CUDA 12.8's, whose graphs have switch nodes. With an older one the host takes the branches."""
+"""The first driver version whose CUDA graphs have switch nodes. With an older one the host takes the branches."""
 
 
 def open_device(index: int) -> "CudaDevice":
@@ -89,11 +90,11 @@ class CudaDevice(Device):
         self._spare_pinned: dict[int, list[Array]] = defaultdict(list)
         self._modules = cache(lambda code: checked(driver.cuModuleLoadData(code)))
         self._spare: dict[int, list[Any]] = defaultdict(list)
-        self._loaded = cache(cuda.module_from_buffer)  # For good: PyCUDA cannot unload code from another thread.
-        self._steering = cache(self._steering_kernel)
+        self._loaded = cache(cuda.module_from_buffer)  # Never unloaded: PyCUDA cannot, from another thread.
+        self._control_kernel = cache(self._load_control_kernel)
         self._unpacking: deque[Event] = deque()
-        self._reach = cache(lambda peer: driver.cuCtxEnablePeerAccess(peer, 0))
-        """Where the hardware refuses, the driver takes a copy through the host."""
+        self._enable_peer_access = cache(lambda peer: driver.cuCtxEnablePeerAccess(peer, 0))
+        """Enables P2P copies from a context. Where the hardware refuses, the driver copies through the host."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -104,7 +105,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Only its context, for work that stays off its stream."""
+        """Makes the device's context current without locking it, for work that stays off its stream."""
         self._context.push()
         try:
             yield
@@ -114,7 +115,7 @@ class CudaDevice(Device):
             cuda.Context.pop()
 
     def finish(self, fault: Buffer, meanwhile: Callable[[], bool] = bool) -> None:
-        """`meanwhile` is called over and over, and says whether it found work."""
+        """Waits for the stream, and calls `meanwhile`, which returns whether it found work, over and over."""
         with self.current():
             try:
                 with self._lock:
@@ -124,7 +125,7 @@ class CudaDevice(Device):
                 while not event.query():
                     if meanwhile():
                         idle_since = time.perf_counter()
-                    elif (idle := time.perf_counter() - idle_since) > _SPINNING:
+                    elif (idle := time.perf_counter() - idle_since) > _SPIN_SECONDS:
                         time.sleep(min(idle / 200, 1e-3))
             except BaseException:
                 cuda.memcpy_htod_async(int(fault), _STOP, self._side_stream)
@@ -135,7 +136,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def pinned(self, size: int) -> Iterator[Array]:
-        """Host memory that kernels can reach. It is kept for the next call, since to free it waits for the GPU."""
+        """Lends pinned host memory, which kernels can reach. It is pooled, since freeing it waits for the GPU."""
         spare = self._spare_pinned[size := 1 << (size - 1).bit_length()]
         with self.active():
             if spare:
@@ -169,21 +170,26 @@ class CudaDevice(Device):
             checked(driver.cuMemcpyDtoDAsync(int(copy), int(buffer) + offset, size, self.stream.handle))
             return PeerBuffer(self, copy, size, self.stream.handle)
 
-    def unpack(self, parcel: Stored, buffer: Buffer, offset: int) -> None:
-        if not isinstance(parcel, PeerBuffer):
-            return super().unpack(parcel, buffer, offset)
+    def unpack(self, payload: Stored, buffer: Buffer, offset: int) -> None:
+        if not isinstance(payload, PeerBuffer):
+            return super().unpack(payload, buffer, offset)
         with self.active():
             stream, here = self.stream.handle, checked(driver.cuCtxGetCurrent())
-            if parcel.owner is not self:
-                self._reach(int(parcel.context))
-            parcel.ready.hold_up(stream)
-            ends = int(buffer) + offset, here, int(parcel.buffer), parcel.context
-            checked(driver.cuMemcpyPeerAsync(*ends, parcel.shape[0], stream))
-            while self._unpacking and self._unpacking[0].passed():
+            if payload.device is not self:
+                self._enable_peer_access(int(payload.context))
+            payload.ready.make_wait(stream)
+            ends = int(buffer) + offset, here, int(payload.buffer), payload.context
+            checked(driver.cuMemcpyPeerAsync(*ends, payload.shape[0], stream))
+            while self._unpacking and self._unpacking[0].is_done():
                 self._unpacking.popleft()
-            return self._unpacking.append(Event(stream, parcel))  # Its owner must not use the memory again yet.
+            return self._unpacking.append(Event(stream, payload))  # Its owner must not use the memory again yet.
 
-    def load_single(self, module: Module) -> Starter:
+    def nccl_identity(self) -> str:
+        from tandem.backends.cuda import nccl
+
+        return nccl.identity(self)
+
+    def load_single(self, module: Module) -> MegakernelStarter:
         (variant,), step = module.manifest.variants, module.manifest.single
         assert step
         kernel = checked(driver.cuModuleGetFunction(self._modules(*module.binaries), variant.name.encode()))
@@ -193,16 +199,18 @@ class CudaDevice(Device):
         return nvrtc.compile_manifest(manifest, self.dialect.architecture)
 
     def load(self, module: Module) -> Launcher:
-        overlaps = self.dialect.architecture >= 90
-        return Replayer(module.manifest, map(self._modules, module.binaries), self._steering, self.stream, overlaps)
+        dependent_launch = self.dialect.architecture >= 90
+        return GraphLauncher(
+            module.manifest, map(self._modules, module.binaries), self._control_kernel, self.stream, dependent_launch
+        )
 
-    def _steering_kernel(self, name: str) -> Any:
+    def _load_control_kernel(self, name: str) -> Any:
         code = nvrtc.compile_source(device_code("cuda/conditional_nodes.cuh"), self.dialect.architecture)
         return self._loaded(code).get_function(name).prepare("QPP")
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
-        start, end, cycles = cuda.Event(), cuda.Event(), _HEAD_START + _FOR_EACH_BUFFER * len(buffers)
-        self._steering("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, cycles, 0, 0)
+        start, end, cycles = cuda.Event(), cuda.Event(), _DELAY_CYCLES + _DELAY_CYCLES_PER_BUFFER * len(buffers)
+        self._control_kernel("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, cycles, 0, 0)
         start.record(self.stream)
         launch(batch, buffers)
         end.record(self.stream)
@@ -217,18 +225,18 @@ class CudaDevice(Device):
         return Roof(bandwidth, 2 * lanes * dialect.processors * self.hertz)
 
     def allocate(self, size: int) -> Buffer:
-        """From a pool of our own: PyCUDA's aborts if a buffer is dropped while no context is current.
+        """Allocates from Tandem's own pool, since PyCUDA's aborts if a buffer is dropped while no context is current.
 
-        It gives the lowest address first, so that a loop soon repeats itself, and its graphs can be replayed.
+        The lowest address goes first, so that a loop soon sees the same addresses again and can replay its CUDA graphs.
         """
-        size += -size % min(max(1 << size.bit_length() >> 4, 512), _COARSEST)
+        size += -size % min(max(1 << size.bit_length() >> 4, 512), _MAX_ROUNDING)
         if spare := self._spare[size]:
-            return _Lease(heapq.heappop(spare), spare)
+            return _PooledBuffer(heapq.heappop(spare), spare)
         try:
             memory = cuda.mem_alloc(size)
         except cuda.MemoryError:
             memory = self._allocate_after_emptying_pool(size)
-        return _Lease((int(memory), memory), spare)
+        return _PooledBuffer((int(memory), memory), spare)
 
     def _allocate_after_emptying_pool(self, size: int) -> Any:
         self.stream.synchronize()  # Queued kernels may still use what the pool holds.
@@ -251,12 +259,11 @@ class CudaDevice(Device):
         self.stream.synchronize()
 
 
-class _Lease:
+class _PooledBuffer:
+    """An allocation that returns to its pool, a heap of addresses with their memory, when it is dropped."""
+
     def __init__(self, block: tuple[int, Any], pool: list[tuple[int, Any]]) -> None:
-        self._block, self._pool = block, pool
+        self._address, self._release = block[0], Finalizer(partial(heapq.heappush, pool, block))
 
     def __int__(self) -> int:
-        return self._block[0]
-
-    def __del__(self, push: Callable[..., None] = heapq.heappush) -> None:
-        push(self._pool, self._block)
+        return self._address

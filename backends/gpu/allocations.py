@@ -12,7 +12,7 @@ _PADDING = 256
 def split_space(
     steps: Sequence[Step], space: MemorySpace, nbytes: int, largest: int | None, known: Callable[[Size], int]
 ) -> tuple[range, ...]:
-    """The byte ranges that each get a buffer, in order. A tensor lies in the last one that starts at or before it.
+    """Returns the byte range of each buffer. A tensor lies in the last range that starts at or before it.
 
     No tensor is cut, so a range is longer than `largest` only if one tensor is. Ranges of the arena may overlap, where
     tensors with different lifetimes share addresses. Those simply stop sharing.
@@ -29,4 +29,4 @@ def split_space(
             ranges[-1] = range(ranges[-1].start, max(ranges[-1].stop, end))
         else:
             ranges.append(range(start, end))
-    return tuple(ranges) or (range(nbytes),)  # A single kernel's steps name no places.
+    return tuple(ranges) or (range(nbytes),)  # A megakernel's steps name no buffer slices.

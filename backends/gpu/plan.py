@@ -1,4 +1,4 @@
-"""A module's steps at known sizes, in batches that a device can run without its host."""
+"""The launch plan: a module's steps at known sizes, in batches that a device can run without the host."""
 
 from __future__ import annotations
 
@@ -32,22 +32,33 @@ from tandem.compiler.ir.symbolic import evaluate
 from tandem.errors import DeviceError
 
 WEIGHTS, ARENA, FAULT, FIRST_INPUT = range(4)
-"""A call's buffers. Its outputs follow its inputs. Last come any further buffers of the weights, then of the arena."""
+"""The positions of a call's buffers.
+
+The outputs follow the inputs, and any further buffers of the weights and then of the arena come last.
+"""
 NO_FAULT = np.zeros(3, np.int64)
-"""A fault is 1, an index and its limit; or 2 and the number of a failed check; or 3, which the host writes to stop a
-program."""
+"""The fault record of a run without error.
+
+Otherwise its first word is 1 for a bad index, followed by the index and its limit; 2 for a failed check, followed by
+its number; or 3, which the host writes to stop a program.
+"""
 STATE_WORDS = 8
-"""The fault's buffer goes on with the segment at which a single kernel paused, the exchange that it waits for, and
-words of the kernel's own."""
+"""The length of the buffer that starts with the fault record.
+
+A megakernel keeps in the rest the basic block at which it paused, the host transfer that it waits for, and its own
+state.
+"""
 
 
 @dataclass(frozen=True)
 class Bound:
+    """A step whose sizes and buffer offsets have been evaluated."""
+
     step: Step
     buffers: tuple[tuple[int, int], ...]
-    """For each place, which of the call's buffers it lies in, and at what byte."""
+    """For each of the step's buffer slices, the position of its buffer and its offset in bytes."""
     number: int = 0
-    """A launch's tiles, a loop's count, a message's bytes, or which of the plan's messages a check has."""
+    """The tiles of a launch, the count of a loop, the bytes of a message, or the number of a check's error text."""
     variant: Variant | None = None
     dims: tuple[int, ...] = ()
     bodies: tuple[tuple[Batch, ...], ...] = ()
@@ -56,13 +67,15 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Consecutive steps that are launched together, on CUDA as one CUDA graph."""
+
     steps: tuple[Bound, ...]
     on_device: bool
-    """If not, it is one step, which the host takes."""
+    """False for a batch of one step that the host carries out."""
 
     @cached_property
     def launches(self) -> int:
-        """Each step counts as one, and so does each step inside it."""
+        """The number of steps, including those inside loops and branches."""
         return sum(1 + sum(batch.launches for body in step.bodies for batch in body) for step in self.steps)
 
     @cached_property
@@ -72,6 +85,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that a call needs at one set of sizes. `batches`, `tail` and `donating` run in that order."""
+
     sizes: Sizes
     batches: tuple[Batch, ...]
     messages: tuple[str, ...]
@@ -80,9 +95,12 @@ class Plan:
     arena: tuple[range, ...]
     """The bytes of the arena that each of its buffers holds."""
     tail: tuple[Batch, ...] = ()
-    """Launches that follow the batches and cannot fail, so that the host need not wait for them."""
-    overwriting: tuple[Batch, ...] = ()
-    """More of those, from the first that may overwrite an input. They start once the call is known to succeed."""
+    """The last launches, which cannot fail, so that the host need not wait for them."""
+    donating: tuple[Batch, ...] = ()
+    """The rest of the tail, from the first launch that may overwrite a donated input.
+
+    It starts only once the call is known to succeed.
+    """
 
 
 def make_plan(
@@ -93,7 +111,11 @@ def make_plan(
     weights: Sequence[range] = (range(0),),
     largest: int | None = None,
 ) -> Plan:
-    """`weights` has the bytes that each of their buffers holds, and `largest` limits those of the arena."""
+    """Evaluates a module's steps at these sizes.
+
+    `steers` says whether the device runs control flow itself, `weights` has the byte range of each buffer of weights,
+    and `largest` limits the size of the arena's buffers.
+    """
     signature, known = manifest.signature, cache(lambda size: evaluate(size, sizes))
     arena = split_space(manifest.launches, MemorySpace.ARENA, known(manifest.costs.arena), largest, known)
     further = count(FIRST_INPUT + len(signature.inputs) + len(signature.outputs))
@@ -121,7 +143,8 @@ def make_plan(
                 if (tiles := known(variant.tiles)) >= 2**31:
                     raise DeviceError(f"kernel {variant.name} needs {tiles} tiles, more than one launch can have")
                 if tiles > 0:
-                    buffers += ((FAULT, 0),) * function.checks_indices
+                    if function.checks_indices:
+                        buffers += ((FAULT, 0),)
                     dims, maps = tuple(sizes[x] for x in function.dims), tuple(x.at(known) for x in variant.maps)
                     yield Bound(step, buffers, tiles, variant, dims, maps=maps)
             case Megakernel():
@@ -130,14 +153,14 @@ def make_plan(
                 dims = tuple(sizes[dim] for dim in signature.dims)
                 yield Bound(step, buffers, known(variant.tiles), variant, dims, (batches(step.exchanges),))
             case ControlFlow(_, bodies):
-                turns = known(step.count) if isinstance(step, While) else 0
-                yield Bound(step, buffers, turns, bodies=tuple(map(batches, bodies)))
+                iterations = known(step.count) if isinstance(step, While) else 0
+                yield Bound(step, buffers, iterations, bodies=tuple(map(batches, bodies)))
             case Message((place,)):
                 yield Bound(step, buffers, known(place.nbytes))
+            case Fail():
+                yield Bound(step, buffers, messages.setdefault(step.message, len(messages)))
             case _:
-                yield Bound(
-                    step, buffers, messages.setdefault(step.message, len(messages)) if isinstance(step, Fail) else 0
-                )
+                yield Bound(step, buffers)
 
     def on_device(bound: Bound) -> bool:
         if steers:
@@ -146,15 +169,17 @@ def make_plan(
 
     def batches(steps: Sequence[Step]) -> tuple[Batch, ...]:
         result: list[Batch] = []
-        for alone, run in groupby((bound for step in steps for bound in bind(step)), on_device):
-            group = tuple(run)
-            result += [Batch(group, on_device=True)] if alone else [Batch((x,), on_device=False) for x in group]
+        for runs_on_device, run in groupby((bound for step in steps for bound in bind(step)), on_device):
+            if runs_on_device:
+                result.append(Batch(tuple(run), on_device=True))
+            else:
+                result += [Batch((bound,), on_device=False) for bound in run]
         return tuple(result)
 
     steps, shapes = manifest.launches, tuple(port.shape_at(sizes) for port in signature.outputs)
     end = max((i for i, x in enumerate(steps, 1) if not isinstance(x, Launch) or x.may_fail), default=len(steps))
     donations = {BufferSlice(MemorySpace.OUTPUT, output) for output, _ in manifest.donations}
     last = next((i for i in range(end, len(steps)) if donations.intersection(steps[i].places)), len(steps))
-    top, *others = map(batches, (steps[:end], steps[end:last], steps[last:]))
-    stats = Stats(0, 0, known(manifest.costs.arena), manifest.costs.live_bytes(sizes))
-    return Plan(sizes, top, tuple(messages), shapes, stats, arena, *others)
+    head, tail, donating = batches(steps[:end]), batches(steps[end:last]), batches(steps[last:])
+    stats = Stats(arena_bytes=known(manifest.costs.arena), live_bytes=manifest.costs.live_bytes(sizes))
+    return Plan(sizes, head, tuple(messages), shapes, stats, arena, tail, donating)

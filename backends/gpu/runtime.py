@@ -1,10 +1,10 @@
-"""Compiles for a device that has buffers and a queue of kernel launches, and runs the module there."""
+"""The runtime that CUDA and OpenCL share: it compiles a graph, holds the device buffers, and launches the kernels."""
 
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -18,7 +18,7 @@ from tandem.backends.gpu.allocations import split_space
 from tandem.backends.gpu.module import Dialect, Launch, Manifest, Megakernel, Module, generate
 from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, Bound, Plan, make_plan
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, DeviceArray, Donation, Host, Options, Stats, Stored, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
@@ -27,14 +27,17 @@ from tandem.compiler.ir.steps import Fail, HostTransfer, MemorySpace, Message, S
 from tandem.errors import DeviceError, IndexRangeError, RunError, host_memory
 from tandem.profiles.parts import Roof
 from tandem.support import progress
+from tandem.support.finalizer import Finalizer
 
 Buffer: TypeAlias = Any
-"""The driver's own handle. Dropping it frees the memory, once the queue has passed its last use."""
+"""The driver's handle to an allocation. Dropping it frees the memory once the queue has passed its last use."""
 Launcher: TypeAlias = Callable[[Batch, Sequence[Buffer]], None]
-Starter: TypeAlias = Callable[[Bound, Sequence[Buffer], int, Sizes, Host], None]
-"""Starts a single kernel at a segment. It takes the device only while it needs it."""
+"""Launches a batch of steps, given all the buffers of a call."""
+MegakernelStarter: TypeAlias = Callable[[Bound, Sequence[Buffer], int, Sizes, Host], None]
+"""Starts a megakernel at one of its basic blocks. It locks the device only while it needs it."""
 Kind: TypeAlias = tuple[DType, tuple[int, ...]]
-"""An array's dtype and shape."""
+"""The dtype and the shape of an array."""
+Allocator: TypeAlias = Callable[[Sequence[Kind]], list["DeviceBuffer"]]
 Compiled = TypeVar("Compiled", bound="DeviceProgram")
 
 _QUEUED_STEPS = 32
@@ -42,38 +45,48 @@ _QUEUED_STEPS = 32
 
 
 class Device(ABC):
-    """A backend, given a driver. Work is queued in order, and only `download` waits for it."""
+    """The `Backend` of a GPU.
+
+    A subclass supplies the driver's calls. Work is queued in order, and only a read waits for it.
+    """
 
     name: str
     description: str
     dialect: Dialect
+    can_profile = has_device_arrays = True
     steers = False
-    """Whether its launcher runs branches, loops and checks. Otherwise the host reads their words."""
+    """Whether branches, loops and checks run on the device. Otherwise the host reads their conditions back."""
     hertz = 0.0
-    """Of the clock that its kernels can read, if there is one."""
+    """The frequency of the clock that kernels can read, or 0 if there is none."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
-        """The methods below are called inside this, by one thread at a time. A driver's error becomes DeviceError."""
+        """Locks the device for one thread, and turns the driver's errors into DeviceError.
+
+        The methods below are called inside it, unless they say otherwise.
+        """
 
     @abstractmethod
-    def build(self, manifest: Manifest) -> tuple[bytes, ...]: ...
+    def build(self, manifest: Manifest) -> tuple[bytes, ...]:
+        """Compiles a module's source into binaries for the cache."""
 
     @abstractmethod
-    def load(self, module: Module) -> Launcher: ...
+    def load(self, module: Module) -> Launcher:
+        """Loads a module of separate kernels."""
 
-    def load_single(self, module: Module) -> Starter:
+    def load_single(self, module: Module) -> MegakernelStarter:
+        """Loads a module that is one megakernel."""
         raise DeviceError(f"{self.name} cannot run a single kernel")
 
     def finish(self, fault: Buffer) -> None:  # noqa: B027
-        """Waits for a batch that may never end, and stops it if the wait is interrupted. Called outside `active`."""
+        """Waits, outside `active`, for a batch that may never end, and stops it if the wait is interrupted."""
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
-        """Launches a batch of one kernel, and gives its time on the device."""
+        """Launches a batch of one kernel, and returns its time on the device."""
         raise DeviceError(f"{self.name} cannot time a kernel")
 
     def roof(self, dtype: DType) -> Roof:
-        """For products of this type."""
+        """Returns the device's roofline for matmuls of this type."""
         raise DeviceError(f"{self.name} has no roofline")
 
     @abstractmethod
@@ -87,41 +100,48 @@ class Device(ABC):
 
     @contextmanager
     def reading(self, buffer: Buffer, data: Array) -> Iterator[None]:
-        """Reads what the buffer holds before the work that is queued inside. Called outside `active`."""
+        """Reads a buffer as it is before the work that the `with` block queues. It is called outside `active`."""
         with self.active():
             self.read(buffer, data.view(np.uint8))
         yield
 
     def pack(self, buffer: Buffer, offset: int, size: int) -> Stored:
-        """A copy of some bytes, for another device of a mesh. This and the next are called outside `active`."""
+        """Copies some bytes of a buffer into a message for another device of a mesh, outside `active`."""
         with self.active():
             return self.download(buffer, dtypes.uint8, (size,), offset)
 
-    def unpack(self, parcel: Stored, buffer: Buffer, offset: int) -> None:
-        array = to_host(parcel)
+    def unpack(self, payload: Stored, buffer: Buffer, offset: int) -> None:
+        """Copies a message from another device of a mesh into a buffer, outside `active`."""
+        array = to_host(payload)
         with self.active():
             self.fill(buffer, array, offset)
 
-    def compile(self, graph: Graph, options: Options) -> "DeviceProgram":
+    def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> "DeviceProgram":
+        if profile:
+            from tandem.backends.gpu.profiling import compile_timed  # It subclasses this module's DeviceProgram.
+
+            return compile_timed(self, graph, options)
         return self.fitting(options, partial(self._compile, graph, options))
 
     def fitting(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
-        """Compiles with this device's dialect. A driver that limits each built kernel may have it compile again."""
+        """Compiles with this device's dialect.
+
+        A subclass may try again with lower limits if the driver refuses a kernel.
+        """
         return compile_with(self.dialect.under(options))
 
     def _compile(self, graph: Graph, options: Options, dialect: Dialect) -> "DeviceProgram":
-        """A function that gives schedules cannot be part of a key, so with one nothing is cached."""
-        choices = ScheduleOverrides(dialect, self.description, options.schedules)
+        """Compiles through the disk cache, unless the user's schedule function, which has no key, rules that out."""
+        overrides = ScheduleOverrides(dialect, self.description, options.schedules)
 
         def build() -> Module:
             with progress.task(f"Compiling for {self.name}"), self.active():
-                manifest, weights = generate(graph, dialect, options.precision, options.mode, choices)
-                manifest = (
-                    replace(manifest, donations=()) if options.schedules else manifest
-                )  # A tile may be handwritten.
+                manifest, weights = generate(graph, dialect, options.precision, options.mode, overrides)
+                if options.schedules:  # A handwritten kernel may read its inputs in any order.
+                    manifest = replace(manifest, donations=())
                 return Module(manifest, weights, self.build(manifest))
 
-        key = (graph.fingerprint, self.description, dialect, options.precision, options.mode, choices.winners)
+        key = (graph.fingerprint, self.description, dialect, options.precision, options.mode, overrides.winners)
         return DeviceProgram(self, build() if options.schedules else cached(Module, key, build))
 
     def place(self, array: Array) -> "DeviceBuffer":
@@ -149,23 +169,36 @@ class Device(ABC):
 
 
 class DeviceBuffer(DeviceArray):
-    def __init__(self, owner: Device, buffer: Buffer, dtype: DType, shape: tuple[int, ...]) -> None:
-        self.owner, self.buffer, self.dtype, self.shape = owner, buffer, dtype, shape
+    """One owner's handle to a reference-counted array on a GPU. Dropping the handle ends that ownership."""
+
+    def __init__(
+        self, device: Device, buffer: Buffer, dtype: DType, shape: tuple[int, ...], owners: list[None] | None = None
+    ) -> None:
+        self.device, self.buffer, self.dtype, self.shape = device, buffer, dtype, shape
+        self._owners = [] if owners is None else owners
+        """The count, as one item for each handle. Unlike `+=`, a list's `append` and `pop` are atomic."""
+        self._owners.append(None)
+        self._release = Finalizer(self._owners.pop)
 
     def numpy(self) -> Array:
-        with self.owner.active():
-            return self.owner.download(self.buffer, self.dtype, self.shape)
+        with self.device.active():
+            return self.device.download(self.buffer, self.dtype, self.shape)
 
+    def share(self) -> "DeviceBuffer":
+        return DeviceBuffer(self.device, self.buffer, self.dtype, self.shape, self._owners)
 
-class Donation(DeviceBuffer):
-    """An input that its owner gives up, for one of the program's `heirs` to be written over."""
+    @property
+    def is_shared(self) -> bool:
+        return len(self._owners) > 1
 
-    def __init__(self, array: DeviceBuffer, heir: int) -> None:
-        super().__init__(array.owner, array.buffer, array.dtype, array.shape)
-        self.array, self.heir = array, heir
+    @property
+    def identity(self) -> int:
+        return id(self._owners)
 
 
 class DeviceProgram:
+    """The `Executable` of a GPU: a loaded module, with its weights and its arena."""
+
     def __init__(self, device: Device, module: Module, state_words: int = STATE_WORDS) -> None:
         self.device, self.manifest, self.signature = device, module.manifest, module.manifest.signature
         self.plan = lru_cache(maxsize=256)(self._plan)
@@ -173,17 +206,15 @@ class DeviceProgram:
             isinstance(step, Fail) for step in walk(self.manifest.launches)
         )
         self.steers, self._lock = device.steers, threading.RLock()
-        self.new_outputs: Callable[[Sequence[Kind]], list[DeviceBuffer]] = lambda kinds: list(
-            starmap(device.empty, kinds)
-        )
-        """Allocates a call's outputs. It is the last thing to happen before the launches."""
+        self.new_outputs: Allocator = lambda types: list(starmap(device.empty, types))
+        """Allocates a call's outputs, as the last step before the launches. PyTorch's allocator can replace it."""
         self.weight_bytes, self.donations = len(module.weights), frozenset(module.manifest.donations)
         self._largest = device.dialect.largest_buffer
         self._weight_parts = split_space(
             self.manifest.launches, MemorySpace.WEIGHTS, self.weight_bytes, self._largest, int
         )
         self._weights: bytes | list[Buffer] = module.weights
-        """They move to the device at the first run, when the graph that they came from is no longer in memory."""
+        """The weights move to the device at the first run, when the graph that held them has been freed."""
         with device.active():
             if self.manifest.single:
                 self.start = device.load_single(module)
@@ -192,22 +223,21 @@ class DeviceProgram:
             self.state = device.upload(np.zeros(state_words, np.int64))
         self._arena: dict[int, DeviceBuffer] = {}
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[Stored], Stats]:
         device, plan = self.device, self.plan(tuple(sizes[dim] for dim in self.signature.dims))
         with self._lock:
             with device.active():
                 (weights, *more_weights), (arena, *more_arena) = self._weight_buffers(), self._arena_buffers(plan)
-                given = [self._buffer(array) for array in inputs]
-                left = {x.heir: x.array for x in inputs if type(x) is Donation and x.owner is device}
-                wanted = enumerate(zip(self.signature.outputs, plan.output_shapes, strict=True))
-                fresh = iter(self.new_outputs([(port.dtype, shape) for i, (port, shape) in wanted if i not in left]))
-                outputs = [left.get(i) or next(fresh) for i in range(len(plan.output_shapes))]
-            ports = [*given, *(x.buffer for x in outputs)]
-            run = _Run(self, [weights, arena, self.state, *ports, *more_weights, *more_arena], plan, host)
+                given = [self._on_device(array) for array in inputs]
+                outputs = self._outputs(plan, {output: given[i] for output, i in donate})
+            ports = [x.buffer for x in (*given, *outputs)]
+            run = _Execution(self, [weights, arena, self.state, *ports, *more_weights, *more_arena], plan, host)
             try:
                 run.batches(plan.batches)
                 run.check(meanwhile=plan.tail)
-                run.batches(plan.overwriting)
+                run.batches(plan.donating)
             except BaseException:
                 with device.active():
                     device.fill(self.state, NO_FAULT)
@@ -221,30 +251,36 @@ class DeviceProgram:
         return self._weights
 
     def _arena_buffers(self, plan: Plan) -> list[Buffer]:
-        """They are kept between calls, and only grow."""
+        """Returns the arena's buffers, which are kept between calls and only grow."""
         for i, part in enumerate(plan.arena):
             if i not in self._arena or self._arena[i].shape[0] < len(part):
                 self._arena.pop(i, None)  # Its memory may be needed for the larger one.
                 self._arena[i] = self.device.empty(dtypes.uint8, (len(part),))
         return [self._arena[i].buffer for i in range(len(plan.arena))]
 
-    def _buffer(self, array: Stored) -> Buffer:
-        if isinstance(array, DeviceBuffer) and array.owner is self.device:
-            return array.buffer
-        return self.device.upload(to_host(array))
+    def _on_device(self, array: Stored) -> DeviceBuffer:
+        if isinstance(array, DeviceBuffer) and array.device is self.device:
+            return array
+        return DeviceBuffer(self.device, self.device.upload(to_host(array)), array.dtype, array.shape)
+
+    def _outputs(self, plan: Plan, donated: Mapping[int, DeviceBuffer]) -> list[DeviceBuffer]:
+        """Returns the buffer of each output, which is the donated one or else a new one."""
+        types = [(port.dtype, shape) for port, shape in zip(self.signature.outputs, plan.output_shapes, strict=True)]
+        fresh = iter(self.new_outputs([kind for i, kind in enumerate(types) if i not in donated]))
+        return [donated[i].share() if i in donated else next(fresh) for i in range(len(types))]
 
     def _plan(self, values: tuple[int, ...]) -> Plan:
         sizes: Sizes = dict(zip(self.signature.dims, values, strict=True))
         return make_plan(self.manifest, sizes, steers=self.steers, weights=self._weight_parts, largest=self._largest)
 
 
-class _Run:
-    """The host's part in one call. It holds the device only while it uses it, so a feeder or a receiver may too."""
+class _Execution:
+    """The host's work in one call. It locks the device only while using it, so that a feeder or a receiver can too."""
 
     def __init__(self, program: DeviceProgram, buffers: Sequence[Buffer], plan: Plan, host: Host) -> None:
         self.program, self.device, self.buffers, self.plan, self.host = program, program.device, buffers, plan, host
         self.launches = 0
-        self._coming: deque[tuple[tuple[int, int], Callable[[], Stored]]] = deque()
+        self._receives: deque[tuple[tuple[int, int], Callable[[], Stored]]] = deque()
 
     def batches(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -255,10 +291,13 @@ class _Run:
                 if batch.loops:
                     self.device.finish(self.buffers[FAULT])
             else:
-                self._attend(*batch.steps)
+                self._run_on_host(*batch.steps)
 
     def check(self, meanwhile: Sequence[Batch] = ()) -> None:
-        """Raises the error that a kernel left, if one did."""
+        """Raises the error that a kernel has recorded, if any.
+
+        The batches in `meanwhile` are queued before the wait.
+        """
         if not self.program.may_fault:
             return self.batches(meanwhile)
         with self.device.reading(self.buffers[FAULT], fault := NO_FAULT.copy()):
@@ -272,21 +311,21 @@ class _Run:
             case [2, number, _]:
                 raise RunError(self.plan.messages[number])
 
-    def _attend(self, bound: Bound) -> None:
+    def _run_on_host(self, bound: Bound) -> None:
         match step := bound.step:
             case Megakernel():
-                self._single(bound, step)
+                self._run_megakernel(bound, step)
             case While() if bound.number >= 0:
-                for turn in range(1, bound.number + 1):
+                for iteration in range(1, bound.number + 1):
                     self.batches(bound.bodies[0])
-                    if turn % _QUEUED_STEPS == 0:
-                        self._word(bound)
+                    if iteration % _QUEUED_STEPS == 0:
+                        self._read_scalar(bound)
             case While():
-                while self._word(bound) > 0:
+                while self._read_scalar(bound) > 0:
                     self.batches(bound.bodies[0])
             case Switch():
-                self.batches(bound.bodies[self._word(bound)])
-            case Fail(_, message) if self._word(bound):
+                self.batches(bound.bodies[self._read_scalar(bound)])
+            case Fail(_, message) if self._read_scalar(bound):
                 raise RunError(message)
             case HostTransfer(feeds=True):
                 for (which, offset), array in zip(bound.buffers, self.host.feed(step.channel), strict=True):
@@ -301,29 +340,30 @@ class _Run:
                 ((which, offset),) = bound.buffers
                 self.host.send(step.link, self.device.pack(self.buffers[which], offset, bound.number))
             case Message():
-                self._coming.append((bound.buffers[0], self.host.expect(step.link, bound.number)))
+                self._receives.append((bound.buffers[0], self.host.expect(step.link, bound.number)))
             case Wait():
-                while len(self._coming) > step.receives:
-                    (which, offset), arrival = self._coming.popleft()
+                while len(self._receives) > step.receives:
+                    (which, offset), arrival = self._receives.popleft()
                     self.device.unpack(arrival(), self.buffers[which], offset)
             case _:
                 assert not isinstance(step, Launch)
 
-    def _single(self, bound: Bound, step: Megakernel) -> None:
-        """The kernel ends, or pauses: for an exchange, or to give the host a chance to stop."""
-        segment = 0
-        while segment >= 0:
-            self.program.start(bound, self.buffers, segment, self.plan.sizes, self.host)
+    def _run_megakernel(self, bound: Bound, step: Megakernel) -> None:
+        """Launches a megakernel, and again each time it pauses for a host transfer or to let the host stop it."""
+        resume_at = 0
+        while resume_at >= 0:
+            self.program.start(bound, self.buffers, resume_at, self.plan.sizes, self.host)
             self.launches += 1
             if not (step.loops or step.exchanges):
                 return
-            *fault, segment, exchange = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
+            *fault, resume_at, transfer = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
             self.host.poll()
             self._raise(fault)
-            if exchange >= 0:
-                self._attend(*bound.bodies[0][exchange].steps)
+            if transfer >= 0:
+                self._run_on_host(*bound.bodies[0][transfer].steps)
 
-    def _word(self, bound: Bound) -> int:
+    def _read_scalar(self, bound: Bound) -> int:
+        """Waits for the device, and reads the condition of a branch, a loop or a check."""
         self.check()
         return int(self._read(bound.buffers[0], dtypes.int32, ()))
 

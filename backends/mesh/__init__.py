@@ -1,1 +1,1 @@
-"""Running the parts of one program on several devices."""
+"""The runtime of sharded programs, on the devices of one process or of several."""

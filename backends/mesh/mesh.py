@@ -1,4 +1,4 @@
-"""`td.Mesh`: how many devices share a program, and how."""
+"""`td.Mesh`: the grid of devices that a program is sharded over."""
 
 import math
 import re
@@ -10,7 +10,9 @@ from tandem.errors import ConfigError
 if TYPE_CHECKING:
     from tandem.backends.mesh.mpi import Job
 
-MOST_DEVICES, MOST_AXES, MOST_MICRO_BATCHES = 256, 3, 256
+MAX_DEVICES = 256
+MAX_AXES = 3
+MAX_MICRO_BATCHES = 256
 
 
 class Mesh:
@@ -31,9 +33,9 @@ class Mesh:
         rings = tuple((name, int(length)) for name, length in axes.items() if length > 1)
         self.grid = Grid(rings, int(micro_batches or axes.get(PIPELINE, 1)))
         for count, most, what in (
-            (math.prod(axes.values()), MOST_DEVICES, "devices"),
-            (len(rings), MOST_AXES, "axes"),
-            (self.grid.micro_batches, MOST_MICRO_BATCHES, "micro-batches"),
+            (math.prod(axes.values()), MAX_DEVICES, "devices"),
+            (len(rings), MAX_AXES, "axes"),
+            (self.grid.micro_batches, MAX_MICRO_BATCHES, "micro-batches"),
         ):
             if count > most:
                 raise ConfigError(f"a mesh has at most {most} {what}, not {count}")
@@ -49,7 +51,7 @@ class Mesh:
 
     @staticmethod
     def parse(lengths: str, plans: str | None, micro_batches: int | None = None, comm: Any = None) -> "Mesh":
-        """As commands write it: "4" and "tensor", or "2x4" and "data+tensor"."""
+        """Reads a mesh as the command line writes it: "4" and "tensor", or "2x4" and "data+tensor"."""
         if not re.fullmatch(r"[0-9]{1,9}([x×][0-9]{1,9})*", lengths):
             raise ConfigError(f"a mesh is a number of devices for each plan, such as 4 or 2x4, not {lengths!r}")
         counts, names = list(map(int, re.split("[x×]", lengths))), re.split("[+,]", plans) if plans else []

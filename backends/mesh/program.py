@@ -1,14 +1,14 @@
-"""A program on a mesh as its caller sees it: whole arrays go in, and come out in pieces that stay in place."""
+"""Runs a sharded program. Its inputs are split into shards, and its outputs stay sharded on their devices."""
 
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeAlias
 
-from tandem.backends.protocol import NO_HOST, DeviceArray, Host, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, DeviceArray, Donation, Host, Stats, Stored, identity, to_host
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.primitives import Known
 from tandem.compiler.ir.signature import Sizes
@@ -17,39 +17,48 @@ from tandem.compiler.sharding.grid import Grid
 from tandem.compiler.sharding.tilings import Ports, Tiling, assembled, cut, ranks_of
 
 Pieces: TypeAlias = Mapping[int, Sequence[Stored]]
-"""The inputs or the outputs of each rank in this process."""
+"""The shards of the inputs or the outputs, for each rank in this process."""
 
 
-class Crew(Protocol):
-    """The devices that run the parts."""
+class DeviceGroup(Protocol):
+    """The devices of a mesh, each of which runs its own program."""
 
     grid: Grid
 
     @property
     def ranks(self) -> Sequence[int]:
-        """Those in this process."""
+        """The ranks that are in this process."""
 
     @property
     def home(self) -> Hashable:
-        """Crews with an equal one can use each other's pieces."""
+        """A key for where the shards lie. Groups with equal keys can use each other's shards."""
 
-    def place(self, rank: int, array: Array) -> Stored: ...
+    def place(self, rank: int, array: Array) -> Stored:
+        """Puts a shard on a rank's device."""
 
     def fetch(self, rank: int, piece: Stored | None) -> Array:
-        """Every process calls this for the same pieces in the same order, though only one has each."""
+        """Copies a shard to the host.
+
+        Every process calls this for the same shards in the same order, though only one holds each.
+        """
 
     def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
-        """All processes must give one digest. The statistics have those of the shards."""
+        """Runs every rank's program.
+
+        All processes must give the same digest, and the statistics include each rank's.
+        """
 
 
 @dataclass(eq=False)
-class Sharded(DeviceArray):
+class ShardedArray(DeviceArray):
+    """An array whose shards lie on the devices of a mesh."""
+
     dtype: DType
     shape: tuple[int, ...]
     tiling: Tiling
     pieces: Sequence[Stored | None]
-    """None for those in other processes."""
-    crew: Crew
+    """The shards, with None for those in other processes."""
+    crew: DeviceGroup
     known: Known
 
     def numpy(self) -> Array:
@@ -58,10 +67,19 @@ class Sharded(DeviceArray):
 
 
 class MeshProgram:
+    """The `Executable` of a mesh."""
+
+    donations: Collection[Donation] = ()
+
     def __init__(
-        self, ports: Ports, crew: Crew, arguments: int | None = None, results: int | None = None, fingerprint: str = ""
+        self,
+        ports: Ports,
+        crew: DeviceGroup,
+        arguments: int | None = None,
+        results: int | None = None,
+        fingerprint: str = "",
     ) -> None:
-        """The inputs after `arguments` are closed over, and the outputs after `results` replace inputs.
+        """The inputs after the first `arguments` are closed over, and the outputs after `results` are new state.
 
         All processes of a job must give the same `fingerprint`, which is that of the graph with its constants.
         """
@@ -69,61 +87,69 @@ class MeshProgram:
         self.ports, self.crew, self.signature = ports, crew, ports.signature
         self._arguments = len(ports.inputs) if arguments is None else arguments
         self._results = len(ports.outputs) if results is None else results
-        self._kept: dict[int, tuple[Stored, Sequence[Stored | None]]] = {}
-        """The pieces of each array that is closed over, which never changes, for as long as it is the one given."""
+        self._cached: dict[int, tuple[Stored, Sequence[Stored | None]]] = {}
+        """The latest array of each closed-over input, with its shards, so that weights are split only once."""
 
-    def run(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> tuple[list[Stored], Stats]:
-        shared = len(self.crew.ranks) < self.crew.grid.size
-        digest = self._digest(inputs) if shared else 0
+    def run(
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[Stored], Stats]:
+        multiprocess = len(self.crew.ranks) < self.crew.grid.size
+        digest = self._digest(inputs) if multiprocess else 0
         pieces, held = self.spread(inputs, sizes)
         made, stats = self.crew.run(pieces, sizes, host, digest)
         left, outputs = {rank: iter(arrays) for rank, arrays in made.items()}, list[Stored]()
         for i, (port, tiling) in enumerate(zip(self.signature.outputs, self.ports.outputs, strict=True)):
             parts = [next(left[rank]) if rank in left else None for rank in ranks_of(tiling)]
-            output = Sharded(
+            output = ShardedArray(
                 port.dtype, port.shape_at(sizes), tiling, parts, self.crew, partial(evaluate, values=sizes)
             )
-            outputs.append(output.numpy() if shared and i < self._results else output)
+            outputs.append(output.numpy() if multiprocess and i < self._results else output)
         return outputs, self.with_weights(stats, held)
 
     def _digest(self, inputs: Sequence[Stored]) -> int:
-        """A checksum of the program, the shapes, and the arrays that are new to the mesh."""
+        """Returns a checksum of the program, the shapes, and the arrays that are new to the mesh."""
         digest = zlib.crc32(repr([self._fingerprint, *(array.shape for array in inputs)]).encode())
         for i, array in enumerate(inputs):
-            if not isinstance(array, Sharded) and array is not self._kept.get(i, (None,))[0]:
+            if not isinstance(array, ShardedArray) and not self._is_cached(i, array):
                 digest = zlib.crc32(to_host(array).tobytes(), digest)
         return digest
 
     def spread(self, inputs: Sequence[Stored], sizes: Sizes) -> tuple[Pieces, Mapping[int, int]]:
-        """Also gives the bytes that each rank has of what is closed over."""
+        """Shards the inputs, and also returns the bytes of closed-over arrays that each rank holds."""
         pieces, held = {rank: list[Stored]() for rank in self.crew.ranks}, defaultdict[int, int](int)
         for i, (array, tiling) in enumerate(zip(inputs, self.ports.inputs, strict=True)):
             for rank, piece in zip(ranks_of(tiling), self._pieces(i, array, tiling, sizes), strict=True):
                 if piece is not None:
                     pieces[rank].append(piece)
-                    held[rank] += math.prod(piece.shape) * piece.dtype.itemsize * (i >= self._arguments)
+                    if i >= self._arguments:
+                        held[rank] += math.prod(piece.shape) * piece.dtype.itemsize
         return pieces, held
 
     def _pieces(self, i: int, array: Stored, tiling: Tiling, sizes: Sizes) -> Sequence[Stored | None]:
-        kept, pieces = self._kept.pop(i, (None, ()))
-        if isinstance(array, Sharded) and (array.tiling, array.crew.home) == (tiling, self.crew.home):
+        is_cached = self._is_cached(i, array)
+        _, pieces = self._cached.pop(i, (None, ()))
+        if isinstance(array, ShardedArray) and (array.tiling, array.crew.home) == (tiling, self.crew.home):
             return array.pieces
-        if kept is not array:
+        if not is_cached:
             arrays = cut(to_host(array), tiling, partial(evaluate, values=sizes))
             placed = zip(ranks_of(tiling), arrays, strict=True)
             pieces = [self.crew.place(rank, x) if rank in self.crew.ranks else None for rank, x in placed]
         if i >= self._arguments:
-            self._kept[i] = array, pieces
+            self._cached[i] = array, pieces
         return pieces
 
+    def _is_cached(self, i: int, array: Stored) -> bool:
+        return i in self._cached and identity(self._cached[i][0]) == identity(array)
+
     def with_weights(self, stats: Stats, held: Mapping[int, int]) -> Stats:
+        """Adds the closed-over arrays to the weight bytes of each rank."""
         shards = zip(self.crew.ranks, stats.shards or (), strict=True)
         own = tuple(replace(x, weight_bytes=(x.weight_bytes or 0) + held[rank]) for rank, x in shards)
         return replace(stats, shards=own, weight_bytes=max(x.weight_bytes or 0 for x in own))
 
 
 def together(shards: Sequence[Stats]) -> Stats:
-    """Memory is that of the fullest device."""
+    """Combines the statistics of a mesh's devices. The memory figures are those of the fullest device."""
     return Stats(
         launches=sum(x.launches for x in shards),
         arena_bytes=max(x.arena_bytes for x in shards),

@@ -1,4 +1,4 @@
-"""The parts of a program on GPUs: a thread drives each, and hands parcels to the others or to another process."""
+"""Runs a mesh of GPUs or NumPy devices: a thread drives each, and passes messages to the others."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from tandem.backends.mesh.mpi import Job
 
 
-class Threads:
-    """A `Crew`."""
+class ThreadedGroup:
+    """A `DeviceGroup` with one thread for each rank in this process."""
 
-    def __init__(self, grid: Grid, parts: Mapping[int, tuple[Backend, Executable]], job: "Job | None") -> None:
-        self.grid, self.parts, self.job = grid, parts, job
-        self.ranks = list(parts)
-        self.home = job, tuple(backend.name for backend, _ in parts.values())
-        self.lines: dict[tuple[int, int, bool], Transport] = {}
+    def __init__(self, grid: Grid, programs: Mapping[int, tuple[Backend, Executable]], job: "Job | None") -> None:
+        self.grid, self.programs, self.job = grid, programs, job
+        self.ranks = list(programs)
+        self.home = job, tuple(backend.name for backend, _ in programs.values())
+        self.transports: dict[tuple[int, int, bool], Transport] = {}
         self._lock = threading.Lock()
 
     def place(self, rank: int, array: Array) -> Stored:
-        return self.parts[rank][0].place(array)
+        return self.programs[rank][0].place(array)
 
     def fetch(self, rank: int, piece: Stored | None) -> Array:
         array = None if piece is None else to_host(piece)
@@ -40,35 +40,35 @@ class Threads:
         return array
 
     def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
-        post = _Post(self)
+        mailboxes = _Mailboxes(self)
 
         def work(rank: int) -> tuple[list[Stored], Stats]:
-            executable, end = self.parts[rank][1], _End(post, rank, host)
+            executable, end = self.programs[rank][1], _RankHost(mailboxes, rank, host)
             try:
                 outputs, stats = executable.run(inputs[rank], sizes, end)
             except BaseException as error:
-                post.close(error)
+                mailboxes.close(error)
                 raise
             return outputs, replace(stats, sent_bytes=end.sent, weight_bytes=getattr(executable, "weight_bytes", None))
 
         with (
             self._lock,
-            self.job.turn(digest) if self.job else nullcontext(),
+            self.job.collective(digest) if self.job else nullcontext(),
             ThreadPoolExecutor(len(self.ranks)) as pool,
         ):
             try:
                 outputs, shards = zip(*pool.map(work, self.ranks), strict=True)
             except BaseException as error:
-                raise post.close(error) from None
+                raise mailboxes.close(error) from None
         return dict(zip(self.ranks, outputs, strict=True)), together(shards)
 
 
-class _Post:
-    """The parcels of one run. The first error ends every wait."""
+class _Mailboxes:
+    """The messages of one run, in a queue for each link. The first error ends every wait."""
 
-    def __init__(self, crew: Threads) -> None:
-        self._crew, self._grid, links = crew, crew.grid, range(crew.grid.links)
-        self._boxes = {(rank, link): SimpleQueue[Stored | None]() for rank in crew.ranks for link in links}
+    def __init__(self, group: ThreadedGroup) -> None:
+        self._group, self._grid, links = group, group.grid, range(group.grid.links)
+        self._boxes = {(rank, link): SimpleQueue[Stored | None]() for rank in group.ranks for link in links}
         self._errors: list[BaseException] = []
 
     def close(self, error: BaseException) -> BaseException:
@@ -81,38 +81,40 @@ class _Post:
         if self._errors:
             raise InterruptedError
 
-    def send(self, rank: int, link: int, parcel: Stored) -> None:
+    def send(self, rank: int, link: int, payload: Stored) -> None:
         self.check()
         if (address := (self._grid.neighbour(rank, link), link ^ 1)) in self._boxes:
-            self._boxes[address].put(parcel)
+            self._boxes[address].put(payload)
         else:
-            self._line(rank, link, sends=True).send(parcel)
+            self._transport(rank, link, sends=True).send(payload)
 
     def expect(self, rank: int, link: int, size: int) -> Callable[[], Stored]:
         if (self._grid.neighbour(rank, link), link ^ 1) not in self._boxes:
-            return self._line(rank, link, sends=False).expect(size, self.check)
+            return self._transport(rank, link, sends=False).expect(size, self.check)
 
         def arrival() -> Stored:
-            if (parcel := self._boxes[rank, link].get()) is None:
+            if (payload := self._boxes[rank, link].get()) is None:
                 raise InterruptedError
-            return parcel
+            return payload
 
         return arrival
 
-    def _line(self, rank: int, link: int, *, sends: bool) -> Transport:
-        crew, other = self._crew, self._grid.neighbour(rank, link)
-        if (key := (rank, link, sends)) not in crew.lines:
-            assert crew.job
+    def _transport(self, rank: int, link: int, *, sends: bool) -> Transport:
+        group, other = self._group, self._grid.neighbour(rank, link)
+        if (key := (rank, link, sends)) not in group.transports:
+            assert group.job
             tag = other * self._grid.links + (link ^ 1) if sends else rank * self._grid.links + link
-            crew.lines[key] = Transport(crew.job, crew.parts[rank][0], other // len(crew.ranks), tag, sends, self.check)
-        return crew.lines[key]
+            group.transports[key] = Transport(
+                group.job, group.programs[rank][0], other // len(group.ranks), tag, sends, self.check
+            )
+        return group.transports[key]
 
 
-class _End(Host):
-    """What one part sees. Only the first uses feeders and receivers."""
+class _RankHost(Host):
+    """The `Host` of one rank. Only the first rank has infeed and outfeed."""
 
-    def __init__(self, post: _Post, rank: int, host: Host) -> None:
-        self._post, self._rank, self._host, self.sent = post, rank, host, 0
+    def __init__(self, mailboxes: _Mailboxes, rank: int, host: Host) -> None:
+        self._mailboxes, self._rank, self._host, self.sent = mailboxes, rank, host, 0
 
     def feed(self, channel: int) -> Sequence[Array]:
         return self._host.feed(channel)
@@ -120,9 +122,9 @@ class _End(Host):
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         self._host.receive(channel, arrays)
 
-    def send(self, link: int, parcel: Stored) -> None:
-        self.sent += parcel.shape[0]
-        self._post.send(self._rank, link, parcel)
+    def send(self, link: int, payload: Stored) -> None:
+        self.sent += payload.shape[0]
+        self._mailboxes.send(self._rank, link, payload)
 
     def expect(self, link: int, size: int) -> Callable[[], Stored]:
-        return self._post.expect(self._rank, link, size)
+        return self._mailboxes.expect(self._rank, link, size)

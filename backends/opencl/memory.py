@@ -14,6 +14,8 @@ class _Unpooled(cl.Buffer):  # type: ignore[misc]
 
 
 class Memory:
+    """A pool of one device's buffers."""
+
     def __init__(self, name: str, queue: Any) -> None:
         device, flags = queue.device, cl.mem_flags.READ_WRITE
         self._name, self._largest, self._total = name, device.max_mem_alloc_size, device.global_mem_size
@@ -40,7 +42,10 @@ class Memory:
         return buffer
 
     def _make_room(self, size: int, rounded: int) -> None:
-        """A CPU's driver promises more memory than there is, and the system kills the process that uses it."""
+        """Frees the pool or raises, if an allocation would pass the device's memory.
+
+        A CPU's driver promises more than there is, and the system kills the process that uses it.
+        """
         unpooled = sum(buffer.size for buffer in self._unpooled) if self._unpooled else 0
         if self._pool.managed_bytes + unpooled + rounded > self._total:
             self._pool.free_held()

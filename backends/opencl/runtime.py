@@ -1,4 +1,4 @@
-"""OpenCL devices: buffers, building and launching."""
+"""The OpenCL driver behind the GPU runtime: finds devices, builds programs and enqueues kernels."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ import pyopencl as cl
 from tandem.backends.gpu.limits import BlockLimits
 from tandem.backends.gpu.module import Dialect, Manifest, Module, Variant
 from tandem.backends.gpu.plan import Batch, Bound
-from tandem.backends.gpu.runtime import Buffer, Compiled, Device, Launcher, Starter
+from tandem.backends.gpu.runtime import Buffer, Compiled, Device, Launcher, MegakernelStarter
 from tandem.backends.opencl.dialect import ANY_GPU, OpenCL
 from tandem.backends.opencl.memory import Memory
 from tandem.backends.opencl.roofline import measure_roof, seconds_of
@@ -28,7 +28,7 @@ from tandem.profiles.parts import Roof
 
 @cache
 def _devices() -> list[Any]:
-    """GPUs first."""
+    """Returns every OpenCL device, with the GPUs first."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -39,7 +39,7 @@ def _devices() -> list[Any]:
 
 @cache
 def _compiles(device: Any) -> bool:
-    """PoCL offers a device even on a processor that is too new for its compiler."""
+    """Whether a device builds a program. PoCL offers one even on a processor that is too new for its compiler."""
     try:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             cl.Program(cl.Context([device]), "kernel void nothing() {}").build(["-w"])
@@ -95,8 +95,9 @@ class OpenCLDevice(Device):
             limits=self._limits,
             largest_buffer=device.max_mem_alloc_size,
         )
-        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        self._options = ["-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with self.active():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -113,7 +114,10 @@ class OpenCLDevice(Device):
             raise DeviceError(f"{self.name} failed: {error}") from error
 
     def fitting(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
-        """A driver allows a kernel that needs many registers fewer threads, and says so only once it is built."""
+        """Compiles, and again with lower limits if a kernel is too large.
+
+        A driver allows fewer threads to a kernel that needs many registers, and says so only once it is built.
+        """
         dialect = self.dialect
         while True:
             try:
@@ -144,14 +148,14 @@ class OpenCLDevice(Device):
             _check_block(variant, used, replace(self._limits, threads=threads))
         return kernel
 
-    def load_single(self, module: Module) -> Starter:
+    def load_single(self, module: Module) -> MegakernelStarter:
         (function,), (variant,) = module.manifest.functions, module.manifest.variants
         kernel, threads = self._kernel(self._program(module), variant), (variant.threads,)
         kernel.set_scalar_arg_dtypes([None] * (function.slots + 1) + [np.int64] * (1 + len(function.dims)))
 
-        def start(bound: Bound, buffers: Sequence[Buffer], segment: int, sizes: Sizes, host: Host) -> None:
+        def start(bound: Bound, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
             with self.active():
-                kernel(self._queue, threads, threads, *buffers, segment, *bound.dims)
+                kernel(self._queue, threads, threads, *buffers, resume_at, *bound.dims)
                 self._queue.flush()
 
         return start

@@ -1,14 +1,12 @@
-"""Runs a traced function as a whole program, and writes back the tensors that it assigned to."""
+"""Closed traces, which run as whole programs and write back the tensors that they assign to, and the implicit jit."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from tandem.backends import get_backend
-from tandem.backends.gpu.runtime import DeviceBuffer, DeviceProgram, Donation
-from tandem.backends.mesh.program import MeshProgram
-from tandem.backends.protocol import Executable, Stats, Stored, to_host
+from tandem.backends.protocol import Backend, Donation, Executable, Stats, Stored, to_host
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Input
 from tandem.compiler.ir.symbolic import Dim, vmax
@@ -27,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class ClosedTrace:
-    """A trace with no scope around it."""
+    """A trace with no scope around it, whose graph takes the arguments and then the captured tensors."""
 
     def __init__(self, traced: Traced, dims: Iterable[Dim] = ()) -> None:
         self.traced, self._padding = traced, Padding(list(traced.results.values()))
@@ -42,29 +40,35 @@ class ClosedTrace:
 
     @functools.cached_property
     def state(self) -> dict[int, int]:
-        """The input that each of the last outputs replaces."""
+        """For each of the last outputs, which are new state, the position of the input that it replaces."""
         inputs = {node: i for i, node in enumerate(self.graph.inputs)}
         return {i: inputs[node] for i, node in enumerate(self.traced.updates, len(self._padding.nodes))}
 
     def computes_as(self, other: "ClosedTrace") -> bool:
-        """Whether one executable serves both."""
+        """Whether one executable serves both traces."""
         return self.graph.fingerprint == other.graph.fingerprint and self.state == other.state
 
     def run(
-        self, executable: Executable, device: str, arguments: Sequence[Any], arrays: Sequence[Stored], compiles: int
+        self,
+        executable: Executable,
+        device: str,
+        arguments: Sequence[Any],
+        arrays: Sequence[Stored],
+        compiles: int,
+        *,
+        on_mesh: bool = False,
     ) -> tuple[Any, Stats]:
         """Runs the program as one transaction: it makes all of its assignments or none."""
         traced, count = self.traced, len(self._padding.nodes)
         targets = traced.updated(arguments)
         reads = [*(x for x in arguments if isinstance(x, Tensor)), *traced.captured]
-        host, donations = Channels(traced.recording.channels), dict[int, int]()
-        if isinstance(executable, DeviceProgram):
-            donations = {i: output for output, i in executable.donations if self.state.get(output) == i}
+        host, backend = Channels(traced.recording.channels), get_backend(device)
+        donations = [(output, i) for output, i in executable.donations if self.state.get(output) == i >= len(arrays)]
 
         def call() -> tuple[list[Stored], Stats]:
-            inputs = self._inputs(executable, device, arguments, arrays, donations)
-            with runner.blaming(self.graph), host:
-                outputs, stats = runner.call(executable, inputs, compiles, host)
+            inputs, donate = self._inputs(backend, arguments, arrays, donations, on_mesh)
+            with runner.locating_index_errors(self.graph), host:
+                outputs, stats = runner.call(executable, inputs, compiles, host, donate)
             if targets or host.ends:
                 pairs = zip(targets, outputs[count:], strict=True)
                 changes = [x.change_to(array, device) for x, array in pairs if isinstance(x, Tensor)]
@@ -84,23 +88,23 @@ class ClosedTrace:
 
     def _inputs(
         self,
-        executable: Executable,
-        device: str,
+        backend: Backend,
         arguments: Sequence[Any],
         arrays: Sequence[Stored],
-        donations: Mapping[int, int],
-    ) -> list[Stored]:
-        """The arrays of the arguments and the captured tensors, all as they are at one moment."""
+        donations: Iterable[Donation],
+        on_mesh: bool,
+    ) -> tuple[list[Stored], list[Donation]]:
+        """Returns the arrays of the arguments and the captured tensors, all as they are at one moment.
+
+        It also returns those of the donations whose buffers have no other owner.
+        """
+        captured, given = list(self.traced.captured), zip(arguments, arrays, strict=True)
         with STATE_LOCK:
-            given = zip(arguments, arrays, strict=True)
-            inputs = [x.stored(device) if isinstance(x, Tensor) else array for x, array in given]
-            for i, tensor in enumerate(self.traced.captured, len(arrays)):
-                donated = i in donations and tensor.owns_array()
-                # A mesh takes only pieces, so nothing moves to one device for it.
-                inputs.append(tensor.stored(device) if isinstance(executable, MeshProgram) else tensor.resident(device))
-                if donated and isinstance(inputs[i], DeviceBuffer):
-                    inputs[i] = Donation(cast(DeviceBuffer, inputs[i]), donations[i])
-        return inputs
+            inputs = [x.stored(backend.name) if isinstance(x, Tensor) else array for x, array in given]
+            donate = [(output, i) for output, i in donations if captured[i - len(arrays)].can_donate()]
+            # A mesh takes its weights as shards, so none moves whole to one device.
+            inputs += [x.stored(backend.name) if on_mesh else x.resident(backend) for x in captured]
+        return inputs, donate
 
 
 def _check_closed(graph: Graph) -> None:
@@ -118,20 +122,24 @@ def _check_closed(graph: Graph) -> None:
 
 
 def staged(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Outside `jit`, a call is traced and run at once as one program, on the device of its largest tensor."""
+    """Decorates a function with an implicit jit.
+
+    Outside a trace, each call is traced and run at once as one program, on the device of its largest tensor.
+    """
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_tracing():
             return function(*args, **kwargs)
         # With a context of its own, no interrupt can leave the caller inside the trace.
-        whole = ClosedTrace(copy_context().run(trace, lambda: function(*args, **kwargs), eager=True))
-        tensors = sorted(whole.traced.captured, key=lambda tensor: -vmax(tensor.size))
+        closed = ClosedTrace(copy_context().run(trace, lambda: function(*args, **kwargs), eager=True))
+        tensors = sorted(closed.traced.captured, key=lambda tensor: -vmax(tensor.size))
         backend = get_backend(next(filter(None, (tensor.named_device for tensor in tensors)), None))
-        waits = whole.traced.recording.channels  # For Python code, which could need the very same program.
-        options = runner.make_options(None, None)
-        program = backend.compile(whole.graph, options) if waits else runner.remembered(backend, whole.graph)
-        result: Result = whole.run(program, backend.name, (), (), 1)[0]
+        if closed.traced.recording.channels:  # A callback might call the cached executable while this run locks it.
+            executable = backend.compile(closed.graph, runner.make_options(None, None))
+        else:
+            executable = runner.cached_executable(backend, closed.graph)
+        result: Result = closed.run(executable, backend.name, (), (), compiles=1)[0]
         return result
 
     return call

@@ -31,11 +31,13 @@ Dims: TypeAlias = Mapping[str, Mapping[int, Dim]]
 """For each parameter, the dynamic dimension of each of its axes that has one."""
 
 _VARIANTS_PER_SIGNATURE = 8
-"""For different values of what the function closes over. Each keeps those values alive."""
+"""The traces kept for different values of what the function closes over. Each keeps those values alive."""
 
 
 @dataclass(frozen=True)
 class _Arguments:
+    """A call's arguments as a flattened pytree, with the type and the array of each leaf."""
+
     structure: dict[str, Any]
     leaves: list[Any]
     inputs: tuple[Input, ...]
@@ -44,7 +46,9 @@ class _Arguments:
 
 @dataclass(frozen=True)
 class _Variant:
-    whole: ClosedTrace
+    """One trace of the function, with its executable and the guards under which it is valid."""
+
+    closed: ClosedTrace
     executable: Executable
     guards: Guards
     constants: Constants
@@ -115,8 +119,8 @@ class Jitted:
         given = self._split(args, kwargs, backend.name)
         key = (backend.name, hashable(given.structure), given.inputs)
         variant = self._variants.find(lambda x: x.guards.hold(), key) or self._add_variant(given, backend, key)
-        results, self.stats = variant.whole.run(
-            variant.executable, backend.name, given.leaves, given.arrays, self._compiles
+        results, self.stats = variant.closed.run(
+            variant.executable, backend.name, given.leaves, given.arrays, self._compiles, on_mesh=bool(self._mesh)
         )
         return results
 
@@ -124,52 +128,52 @@ class Jitted:
         """Traces the function, and compiles it unless an earlier trace gave the same graph."""
         traced, guards = self._guarded_trace(given)
 
-        def compiled(whole: ClosedTrace) -> _Variant | None:
-            return self._variants.find(lambda x: x.whole.computes_as(whole), key)
+        def compiled(closed: ClosedTrace) -> _Variant | None:
+            return self._variants.find(lambda x: x.closed.computes_as(closed), key)
 
-        whole, hoisted = self._whole(traced, given), Constants()
-        if not (twin := compiled(whole)) and self._options.precision == dtypes.float32:
+        closed, hoisted = self._close(traced, given), Constants()
+        if not (equivalent := compiled(closed)) and self._options.precision == dtypes.float32:
             # In fewer bits, the compiler chooses types by the values of constants.
             latest = self._variants.find(lambda _: True, key)
             traced, hoisted = hoist_changed(traced, latest.constants if latest else hoisted)
             if hoisted.hoisted:
-                twin = compiled(whole := self._whole(traced, given))
-        if twin:
-            executable, hoisted = twin.executable, twin.constants
+                equivalent = compiled(closed := self._close(traced, given))
+        if equivalent:
+            executable, hoisted = equivalent.executable, equivalent.constants
         else:
-            executable = self._compile(whole, backend)
+            executable = self._compile(closed, backend)
             self._compiles += 1
-        variant = _Variant(whole, executable, guards, hoisted, given.structure, given.inputs)
+        variant = _Variant(closed, executable, guards, hoisted, given.structure, given.inputs)
         return self._variants.add(variant, lambda previous: previous.why_not(given), key)
 
-    def _compile(self, whole: ClosedTrace, backend: Backend) -> Executable:
+    def _compile(self, closed: ClosedTrace, backend: Backend) -> Executable:
         if not self._mesh:
-            return runner.compile_for(backend, whole.graph, self._options, profile=self._profile)
+            return runner.compile_for(backend, closed.graph, self._options, profile=self._profile)
         return compile_on_mesh(
-            whole.graph,
+            closed.graph,
             self._mesh,
             self._devices,
             self._options,
             profile=self._profile,
-            arguments=len(whole.traced.arguments),
-            state=whole.state,
+            arguments=len(closed.traced.arguments),
+            state=closed.state,
         )
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
-        """The graph that a call with these arguments would compile."""
+        """Returns the graph that a call with these arguments would compile."""
         return self._trace(self._split(args, kwargs, self._device)).graph
 
     def inputs(self, *args: Any, **kwargs: Any) -> list[Stored]:
-        """What that graph would be given: the arrays among the arguments, then the tensors that it closes over."""
+        """Returns that graph's inputs: the arrays among the arguments, then the tensors that it closes over."""
         return self._inputs(given := self._split(args, kwargs, self._device), self._trace(given))
 
     def workbench(self, *args: Any, **kwargs: Any) -> Workbench:
-        """For looking into, and tuning, what a call with these arguments would compile."""
-        whole = self._trace(given := self._split(args, kwargs, self._device))
-        return Workbench(whole.graph, self._device, self._options, self._inputs(given, whole))
+        """Returns a workbench, to inspect and autotune the kernels that a call with these arguments would compile."""
+        closed = self._trace(given := self._split(args, kwargs, self._device))
+        return Workbench(closed.graph, self._device, self._options, self._inputs(given, closed))
 
-    def _inputs(self, given: _Arguments, whole: ClosedTrace) -> list[Stored]:
-        return [*given.arrays, *(tensor.stored(self._device) for tensor in whole.traced.captured)]
+    def _inputs(self, given: _Arguments, closed: ClosedTrace) -> list[Stored]:
+        return [*given.arrays, *(tensor.stored(self._device) for tensor in closed.traced.captured)]
 
     def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
         """Takes the arrays out of a call's arguments."""
@@ -202,9 +206,9 @@ class Jitted:
             yield size if dim is None else dim.min if dim.min == dim.max else dim
 
     def _trace(self, given: _Arguments) -> ClosedTrace:
-        return self._whole(self._guarded_trace(given)[0], given)
+        return self._close(self._guarded_trace(given)[0], given)
 
-    def _whole(self, traced: Traced, given: _Arguments) -> ClosedTrace:
+    def _close(self, traced: Traced, given: _Arguments) -> ClosedTrace:
         dims = dict.fromkeys(size for op in given.inputs for size in op.type.shape if isinstance(size, Dim))
         with layer(user_place if self._profile else ""):
             return ClosedTrace(traced, dims)

@@ -1,7 +1,7 @@
 """Tensor: a node of a graph, with NumPy's operators.
 
-Under `td.jit` a tensor stands for values to come. Elsewhere it either holds an array or is work that has not been done
-yet, which is compiled as one program and run when its value is first read.
+Under `td.jit` a tensor is a tracer, which stands for the values of later calls. Elsewhere it is lazy: it holds either
+an array or pending work, which is compiled as one program and run when its value is first read.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from tandem.backends import get_backend
-from tandem.backends.protocol import Stored, to_host
+from tandem.backends.protocol import Backend, DeviceArray, Stored, identity, share, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node, topological
@@ -28,17 +29,30 @@ from tandem.runtime.statements import destination
 from tandem.support.transactions import STATE_LOCK, Change, Transaction, check_readable
 
 
-class Held(Node):
-    """An input node that holds its array. `device` is where work on it should run, and None leaves that open."""
+class Concrete(Node):
+    """An input node that holds an array. `device` is where work on it should run, and None leaves that open.
+
+    Each such node is one owner of its array, and belongs to one tensor or to pending work, never to both. So a tensor
+    whose node is the only owner can donate the buffer.
+    """
 
     def __init__(self, array: Stored, device: str | None) -> None:
         kind = TensorType(array.dtype, array.shape)
         super().__init__(Input("held", kind), (), kind, "")
-        self.array, self.device = array, device
+        self.array, self.device = share(array), device
+
+
+def _shared(node: Node) -> Node:
+    """Returns the same value for another owner."""
+    if not isinstance(node, Concrete):
+        return node
+    other = object.__new__(Concrete)
+    vars(other).update(vars(node), array=share(node.array))
+    return other
 
 
 def tracing() -> AbstractContextManager[None]:
-    """Inside, NumPy arrays become constants of the graph being built."""
+    """Opens a scope with no parent, in which NumPy arrays become constants of the graph."""
     return within(Scope(None))
 
 
@@ -46,22 +60,28 @@ def is_tracing() -> bool:
     return current_scope() is not None
 
 
-def _held_inputs(node: Node) -> list[Held]:
-    return [x for x in topological([node]) if isinstance(x, Held)]
+def _concrete_inputs(node: Node) -> list[Concrete]:
+    return [x for x in topological([node]) if isinstance(x, Concrete)]
 
 
-def _computed(node: Node, device: str | None) -> Held:
-    """A node that holds the value. `device` does the work if no input names one."""
-    inputs = _held_inputs(node)
-    backend = get_backend(next((held.device for held in inputs if held.device), device))
-    graph, arrays = Graph((), tuple(inputs), (node,), ("result",)), [held.array for held in inputs]
-    with runner.blaming(graph):
-        (result,), _ = runner.call(runner.remembered(backend, graph), arrays, compiles=1)
-    return Held(result, backend.name)
+def _computed(node: Node, device: str | None) -> Concrete:
+    """Compiles and runs pending work, on `device` if none of its inputs names one."""
+    uses = _concrete_inputs(node)
+    backend = get_backend(next((x.device for x in uses if x.device), device))
+    graph, inputs = Graph((), tuple(uses), (node,), ("result",)), {identity(x.array): x for x in uses}
+    if len(inputs) < len(uses):  # Each use of a tensor has its own node, and the program should take the array once.
+        graph = replace(graph.inlined(inputs[identity(x.array)] for x in uses), inputs=tuple(inputs.values()))
+    arrays = [x.array for x in inputs.values()]
+    with runner.locating_index_errors(graph):
+        (result,), _ = runner.call(runner.cached_executable(backend, graph), arrays, compiles=1)
+    return Concrete(result, backend.name)
 
 
 def _outside_every_scope(node: Node, *, depend: bool) -> Node | None:
-    """The same value in terms of held arrays, if it has one yet."""
+    """Rewrites a traced value in terms of concrete arrays, or returns None if it depends on the trace's inputs.
+
+    With `depend`, the trace is guarded on the tensors that this reads.
+    """
     scope = current_scope()
     while scope:
         graph = Graph.region((x for x in topological([node]) if isinstance(x.op, Input)), [node])
@@ -94,11 +114,11 @@ def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
 
     def method(self: Tensor, other: Any) -> Tensor:
         caller = sys._getframe(1)
-        goes_to = destination(caller.f_code, caller.f_lasti)
-        if goes_to != "item" and any(isinstance(base, Parameter) for base in self._living_bases()):
+        target = destination(caller.f_code, caller.f_lasti)
+        if target != "item" and any(isinstance(base, Parameter) for base in self._live_bases()):
             return self.assign(getattr(functions, name)(self, other))
         require(
-            goes_to != "discarded",
+            target != "discarded",
             "an augmented assignment makes a new tensor, and nothing reads this one; "
             "to change the tensors that the loop goes over, write p.assign(p - g) or make them nn.Parameters",
         )
@@ -109,7 +129,7 @@ def _augmented(name: str) -> Callable[[Tensor, Any], Tensor]:
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
-        """`numpy.sum` and the like call this, with None for the options that they were not given."""
+        """Calls the function of this name. `numpy.sum` and the like pass None for options that they were not given."""
         function: Callable[..., Tensor] = getattr(functions, name)
         return function(self, *args, **{key: value for key, value in options.items() if value is not None})
 
@@ -128,7 +148,7 @@ def _is_basic(key: Any) -> bool:
 
 
 def lost_write(line: str) -> ProgramError:
-    """The error for a write to a view, which was made at this line of the user's."""
+    """Returns the error for a write to a view, made at this line of the user's."""
     return ProgramError(
         f"a write to a slice or another view{line} does not reach the tensor that the view is of; "
         "index that tensor once, as in x[0, 1] = 0 or bias[2:4] = 1, or write to view.copy()"
@@ -136,7 +156,7 @@ def lost_write(line: str) -> ProgramError:
 
 
 def absent(cure: str) -> Any:
-    """An attribute that a PyTorch user will look for."""
+    """Returns a property for one of PyTorch's attributes, which raises an error that says what to use instead."""
 
     def refuse(*_: object) -> None:
         raise AttributeError(cure + user_line())
@@ -145,32 +165,35 @@ def absent(cure: str) -> Any:
 
 
 class Tensor:
+    """An array on a device, pending work that computes one, or a value in a function that is being traced."""
+
     __array_priority__ = 100  # NumPy's operators defer to the reflected ones below.
     _bases: tuple[weakref.ref[Tensor], ...] = ()
     """The tensors that this one would be a view of in NumPy."""
     written_views: tuple[tuple[Tensor, str], ...] = ()
-    """Its views that a trace has written to, each with the user's line. To read it after that is an error."""
+    """The views that a trace has written to, each with the user's line. Reading the tensor is then an error."""
 
     def __init__(self, value: Any) -> None:
-        self._node: Node = value if isinstance(value, Node) else functions.asarray(value).node
+        self._node: Node = _shared(value) if isinstance(value, Node) else functions.asarray(value).node
         self._scope = current_scope()
 
     @staticmethod
     def holding(array: Stored, device: str | None) -> Tensor:
-        tensor = Tensor(Held(array, device))
+        """Returns a tensor of an array that nothing else will write to, also during a trace."""
+        tensor = Tensor(Concrete(array, device))
         tensor._scope = None
         return tensor
 
     @property
     def node(self) -> Node:
-        """Its present value, in the graph that is being built."""
+        """The tensor's present value, as a node of the graph that is being built."""
         scope = current_scope()
         if self.written_views:
             raise lost_write(self.written_views[0][1])
         if scope is None and self._scope is None:
             check_readable((self,))
-            with STATE_LOCK:  # A call on another thread may be writing over its buffer.
-                return self._node
+            with STATE_LOCK:  # A call on another thread may have taken its buffer as a donation.
+                return _shared(self._node)
         if self._scope is scope:
             return self._node
         if scope is None or not (self._scope is None or self._scope.is_open):
@@ -197,7 +220,7 @@ class Tensor:
         return self._scope is not None
 
     def version(self) -> Node:
-        """Changes with every assignment."""
+        """Returns an object whose identity changes with every assignment."""
         return self._node
 
     @property
@@ -210,13 +233,13 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        """Where the tensor lies, or where the work it stands for will run."""
+        """The device on which the tensor lies, or on which its pending work will run."""
         return get_backend(self.named_device).name
 
     @property
     def named_device(self) -> str | None:
-        """None if it has not been on any."""
-        return next((held.device for held in _held_inputs(self._node) if held.device), None)
+        """The same as `device`, but None if nothing has chosen one yet."""
+        return next((x.device for x in _concrete_inputs(self._node) if x.device), None)
 
     @property
     def T(self) -> Tensor:
@@ -227,7 +250,7 @@ class Tensor:
         return functions.matrix_transpose(self).as_view_of(self)
 
     def stored(self, device: str | None = None) -> Stored:
-        """The tensor's array, on its device. Work that is pending runs now, on `device` if it names none itself."""
+        """Returns the tensor's array, as a new owner. Pending work runs now, on `device` if it names none itself."""
         node = self.node
         if is_tracing() and (node := _outside_every_scope(node, depend=True)) is None:  # type: ignore[assignment]
             raise ProgramError(
@@ -236,36 +259,39 @@ class Tensor:
             )
         if isinstance(node.op, Constant):
             return node.op.array
-        if isinstance(node, Held):
+        if isinstance(node, Concrete):
             return node.array
-        held = _computed(node, device)
+        result = _computed(node, device)
         with STATE_LOCK:
             if self._node is node:  # Another thread may have assigned to it meanwhile.
-                self._node = held
-        return held.array
+                self._node = _shared(result)
+        return result.array
 
-    def resident(self, device: str) -> Stored:
-        """The array, for a program on this device. One that is on the host moves there, once."""
-        held = self._node
-        if not isinstance(held, Held):
-            return self.stored(device)
-        if held.device is None and isinstance(held.array, np.ndarray) and device.startswith(("cuda", "opencl")):
-            held.array = get_backend(device).place(held.array)
-        return held.array
+    def resident(self, backend: Backend) -> Stored:
+        """Returns the array for a program on this device, to which a host array moves once. It needs STATE_LOCK."""
+        node = self._node
+        if not isinstance(node, Concrete):
+            return self.stored(backend.name)
+        if node.device is None and isinstance(node.array, np.ndarray) and backend.has_device_arrays:
+            node.array = backend.place(node.array)
+        return share(node.array)
 
     def change_to(self, array: Stored, device: str | None) -> Change:
-        """The change that gives the tensor this array, once it is committed."""
-        return self, "_node", Held(array, device)
+        """Returns the change that gives the tensor this array, once it is committed."""
+        return self, "_node", Concrete(array, device)
 
-    def owns_array(self) -> bool:
-        """Whether no other tensor, pending work or running call refers to its array, which may then be donated."""
-        if not isinstance(self._node, Held):
-            return False
-        return sys.getrefcount(self._node) == sys.getrefcount(self._node.array) == 2  # The owner, and the argument.
+    def can_donate(self) -> bool:
+        """Whether a call may overwrite the tensor's device buffer. The answer holds while STATE_LOCK is held.
+
+        The other owners that prevent it are copies, pending work, running calls and the results of `stored`. A host
+        array is never overwritten, since a call donates its own copy on the device.
+        """
+        node = self._node
+        return isinstance(node, Concrete) and not (isinstance(node.array, DeviceArray) and node.array.is_shared)
 
     def assign(self, value: Any) -> Self:
         """Replaces the value, and keeps the shape and the type. A compiled function does so at each call."""
-        self._take_back(value)
+        self._accept_written_view(value)
         given = functions.asarray(value, self.dtype)
         fits = given.ndim <= self.ndim and all(
             a in (1, b) for a, b in zip(given.shape[::-1], self.shape[::-1], strict=False)
@@ -285,34 +311,35 @@ class Tensor:
             Transaction([self]).run(lambda: self.rebind(value()))
 
     def rebind(self, node: Node) -> None:
+        """Makes a node the tensor's value. For an outer tensor, the current scope records the assignment."""
         scope, _ = current_scope(), self.node
-        for base in self._living_bases():
+        for base in self._live_bases():
             if scope is None or base._scope is not scope:
                 raise lost_write("")
             base.written_views += ((self, user_line()),)
         if scope is None or self._scope is scope:
             with STATE_LOCK:
-                self._node = node
+                self._node = _shared(node)
         else:
             scope.write(self, node)
 
     def as_view_of(self, base: Tensor) -> Self:
         """Notes that NumPy would give this tensor as a view of another."""
         if self is not base:
-            self._bases = tuple(map(weakref.ref, [base, *base._living_bases()]))
+            self._bases = tuple(map(weakref.ref, [base, *base._live_bases()]))
         return self
 
-    def _living_bases(self) -> list[Tensor]:
-        """Nobody can miss a write in a base that is gone."""
+    def _live_bases(self) -> list[Tensor]:
+        """Returns the bases that still exist, since only those can miss a write to this view."""
         return [base for reference in self._bases if (base := reference()) is not None]
 
-    def _take_back(self, value: Any) -> None:
-        """A written view that is assigned to its base is not lost."""
+    def _accept_written_view(self, value: Any) -> None:
+        """Forgets a write to a view that is now assigned to its base, as in `x[0] += 1`, since it is not lost."""
         if self.written_views:
             self.written_views = tuple(pair for pair in self.written_views if pair[0] is not value)
 
     def copy(self) -> Tensor:
-        """A tensor that later assignments to this one leave as it is."""
+        """Returns a tensor of the same value, which later assignments to this one do not change."""
         return Tensor(self.node)
 
     __copy__ = copy
@@ -320,27 +347,27 @@ class Tensor:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
         with STATE_LOCK:
-            vars(twin).update(vars(self), _bases=())
+            vars(twin).update(vars(self), _bases=(), _node=_shared(self._node))
         return twin
 
     def numpy(self) -> Array:
-        """A copy of the value, on the host."""
+        """Returns a copy of the value on the host."""
         array = self.stored()
         return array.copy() if isinstance(array, np.ndarray) else to_host(array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         require(copy is not False, "an array cannot share a tensor's memory, so leave out copy=False")
-        return np.asarray(self._leaving(), dtype)
+        return np.asarray(self._exported(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Of a copy on the host."""
-        return np.array(self._leaving()).__dlpack__(**options)
+        """Exports a copy on the host."""
+        return np.array(self._exported()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
-    def _leaving(self) -> Array:
-        """The value, for a library that took the tensor for a number or an array."""
+    def _exported(self) -> Array:
+        """Returns the value for a library that takes the tensor for a number or an array, and so loses its gradient."""
         array, scope = self.numpy(), current_scope()
         require(
             not (scope and scope.is_differentiated and self.dtype in dtypes.FLOATS and self.may_have_gradient),
@@ -365,7 +392,7 @@ class Tensor:
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self._leaving().item())
+        return float(self._exported().item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -384,7 +411,7 @@ class Tensor:
         return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
-        """The value, if it has one yet."""
+        """Shows the value, or only the type of a tensor that has no value yet."""
         name, shown = type(self).__name__, self
         if is_tracing() or self.is_traced:
             readable = is_tracing() and (self._scope is None or self._scope.is_open)
@@ -408,7 +435,7 @@ class Tensor:
         return result.as_view_of(self) if _is_basic(key) else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._take_back(value)
+        self._accept_written_view(value)
         self._write(lambda: functions.updated(self, key, value).node)
 
     def __neg__(self) -> Tensor:

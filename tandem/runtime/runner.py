@@ -1,23 +1,21 @@
-"""Calls a compiled program with arrays as users have them."""
+"""Checks a user's options and arrays, and compiles and calls executables with them."""
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias, cast, get_args
 
 import numpy as np
 
-from tandem.backends.chip.runtime import ChipProgram
-from tandem.backends.gpu.profiling import compile_timed
-from tandem.backends.gpu.runtime import Device
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import (
     NO_HOST,
     Backend,
     DeviceArray,
+    Donation,
     Executable,
     Host,
     Mode,
@@ -28,7 +26,7 @@ from tandem.backends.protocol import (
 )
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.control import RegionOp
-from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.primitives import Gather, Scatter, TensorType
 from tandem.compiler.ir.signature import Port, Signature, Sizes, size_name
@@ -45,7 +43,7 @@ _programs: OrderedDict[tuple[str, str, Mode], Executable] = OrderedDict()
 
 
 def device_for(device: str | None, chip: Chip | None) -> str | None:
-    """Whoever names a chip and no device means the chip."""
+    """Returns the device's name, which is `sim` if the user names a chip and no device."""
     return "sim" if device is None and chip is not None else device
 
 
@@ -56,6 +54,7 @@ def checked_mesh(mesh: Any) -> Mesh | None:
 
 
 def make_options(dtype: Any, chip: Chip | None, mode: str | None = None, schedules: Any = None) -> Options:
+    """Checks the options as a user writes them, and converts them for the backends."""
     if schedules is not None:
         if not callable(schedules) or mode == "single":
             raise ConfigError("`schedules` is a function of a kernel and its schedule, and needs the mode graph")
@@ -63,40 +62,34 @@ def make_options(dtype: Any, chip: Chip | None, mode: str | None = None, schedul
     if (mode := mode or os.environ.get("TANDEM_MODE") or "auto") not in get_args(Mode):
         raise ConfigError(f"there is no mode {mode!r}; choose from {', '.join(get_args(Mode))}")
     tf32 = isinstance(dtype, str) and dtype == "tf32"
-    try:
-        precision = (
-            dtypes.float32
-            if dtype is None or tf32
-            else dtypes.as_dtype(str(dtype).removeprefix("torch.") if hasattr(dtype, "is_complex") else dtype)
-        )
-    except ProgramError:
-        precision = dtypes.bool_
-    if precision not in _PRECISIONS:
-        raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, tf32, bf16, fp16 or fp8")
+    precision = dtypes.float32 if dtype is None or tf32 else _precision(dtype)
     config = ChipConfig.of("base" if chip is None else chip)
     return Options(precision, config, cast(Mode, mode), schedules, tf32=tf32, rounds_float64=dtype is not None)
 
 
+def _precision(dtype: Any) -> DType:
+    is_pytorch_dtype = hasattr(dtype, "is_complex")
+    with suppress(ProgramError):
+        precision = dtypes.as_dtype(str(dtype).removeprefix("torch.") if is_pytorch_dtype else dtype)
+        if precision in _PRECISIONS:
+            return precision
+    raise ConfigError(f"dtype {dtype!r} is not a precision; choose fp32, tf32, bf16, fp16 or fp8")
+
+
 @host_memory()
 def compile_for(backend: Backend, graph: Graph, options: Options, *, profile: bool) -> Executable:
-    if not profile:
-        return backend.compile(graph, options)
-    check_profiles(backend)
-    if isinstance(backend, Device):
-        return compile_timed(backend, graph, options)
-    program = backend.compile(graph, options)
-    assert isinstance(program, ChipProgram)
-    program.profiles = True
-    return program
+    if profile:
+        check_profiles(backend)
+    return backend.compile(graph, options, profile=profile)
 
 
 def check_profiles(backend: Backend) -> None:
-    if not isinstance(backend, Device) and backend.name != "sim":
+    if not backend.can_profile:
         raise ConfigError(f"{backend.name} makes no profiles; choose cuda, opencl or sim")
 
 
 def host_array(value: Any, name: str) -> Array:
-    """A NumPy array of one of Tandem's types."""
+    """Converts a value to a NumPy array of one of Tandem's types. `name` is for the error."""
     try:
         if hasattr(value, "is_cuda"):  # PyTorch's tensors, of which NumPy takes neither bfloat16 nor one in a graph.
             value = value.detach().cpu()
@@ -108,20 +101,26 @@ def host_array(value: Any, name: str) -> Array:
 
 
 def call(
-    executable: Executable, inputs: Sequence[Stored], compiles: int, host: Host = NO_HOST
+    executable: Executable,
+    inputs: Sequence[Stored],
+    compiles: int,
+    host: Host = NO_HOST,
+    donate: Collection[Donation] = (),
 ) -> tuple[list[Stored], Stats]:
+    """Runs an executable on arrays that are first converted to its signature."""
     with host_memory():
-        outputs, stats = executable.run(*fitted(executable.signature, inputs), host)
+        outputs, stats = executable.run(*fitted(executable.signature, inputs), host, donate)
     return outputs, replace(stats, compiles=compiles)
 
 
 def fitted(signature: Signature, inputs: Sequence[Stored]) -> tuple[list[Stored], Sizes]:
+    """Converts the inputs to a signature's types, and reads the dynamic sizes from their shapes."""
     sizes = signature.bind([array.shape for array in inputs])
     return [fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes
 
 
 def trimmed(signature: Signature, outputs: Sequence[Stored]) -> dict[str, Stored]:
-    """A model's outputs by name. Those whose sizes are outputs too are cut to them."""
+    """Returns a model's outputs by name. Those with data-dependent sizes are cut to them."""
     named = {port.name: array for port, array in zip(signature.outputs, outputs, strict=True)}
     for port in signature.outputs:
         sizes = [named.pop(size_name(port.name, axis), None) for axis in range(len(port.shape))]
@@ -131,12 +130,14 @@ def trimmed(signature: Signature, outputs: Sequence[Stored]) -> dict[str, Stored
     return named
 
 
-def remembered(backend: Backend, graph: Graph) -> Executable:
-    """For work outside `jit`, which is built anew each time."""
+def cached_executable(backend: Backend, graph: Graph) -> Executable:
+    """Compiles a graph from outside `jit`, which is built anew each time, unless an equal one is cached."""
     key = (backend.name, graph.fingerprint, (options := make_options(None, None)).mode)
     if (executable := _programs.pop(key, None)) is None:
         executable, types = backend.compile(graph, options), [node.type for node in graph.inputs]
-        _history(user_line(), backend.name, len(graph.nodes)).add(types, lambda earlier: _cause(earlier, types))
+        _history(user_line(), backend.name, len(graph.nodes)).add(
+            types, lambda earlier: _recompile_cause(earlier, types)
+        )
     _programs[key] = executable
     if len(_programs) > _PROGRAMS_KEPT:
         _programs.popitem(last=False)
@@ -145,11 +146,11 @@ def remembered(backend: Backend, graph: Graph) -> Executable:
 
 @lru_cache(maxsize=_PROGRAMS_KEPT)
 def _history(line: str, device: str, nodes: int) -> Variants[list[TensorType]]:
-    """Counts the programs of one length that a line of the user's has had compiled."""
+    """Returns the record of the programs with so many nodes that one line of the user's has had compiled."""
     return Variants("work outside td.jit", limit=1)
 
 
-def _cause(earlier: Sequence[TensorType], types: Sequence[TensorType]) -> str:
+def _recompile_cause(earlier: Sequence[TensorType], types: Sequence[TensorType]) -> str:
     for old, new in zip(earlier, types, strict=False):
         if old != new:
             return f"an input went from {old} to {new}; use td.jit, and name the axes that vary in dims="
@@ -157,25 +158,28 @@ def _cause(earlier: Sequence[TensorType], types: Sequence[TensorType]) -> str:
 
 
 @contextmanager
-def blaming(graph: Graph) -> Iterator[None]:
-    """Adds to an index error the lines that index an axis of its size."""
+def locating_index_errors(graph: Graph) -> Iterator[None]:
+    """Adds to an index error the user's lines that index an axis of its size."""
     try:
         yield
     except IndexRangeError as error:
-        sites = dict.fromkeys(site for site, size in _lookups(graph) if vmin(size) <= error.limit <= vmax(size))
+        sites = dict.fromkeys(site for site, size in _indexing_sites(graph) if vmin(size) <= error.limit <= vmax(size))
         error.args = (f"{error}{' or'.join(filter(None, sites))}",)
         raise
 
 
-def _lookups(graph: Graph) -> Iterator[tuple[str, Size]]:
+def _indexing_sites(graph: Graph) -> Iterator[tuple[str, Size]]:
+    """Yields the user's line and the axis's size for each gather and scatter."""
     for node in graph.nodes:
         if isinstance(node.op, Gather | Scatter):
             yield node.op.site, node.inputs[0].shape[node.op.axis]
-        for region in node.op.regions if isinstance(node.op, RegionOp) else ():
-            yield from _lookups(region)
+        elif isinstance(node.op, RegionOp):
+            for region in node.op.regions:
+                yield from _indexing_sites(region)
 
 
 def fit(array: Stored, port: Port) -> Stored:
+    """Converts an array to an input's dtype, or raises if a value does not fit."""
     if isinstance(array, DeviceArray) and array.dtype == port.dtype:
         return array
     array = to_host(array)

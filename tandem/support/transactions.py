@@ -1,7 +1,12 @@
 """Transactions, which make the state changes of a call atomic under threads and signal handlers.
 
 A transaction takes write locks on what it will change, reads its inputs under `STATE_LOCK`, and ends with one `commit`.
-Changes that take several steps, such as writing over a donated buffer, go through `uninterrupted`.
+
+A commit is a single step, so an exception from a signal handler lands before it or after it. Buffer donation is not:
+once a kernel has overwritten a weight, the call must reach its commit. Python has no way to hold signals off for a
+stretch of code. `pthread_sigmask` only moves them to another thread, and their handlers still run on the main one. To
+swap the handlers is global, and misses any that is installed meanwhile. So such work goes through `uninterrupted`,
+which runs it on a thread where Python runs no handler.
 """
 
 from __future__ import annotations
@@ -23,7 +28,7 @@ Change: TypeAlias = tuple[object, str, object]
 """An object, the name of one of its attributes, and the attribute's new value."""
 
 STATE_LOCK = threading.RLock()
-"""No commit happens while another thread holds this lock."""
+"""The lock on all tensors' values. No commit happens while another thread holds it."""
 serving: contextvars.ContextVar[frozenset[object]] = contextvars.ContextVar("serving", default=frozenset())
 """The feeders and receivers that this thread works for. The calls that use them may be waiting for it."""
 
@@ -53,7 +58,7 @@ class Transaction:
         thread = threading.current_thread()
         self._thread = threading.main_thread() if thread.name == _WORKER else thread
         self.lock = threading.Lock()
-        """The transaction is open while this is held, so no interrupt can leave it open."""
+        """The transaction is open while this lock is held, so no interrupt can leave it open."""
 
     def run(self, function: Callable[[], Result]) -> Result:
         with self.lock:
@@ -110,7 +115,7 @@ _IN_CALLBACK = (
 
 
 def check_readable(state: Collection[object]) -> None:
-    """Refuses a feeder or a receiver the outdated value of what its running call changes."""
+    """Raises if a feeder or a receiver reads state that its running call is about to replace."""
     if serving.get() and any(x._is_served_here() and not (x._writes or set()).isdisjoint(state) for x in tuple(_open)):
         raise ProgramError(_IN_CALLBACK)
 
@@ -159,7 +164,10 @@ class _Job(Generic[Result]):
 
 @cache
 def _jobs() -> SimpleQueue[_Job[Any]]:
-    """Starts the worker. An executor would not do: its locks are not safe to interrupt, and it stops before atexit."""
+    """Starts the worker, and returns its queue.
+
+    An executor's locks are not safe to interrupt, and it stops before atexit.
+    """
     jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
 
     def work() -> None:

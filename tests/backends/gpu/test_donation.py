@@ -1,5 +1,6 @@
-"""Large state is updated where it lies, whenever nobody could tell."""
+"""Buffer donation: large state is updated in its own buffer whenever that has no other owner."""
 
+import copy
 import signal
 import threading
 from functools import partial
@@ -8,16 +9,28 @@ import numpy as np
 import pytest
 
 import tandem as td
+from tandem.backends import get_backend
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.gpu.donation import donations
 from tandem.backends.gpu.module import generate
-from tandem.backends.gpu.runtime import _Run
+from tandem.backends.gpu.runtime import _Execution
+from tandem.backends.protocol import Options
 from tandem.compiler.pipeline import compile_graph
 from tandem.errors import IndexRangeError
 from tests.support import assert_close
 
 on_gpus = pytest.mark.parametrize("device", ["opencl_graph", "cuda_graph"], indirect=True)
 ROWS, WIDTH = 4099, 131
+OWNERS = {
+    "copy": lambda x: x.copy(),
+    "deepcopy": copy.deepcopy,
+    "constructor": td.Tensor,
+    "pending": lambda x: x * 1,
+    "view": lambda x: x[:],
+    "assigned": lambda x: td.zeros(x.shape).assign(x),
+    "exported": lambda x: x.stored(),
+    "rewrapped": lambda x: td.Tensor.holding(x.stored(), None),
+}
 
 
 def trainer(device, rng):
@@ -42,9 +55,7 @@ def test_weights_stay_in_their_buffer(device):
 
 
 @on_gpus
-@pytest.mark.parametrize(
-    "share", [lambda x: x.copy(), lambda x: x * 1, td.Tensor, lambda x: td.Tensor.holding(x.stored(), None)]
-)
+@pytest.mark.parametrize("share", OWNERS.values(), ids=OWNERS)
 def test_whoever_shares_the_old_value_keeps_it(device, share, rng):
     table, step = trainer(device, rng)
     step(np.array([1, 2]))
@@ -52,8 +63,61 @@ def test_whoever_shares_the_old_value_keeps_it(device, share, rng):
     with pytest.raises(IndexRangeError):
         step(np.array([1, ROWS]))
     step(np.array([1, 2])), step(np.array([1, 2]))
-    np.testing.assert_array_equal(shared, before)
+    np.testing.assert_array_equal(shared.numpy(), before)
     assert (table.numpy()[1] != before[1]).all()
+
+
+@on_gpus
+def test_donation_resumes_once_the_other_owners_are_gone(device, rng):
+    table, step = trainer(device, rng)
+    step(np.array([1, 2]))
+    buffer = table.stored().buffer
+    for share in OWNERS.values():
+        shared = share(table)
+        assert not table.can_donate()
+        del shared
+        step(np.array([1, 2]))
+        assert table.stored().buffer is buffer
+
+
+@on_gpus
+def test_python_references_are_not_owners(device, rng):
+    table, step = trainer(device, rng)
+    step(np.array([1, 2]))
+    buffer, seen_by_a_debugger = table.stored().buffer, dict(vars(table))
+    step(np.array([1, 2]))
+    assert seen_by_a_debugger and table.stored().buffer is buffer
+
+
+@on_gpus
+def test_a_copy_of_host_weights_keeps_its_own_buffer(device):
+    weights = td.asarray(np.zeros(1 << 19, np.float32))
+    frozen = weights.copy()
+    step = td.jit(lambda: weights.assign(weights + frozen + 1) is None, device=device)
+    step(), step(), step()
+    assert (weights.numpy()[0], frozen.numpy()[0]) == (3, 0)
+
+
+@on_gpus
+def test_a_call_that_only_reads_is_an_owner(device, monkeypatch):
+    state, _ = counters(device)
+    read, seen = td.jit(lambda: state[0] + 1, device=device), []
+    read()
+    meanwhile(monkeypatch, lambda: seen.append(state[0].can_donate()))
+    read()
+    assert (seen, state[0].can_donate()) == ([False], True)
+
+
+@on_gpus
+def test_the_backend_donates_only_when_asked(device):
+    backend, x = get_backend(device), np.arange(1 << 19, dtype=np.float32)
+    executable = backend.compile(td.jit(lambda x: x + 1).graph(x), Options(mode="graph"))
+    given = backend.place(x)
+    (fresh,), _ = executable.run([given], {})
+    np.testing.assert_array_equal(given.numpy(), x)
+    (reused,), _ = executable.run([given], {}, donate=executable.donations)
+    assert fresh.buffer is not given.buffer is reused.buffer
+    np.testing.assert_array_equal(reused.numpy(), x + 1)
 
 
 @on_gpus
@@ -75,8 +139,8 @@ def counters(device):
 
 
 def meanwhile(monkeypatch, action):
-    check = _Run.check
-    monkeypatch.setattr(_Run, "check", lambda *args, **kwargs: (check(*args, **kwargs), action()))
+    check = _Execution.check
+    monkeypatch.setattr(_Execution, "check", lambda *args, **kwargs: (check(*args, **kwargs), action()))
 
 
 @on_gpus
@@ -91,7 +155,7 @@ def test_an_interrupt_leaves_all_state_at_one_step(device, monkeypatch):
 @on_gpus
 def test_a_copy_that_another_thread_takes_during_a_step_never_changes(device, monkeypatch):
     (state, step), seen = counters(device), []
-    thread = threading.Thread(target=lambda: seen.extend([copy := state[0].copy(), copy.numpy()[0]]))
+    thread = threading.Thread(target=lambda: seen.extend([taken := state[0].copy(), taken.numpy()[0]]))
     meanwhile(monkeypatch, lambda: (thread.start(), thread.join(0.2)))
     step()
     thread.join()

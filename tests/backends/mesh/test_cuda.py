@@ -32,16 +32,16 @@ def test_nccl_with_one_rank(device, rng):
     from tandem.backends.cuda import nccl
 
     gpu, data = get_backend(device), rng.integers(256, size=1_000_003, dtype=np.uint8)
-    wire = nccl.Wire(gpu, nccl.new_id(), 0, ends=1)
-    parcel = gpu.pack(gpu.place(data).buffer, 3, len(data) - 3)
+    connection = nccl.Connection(gpu, nccl.new_id(), 0, ends=1)
+    payload = gpu.pack(gpu.place(data).buffer, 3, len(data) - 3)
     with gpu.current():
         nccl.call("ncclGroupStart")
-        wire.send(parcel)
-        received, _ = wire.receive(len(data) - 3)
+        connection.send(payload)
+        received, _ = connection.receive(len(data) - 3)
         nccl.call("ncclGroupEnd")
         nccl.driver.cuCtxSynchronize()
     np.testing.assert_array_equal(received.numpy(), data[3:])
-    nccl.cut([wire])
+    nccl.abort([connection])
 
 
 @pytest.mark.parametrize(("count", "variables"), [(2, APART), (3, APART), (2, {})], ids=["nccl2", "nccl3", "mpi"])
