@@ -35,7 +35,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **parts: Any) -> None:
 
 
 def load_checkpoint(path: str | os.PathLike[str], /, **parts: Any) -> dict[str, Any]:
-    """Restores the random state and each of these parts, or nothing if one does not fit. Gives the other parts."""
+    """Restores the random state and each of these parts, or nothing if one does not fit. It returns the other parts."""
     require(not is_tracing(), _IN_TRACE)
     header, arrays = read_tensors(path := Path(path), "restore it from a copy")
     if header.get("format") != "checkpoint":
@@ -47,7 +47,7 @@ def load_checkpoint(path: str | os.PathLike[str], /, **parts: Any) -> dict[str, 
         require(hasattr(part, "load_state_dict"), f"{name} has no load_state_dict; leave it out, and it is returned")
         if name not in saved:
             raise InputError(f"{path} has no {name!r}; it has {[name for name in saved if name != _RANDOM]}")
-    if parts:  # Which tensors a part has is its own affair, so the transaction covers all.
+    if parts:  # A part does not say which tensors it has, so the transaction covers all.
         Transaction(None).run(lambda: _restore({**parts, _RANDOM: random}, saved))
     else:
         random.load_state_dict(saved[_RANDOM])
@@ -72,7 +72,7 @@ def _restore(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def _encoded(value: Any, name: str, arrays: dict[str, Array]) -> Any:
-    """JSON, in which each container and array is an object that says what it is."""
+    """Converts a state to JSON, with a tagged object for each container and array. The arrays go into `arrays`."""
     if isinstance(value, Mapping):
         return {
             "dict": [[_encoded(key, name, arrays), _encoded(x, f"{name}.{key}", arrays)] for key, x in value.items()]

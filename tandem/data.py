@@ -1,4 +1,4 @@
-"""DataLoader: batches from a dataset, as a feeder."""
+"""`DataLoader`, which batches a dataset and serves as a feeder."""
 
 import itertools
 import weakref
@@ -13,7 +13,7 @@ from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Dim
 from tandem.errors import InputError
 from tandem.frontend.channels import Channels
-from tandem.frontend.streams import DRY, Feeder, Pass, as_arrays
+from tandem.frontend.streams import END, Feeder, Prefetcher, as_arrays
 from tandem.runtime.pytree import Path, flatten, name_of, unflatten
 from tandem.runtime.runner import host_array
 from tandem.support.transactions import Change, Transaction, check_readable, commit
@@ -22,7 +22,7 @@ __all__ = ["DataLoader", "TensorDataset", "default_collate"]
 
 
 class TensorDataset:
-    """Sample i is row i of each array."""
+    """A dataset whose sample i is row i of each array."""
 
     def __init__(self, *arrays: Any) -> None:
         self.tensors = tuple(host_array(x, "a dataset's tensor") for x in arrays)
@@ -50,7 +50,7 @@ def default_collate(samples: Sequence[Any]) -> Any:
 
 
 class DataLoader(Feeder):
-    """Iterate over it in Python, or call it or `td.for_each` it in a compiled function.
+    """Serves a dataset in batches, to a Python loop or, as a feeder, to a compiled function.
 
     The dataset is anything with a length and items. The first axis of each array is the dimension `batch`, so a short
     last batch needs no new compilation; `dims` names other axes that vary, as for a feeder. With `repeat`, one epoch
@@ -78,50 +78,61 @@ class DataLoader(Feeder):
         self.seed = int(random.host_generator().integers(2**63)) if seed is None and shuffle else seed or 0
         self.batch = Dim("batch", min=batch_size if drop_last else 1, max=batch_size)
         self._served, self._resumed = 0, False
-        self._owes_end = False
-        """Whether a program has taken an epoch's last batch, and is yet to find that it was the last."""
+        self._end_pending = False
+        """Whether a program has taken an epoch's last batch, and has not yet read the end of the epoch."""
         self._start: tuple[Callable[[], Channels | None], dict[str, int]] = lambda: None, {}
-        """The latest run that read the loader, and the state in which that found it."""
+        """The latest run that read the loader, and the loader's state before that run."""
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
-        return (len(self.dataset) + (self.batch_size - 1) * (not self.drop_last)) // self.batch_size
+        """Returns the number of batches in an epoch."""
+        full, rest = divmod(len(self.dataset), self.batch_size)
+        return full + 1 if rest and not self.drop_last else full
 
     @property
     def epoch(self) -> int:
-        """How many have been served whole."""
+        """The number of epochs that have been served in full."""
         return self._served // max(len(self), 1)
 
     def __iter__(self) -> Iterator[Any]:
-        """Starts an epoch, or finishes the one that a loaded state was saved in. Each has its own position."""
-        reading, served = Pass(self._items(), self._prefetch, self._token), self._served
-        while (item := reading.next()) is not DRY:
+        """Starts an epoch, or finishes the one in which a loaded state was saved.
+
+        Each iterator has its own position.
+        """
+        reading, served = Prefetcher(self._items(), self._prefetch, self._token), self._served
+        while (item := reading.next()) is not END:
             commit(self._moved_to(served := served + 1))
             yield item
 
-    def _moved_to(self, served: int, *, resumed: bool = False, owes_end: bool = False) -> list[Change]:
-        position = {"_served": served, "_resumed": resumed, "_owes_end": owes_end}
-        return [*((self, name, value) for name, value in position.items()), (self, "_pass", None), (self, "_ahead", [])]
+    def _moved_to(self, served: int, *, resumed: bool = False, end_pending: bool = False) -> list[Change]:
+        position = {"_served": served, "_resumed": resumed, "_end_pending": end_pending}
+        return [
+            *((self, name, value) for name, value in position.items()),
+            (self, "_prefetcher", None),
+            (self, "_ahead", []),
+        ]
 
-    def _bookmark(self, run: Channels) -> Callable[[], None]:
+    def _rewinder(self, run: Channels) -> Callable[[], None]:
         self._start = weakref.ref(run), self.state_dict()
-        resumed = self._resumed or self._pass is not None or bool(self._ahead)
-        return partial(commit, self._moved_to(self._served, resumed=resumed, owes_end=self._owes_end))
+        resumed = self._resumed or self._prefetcher is not None or bool(self._ahead)
+        return partial(commit, self._moved_to(self._served, resumed=resumed, end_pending=self._end_pending))
 
     def take(self) -> Any:
-        if self._owes_end:
+        if self._end_pending:
             commit(self._moved_to(self._served))
-            return DRY
-        if (item := super().take()) is not DRY:
+            return END
+        if (item := super().take()) is not END:
             self._served, self._resumed = self._served + 1, False
-            self._owes_end = not self.repeat and self._served % len(self) == 0
+            self._end_pending = not self.repeat and self._served % len(self) == 0
         return item
 
-    def _coming(self, *, wait: bool) -> list[Any]:
-        return [DRY] if self._owes_end else super()._coming(wait=wait)
+    def _upcoming(self, *, wait: bool) -> list[Any]:
+        return [END] if self._end_pending else super()._upcoming(wait=wait)
 
     def _items(self) -> Iterator[Any]:
-        """Holds no reference to the loader, so that dropping that ends the thread."""
+        """Returns an iterator of batches.
+
+        It holds no reference to the loader, so dropping that ends the prefetching.
+        """
         dataset, size, collate, seed, shuffle = self.dataset, self.batch_size, self.collate_fn, self.seed, self.shuffle
         whole_rows, length = type(dataset) is TensorDataset and collate is default_collate, len(self)
         if not self._resumed:
@@ -143,14 +154,14 @@ class DataLoader(Feeder):
         return {0: self.batch, **super()._axes(path)} if short else super()._axes(path)
 
     def state_dict(self) -> dict[str, int]:
-        """During a call that reads the loader, this is the state before that call, as it is for tensors."""
+        """Returns the position. During a call that reads the loader it is that before the call, as for tensors."""
         check_readable([self._token])
         if (run := self._start[0]()) and not run.settled:
             return dict(self._start[1])
-        return {"seed": self.seed, "served": self._served, "batches": len(self), "ending": self._owes_end}
+        return {"seed": self.seed, "served": self._served, "batches": len(self), "ending": self._end_pending}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (batches := state.get("batches")) != len(self):
             raise InputError(f"cannot load a DataLoader's state: it has {batches} batches an epoch, not {len(self)}")
-        position = self._moved_to(state["served"], resumed=True, owes_end=state["ending"])
+        position = self._moved_to(state["served"], resumed=True, end_pending=state["ending"])
         Transaction([self._token]).run(partial(commit, [(self, "seed", state["seed"]), *position]))

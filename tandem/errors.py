@@ -1,4 +1,4 @@
-"""The errors a user can cause. Each message names the cause and, where there is one, the cure."""
+"""The errors that a user can cause. Each message names the cause and, where there is one, the fix."""
 
 import sys
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import TypeVar
 Cause = TypeVar("Cause", bound=BaseException)
 
 _NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.tools.cli", "threading", "concurrent")
-"""Under these, a graph comes from a file, or the work is on a thread of ours."""
+"""The modules under which no line of the user's is to blame: the graph is from a file, or the thread is Tandem's."""
 
 
 def _module(frame: FrameType) -> str:
@@ -23,7 +23,7 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _is_library(frame: FrameType) -> bool:
-    """Such code acts for whoever called it."""
+    """Whether a frame is of NumPy or the standard library, whose code acts for whoever called it."""
     return (package := _module(frame).partition(".")[0]) == "numpy" or package in sys.stdlib_module_names
 
 
@@ -39,19 +39,19 @@ def _user_frame() -> FrameType | None:
 
 
 def user_line() -> str:
-    """Where the user's own code called Tandem, as the end of a message."""
+    """Returns the file and line at which the user's code called Tandem, formatted as the end of a message."""
     return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if (frame := _user_frame()) else ""
 
 
 def user_place() -> str:
-    """The same, as a name."""
+    """Returns the file, line and function at which the user's code called Tandem, as a layer's name in a profile."""
     if not (frame := _user_frame()):
         return ""
     return f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno} {frame.f_code.co_name}"
 
 
 def printable(text: str) -> str:
-    """For text that may quote a model's names, which must not drive the terminal."""
+    """Escapes control characters, so that a model's names cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -64,7 +64,7 @@ def called_from_traced_code() -> bool:
 
 
 def cause_of(error: BaseException | None, kind: type[Cause]) -> Cause | None:
-    """The first of a kind among an error and those that it was raised from."""
+    """Returns the first exception of a type among an error and those that it was raised from."""
     while error is not None and not isinstance(error, kind):
         error = error.__cause__
     return error
@@ -74,16 +74,18 @@ class TandemError(Exception):
     """The base of every error that is not a bug in Tandem."""
 
 
-class _BlamingError(TandemError):
+class _LocatedError(TandemError):
+    """An error whose message ends with the user's line."""
+
     def __init__(self, message: str) -> None:
         super().__init__(message.removesuffix(line := user_line()) + line)
 
 
-class ProgramError(_BlamingError):
+class ProgramError(_LocatedError):
     """An operation was given shapes, types or arguments that it cannot take."""
 
 
-class InputError(_BlamingError):
+class InputError(_LocatedError):
     """The values handed to a compiled program do not fit it."""
 
 

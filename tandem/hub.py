@@ -17,7 +17,7 @@ _REASONS: dict[type[Exception], str] = {  # A subclass comes before its base.
 
 
 def download(repository: str, name: str) -> Path:
-    """An ONNX model comes with the files that it keeps weights in, from the same commit."""
+    """Downloads a file. An ONNX model comes with its external data files, from the same commit."""
     path, inside = _download(repository, name, None), PurePosixPath(name)
     if inside.suffix.lower() == ".onnx":
         from tandem.onnx.reading import data_names

@@ -51,7 +51,7 @@ class Model:
         return {name: Tensor.holding(array, self.device) for name, array in named.items()}
 
     def time(self, /, *args: Any, **kwargs: Any) -> Stats:
-        """On sim, the statistics of a call without its outputs, which takes a fraction of the time."""
+        """Returns the statistics of a call on sim without computing its outputs, which takes a fraction of the time."""
         stats = self._on_chip("be run for timing alone").time(
             *runner.fitted(self.signature, self._arrays(args, kwargs))
         )
@@ -86,9 +86,9 @@ class Model:
         binary.save(Path(path))
         return binary
 
-    def _on_chip(self, wish: str) -> ChipProgram | LinkedProgram:
+    def _on_chip(self, action: str) -> ChipProgram | LinkedProgram:
         if not isinstance(self.executable, ChipProgram | LinkedProgram):
-            raise ConfigError(f"only a model on sim or rtl can {wish}, and this one is on {self.device}")
+            raise ConfigError(f"only a model on sim or rtl can {action}, and this one is on {self.device}")
         return self.executable
 
 
@@ -193,8 +193,10 @@ def _ranges(dims: Ranges | None) -> dict[str, tuple[int, int] | str]:
     ranges: dict[str, tuple[int, int] | str] = {}
     firsts: dict[Dim, str] = {}
     for name, given in (dims or {}).items():
-        shared = isinstance(given, Dim) and firsts.setdefault(given, name) != name
-        ranges[name] = firsts[given] if isinstance(given, Dim) and shared else _as_range(name, given)
+        if isinstance(given, Dim) and firsts.setdefault(given, name) != name:
+            ranges[name] = firsts[given]  # Names that are given one Dim are one dimension.
+        else:
+            ranges[name] = _as_range(name, given)
     return ranges
 
 
@@ -212,7 +214,7 @@ def _as_range(name: str, given: Any) -> tuple[int, int] | str:
 
 
 def locate(source: Source) -> Path:
-    """The file that a source names, downloaded first if it is on the hub and not yet in the hub's cache."""
+    """Returns the file that a source names, and first downloads one from the hub that is not in the hub's cache."""
     if not str(source).startswith("hf:"):
         return Path(source)
     match str(source).removeprefix("hf:").split("/", 2):

@@ -1,4 +1,7 @@
-"""Random numbers. Each is Threefry of the seed, the number of the draw and its own position, so all devices agree."""
+"""Counter-based random numbers, which are the same on every device.
+
+Each is Threefry of the seed, the number of the draw and the element's position.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +28,7 @@ _PARITY = 0x1BD11BDA
 
 
 class _State(Tensor):
-    """It follows the work from device to device, and never decides where that runs."""
+    """A tensor of the random state, which follows the work from device to device and never decides where it runs."""
 
     def change_to(self, array: Stored, device: str | None) -> Change:
         return super().change_to(array, None)
@@ -36,7 +39,7 @@ _initializer = np.random.default_rng(0)
 
 
 def seed(number: int) -> None:
-    """Starts the draws again, and those of new layers' weights too. Until it is called, the seed is 0."""
+    """Seeds the random numbers, and the initial weights of new layers. Until it is called, the seed is 0."""
     require(isinstance(number, int | np.integer) and 0 <= number < 2**64, f"a seed is 0 to 2**64 - 1, not {number!r}")
     load_state_dict({**_start(number), "host": np.random.default_rng(number).bit_generator.state})
 
@@ -47,7 +50,7 @@ def _start(seed: int) -> dict[str, Any]:
 
 @contextmanager
 def seeded(number: int) -> Iterator[None]:
-    """The draws inside start from this seed, and those after it go on as if there had been none."""
+    """Uses this seed for the draws inside the `with` block, and restores the random state after it."""
     transaction, start = Transaction([_key, _draws]), _start(number)
     with transaction.lock:
         transaction.begin()
@@ -60,7 +63,7 @@ def seeded(number: int) -> Iterator[None]:
 
 
 def host_generator() -> np.random.Generator:
-    """For what is drawn before any program runs: first weights, and a DataLoader's seed."""
+    """Returns the NumPy generator for what is drawn on the host: initial weights, and a DataLoader's seed."""
     return _initializer
 
 
@@ -77,19 +80,19 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
 
 
 def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Threefry-2x32 with 20 rounds, on int32."""
+    """Computes Threefry-2x32 with 20 rounds, on int32."""
     keys = (*key, key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
-    for turn in range(1, 6):
-        for bits in _ROTATIONS[(turn - 1) % 2]:
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
             a = a + b
             b = (b << bits | b >> 32 - bits & (1 << bits) - 1) ^ a
-        a, b = a + keys[turn % 3], b + (keys[(turn + 1) % 3] + turn)
+        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
     return a, b
 
 
-def _words(shape: Sizes) -> tuple[Tensor, Tensor]:
-    """One draw: 64 bits for each element."""
+def _random_bits(shape: Sizes) -> tuple[Tensor, Tensor]:
+    """Makes one draw, and returns 64 random bits for each element, as two int32 tensors."""
     shape = as_shape(shape)
     require(vmax(product(shape)) <= 2**32, f"one draw gives at most 2**32 numbers, not {list(shape)}")
     key, draw = _take_draw() if is_tracing() else Transaction([_draws], [_key]).run(_take_draw)
@@ -112,12 +115,12 @@ def _take_draw() -> tuple[Tensor, Tensor]:
 
 
 def _fraction(word: Tensor) -> Tensor:
-    """In [0, 1), with 24 bits."""
+    """Turns 24 random bits into a float in [0, 1)."""
     return F.astype(word >> 8 & 2**24 - 1, dtypes.float32) * 2.0**-24
 
 
 def _open_fraction(word: Tensor) -> Tensor:
-    """In (0, 1)."""
+    """Turns 23 random bits into a float in (0, 1)."""
     return F.astype(word >> 8 & 2**24 - 1 | 1, dtypes.float32) * 2.0**-24
 
 
@@ -128,39 +131,44 @@ def _shape(shape: Sizes | None, *parameters: TensorLike) -> tuple[Size, ...]:
 
 
 def uniform(shape: Sizes | None = None, low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
-    """From `low` up to `high`."""
-    return F.astype(_fraction(_words(_shape(shape, low, high))[0]) * (high - low) + low, dtype)
+    """Draws floats uniformly from `low` up to `high`."""
+    return F.astype(_fraction(_random_bits(_shape(shape, low, high))[0]) * (high - low) + low, dtype)
 
 
 def normal(shape: Sizes | None = None, mean: TensorLike = 0.0, std: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
-    a, b = _words(_shape(shape, mean, std))
+    """Draws from a normal distribution, by the Box-Muller transform."""
+    a, b = _random_bits(_shape(shape, mean, std))
     return F.astype(F.sqrt(-2 * F.log(_open_fraction(a))) * F.cos(2 * math.pi * _fraction(b)) * std + mean, dtype)
 
 
 def exponential(shape: Sizes | None = None, scale: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
-    return F.astype(-F.log(_open_fraction(_words(_shape(shape, scale))[0])) * scale, dtype)
+    """Draws from an exponential distribution with mean `scale`."""
+    return F.astype(-F.log(_open_fraction(_random_bits(_shape(shape, scale))[0])) * scale, dtype)
 
 
 def bernoulli(shape: Sizes | None = None, p: TensorLike = 0.5) -> Tensor:
-    """Booleans, each true with probability p."""
-    return F.less(_fraction(_words(_shape(shape, p))[0]), p)
+    """Draws booleans, each true with probability p."""
+    return F.less(_fraction(_random_bits(_shape(shape, p))[0]), p)
 
 
 def integers(
     shape: Sizes | None = None, low: TensorLike = 0, high: TensorLike = 2, dtype: Any = dtypes.int64
 ) -> Tensor:
-    """From `low` up to `high`, which are at most 2**31 - 1 apart. No value is favoured by more than 1 in 2**31."""
+    """Draws integers from `low` up to `high`, which are at most 2**31 - 1 apart.
+
+    No value is favoured by more than 1 in 2**31.
+    """
     if isinstance(low, int) and isinstance(high, int):
         require(0 < high - low < 2**31, f"integers needs 0 < high - low < 2**31, not {low} to {high}")
     span = F.astype(F.asarray(high) - low, dtypes.int32)
-    a, b = (word & 2**31 - 1 for word in _words(_shape(shape, low, high)))
-    below, above = _wide_product(a, span), _wide_product(b, span)
+    a, b = (word & 2**31 - 1 for word in _random_bits(_shape(shape, low, high)))
+    below, above = _wide_multiply(a, span), _wide_multiply(b, span)
     carry = F.astype(below[1] + above[0] < 0, dtypes.int32)
     return F.astype(F.astype(above[1] + carry, dtypes.int64) + low, dtype)
 
 
-def _wide_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The low and the high 31 bits of a product of 31-bit numbers, in 32-bit arithmetic."""
+def _wide_multiply(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the low and the high 31 bits of the product of two 31-bit numbers, using 32-bit arithmetic."""
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 15, b & 0x7FFF
     cross, other = a0 * b1, a1 * b0  # At 2**15, and unsigned; at 2**16.
     middle = (a0 * b0 >> 15) + (cross & 0xFFFF) + ((other & 0x7FFF) << 1)
@@ -168,6 +176,6 @@ def _wide_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
-    """Positions along an axis, each with the probability that softmax gives it."""
+    """Draws indices along an axis, each with the probability that softmax gives it, by the Gumbel-max trick."""
     logits = F.asarray(logits)
     return F.argmax(logits - F.log(exponential(logits.shape)), axis)

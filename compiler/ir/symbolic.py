@@ -21,12 +21,12 @@ from tandem.errors import ProgramError, called_from_traced_code
 
 T = TypeVar("T")
 
-_MOST_TERMS = 32
+_MAX_TERMS = 32
 """A product with more terms is kept factored. Each padded dynamic axis would double the terms of an element count."""
 
 
 def _binary(function: Callable[[Size, Size], T]) -> Callable[[Expr, Size], T]:
-    """An operator that leaves a tensor operand to the tensor's own."""
+    """Makes an operator on sizes. For a tensor operand it defers to the tensor's own operator."""
 
     def method(self: Expr, other: Any) -> T:
         if isinstance(other, float):
@@ -103,7 +103,7 @@ class Expr:
         return self._hash
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process hashes a name differently."""
+        """Leaves out the cached hash, since another process hashes a name differently."""
         return {name: value for name, value in vars(self).items() if name != "_hash"}
 
 
@@ -112,7 +112,7 @@ class Question:
     """A comparison of sizes that their ranges do not settle. Python cannot branch on it, but a program can."""
 
     margin: Size
-    """The answer is whether this is at least 0."""
+    """A size that is at least 0 exactly when the comparison is true."""
     text: str
 
     def __bool__(self) -> NoReturn:
@@ -122,6 +122,8 @@ class Question:
 
 
 class Atom(Expr):
+    """An expression that a polynomial treats as one variable."""
+
     @cached_property
     def order(self) -> tuple[str, str]:
         return type(self).__name__, show(self)
@@ -134,6 +136,8 @@ Term: TypeAlias = tuple[Monomial, int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Symbol(Atom):
+    """A named integer with a range, which includes both ends."""
+
     name: str
     _: KW_ONLY
     min: int = 0
@@ -151,7 +155,7 @@ class Dim(Symbol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quotient(Atom):
-    """Division that rounds down, and gives 0 where the denominator is 0."""
+    """A division that rounds down, and gives 0 where the denominator is 0."""
 
     numerator: Size
     denominator: Size
@@ -173,6 +177,8 @@ class PositivePart(Atom):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Polynomial(Expr):
+    """A sum of products of atoms, with integer coefficients."""
+
     terms: tuple[Term, ...]
 
 
@@ -224,10 +230,12 @@ def _is_factored(size: Size) -> bool:
 
 
 def _multiply(a: Size, b: Size) -> Size:
-    """An index stays linear in its loop variables and measured sizes: only their coefficients are ever factored."""
+    """Multiplies two sizes. Only polynomials of dims are ever kept factored, so an index stays linear in its loop
+    variables and data-dependent sizes.
+    """
     if isinstance(a, int) or isinstance(b, int):
         return _expand(a, b)
-    if not (_is_factored(a) or _is_factored(b)) and len(terms(a)) * len(terms(b)) <= _MOST_TERMS:
+    if not (_is_factored(a) or _is_factored(b)) and len(terms(a)) * len(terms(b)) <= _MAX_TERMS:
         return _expand(a, b)
     return from_terms(
         (m + n + monomial, factor)
@@ -248,10 +256,14 @@ def _dim_coefficients(size: Size) -> dict[Monomial, Size]:
 
 @lru_cache(maxsize=1 << 12)
 def _multiply_dims(a: Size, b: Size) -> Size:
-    """A large product becomes one term whose `Factor`s share no atom, which is the same in any order of multiplying."""
+    """Multiplies polynomials of dims.
+
+    A large product becomes one term whose `Factor`s share no atom, so its form does not depend on the order of
+    multiplying.
+    """
     if isinstance(a, int) or isinstance(b, int):
         return _expand(a, b)
-    if not (_is_factored(a) or _is_factored(b)) and len(terms(expanded := _expand(a, b))) <= _MOST_TERMS:
+    if not (_is_factored(a) or _is_factored(b)) and len(terms(expanded := _expand(a, b))) <= _MAX_TERMS:
         return expanded
     (a_term, a_sums), (b_term, b_sums) = _factorise(a), _factorise(b)
     sums: list[Size] = []
@@ -266,7 +278,7 @@ def _atoms(size: Size) -> set[Atom]:
 
 
 def common_term(size: Size) -> Size:
-    """The greatest single term that divides every term of a size, with the sign of the leading one."""
+    """Returns the greatest single term that divides every term of a size, with the sign of the leading one."""
     monomials, factors = zip(*terms(size), strict=True)
     shared: Counter[Atom] = reduce(operator.and_, map(Counter, monomials))
     return from_terms([(tuple(shared.elements()), math.gcd(*factors) * (1 if factors[0] > 0 else -1))])
@@ -324,7 +336,7 @@ def floor_div(numerator: Size, denominator: Size) -> Size:
 
 
 def exact_quotient(numerator: Size, denominator: Size) -> Size | None:
-    """The polynomial q with `q * denominator == numerator`, if long division finds one."""
+    """Returns the polynomial q with `q * denominator == numerator`, if long division finds one."""
     if denominator == 0:
         return None
     if not _is_factored(numerator):
@@ -368,7 +380,7 @@ def is_multiple(size: Size, factor: int) -> bool:
 
 
 def positive_part(size: Size) -> Size:
-    """`max(size, 0)`."""
+    """Returns `max(size, 0)`."""
     if vmax(size) <= 0:
         return 0
     if isinstance(size, int) or vmin(size) >= 0:
@@ -396,7 +408,7 @@ def vmax(size: Size) -> int:
 
 @lru_cache(maxsize=1 << 16)
 def bounds(size: Size) -> tuple[int, int]:
-    """An interval that holds every value the size can take."""
+    """Returns an interval that holds every value the size can take."""
     match size:
         case int():
             return size, size
@@ -429,11 +441,11 @@ def bounds(size: Size) -> tuple[int, int]:
 
 
 def above_least(size: Size) -> dict[Monomial, int]:
-    """The size's terms if each atom stood for how far it is above its least value. No monomial is then negative."""
+    """Returns the size's terms after each atom is shifted to start at 0, so that no monomial is negative."""
     found: dict[Monomial, int] = defaultdict(int)
     for monomial, factor in terms(size):
         parts: list[Term] = [((), factor)]
-        if 2 ** sum(vmin(atom) != 0 for atom in monomial) > _MOST_TERMS:
+        if 2 ** sum(vmin(atom) != 0 for atom in monomial) > _MAX_TERMS:
             monomial = (Factor(from_terms([(monomial, 1)])),)
         for atom in monomial:
             parts = [((*m, atom), c) for m, c in parts] + [(m, c * vmin(atom)) for m, c in parts if vmin(atom)]
@@ -443,7 +455,7 @@ def above_least(size: Size) -> dict[Monomial, int]:
 
 
 def room(monomial: Monomial) -> int:
-    """The most that a monomial of `above_least` can be."""
+    """Returns the greatest value of a monomial of `above_least`."""
     return math.prod(vmax(atom) - vmin(atom) for atom in monomial)
 
 
@@ -495,22 +507,27 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 
 def coefficient(size: Size, symbol: Symbol) -> Size:
-    """How much a size that is linear in `symbol` grows with it."""
+    """Returns the coefficient of a symbol in a size that is linear in it."""
     return from_terms((tuple(a for a in m if a != symbol), c) for m, c in terms(size) if symbol in m)
 
 
 def show_with(size: Size, spell: Callable[[Atom], str]) -> str:
-    """The size as a sum of products, in the infix notation that Python and C share."""
+    """Prints a size as a sum of products, in the infix notation that Python and C share."""
     text = ""
     for monomial, factor in sorted(terms(size), key=lambda term: term[1] < 0):
-        factors = [spell(atom) for atom in monomial] + ([str(abs(factor))] if abs(factor) != 1 or not monomial else [])
-        sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
-        text += sign + "*".join(factors)
+        factors = [spell(atom) for atom in monomial]
+        if abs(factor) != 1 or not monomial:
+            factors.append(str(abs(factor)))
+        if text:
+            text += " - " if factor < 0 else " + "
+        elif factor < 0:
+            text = "-"
+        text += "*".join(factors)
     return text or "0"
 
 
 def show(size: Size, names: Mapping[Symbol, str] | None = None) -> str:
-    """Text that `parse` reads back, given `names` that are identifiers."""
+    """Prints a size. `parse` reads the text back if the names are identifiers."""
 
     def operand(part: Size) -> str:
         return show(part, names) if isinstance(part, int | Atom) else f"({show(part, names)})"
@@ -561,7 +578,10 @@ def parse(text: str, names: Mapping[str, Symbol]) -> Size:
 
 
 def sample_points(dims: Iterable[Symbol]) -> list[dict[Symbol, int]]:
-    """A few assignments that span the ranges, for choices made before the sizes are known. The last is the largest."""
+    """Returns a few assignments that span the ranges, for choices made before sizes are known.
+
+    The last is the largest.
+    """
     dims = list(dims)
 
     def at(dim: Symbol, share: float) -> int:

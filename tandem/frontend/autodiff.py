@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad` and `custom_gradient`."""
+"""Reverse-mode automatic differentiation: `grad`, `value_and_grad` and `custom_gradient`."""
 
 import functools
 import inspect
@@ -27,7 +27,7 @@ __all__ = ["custom_gradient", "grad", "value_and_grad"]
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function that gives `function`'s value, one float, and its gradient in the arguments that `argnums` numbers.
+    """Returns a function that gives `function`'s value, one float, and its gradient in the arguments at `argnums`.
 
     The gradient is nested as the argument is. That of a module is a dict from each parameter that the function uses.
     With `has_aux`, the value is a pair, and its second part is passed through.
@@ -106,7 +106,7 @@ def _checked_value(returned: Any, has_aux: bool) -> Any:
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """As `value_and_grad`, without the value: it gives the gradient, or with `has_aux` (gradient, aux)."""
+    """Returns a function that gives only the gradient of `value_and_grad`, or with `has_aux` (gradient, aux)."""
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)
@@ -119,9 +119,9 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
 
 
 class custom_gradient(Watched):
-    """Decorates a function whose gradient is then given by another, which its `gradient` method decorates.
+    """Decorates a function with a custom VJP, which is the function that its `gradient` method decorates.
 
-    That one takes the result's gradient, the result and the arguments, and gives each argument's gradient, or None.
+    The VJP takes the result's cotangent, the result and the arguments, and returns each argument's cotangent or None.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

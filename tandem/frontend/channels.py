@@ -1,4 +1,4 @@
-"""The host's end of a running program's feeders and receivers."""
+"""The host's end of a running program's infeed and outfeed channels."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,16 +16,16 @@ _BACKLOG = 64
 """A program that is this many values ahead of its receivers waits for them."""
 
 
-class Supply(ABC):
-    """The end of a channel that feeds."""
+class InfeedSource(ABC):
+    """The host's end of an infeed channel."""
 
     @property
     @abstractmethod
     def token(self) -> object:
-        """What stands for the feeder in a transaction."""
+        """The object that a transaction locks in order to read the feeder."""
 
     @abstractmethod
-    def bookmark(self, run: "Channels") -> Callable[[], None]:
+    def rewinder(self, run: "Channels") -> Callable[[], None]:
         """Notes that a run starts, and returns a function that takes the feeder back to here, if it can go back."""
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Supply(ABC):
 
 
 class Channels(Host):
-    """For one run. Receivers are called in order on one other thread, and the run does not end before that."""
+    """The `Host` of one run. Receivers are called in order on one other thread, and the run waits for them to end."""
 
     def __init__(self, ends: Sequence[Callable[..., Any]]) -> None:
         self.ends, self._failed = ends, False
@@ -51,17 +51,17 @@ class Channels(Host):
 
     @property
     def tokens(self) -> list[object]:
-        """What stands for the receivers and each feeder in the run's transaction."""
-        return [self._receivers, *(end.token for end in self.ends if isinstance(end, Supply))]
+        """The objects that the run's transaction locks: one for the receivers, and one for each feeder."""
+        return [self._receivers, *(end.token for end in self.ends if isinstance(end, InfeedSource))]
 
     def rewinding(self, call: Callable[[], Result]) -> Result:
         """Makes a call. If Ctrl-C or an exit stops it before its commit, data loaders go back to where they were."""
-        bookmarks = [end.bookmark(self) for end in self.ends if isinstance(end, Supply)]
+        rewinders = [end.rewinder(self) for end in self.ends if isinstance(end, InfeedSource)]
         try:
             return call()
         except (KeyboardInterrupt, SystemExit):
             if not self.settled:
-                for rewind in bookmarks:
+                for rewind in rewinders:
                     rewind()
             raise
         finally:
@@ -71,7 +71,7 @@ class Channels(Host):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        """A receiver's exception is the earlier one, so it is the one that the caller gets."""
+        """Waits for the receivers. If one has raised, the caller gets that exception, since it was the earlier."""
         if self._worker:
             self._worker.shutdown(cancel_futures=kind is KeyboardInterrupt)
             if kind is not KeyboardInterrupt:
@@ -84,10 +84,10 @@ class Channels(Host):
 
     def peek(self, channel: int, ahead: int, wait: bool) -> Sequence[Array] | None:
         self.poll()
-        return cast(Supply, self.ends[channel]).peek(ahead, wait)
+        return cast(InfeedSource, self.ends[channel]).peek(ahead, wait)
 
     def skip(self, channel: int) -> None:
-        cast(Supply, self.ends[channel]).skip()
+        cast(InfeedSource, self.ends[channel]).skip()
 
     def receive(self, channel: int, arrays: Sequence[Array]) -> None:
         self._worker = self._worker or ThreadPoolExecutor(1, "tandem-receiver")

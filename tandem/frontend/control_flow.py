@@ -26,7 +26,7 @@ from tandem.runtime.pytree import Path, constants, flatten, hashable, is_number,
 
 __all__ = ["cond", "for_loop", "function", "match", "scan", "while_loop"]
 
-_MOST_STEPS = 2**31 - 1
+_MAX_STEPS = 2**31 - 1
 
 
 def _scalar(value: TensorLike, what: str) -> Tensor:
@@ -63,13 +63,13 @@ def _traced_on(function: Callable[..., Any], tensors: Sequence[Tensor], structur
 
 @staged
 def cond(pred: TensorLike, then: Callable[..., Any], otherwise: Callable[..., Any], *args: Any) -> Any:
-    """`then(*args)` if `pred` is true, else `otherwise(*args)`. Only that one runs."""
+    """Returns `then(*args)` if `pred` is true, and otherwise `otherwise(*args)`. Only that arm runs."""
     return _branch(astype(_scalar(pred, "a condition"), dtypes.bool_), [otherwise, then], args)
 
 
 @staged
 def match(index: TensorLike, arms: Sequence[Callable[..., Any]], *args: Any) -> Any:
-    """`arms[index](*args)`. Only that one runs."""
+    """Returns `arms[index](*args)`. Only that arm runs."""
     require(len(arms) > 0, "match needs at least one arm")
     index = astype(_count(index, "an arm's index"), dtypes.int64)
     check((index < 0) | (index >= len(arms)), f"match has arms 0 to {len(arms) - 1}, and its index is none of them")
@@ -105,7 +105,7 @@ def _branch(index: Tensor, functions: Sequence[Callable[..., Any]], args: Any) -
 
 
 def _with_shapes(arm: Traced, own: Mapping[Path, Shape], wanted: Mapping[Path, Shape]) -> Traced:
-    """The arm, with guards that its results have the shapes of another's."""
+    """Adds shape guards to an arm, so that its results have the shapes of another's."""
     message = f"every arm must return the same shapes, not {_show(wanted)} and {_show(own)}"
     require(own.keys() == wanted.keys(), message)
     fitted = trace(
@@ -122,15 +122,17 @@ def _check_constants(one: Any, other: Any, who: str) -> None:
 
 
 def _show(shapes: Mapping[Path, Shape]) -> str:
-    return (
-        ", ".join(f"{name_of(path)}: " * bool(path) + str(list(shape)) for path, shape in shapes.items()) or "nothing"
-    )
+    texts = (f"{name_of(path)}: {list(shape)}" if path else str(list(shape)) for path, shape in shapes.items())
+    return ", ".join(texts) or "nothing"
 
 
 def repeat(
     counter: Any, step: Callable[[Any, Any], tuple[Any, Any]], state: Any, most: Size | None, counted: bool
 ) -> tuple[Any, Any]:
-    """`counter, state = step(counter, state)` while the counter's first tensor, an int32, is positive."""
+    """Traces the loop `counter, state = step(counter, state)`, which runs while the counter's first tensor is positive.
+
+    That tensor is an int32.
+    """
     leaves, structure = flatten((counter, state), is_number)
     firsts = dict(zip(leaves, map(asarray, leaves.values()), strict=True))
 
@@ -171,12 +173,12 @@ def repeat(
 
 
 def _is_weak(value: TensorLike, beside: Tensor | Node) -> bool:
-    """Whether it is a Python number that can take the other's type."""
+    """Whether a value is weakly typed: a Python number that can take the other's type."""
     return type(value) in (bool, int) or (type(value) is float and beside.dtype in dtypes.FLOATS)
 
 
 def _like(value: TensorLike, first: Tensor) -> Tensor:
-    """A loop's next state, in the shape that it started with. The loop itself reports one that can never fit."""
+    """Gives a loop's next state the shape that it started with. The loop itself reports one that can never fit."""
     x = asarray(value, first.dtype if _is_weak(value, first) else None)
     if x.shape == first.shape or not may_be_equal(x.shape, first.shape):
         return x
@@ -185,7 +187,7 @@ def _like(value: TensorLike, first: Tensor) -> Tensor:
 
 def _bound(steps: Size, what: str) -> Size:
     steps = positive_part(as_size(steps))
-    require(vmax(steps) <= _MOST_STEPS, f"{what} may be at most {_MOST_STEPS}")
+    require(vmax(steps) <= _MAX_STEPS, f"{what} may be at most {_MAX_STEPS}")
     return steps
 
 
@@ -193,17 +195,17 @@ def _bound(steps: Size, what: str) -> Size:
 def while_loop(
     cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any, max_steps: Size | None = None
 ) -> Any:
-    """`state = body(state)` while `cond(state)`. A gradient needs `max_steps`, and to exceed that is an error."""
+    """Runs `state = body(state)` while `cond(state)`. A gradient needs `max_steps`, and to exceed that is an error."""
     most = None if max_steps is None else _bound(max_steps, "max_steps")
 
-    def allowance(state: Any, left: TensorLike) -> Tensor:
+    def steps_left(state: Any, left: TensorLike) -> Tensor:
         return where(_scalar(cond(_as_tensors(state)), "a loop's condition"), asarray(left, dtypes.int32), -1)
 
     def step(left: Tensor, state: Any) -> tuple[Tensor, Any]:
         state = body(state)
-        return allowance(state, 1 if most is None else left - 1), state
+        return steps_left(state, 1 if most is None else left - 1), state
 
-    left, state = repeat(allowance(state, 1 if most is None else most), step, state, most, counted=False)
+    left, state = repeat(steps_left(state, 1 if most is None else most), step, state, most, counted=False)
     if most is not None:
         check(left == 0, f"while_loop has not ended after its max_steps of {most}; raise that, or mend its condition")
     return state
@@ -216,11 +218,11 @@ def _as_tensors(state: Any) -> Any:
 
 @staged
 def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, max_steps: Size | None = None) -> Any:
-    """`state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
+    """Runs `state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
     require(callable(body), "for_loop takes (count, body, state), and counts from 0")
 
     def plain_loop(total: Tensor, most: Size | None) -> Any:
-        """Its index is a tensor like any other."""
+        """Traces a loop whose index is an ordinary tensor, and not a size."""
         step = lambda left, state: (left - 1, body(astype(total - left, dtypes.int64), state))  # noqa: E731
         return repeat(total, step, state, most, counted=most is not None)[1]
 
@@ -232,7 +234,7 @@ def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, 
             check(total > most, f"for_loop's count is over its max_steps of {most}")
         steps = measure(total, most) if steps is None else steps
     if steps is None:
-        return plain_loop(astype(clip(total, 0, _MOST_STEPS), dtypes.int32), None)
+        return plain_loop(astype(clip(total, 0, _MAX_STEPS), dtypes.int32), None)
     if (steps := _bound(steps, "a loop's count")) == 0:
         return plain_loop(zeros((), dtypes.int32), 0)
 
@@ -253,7 +255,10 @@ def scan(
     length: Size | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """`state, y = body(state, x)` for each x along the first axis of `xs`. Gives the last state and the stacked ys."""
+    """Runs `state, y = body(state, x)` for each x along the first axis of `xs`.
+
+    It returns the last state and the stacked ys.
+    """
     tensors, structure = _operands(xs)
     lengths = {x.shape[0] if x.ndim else None for x in tensors} | ({as_size(length)} if length is not None else set())
     message = f"scan needs one length, not {sorted(map(str, lengths))}"
@@ -276,9 +281,9 @@ def scan(
 
 
 def function(python_function: Callable[..., Any]) -> Callable[..., Any]:
-    """Has a function traced and compiled once, however often a program calls it with the same types.
+    """Decorates a function that is traced and compiled once, however often a program calls it with the same types.
 
-    A gradient runs it again, and so keeps nothing that it computes.
+    Its gradient rematerialises it: the function runs again, and none of its intermediate tensors is kept.
     """
 
     @functools.wraps(python_function)

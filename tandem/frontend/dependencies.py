@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tandem.frontend.reachability import SelfReporting, Walk, identity, users_code
+from tandem.frontend.reachability import SelfReporting, Walk, ignore_key, users_code
 from tandem.frontend.tensor import Tensor
 from tandem.runtime.bytecode import SINKS, Item
 from tandem.runtime.guards import MISSING, FailingGuard, Guard, Guards, attempt, same
@@ -23,7 +23,7 @@ _active: ContextVar[tuple[Dependencies, ...]] = ContextVar("dependencies", defau
 
 
 class Dependencies:
-    """What one trace of a function reads in Python.
+    """The Python values that one trace of a function reads.
 
     The values are walked before the trace and again after it, which shows what the trace itself has changed. If it
     has changed any, a third walk leaves out counting and logging, which shows whether the graph may depend on them.
@@ -138,7 +138,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def depend_on(owner: object, label: str, read: Callable[[], Any]) -> None:
-    """Has the functions that are being traced, if any, traced again once a reader gives another value."""
+    """Guards the traces that are running, if any, on the value that `read` returns."""
     key = id(owner), Item(label)
     for dependencies in _active.get():
         dependencies._add(key, methodcaller("guard", key, label, read))
@@ -149,7 +149,7 @@ def ignore(value: Any) -> None:
 
     Any other use that the function has for it is still guarded.
     """
-    ignored = identity(value)
+    ignored = ignore_key(value)
     for dependencies in _active.get():
         dependencies._ignored[id(ignored)] = ignored
 

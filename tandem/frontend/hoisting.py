@@ -19,7 +19,7 @@ class Constants:
 
 
 def hoist_changed(traced: Traced, earlier: Constants) -> tuple[Traced, Constants]:
-    """Compares a trace with an earlier one of the same arguments. Constants inside loops and branches stay."""
+    """Turns into inputs the constants that differ from an earlier trace's. Those inside loops and branches stay."""
     graph = traced.graph()
     nodes = [x for x in graph.nodes if isinstance(x.op, Constant) and (x.shape or x.dtype in dtypes.FLOATS)]
     if [x.type for x in nodes] != [x.type for x in earlier.nodes]:

@@ -1,4 +1,4 @@
-"""Tensors with measured sizes on their way to the host, which sees only buffers of the planned size."""
+"""Pads tensors with data-dependent sizes to their upper bounds, so that they can pass to the host."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,16 @@ from tandem.compiler.ir.unbacked import unbacked, upper_bound
 
 
 class Padding:
+    """The padded form of some tensors, and the way back from it."""
+
     def __init__(self, tensors: Sequence[Node]) -> None:
         self._shapes = [x.shape for x in tensors]
         self.sizes = list(dict.fromkeys(size for shape in self._shapes for size in shape if unbacked(size)))
         self.nodes = [*map(_padded, tensors), *(apply(Iota(size, 0, 1)) for size in self.sizes)]
-        """The tensors at their bounds, and then the sizes."""
+        """The padded tensors, followed by their data-dependent sizes."""
 
     def trimmed(self, arrays: Sequence[Array]) -> list[Array]:
-        """The tensors, from the values of `nodes`."""
+        """Cuts the values of `nodes` back to the tensors' real sizes."""
         ends = {size: array.item() for size, array in zip(self.sizes, arrays[len(self._shapes) :], strict=True)}
         windows = (tuple(slice(ends.get(size)) for size in shape) for shape in self._shapes)
         return [np.asarray(array[window], order="C") for array, window in zip(arrays, windows, strict=False)]

@@ -44,11 +44,11 @@ from tandem.runtime.runner import host_array
 _IMMUTABLE = (NoneType, bool, int, float, complex, str, bytes, range, object)
 _CONTAINERS = (list, dict, set, deque)
 _WRITERS = ("append", "appendleft", "extend", "add", "__setitem__")
-"""A container's methods that read nothing from it."""
+"""The methods of a container that read nothing from it."""
 _BOOKKEEPING = frozenset(
     f"__{name}__" for name in ("init", "post_init", "new", "del", "repr", "str", "eq", "hash", "getstate", "setstate")
 )
-"""An object's other special methods may be called without being named."""
+"""The special methods that do not affect a trace. An object's other ones may be called without being named."""
 
 
 class SelfReporting:
@@ -64,7 +64,9 @@ class Walk:
 
     def __init__(self, ignored: Collection[int] = (), sinks: Collection[str] = ()) -> None:
         self.guards: dict[Hashable, Guard] = {}
-        """By the id of the holder, and a variable's or attribute's name, an `Item`, or None for its contents."""
+        """The guards, by the id of the holder and then a variable's or attribute's name, an `Item`, or None for
+        contents.
+        """
         self.containers: dict[Hashable, Any] = {}
         """The container that each guard of contents, of a length or of an item is for."""
         self.stores: set[str] = set()
@@ -102,7 +104,7 @@ class Walk:
                 if sink not in self._sinks:
                     self._attribute(owner, path, label)
         elif reader or not self._sinks:  # Tandem looks there for tensors and modules, and has no use for a count.
-            self._open(owner, label)
+            self._guard_all_attributes(owner, label)
         self._drain()
 
     def guard(self, key: Hashable, label: str, read: Callable[[], Any]) -> Any:
@@ -117,14 +119,14 @@ class Walk:
             if type(value) in _IMMUTABLE or not self._is_new(value, path):
                 continue
             if path == (PASSED,):
-                if id(identity(value)) not in self._ignored:
+                if id(ignore_key(value)) not in self._ignored:
                     self._todo.append((value, (), label))
             elif not path:
                 self._escape(value, label)
             elif isinstance(path[0], Item):
                 self._item(value, path[0], path[1:], label)
             elif _is_a(value, SelfReporting):
-                self._lose(value, path[1:], label)
+                self._give_up(value, path[1:], label)
             else:
                 self._attribute(value, path, label)
 
@@ -134,7 +136,7 @@ class Walk:
         self._seen[id(value), how] = value  # This keeps its id from being used again.
         return True
 
-    def _lose(self, value: Any, rest: AccessPath, label: str) -> None:
+    def _give_up(self, value: Any, rest: AccessPath, label: str) -> None:
         """Gives up following a path exactly: the value escapes, and the rest of the path may start anywhere."""
         self._todo.append((value, (), label))
         self._unroot(rest)
@@ -148,14 +150,14 @@ class Walk:
     def _item(self, container: Any, item: Item, rest: AccessPath, label: str) -> None:
         if type(container) in (list, tuple) and isinstance(item.key, Slice):
             key = slice(*item.key.bounds)
-            self._lose(self.guard((id(container), item), label, lambda: tuple(container[key])), rest, label)
+            self._give_up(self.guard((id(container), item), label, lambda: tuple(container[key])), rest, label)
             return
         if type(container) in (dict, OrderedDict, defaultdict) and not isinstance(item.key, Slice):
             read = partial(container.get, item.key, MISSING)
         elif type(container) in (list, tuple) and type(item.key) is int:
             read = partial(getitem, container, item.key)
         else:
-            self._lose(container, rest, label)
+            self._give_up(container, rest, label)
             return
         label, self.containers[id(container), item] = f"{label}[{item.key!r}]", container
         self._todo.append((self.guard((id(container), item), label, read), rest, label))
@@ -212,7 +214,7 @@ class Walk:
             self._todo.append((self.guard((id(owner), name), f"{label}.{name}", read), path[1:], f"{label}.{name}"))
         else:
             self._todo.append((descriptor, (), f"{label}.{name}"))
-            self._lose(owner, path[1:], label)
+            self._give_up(owner, path[1:], label)
 
     def _method(self, function: FunctionType, owner: Any, label: str) -> None:
         code = function.__code__
@@ -222,10 +224,10 @@ class Walk:
             return
         self._todo += [(function, (), label), (owner, (), label)]
         if _origin(function) == "installed" and not _is_a(owner, SelfReporting):
-            self._open(owner, label)
+            self._guard_all_attributes(owner, label)
 
     def _function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
-        """Of a library's function only the closure is followed, which holds what a decorator wraps.
+        """Walks a function. Of a library's, only the closure is followed, which holds what a decorator wraps.
 
         The environment is the one global that the standard library is known to read, as `os.getenv` does.
         """
@@ -267,7 +269,7 @@ class Walk:
         if summary.reflects and not self._reflects:
             self._reflects = True
             for value, label in self._escaped:
-                self._open(value, label)
+                self._guard_all_attributes(value, label)
         for inner in summary.nested:
             if id(inner) not in self._ignored or inner not in summary.passed:
                 self._code(inner, namespace, {name: variables[name] for name in inner.co_freevars if name in variables})
@@ -333,7 +335,7 @@ class Walk:
         """
         read = partial(host_array, value, label) if hasattr(type(value), "is_cuda") else partial(np.asarray, value)
         if (converted := attempt(read)) is MISSING:
-            self._open(value, label)
+            self._guard_all_attributes(value, label)
         elif converted.dtype.hasobject:
             self._todo.append((self.guard((id(value), None), label, lambda: tuple(read().flat)), (), label))
         else:
@@ -358,9 +360,9 @@ class Walk:
             self._todo += [(value, path, label) for path in self._unrooted[name]]
         library_container = not _is_users(kind) and _is_a(value, Collection) and not hasattr(kind, "__next__")
         if self._reflects or library_container or _origin(kind) == "installed" or hasattr(kind, "__getattr__"):
-            self._open(value, label)
+            self._guard_all_attributes(value, label)
 
-    def _open(self, value: Any, label: str) -> None:
+    def _guard_all_attributes(self, value: Any, label: str) -> None:
         """Guards all of an object's attributes."""
         private = _origin(type(value)) == "tandem" and not _is_a(value, Mapping | SelfReporting)
         if private or not self._is_new(value, "open"):
@@ -374,7 +376,7 @@ class Walk:
                     self._attribute(value, (name,), label)
 
 
-def identity(value: Any) -> Any:
+def ignore_key(value: Any) -> Any:
     """Returns what stands for a callback or an iterable among the ignored: a function's code, or else the value."""
     function = value.__func__ if type(value) is MethodType else value
     return function.__code__ if type(function) is FunctionType else value
@@ -386,7 +388,7 @@ def users_code(frame: FrameType) -> CodeType | None:
 
 
 def _is_a(value: Any, kinds: Any) -> bool:
-    """Unlike `isinstance`, this reads no attribute of the value."""
+    """Tests a value's type. Unlike `isinstance`, it reads no attribute of the value."""
     return issubclass(type(value), kinds)
 
 
@@ -427,7 +429,7 @@ def _origin(definition: Any) -> Literal["user", "tandem", "standard", "installed
 
 @cache
 def _module_origin(name: str) -> Literal["user", "tandem", "standard", "installed"]:
-    """An installed module that imports Tandem is written to be traced, and counts as the user's."""
+    """Says whose code a module is. An installed one that imports Tandem is meant to be traced, and is the user's."""
     if name.partition(".")[0] == "tandem":
         return "tandem"
     if name in sys.builtin_module_names:

@@ -1,4 +1,4 @@
-"""Tracing a Python function into a graph of its own, and putting what that graph gives back among tensors."""
+"""Traces a Python function into a region, a graph of its own, and turns the region's outputs back into tensors."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,8 @@ from tandem.runtime.pytree import Path, flatten, is_tensor, unflatten
 
 @dataclass(frozen=True)
 class Traced:
+    """The result of tracing one function."""
+
     arguments: Sequence[Node]
     captured: Mapping[Tensor, Node]
     """The input that stands for each outer tensor."""
@@ -32,11 +34,11 @@ class Traced:
         return [*self.arguments, *self.captured.values()]
 
     def graph(self) -> Graph:
-        """Its outputs are the results, then the updates."""
+        """Returns the region, whose outputs are the results and then the updates."""
         return Graph.region(self.inputs, [*self.results.values(), *self.updates.values()], self.effects)
 
     def updated(self, arguments: Sequence[Any]) -> list[Any]:
-        """What each update is of, in a call with these arguments."""
+        """Returns the tensor or the argument that each update assigns to, in a call with these arguments."""
         for position, line in self.written_views.items():
             if isinstance(arguments[position], Tensor):
                 raise lost_write(line)
@@ -52,7 +54,7 @@ class Traced:
         return targets
 
     def finish(self, outputs: Sequence[Node], arguments: Sequence[Any]) -> Any:
-        """Makes the assignments and gives the results, from the graph's outputs as the present scope has them."""
+        """Makes the assignments and returns the results, given the region's outputs as nodes of the current scope."""
         for target, node in zip(self.updated(arguments), outputs[len(self.results) :], strict=True):
             if isinstance(target, Tensor):
                 target.rebind(node)
@@ -60,7 +62,7 @@ class Traced:
 
 
 def is_operand(value: Any) -> bool:
-    """Whether a region gets a placeholder for it. A parameter stays, since it must remain the same object."""
+    """Whether an argument becomes a placeholder. A parameter does not, since it must remain the same object."""
     return is_tensor(value) and not isinstance(value, Parameter)
 
 
@@ -96,7 +98,7 @@ def trace(
 
 
 def _unused_writes(arguments: Sequence[Tensor], roots: Sequence[Node]) -> dict[int, str]:
-    """The line of each write to a view of an argument that none of the roots depends on."""
+    """Returns the line of each write to a view of an argument that none of the roots depends on."""
     writes = [(i, view, line) for i, x in enumerate(arguments) for view, line in x.written_views]
     used = set(topological(roots)) if writes else set()
     return {i: line for i, view, line in writes if view.version() not in used}

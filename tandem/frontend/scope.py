@@ -1,4 +1,4 @@
-"""What is noted while Python code builds a graph: the outer tensors that it reads and assigns, and its effects.
+"""Tracing scopes, which record the outer tensors that a traced function reads and assigns, and its effects.
 
 Each function that is traced, whether by `jit`, `grad` or a loop, has a scope, and each tensor belongs to the scope that
 made it. A scope that reads an outer tensor gets an input for it, and one that assigns to it gets an output too. That
@@ -28,7 +28,7 @@ MAX_DEPTH = 64
 
 @dataclass
 class Recording:
-    """What the scopes of one program share."""
+    """The state that all the scopes of one program share."""
 
     eager: bool = False
     """Whether the program runs once, now. Its NumPy arrays are then inputs, and not constants."""
@@ -72,6 +72,7 @@ class Scope:
         self.written[tensor] = node
 
     def perform(self, op: MultiResult, *operands: Node) -> list[Node]:
+        """Adds an operation with several results to the graph, and records it if it has an effect."""
         node = apply(op, *operands)
         if op.has_effect:
             self.effects.append(node)

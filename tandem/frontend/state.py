@@ -1,4 +1,4 @@
-"""Giving named tensors new values: all of them, or none."""
+"""Reads and assigns named tensors atomically, for `state_dict` and `load_state_dict`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,9 +29,10 @@ def assign_all(
 
     Without `strict`, names that only one side has are passed over.
     """
-    problems = [f"{name!r} is missing" for name in tensors if name not in values]
-    problems += [f"there is no {name!r}" for name in values if name not in tensors]
-    problems = problems if strict else []
+    problems = []
+    if strict:
+        problems += [f"{name!r} is missing" for name in tensors if name not in values]
+        problems += [f"there is no {name!r}" for name in values if name not in tensors]
     arrays: dict[Tensor, Stored] = {}
     for name in (name for name in tensors if name in values):
         tensor, value = tensors[name], values[name]
@@ -42,7 +43,7 @@ def assign_all(
             array = value.stored() if isinstance(value, Tensor) else value
             arrays[tensor] = fit(array, Port(name, tensor.dtype, tensor.shape))
     if problems:
-        more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise InputError(f"cannot load {what}: {'; '.join(problems[:5])}{more}")
     if is_tracing():
         for name in (name for name in tensors if name in values):

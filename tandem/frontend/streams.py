@@ -1,4 +1,4 @@
-"""Feeders and receivers: how a compiled loop takes data from Python, and hands values back, while it runs."""
+"""Infeed and outfeed: a running program takes data from Python through a `Feeder`, and hands it to a `Receiver`."""
 
 import inspect
 import queue
@@ -19,7 +19,7 @@ from tandem.compiler.ir.primitives import TensorType, require
 from tandem.compiler.ir.signature import Port, Signature
 from tandem.compiler.ir.symbolic import Dim, Size, vmax
 from tandem.errors import InputError, RunError, user_line
-from tandem.frontend.channels import Channels, Supply
+from tandem.frontend.channels import Channels, InfeedSource
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.control_flow import repeat
 from tandem.frontend.dependencies import ignore
@@ -34,9 +34,9 @@ from tandem.support.transactions import Transaction, serving
 
 __all__ = ["Feeder", "Receiver", "for_each"]
 
-DRY = object()
-"""Follows the last item of a pass."""
-_RAN_DRY = "the feeder has run dry; td.for_each loops until it does"
+END = object()
+"""The marker that follows the last item of an iteration."""
+_EXHAUSTED = "the feeder has run dry; td.for_each loops until it does"
 _SPENT = (
     "the feeder has run dry and its iterable is spent, as a generator is after one pass; "
     "give it a list, or an object whose __iter__ starts anew"
@@ -50,7 +50,7 @@ def _channel(end: Callable[..., Any]) -> int:
 
 
 def as_arrays(item: Any) -> Any:
-    """A copy, since an iterator may fill one buffer again and again."""
+    """Converts an item's leaves to arrays. They are copies, since an iterator may fill one buffer again and again."""
     leaves, structure = flatten(item, is_number)
     arrays = [np.array(runner.host_array(x, f"a feeder's {name_of(('item', *at))}")) for at, x in leaves.items()]
     plain = (
@@ -62,25 +62,27 @@ def as_arrays(item: Any) -> Any:
     )
 
 
-class Pass:
+class Prefetcher:
     """Reads an iterator ahead, on a thread of its own, for as long as this object lives."""
 
     def __init__(self, items: Iterator[Any], depth: int, token: object) -> None:
         self._queue: queue.Queue[Any] = queue.Queue(depth)
         self.failed, stop = False, threading.Event()
         arguments = items, self._queue, stop, serving.get() | {token}
-        threading.Thread(target=self._pump, args=arguments, daemon=True).start()
+        threading.Thread(target=self._prefetch, args=arguments, daemon=True).start()
         weakref.finalize(self, self._abandon, self._queue, stop)
 
     @staticmethod
-    def _pump(items: Iterator[Any], ready: queue.Queue[Any], stop: threading.Event, served: frozenset[object]) -> None:
+    def _prefetch(
+        items: Iterator[Any], ready: queue.Queue[Any], stop: threading.Event, served: frozenset[object]
+    ) -> None:
         serving.set(served)
         try:
             for item in items:
                 ready.put(as_arrays(item))
                 if stop.is_set():
                     return
-            ready.put(DRY)
+            ready.put(END)
         except BaseException as error:
             ready.put(error)
 
@@ -92,12 +94,12 @@ class Pass:
                 ready.get_nowait()
 
     def ready(self) -> list[Any]:
-        """What `next` has waiting for it."""
+        """Returns the items that have been read ahead, without taking them."""
         with self._queue.mutex:
             return list(self._queue.queue)
 
     def next(self) -> Any:
-        """An item, or DRY. Raises what the iterator raised."""
+        """Returns the next item or END, or raises what the iterator raised."""
         if isinstance(item := self._queue.get(), BaseException):
             self.failed = True
             raise item
@@ -105,7 +107,7 @@ class Pass:
 
 
 class Feeder:
-    """Calling it, in a compiled function or outside, gives the next item of an iterable as tensors.
+    """An infeed: each call, in a compiled function or outside, gives the next item of an iterable as tensors.
 
     Items are arrays, or tuples and dicts of them, with the types and shapes of the first. `dims` names the axes that
     vary: one `{axis: Dim}` for every array, or one for each, nested as the items are. Up to `prefetch` items are read
@@ -119,38 +121,38 @@ class Feeder:
         self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
         ignore(iterable)
         self._token = object()
-        self._pass: Pass | None = None
+        self._prefetcher: Prefetcher | None = None
         self._ahead: list[Any] = []
-        self._first: Any = DRY
+        self._first: Any = END
         self._known: tuple[Signature, list[Path], Any] | None = None
 
     def take(self) -> Any:
-        """The next item as arrays, or DRY."""
+        """Returns the next item as arrays, or END."""
         self._peek()
         return self._ahead.pop()
 
     def _peek(self) -> Any:
         if not self._ahead:
-            fresh = self._pass is None or self._pass.failed
-            if self._pass is None or fresh:
-                self._pass = Pass(self._items(), self._prefetch, self._token)
-            item = self._pass.next()
-            if item is DRY:
-                self._pass = None
-                if fresh and self._first is not DRY and not isinstance(self._iterable, Sized):
+            fresh = self._prefetcher is None or self._prefetcher.failed
+            if self._prefetcher is None or fresh:
+                self._prefetcher = Prefetcher(self._items(), self._prefetch, self._token)
+            item = self._prefetcher.next()
+            if item is END:
+                self._prefetcher = None
+                if fresh and self._first is not END and not isinstance(self._iterable, Sized):
                     raise RunError(_SPENT + user_line())
             self._ahead = [item]
-            self._first = self._ahead[0] if self._first is DRY else self._first
+            self._first = self._ahead[0] if self._first is END else self._first
         return self._ahead[0]
 
-    def _coming(self, *, wait: bool) -> list[Any]:
-        """What `take` will give or raise, as far as that has been read."""
+    def _upcoming(self, *, wait: bool) -> list[Any]:
+        """Returns what the next calls of `take` will give or raise, as far as that has been prefetched."""
         if wait:
             self._peek()
-        return [*self._ahead, *(self._pass.ready() if self._pass else ())]
+        return [*self._ahead, *(self._prefetcher.ready() if self._prefetcher else ())]
 
-    def _bookmark(self, run: Channels) -> Callable[[], None]:
-        """An iterator cannot go back."""
+    def _rewinder(self, run: Channels) -> Callable[[], None]:
+        """Returns the function that undoes a run's reads. Here it does nothing, since an iterator cannot go back."""
         return lambda: None
 
     def _items(self) -> Iterator[Any]:
@@ -162,8 +164,8 @@ class Feeder:
         return self._known
 
     def _lay_out(self) -> tuple[Signature, list[Path], Any]:
-        first = self._peek() if self._first is DRY else self._first
-        require(first is not DRY, "the feeder's iterable is empty, so its shapes are unknown")
+        first = self._peek() if self._first is END else self._first
+        require(first is not END, "the feeder's iterable is empty, so its shapes are unknown")
         leaves, structure = flatten(first)
         ports = []
         for path, array in leaves.items():
@@ -184,12 +186,12 @@ class Feeder:
         require(valid, "a feeder's dims must map axes to td.Dim, as in {0: td.Dim('batch', max=64)}")
         return axes
 
-    def _serve(self, item: Any) -> list[Array]:
-        """Whether there is an item, its sizes, and its arrays at their greatest sizes."""
+    def _infeed_arrays(self, item: Any) -> list[Array]:
+        """Returns what the device gets: whether there is an item, its sizes, and its padded arrays."""
         signature, paths, _ = self._layout
         buffers = [np.zeros(tuple(map(vmax, port.shape)), port.dtype) for port in signature.inputs]
         words = [0] * (1 + len(signature.dims))
-        if item is not DRY:
+        if item is not END:
             if (leaves := flatten(item)[0]).keys() != set(paths):
                 raise InputError(
                     f"a feeder's item is not nested as its first was: {[x.name for x in signature.inputs]}"
@@ -205,14 +207,14 @@ class Feeder:
         return [*(np.array(word, np.int32) for word in words), *buffers]
 
     def read(self) -> list[Tensor]:
-        """What `_serve` gives, in the program."""
+        """Adds an infeed to the trace, and returns the tensors of `_infeed_arrays`."""
         signature = self._layout[0]
         buffers = (TensorType(port.dtype, tuple(map(vmax, port.shape))) for port in signature.inputs)
-        feed = Infeed(_channel(_Supply(self)), (*[DEVICE_SCALAR] * (1 + len(signature.dims)), *buffers))
+        feed = Infeed(_channel(_FeederSource(self)), (*[DEVICE_SCALAR] * (1 + len(signature.dims)), *buffers))
         return list(map(Tensor, open_scope().perform(feed)))
 
     def item(self, raw: Sequence[Tensor]) -> Any:
-        """The item, from all but the first of the tensors that `read` gave."""
+        """Rebuilds the item from the tensors that `read` gave, without the first."""
         signature, _, structure = self._layout
         words = zip(signature.dims, raw, strict=False)
         sizes: dict[Size, Size] = {dim: measure(word, dim.max, dim.min) for dim, word in words}
@@ -222,36 +224,36 @@ class Feeder:
     def __call__(self) -> Any:
         if is_tracing():
             present, *raw = self.read()
-            check(present == 0, _RAN_DRY)
+            check(present == 0, _EXHAUSTED)
             return self.item(raw)
-        if (item := Transaction([self._token]).run(self.take)) is DRY:
-            raise RunError(_RAN_DRY + user_line())
+        if (item := Transaction([self._token]).run(self.take)) is END:
+            raise RunError(_EXHAUSTED + user_line())
         return map_tree(lambda path, leaf: asarray(leaf) if is_tensor(leaf) else leaf, item)
 
 
 @dataclass(frozen=True)
-class _Supply(Supply):
+class _FeederSource(InfeedSource):
     feeder: Feeder
 
     @property
     def token(self) -> object:
         return self.feeder._token
 
-    def bookmark(self, run: Channels) -> Callable[[], None]:
-        return self.feeder._bookmark(run)
+    def rewinder(self, run: Channels) -> Callable[[], None]:
+        return self.feeder._rewinder(run)
 
     def __call__(self) -> list[Array]:
-        return self.feeder._serve(self.feeder.take())
+        return self.feeder._infeed_arrays(self.feeder.take())
 
     def peek(self, ahead: int, wait: bool) -> list[Array] | None:
-        """An item that is at fault is an error only once the program waits for it."""
-        if "_coming" not in next(vars(kind) for kind in type(self.feeder).__mro__ if "take" in vars(kind)):
+        """Returns a prefetched item. One that does not fit is an error only once the program waits for it."""
+        if "_upcoming" not in next(vars(kind) for kind in type(self.feeder).__mro__ if "take" in vars(kind)):
             return None  # What a subclass's own `take` will give cannot be known.
-        coming = self.feeder._coming(wait=wait)
+        coming = self.feeder._upcoming(wait=wait)
         if ahead >= len(coming) or isinstance(coming[ahead], BaseException):
             return None
         try:
-            return self.feeder._serve(coming[ahead])
+            return self.feeder._infeed_arrays(coming[ahead])
         except InputError:
             if not wait:
                 return None
@@ -264,7 +266,7 @@ class _Supply(Supply):
 
 @staged
 def for_each(feeder: Feeder, body: Callable[[Any, Any], Any], state: Any = None) -> Any:
-    """`state = body(item, state)` for each item, until the feeder runs dry."""
+    """Runs `state = body(item, state)` for each item, until the feeder runs dry."""
     require(isinstance(feeder, Feeder), f"for_each takes a td.Feeder or a DataLoader, not a {type(feeder).__name__}")
 
     def step(raw: Sequence[Tensor], state: Any) -> tuple[Sequence[Tensor], Any]:
@@ -275,7 +277,7 @@ def for_each(feeder: Feeder, body: Callable[[Any, Any], Any], state: Any = None)
 
 
 class Receiver:
-    """Calling it with tensors calls `callback` with their arrays, in order, on another thread."""
+    """An outfeed: calling it with tensors calls `callback` with their arrays, in order, on another thread."""
 
     def __init__(self, callback: Callable[..., Any]) -> None:
         ignore(callback)

@@ -18,7 +18,7 @@ from tandem.optim.optimizer import Optimizer
 
 
 class LRScheduler(Watched, ABC):
-    """A subclass sets its attributes before it calls this constructor, which sets the first rates."""
+    """The base of the schedules. A subclass sets its attributes before calling this constructor, which uses `rate`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.last_epoch = optimizer, Tensor.holding(np.zeros((), np.int32), None)
@@ -45,7 +45,7 @@ class LRScheduler(Watched, ABC):
         return {"last_epoch": int(self.last_epoch), "base_lrs": list(self.base_lrs)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The present rates are the optimizer's, and come with its state."""
+        """Loads the count and the base rates. The current rates come with the optimizer's state."""
         counts = {name: value for name, value in state.items() if name == "last_epoch"}
         rates = list(state.get("base_lrs", self.base_lrs))
         also = [] if rates == self.base_lrs else [(self, "base_lrs", rates)]  # A new list would fail a guard.
@@ -58,7 +58,7 @@ def _positive(name: str, value: int) -> int:
 
 
 class LambdaLR(LRScheduler):
-    """The function takes the count as a tensor, and gives the factor."""
+    """Multiplies the base rate by a function of the step count, which it takes as a tensor."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Tensor], TensorLike]) -> None:
         self.lr_lambda = lr_lambda
@@ -102,7 +102,7 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
-    """At each milestone the next schedule takes over, from its own start."""
+    """Switches to the next schedule at each milestone, and starts that from its own step 0."""
 
     def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]) -> None:
         require(len(schedulers) == len(milestones) + 1, "there must be one milestone between each two schedules")

@@ -1,4 +1,4 @@
-"""The well-known optimizers, as settings of the one rule."""
+"""SGD, Adam, AdamW and RMSprop, each as a setting of `Rule`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -34,7 +34,7 @@ class SGD(Optimizer):
 
 class Adam(Optimizer):
     slot_names: ClassVar = {"mean": "exp_avg", "square": "exp_avg_sq", "peak": "max_exp_avg_sq"}
-    decoupled, usual_decay = False, 0.0
+    decoupled, default_decay = False, 0.0
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Adam(Optimizer):
         maximize: bool = False,
     ) -> None:
         own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "decoupled_weight_decay": self.decoupled}
-        weight_decay = self.usual_decay if weight_decay is None else weight_decay
+        weight_decay = self.default_decay if weight_decay is None else weight_decay
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "maximize": maximize, **own})
 
     def rule(self, settings: Mapping[str, Any]) -> Rule:
@@ -57,7 +57,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    decoupled, usual_decay = True, 1e-2
+    decoupled, default_decay = True, 1e-2
 
 
 class RMSprop(Optimizer):

@@ -21,7 +21,7 @@ from tandem.support.transactions import STATE_LOCK
 
 
 class Group(UserDict[str, Any]):
-    """Parameters and their settings. The learning rate lies in a tensor, so a new one costs no compilation."""
+    """A parameter group and its settings. The learning rate is a tensor, so changing it needs no compilation."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         require(float(settings["lr"]) >= 0, f"lr must not be negative, and is {settings['lr']}")
@@ -65,7 +65,7 @@ class Optimizer(Watched, ABC):
             self._slots(x, rule)
 
     def _slots(self, parameter: Parameter, rule: Rule) -> dict[str, Tensor]:
-        """By the rule's names. Those that are missing start at zero."""
+        """Returns a parameter's state tensors by the rule's names. Those that are missing start at zero."""
         state, keys = self.state.setdefault(parameter, {}), {x: self.slot_names.get(x, x) for x in rule.slots}
         for key in (key for key in keys.values() if key not in state):
             zeros = np.zeros(list(map(int, parameter.shape)), dtypes.arithmetic_type(parameter.dtype))
@@ -107,7 +107,7 @@ class Optimizer(Watched, ABC):
     zero_grad = absent("gradients are values here, so there are none to clear")
 
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, in which a parameter is its position."""
+        """Returns the state in PyTorch's format, in which a parameter is named by its position."""
         numbers = {x: i for i, x in enumerate(self._parameters())}
         with STATE_LOCK:
             state = {
@@ -119,7 +119,7 @@ class Optimizer(Watched, ABC):
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """A parameter that has no saved state, as in PyTorch before its first step, starts from zeros."""
+        """Loads a state. A parameter that has none, as in PyTorch before its first step, starts from zeros."""
         ours, theirs = self.param_groups, saved.get("param_groups", ())
         sizes = [[len(group["params"]) for group in groups] for groups in (ours, theirs)]
         if sizes[0] != sizes[1]:

@@ -12,22 +12,22 @@ from tandem.functions.arithmetic import widened
 
 @dataclass(frozen=True)
 class Rule:
-    """A gradient passes through weight decay, two running averages and momentum. Each stage is off unless it is set."""
+    """An update, in which the gradient passes through weight decay, two moving averages and momentum, each optional."""
 
     weight_decay: float = 0.0
     decoupled: bool = False
-    """Whether decay shrinks the weight itself, and stays out of the gradient."""
+    """Whether weight decay is decoupled, as in AdamW: it shrinks the weight, and stays out of the gradient."""
     mean: float | None = None
-    """The share of the average gradient that a step keeps. That average then stands for the gradient."""
+    """The decay of the gradient's moving average (Adam's beta1), which then replaces the gradient."""
     square: float | None = None
-    """The same for the average square, whose root divides the gradient."""
+    """The decay of the squared gradient's moving average (Adam's beta2), whose root divides the gradient."""
     eps: float = 0.0
     centered: bool = False
-    """Whether the average gradient serves only to make a variance of the average square."""
+    """Whether the mean serves only to turn the average square into a variance, as in centered RMSprop."""
     peak: bool = False
-    """Whether the largest average square so far is used."""
+    """Whether the largest average square so far is used, as in AMSGrad."""
     debiased: bool = False
-    """Whether the averages are corrected for starting at zero."""
+    """Whether the averages get Adam's bias correction."""
     momentum: float = 0.0
     dampening: float = 0.0
     nesterov: bool = False
@@ -42,12 +42,12 @@ class Rule:
 
     @property
     def slots(self) -> list[str]:
-        """The tensors that it keeps for each parameter."""
+        """The names of the state tensors that the rule keeps for each parameter."""
         wanted = self.mean is not None, self.square is not None, self.peak, self.momentum > 0
         return [name for name, used in zip(("mean", "square", "peak", "velocity"), wanted, strict=True) if used]
 
     def corrections(self, step: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        """The factors that debias the mean and the root of the square, in a step that is counted from 1."""
+        """Returns the bias corrections of the mean and of the square's root, in a step that is counted from 1."""
         mean, square = (-F.expm1(step * math.log(x)) if self.debiased and x else 1.0 for x in (self.mean, self.square))
         return 1 / mean, square**-0.5
 

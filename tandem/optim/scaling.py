@@ -21,7 +21,7 @@ from tandem.runtime.pytree import flatten, unflatten
 
 
 class GradScaler(Watched):
-    """Its state lies in tensors, so the whole of it runs inside a compiled step."""
+    """Dynamic loss scaling. Its state is in tensors, so all of it runs inside a compiled step."""
 
     def __init__(
         self,
@@ -46,9 +46,9 @@ class GradScaler(Watched):
 
     @staged
     def step(self, optimizer: Optimizer, gradients: Any) -> Tensor:
-        """Takes the gradients of a scaled loss, and then updates the scale. Gives whether all were finite.
+        """Unscales the gradients, steps the optimizer if all are finite, and updates the scale.
 
-        If not, the optimizer takes no step.
+        It returns whether they were.
         """
         leaves, structure = flatten(gradients, lambda leaf: leaf is not None)
         unscaled = [widened(x)[0] * (1 / self._scale) for x in leaves.values()]
@@ -64,6 +64,9 @@ class GradScaler(Watched):
         return copies({"scale": self._scale, "_growth_tracker": self._good_steps})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """PyTorch's also holds the three settings, which are here the constructor's."""
+        """Loads the scale and its count.
+
+        The three settings in PyTorch's state are ignored, and stay the constructor's.
+        """
         tensors = {"scale": self._scale, "_growth_tracker": self._good_steps}
         assign_all(tensors, {name: value for name, value in saved.items() if name in tensors}, "a scaler's state")

@@ -1,4 +1,4 @@
-"""Where the time of a call went, as a table, a page and a trace."""
+"""Profiles of a call on a GPU or on the chip, each as a text table, an HTML page and a Perfetto trace."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,12 @@ __all__ = ["ChipProfile", "MeshProfile", "Profile", "report_paths"]
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
+    """The profile of a call on a GPU."""
+
     title: str
     """The device, and how it ran the program."""
     parts: tuple[Part, ...]
-    """Those that ran, in the program's order."""
+    """The kernels or stages that ran, in the program's order."""
 
     @property
     def seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""Where the cycles of a run on the chip went."""
+"""The profile of a run on the chip: each layer's cycles by cause, a timeline, and a map of the workspace."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -10,12 +10,13 @@ from tandem.errors import printable
 from tandem.profiles import drawing
 from tandem.profiles.drawing import MARGIN, TRACK, WIDTH, Point, tag
 from tandem.profiles.report import Report
-from tandem.profiles.table import MOST_ROWS, aligned, share
+from tandem.profiles.table import MAX_ROWS, aligned, share
 from tandem.profiles.trace import slice_times
 
 TRACKS = ("layers", "load", "matrix", "vector", "store")
 _LINK_TRACKS = ("send", "recv")
-_TEXTS, _MAP_HEIGHT = 4, 300
+_TEXT_COLUMNS = 4
+_MAP_HEIGHT = 300
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Layer:
 
     number: int
     name: str
-    """The model's name for the last layer that it computes, or a line of a Python function. Any text."""
+    """The model's name for the last layer that the kernel computes, or a line of a Python function. It is any text."""
     kind: str
     shape: str
     runs: int
@@ -32,7 +33,7 @@ class Layer:
     read_bytes: int
     write_bytes: int
     causes: dict[str, int] = field(hash=False)
-    """Its cycles, by the first unit that worked in each, or else by what all were waiting for."""
+    """The layer's cycles, each charged to the first unit that worked in it, or else to what all were waiting for."""
 
     @property
     def cycles(self) -> int:
@@ -43,6 +44,8 @@ class Layer:
 
 
 class Bar(NamedTuple):
+    """An interval of cycles on one track of the timeline."""
+
     track: str
     name: str
     layer: Layer
@@ -52,7 +55,7 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Tenant:
-    """A tensor's place in the workspace, from the layer that stores it to the last that loads it."""
+    """A tensor's allocation in the workspace, from the layer that stores it to the last that loads it."""
 
     layer: Layer
     start: int
@@ -67,10 +70,10 @@ class ChipProfile(Report):
     multipliers: int
     bus_bytes: int
     layers: tuple[Layer, ...]
-    """Those that ran, in the program's order. Their cycles add up to the run's."""
+    """The layers that ran, in the program's order. Their cycles add up to the run's."""
     timeline: tuple[Bar, ...]
     tenants: tuple[Tenant, ...]
-    """These two may stop before a long run does."""
+    """The allocations. Like the timeline, they may stop before the end of a long run."""
 
     @property
     def total(self) -> Layer:
@@ -80,7 +83,7 @@ class ChipProfile(Report):
 
     @property
     def tracks(self) -> tuple[str, ...]:
-        return TRACKS + _LINK_TRACKS * ("link" in self.layers[0].causes)
+        return TRACKS + _LINK_TRACKS if "link" in self.layers[0].causes else TRACKS
 
     def utilization(self, layer: Layer) -> float:
         return layer.macs / (self.multipliers * layer.cycles or 1)
@@ -89,13 +92,14 @@ class ChipProfile(Report):
         return f"<ChipProfile of {len(self.layers)} layers>"
 
     def __str__(self) -> str:
-        return "\n".join([self.title, *self._summary(), "", *self.table(MOST_ROWS)])
+        return "\n".join([self.title, *self._summary(), "", *self.table(MAX_ROWS)])
 
     def table(self, most: int) -> list[str]:
-        """Of so many of the slowest layers."""
-        rest = sorted(x.cycles for x in self.layers)[:-most]
-        more = [f"and {len(rest):,} more, with {share(sum(rest), self.total.cycles)} of the cycles"] * bool(rest)
-        return [*aligned(self._rows()[: most + 2], _TEXTS), *more]
+        """Returns the lines of a table of the `most` slowest layers."""
+        lines = aligned(self._rows()[: most + 2], _TEXT_COLUMNS)
+        if rest := sorted(x.cycles for x in self.layers)[:-most]:
+            lines.append(f"and {len(rest):,} more, with {share(sum(rest), self.total.cycles)} of the cycles")
+        return lines
 
     def _summary(self) -> Iterator[str]:
         total = self.total
@@ -107,7 +111,7 @@ class ChipProfile(Report):
 
     def _rows(self) -> list[list[str]]:
         def cells(x: Layer) -> list[str]:
-            texts = [str(x.number) * (x.kind not in ("", "control")), printable(x.name), x.kind, x.shape]
+            texts = ["" if x.kind in ("", "control") else str(x.number), printable(x.name), x.kind, x.shape]
             times = [f"{x.runs:,}", f"{x.cycles:,}", f"{self.utilization(x):.1%}"]
             moved = [f"{count / 1024:,.0f}" for count in (x.read_bytes, x.write_bytes)]
             return [*texts, *times, *moved, *(share(cycles, x.cycles) for cycles in x.causes.values())]
@@ -122,7 +126,8 @@ class ChipProfile(Report):
         drawn, total = max(bar.end for bar in self.timeline), self.total
         body = [*(tag("p", line) for line in self._summary()), tag("h2", "Causes"), *self._causes(total)]
         body += [tag("h2", "Timeline"), drawing.key(layer.kind for layer in self.layers)]
-        body += [tag("p", f"The first {drawn:,} cycles.")] * (drawn < total.cycles)
+        if drawn < total.cycles:
+            body.append(tag("p", f"The first {drawn:,} cycles."))
         body += [self.drawn_timeline(drawn), tag("p", "A unit's height is the share of the time in which it works.")]
         if self.tenants:
             body += [tag("h2", "Memory"), tag("p", "Each tensor in the workspace, from its store to its last load.")]
@@ -134,7 +139,7 @@ class ChipProfile(Report):
         ]:
             roofs = [(self.multipliers / self.bus_bytes, self.multipliers)]
             body += drawing.roofline(points, roofs, "MACs a cycle", "MACs a byte read")
-        rows = drawing.table(self._rows(), ["", *map(str, self._slowest_first())], _TEXTS)
+        rows = drawing.table(self._rows(), ["", *map(str, self._slowest_first())], _TEXT_COLUMNS)
         return [*body, tag("h2", "Layers"), rows]
 
     def _causes(self, total: Layer) -> list[Element]:
@@ -188,14 +193,15 @@ class ChipProfile(Report):
         return trace_of([self])
 
     def events(self, process: int) -> Iterator[dict[str, Any]]:
-        """A cycle is shown as a nanosecond."""
+        """Yields the Perfetto events, in which a cycle is shown as a nanosecond."""
         yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": self.title}}
         for number, track in enumerate(tracks := self.tracks, 1):
             yield {"ph": "M", "pid": process, "tid": number, "name": "thread_name", "args": {"name": track}}
         for track, name, layer, start, end in self.timeline:
             place = {"pid": process, "tid": tracks.index(track) + 1, **slice_times(start, end)}
             facts: dict[str, Any] = {"layer": layer.number}
-            facts |= {"shape": layer.shape, "runs": layer.runs, "all runs": layer.causes} if track == "layers" else {}
+            if track == "layers":
+                facts |= {"shape": layer.shape, "runs": layer.runs, "all runs": layer.causes}
             yield {"ph": "X", "name": name, "cat": layer.kind, **place, "args": facts}
 
 

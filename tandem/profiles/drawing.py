@@ -1,4 +1,4 @@
-"""The elements of a report. A page has no script, and is built as a tree, so a model's names stay text."""
+"""The HTML and SVG elements of a report. A page has no script and is built as a tree, so a model's names stay text."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,9 +7,13 @@ from importlib.resources import files
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
-WIDTH, HEIGHT, MARGIN, TRACK = 960, 400, 56, 22
+WIDTH = 960
+HEIGHT = 400
+MARGIN = 56
+TRACK = 22
+"""The height of one track of a timeline. All four are in SVG units."""
 _SHORT = 24
-"""Characters of a cell that never wraps."""
+"""A cell with fewer characters never wraps."""
 
 
 def tag(name: str, content: str | Iterable[Element] = (), **attributes: str | float) -> Element:
@@ -42,10 +46,10 @@ def picture(marks: Iterable[Element], height: int) -> Element:
 
 
 def table(rows: Sequence[Sequence[str]], hints: Sequence[str], texts: int) -> Element:
-    """The first row is the headings, and so many columns come before the figures."""
+    """Returns a table whose first row is the headings. The first `texts` columns are text, and the rest figures."""
 
     def row(cell: str, cells: Sequence[str], hint: str) -> Element:
-        kinds = ("figure" if i >= texts else "short" * (len(x) < _SHORT) for i, x in enumerate(cells))
+        kinds = ("figure" if i >= texts else "short" if len(x) < _SHORT else "" for i, x in enumerate(cells))
         return tag("tr", [tag(cell, x, class_=kind) for x, kind in zip(cells, kinds, strict=True)], title=hint)
 
     return tag("table", map(row, ["th", *["td"] * len(rows)], rows, hints))
@@ -53,7 +57,7 @@ def table(rows: Sequence[Sequence[str]], hints: Sequence[str], texts: int) -> El
 
 @dataclass(frozen=True)
 class Axis:
-    """Logarithmic, from one power of ten to another."""
+    """A logarithmic axis, from one power of ten to another."""
 
     powers: range
     first: float
@@ -73,7 +77,7 @@ class Axis:
 
 
 def grid(points: Iterable[tuple[float, float]], up: str, across: str) -> tuple[Axis, Axis, list[Element]]:
-    """Two axes that hold the points, and their lines and labels."""
+    """Returns two axes that hold the points, and their grid lines and labels."""
     xs, ys = zip(*points, strict=True)
     x, y = Axis.holding(xs, MARGIN, WIDTH - MARGIN / 2), Axis.holding(ys, HEIGHT - MARGIN, 24)
     marks = [tag("text", up, x=MARGIN, y=12), tag("text", across, x=WIDTH / 2, y=HEIGHT - 12)]

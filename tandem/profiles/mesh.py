@@ -1,4 +1,4 @@
-"""Where the cycles of a run on several chips went: side by side, and then each on its own."""
+"""The profile of a run on several chips, which shows them side by side and then one at a time."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ from tandem.profiles import drawing
 from tandem.profiles.chip import ChipProfile, trace_of
 from tandem.profiles.drawing import tag
 from tandem.profiles.report import Report
-from tandem.profiles.table import MOST_ROWS, aligned, share
+from tandem.profiles.table import MAX_ROWS, aligned, share
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +25,7 @@ class MeshProfile(Report):
         number, busiest = max(enumerate(self.chips), key=lambda x: x[1].total.cycles - x[1].total.causes.get("link", 0))
         heading = f"The layers of chip {number}, which works longest"
         return "\n".join(
-            [self.title, self._summary(), "", *aligned(self._rows(), 0), "", heading, *busiest.table(MOST_ROWS)]
+            [self.title, self._summary(), "", *aligned(self._rows(), 0), "", heading, *busiest.table(MAX_ROWS)]
         )
 
     def _summary(self) -> str:
@@ -46,11 +46,9 @@ class MeshProfile(Report):
         cut_short = (end for end, chip in zip(reached, self.chips, strict=True) if end < chip.total.cycles)
         drawn, kinds = min(cut_short, default=self.cycles), (layer.kind for chip in self.chips for layer in chip.layers)
         body = [tag("p", self._summary()), drawing.table(self._rows(), [""] * (len(self.chips) + 1), 0)]
-        body += [
-            tag("h2", "Timelines"),
-            drawing.key(kinds),
-            *[tag("p", f"The first {drawn:,} cycles.")] * (drawn < self.cycles),
-        ]
+        body += [tag("h2", "Timelines"), drawing.key(kinds)]
+        if drawn < self.cycles:
+            body.append(tag("p", f"The first {drawn:,} cycles."))
         for number, chip in enumerate(self.chips):
             body += [tag("h3", f"Chip {number}"), chip.drawn_timeline(drawn)]
             body.append(tag("details", [tag("summary", f"All about chip {number}"), *chip.body()]))

@@ -7,13 +7,13 @@ from tandem.errors import printable
 from tandem.profiles import drawing
 from tandem.profiles.drawing import TRACK, WIDTH, Point, tag
 from tandem.profiles.parts import Part, length
-from tandem.profiles.table import HEADINGS, TEXTS, cells, slowest_first, summary
+from tandem.profiles.table import HEADINGS, TEXT_COLUMNS, cells, slowest_first, summary
 from tandem.profiles.trace import tracks
 
 
 def page(title: str, parts: Sequence[Part]) -> str:
     body = [*(tag("p", line) for line in summary(parts)), drawing.key(part.kind for part in parts)]
-    if whole := length(parts):
+    if total := length(parts):
         body += [tag("h2", "Timeline"), tag("p", "Each part is drawn once, as long as all its runs."), _timeline(parts)]
     if working := [part for part in parts if part.operations and part.nbytes and part.seconds]:
         points = [
@@ -22,7 +22,7 @@ def page(title: str, parts: Sequence[Part]) -> str:
         ridges = [(x.operations / x.nbytes, x.operations / 1e9) for x in sorted({part.roof for part in working})]
         body += drawing.roofline(points, ridges, "GFLOP/s", "operations a byte")
     ranked = slowest_first(parts)
-    rows = drawing.table([HEADINGS, *(cells(x, whole) for x in ranked)], ["", *map(_layers, ranked)], TEXTS)
+    rows = drawing.table([HEADINGS, *(cells(x, total) for x in ranked)], ["", *map(_layers, ranked)], TEXT_COLUMNS)
     return drawing.document(title, [*body, tag("h2", "Parts"), rows])
 
 

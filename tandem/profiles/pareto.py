@@ -7,20 +7,20 @@ from tandem.profiles.drawing import HEIGHT, tag
 
 
 def cells(rows: Sequence[Mapping[str, str]], settings: Sequence[str]) -> list[list[str]]:
-    """With headings. Only the settings that differ are shown."""
+    """Returns a sweep's table, with its headings. Only the settings that vary are shown."""
     varied = [name for name in settings if len({row[name] for row in rows}) > 1]
 
     def figures(row: Mapping[str, str]) -> list[str]:
         utilization = row["utilization"] and f"{float(row['utilization']):.1%}"
         counts = (f"{int(row[name]):,}" for name in ("LUTs", "DSPs", "block RAMs"))
-        return [f"{int(row['cycles']):,}", utilization, *counts, row["area"], "yes" * (row["pareto"] == "true")]
+        return [f"{int(row['cycles']):,}", utilization, *counts, row["area"], "yes" if row["pareto"] == "true" else ""]
 
     headings = [*varied, "cycles", "utilization", "LUTs", "DSPs", "block RAMs", "area", "Pareto"]
     return [headings, *([*(row[name] for name in varied), *figures(row)] for row in rows if row["cycles"])]
 
 
 def page(title: str, rows: Sequence[Mapping[str, str]], settings: Sequence[str]) -> str:
-    """The rows are in order of area."""
+    """Returns the page for rows that are in order of area."""
     table, ran = cells(rows, settings), [row for row in rows if row["cycles"]]
     varied = table[0].index("cycles")
     hints = [", ".join(map(" ".join, zip(table[0], line[: varied + 1], strict=False))) for line in table]
@@ -29,7 +29,7 @@ def page(title: str, rows: Sequence[Mapping[str, str]], settings: Sequence[str])
     places, best = [(x(a), y(b)) for a, b in points], [row["pareto"] == "true" for row in ran]
     marks.append(drawing.polyline(place for place, front in zip(places, best, strict=True) if front))
     for (a, b), front, hint in zip(places, best, hints[1:], strict=True):
-        marks.append(drawing.mark("circle", "best" * front, hint, cx=a, cy=b, r=5))
+        marks.append(drawing.mark("circle", "best" if front else "", hint, cx=a, cy=b, r=5))
     words = "The line joins the chips that no smaller one beats. Point at a chip for its settings."
     body = [tag("p", words), drawing.picture(marks, HEIGHT), drawing.table(table, ["", *hints[1:]], 0)]
     return drawing.document(title, body)

@@ -1,4 +1,4 @@
-"""The parts of a profile, and how each stands against the roofline."""
+"""The parts of a GPU's profile, and where each lies on the roofline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Roof(NamedTuple):
-    """The most that a whole device does in a second."""
+    """A device's roofline: its peak bytes and its peak operations in a second."""
 
     nbytes: float
     operations: float
@@ -14,17 +14,17 @@ class Roof(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A kernel, or in a single kernel a stage or a barrier. Its figures are totals over all its runs."""
+    """A kernel, or a stage or a barrier of a megakernel. Its figures are totals over all its runs."""
 
     layers: tuple[str, ...]
-    """The model's names for what it computes, or the lines of a Python function. Any text."""
+    """The model's names for what the part computes, or the lines of a Python function. They are any text."""
     kind: str
-    """map, row, contraction, scatter or barrier."""
+    """The kernel's family, or "barrier"."""
     shape: str
     blocks: range | None
-    """Those that run it, in a single kernel."""
+    """The thread blocks that run the part, in a megakernel."""
     start: float
-    """Seconds from the start, if each part made all its runs at one go."""
+    """The seconds from the start of the call, as if each part made all its runs in a row."""
     seconds: float
     runs: int
     nbytes: int
@@ -37,12 +37,12 @@ class Part:
 
     @property
     def limit(self) -> str:
-        """The side of the roofline that it lies under."""
+        """Whether the roofline makes the part memory-bound or compute-bound."""
         return "memory" if self.nbytes * self.roof.operations >= self.operations * self.roof.nbytes else "compute"
 
     @property
     def efficiency(self) -> float:
-        """The time that the roofline allows, over the time taken."""
+        """The least time that the roofline allows, divided by the time taken."""
         return self.rate(max(self.nbytes / self.roof.nbytes, self.operations / self.roof.operations))
 
     def rate(self, amount: float) -> float:

@@ -1,4 +1,4 @@
-"""What every profile can be saved as."""
+"""The base class of profiles, which saves one as an HTML page and a Perfetto trace."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ class Report(ABC):
     def trace(self) -> str: ...
 
     def save(self, path: str | os.PathLike[str]) -> tuple[Path, Path]:
-        """Writes a page that needs no other file, and beside it a trace for Perfetto. Gives the two paths."""
+        """Writes a self-contained page, and beside it a trace for Perfetto. It returns the two paths."""
         check_destinations(paths := report_paths(Path(path)), ())
         for target, write in zip(paths, (self.page, self.trace), strict=True):
             write_atomically(target, write().encode())

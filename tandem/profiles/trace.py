@@ -13,18 +13,21 @@ def nanoseconds(part: Part) -> tuple[int, int]:
 
 
 def slice_times(start: int, end: int) -> dict[str, float]:
-    """The `ts` and `dur` of a slice, from its ends in nanoseconds."""
+    """Returns the `ts` and `dur` of a slice, given its ends in nanoseconds."""
     return {"ts": _microseconds(start), "dur": _microseconds(end - start)}
 
 
 def _microseconds(nanoseconds: int) -> float:
-    """Perfetto multiplies by 1000 and truncates. That would turn 1.001 into 1000 ns, and make neighbours overlap."""
+    """Converts a time so that it survives Perfetto, which multiplies by 1000 and truncates.
+
+    Otherwise 1.001 would become 1000 ns, and neighbours would overlap.
+    """
     nearest = nanoseconds / 1e3
     return nearest if nearest * 1e3 >= nanoseconds else math.nextafter(nearest, math.inf)
 
 
 def tracks(parts: Sequence[Part]) -> list[list[Part]]:
-    """No two parts on a track overlap."""
+    """Spreads the parts over tracks, so that no two on one track overlap."""
     found: list[list[Part]] = []
     for part in sorted(parts, key=nanoseconds):
         free = (track for track in found if nanoseconds(track[-1])[1] <= nanoseconds(part)[0])
@@ -44,5 +47,6 @@ def trace(title: str, parts: Sequence[Part]) -> str:
 def _slice(part: Part) -> dict[str, Any]:
     facts = {"layers": part.layers, "shape": part.shape, "runs": part.runs, "bytes": part.nbytes}
     facts |= {"operations": part.operations, "share of the roofline": part.efficiency}
-    facts |= {"blocks": f"{part.blocks[0]} to {part.blocks[-1]}"} if part.blocks else {}
+    if part.blocks:
+        facts["blocks"] = f"{part.blocks[0]} to {part.blocks[-1]}"
     return {"name": part.name, "cat": part.kind, **slice_times(*nanoseconds(part)), "args": facts}

@@ -22,10 +22,10 @@ from tandem.runtime.statements import (
 )
 
 PASSED = "<passed>"
-"""Ends the path of a value that is passed straight to a receiver or a feeder."""
+"""The last step in the path of a value that is passed straight to a receiver or a feeder."""
 LOGGERS = frozenset(("print", "append", "appendleft", "extend", "add", "write", "debug", "info", "warning", "warn"))
 SINKS = LOGGERS | {"__iadd__", "__setitem__"}
-"""What a value can be given to without reaching the graph, unless the user's code defines a function of that name."""
+"""The functions that can take a value without its reaching the graph, unless the user defines one of that name."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,13 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
+    """What a code object reads and writes."""
+
     accesses: tuple[Access, ...]
     stores: frozenset[str]
     """The variables, globals and attributes that the code, or code nested in it, assigns to."""
     strings: frozenset[str]
-    """Its string constants that could be names."""
+    """The code's string constants that could be names."""
     reflects: bool
     """Whether it may read attributes that it does not name."""
     nested: tuple[CodeType, ...]
@@ -194,11 +196,11 @@ def _path(instructions: Sequence[dis.Instruction], at: int) -> tuple[AccessPath,
     """Returns the path that starts at an instruction, and the position after it."""
 
     def opname(at: int) -> str:
-        """Where branches join, the value on the stack may come from another root."""
+        """Returns an instruction's name, or "" where branches join, since the stack may then hold another root."""
         return instructions[at].opname if at < len(instructions) and not instructions[at].is_jump_target else ""
 
     def is_slicing(at: int, steps: Sequence[str]) -> bool:
-        """The `1:2` of `x[i:1:2]` is no slice of `i`."""
+        """Whether these steps slice the path's value. The `1:2` of `x[i:1:2]` is no slice of `i`."""
         if not all(opname(at + i) == step for i, step in enumerate(steps)):
             return False
         return "BUILD_SLICE" not in steps or instructions[at + len(steps) - 2].arg == len(steps) - 2

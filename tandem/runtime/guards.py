@@ -63,7 +63,7 @@ class ArrayGuard(Guard):
 
 
 class FailingGuard(Guard):
-    """Never holds. The trace changed a value that it uses, so only another trace can make the next change."""
+    """A guard that never holds. The trace changed a value that it uses, so only another trace can change it again."""
 
     def holds(self) -> bool:
         return False

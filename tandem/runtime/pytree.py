@@ -1,4 +1,4 @@
-"""Tensors inside tuples, lists and dicts."""
+"""Pytrees: tensors nested in tuples, lists and dicts."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def is_number(value: Any) -> bool:
 
 
 def map_tree(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
-    """A list of numbers is one leaf."""
+    """Replaces each leaf by `function(path, leaf)`. A list of numbers is one leaf."""
     if isinstance(tree, Mapping):
         return {key: map_tree(function, value, (*path, key)) for key, value in tree.items()}
     if isinstance(tree, tuple | list) and not _is_list_of_numbers(tree):
@@ -43,7 +43,7 @@ def _is_list_of_numbers(tree: Any) -> bool:
 
 
 def flatten(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> tuple[dict[Path, Any], Any]:
-    """The wanted leaves, and the tree with gaps in their places."""
+    """Returns the wanted leaves by path, and the tree's structure, which has placeholders in their places."""
     leaves: dict[Path, Any] = {}
 
     def take(path: Path, value: Any) -> Any:
@@ -56,6 +56,7 @@ def flatten(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> tuple[dict[
 
 
 def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
+    """Puts leaves into a structure's placeholders."""
     return map_tree(lambda path, leaf: leaves[leaf.position] if isinstance(leaf, _Leaf) else leaf, structure)
 
 
@@ -64,7 +65,10 @@ def name_of(path: Path) -> str:
 
 
 def hashable(structure: Any) -> Hashable:
-    """A tensor counts by its identity, so whoever keeps the result must keep the structure too."""
+    """Returns a key for a structure.
+
+    A tensor counts by its id, so whoever keeps the key must keep the structure too.
+    """
     if isinstance(structure, dict):
         return dict, tuple((hashable(key), hashable(value)) for key, value in structure.items())
     if isinstance(structure, tuple | list):
@@ -75,5 +79,5 @@ def hashable(structure: Any) -> Hashable:
 
 
 def constants(structure: Any) -> dict[Path, Any]:
-    """The leaves that `flatten` left in place."""
+    """Returns the leaves that `flatten` left in the structure."""
     return flatten(structure, lambda leaf: not isinstance(leaf, _Leaf))[0]

@@ -89,6 +89,8 @@ def _is_live(code: CodeType, name: str, offset: int) -> bool:
                 return True
             continue
         todo += [position[entry.target] for entry in handlers if entry.start <= x.offset < entry.end]
-        todo += [position[x.argval]] if x.opcode in _JUMPS else []
-        todo += [at + 1] if x.opname not in _ENDS and at + 1 < len(instructions) else []
+        if x.opcode in _JUMPS:
+            todo.append(position[x.argval])
+        if x.opname not in _ENDS and at + 1 < len(instructions):
+            todo.append(at + 1)
     return False

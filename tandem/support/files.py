@@ -37,7 +37,10 @@ def check_destinations(destinations: Iterable[Path | None], sources: Iterable[Pa
 
 
 def _target(path: Path) -> Path:
-    """The file that writing to `path` replaces. A link is followed, and only an ordinary file may be replaced."""
+    """Returns the file that writing to `path` replaces.
+
+    A link is followed, and only an ordinary file may be replaced.
+    """
     target = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise FileError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not an ordinary file'}")
@@ -55,7 +58,7 @@ def make_folder(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Against other processes that ask for the same."""
+    """Locks a folder against other processes that lock it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -143,7 +146,7 @@ def _safetensors_type(dtype: np.dtype[Any]) -> str:
 
 
 def read_tensors(path: Path, cure: str) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-    """The header and sections that `write_container` stored. `cure` is what to do if the file is damaged."""
+    """Returns the header and the sections that `write_container` stored. `cure` is the advice for a damaged file."""
     if not path.is_file():
         raise FileError(f"cannot read {path}: there is no such file")
     try:
@@ -160,7 +163,7 @@ def read_tensors(path: Path, cure: str) -> tuple[dict[str, Any], dict[str, NDArr
 
 
 def read_container(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The same, for what a compiler wrote."""
+    """Reads a compiler's output as `read_tensors` does, with each section as bytes."""
     header, sections = read_tensors(path, "compile it again")
     return header, {name: array.tobytes() for name, array in sections.items()}
 

@@ -19,7 +19,7 @@ class RecompileWarning(UserWarning):
 
 
 class Variants(Generic[Variant]):
-    """A variant serves a call if its key is equal and its guards hold.
+    """An LRU cache, in which a variant serves a call if its key is equal and its guards hold.
 
     The entries are an immutable tuple that is replaced whole, so threads and signal handlers need no lock.
     """
@@ -45,13 +45,13 @@ class Variants(Generic[Variant]):
     def add(self, variant: Variant, cause: Callable[[Variant], str], key: Hashable = None) -> Variant:
         """Keeps a newly compiled variant. `cause(previous)` says why the last one used did not serve, and the fix."""
         entries, wanted = self._entries, hash(key)
-        siblings = [i for i, (hashed, other, _) in enumerate(entries) if hashed == wanted and other == key]
-        kept = [entry for i, entry in enumerate(entries) if i not in siblings[self.per_key - 1 :]]
+        same_key = [i for i, (hashed, other, _) in enumerate(entries) if hashed == wanted and other == key]
+        kept = [entry for i, entry in enumerate(entries) if i not in same_key[self.per_key - 1 :]]
         self._entries = ((wanted, key, variant), *kept[: self.limit - 1])
         self.compiles += 1
         if self.compiles >= WARN_AT and entries and not self._warned:
             self._warned = True
-            previous = entries[siblings[0] if siblings else 0][2]
+            previous = entries[same_key[0] if same_key else 0][2]
             message = f"{self.name} has been {self.verb} {self.compiles} times, last because {cause(previous)}"
             warnings.warn(message + user_line(), RecompileWarning, stacklevel=2)
         return variant

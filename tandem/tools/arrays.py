@@ -1,4 +1,4 @@
-"""A model's inputs and outputs outside Python: files of arrays, and seeded inputs where there is no file."""
+"""Reads and writes the command line's files of arrays, and makes seeded inputs where there is no file."""
 
 import io
 import json
@@ -21,7 +21,7 @@ from tandem.errors import FileError, InputError
 from tandem.support.files import write_atomically
 
 SEEDED_LEADING_SIZE, SEEDED_SIZE = 1, 128
-"""What a dimension is in seeded inputs, as near as its range allows: the first if it is a leading axis."""
+"""The size of a leading axis and of any other in seeded inputs, as near as the dimension's range allows."""
 
 
 UNNAMED = ""
@@ -67,7 +67,7 @@ _KNOWN = f"inputs may be in {', '.join(_FORMATS)} files"
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """In the format that the suffix names, or else as .npz."""
+    """Reads a file in the format that its suffix names, or else as .npz."""
     read, kind = _FORMATS.get(path.suffix.lower(), _FORMATS[".npz"])
     try:
         arrays = read(path)
@@ -86,7 +86,7 @@ def check_output_name(path: Path) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The format has no bfloat16 or 8-bit floats, so those are widened to float32."""
+    """Writes an .npz file. That format has no bfloat16 or 8-bit floats, so those are widened to float32."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, array in arrays.items():
@@ -99,7 +99,10 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 def seeded_inputs(
     signature: Signature, sizes: Mapping[str, int], limits: Mapping[str, int] | None = None
 ) -> dict[str, Array]:
-    """Floats are standard normal. Integers are 0 or 1, which suits masks and any table, unless given a limit."""
+    """Makes inputs for a model.
+
+    Floats are standard normal. An integer is below its limit, or else is 0 or 1, which suits masks and any table.
+    """
     if unknown := sorted(sizes.keys() - {dim.name for dim in signature.dims}):
         known = [dim.name for dim in signature.dims]
         raise InputError(f"the model has no dynamic dimension {unknown[0]!r}; it has {known or 'none'}")
@@ -120,7 +123,7 @@ def seeded_inputs(
 
 
 def index_limits(graph: Graph) -> dict[str, int]:
-    """For each input that indexes tables, the length of the shortest."""
+    """Returns, for each input that indexes tables, the length of the shortest."""
     limits: dict[str, int] = {}
     for node in graph.nodes:
         if isinstance(node.op, Gather):

@@ -61,6 +61,6 @@ def _tokenized(sentences: list[str]) -> dict[str, Array]:
 
 
 def _embeddings(model: Model, inputs: dict[str, Array]) -> Array:
-    """The direction of the sum of each sentence's token vectors."""
+    """Returns each sentence's embedding, which is the normalised sum of its tokens' vectors."""
     sums = (model(**inputs)["last_hidden_state"].numpy() * inputs["attention_mask"][..., None]).sum(axis=1)
     return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))

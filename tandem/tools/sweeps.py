@@ -1,4 +1,4 @@
-"""One program on many chips: its cycles on each, from the simulator's timing alone, against the chip's area."""
+"""Design-space sweeps: a program's cycles on each of many chips, from the simulator's timing, against their area."""
 
 import csv
 import hashlib
@@ -41,23 +41,24 @@ Row: TypeAlias = dict[str, str]
 _ONE_CHIP = {"mesh": 1, "shard": "", "micro_batches": ""}
 SETTINGS = tuple(asdict(ChipConfig()))
 CHOICES = (*SETTINGS, *_ONE_CHIP)
-"""All that a sweep can vary."""
+"""The settings that a sweep can vary."""
 _FIGURES = ("cycles", "utilization", "read_bytes", "write_bytes", *CAUSES, LINK_CAUSE, *area.RESOURCES, "area")
 _FORMS = {"utilization": r"([01](\.[0-9]+)?)?", "area": r"[0-9]{1,9}(\.[0-9]+)?"}
 COLUMNS = (*CHOICES, *_FIGURES, "pareto", "problem", "job")
-MOST_CHIPS = 10_000
+MAX_CHIPS = 10_000
 _PACKAGES = ("compiler", "backends", "isa", "sim", "rtl")
 
 
 def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-    """Every combination of settings. Some may be impossible together, but no value may be on its own."""
+    """Returns every combination of the settings. Each value must be valid, though a combination may be impossible."""
     own = {name: list(values) for name, values in choices.items() if name != "preset"}
     bases = [ChipConfig.from_fields({"preset": name}) for name in choices.get("preset", ())] or [base]
     for name, values in own.items():
-        for value in values if name not in _ONE_CHIP else ():
-            ChipConfig.check_setting(name, value)
-    if (count := len(bases) * prod(map(len, own.values()))) > MOST_CHIPS:
-        raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MOST_CHIPS:,}")
+        if name not in _ONE_CHIP:
+            for value in values:
+                ChipConfig.check_setting(name, value)
+    if (count := len(bases) * prod(map(len, own.values()))) > MAX_CHIPS:
+        raise ConfigError(f"that is {count:,} chips, and a sweep takes at most {MAX_CHIPS:,}")
     chips = [asdict(x) | dict(zip(own, values, strict=True)) for x in bases for values in product(*own.values())]
     chips = [chip for chip in chips if _axes_match(chip)] or chips
     meshes = list(map(_mesh_of, chips))
@@ -71,7 +72,7 @@ def grid(base: ChipConfig, choices: Mapping[str, Sequence[Any]]) -> list[dict[st
 
 
 def _axes_match(settings: Mapping[str, Any]) -> bool:
-    """Where meshes and plans are both varied, only some go together."""
+    """Whether a combination has one sharding plan for each axis of its mesh."""
     lengths, plans = settings.get("mesh", 1), str(settings.get("shard"))
     return bool(lengths == 1 or str(lengths).count("x") == plans.count("+") + plans.count(","))
 
@@ -87,13 +88,15 @@ def _mesh_of(settings: Mapping[str, Any]) -> Mesh:
 
 @dataclass(frozen=True)
 class Job:
+    """The program that a sweep times, with its inputs."""
+
     graph: Graph
     inputs: Sequence[Array]
     dtype: Any
-    """As `td.jit` takes it."""
+    """The precision, as `td.jit` takes it."""
 
     def digest(self) -> str:
-        """Of all that the figures depend on, but the chip."""
+        """Returns a hash of everything that the figures depend on, apart from the chip."""
         settings = self.graph.fingerprint, runner.make_options(self.dtype, None, "auto"), code_digest(_PACKAGES)
         found = hashlib.sha256(repr(settings).encode())
         for array in runner.fitted(Signature.of(self.graph), self.inputs)[0]:
@@ -127,7 +130,7 @@ class Job:
 def sweep(
     job: Job, chips: Sequence[Mapping[str, Any]], path: Path, jobs: int, report: Callable[[Row], None] = lambda _: None
 ) -> list[Row]:
-    """The file is written after every chip. It keeps the rows that it has, and those chips are not run again."""
+    """Times the job on each chip, and rewrites the CSV file after each. Chips that it already has are not run again."""
     digest = job.digest()
     done = set(map(_key, _read(path, digest)))
     for chip, figures in _in_parallel(job, [chip for chip in chips if _key(chip) not in done], jobs):
@@ -143,7 +146,7 @@ def _key(chip: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """The smallest first. One is on the Pareto front unless another is no larger, no slower and not its equal."""
+    """Sorts rows by area, and marks those on the Pareto front of area and cycles."""
     rows.sort(key=lambda row: (float(row["area"] or "inf"), int(row["cycles"] or 0), list(row.values())))
     best = float("inf"), 0.0
     for row in (row for row in rows if row["cycles"]):
@@ -166,8 +169,9 @@ def _read(path: Path, digest: str) -> list[Row]:
     for number, (row, line) in enumerate(zip(rows, lines[1:], strict=True), 2):
         if len(line) != len(COLUMNS):
             raise FileError(f"{refusal}: row {number} has {len(line)} cells")
-        for name in _FIGURES if any(map(row.get, _FIGURES)) else ():
-            if not re.fullmatch(_FORMS.get(name, "[0-9]{1,18}"), row[name]):
+        has_run = any(map(row.get, _FIGURES))
+        for name in _FIGURES:
+            if has_run and not re.fullmatch(_FORMS.get(name, "[0-9]{1,18}"), row[name]):
                 raise FileError(f"{refusal}: in row {number}, {name} is {row[name]!r}")
         if row["job"] != digest:
             raise FileError(f"{path} is a sweep of another model, input, precision or version; choose another name")
@@ -183,7 +187,7 @@ def _write(path: Path, rows: Sequence[Row]) -> None:
 
 
 _job: Job
-"""In a worker, which has it from the fork."""
+"""The job of a worker process, which inherits it through the fork."""
 
 
 def _start_worker(job: Job) -> None:

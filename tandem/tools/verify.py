@@ -27,7 +27,7 @@ from tandem.sim.machine import Machine
 
 _STOPS = (ChipFault, CycleLimitError, IndexRangeError, RunError)
 _GRACE = 1_000_000
-"""Cycles for the instruction that faults, since the simulator stops before it and the RTL only once it retires."""
+"""The extra cycles allowed for a faulting instruction. The simulator stops before it, and the RTL once it retires."""
 
 
 def default_tolerance(options: Options) -> float:
@@ -41,7 +41,7 @@ def differs_in_bits(actual: Array, expected: Array) -> float:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The L2 norm of the difference over that of `expected`. Integers, infinities and NaN must be the same."""
+    """Returns the L2 norm of the difference over that of `expected`. Integers, infinities and NaN must be the same."""
     if expected.dtype not in dtypes.FLOATS or actual.shape != expected.shape:
         return 0.0 if np.array_equal(actual, expected) else np.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
@@ -56,7 +56,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def shared_nans(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, tuple[int, int]]:
-    """For each output that has NaN in the same place on both sides, the number of those and of all its elements."""
+    """Returns, for each output with NaN in the same places on both sides, their count and the output's size."""
     pairs = ((name, actual[name], x) for name, x in expected.items() if actual[name].shape == x.shape)
     counts = {name: (int(((a != a) & (b != b)).sum()), a.size) for name, a, b in pairs}
     return {name: count for name, count in counts.items() if count[0]}
@@ -64,6 +64,8 @@ def shared_nans(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> d
 
 @dataclass(frozen=True)
 class Comparison:
+    """One graph on two devices."""
+
     graph: Graph
     inputs: Mapping[str, Array]
     device: Backend
@@ -77,7 +79,7 @@ class Comparison:
         return self._outputs(self.device), self._outputs(self.reference)
 
     def errors(self) -> dict[str, float]:
-        """Of each output."""
+        """Returns the error of each output."""
         actual, expected = self.outputs
         return {name: self.measure(actual[name], expected[name]) for name in expected}
 
@@ -102,15 +104,15 @@ class Comparison:
 
 
 def _cut(graph: Graph, before: Sequence[Node], after: Sequence[Node]) -> Graph:
-    """Its outputs are the tensors that the nodes before hand on."""
+    """Returns the graph of the nodes in `before`, whose outputs are the tensors that are live after them."""
     done, needed = set(before), {source for node in after for source in node.inputs}.union(graph.outputs)
     alive = [x for x in graph.nodes if x in needed and (x.inputs[0] if isinstance(x.op, Result) else x) in done]
     outputs, effects = Padding(alive).nodes, tuple(node for node in graph.effects if node in done)
     return Graph(graph.dims, graph.inputs, tuple(outputs), tuple(map(str, range(len(outputs)))), effects)
 
 
-def _identity(error: TandemError) -> object:
-    """What two chips agree on if they stop for one reason. Their explanations differ."""
+def _stop_reason(error: TandemError) -> object:
+    """Returns a key that is equal for two chips that stop for one reason, though their messages differ."""
     if isinstance(error, ChipFault):
         return error.fault, error.pc, error.instruction, error.operands
     return CycleLimitError if isinstance(error, CycleLimitError) else (type(error), str(error))
@@ -137,7 +139,7 @@ class ChipComparison:
         second = self._run(other, self.traces[1], cycle_limit if first else 2 * self.stats[0]["cycles"])
         self.failures = first, second
         """Why each chip stopped, if it did not halt."""
-        if first and second and _identity(first) == _identity(second):
+        if first and second and _stop_reason(first) == _stop_reason(second):
             both = f"on {reference.name} {first}, and {other.name} stops alike"
             raise InputError(f"no output was compared, since {both}") from first
 

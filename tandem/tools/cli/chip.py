@@ -23,14 +23,19 @@ from tandem.tools.cli.printing import print_binary
 def asm(
     source: Annotated[Path, typer.Argument(help="Assembly text.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .tdm file.")],
-    others: Annotated[list[Path] | None, typer.Argument(help="That of further chips, which form a ring.")] = None,
+    others: Annotated[
+        list[Path] | None, typer.Argument(help="The assembly of further chips, which form a ring.")
+    ] = None,
 ) -> None:
     """Assemble a program into a chip binary."""
     check_binary_name(output)
     check_destinations([output], sources := [source, *(others or ())])
     chips = list(map(_assembled, sources))
     binary = ring_of(chips) if others else chips[0]
-    ports_of(binary) if isinstance(binary, LinkedBinary) else Interface.of(binary)  # Refuses what no host could serve.
+    if isinstance(binary, LinkedBinary):  # Reading the interface refuses a binary that no host could run.
+        ports_of(binary)
+    else:
+        Interface.of(binary)
     binary.save(output)
     print_binary(binary, output)
 

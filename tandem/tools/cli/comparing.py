@@ -44,7 +44,7 @@ def verify(
     against: Annotated[str, typer.Option(help="The device to compare with.")] = "numpy",
     input: Inputs = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="Relative L2. By default 1e-4; with sim 1e-3; in 16 bits 2e-2.")
+        float | None, typer.Option(min=0, help="Relative L2. By default 1e-4; in tf32 5e-3; in 16 bits 2e-2.")
     ] = None,
     chip: Chip = None,
     dtype: Precision = None,
@@ -88,7 +88,7 @@ def verify(
 
 
 def _report_nans(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
-    """NaN on both sides is no evidence that they compute the same."""
+    """Prints the NaN that both sides share. An output that is all NaN shows no agreement, and is a failure."""
     counts = shared_nans(actual, expected)
     for name, (count, size) in counts.items():
         print(f"Output {name!r} is NaN on both in {count:,} of its {size:,} elements")

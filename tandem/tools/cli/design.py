@@ -64,10 +64,8 @@ def sweep(
     check_destinations([output, plot], [path, *given.paths])
     signature = Signature.of(graph := import_graph(path, ranges))
     print_ranges(signature, ranges)
-    job, varied = (
-        sweeps.Job(graph, given.in_order(signature), dtype),
-        [x for x in sweeps.CHOICES if len({str(chip.get(x)) for chip in chips}) > 1],
-    )
+    job = sweeps.Job(graph, given.in_order(signature), dtype)
+    varied = [x for x in sweeps.CHOICES if len({str(chip.get(x)) for chip in chips}) > 1]
 
     def report(row: sweeps.Row) -> None:
         result = printable(row["problem"]) or f"{int(row['cycles']):,} cycles"
@@ -94,7 +92,8 @@ def replay(
     """Simulate a model up to one layer, then run that layer on the RTL and compare every bit and cycle."""
     ranges, path, given = parse_ranges(dim), locate(model), GivenInputs(input, size)
     check_destinations([waveform], [path, *given.paths])
-    waves, _ = parse_waveform(waveform, waveform_cycles), get_backend("rtl")
+    waves = parse_waveform(waveform, waveform_cycles)
+    get_backend("rtl")  # Without Verilator this fails now, and not after a long simulation.
     program = one_chip(load(path, device="sim", chip=chip, dtype=dtype, dims=ranges), "replay")
     number, name, section = find_layer(program.binary, layer)
     if not is_binary(path):

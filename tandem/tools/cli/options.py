@@ -23,10 +23,8 @@ from tandem.tools.cli.printing import print_arrays
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
-Precision = Annotated[
-    str | None, typer.Option(help="Of weights and activations: fp32 (the default), tf32, bf16, fp16 or fp8.")
-]
-Mode = Annotated[str | None, typer.Option(help="On a GPU: a single kernel, a graph of them, or auto (the default).")]
+Precision = Annotated[str | None, typer.Option(help="The precision: fp32 (the default), tf32, bf16, fp16 or fp8.")]
+Mode = Annotated[str | None, typer.Option(help="On a GPU: single (a megakernel), graph, or auto (the default).")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
 Inputs = Annotated[
     list[str] | None,
@@ -90,7 +88,7 @@ def parse_waveform(path: Path | None, cycles: str | None) -> Waveform | None:
 
 
 class GivenInputs:
-    """The arrays of --input, read at once. With none, they are seeded at the sizes of --size."""
+    """A command's inputs: the arrays of --input, which are read at once, or else seeded ones at the sizes of --size."""
 
     def __init__(self, options: list[str] | None, sizes: list[str] | None) -> None:
         if options and sizes:
@@ -122,7 +120,7 @@ class GivenInputs:
 
 
 def _name_and_file(option: str) -> tuple[str | None, Path]:
-    """Either may have an equals sign in it."""
+    """Splits NAME=FILE. Either may contain an equals sign, so it prefers a split that names an existing file."""
     ways = [(None, option), *((option[:i], option[i + 1 :]) for i, x in enumerate(option) if x == "=")]
     name, file = next((way for way in ways if os.path.lexists(way[1])), ways[:2][-1])
     return name, Path(file)

@@ -1,4 +1,4 @@
-"""What several commands print."""
+"""The output that several commands share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ def print_arrays(title: str, arrays: Mapping[str, Array]) -> None:
 
 def print_binary(binary: Binary | LinkedBinary, path: Path) -> None:
     chips = binary.chips if isinstance(binary, LinkedBinary) else (binary,)
-    print(f"Wrote {path} for {f'{len(chips)} of ' * (len(chips) > 1)}chip {chips[0].config}")
+    print(f"Wrote {path} for {f'{len(chips)} of ' if len(chips) > 1 else ''}chip {chips[0].config}")
     for i, chip in enumerate(chips):
-        whose = f"chip {i}: " * (len(chips) > 1)
+        whose = f"chip {i}: " if len(chips) > 1 else ""
         print(f"  {whose}{len(chip.program):,} bytes of program and {len(chip.weights):,} of weights")

@@ -10,6 +10,7 @@ import pytest
 import tandem as td
 from tandem.data import DataLoader, TensorDataset
 from tandem.errors import InputError, ProgramError, RunError
+from tandem.frontend.streams import END
 
 pytestmark = pytest.mark.modes(quick={"emulated_cluster": 1})
 
@@ -178,7 +179,7 @@ def test_an_empty_array_beside_a_number(device):
 def test_a_subclass_may_change_the_items(device):
     class Doubling(td.Feeder):
         def take(self):
-            return item if (item := super().take()) is td.streams.DRY else item * 2
+            return item if (item := super().take()) is END else item * 2
 
     feeder = Doubling(range(4))
     assert td.jit(lambda: td.for_each(feeder, lambda x, total: total + x, 0), device=device)() == 12
