@@ -1,6 +1,7 @@
-"""A whole program as one kernel.
+"""The persistent megakernel: a whole program, with its loops and branches, as one GPU kernel.
 
-Steps become straight `segments` of stages. `placement` gives each stage its share of the blocks, `order` puts barriers
-between those that need them, and `memory` finds each buffer a home. The `scheduler` does so for each scope, and keeps
-the narrowest that is quickest by `costs`. `source` writes the result.
+`basic_blocks` turns the program into a control flow graph of stages. `placement` assigns each stage a work partition
+(`partition`) over the thread blocks, `order` puts barriers between dependent stages, and `memory` keeps buffers in
+shared memory where it can. The `scheduler` does all this for each synchronisation scope, and keeps the fastest by
+`costs`. `prefetch` adds L2 prefetches, and `source` writes the kernel.
 """

@@ -1,4 +1,4 @@
-"""The cycles that a stage is expected to take, at the greatest sizes."""
+"""The megakernel's cost model: the cycles that a stage is expected to take, at the greatest sizes."""
 
 import math
 from collections.abc import Container
@@ -13,19 +13,21 @@ from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.kernel import Apply, MatmulKernel, ReductionKernel, ScatterKernel
 from tandem.compiler.ir.symbolic import vmax
 
-_SLOW = (
+_INSTRUCTIONS = (
     dict.fromkeys((Fn.DIV, Fn.SQRT, Fn.EXP, Fn.EXP2), 10)
     | dict.fromkeys((Fn.LOG, Fn.LOG2, Fn.LOG10, Fn.POW, Fn.TANH, Fn.ERF, Fn.ERFC), 25)
     | dict.fromkeys((Fn.SIN, Fn.COS, Fn.ATAN, Fn.FMOD, Fn.FLOOR_DIV), 25)
 )
-"""Instructions for each function that takes more than one."""
-_CROWDING = 2
-"""A single kernel has few warps on a processor to hide its waits, and so takes this much longer over the same work."""
+"""These functions take about this many instructions, and all others one."""
+_OCCUPANCY_PENALTY = 2
+"""A megakernel has few warps on an SM to hide latency, and so takes this much longer over the same work."""
 
 
 class Cost(NamedTuple):
+    """Cycles, divided into latency and throughput."""
+
     waiting: float
-    """Other stages can fill this time."""
+    """This is the latency, which independent stages can overlap."""
     working: float
 
     @property
@@ -33,44 +35,49 @@ class Cost(NamedTuple):
         return self.waiting + self.working
 
 
-class Costs:
+class CostModel:
     def __init__(self, machine: GpuModel) -> None:
         self.machine = machine
         self.of, self._counts = cache(self._of), cache(self._count)
 
-    def _of(self, work: Work | None, cut: Cut = WHOLE, near: Container[int] = ()) -> Cost:
-        """On each of the blocks, where the `near` slots lie in shared memory."""
+    def _of(self, work: Work | None, cut: Cut = WHOLE, shared: Container[int] = ()) -> Cost:
+        """Returns a stage's cost on each of its blocks, when the slots in `shared` lie in shared memory."""
         if work is None:
             return Cost(self.machine.near_latency, 0)
         kernel, machine, (instructions, *_) = work.kernel, self.machine, self._counts(work)
-        far = any(access.slot not in near for access in kernel.accesses[1:])
-        load = machine.far_latency if far else machine.near_latency
-        folds = len(kernel.passes) if isinstance(kernel, ReductionKernel) else isinstance(kernel, MatmulKernel)
-        loads = 1 + bool(kernel.indirect_indices) + vmax(kernel.rows.extent) * isinstance(kernel, ScatterKernel)
-        waiting = (3 + 5 * folds) * machine.near_latency + 4 * instructions + loads * load
-        return Cost(waiting, _CROWDING * self._working(work, cut, near, machine.lanes))
+        reads_global = any(access.slot not in shared for access in kernel.accesses[1:])
+        load = machine.far_latency if reads_global else machine.near_latency
+        reductions = len(kernel.passes) if isinstance(kernel, ReductionKernel) else isinstance(kernel, MatmulKernel)
+        loads = 1 + bool(kernel.indirect_indices)
+        if isinstance(kernel, ScatterKernel):
+            loads += vmax(kernel.rows.extent)
+        waiting = (3 + 5 * reductions) * machine.near_latency + 4 * instructions + loads * load
+        return Cost(waiting, _OCCUPANCY_PENALTY * self._working(work, cut, shared, machine.lanes))
 
-    def _working(self, work: Work, cut: Cut, near: Container[int], matrix_lanes: int) -> float:
-        machine, (instructions, extents, walks) = self.machine, self._counts(work)
+    def _working(self, work: Work, cut: Cut, shared: Container[int], matrix_lanes: int) -> float:
+        """Returns the roofline time of one block's part: the greater of its arithmetic and its memory traffic."""
+        machine, (instructions, extents, accesses) = self.machine, self._counts(work)
         extents = [vmax(cut.each) if i == cut.axis else extent for i, extent in enumerate(extents)]
         parts = cut.blocks if cut.axis is None else 1
         if isinstance(work.kernel, ReductionKernel):
             parts = max(min(parts, math.prod(extents[:-1])), 1)
         computing = math.prod(extents[: len(work.kernel.axes)]) * instructions / machine.lanes
-        computing += math.prod(extents) / matrix_lanes * isinstance(work.kernel, MatmulKernel)
-        far_rate = min(machine.far_rate, machine.total_rate / cut.blocks)
+        if isinstance(work.kernel, MatmulKernel):
+            computing += math.prod(extents) / matrix_lanes
+        global_rate = min(machine.far_rate, machine.total_rate / cut.blocks)
         moving = sum(
-            math.prod(extents[i] for i in axes) * size / (machine.near_rate if slot in near else far_rate)
-            for slot, size, axes in walks
+            math.prod(extents[i] for i in axes) * size / (machine.near_rate if slot in shared else global_rate)
+            for slot, size, axes in accesses
         )
-        moving *= math.sqrt(parts) if isinstance(work.kernel, MatmulKernel) else 1  # Tiles share their operands.
-        return max(computing, moving / _CROWDING) / parts
+        if isinstance(work.kernel, MatmulKernel):
+            moving *= math.sqrt(parts)  # Each operand is read by a whole row or column of tiles.
+        return max(computing, moving / _OCCUPANCY_PENALTY) / parts
 
     @staticmethod
     def _count(work: Work) -> tuple[int, list[int], list[tuple[int, int, list[int]]]]:
-        """Instructions for an element, the extents, and for each access its slot, its bytes and the axes it walks."""
+        """Returns the instructions for an element, the extents, and each access's slot, element size and axes."""
         kernel, axes = work.kernel, work.kernel.all_axes
-        walks = [
+        accesses = [
             (
                 x.slot,
                 kernel.slots[x.slot].itemsize,
@@ -78,22 +85,23 @@ class Costs:
             )
             for x in kernel.accesses
         ]
-        instructions = sum(_SLOW.get(value.fn, 1) if isinstance(value, Apply) else 1 for value in kernel.body)
-        return instructions, [vmax(axis.extent) for axis in axes], walks
+        instructions = sum(_INSTRUCTIONS.get(value.fn, 1) if isinstance(value, Apply) else 1 for value in kernel.body)
+        return instructions, [vmax(axis.extent) for axis in axes], accesses
 
-    def apart(self, segments: ControlFlowGraph) -> Cost:
-        """Of the whole program as separate kernels."""
+    def as_separate_kernels(self, cfg: ControlFlowGraph) -> Cost:
+        """Returns the cost of the whole program with a launch for each stage."""
         machine, waiting, working = self.machine, 0.0, 0.0
-        for segment in segments:
-            waiting += segment.turns * machine.steering * bool(segment.word or segment.exchange)
-            for stage in segment.stages:
-                alone = self._alone(stage.work) if stage.work else self.of(None)
-                waiting += segment.turns * (machine.launch + alone.waiting)
-                working += segment.turns * alone.working
+        for basic_block in cfg:
+            if basic_block.word or basic_block.exchange:
+                waiting += basic_block.turns * machine.steering
+            for stage in basic_block.stages:
+                alone = self._as_own_kernel(stage.work) if stage.work else self.of(None)
+                waiting += basic_block.turns * (machine.launch + alone.waiting)
+                working += basic_block.turns * alone.working
         return Cost(waiting, working)
 
-    def _alone(self, work: Work) -> Cost:
-        """As a kernel of its own. A product in square tiles waits for each slice of its depth in turn."""
+    def _as_own_kernel(self, work: Work) -> Cost:
+        """Returns a stage's cost as a kernel of its own. A SIMT GEMM waits for each slice of K in turn."""
         kernel, machine, lanes, chain = work.kernel, self.machine, self.machine.lanes, 0
         if isinstance(kernel, MatmulKernel) and not kernel.is_skinny:
             if machine.matrix_lanes and kernel.operand_type in (dtypes.bfloat16, dtypes.float16):

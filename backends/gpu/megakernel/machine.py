@@ -1,53 +1,57 @@
-"""What the scheduler of a single kernel knows of a device. Times are in cycles."""
+"""What the megakernel's scheduler knows of a GPU. Times are in cycles."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class SyncScope:
-    """Blocks that run at once, and can wait for each other."""
+    """A set of thread blocks that are resident at once, and can meet at a barrier."""
 
     name: str
-    """block, cluster or grid."""
+    """The name is block, cluster or grid."""
     blocks: int
     barrier: int
+    """One barrier takes this many cycles."""
 
 
-BLOCK = SyncScope("block", 1, 0)
+BLOCK = SyncScope("block", blocks=1, barrier=0)
 
 
 @dataclass(frozen=True)
 class GpuModel:
+    """The sizes, latencies and bandwidths of a GPU. Near memory is a block's shared memory, and far memory global."""
+
     processors: int
+    """The number of SMs, or compute units."""
     most_buffers: int
-    """That a kernel can take as arguments."""
+    """A kernel can take at most this many buffers as arguments."""
     launch: int
-    """What it costs to run a stage as a kernel of its own."""
+    """Launching a stage as a kernel of its own costs this much."""
     steering: int
-    """And to take a branch or go round a loop between such kernels."""
+    """A branch or a loop iteration between separate kernels costs this much."""
     threads: int = 256
-    """Of a block."""
+    """A block has this many threads."""
     warp: int = 32
     shuffles: bool = False
     """Whether the lanes of a warp can read each other's registers."""
     shared_bytes: int = 0
-    """That a block has for buffers, beside the scratch memory of its tiles."""
+    """A block has this much shared memory for buffers, beside the scratch memory of its tiles."""
     scopes: tuple[SyncScope, ...] = ()
-    """Those wider than a block, from the narrowest."""
+    """These are the scopes wider than a block, from the narrowest."""
     lanes: int = 128
-    """Operations a cycle, on one processor."""
+    """One SM does this many operations a cycle."""
     matrix_lanes: int = 0
-    """Multiply-accumulates of 16-bit floats a cycle, if it has units for them."""
+    """One SM's tensor cores do this many 16-bit multiply-accumulates a cycle. 0 means that it has none."""
     near_latency: int = 30
     far_latency: int = 300
     near_rate: int = 128
     far_rate: int = 48
-    """Bytes a cycle between one processor and memory. Near memory is the shared memory of its block."""
+    """These two bandwidths are in bytes a cycle, for one SM."""
     total_rate: int = 2000
-    """And between all of them and memory."""
+    """All SMs together move this many bytes a cycle to or from global memory."""
     cache_bytes: int = 0
-    """Of a cache that can be told what to fetch."""
+    """The size of the L2 cache, if it takes prefetch requests."""
     attended: bool = False
-    """Whether the host can reach a kernel as it runs. Otherwise the kernel pauses for it."""
+    """Whether the host can reach a running kernel through pinned memory. Otherwise the kernel pauses for it."""
     watchdog: bool = False
     """Whether the driver kills a kernel that runs for seconds, as on a GPU that drives a display."""

@@ -1,4 +1,4 @@
-"""How a kernel's work is shared among blocks, and which block then touches which bytes."""
+"""Work partitions: how a kernel's work is divided among thread blocks, and which block then owns which bytes."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -25,13 +25,13 @@ from tandem.compiler.ir.symbolic import (
 from tandem.compiler.ir.unbacked import is_never_negative, unbacked, upper_bound
 
 PART = "part#"
-"""The name of the dim that numbers a block among those that share a kernel."""
+"""The dimension of this name is a block's index among those that run a kernel."""
 
 
 class Cut(NamedTuple):
-    """Each of so many blocks takes `each` indices of an axis. With no axis, the tiles are dealt among them.
+    """A work partition: each of `blocks` takes `each` indices of an axis. With no axis, tiles go round-robin.
 
-    `each` holds no measured size, so that it means the same all through a run.
+    `each` contains no data-dependent size, so that it means the same throughout a run.
     """
 
     blocks: int = 1
@@ -43,50 +43,52 @@ WHOLE = Cut()
 
 
 @dataclass(frozen=True)
-class Share:
+class Assignment:
+    """The thread blocks that run a stage, and its work partition among them."""
+
     first: int = 0
-    """The first of its blocks."""
+    """The blocks are consecutive, from this one."""
     cut: Cut = WHOLE
-    everywhere: bool = False
-    """Whether every block does all the work, into a copy of its own."""
+    replicated: bool = False
+    """Whether every block does all the work, into a private copy of the output."""
 
 
-class Slabs(NamedTuple):
-    """A buffer's bytes belong to the blocks in turn, `nbytes` to each."""
+class Ownership(NamedTuple):
+    """A block-cyclic distribution: a buffer's bytes belong to the blocks in turn, `nbytes` to each."""
 
     nbytes: Size
     once: bool
-    """Whether each has only one turn."""
+    """Whether each block owns only one run of bytes."""
 
 
 class Work:
-    """A kernel, with what has been worked out about it. Equal layers share one."""
+    """A kernel with its cached partition analyses. Equal layers share one."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.slabs, self.narrowed = cache(self._slabs), cache(self._narrowed)
-        self.cut_like, self.widest_cuts = cache(self._cut_like), cache(self._widest_cuts)
+        self.ownership, self.narrowed = cache(self._ownership), cache(self._narrowed)
+        self.matching_cuts, self.widest_cuts = cache(self._matching_cuts), cache(self._widest_cuts)
 
     @cached_property
     def _free_axes(self) -> list[tuple[int, Axis]]:
-        """Those whose indices do not depend on each other."""
+        """Returns the parallel axes, which may be partitioned."""
         kernel = self.kernel
         bound = kernel.columns if isinstance(kernel, ReductionKernel) else None
         axes = () if isinstance(kernel, ScatterKernel) else kernel.axes
         return [(i, axis) for i, axis in enumerate(axes) if axis != bound and vmax(axis.extent) > 1]
 
     def _widest_cuts(self, blocks: int) -> list[Cut]:
-        """From the outermost axis in."""
+        """Returns the partition of each parallel axis over as many blocks as possible, outermost axis first."""
         cuts = []
         for i, axis in self._free_axes:
-            grain = self._grain(axis)
-            most = min(blocks, -(-vmax(axis.extent) // grain))
-            each = round_up(ceil_div(upper_bound(axis.extent), most), grain)
+            granularity = self._granularity(axis)
+            most = min(blocks, -(-vmax(axis.extent) // granularity))
+            each = round_up(ceil_div(upper_bound(axis.extent), most), granularity)
             cuts.append(Cut(-(-vmax(axis.extent) // each) if isinstance(each, int) and each else most, i, each))
         return [cut for cut in cuts if cut.blocks > 1]
 
-    def _grain(self, axis: Axis) -> int:
-        """Columns are cut where vectors end, and so are the rows of operands that tensor cores may take."""
+    def _granularity(self, axis: Axis) -> int:
+        """Returns the multiple at which an axis may be cut, so that vector loads and tensor cores stay aligned."""
         if not isinstance(kernel := self.kernel, MatmulKernel):
             return 8 if axis == kernel.columns else 1
         along = 1 in (kernel.lhs.stride(axis), kernel.rhs.stride(axis))
@@ -94,23 +96,23 @@ class Work:
             return 8
         return 2 if axis == kernel.columns else 1
 
-    def _cut_like(self, slot: int, count: int, slabs: Slabs) -> list[Cut]:
-        """The cuts that might give each block the same slabs of a slot."""
+    def _matching_cuts(self, slot: int, count: int, ownership: Ownership) -> list[Cut]:
+        """Returns the partitions that might give a slot this ownership."""
         access = next((access for access in self.kernel.accesses if access.slot == slot), None)
         strides = [(i, axis, access.stride(axis)) for i, axis in self._free_axes] if access else []
         cuts = [
             (axis, Cut(count, i, each))
             for i, axis, stride in strides
-            if (each := exact_quotient(slabs.nbytes, stride * self.kernel.slots[slot].itemsize)) is not None
+            if (each := exact_quotient(ownership.nbytes, stride * self.kernel.slots[slot].itemsize)) is not None
         ]
         return [
             cut
             for axis, cut in cuts
-            if not unbacked(cut.each) and vmin(cut.each) >= 0 and _within(axis.extent, cut.each * count)
+            if not unbacked(cut.each) and vmin(cut.each) >= 0 and _is_at_most(axis.extent, cut.each * count)
         ]
 
     def _narrowed(self, cut: Cut) -> Kernel:
-        """One block's part."""
+        """Returns the kernel that one block runs."""
         if cut.axis is None:
             return self.kernel
         axes = list(self.kernel.axes)
@@ -121,14 +123,16 @@ class Work:
         )
         return replace(self.kernel.map_linear_forms(lambda x: substitute(x, {axis: start + own})), axes=tuple(axes))
 
-    def _slabs(self, cut: Cut, slots: tuple[int, ...]) -> Slabs | None:
-        """How the cut divides the buffer in these slots. None if two blocks may touch one byte."""
+    def _ownership(self, cut: Cut, slots: tuple[int, ...]) -> Ownership | None:
+        """Returns who owns the buffer in these slots under a partition, or None if two blocks may touch one byte."""
         if cut.axis is None or max(slots) >= len(self.kernel.slots):
             return None
-        found = {self._divided(cut, cut.axis, access) for access in self.kernel.accesses if access.slot in slots}
+        found = {
+            self._access_ownership(cut, cut.axis, access) for access in self.kernel.accesses if access.slot in slots
+        }
         return found.pop() if len(found) == 1 else None
 
-    def _divided(self, cut: Cut, which: int, access: Access) -> Slabs | None:
+    def _access_ownership(self, cut: Cut, which: int, access: Access) -> Ownership | None:
         axis = self.kernel.axes[which]
         stride = access.stride(axis)
         if access.lookup or stride == 0 or vmin(stride) < 0:
@@ -138,20 +142,20 @@ class Work:
         if isinstance(period := slab * cut.blocks, int) and period:
             forms.append((from_terms((m, c if m and c % period else c % period) for m, c in terms(rest)), False))
         for form, once in forms:
-            if _within(0, self._extreme(form, -1)) and _within(self._extreme(form, 1) + 1, stride):
-                return Slabs(slab * self.kernel.slots[access.slot].itemsize, once)
+            if _is_at_most(0, self._extreme(form, -1)) and _is_at_most(self._extreme(form, 1) + 1, stride):
+                return Ownership(slab * self.kernel.slots[access.slot].itemsize, once)
         return None
 
     def _extreme(self, form: Size, sign: int) -> Size:
-        """The greatest of a form over the axes, or with a sign of -1 the least."""
+        """Returns the maximum of an affine form over the axes, or its minimum if `sign` is -1."""
         for axis in self.kernel.all_axes:
             slope = coefficient(form, axis)
             form = substitute(form, {axis: 0}) + sign * positive_part(sign * slope) * (axis.extent - 1)
         return form
 
 
-def _within(size: Size, limit: Size) -> bool:
-    """Whether a size is sure to be at most a limit. It knows that rounding up never makes less."""
+def _is_at_most(size: Size, limit: Size) -> bool:
+    """Tells whether a size is provably at most a limit. It knows that rounding up never makes a size smaller."""
 
     def least(monomial: tuple[Size, ...], factor: int) -> Size:
         match monomial:

@@ -1,114 +1,117 @@
-"""Which blocks run each stage, and so which dependencies cross from one block to another."""
+"""Stage placement: which thread blocks run each stage, and so which dependencies cross between blocks."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, Buffer, ControlFlowGraph, Stage
-from tandem.backends.gpu.megakernel.costs import Costs
+from tandem.backends.gpu.megakernel.costs import CostModel
 from tandem.backends.gpu.megakernel.machine import SyncScope
-from tandem.backends.gpu.megakernel.partition import Cut, Share
+from tandem.backends.gpu.megakernel.partition import Assignment, Cut
 
-EVERYWHERE = Share(everywhere=True)
-_SCALAR_BYTES, _COPIED_BYTES = 16, 16 << 10
+REPLICATED = Assignment(replicated=True)
+_SCALAR_BYTES, _REPLICATED_BYTES = 16, 16 << 10
 
 
-class Placement:
-    """A buffer that is written everywhere is *copied*: each block has its own, and reads it without a wide barrier."""
+class StagePlacement:
+    """The assignment of each stage to blocks.
 
-    def __init__(self, segments: ControlFlowGraph, scope: SyncScope, costs: Costs) -> None:
+    A buffer that every block computes is *replicated*: each has its own copy, and reads it without a wide barrier.
+    """
+
+    def __init__(self, segments: ControlFlowGraph, scope: SyncScope, costs: CostModel) -> None:
         self.segments, self.scope, self.costs = segments, scope, costs
-        self.shares: dict[Stage, Share] = {}
+        self.shares: dict[Stage, Assignment] = {}
         if scope.blocks == 1:
-            self.shares = dict.fromkeys(segments.stages, Share())
+            self.shares = dict.fromkeys(segments.stages, Assignment())
             return
-        self.shares = {stage: EVERYWHERE for stage in segments.stages if not stage.work}
+        self.shares = {stage: REPLICATED for stage in segments.stages if not stage.work}
         for buffer in segments.buffers:
-            light = all(x.most_bytes <= _SCALAR_BYTES for stage in buffer.writers for x in stage.slots)
-            if buffer.steers or (light and not buffer.exchanged):
-                self.shares |= dict.fromkeys(buffer.writers, EVERYWHERE)
+            is_scalar = all(x.most_bytes <= _SCALAR_BYTES for stage in buffer.writers for x in stage.slots)
+            if buffer.steers or (is_scalar and not buffer.exchanged):
+                self.shares |= dict.fromkeys(buffer.writers, REPLICATED)
 
-    def is_copied(self, buffer: Buffer) -> bool:
-        return bool(buffer.writers) and self.shares.get(buffer.writers[0]) is EVERYWHERE
+    def is_replicated(self, buffer: Buffer) -> bool:
+        return bool(buffer.writers) and self.shares.get(buffer.writers[0]) is REPLICATED
 
-    def blocks(self, share: Share) -> range:
-        return range(self.scope.blocks) if share.everywhere else range(share.first, share.first + share.cut.blocks)
+    def blocks(self, share: Assignment) -> range:
+        return range(self.scope.blocks) if share.replicated else range(share.first, share.first + share.cut.blocks)
 
     def crosses(self, earlier: Stage, later: Stage, buffer: Buffer | None) -> bool:
-        """Whether one block may touch what another touched."""
-        if buffer is None or self.is_copied(buffer):
+        """Tells whether one block may touch bytes of the buffer that another block touched."""
+        if buffer is None or self.is_replicated(buffer):
             return False
         one, other = (self.owners(stage, buffer) for stage in (earlier, later))
         return one is None or one != other
 
     def owners(self, stage: Stage, buffer: Buffer) -> Hashable:
-        """Equal for stages that give each byte of the buffer to the same block. None if some go to several."""
+        """Returns a key that is equal for stages that give each byte to the same block, or None if bytes are shared."""
         share = self.shares[stage]
-        if share.everywhere or not stage.work:
-            return None if share.everywhere else share.first
+        if share.replicated or not stage.work:
+            return None if share.replicated else share.first
         if share.cut.blocks == 1:
             return share.first
-        slabs = stage.work.slabs(share.cut, stage.slots[buffer])
-        return slabs and (share.first, share.cut.blocks, slabs.nbytes)
+        ownership = stage.work.ownership(share.cut, stage.slots[buffer])
+        return ownership and (share.first, share.cut.blocks, ownership.nbytes)
 
 
-def lasting_bytes(segments: ControlFlowGraph) -> dict[Buffer, int]:
-    """The buffers that the busiest segment finds already filled, such as weights, in the order that it needs them."""
-    busiest = max(segments, key=lambda segment: segment.turns * len(segment.stages))
+def resident_bytes(segments: ControlFlowGraph) -> dict[Buffer, int]:
+    """Returns the size of each buffer that is live into the busiest basic block, such as a weight, in order of use."""
+    busiest = max(segments, key=lambda basic_block: basic_block.turns * len(basic_block.stages))
     own, stages = set(busiest.stages), [stage for stage in busiest.stages if stage.work]
     return {x: x.most_bytes for stage in stages for x in stage.slots if x.is_given or not own.issuperset(x.writers)}
 
 
-def pipelined(segments: ControlFlowGraph, scope: SyncScope, costs: Costs) -> Placement:
-    """Each block holds some of the weights, and runs the whole of each stage that uses them or follows from them."""
-    placement, lasting = Placement(segments, scope, costs), lasting_bytes(segments)
-    room, held = sum(lasting.values()) / scope.blocks, 0
+def pipelined(segments: ControlFlowGraph, scope: SyncScope, costs: CostModel) -> StagePlacement:
+    """Places stages as a pipeline: each block holds some weights, and runs the stages that use or follow them."""
+    placement, resident = StagePlacement(segments, scope, costs), resident_bytes(segments)
+    bytes_per_block, held = sum(resident.values()) / scope.blocks, 0
     homes: dict[Buffer, int] = {}
-    for buffer, size in lasting.items():
-        homes[buffer] = min(int((held + size / 2) / room), scope.blocks - 1)
+    for buffer, size in resident.items():
+        homes[buffer] = min(int((held + size / 2) / bytes_per_block), scope.blocks - 1)
         held += size
     shares, numbers = placement.shares, {stage: i for i, stage in enumerate(segments.stages)}
 
     def follow(stage: Stage, neighbours: list[tuple[Stage, Buffer | None]]) -> None:
-        placed = [x for x, _ in neighbours if not shares.get(x, EVERYWHERE).everywhere]
+        placed = [x for x, _ in neighbours if not shares.get(x, REPLICATED).replicated]
         if placed:
             shares[stage] = shares[min(placed, key=lambda x: abs(numbers[x] - numbers[stage]))]
 
     for stage in (stage for stage in numbers if stage not in shares):
-        if weights := [x for x in stage.slots if x in homes and not placement.is_copied(x)]:
-            shares[stage] = Share(homes[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))])
+        if weights := [x for x in stage.slots if x in homes and not placement.is_replicated(x)]:
+            shares[stage] = Assignment(homes[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))])
         else:
             follow(stage, stage.needs)
     for stage in (stage for stage in reversed(numbers) if stage not in shares):
         follow(stage, stage.needed_by)
-        shares.setdefault(stage, Share())
+        shares.setdefault(stage, Assignment())
     return placement
 
 
-def spread(segments: ControlFlowGraph, scope: SyncScope, costs: Costs, *, copying: bool) -> Placement:
-    """Each stage in turn takes the share that finishes it soonest. A second pass knows what the later ones took."""
-    placement = Placement(segments, scope, costs)
-    settled = set(placement.shares)
-    for segment in segments:
+def partitioned(segments: ControlFlowGraph, scope: SyncScope, costs: CostModel, *, replicating: bool) -> StagePlacement:
+    """Partitions each stage in turn so that it finishes soonest. A second pass knows what the later stages chose."""
+    placement = StagePlacement(segments, scope, costs)
+    fixed = set(placement.shares)
+    for basic_block in segments:
         for _ in range(2):
-            _Pass(placement, copying).run(segment, settled)
+            _ListScheduler(placement, replicating).run(basic_block, fixed)
     return placement
 
 
-class _Pass:
-    """An *epoch* is the time between two wide barriers."""
+class _ListScheduler:
+    """One greedy pass over a basic block. An *epoch* is the time between two barriers of the whole scope."""
 
-    def __init__(self, placement: Placement, copying: bool) -> None:
-        self.placement, self.copying, self.scope = placement, copying, placement.scope
+    def __init__(self, placement: StagePlacement, replicating: bool) -> None:
+        self.placement, self.replicating, self.scope = placement, replicating, placement.scope
         self.ends: dict[Stage, tuple[int, float]] = {}
-        """The epoch of each stage, and when in it the stage ends."""
+        """This gives each stage's epoch, and the time within it at which the stage ends."""
         self.loads: dict[int, list[float]] = defaultdict(lambda: [0.0] * self.scope.blocks)
         self.lengths: dict[int, float] = defaultdict(float)
 
-    def run(self, segment: BasicBlock, settled: set[Stage]) -> None:
+    def run(self, basic_block: BasicBlock, fixed: set[Stage]) -> None:
         shares = self.placement.shares
-        for stage in segment.stages:
+        for stage in basic_block.stages:
             ready = max((self.ends[earlier][0] for earlier, _ in stage.needs), default=0)
-            options = [shares[stage]] if stage in settled else list(dict.fromkeys(self._options(stage, ready)))
+            options = [shares[stage]] if stage in fixed else list(dict.fromkeys(self._options(stage, ready)))
             trials = [(self._trial(stage, share, ready), share) for share in options]
             (_, epoch, end), share = min(trials, key=lambda trial: trial[0][0])
             shares[stage], self.ends[stage], self.lengths[epoch] = share, (epoch, end), max(self.lengths[epoch], end)
@@ -116,46 +119,49 @@ class _Pass:
             for block in self.placement.blocks(share):
                 self.loads[epoch][block] += working
 
-    def _options(self, stage: Stage, ready: int) -> Iterator[Share]:
-        """The first wins a tie."""
+    def _options(self, stage: Stage, ready: int) -> Iterator[Assignment]:
+        """Yields the candidate assignments of a stage, in order of preference."""
         work, output, shares = stage.work, stage.buffers[0], self.placement.shares
         assert work
-        if self.copying and len(output.writers) == 1 and output.most_bytes <= _COPIED_BYTES and not output.exchanged:
-            yield EVERYWHERE
+        if (
+            self.replicating
+            and len(output.writers) == 1
+            and output.most_bytes <= _REPLICATED_BYTES
+            and not output.exchanged
+        ):
+            yield REPLICATED
         for other, buffer in (*stage.needs, *stage.needed_by):
-            if buffer and other.work and (share := shares.get(other)) and not share.everywhere:
+            if buffer and other.work and (share := shares.get(other)) and not share.replicated:
                 if share.cut.blocks == 1:
                     yield share
-                elif slabs := other.work.slabs(share.cut, other.slots[buffer]):
-                    cuts = work.cut_like(stage.slots[buffer][0], share.cut.blocks, slabs)
-                    yield from (Share(share.first, cut) for cut in cuts)
+                elif ownership := other.work.ownership(share.cut, other.slots[buffer]):
+                    cuts = work.matching_cuts(stage.slots[buffer][0], share.cut.blocks, ownership)
+                    yield from (Assignment(share.first, cut) for cut in cuts)
         cuts = [*work.widest_cuts(self.scope.blocks), Cut()]
         for cut in cuts:
             firsts = range(0, self.scope.blocks - cut.blocks + 1, cut.blocks)
-            yield Share(min(firsts, key=self.loads[ready].__getitem__), cut)
+            yield Assignment(min(firsts, key=self.loads[ready].__getitem__), cut)
         costs = self.placement.costs
-        if (
-            min(costs.of(work, cut).working for cut in cuts)
-            > 1.5 * costs.of(work, Cut(self.scope.blocks)).working + self.scope.barrier
-        ):
-            yield Share(0, Cut(self.scope.blocks))
+        round_robin = costs.of(work, Cut(self.scope.blocks)).working
+        if min(costs.of(work, cut).working for cut in cuts) > 1.5 * round_robin + self.scope.barrier:
+            yield Assignment(0, Cut(self.scope.blocks))
 
-    def _trial(self, stage: Stage, share: Share, ready: int) -> tuple[float, int, float]:
-        """A score, and the epoch and the time at which the stage would end."""
+    def _trial(self, stage: Stage, share: Assignment, ready: int) -> tuple[float, int, float]:
+        """Returns an assignment's score, lower being better, with the epoch and the time at which it would end."""
         placement, barrier = self.placement, self.scope.barrier
         placement.shares[stage] = share
-        epoch = max((self.ends[x][0] + placement.crosses(x, stage, why) for x, why in stage.needs), default=0)
+        epoch = max((self.ends[x][0] + placement.crosses(x, stage, cause) for x, cause in stage.needs), default=0)
         blocks = placement.blocks(share)
         waits = [self.ends[x][1] for x, _ in stage.needs if self.ends[x][0] == epoch]
-        end = (
-            max([*waits, *self.loads[epoch][blocks.start : blocks.stop]])
-            + placement.costs.of(stage.work, share.cut).total
+        start = max([*waits, *self.loads[epoch][blocks.start : blocks.stop]])
+        end = start + placement.costs.of(stage.work, share.cut).total
+        splits_from_user = any(
+            placement.crosses(stage, later, cause) if later in placement.shares else not share.replicated
+            for later, cause in stage.needed_by
         )
-        parted = any(
-            placement.crosses(stage, later, why) if later in placement.shares else not share.everywhere
-            for later, why in stage.needed_by
-        )
-        # Each neighbour that is parted from it counts, though one forces the barrier, since the others may yet move.
-        strays = {x for x, why in stage.needs if self.ends[x][0] == ready and placement.crosses(x, stage, why)}
-        delay = (epoch > ready) * (self.lengths[ready] + barrier / 2)
-        return delay + end + barrier / 2 * (parted + len(strays)), epoch, end
+        # One remote producer forces the barrier, but each counts, since the others may yet be moved.
+        remote_producers = {
+            x for x, cause in stage.needs if self.ends[x][0] == ready and placement.crosses(x, stage, cause)
+        }
+        delay = self.lengths[ready] + barrier / 2 if epoch > ready else 0
+        return delay + end + barrier / 2 * (splits_from_user + len(remote_producers)), epoch, end

@@ -1,4 +1,4 @@
-"""The rings in the host's memory through which a single kernel takes a feeder's items and gives a receiver's."""
+"""The ring buffers in pinned host memory that carry a running megakernel's infeeds and outfeeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ from tandem.compiler.ir.steps import HostTransfer
 from tandem.compiler.ir.symbolic import Size, maximum, round_up, vmax
 
 HEADER = 128
-"""A ring starts with four 64-bit words: the items that the kernel has moved, that it may, and that it has asked to;
-and the nanoseconds that it will wait."""
+"""A ring starts with a header of this many bytes, which holds four 64-bit words.
+
+They count the items that the kernel has moved, may move and has asked to move, and the nanoseconds that it will wait.
+"""
 RECEIVED = -1
-"""The channel of the one ring that all receivers share, so that they keep their order."""
+"""All outfeeds share the ring of this channel, so that they keep their order."""
 _MOST_SLOTS, _MOST_BYTES = 64, 16 << 20
 
 
@@ -32,12 +34,15 @@ def channel_of(exchange: HostTransfer) -> int:
 
 
 def item_offsets(exchange: HostTransfer) -> list[Size]:
-    """Of each buffer in a slot, and then of the slot's end. The number of the exchange comes first."""
+    """Returns the offset of each buffer in a slot, and then the slot's end.
+
+    A slot starts with the transfer's number.
+    """
     return list(accumulate((round_up(place.nbytes, 16) for place in exchange.places), initial=16))
 
 
 def make_rings(exchanges: Sequence[HostTransfer]) -> tuple[Ring, ...]:
-    """Items too large for two slots have no ring. The kernel pauses for them."""
+    """Lays out a ring for each channel. Items too large for two slots get none, and the kernel pauses for them."""
     rings: list[Ring] = []
     for channel in dict.fromkeys(map(channel_of, exchanges)):
         size = maximum(*(item_offsets(x)[-1] for x in exchanges if channel_of(x) == channel))
