@@ -29,12 +29,12 @@ STORAGE = {
     Format.E5M2: np.uint8,
 }
 _FLOAT8 = {Format.E4M3: (ml_dtypes.float8_e4m3fn, 448), Format.E5M2: (ml_dtypes.float8_e5m2, 57344)}
-"""With the largest of each."""
+"""Each 8-bit float format has its NumPy type and its largest value."""
 
 NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31, (1 << 31) - 1))
 _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
 _UNITS = np.array([1, *(2.0 ** (exponent - 126 - ALIGNED_BITS) for exponent in range(1, 255)), np.inf])
-"""What the last bit of an integer in the array is worth, for each exponent that a run's largest element can have."""
+"""This is the value of an aligned integer's last bit, for each exponent that a run's largest element can have."""
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 
@@ -49,7 +49,7 @@ def widen(stored: NDArray[Any], format: Format) -> Words:
 
 
 def narrow(words: Words, format: Format) -> NDArray[Any]:
-    """Floats round to nearest even, subnormals included, and those of 8 bits saturate. Integers keep their low bits."""
+    """Converts to a storage format. Floats round to nearest even, and fp8 saturates. Integers keep their low bits."""
     if format in _FLOAT8:
         (kind, largest), reals = _FLOAT8[format], _canonical(words).view(np.float32)
         return np.where(np.isnan(reals), np.uint8(0x7F), np.clip(reals, -largest, largest).astype(kind).view(np.uint8))
@@ -67,14 +67,14 @@ def _canonical(words: Words) -> Words:
     return np.where(np.isnan(reals), NAN, words) if math.isnan(reals.item(reals.argmax())) else words
 
 
-def _least(words: Words) -> int:
-    """The bits of the least magnitude that is not zero. It finds the rare cases, in just two quick passes."""
+def _least_magnitude(words: Words) -> int:
+    """Returns the bits of the least nonzero magnitude. It detects the rare cases near underflow in two fast passes."""
     negated = words * _MINUS_TWO
     return int(2**32 - negated.item(negated.argmax())) // 2
 
 
 def _flushed(words: Words) -> Words:
-    return np.where(words & INFINITY, words, words & SIGN) if _least(words) < _SMALLEST else words
+    return np.where(words & INFINITY, words, words & SIGN) if _least_magnitude(words) < _SMALLEST else words
 
 
 def _real(words: Words) -> Reals:
@@ -83,23 +83,26 @@ def _real(words: Words) -> Reals:
 
 def _rounded(exact: Reals) -> Words:
     words = exact.astype(np.float32).view(np.uint32)
-    if _least(words) <= _SMALLEST:
+    if _least_magnitude(words) <= _SMALLEST:
         words = np.where(np.abs(exact) < _UNDERFLOW, words & SIGN, words)
     return _canonical(words)
 
 
-def _basic(function: Callable[..., Reals]) -> Callable[[Words, Words], Words]:
-    """The host's own float32 operation gives the same bits, unless its result is near underflow."""
+def _ieee_binary(function: Callable[..., Reals]) -> Callable[[Words, Words], Words]:
+    """Wraps a NumPy float32 operation, which gives the chip's bits unless its result is near underflow."""
 
     def run(a: Words, b: Words) -> Words:
         words = function(_flushed(a).view(np.float32), _flushed(b).view(np.float32)).view(np.uint32)
-        return _canonical(words) if _least(words) > _SMALLEST else _rounded(function(_real(a), _real(b)))
+        return _canonical(words) if _least_magnitude(words) > _SMALLEST else _rounded(function(_real(a), _real(b)))
 
     return run
 
 
 def _fused(product: Reals, addend: Reals) -> Words:
-    """Rounds once. The float64 sum has rounded already, which misleads only where it lands on a float32 tie."""
+    """Adds with one rounding, as an FMA does.
+
+    The float64 sum is rounded already, which matters only on a float32 tie.
+    """
     total = product + addend
     ties = total.view(np.int64) & (2**29 - 1) == 2**28
     if ties.any():
@@ -110,19 +113,19 @@ def _fused(product: Reals, addend: Reals) -> Words:
 
 
 def _ordered(words: Words) -> NDArray[Any]:
-    """Turns floats into integers of the same order, with -0 below +0. It is its own inverse."""
+    """Maps floats to integers of the same order, with -0 below +0. It is its own inverse."""
     integers = words.view(np.int32)
     return integers ^ (integers >> 31 & np.int32(MAGNITUDE))
 
 
-def _extreme(choose: np.ufunc, stack: Words) -> Words:
-    """Along the first axis."""
+def _min_or_max(choose: np.ufunc, stack: Words) -> Words:
+    """Reduces along the first axis, propagating NaN."""
     chosen = _ordered(choose.reduce(_ordered(_flushed(stack)))).view(np.uint32)
     return np.where(np.isnan(stack.view(np.float32)).any(axis=0), NAN, chosen)
 
 
 def _split(a: Words) -> tuple[Reals, NDArray[Any], NDArray[Any]]:
-    """The value, its exponent, and its fraction as the tables take it."""
+    """Returns the value, its exponent, and its fraction as the tables take it."""
     bits = a.astype(np.int64)
     return _real(a), (bits >> 23 & 255) - 127, (bits & (2**23 - 1)) << (FRACTION_BITS - 23)
 
@@ -175,11 +178,11 @@ _LANES: dict[Lane, Callable[..., Words]] = {
     Lane.LOG2: _log2,
     Lane.RECIP: _recip,
     Lane.RSQRT: _rsqrt,
-    Lane.FADD: _basic(np.add),
-    Lane.FSUB: _basic(np.subtract),
-    Lane.FMUL: _basic(np.multiply),
-    Lane.FMAX: lambda a, b: _extreme(np.maximum, np.array(np.broadcast_arrays(a, b))),
-    Lane.FMIN: lambda a, b: _extreme(np.minimum, np.array(np.broadcast_arrays(a, b))),
+    Lane.FADD: _ieee_binary(np.add),
+    Lane.FSUB: _ieee_binary(np.subtract),
+    Lane.FMUL: _ieee_binary(np.multiply),
+    Lane.FMAX: lambda a, b: _min_or_max(np.maximum, np.array(np.broadcast_arrays(a, b))),
+    Lane.FMIN: lambda a, b: _min_or_max(np.minimum, np.array(np.broadcast_arrays(a, b))),
     Lane.FLT: _comparison(np.less),
     Lane.FLE: _comparison(np.less_equal),
     Lane.FEQ: _comparison(np.equal),
@@ -207,25 +210,25 @@ _LANES: dict[Lane, Callable[..., Words]] = {
 
 @np.errstate(all="ignore")
 def lane(function: Lane, *operands: Words) -> Words:
-    """Any function but IOTA, on arrays that broadcast and have at least one axis and one element."""
+    """Computes any lane function but IOTA, on arrays that broadcast and have at least one axis and one element."""
     return _LANES[function](*operands)
 
 
 def reduce_columns(function: Lane, start: Words, rows: Words) -> Words:
-    """Folds the rows into `start`, from the first to the last."""
+    """Reduces the rows into `start`, from the first to the last."""
     stack = np.vstack([start, rows])
     with np.errstate(all="ignore"):
         if function in (Lane.FMAX, Lane.FMIN):
-            return _extreme(np.maximum if function is Lane.FMAX else np.minimum, stack)
+            return _min_or_max(np.maximum if function is Lane.FMAX else np.minimum, stack)
         if function is not Lane.FADD:
             combine = {Lane.IADD: np.add, Lane.IMAX: np.maximum, Lane.IMIN: np.minimum}[function]
             return np.asarray(combine.reduce(stack.view(np.int32)), np.uint32)
         sums = np.add.accumulate(_flushed(stack).view(np.float32)).view(np.uint32)
-        return _canonical(sums[-1]) if _least(sums) >= _SMALLEST else reduce(_LANES[function], stack)
+        return _canonical(sums[-1]) if _least_magnitude(sums) >= _SMALLEST else reduce(_LANES[function], stack)
 
 
 def reduce_rows(function: Lane, start: Words, rows: Words, lanes: int) -> Words:
-    """Each chunk of `lanes` columns is summed as a tree of neighbours; the chunks then fold into `start` in order."""
+    """Reduces each row: a chunk of `lanes` columns by an adder tree, and the chunks into `start` in order."""
     if function is Lane.FADD:
         rows = np.ascontiguousarray(_padded(rows.T, lanes, SIGN))
         for _ in range(lanes.bit_length() - 1):
@@ -235,25 +238,25 @@ def reduce_rows(function: Lane, start: Words, rows: Words, lanes: int) -> Words:
 
 
 def _padded(words: Words, multiple: int, fill: Any = 0) -> Words:
-    """With more rows, up to a multiple."""
+    """Adds rows of `fill`, up to a multiple."""
     missing = -len(words) % multiple
     return np.vstack([words, np.full((missing, words.shape[1]), fill, np.uint32)]) if missing else words
 
 
 class Aligned(NamedTuple):
-    """An operand as the matrix array holds it."""
+    """An operand in block floating point, as the matrix array holds it."""
 
     values: Reals
-    """[runs, block, n]."""
+    """The shape is [runs, block, n]."""
     unit: float
-    """The least of any run."""
+    """This is the least value of a last bit in any run."""
     words: Words
-    """The floats that the values were rounded from."""
+    """The values were rounded from these floats."""
 
 
 @np.errstate(all="ignore")
 def align(words: Words, block: int) -> Aligned:
-    """Each run of `block` down a [depth, n] operand is shifted to its largest exponent and rounded to 18 bits."""
+    """Converts a [K, n] operand to block floating point: each run of `block` shares an exponent, and keeps 18 bits."""
     words = np.ascontiguousarray(_padded(words, block)).reshape(-1, block, words.shape[1])
     units = _UNITS.take(np.maximum.reduce(words & INFINITY, axis=1, keepdims=True) >> 23)
     least = units.item(units.argmin())
@@ -266,16 +269,16 @@ def align(words: Words, block: int) -> Aligned:
 
 @np.errstate(all="ignore")
 def matmul(a: Aligned, b: Aligned, start: Words | None, *, infinities: bool = False) -> Words:
-    """`start + a.T @ b` in floating point.
+    """Computes `start + a.T @ b` in floating point.
 
-    The dot product of two runs is exact, is rounded once, and is added to the sum in order of depth. A run with an
+    The dot product of two runs is exact, is rounded once, and is added to the accumulator in order of K. A run with an
     infinity or a NaN gives NaN, or with `infinities` what IEEE arithmetic would.
     """
     runs = a.values.mT @ b.values  # Exact in any order: the terms share a unit, and fit 53 bits.
     if infinities and math.isnan(runs.item(runs.argmax())):
         runs = np.where(np.isnan(runs), np.einsum("rki,rkj->rij", _classes(a.words), _classes(b.words)), runs)
     total = np.zeros((a.values.shape[2], b.values.shape[2]), np.uint32) if start is None else start
-    if a.unit * b.unit < 2.0**-126 or _least(total) <= 24 * _SMALLEST:  # A sum may underflow.
+    if a.unit * b.unit < 2.0**-126 or _least_magnitude(total) <= 24 * _SMALLEST:  # A sum may underflow.
         for exact in runs:
             total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
         return total
@@ -286,13 +289,13 @@ def matmul(a: Aligned, b: Aligned, start: Words | None, *, infinities: bool = Fa
 
 
 def _classes(words: Words) -> Reals:
-    """The sign of each finite float, and the others as they are."""
+    """Replaces each finite float by its sign, and keeps infinities and NaNs."""
     reals = _real(words)
     return np.where(np.isfinite(reals), np.sign(reals), reals)
 
 
 def integer_matmul(a: Words, b: Words, start: Words | None) -> Words:
-    """For 8-bit operands. The sum wraps at 32 bits."""
+    """Multiplies 8-bit operands. The accumulator wraps at 32 bits."""
     exact = a.view(np.int32).astype(np.float64) @ b.view(np.int32).astype(np.float64)
     words = exact.astype(np.int64).astype(np.uint32)
     return words if start is None else words + start

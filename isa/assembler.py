@@ -35,11 +35,11 @@ _DIRECTIVES = {
 }
 _DIRECTIVES["output"] = _DIRECTIVES["item"] = _DIRECTIVES["input"]
 _INLINE_DATA = 4096
-"""Larger weights are not spelled out; the text points at the binary that holds them."""
+"""Weights of more bytes than this are not printed; the text refers to the binary that holds them."""
 
 
 def assemble(text: str, folder: Path = Path()) -> Binary:
-    """`folder` is where `.data_from` looks."""
+    """Assembles a program in two passes. `.data_from` looks for files in `folder`."""
     assembly = _Assembly(folder)
     for step in (assembly.read, assembly.encode):
         for number, line in enumerate(text.splitlines(), 1):
@@ -113,9 +113,8 @@ class _Assembly:
             case "data":
                 self.weights += bytes.fromhex(parts[0])
             case "data_from":
-                self.weights += load_chip(
-                    self.folder / json.loads(parts[0]), int(parts[1]) if parts[1] else None
-                ).weights
+                number = int(parts[1]) if parts[1] else None
+                self.weights += load_chip(self.folder / json.loads(parts[0]), number).weights
             case "word":
                 self.words.append(int(parts[0], 16))
             case _:
@@ -142,8 +141,10 @@ def _declared(directive: str, buffers: Iterable[Buffer]) -> Iterator[str]:
 
 def _split_sizes(text: str) -> tuple[str, ...]:
     """Splits at the commas that are outside parentheses."""
+    if not text.strip():
+        return ()
     sizes = [""]
-    for piece in text.split(",") if text.strip() else []:
+    for piece in text.split(","):
         sizes[-1] += piece
         if sizes[-1].count("(") > sizes[-1].count(")"):
             sizes[-1] += ","
@@ -153,7 +154,7 @@ def _split_sizes(text: str) -> tuple[str, ...]:
 
 
 def disassemble(binary: Binary, source: Path | None = None, chip: int | None = None) -> str:
-    """Given the file that the binary came from, and its number there, large weights are referred to there."""
+    """Prints a binary as assembly. Given its file, and its chip's number there, large weights become a reference."""
     return "".join(f"{line}\n" for line in (*_header(binary, source, chip), "", *_listing(binary)))
 
 
@@ -188,14 +189,15 @@ def _listing(binary: Binary) -> Iterator[str]:
         if index in notes:
             yield f".note {json.dumps(notes[index])}"
         if section := sections.get(index):
-            yield f".section {section.kind} [{', '.join(section.shape)}]{' inert' * (not section.steers)}"
-        exact = instruction is not None and _spells_out(show_instruction(instruction), word)
+            yield f".section {section.kind} [{', '.join(section.shape)}]{'' if section.steers else ' inert'}"
+        exact = instruction is not None and _round_trips(show_instruction(instruction), word)
         text = show_instruction(instruction, partial(name, index)) if instruction and exact else f".word {word:#x}"
-        yield f"{f'L{index}:' * (index in targets):<8}{text}"
+        label = f"L{index}:" if index in targets else ""
+        yield f"{label:<8}{text}"
 
 
-def _spells_out(text: str, word: int) -> bool:
-    """False for a word with bits set in fields that its instruction ignores."""
+def _round_trips(text: str, word: int) -> bool:
+    """Tells whether the text assembles to the word, which it does not if ignored fields have bits set."""
     try:
         return parse_instruction(text, int) == word
     except AssemblyError:

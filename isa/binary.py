@@ -7,24 +7,25 @@ registers.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import ConfigError, FileError
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
+from tandem.isa.records import from_json
 from tandem.support.files import read_container, write_container
 
 FORMAT_VERSION = 4
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4
 ADDRESS_SPACE = 1 << 31
 ALIGNMENT = 128
-"""Bytes: the widest bus. Regions and buffers that start on it waste no beat."""
+"""This is the width of the widest bus in bytes, so regions and buffers that are aligned to it waste no beat."""
 CONTROL = "control"
-"""The kind of a section that is no layer."""
+"""A section of this kind is control flow, and belongs to no layer."""
 KERNEL_NOTE = "kernel of "
-"""Begins the note at a subroutine."""
+"""The note at a subroutine begins with this."""
 _ARRAYS = ("program", "weights")
 
 
@@ -50,25 +51,27 @@ class Request:
     """What a program asks of its host by writing this request's number, counted from 1, in the mailbox."""
 
     kind: str
-    """`feed` to fill the buffers, `receive` to read them, or `fail` to end the run."""
+    """The kind is `feed` to fill the buffers, `receive` to read them, or `fail` to end the run."""
     subject: str
-    """The channel's number, or the error's message."""
+    """This is the channel's number, or the error's message."""
     buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Section:
-    """All that runs from when the sequencer reaches this word until it reaches another section's."""
+    """A span of the run: from when the sequencer reaches this word until it reaches another section's."""
 
     word: int
     kind: str
     shape: tuple[str, ...] = ()
     steers: bool = True
-    """Whether an address or a branch may depend on a value that it computes, not merely loads."""
+    """Whether an address or a branch may depend on a value that it computes, so that a timing run must compute it."""
 
 
 @dataclass(frozen=True)
 class Binary:
+    """The program of one chip."""
+
     config: ChipConfig
     words: tuple[int, ...]
     weights: bytes = field(default=b"", repr=False)
@@ -76,15 +79,15 @@ class Binary:
     inputs: tuple[Buffer, ...] = ()
     outputs: tuple[Buffer, ...] = ()
     workspace: str = "0"
-    """Bytes."""
+    """This is the size of the workspace in bytes."""
     arena: str = "0"
     peaks: tuple[str, ...] = ()
     macs: str = "0"
-    """These three feed the statistics alone."""
+    """`arena`, `peaks` and `macs` serve only the statistics."""
     notes: tuple[tuple[int, str], ...] = ()
-    """The layers that start at some of the words."""
+    """Each note is a word's index, and the name of the layer that starts there."""
     mailbox: str = "0"
-    """Its offset in the workspace."""
+    """This is the mailbox's offset in the workspace."""
     requests: tuple[Request, ...] = ()
     sections: tuple[Section, ...] = ()
 
@@ -111,12 +114,15 @@ class TiledBuffer:
     dtype: str
     shape: tuple[str, ...]
     tiling: Any
-    """A chip's number, or its `parts` and their `split`: axis, outer, count and unit, or None for copies."""
+    """This is a chip's number, or `parts` with their `split`: axis, outer, count and unit, or None for replicas."""
 
 
 @dataclass(frozen=True)
 class LinkedBinary:
-    """The pieces of the inputs and outputs are those of each chip's own binary, in order. All have the same dims."""
+    """The programs of linked chips, which all have the same dimensions.
+
+    The pieces of the inputs and outputs are the inputs and outputs of each chip's own binary, in order.
+    """
 
     axes: tuple[tuple[str, int], ...]
     chips: tuple[Binary, ...]
@@ -147,18 +153,14 @@ def load_any(path: Path) -> Binary | LinkedBinary:
         if not (mesh := header.get("mesh")):
             return _binary(header, *map(sections.__getitem__, _ARRAYS))
         binaries = [_binary(x, *(sections[f"{name}{i}"] for name in _ARRAYS)) for i, x in enumerate(header["binaries"])]
-        sides = (
-            tuple(TiledBuffer(**{**x, "shape": tuple(x["shape"])}) for x in mesh[side])
-            for side in ("inputs", "outputs")
-        )
-        axes = tuple((name, length) for name, length in mesh["axes"])
-        return LinkedBinary(axes, tuple(binaries[i] for i in mesh["chips"]), *sides)
+        linked: LinkedBinary = from_json(LinkedBinary, mesh, {Binary: binaries.__getitem__})
+        return linked
     except (LookupError, TypeError, ValueError, ConfigError) as error:
         raise FileError(f"{path} is not a well-formed chip binary ({error})") from error
 
 
 def load_chip(path: Path, number: int | None) -> Binary:
-    """A number is needed only where there are several."""
+    """Loads one chip's binary. Its number is needed only if the file has several."""
     chips = found.chips if isinstance(found := load_any(path), LinkedBinary) else (found,)
     if number is None and len(chips) > 1:
         raise FileError(f"{path} has the programs of {len(chips)} linked chips, and this takes that of one")
@@ -168,23 +170,8 @@ def load_chip(path: Path, number: int | None) -> Binary:
 
 
 def _binary(header: dict[str, Any], program: bytes, weights: bytes) -> Binary:
-    return Binary(
-        ChipConfig.from_fields(header["config"]),
-        tuple(int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)),
-        weights,
-        tuple(Dimension(**entry) for entry in header["dims"]),
-        _buffers(header["inputs"]),
-        _buffers(header["outputs"]),
-        header["workspace"],
-        header["arena"],
-        tuple(header["peaks"]),
-        header["macs"],
-        tuple((index, text) for index, text in header["notes"]),
-        header["mailbox"],
-        tuple(Request(**{**entry, "buffers": _buffers(entry["buffers"])}) for entry in header["requests"]),
-        tuple(Section(**{**entry, "shape": tuple(entry["shape"])}) for entry in header["sections"]),
-    )
-
-
-def _buffers(entries: list[dict[str, Any]]) -> tuple[Buffer, ...]:
-    return tuple(Buffer(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries)
+    words = [int.from_bytes(program[i : i + WORD_BYTES], "little") for i in range(0, len(program), WORD_BYTES)]
+    code = {"words": words, "weights": weights}
+    values = code | {x.name: header[x.name] for x in fields(Binary) if x.name not in code}
+    binary: Binary = from_json(Binary, values, {ChipConfig: ChipConfig.from_fields})
+    return binary

@@ -27,35 +27,37 @@ _POWERS_OF_TWO = {
 MOST_LINKS = 6
 _INTEGERS = {"memory_latency": (2, 1024), "links": (0, MOST_LINKS), "link_latency": (1, 1024)}
 FEATURES = ("windows", "transposed_a", "fused_steps")
-"""Hardware that a chip may do without. The compiler then takes a longer way."""
+"""A chip may lack these features. The compiler then uses slower instruction sequences."""
 
 
 @dataclass(frozen=True)
 class ChipConfig:
+    """The parameters of one chip."""
+
     array: int = 16
     """The matrix array has this many rows and columns, and the vector unit as many lanes."""
     scratchpad_kib: int = 512
     banks: int = 16
     bus_bytes: int = 16
-    """Bytes a cycle, each way."""
+    """The memory bus moves this many bytes a cycle, each way."""
     memory_latency: int = 64
-    """Cycles from a request to the reference memory until its first beat, or from a last write until its response."""
+    """The reference memory takes this many cycles to a read's first beat, or from a write to its response."""
     queue_depth: int = 16
-    """Instructions waiting at each unit."""
+    """Each unit's queue holds this many instructions."""
     instruction_words: int = 4096
-    """The size of instruction RAM."""
+    """Instruction RAM holds this many instructions."""
     windows: bool = True
-    """Whether a load can fill what lies outside a window with zeros."""
+    """Whether a load can zero-pad: fill what lies outside a window with zeros."""
     transposed_a: bool = True
-    """Whether the array takes its first operand either way round, as it does its second."""
+    """Whether the array can take its first operand transposed, as it can its second."""
     fused_steps: bool = True
-    """Whether the lanes have the functions that stand for two or three others."""
+    """Whether the lanes have fscale, copysign and fabsmin, which each replace two or three instructions."""
     links: int = 0
-    """Ports to other chips. Each carries data both ways."""
+    """The chip has this many full-duplex ports to other chips."""
     link_bytes: int = 16
-    """Bytes a cycle, each way, of a link and of the links' own port to memory."""
+    """A link, and the links' own memory port, move this many bytes a cycle each way."""
     link_latency: int = 32
-    """Cycles along a link."""
+    """Data takes this many cycles to cross a link."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -88,12 +90,12 @@ class ChipConfig:
 
     @cached_property
     def line_bytes(self) -> int:
-        """What a bank reads, and writes, in a cycle: a 32-bit word for each lane."""
+        """Returns the width of a bank's ports: a 32-bit word for each lane."""
         return 4 * self.array
 
     @staticmethod
     def of(source: str | os.PathLike[str] | ChipConfig) -> ChipConfig:
-        """A preset by name, or a TOML file."""
+        """Returns a preset by its name, or reads a TOML file."""
         if isinstance(source, ChipConfig):
             return source
         if str(source) in PRESETS:
@@ -110,7 +112,7 @@ class ChipConfig:
 
     @staticmethod
     def from_fields(given: Mapping[str, Any]) -> ChipConfig:
-        """Fields that are left out come from the preset that `preset` names, or from base."""
+        """Builds a configuration. Missing fields come from the preset that `preset` names, or from base."""
         values = dict(given)
         preset = values.pop("preset", "base")
         if not isinstance(preset, str) or preset not in PRESETS:
@@ -121,11 +123,11 @@ class ChipConfig:
 
     @staticmethod
     def setting(text: str) -> int | str:
-        """A value as commands and assembly write it. Other text is returned as it is."""
+        """Parses a value as commands and assembly write it. Other text is returned as it is."""
         return {"true": True, "false": False}.get(text, int(text) if re.fullmatch("[0-9]{1,18}", text) else text)
 
     def require_same(self, actual: ChipConfig, what: str) -> None:
-        """Refuses to put something that was built for this configuration on another."""
+        """Raises if something that was compiled for this configuration is about to run on another."""
         theirs = asdict(actual)
         if changes := [f"{k} {v}, not {theirs[k]}" for k, v in asdict(self).items() if v != theirs[k]]:
             raise ConfigError(f"{what} was compiled for another chip ({'; '.join(changes)}); compile it again")
@@ -138,7 +140,7 @@ class ChipConfig:
         return self._hash
 
     def lacks(self, x: Instruction) -> str | None:
-        """The feature that an instruction needs, if this chip is without it."""
+        """Returns the feature that an instruction needs and this chip lacks, if any."""
         needs = {
             "windows": getattr(x, "window", 0),
             "transposed_a": getattr(x, "a_transposed", 0),
@@ -151,7 +153,7 @@ class ChipConfig:
 
     def __str__(self) -> str:
         name = next((name for name, preset in PRESETS.items() if preset == replace(self, links=0)), "custom")
-        links = f", {self.links} links of {self.link_bytes} B/cycle" * bool(self.links)
+        links = f", {self.links} links of {self.link_bytes} B/cycle" if self.links else ""
         return f"{name}: {self.array}×{self.array} array, {self.scratchpad_kib} KiB, {self.bus_bytes} B/cycle{links}"
 
 

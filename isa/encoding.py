@@ -14,15 +14,15 @@ from tandem.errors import AssemblyError
 WORD_BYTES = 16
 OPCODE_BITS = 5
 REGISTERS = 64
-"""r0 is always zero."""
+"""The sequencer has this many scalar registers, of which r0 is always zero."""
 ALIGNED_BITS = 17
-"""The magnitude of an integer in the matrix array."""
+"""An aligned integer in the matrix array has a sign and this many bits of magnitude."""
 BLOCK_BYTES = 128
-"""What a link moves at a time."""
+"""A link moves data in blocks of this size."""
 
 
 class Opcode(IntEnum):
-    """0 is left illegal, so that a jump into blank memory stops."""
+    """The opcodes. 0 is illegal, so that a jump into blank memory faults."""
 
     HALT = 1
     ALU = 2
@@ -65,7 +65,7 @@ UNITS = {
     Opcode.REDUCE_COLUMNS: Unit.VECTOR,
     Opcode.TRANSPOSE: Unit.VECTOR,
 }
-"""Where instructions go. The sequencer runs the others itself, but for those of the links."""
+"""These opcodes are dispatched to a unit. The sequencer runs all others itself, except those of the links."""
 MESSAGES = (Opcode.SEND, Opcode.RECV)
 LINK_OPCODES = (*MESSAGES, Opcode.SYNC)
 
@@ -131,7 +131,9 @@ class Lane(IntEnum):
 
     @cached_property
     def arity(self) -> int:
-        return 3 if self >= 48 else 2 if self >= 16 else min(self, 1)
+        if self >= Lane.FMA:
+            return 3
+        return 2 if self >= Lane.FADD else min(self, 1)
 
 
 FUSED_STEPS = (Lane.FSCALE, Lane.COPYSIGN, Lane.FABSMIN)
@@ -161,11 +163,12 @@ class Format(IntEnum):
 
     @cached_property
     def size(self) -> int:
-        return (4, 2, 2, 1, 1, 1, 1)[self]
+        """Returns the bytes in one element."""
+        return {Format.W32: 4, Format.BF16: 2, Format.F16: 2}.get(self, 1)
 
 
 class Mode(IntEnum):
-    """Which element of an operand serves position (row, column)."""
+    """An operand's broadcast mode, which says which of its elements serves position (row, column)."""
 
     TILE = 0
     ROW = 1
@@ -216,18 +219,18 @@ class Choice(data.StructLayout):  # type: ignore[misc]
 REGISTER = unsigned(6)
 FLAG = unsigned(1)
 TARGET = signed(17)
-"""A distance in instructions, from the one that holds it."""
+"""A jump's target is a distance in instructions from the jump."""
 WORD_INDEX = NUMBER = unsigned(16)
 VALUE = data.StructLayout({"register": REGISTER, "immediate": signed(32)})
-"""Their sum."""
+"""A value is a register plus an immediate."""
 COUNT = data.StructLayout({"in_register": FLAG, "number": unsigned(10)})
-"""An immediate, or the number of a register."""
+"""A count is an immediate, or the number of a register."""
 
 _PLACE = {"bank": unsigned(5), "line": unsigned(9), "base": REGISTER}
 _FORMAT = {"format": Choice(Format, 3)}
 _MODE = {"mode": Choice(Mode, 2)}
 WORDS = data.StructLayout(_PLACE)
-"""A place in the scratchpad: the start of a line of a bank, plus as many bytes as the base register holds."""
+"""A scratchpad address is the start of a line of a bank, plus as many bytes as the base register holds."""
 ELEMENTS = data.StructLayout(_PLACE | _FORMAT)
 OPERAND = data.StructLayout(_PLACE | _FORMAT | _MODE)
 WORD_OPERAND = data.StructLayout(_PLACE | _MODE)
@@ -286,13 +289,13 @@ Instruction: TypeAlias = SimpleNamespace
 
 
 def encode(opcode: Opcode, **fields: Any) -> int:
-    """Nested fields are given as dicts. Those left out are zero."""
+    """Encodes an instruction. Nested fields are given as dicts, and missing fields are zero."""
     return _pack(LAYOUTS[opcode], {"opcode": opcode, **fields}, opcode.name.lower())
 
 
 @cache
 def decode(word: int) -> Instruction | None:
-    """None if the word is not an instruction."""
+    """Decodes a word, or returns None if it is not an instruction."""
     try:
         return _unpack(LAYOUTS[Opcode(word % 2**OPCODE_BITS)], word)  # type: ignore[no-any-return]
     except ValueError:
@@ -300,7 +303,7 @@ def decode(word: int) -> Instruction | None:
 
 
 def limits(shape: Any) -> range:
-    """The numbers that a plain field can hold."""
+    """Returns the range of numbers that a plain field can hold."""
     shape = Shape.cast(shape)
     return range(-(2 ** (shape.width - 1)), 2 ** (shape.width - 1)) if shape.signed else range(2**shape.width)
 

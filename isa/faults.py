@@ -1,4 +1,4 @@
-"""How a program stops when it goes wrong."""
+"""The errors with which a chip's run can stop."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from tandem.isa.syntax import show_instruction
 
 
 class ChipFault(TandemError):
-    """The oldest instruction that faulted. What memory holds afterwards is unspecified."""
+    """A fault, reported for the oldest instruction that raised one. Memory's contents are then unspecified."""
 
     def __init__(self, fault: Fault, detail: str, operands: tuple[int, ...] = ()) -> None:
         super().__init__(detail)
@@ -16,7 +16,7 @@ class ChipFault(TandemError):
         self.pc = 0
         self.instruction = ""
         self.chip: int | None = None
-        """Its number, if it is one of several."""
+        """This is the chip's number, if it is one of several."""
 
     def __str__(self) -> str:
         kind = f"{'an' if self.fault.name[0] in 'AEIOU' else 'a'} {self.fault.name} fault"

@@ -10,7 +10,7 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 
 Counters: TypeAlias = dict[str, int]
-"""By the names in `registers.counter_addresses`."""
+"""Performance counters are keyed by the names in `registers.counter_addresses`."""
 
 
 class Memory(Protocol):
@@ -34,18 +34,20 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class Launch:
+    """What a chip needs to start a run."""
+
     program: int
-    """Its address in memory."""
+    """This is the program's address in memory."""
     length: int
-    """In words."""
+    """This is the program's length in words."""
     arguments: Mapping[int, int]
-    """By register. The others start at zero."""
+    """These are the initial values of some scalar registers. The others start at zero."""
     cycle_limit: int | None = None
     mailbox: Mailbox | None = None
 
 
 class Span(NamedTuple):
-    """When an instruction was in its unit."""
+    """The cycles at which an instruction started in its unit and retired."""
 
     pc: int
     start: int
@@ -59,21 +61,21 @@ class Chip(Memory, Protocol):
     config: ChipConfig
 
     def resize(self, size: int) -> None:
-        """Makes memory this many bytes, a multiple of `binary.ALIGNMENT`. What both sizes hold is kept."""
+        """Resizes memory to a multiple of `binary.ALIGNMENT` bytes, keeping the contents that fit."""
 
     def run(self, launch: Launch, report: Callable[[int], None] = ..., trace: Trace | None = None) -> Counters:
-        """Runs a program until it halts. `report` is told now and then how many cycles the matrix unit has worked."""
+        """Runs a program until it halts. `report` is called now and then with the matrix unit's busy cycles."""
 
     def scalars(self) -> list[int]:
-        """The registers, as the latest run left them."""
+        """Returns the scalar registers, as the latest run left them."""
 
 
 Wiring: TypeAlias = Sequence[Sequence[int]]
-"""For each chip, the one at the other end of each of its links. Link 2i of one is link 2i + 1 of the other."""
+"""A wiring lists each chip's neighbour on each of its links. Link 2i of one chip is link 2i + 1 of the other."""
 
 
 class Linked(Protocol):
-    """Chips on one clock, joined by their links. After a run that fails, they are of no more use."""
+    """Chips on one clock, joined by their links. They cannot be used again after a run that fails."""
 
     @property
     def chips(self) -> Sequence[Chip]: ...
@@ -81,7 +83,7 @@ class Linked(Protocol):
     def run(
         self, launches: Sequence[Launch], report: Callable[[int], None], traces: Sequence[Trace | None]
     ) -> list[Counters]:
-        """Starts all in the same cycle, and runs them until all have halted. `report` is about the first."""
+        """Starts all chips in the same cycle, and runs them until all have halted. `report` follows the first."""
 
 
 class HostMemory:

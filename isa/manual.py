@@ -1,4 +1,4 @@
-"""The tables of docs/encoding.md. Run `python -m tandem.isa.manual > docs/encoding.md`."""
+"""Generates docs/encoding.md. Run `python -m tandem.isa.manual > docs/encoding.md`."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -13,9 +13,15 @@ _KINDS = ("VALUE", "COUNT", "WORDS", "ELEMENTS", "OPERAND", "WORD_OPERAND", "IND
 _INTRODUCTION = """\
 # Encodings
 
+Look up the bits of an instruction or the address of a host register here. The page is generated from
+`isa/encoding.py` and `isa/registers.py`:
+
+```sh
+python -m tandem.isa.manual > docs/encoding.md
+```
+
 An instruction is a little-endian word of 128 bits. Fields are listed from bit 0 up, each with its width or its kind,
 and the bits above them are ignored. [isa.md](isa.md) says what they mean.
-`python -m tandem.isa.manual` writes this page from `isa/encoding.py` and `isa/registers.py`.
 
 ## Instructions
 """
@@ -27,7 +33,7 @@ def _kind(shape: Any) -> str:
     if hasattr(shape, "members"):
         return next(name.lower() for name in _KINDS if getattr(encoding, name) is shape)
     shape = Shape.cast(shape)
-    return f"{shape.width}{' signed' * shape.signed}"
+    return f"{shape.width} signed" if shape.signed else str(shape.width)
 
 
 def _fields(layout: Any) -> str:

@@ -9,12 +9,12 @@ from tandem.isa.config import FEATURES, ChipConfig
 from tandem.isa.encoding import Unit
 
 ADDRESS_BITS = 9
-"""A chip with links has one more."""
+"""A register address has this many bits, and one more on a chip with links."""
 IDENTITY = int.from_bytes(b"TDM1", "big")
 
 
 class Register(IntEnum):
-    """Byte addresses. Those at the end are the first of several."""
+    """The byte address of each register. Some, from `INSTRUCTION` on, begin an array of registers."""
 
     ID = 0x00
     CONFIG = 0x04
@@ -41,13 +41,13 @@ MEANINGS = {
     Register.ID: f"`0x{IDENTITY:08x}`",
     Register.CONFIG: "the configuration",
     Register.CONTROL: "write only: start, stop, or acknowledge the interrupt",
-    Register.STATUS: "how the chip stands",
+    Register.STATUS: "whether the chip is running or interrupting, and its fault",
     Register.PROGRAM: "writable: the program's address in memory",
     Register.LENGTH: "writable: its length in words",
     Register.PC: "the word that the sequencer last reached",
     Register.FAULT_PC: "the word that faulted",
     Register.FAULT_INDEX: "after an index fault, the index",
-    Register.FAULT_LIMIT: "and its limit",
+    Register.FAULT_LIMIT: "after an index fault, the limit",
     Register.INSPECT: "writable: a word of instruction RAM",
     Register.FEATURES: "the rest of the configuration",
     Register.INSTRUCTION: "four registers: that word, while the chip is idle; at `fault_pc`, the one that faulted",
@@ -80,17 +80,17 @@ CONFIG = data.StructLayout(
 )
 """Each field but the latency holds a base-2 logarithm."""
 OPTIONS = data.StructLayout(dict.fromkeys(FEATURES, 1) | {"spare": 5, "links": 3, "link_bytes": 3, "link_latency": 11})
-"""The features register. A feature's bit is 1 if the chip lacks it, and the width is a logarithm."""
+"""In the features register, a feature's bit is 1 if the chip lacks it, and `link_bytes` is a logarithm."""
 
 ACTIVITIES = ("busy", "blocked", "idle")
 """In each cycle a unit is working, or has an instruction that may not start, or has none."""
 COUNTERS = ("cycles", "read_bytes", "write_bytes", *(f"{u.name.lower()}_{what}" for what in ACTIVITIES for u in Unit))
 WORKERS = (Unit.MATRIX, Unit.VECTOR, Unit.LOAD, Unit.STORE)
 CAUSES = (*(unit.name.lower() for unit in WORKERS), "latency", "sequencer")
-"""A cycle goes to the first of these units that is busy; else to latency, if an instruction is in progress."""
+"""A cycle is attributed to the first of these units that is busy; else to latency, if an instruction is in flight."""
 CAUSE_COUNTERS = tuple(f"{cause}_cause" for cause in CAUSES)
 LINK_CAUSE = "link"
-"""A chip with links gives it those of the sequencer's cycles in which that waits for them."""
+"""On a chip with links, the cycles in which the sequencer waits for them have this cause."""
 LINK_COUNTERS = ("sent_bytes", "received_bytes", f"{LINK_CAUSE}_cause")
 COUNTER_BITS = 48
 
@@ -103,7 +103,7 @@ COUNTER_ADDRESSES = _addresses(Register.COUNTERS, COUNTERS) | _addresses(Registe
 
 
 def counter_addresses(config: ChipConfig) -> dict[str, int]:
-    return COUNTER_ADDRESSES | _addresses(Register.LINK_COUNTERS, LINK_COUNTERS * bool(config.links))
+    return COUNTER_ADDRESSES | _addresses(Register.LINK_COUNTERS, LINK_COUNTERS if config.links else ())
 
 
 def causes_of(config: ChipConfig) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ _PLACE = re.compile(r"(\w*)\[b(\d+)(?:\+(\d+))?(?:\+r(\d+))?\](?:\.(row|column))
 
 
 def written_fields(opcode: Opcode, function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields that are always written, in order, and those that are named only when set."""
+    """Returns the fields that are always written, in order, and the options, which are named only when set."""
     unused = ["opcode", "function", *("abc"[function.arity :] if isinstance(function, Lane) else "")]
     fields = {name: field.shape for name, field in LAYOUTS[opcode] if name not in unused}
     options = {name: shape for name, shape in fields.items() if shape is encoding.FLAG or shape is encoding.INDICES}
@@ -22,7 +22,7 @@ def written_fields(opcode: Opcode, function: Any) -> tuple[dict[str, Any], dict[
 
 
 def show_instruction(instruction: Instruction, target: Callable[[int], str] = "{:+}".format) -> str:
-    """`target` names the destination of a jump, given its distance."""
+    """Prints an instruction. `target` names the destination of a jump, given its distance."""
     function = getattr(instruction, "function", None)
     mnemonic = instruction.opcode.name + (f".{function.name}" if function is not None else "")
     fields, options = written_fields(instruction.opcode, function)
@@ -49,16 +49,18 @@ def _show(shape: Any, value: Any) -> str:
     if shape is encoding.VALUE:
         if not value.register:
             return f"{value.immediate % 2**32:#x}" if abs(value.immediate) >= 2**29 else str(value.immediate)
-        return f"r{value.register}" + f"{value.immediate:+}" * bool(value.immediate)
+        return f"r{value.register}{value.immediate:+}" if value.immediate else f"r{value.register}"
     format, mode = getattr(value, "format", Format.W32), getattr(value, "mode", Mode.TILE)
     if mode is Mode.SCALAR:
         return f"r{value.base}"
-    place = f"b{value.bank}" + f"+{value.line}" * bool(value.line) + f"+r{value.base}" * bool(value.base)
-    return (format.name * (format is not Format.W32) + f"[{place}]" + f".{mode.name}" * (mode is not Mode.TILE)).lower()
+    prefix = "" if format is Format.W32 else format.name.lower()
+    line, base = f"+{value.line}" if value.line else "", f"+r{value.base}" if value.base else ""
+    suffix = "" if mode is Mode.TILE else f".{mode.name.lower()}"
+    return f"{prefix}[b{value.bank}{line}{base}]{suffix}"
 
 
 def parse_instruction(text: str, distance: Callable[[str], int]) -> int:
-    """`distance` says how far away a label is."""
+    """Assembles one instruction. `distance` says how far away a label is."""
     mnemonic, *rest = text.split(maxsplit=1)
     opcode, values = _parse_mnemonic(mnemonic)
     parts = ["".join(part.split()) for part in rest[0].split(",")] if rest else []

@@ -18,7 +18,7 @@ FRACTION_BITS = INDEX_BITS + OFFSET_BITS
 POINT = 28
 """Coefficients and results have this many bits after the binary point. Results lie between 1/2 and 2."""
 _HALF_ULP = 1 << (POINT - 25)
-"""Added to every constant term, so that truncating a result to 24 bits nearly rounds it."""
+"""This is added to every constant term, so that truncating a result to 24 bits nearly rounds it."""
 
 
 class Table(IntEnum):
@@ -30,7 +30,7 @@ class Table(IntEnum):
 
 
 def _log2_ratio(fraction: NDArray[Any]) -> NDArray[Any]:
-    """log2(m) / (m - 1) for m in [3/4, 3/2): a significand of 3/2 or more is halved."""
+    """Returns log2(m) / (m - 1) for m in [3/4, 3/2). A significand of 3/2 or more is halved."""
     t = np.where(fraction < 0.5, fraction, (fraction - 1) / 2)
     return np.where(t == 0, 1, np.log1p(t) / np.where(t == 0, 1, t)) / np.log(2)  # type: ignore[no-any-return]
 
@@ -46,7 +46,7 @@ _FUNCTIONS: dict[Table, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 @cache
 def coefficients() -> NDArray[np.int64]:
-    """Three rows, for the constant, linear and square terms, with a column for each segment of each table."""
+    """Returns rows of constant, linear and square coefficients, with a column for each segment of each table."""
     nodes = np.array([0, 0.4, 0.875])
     points = (np.arange(2**INDEX_BITS) + nodes[:, None]) / 2**INDEX_BITS
     values = np.hstack([_FUNCTIONS[table](points) for table in Table])
@@ -56,7 +56,7 @@ def coefficients() -> NDArray[np.int64]:
 
 
 def interpolate(table: Any, fraction: NDArray[np.int64]) -> NDArray[np.float64]:
-    """A table's value, truncated to 24 significant bits. `table` may differ from element to element."""
+    """Evaluates a table, truncated to 24 significant bits. `table` may differ from element to element."""
     segment, offset = (table << INDEX_BITS) + (fraction >> OFFSET_BITS), fraction & (2**OFFSET_BITS - 1)
     constant, linear, square = (row.take(segment) for row in coefficients())
     value = constant + ((linear + (square * offset >> OFFSET_BITS)) * offset >> OFFSET_BITS)

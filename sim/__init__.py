@@ -1,5 +1,5 @@
-"""The chip's simulator: exact in every bit and every cycle.
+"""The chip's simulator, which is bit-exact and cycle-exact.
 
-Values are computed in program order, an instruction at a time, with NumPy. Time is worked out beside them by a
-recurrence, which is possible because timing depends on fields and addresses and never on data.
+Values are computed in program order, an instruction at a time, with NumPy. Timing is computed beside them by a
+recurrence, which is possible because it depends on fields and addresses and never on data.
 """

@@ -1,4 +1,4 @@
-"""Gives every cycle one cause: the first unit that works in it, or else latency, a link or the sequencer."""
+"""Cycle accounting: attributes each cycle to the first busy unit, or else to latency, a link or the sequencer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _LINKS = len(WORKERS)
 
 
 class Causes:
-    """It keeps only the instructions that are still in progress, so a run may be any length."""
+    """Running totals of the causes. Only instructions still in flight are kept, so a run may be of any length."""
 
     def __init__(self) -> None:
         self.settled = 0
@@ -25,15 +25,15 @@ class Causes:
             units, _, starts, retires, _, frees = zip(*issues, strict=True)
             self._open = np.vstack([self._open, np.transpose([list(bytes(units)), starts, frees, retires])])
 
-    def hold(self, spans: Sequence[tuple[int, int]]) -> None:
-        """In these the links held up the sequencer."""
+    def add_link_stalls(self, spans: Sequence[tuple[int, int]]) -> None:
+        """Records the spans of cycles in which the sequencer waited for the links."""
         if spans:
             self._open = np.vstack([self._open, *([_LINKS, first, first, end] for first, end in spans)])
 
     def until(self, times: Sequence[int]) -> NDArray[Any]:
-        """For each time, the cycles of each cause before it, with those of the links last.
+        """Returns the cycles of each cause before each time, with those of the links last.
 
-        All that starts before the times must have been added.
+        Every instruction that starts before those times must have been added.
         """
         (units, starts, frees, retires), ends = self._open.T, np.array(times, np.int64)
         working = (np.isin(units, WORKERS[: i + 1]) for i in range(len(WORKERS)))
@@ -44,13 +44,13 @@ class Causes:
         return np.asarray(self._totals + np.transpose([*others, sequencer, links]))
 
     def settle(self, time: int) -> None:
-        """Nothing earlier will be asked for."""
+        """Folds the cycles before this time into the totals. No earlier time may be asked for afterwards."""
         self._totals, self.settled = self.until([time])[0], time
         self._open = self._open[self._open[:, -1] > time]
 
 
 def _covered(starts: NDArray[Any], ends: NDArray[Any], times: NDArray[Any]) -> NDArray[Any]:
-    """How many cycles before each time lie in some span."""
+    """Counts, for each time, the earlier cycles that lie in some span."""
     order = np.argsort(starts)
     starts = np.append(0, starts[order])
     reach = np.maximum.accumulate(np.maximum(np.append(0, ends[order]), starts))

@@ -23,6 +23,8 @@ _PITCHES = (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)
 
 
 class Job(NamedTuple):
+    """A validated instruction: the banks that it takes, its cycles, and the function that computes its values."""
+
     banks: tuple[int, ...] = ()
     cycles: int = 1
     compute: Callable[[], None] = lambda: None
@@ -30,7 +32,7 @@ class Job(NamedTuple):
 
 
 def runner(state: State, x: Instruction) -> Callable[[], Issue]:
-    job = state.remembered(x, (Sticky.TO_PITCH, *_PITCHES), partial(JOBS[x.opcode], state, x))
+    job = state.memoized(x, (Sticky.TO_PITCH, *_PITCHES), partial(JOBS[x.opcode], state, x))
     issue, unit = state.scoreboard.issue, UNITS[x.opcode]
 
     def run() -> Issue:
@@ -52,26 +54,26 @@ def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) 
 
 @lru_cache(maxsize=32)
 def _aligned(data: bytes, format: Format, shape: tuple[int, ...], transposed: bool, block: int) -> arithmetic.Aligned:
-    """A tiled product meets each operand tile many times."""
+    """Converts an operand to block floating point. It is cached, since a tiled matmul uses each tile many times."""
     stored = np.frombuffer(data, arithmetic.STORAGE[format]).reshape(shape)
     return arithmetic.align(arithmetic.widen(stored.T.copy() if transposed else stored, format), block)
 
 
 def _matmul(state: State, x: Instruction) -> Job:
-    if (whole := x.a.format in _INTEGERS) != (x.b.format in _INTEGERS):
+    if (is_integer := x.a.format in _INTEGERS) != (x.b.format in _INTEGERS):
         raise ChipFault(Fault.ILLEGAL, "one operand is an integer and the other a float")
-    rows, columns, depth = state.counts(x.rows, x.columns, x.depth)
-    if not rows * columns * depth:
+    m, n, k = state.counts(x.rows, x.columns, x.depth)
+    if not m * n * k:
         return Job()
-    to, config = _destination(state, x.to, rows, columns), state.config
-    a = state.block(x.a, *((depth, rows) if x.a_transposed else (rows, depth)), Sticky.A_PITCH)
-    b = state.block(x.b, *((columns, depth) if x.b_transposed else (depth, columns)), Sticky.B_PITCH)
-    to.require_apart(a)
-    to.require_apart(b)
+    to, config = _destination(state, x.to, m, n), state.config
+    a = state.block(x.a, *((k, m) if x.a_transposed else (m, k)), Sticky.A_PITCH)
+    b = state.block(x.b, *((n, k) if x.b_transposed else (k, n)), Sticky.B_PITCH)
+    to.require_disjoint(a)
+    to.require_disjoint(b)
 
     def compute() -> None:
         start = to.read() if state.number(x.accumulate) else None
-        if whole:
+        if is_integer:
             left, right = a.read().T if x.a_transposed else a.read(), b.read().T if x.b_transposed else b.read()
             to.write(arithmetic.integer_matmul(left, right, start))
         else:
@@ -79,8 +81,8 @@ def _matmul(state: State, x: Instruction) -> Job:
             rhs = _aligned(b.elements.tobytes(), b.format, b.elements.shape, x.b_transposed, config.array)
             to.write(arithmetic.matmul(lhs, rhs, start, infinities=bool(x.infinities)))
 
-    banks, cycles = (to.bank, a.bank, b.bank), matmul_cycles(rows, columns, depth, x.a_transposed, config)
-    return Job(banks, cycles * port_sharing(banks), compute, rows * columns * depth)
+    banks, cycles = (to.bank, a.bank, b.bank), matmul_cycles(m, n, k, x.a_transposed, config)
+    return Job(banks, cycles * port_sharing(banks), compute, m * n * k)
 
 
 def _vector(state: State, x: Instruction) -> Job:
@@ -93,7 +95,7 @@ def _vector(state: State, x: Instruction) -> Job:
     for operand, pitch in zip(operands, _PITCHES, strict=False):
         blocks.append(block := state.block(operand, *shapes[operand.mode], pitch) if operand.mode in shapes else None)
         if block:
-            to.require_apart(block, or_same=operand.mode is Mode.TILE)
+            to.require_disjoint(block, or_same=operand.mode is Mode.TILE)
 
     def words(operand: SimpleNamespace, block: Block | None) -> Words:
         if block is None:
@@ -123,15 +125,15 @@ def _reduce(state: State, x: Instruction) -> Job:
     along_rows, function, config = x.opcode is Opcode.REDUCE_ROWS, Lane(x.function), state.config
     to = state.block(x.to, 1, rows if along_rows else columns)
     a = state.block(x.a, rows, columns, Sticky.A_PITCH)
-    to.require_apart(a)
+    to.require_disjoint(a)
     if along_rows:
-        fold = partial(arithmetic.reduce_rows, function, lanes=config.array)
+        reduce = partial(arithmetic.reduce_rows, function, lanes=config.array)
         cycles = chunks(columns, config) * max(rows, VECTOR_ACCUMULATE_CYCLES)
     else:
-        fold = partial(arithmetic.reduce_columns, function)
+        reduce = partial(arithmetic.reduce_columns, function)
         cycles = rows * max(chunks(columns, config), VECTOR_ACCUMULATE_CYCLES)
     banks = (to.bank, a.bank)
-    return Job(banks, cycles * port_sharing(banks), lambda: to.write(fold(to.read()[0], a.read())))
+    return Job(banks, cycles * port_sharing(banks), lambda: to.write(reduce(to.read()[0], a.read())))
 
 
 def _transpose(state: State, x: Instruction) -> Job:
@@ -139,7 +141,7 @@ def _transpose(state: State, x: Instruction) -> Job:
     if not rows * columns:
         return Job()
     to, a = _destination(state, x.to, columns, rows), state.block(x.a, rows, columns, Sticky.A_PITCH)
-    to.require_apart(a)
+    to.require_disjoint(a)
     blocks = chunks(rows, state.config) * chunks(columns, state.config)
     return Job((to.bank, a.bank), (blocks + 1) * state.config.array, lambda: to.write(a.read().T))
 

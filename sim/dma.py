@@ -1,4 +1,4 @@
-"""The load and store engines, against the reference memory: two channels of fixed latency and rate."""
+"""The DMA engines for loads and stores, against the reference memory: two channels of fixed latency and rate."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 
 from tandem.isa.encoding import UNITS, WORD_BYTES, Fault, Format, Instruction, Opcode, Sticky, Unit
 from tandem.isa.faults import ChipFault
-from tandem.sim.routes import Pattern, Route, Rows, route_of, rows_of, strided_route
+from tandem.sim.dma_patterns import Pattern, Rows, TransferCost, rows_of, strided_cost, transfer_cost
 from tandem.sim.state import State
 from tandem.sim.timing import TRANSFER_LEAD, Issue, spans
 
 _MOST_ROWS = 1 << 24
-"""In one transfer. Only one that writes the same bytes over and over can come near it."""
+"""One transfer may have this many rows. Only one that writes the same bytes over and over can come near it."""
 _STRIDES, _WINDOW = slice(Sticky.TILE_ROW, Sticky.DRAM_PLANE + 1), slice(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)
 _ONCE = np.zeros(1, np.int64)
 
 
 class _Transfer(NamedTuple):
-    """All of one but its address."""
+    """A validated transfer, without its DRAM address."""
 
     pattern: Pattern
     start: int
     banks: tuple[int, ...]
     rows: Rows
-    routes: dict[int, Route]
-    """By where in a beat the address is."""
+    costs: dict[int, TransferCost]
+    """Its cost is cached by the address's offset within a bus beat."""
 
 
 class _Footprint(NamedTuple):
@@ -48,13 +48,13 @@ class _Footprint(NamedTuple):
         return bool((begun > ended).any())
 
 
-class Engines:
+class DmaEngines:
     def __init__(self, state: State) -> None:
         self.state = state
         self._tile_runs, self._dram_runs = (cache(partial(_runs, x)) for x in (state.scratchpad.bytes, state.memory))
         self._skipped: dict[int, tuple[_Transfer, int, NDArray[Any]]] = {}
         self._unordered: tuple[deque[_Footprint], ...] = (deque(), deque())
-        """For each engine, the transfers that the other is not yet sure to come after."""
+        """These are each engine's transfers that the other engine is not yet ordered after."""
 
     def fetch(self, address: int, length: int) -> tuple[bytes, Issue]:
         """Reads instruction words, at most one a cycle."""
@@ -63,35 +63,36 @@ class Engines:
             raise ChipFault(Fault.ALIGNMENT, f"instructions at address {address} do not start on a word")
         address %= 2**32
         beats = int(spans(np.array([address]), size, config.bus_bytes)[0])
-        route = Route(max(beats, length), beats, 0, size)
-        issue = self._issue(Unit.LOAD, (), route, address, _ONCE, size, wait=False)
+        cost = TransferCost(max(beats, length), beats, 0, size)
+        issue = self._issue(Unit.LOAD, (), cost, address, _ONCE, size, wait=False)
         return self.state.memory[address : address + size].tobytes(), issue
 
     def runner(self, x: Instruction) -> Callable[[], Issue]:
         state, unit, bus = self.state, UNITS[x.opcode], self.state.config.bus_bytes
-        sticky = [*Sticky][_STRIDES] + [*Sticky][_WINDOW] * getattr(x, "window", 0)
-        prepared, addressed = state.remembered(x, sticky, partial(self._prepared, x)), state.reader(x.address)
+        sticky = [*Sticky][_STRIDES]
+        if getattr(x, "window", 0):
+            sticky += [*Sticky][_WINDOW]
+        prepared, addressed = state.memoized(x, sticky, partial(self._prepared, x)), state.reader(x.address)
 
         def run() -> Issue:
             if not (transfer := prepared()):
                 return state.scoreboard.issue(unit, (), TRANSFER_LEAD + 1, wait=x.wait)
-            (pattern, start, banks, rows, routes), address = transfer, addressed()
-            if not (route := routes.get(address % bus)):
-                route = routes[address % bus] = strided_route(
+            (pattern, start, banks, rows, costs), address = transfer, addressed()
+            if not (cost := costs.get(address % bus)):
+                cost = costs[address % bus] = strided_cost(
                     pattern, start % state.config.line_bytes, address % bus, state.config
                 )
             offsets = rows.dram
             if x.indices.enabled:
-                bank, steps = self._looked_up(x, pattern, start)
+                bank, steps = self._indexed_offsets(x, pattern, start)
                 banks, offsets = (*banks, bank), offsets + steps
-            if x.indices.enabled or address + route.low < 0 or address + route.high > 2**32:
+            if x.indices.enabled or address + cost.low < 0 or address + cost.high > 2**32:
                 address, offsets = 0, (address + offsets) % 2**32
-                route = route_of(pattern, start, offsets, state.config)
-                if unit is Unit.STORE and len(banks) > len(
-                    set(banks)
-                ):  # Each row waits for the port, to read its index.
-                    route = route._replace(cycles=route.cycles + (len(rows.whole) - 1) * TRANSFER_LEAD)
-            issue = self._issue(unit, banks, route, address, offsets, rows.length, wait=x.wait)
+                cost = transfer_cost(pattern, start, offsets, state.config)
+                if unit is Unit.STORE and len(banks) > len(set(banks)):
+                    # The indices share the tile's bank, so each row waits for the port to read its index.
+                    cost = cost._replace(cycles=cost.cycles + (len(rows.whole) - 1) * TRANSFER_LEAD)
+            issue = self._issue(unit, banks, cost, address, offsets, rows.length, wait=x.wait)
             if state.computes:
                 self._move(unit, transfer, address + offsets)
             elif unit is Unit.LOAD:
@@ -101,7 +102,7 @@ class Engines:
         return run
 
     def catch_up(self, start: int) -> None:
-        """For an index or a peek in a run without values: makes the last load to this place after all."""
+        """Performs the last load to this place, which a timing run skipped, because an index or a peek needs it."""
         if (skipped := self._skipped.pop(start, None)) and not self.state.computes:
             transfer, address, offsets = skipped
             self._move(Unit.LOAD, transfer, address + offsets)
@@ -126,7 +127,7 @@ class Engines:
             self._dram_runs(rows.length)[starts] = self._tile_runs(rows.length)[start + rows.tile]
 
     def _pattern(self, x: Instruction) -> Pattern | None:
-        """None if it moves nothing."""
+        """Resolves a transfer's counts and strides, or returns None if it moves nothing."""
         planes, rows, columns = self.state.counts(x.planes, x.rows, x.columns)
         if not planes * rows * columns:
             return None
@@ -143,8 +144,8 @@ class Engines:
         tile_strides = tile_plane % 2**32 * size, tile_row % 2**32 * size
         return Pattern(planes, rows, columns * size, tile_strides, (dram_plane, dram_row), window)
 
-    def _looked_up(self, x: Instruction, pattern: Pattern, start: int) -> tuple[int, NDArray[Any]]:
-        """The bank of the indices, and what they add to the address of each row that is moved."""
+    def _indexed_offsets(self, x: Instruction, pattern: Pattern, start: int) -> tuple[int, NDArray[Any]]:
+        """Returns the bank of a gather's or scatter's indices, and what they add to each row's address."""
         state, sticky, limit = self.state, self.state.sticky, self.state.sticky[Sticky.INDEX_LIMIT]
         shape = pattern.planes, pattern.rows, sticky[Sticky.INDEX_PLANE]
         block = state.scratchpad.block(state.place(x.indices), Format.W32, *shape, lanes=1)
@@ -158,13 +159,21 @@ class Engines:
         return block.bank, np.where(indices < 0, indices + limit, indices) * sticky[Sticky.INDEX_STRIDE]
 
     def _issue(
-        self, unit: Unit, banks: Any, route: Route, address: int, offsets: NDArray[Any], length: int, *, wait: bool
+        self,
+        unit: Unit,
+        banks: Any,
+        cost: TransferCost,
+        address: int,
+        offsets: NDArray[Any],
+        length: int,
+        *,
+        wait: bool,
     ) -> Issue:
         state = self.state
-        issue = state.scoreboard.issue(unit, banks, TRANSFER_LEAD + (route.cycles or 1), wait=wait)
-        if not route.beats:
+        issue = state.scoreboard.issue(unit, banks, TRANSFER_LEAD + (cost.cycles or 1), wait=wait)
+        if not cost.beats:
             return issue
-        low, high = address + route.low, address + route.high
+        low, high = address + cost.low, address + cost.high
         if high > state.memory.size:
             raise ChipFault(Fault.BUS, f"it reaches byte {high - 1} of a memory of {state.memory.size}")
         footprint = _Footprint(state.scoreboard.queues[unit].issued, address, offsets, length, low, high)
@@ -177,17 +186,18 @@ class Engines:
                 raise ChipFault(
                     Fault.ORDER, f"it touches memory that an earlier {earlier} may still be using; set its wait bit"
                 )
-        for lent in state.lent[unit is Unit.LOAD :]:
-            for first, end in lent:
+        sends, receives = state.in_flight
+        for messages in (receives,) if unit is Unit.LOAD else (sends, receives):
+            for first, end in messages:
                 if low < end and first < high and footprint.overlaps(_Footprint(0, first, _ONCE, end - first, 0, 0)):
                     raise ChipFault(Fault.ORDER, "it touches memory that a message may still be using; sync first")
         self._unordered[unit].append(footprint)
-        state.traffic[unit] += route.beats * state.config.bus_bytes
-        if state.touched:
-            state.touched(unit, low, high)
+        state.traffic[unit] += cost.beats * state.config.bus_bytes
+        if state.on_transfer:
+            state.on_transfer(unit, low, high)
         return issue
 
 
 def _runs(memory: NDArray[Any], length: int) -> NDArray[Any]:
-    """A view whose i-th element is the `length` bytes from address i."""
+    """Returns a view whose i-th element is the `length` bytes from address i."""
     return np.ndarray(memory.size - length + 1, (np.void, length), memory.data, 0, (1,))

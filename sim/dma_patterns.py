@@ -1,4 +1,4 @@
-"""The rows of a transfer, and the cycles that they take. A loop's transfers repeat, but for where they start."""
+"""DMA access patterns: the rows of a transfer and their cycles, cached since a loop's transfers repeat."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from tandem.sim.timing import spans, transfer_cycles
 
 
 class Pattern(NamedTuple):
-    """All of a transfer but its two addresses. Strides and columns are in bytes."""
+    """A transfer without its two base addresses. Strides and columns are in bytes."""
 
     planes: int
     rows: int
@@ -19,7 +19,7 @@ class Pattern(NamedTuple):
     tile_strides: tuple[int, int]
     dram_strides: tuple[int, int]
     window: tuple[int, ...] | None
-    """The first and the end of the planes, of the rows and of the columns."""
+    """A zero-padding window gives the first and the end of the planes, of the rows and of the columns."""
 
     @property
     def reach(self) -> int:
@@ -27,26 +27,28 @@ class Pattern(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Offsets from the two addresses."""
+    """The rows of a transfer, as offsets from its two base addresses."""
 
     whole: NDArray[Any]
-    """In the tile, of every row."""
+    """These are the offsets in the tile of all rows."""
     inside: NDArray[Any]
-    """Which of them are moved."""
+    """This mask picks the rows that lie inside the window, and so are moved."""
     tile: NDArray[Any]
     dram: NDArray[Any]
     length: int
-    """These three are of what is moved."""
+    """`tile`, `dram` and `length` describe only what is moved."""
     overlapping: bool
-    """In the tile."""
+    """Whether any two rows overlap in the tile."""
 
 
-class Route(NamedTuple):
+class TransferCost(NamedTuple):
+    """The cycles and the bus beats of a transfer."""
+
     cycles: int
     beats: int
     low: int
     high: int
-    """The memory that it spans, from its address."""
+    """The transfer touches memory from `low` to `high`, relative to its address."""
 
 
 @lru_cache(maxsize=256)
@@ -60,19 +62,21 @@ def rows_of(pattern: Pattern) -> Rows:
     return Rows(tile.ravel(), inside, tile[inside] + first, dram[inside] + first, max(end - first, 0), overlapping)
 
 
-def route_of(pattern: Pattern, start: int, starts: NDArray[Any], config: ChipConfig) -> Route:
-    """For a tile at `start`, and rows that move to or from `starts`. Zeros outside a window take a cycle a line."""
+def transfer_cost(pattern: Pattern, start: int, starts: NDArray[Any], config: ChipConfig) -> TransferCost:
+    """Costs a transfer between a tile at `start` and rows at `starts`. Zero padding takes a cycle a line."""
     rows, line = rows_of(pattern), config.line_bytes
     cycles, beats = transfer_cycles(starts, start + rows.tile, rows.length, config)
     if pattern.window:
         whole, (first, end) = start + rows.whole, pattern.window[-2:]
         margins = spans(whole, first, line) + spans(whole + end, pattern.length - end, line)
         cycles += int(np.where(rows.inside.ravel(), margins, spans(whole, pattern.length, line)).sum())
-    return Route(cycles, beats, *((int(starts.min()), int(starts.max()) + rows.length) if starts.size else (0, 0)))
+    return TransferCost(
+        cycles, beats, *((int(starts.min()), int(starts.max()) + rows.length) if starts.size else (0, 0))
+    )
 
 
 @lru_cache(maxsize=4096)
-def strided_route(pattern: Pattern, start: int, address: int, config: ChipConfig) -> Route:
-    """Only the start within its line and the address within its beat matter."""
-    route = route_of(pattern, start, address + rows_of(pattern).dram, config)
-    return route._replace(low=route.low - address, high=route.high - address)
+def strided_cost(pattern: Pattern, start: int, address: int, config: ChipConfig) -> TransferCost:
+    """Costs a transfer without indices. Only the start within its line and the address within its beat matter."""
+    cost = transfer_cost(pattern, start, address + rows_of(pattern).dram, config)
+    return cost._replace(low=cost.low - address, high=cost.high - address)

@@ -1,4 +1,4 @@
-"""Several simulated chips. Each runs on until it needs a time that another has not yet reached."""
+"""Simulates linked chips. Each runs ahead until it needs a time that another has not yet reached."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from tandem.sim.machine import Machine, deadlock
 
 
 class LinkedMachines:
-    """A `host.Linked`."""
+    """Simulated chips that are joined by their links. This implements `host.Linked`."""
 
     def __init__(self, config: ChipConfig, wiring: Wiring) -> None:
         self.chips, self._wiring = [Machine(config) for _ in wiring], wiring

@@ -11,19 +11,19 @@ from tandem.isa.host import Counters, HostMemory, Launch, Span, Trace
 from tandem.isa.registers import counter_addresses
 from tandem.sim import compute, timing
 from tandem.sim.causes import Causes
+from tandem.sim.dma import DmaEngines
 from tandem.sim.links import Links, Stalled
 from tandem.sim.scalar import SCALARS, Action
 from tandem.sim.scratchpad import Scratchpad
 from tandem.sim.state import State
 from tandem.sim.timing import Issue, Scoreboard
-from tandem.sim.transfers import Engines
 
 _BATCH = 8192
-"""Instructions between two reports."""
+"""Progress is reported after this many instructions."""
 
 
 class Machine(HostMemory):
-    """A `host.Chip`. Its scratchpad and instruction RAM keep their contents from run to run, as the hardware's do."""
+    """One simulated `host.Chip`. Its scratchpad and instruction RAM persist between runs, as the hardware's do."""
 
     def __init__(self, config: ChipConfig) -> None:
         super().__init__()
@@ -31,26 +31,26 @@ class Machine(HostMemory):
         self.scratchpad = Scratchpad(config)
         self.ram: list[Instruction | None] = [None] * config.instruction_words
         self.origins = [0] * config.instruction_words
-        """Where in the program each word of `ram` came from."""
-        self.marks: Mapping[int, Callable[[], None]] = {}
-        """What to call just before a word runs, by the word's place in the program."""
+        """This gives, for each word of `ram`, its index in the program."""
+        self.breakpoints: Mapping[int, Callable[[], None]] = {}
+        """Each callback is called just before the word with that index in the program runs."""
         self.observer: Callable[[Instruction | None, Issue], None] | None = None
-        """Told of all that goes to a unit. The first fetch is no instruction."""
-        self.settling: Callable[[int], None] | None = None
-        """Told the time before which `causes` is about to forget."""
+        """This is called with each instruction that goes to a unit, and with None for the first fetch."""
+        self.on_settle: Callable[[int], None] | None = None
+        """This is called with a time just before `causes` forgets the cycles before it."""
         self.halted = True
 
     def start(self, launch: Launch, trace: Trace | None = None) -> None:
         """Begins a run: fetches as much of the program as fits, and goes to its first word."""
         state = self.state = State(self.config, self.memory, self.scratchpad, Scoreboard(self.config))
-        self._engines, self.causes, self._issues = Engines(state), Causes(), list[Issue]()
+        self._dma, self.causes, self._issues = DmaEngines(state), Causes(), list[Issue]()
         self.links = Links(state)
         for register, number in launch.arguments.items():
             state.assign(register, number)
-        self._actions: list[Action] = [self._first_time] * len(self.ram)
+        self._actions: list[Action] = [self._compile_and_run] * len(self.ram)
         self._known: dict[int, Action] = {}
         self._latest: Issue | None = None
-        self._last_mark = 0
+        self._last_breakpoint = 0
         self.halted, self.pc, self._trace, self._launch = False, 0, trace, launch
         self._fetch(None, launch.program, min(launch.length, len(self.ram)), 0)
 
@@ -65,13 +65,16 @@ class Machine(HostMemory):
         return self.counters()
 
     def advance(self) -> bool:
-        """Runs a batch of instructions, or fewer if one needs another chip. False if not even the first could run."""
+        """Runs a batch of instructions, or fewer if one must wait for another chip. Returns whether any ran."""
         board, limit = self.state.scoreboard, self._launch.cycle_limit
         if limit is not None and board.now > limit:
             raise CycleLimitError(limit, CycleLimitError.FETCHING)
         before = board.now
         with suppress(Stalled):
-            self._run_freely() if limit is None else self._run_until(limit)
+            if limit is None:
+                self._run_freely()
+            else:
+                self._run_until(limit)
         if board.now > before:
             self._settle(board.drained if self.halted else board.now)
         return board.now > before
@@ -81,7 +84,7 @@ class Machine(HostMemory):
         return self.state.scoreboard.queues[Unit.MATRIX].busy
 
     def _run_freely(self) -> None:
-        """As `step` does, with less work for each instruction."""
+        """Runs a batch as `step` would, with less overhead for each instruction."""
         actions, pc, end = self._actions, self.pc, len(self.ram)
         try:
             for _ in range(_BATCH):
@@ -104,7 +107,7 @@ class Machine(HostMemory):
         fault.pc, fault.instruction, self.halted = pc, self._text(pc), True
 
     def counters(self) -> Counters:
-        """As they will stand once all that has been dispatched retires."""
+        """Returns the counters as they will stand once everything that has been dispatched retires."""
         board = self.state.scoreboard
         self._settle(board.now)
         cycles, busy, blocked = board.drained, [q.busy for q in board.queues], [q.blocked for q in board.queues]
@@ -126,7 +129,7 @@ class Machine(HostMemory):
             raise
         return self._latest
 
-    def _first_time(self, pc: int) -> int:
+    def _compile_and_run(self, pc: int) -> int:
         action = self._actions[pc] = self._action(self.ram[pc])
         return action(pc)
 
@@ -136,16 +139,16 @@ class Machine(HostMemory):
         if id(x) not in self._known:
             if feature := self.config.lacks(x):
                 raise ChipFault(Fault.ILLEGAL, f"this chip has no {feature}")
-            self._known[id(x)] = SCALARS[x.opcode](self.state, x) if x.opcode in SCALARS else self._other(x)
+            self._known[id(x)] = SCALARS[x.opcode](self.state, x) if x.opcode in SCALARS else self._unit_action(x)
         return self._known[id(x)]
 
-    def _marked(self, mark: Callable[[], None], pc: int) -> int:
-        if self._last_mark != self.state.scoreboard.now:  # One that stalls is tried again.
-            self._last_mark = self.state.scoreboard.now
-            mark()
+    def _at_breakpoint(self, callback: Callable[[], None], pc: int) -> int:
+        if self._last_breakpoint != self.state.scoreboard.now:  # A stalled instruction is retried.
+            self._last_breakpoint = self.state.scoreboard.now
+            callback()
         return self._action(self.ram[pc])(pc)
 
-    def _other(self, x: Instruction) -> Action:
+    def _unit_action(self, x: Instruction) -> Action:
         waiting = {
             Opcode.HALT: self._halt,
             Opcode.PEEK: self._peek,
@@ -154,19 +157,19 @@ class Machine(HostMemory):
         }
         if own := self.links.post if x.opcode in MESSAGES else waiting.get(x.opcode):
             return partial(own, x)
-        run = compute.runner(self.state, x) if x.opcode in compute.JOBS else self._engines.runner(x)
+        run = compute.runner(self.state, x) if x.opcode in compute.JOBS else self._dma.runner(x)
         mailbox = self._launch.mailbox if x.opcode is Opcode.STORE else None
 
         def dispatch(pc: int) -> int:
             self._latest = self._record(x, run())
-            if mailbox:  # The reference host answers a request at once: the clock stands while it works.
+            if mailbox:  # The reference host answers a request at once: no cycles pass while it works.
                 mailbox.attend(self)
             return pc + 1
 
         return dispatch
 
     def _peek(self, x: Instruction, pc: int) -> int:
-        self._engines.catch_up(self.state.place(x.word))
+        self._dma.catch_up(self.state.place(x.word))
         self.state.scoreboard.now = self._record(x, compute.peek(self.state, x)).retire + timing.DISPATCH_CYCLES + 1
         return pc + 1
 
@@ -186,13 +189,15 @@ class Machine(HostMemory):
     def _fetch(self, x: Instruction | None, address: int, length: int, first: int) -> None:
         if not 0 <= length <= len(self.ram) - first:
             raise ChipFault(Fault.ILLEGAL, f"{length} words from word {first} do not fit instruction RAM")
-        data, issue = self._engines.fetch(address, length)
+        data, issue = self._dma.fetch(address, length)
         words = (int.from_bytes(data[i : i + WORD_BYTES], "little") for i in range(0, len(data), WORD_BYTES))
         self.ram[first : first + length] = map(decode, words)
         origin = (address - self._launch.program) // WORD_BYTES
         self.origins[first : first + length] = origins = range(origin, origin + length)
-        marks = map(self.marks.get, origins)
-        self._actions[first : first + length] = (partial(self._marked, m) if m else self._first_time for m in marks)
+        breakpoints = map(self.breakpoints.get, origins)
+        self._actions[first : first + length] = (
+            partial(self._at_breakpoint, m) if m else self._compile_and_run for m in breakpoints
+        )
         self.state.scoreboard.now = self._record(x, issue).retire + timing.JUMP_CYCLES + timing.DISPATCH_CYCLES
 
     def _record(self, x: Instruction | None, issue: Issue) -> Issue:
@@ -205,11 +210,11 @@ class Machine(HostMemory):
 
     def _settle(self, time: int) -> None:
         self.causes.add(self._issues)
-        self.causes.hold(self.links.holds)
+        self.causes.add_link_stalls(self.links.stalls)
         self._issues.clear()
-        self.links.holds.clear()
-        if self.settling:
-            self.settling(time)
+        self.links.stalls.clear()
+        if self.on_settle:
+            self.on_settle(time)
         self.causes.settle(max(time, self.causes.settled))
 
     def _text(self, pc: int) -> str:

@@ -1,4 +1,4 @@
-"""Follows a run section by section: what each costs in all, and in detail for as long as there is room."""
+"""Records a run for the profiler: the totals of each section, and a timeline of the first instructions."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -8,41 +8,41 @@ import numpy as np
 
 from tandem.isa.encoding import Instruction, Opcode, Unit
 from tandem.isa.registers import CAUSES, LINK_CAUSE
-from tandem.sim.links import Posted
+from tandem.sim.links import LinkMessage
 from tandem.sim.machine import Machine
 from tandem.sim.timing import Issue
 
 MOST_INSTRUCTIONS = 200_000
 _CAUSES = (*CAUSES, LINK_CAUSE)
 START = -1
-"""Stands for the section that runs before any that the binary declares."""
+"""This stands for the section that runs before any that the binary declares."""
 
 
 @dataclass
 class Visit:
-    """One run of a section. It lasts from when all before it has retired until all of its own has."""
+    """One run of a section. It lasts from when all earlier instructions have retired until its own have."""
 
     section: int
     start: int
     end: int = 0
     instructions: list[tuple[Opcode, Issue]] = field(default_factory=list)
     reads: set[int] = field(default_factory=set)
-    """Where its loads begin."""
+    """These are the addresses at which its loads begin."""
     writes: list[tuple[int, int]] = field(default_factory=list)
-    messages: list[Posted] = field(default_factory=list)
+    messages: list[LinkMessage] = field(default_factory=list)
 
 
 class Recorder:
     def __init__(self, machine: Machine) -> None:
         self.totals: dict[int, Counter[str]] = defaultdict(Counter)
-        """Of each section: runs, macs, read_bytes, write_bytes, and the cycles of each cause."""
+        """Each section has its runs, macs, read_bytes and write_bytes, and the cycles of each cause."""
         self.visits = [Visit(START, 0)]
         self._machine, self._room, self._section = machine, MOST_INSTRUCTIONS, START
         self._counts, self._causes = Counter[str](), np.zeros(len(_CAUSES), np.int64)
         self._ends: list[tuple[int, int]] = []
-        """When sections ended whose cycles have no causes yet, and which they are."""
+        """These are the end times and sections of the visits whose cycles have not been attributed yet."""
         self.totals[START]["runs"] = 1
-        machine.observer, machine.settling = self._observe, self._settle
+        machine.observer, machine.on_settle = self._observe, self._settle
 
     def enter(self, section: int) -> None:
         now = self._leave()
@@ -50,7 +50,7 @@ class Recorder:
         self.totals[section]["runs"] += 1
         if self._room > 0:
             self.visits.append(Visit(section, now))
-            self._machine.state.touched, self._machine.links.record = self._touched, self.visits[-1].messages
+            self._machine.state.on_transfer, self._machine.links.record = self._on_transfer, self.visits[-1].messages
 
     def finish(self) -> None:
         self._settle(self._leave())
@@ -77,9 +77,9 @@ class Recorder:
             self.visits[-1].instructions.append((x.opcode if x else Opcode.FETCH, issue))
         elif self._room == -1:
             self.visits[-1].end = self.visits[-1].end or self._machine.state.scoreboard.drained
-            self._machine.state.touched = self._machine.links.record = None
+            self._machine.state.on_transfer = self._machine.links.record = None
 
-    def _touched(self, unit: Unit, low: int, high: int) -> None:
+    def _on_transfer(self, unit: Unit, low: int, high: int) -> None:
         if unit is Unit.LOAD:
             self.visits[-1].reads.add(low)
         else:

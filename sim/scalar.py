@@ -1,4 +1,4 @@
-"""The instructions that the sequencer runs itself. Each becomes a function from its own address to the next one."""
+"""The scalar instructions, which the sequencer runs itself. Each becomes a closure from its address to the next."""
 
 import operator
 from collections.abc import Callable
@@ -68,10 +68,15 @@ def _mad(state: State, x: Instruction) -> Action:
 
 def _loop(state: State, x: Instruction) -> Action:
     """LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
-    board, again, ends, steps = state.scoreboard, x.opcode is Opcode.NEXT, state.reader(x.total), state.reader(x.step)
+    board, again, read_total, read_step = (
+        state.scoreboard,
+        x.opcode is Opcode.NEXT,
+        state.reader(x.total),
+        state.reader(x.step),
+    )
 
     def run(pc: int) -> int:
-        total, step = ends(), steps()
+        total, step = read_total(), read_step()
         index = state.registers[x.index] + step if again else 0
         state.assign(x.index, index)
         state.assign(x.tail, min(step, total - index))

@@ -15,7 +15,7 @@ from tandem.isa.faults import ChipFault
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of elements within one bank."""
+    """An operand: rows of elements within one bank."""
 
     bank: int
     start: int
@@ -29,8 +29,8 @@ class Block:
     def write(self, words: Words) -> None:
         self.elements[...] = narrow(words, self.format)
 
-    def require_apart(self, source: "Block", *, or_same: bool = False) -> None:
-        """The hardware streams, so it may write a destination while it still reads a source."""
+    def require_disjoint(self, source: "Block", *, or_same: bool = False) -> None:
+        """Faults on an overlap, since the hardware may write a destination while it still reads a source."""
         if self.start >= source.end or source.start >= self.end:
             return
         mine, theirs = ((block.start, block.elements.shape, block.elements.strides) for block in (self, source))
@@ -53,7 +53,7 @@ class Scratchpad:
         return bank
 
     def _block(self, start: int, format: Format, rows: int, columns: int, pitch: int = 0, *, lanes: int = 0) -> Block:
-        """`pitch` is in elements. The start and the pitch must be multiples of `lanes` elements, by default a chunk."""
+        """Returns an operand whose start and `pitch` must be multiples of `lanes` elements, by default a chunk."""
         size, lanes = format.size, lanes or self.config.array
         pitch = pitch % 2**32 if rows > 1 else 0
         if start % (lanes * size) or pitch % lanes:

@@ -1,4 +1,4 @@
-"""What instructions read and write, and how their fields are resolved against it."""
+"""The architectural state, and how an instruction's fields are resolved against it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from tandem.sim.scratchpad import Block, Scratchpad
 from tandem.sim.timing import Scoreboard
 
 T = TypeVar("T")
-_REMEMBERED = 256
+_MEMO_ENTRIES = 256
 
 
 @dataclass
@@ -27,19 +27,19 @@ class State:
     scratchpad: Scratchpad
     scoreboard: Scoreboard
     traffic: dict[Unit, int] = field(default_factory=lambda: {Unit.LOAD: 0, Unit.STORE: 0})
-    """The bytes that each engine has moved, in whole bus beats."""
+    """Each DMA engine has moved this many bytes, in whole bus beats."""
     registers: list[int] = field(default_factory=lambda: [0] * REGISTERS)
     sticky: list[int] = field(default_factory=lambda: [0] * len(Sticky))
     computes: bool = True
-    """If not, the units keep their time and leave all data as they are."""
+    """If false, the units only keep time, and leave all data as they are."""
     macs: int = 0
-    touched: Callable[[Unit, int, int], None] | None = None
-    """Told the first and the end address of each transfer."""
-    lent: tuple[deque[tuple[int, int]], ...] = field(init=False)
-    """The first and the end address of each send, and of each recv, that is not sure to have retired."""
+    on_transfer: Callable[[Unit, int, int], None] | None = None
+    """This is called with the unit, the first address and the end address of each transfer."""
+    in_flight: tuple[deque[tuple[int, int]], ...] = field(init=False)
+    """These are the address ranges of the sends, and of the recvs, that may not have retired."""
 
     def __post_init__(self) -> None:
-        self.lent = deque(maxlen=self.config.queue_depth), deque(maxlen=self.config.queue_depth)
+        self.in_flight = deque(maxlen=self.config.queue_depth), deque(maxlen=self.config.queue_depth)
 
     def assign(self, register: int, number: int) -> None:
         if register:
@@ -55,8 +55,8 @@ class State:
             return lambda: signed32(registers[register] + number)
         return partial(registers.__getitem__, register) if register else number.__int__
 
-    def remembered(self, x: Instruction, sticky: Iterable[Sticky], work_out: Callable[[], T]) -> Callable[[], T]:
-        """For what follows from an instruction's places and counts, and from these sticky registers."""
+    def memoized(self, x: Instruction, sticky: Iterable[Sticky], compute: Callable[[], T]) -> Callable[[], T]:
+        """Caches `compute` by the registers in an instruction's addresses and counts, and by these sticky registers."""
         fields = [
             value for name, value in vars(x).items() if isinstance(value, SimpleNamespace) and name != "accumulate"
         ]
@@ -66,9 +66,9 @@ class State:
 
         def look_up() -> T:
             if (found := known.get(key := (chosen(self.registers), strides(self.sticky)))) is None:
-                if len(known) > _REMEMBERED:
+                if len(known) > _MEMO_ENTRIES:
                     known.clear()
-                found = known[key] = work_out()
+                found = known[key] = compute()
             return found
 
         return look_up
@@ -77,7 +77,7 @@ class State:
         return self.registers[count.number % REGISTERS] if count.in_register else int(count.number)
 
     def counts(self, *counts: SimpleNamespace) -> list[int]:
-        """Repeat counts. One that is negative is zero."""
+        """Resolves repeat counts. A negative count is zero."""
         registers = self.registers
         numbers = [max(registers[x.number % REGISTERS], 0) if x.in_register else x.number for x in counts]
         if max(numbers) > (most := self.config.bank_bytes):

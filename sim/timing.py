@@ -1,4 +1,4 @@
-"""When instructions start and retire.
+"""The timing model: when instructions start and retire.
 
 The sequencer dispatches in order into a queue for each unit. An instruction starts once its unit is free and the
 previous owner of each bank that it names has retired, and from then on it never stalls.
@@ -22,17 +22,17 @@ MAD_CYCLES = 3
 DIV_CYCLES = 34
 LOOP_CYCLES = 3
 JUMP_CYCLES = 3
-"""Added to every jump that is taken."""
+"""Every taken jump costs this many more cycles."""
 DISPATCH_CYCLES = 4
-"""From the sequencer to the queues. It shows only at the start, and where the sequencer waits for a unit."""
+"""An instruction takes this long to reach its queue. It shows only at the start, and when the sequencer waits."""
 TRANSFER_LEAD = 10
-"""From the start of a transfer to its first piece."""
+"""A transfer moves its first piece this many cycles after it starts."""
 MATRIX_ACCUMULATE_CYCLES, VECTOR_ACCUMULATE_CYCLES = 11, 14
-"""From reading a sum in a bank until its successor can be read there. Passes over sums are never shorter."""
+"""An accumulator's new value can be read this many cycles after its old one, so no pass is shorter."""
 
 
 def latency(unit: Unit, config: ChipConfig) -> int:
-    """From an instruction's last cycle in its unit until it retires."""
+    """Returns the cycles from an instruction's last cycle in its unit until it retires."""
     levels = config.array.bit_length() - 1
     if unit is Unit.MATRIX:
         return 18 + 2 * ((levels + 1) // 2)
@@ -46,7 +46,7 @@ def chunks(count: int, config: ChipConfig) -> int:
 
 
 def port_sharing(banks: Sequence[int]) -> int:
-    """A bank has one read port, so operands that share one take turns."""
+    """Returns the slowdown from bank conflicts: a bank has one read port, so operands that share one take turns."""
     return max(map(banks.count, banks), default=1)
 
 
@@ -74,12 +74,12 @@ def matmul_cycles(m: int, n: int, k: int, a_transposed: bool, config: ChipConfig
 
 
 def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:
-    """How many aligned units each run of bytes touches."""
+    """Counts the aligned units that each run of bytes touches."""
     return ((starts % unit + length + unit - 1) // unit) * (length > 0)  # type: ignore[no-any-return]
 
 
 def transfer_cycles(dram: NDArray[Any], tile: NDArray[Any], length: int, config: ChipConfig) -> tuple[int, int]:
-    """The cycles and the bus beats for rows of `length` bytes. A cycle ends at a beat's or a line's end."""
+    """Returns the cycles and the bus beats for rows of `length` bytes. A cycle ends at a beat's or a line's end."""
     return _transfer_cycles(dram.astype(np.uint8).tobytes(), tile.astype(np.uint8).tobytes(), length, config)
 
 
@@ -93,18 +93,20 @@ def _transfer_cycles(dram_phases: bytes, tile_phases: bytes, length: int, config
 
 
 class Issue(NamedTuple):
+    """The timing of one instruction."""
+
     unit: Unit
     dispatch: int
     start: int
     retire: int
     after: tuple[int, int]
-    """How many loads, and how many stores, have retired before it starts, whatever the memory's timing."""
+    """This many loads, and this many stores, have retired before it starts, whatever the memory's timing."""
     free: int = 0
-    """When its unit can start another."""
+    """Its unit can start another instruction in this cycle."""
 
 
 _Retirement: TypeAlias = tuple[int, int, int]
-"""When an instruction retires, and how many loads and stores are then sure to have."""
+"""This is when an instruction retires, with how many loads and stores are then sure to have retired."""
 _LOAD, _STORE = Unit.LOAD, Unit.STORE
 _issue = partial(tuple.__new__, Issue)
 
@@ -113,7 +115,7 @@ _issue = partial(tuple.__new__, Issue)
 class _Queue:
     starts: deque[int]
     retirements: deque[int]
-    """Of as many instructions as may be in progress."""
+    """These are the retirement times of as many instructions as may be in flight."""
     free: int = 0
     issued: int = 0
     busy: int = 0
@@ -126,10 +128,10 @@ class _Queue:
 class Scoreboard:
     config: ChipConfig
     now: int = DISPATCH_CYCLES + 1
-    """The first cycle in which the next instruction can be dispatched."""
+    """The next instruction can be dispatched from this cycle on."""
     queues: list[_Queue] = field(init=False)
     owners: list[_Retirement] = field(init=False)
-    """That of each bank's last owner, and then of what a wait bit waits for."""
+    """This holds the retirement of each bank's last owner, and last that of what a wait bit waits for."""
 
     def __post_init__(self) -> None:
         depth, banks = self.config.queue_depth, self.config.banks
@@ -138,7 +140,7 @@ class Scoreboard:
         self._latencies = [latency(unit, self.config) for unit in Unit]
 
     def issue(self, unit: Unit, banks: Sequence[int], occupancy: int, *, wait: bool = False) -> Issue:
-        """With `wait`, a load waits for all earlier stores, and a store for all earlier loads."""
+        """Times an instruction. With `wait`, a load waits for all earlier stores, and a store for all earlier loads."""
         queue = self.queues[unit]
         # This is the simulator's innermost code, and `max` is slower.
         dispatch = room if (room := queue.starts[0] + 1) > self.now else self.now

@@ -127,11 +127,11 @@ class ChipProgram:
             if recorder:
                 recorder.enter(section.word)
 
-        machine.marks = {section.word: partial(enter, section) for section in sections_of(self.binary)}
+        machine.breakpoints = {section.word: partial(enter, section) for section in sections_of(self.binary)}
         try:
             yield recorder
         finally:
-            machine.marks, machine.observer, machine.settling = {}, None, None
+            machine.breakpoints, machine.observer, machine.on_settle = {}, None, None
 
     def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
         """Writes the inputs to the chip's memory, and returns the launch."""

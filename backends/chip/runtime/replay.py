@@ -83,12 +83,12 @@ def snapshot_of(program: ChipProgram, inputs: Sequence[Stored], sizes: Sizes, se
         raise _Reached
 
     machine, binary, launch = program.machine, program.binary, program.prepare(inputs, sizes)
-    machine.marks = {section.word: stop}
+    machine.breakpoints = {section.word: stop}
     try:
         with suppress(_Reached), progress.task("Simulating up to the layer"):
             machine.run(launch)
     finally:
-        machine.marks = {}
+        machine.breakpoints = {}
     if machine.halted:
         raise ConfigError("that layer does not run with these inputs")
     others = {x.word for x in binary.sections} - {section.word}
