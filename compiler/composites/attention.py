@@ -7,11 +7,12 @@ from tandem.compiler.composites import scalar_functions
 from tandem.compiler.composites.axes import broadcast
 from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import call, cast, transposed
+from tandem.compiler.ir.builders import call, cast, reshaped, transposed
 from tandem.compiler.ir.composite import Composite, SharedAxis
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Broadcast, MatMul, Shape, TensorType
+from tandem.compiler.ir.views import before_batching
 from tandem.errors import ProgramError
 
 
@@ -30,8 +31,8 @@ class Attention(Composite):
     """The scalar function that makes a logit of a score. It holds the scale, the biases and the masks."""
     weight_mod: Graph
     """The scalar function that follows the softmax. It holds dropout, and the rounding to the values' type."""
-    softmax: Softmax | None
-    """The softmax along the keys, or None if the logits are the weights, as in sigmoid attention."""
+    safe: bool = True
+    """Whether a query that may attend to no key gives zeros. Otherwise it gives NaN."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         query, key, value, *operands = inputs
@@ -68,8 +69,29 @@ class Attention(Composite):
         key, value = (_for_each_query_head(x, query.shape[:-2]) for x in (key, value))
         count = len(self.score_mod.inputs) - 1
         logits = scalar_functions.evaluate(self.score_mod, apply(MatMul(), query, transposed(key)), *operands[:count])
-        weights = apply(self.softmax, logits) if self.softmax else logits
+        weights = apply(Softmax(len(logits.shape) - 1, self.safe), logits)
         return apply(MatMul(), scalar_functions.evaluate(self.weight_mod, weights, *operands[count:]), value)
+
+
+def as_attention(scores: Node, softmax: Node, result: Node) -> Node:
+    """The value of `result` as one operator, given the matmul and the softmax that its weights are made from.
+
+    Where a mask or the values add batch axes to the scores', it is `result` itself.
+    """
+    assert isinstance(softmax.op, Softmax)
+    if scores.op != MatMul() or result.op != MatMul() or not scores.shape == softmax.shape == result.inputs[0].shape:
+        return result
+    score_mod, score_operands = scalar_functions.extract(scores, *softmax.inputs)
+    weight_mod, weight_operands = scalar_functions.extract(softmax, result.inputs[0])
+    key, value = (_unbroadcast(x.inputs[1]) for x in (scores, result))
+    op = Attention(score_mod, weight_mod, softmax.op.safe)
+    return apply(op, scores.inputs[0], transposed(key), value, *score_operands, *weight_operands)
+
+
+def _unbroadcast(operand: Node) -> Node:
+    """A matmul's operand with a length of 1 along the batch axes that it was broadcast over."""
+    shared = before_batching(operand)
+    return reshaped(shared, *(1 for _ in operand.shape[len(shared.shape) :]), *shared.shape)
 
 
 def _for_each_query_head(x: Node, batch: Shape) -> Node:

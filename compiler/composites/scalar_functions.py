@@ -3,13 +3,12 @@
 They hold no shapes, so an operator that has one among its parameters can be sharded without changing it.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tandem.compiler.composites.axes import broadcast
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.control import CustomVJP, Result
-from tandem.compiler.ir.graph import Graph, Node, apply, layer
+from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
 from tandem.compiler.ir.primitives import Broadcast, Cast, Constant, Elementwise, Input, Primitive, Shape, TensorType
 
 
@@ -18,12 +17,17 @@ def is_pointwise(node: Node) -> bool:
     if isinstance(node.op, CustomVJP):
         return len({x.shape for x in node.inputs}) == 1
     if isinstance(node.op, Result):
-        return isinstance(node.inputs[0].op, CustomVJP)
+        return is_pointwise(node.inputs[0])
     return isinstance(node.op, Elementwise | Cast)
 
 
-def extract(argument: Node, steps: Sequence[Node], result: Node) -> tuple[Graph, list[Node]]:
-    """Makes a scalar function of the pointwise `steps` that lead from `argument` to `result`, in topological order.
+def pointwise_sources(node: Node) -> list[Node]:
+    """A node and all that pointwise steps make it from, in topological order."""
+    return post_order([node], lambda x: x.inputs if is_pointwise(x) else ())
+
+
+def extract(argument: Node, result: Node) -> tuple[Graph, list[Node]]:
+    """Makes a scalar function of the pointwise steps that lead from `argument` to `result`.
 
     It also returns the other tensors that the steps read, without their broadcasts. They follow the first argument.
     """
@@ -40,9 +44,12 @@ def extract(argument: Node, steps: Sequence[Node], result: Node) -> tuple[Graph,
                 scalars[node] = inputs[-1]
         return scalars[node]
 
-    for node in steps:
-        with layer(node.layer):
-            scalars[node] = apply(_for_shape(node.op, ()), *map(scalar, node.inputs))
+    varied = {argument}
+    for node in pointwise_sources(result):
+        if is_pointwise(node) and not varied.isdisjoint(node.inputs):
+            varied.add(node)
+            with layer(node.layer):
+                scalars[node] = apply(_for_shape(node.op, ()), *map(scalar, node.inputs))
     output = scalar(result)
     return Graph.region(inputs, [output]), operands
 

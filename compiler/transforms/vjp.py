@@ -10,6 +10,7 @@ from itertools import count
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+from tandem.compiler.composites.softmax_patterns import raise_softmax
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped, zeros
 from tandem.compiler.ir.composite import Composite, MultiComposite
@@ -34,6 +35,7 @@ def differentiate(
 
     `cotangents` are the gradients of the outputs. The gradient of an input that is among `sums` is added to that node.
     """
+    graph = raise_softmax(graph)  # Then the gradient holds the softmax too, and flash attention can fuse it.
     seeds = [(output, cotangent) for output, cotangent in zip(graph.outputs, cotangents, strict=True) if cotangent]
     active = _active(wanted, [output for output, _ in seeds])
     new = {node: node for node in graph.inputs}

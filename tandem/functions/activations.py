@@ -1,11 +1,13 @@
-"""Activations and normalisations. They are ordinary library code, so they cost a backend nothing."""
+"""Activation functions, softmax and layer normalisation."""
 
 import math
 from fractions import Fraction
 
 import numpy as np
 
+from tandem.compiler.composites.softmax import LogSoftmax, Softmax
 from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import product
 from tandem.frontend.tensor import Tensor
 from tandem.functions import reductions
 from tandem.functions.arithmetic import (
@@ -24,10 +26,10 @@ from tandem.functions.arithmetic import (
     where,
     widened,
 )
-from tandem.functions.creation import TensorLike, asarray, astype
+from tandem.functions.creation import TensorLike, asarray, astype, build
 from tandem.functions.custom import stop_gradient, with_gradient
 from tandem.functions.reductions import Axes
-from tandem.functions.shapes import as_axes, squeeze
+from tandem.functions.shapes import as_axes, permute_dims, reshape, squeeze
 from tandem.functions.transcendental import erfc, expm1, real
 
 __all__ = ["elu", "gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "selu", "sigmoid", "silu", "softmax"]
@@ -115,32 +117,25 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     return astype(with_gradient(x * cdf(x, odd(x)), gradient, x), dtype)
 
 
-def _below_peak(x: Tensor, axis: Axes) -> Tensor:
-    peak = reductions.max(x, axis, keepdims=True)
-    return x - where(peak == -math.inf, 0, peak)
+def _normalized(kind: type[Softmax | LogSoftmax], x: TensorLike, axis: Axes) -> Tensor:
+    """The operators work along one axis, so several are first joined into one."""
+    x, dtype = widened(x)
+    axes = as_axes(axis, x.ndim)
+    if len(axes) == 1:
+        return astype(build(kind(axes[0]), x), dtype)
+    order = [i for i in range(x.ndim) if i not in axes] + sorted(axes)
+    moved, kept = permute_dims(x, order), x.ndim - len(axes)
+    joined = build(kind(kept), reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:]))))
+    return astype(permute_dims(reshape(joined, moved.shape), [order.index(i) for i in range(x.ndim)]), dtype)
 
 
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """A row that is all -inf, as a fully masked one is, gives zeros."""
-    x, dtype = widened(x)
-    weights = exp(_below_peak(x, axis))
-    result = weights * (1 / maximum(reductions.sum(weights, axis, keepdims=True), 1))
-
-    def gradient(cotangent: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return scaled(cotangent - reductions.sum(scaled(cotangent, y), axis, keepdims=True), y)
-
-    return astype(with_gradient(result, gradient, x), dtype)
+    return _normalized(Softmax, x, axis)
 
 
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
-    x, dtype = widened(x)
-    below = _below_peak(x, axis)
-    result = below - log(maximum(reductions.sum(exp(below), axis, keepdims=True), 1))
-
-    def gradient(cotangent: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return cotangent - scaled(reductions.sum(cotangent, axis, keepdims=True), exp(y))
-
-    return astype(with_gradient(result, gradient, x), dtype)
+    return _normalized(LogSoftmax, x, axis)
 
 
 def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

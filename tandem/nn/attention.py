@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tandem import functions as F
+from tandem.compiler.composites.attention import as_attention
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Broadcast, Reshape, require
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.unbacked import clamped, is_never_negative
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.tensor import Tensor, is_tracing
-from tandem.functions.arithmetic import promoted, wide_matmul
+from tandem.functions.arithmetic import promoted, wide_matmul, widened
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.sizes import check, lifted, measure
 from tandem.nn import init
@@ -23,23 +24,35 @@ __all__ = ["KeyValueCache", "MultiheadAttention"]
 _FOUR_AXES = "score, mask and enable_gqa need tensors of [batch, head, position, feature]"
 
 
-def _weights(
+def attention_and_weights(
     query: Tensor,
     key: Tensor,
+    value: Tensor,
     masks: Iterable[Tensor],
+    *,
     is_causal: bool,
-    scale: float | None,
-    change: Callable[[Tensor], Tensor] = lambda scores: scores,
-) -> Tensor:
-    """A boolean mask is true where a query may attend, and any other is added. A query with no key gives zeros."""
+    dropout_p: float,
+    scale: float | None = None,
+    score_mod: Callable[[Tensor], Tensor] = lambda scores: scores,
+) -> tuple[Tensor, Tensor]:
+    """Returns the result, which is one `Attention` operator, and the weights, which are computed only if used.
+
+    A boolean mask is true where a query may attend, and any other is added. A query with no key gives zeros.
+    """
     query, key = promoted(query, key)
-    scores = change(wide_matmul(query, key.mT) * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale))
+    scores = wide_matmul(query, key.mT)
+    logits = score_mod(scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale))
     if is_causal:
-        masks = [*masks, F.tril(F.ones(scores.shape[-2:], dtypes.bool_))]
+        masks = [*masks, F.tril(F.ones(logits.shape[-2:], dtypes.bool_))]
     for mask in masks:
         require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
-        scores = F.where(mask, scores, -math.inf) if mask.dtype == dtypes.bool_ else scores + mask.astype(scores.dtype)
-    return F.softmax(scores).astype(query.dtype if query.dtype in dtypes.FLOATS else scores.dtype)
+        logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
+    wide, dtype = widened(logits)
+    softmax = F.softmax(wide)
+    weights = dropout(softmax.astype(query.dtype if query.dtype in dtypes.FLOATS else dtype), dropout_p)
+    operands = promoted(weights, value)
+    result = as_attention(scores.node, softmax.node, wide_matmul(*operands).node)
+    return Tensor(result).astype(operands[0].dtype), weights
 
 
 def scaled_dot_product_attention(
@@ -77,22 +90,23 @@ def scaled_dot_product_attention(
         heads, shared = int(query.shape[1]), int(key.shape[1])
         require(shared > 0 and heads % shared == 0, f"{shared} heads of keys cannot serve {heads} of queries")
         query, key, value = (_in_groups(x, shared) for x in (query, key, value))
-        # The factor keeps each head's gradient a product of its own, which can be fused, and costs nothing.
-        key, value = (F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])) * 1 for x in (key, value))
         if grouped := not score:
             masks = [_in_groups(x, shared) for x in masks]
-        else:  # It may close over tensors that have an axis of all the heads, so the keys are repeated.
+        else:  # `score` may close over tensors that have an axis of all the heads, so the keys are repeated.
+            key, value = (F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])) for x in (key, value))
             query, key, value = (F.flatten(x, 1, 2) for x in (query, key, value))
 
-    def change(scores: Tensor) -> Tensor:
+    def score_mod(scores: Tensor) -> Tensor:
         return F.broadcast_to(F.asarray(score(scores, *places)), scores.shape) if score else scores
 
-    result = F.matmul(dropout(_weights(query, key, masks, is_causal, scale, change), dropout_p), value)
+    result, _ = attention_and_weights(
+        query, key, value, masks, is_causal=is_causal, dropout_p=dropout_p, scale=scale, score_mod=score_mod
+    )
     return F.flatten(result, 1, 2) if grouped else result
 
 
 def _unrepeated(x: Tensor) -> Tensor:
-    """Models with grouped queries often repeat each head of keys, which would take a copy."""
+    """Undoes the `repeat_kv` of models with grouped queries, which would copy each head of keys."""
     if (
         not is_tracing()
         or not isinstance(x.node.op, Reshape)
@@ -110,7 +124,7 @@ def _positions(*sizes: Size) -> list[Tensor]:
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:
-    """The axis of heads as two."""
+    """Splits the axis of heads into groups, and heads within a group."""
     if x.ndim < 3:
         return x
     heads = x.shape[-3]
@@ -190,8 +204,9 @@ class MultiheadAttention(Module):
         if key_padding_mask is not None:
             masks.append(F.expand_dims(key_padding_mask, (-3, -2)))
         allowed = [~mask if mask.dtype == dtypes.bool_ else mask for mask in masks]
-        weights = dropout(_weights(q, k, allowed, is_causal, None), self.dropout, self.training)
-        y = self.out_proj(F.flatten(F.moveaxis(weights @ v, -2, self._time_axis(q.ndim - 1)), -2))
+        dropout_p = self.dropout if self.training else 0.0
+        attended, weights = attention_and_weights(q, k, v, allowed, is_causal=is_causal, dropout_p=dropout_p)
+        y = self.out_proj(F.flatten(F.moveaxis(attended, -2, self._time_axis(q.ndim - 1)), -2))
         return y, None if not need_weights else F.mean(weights, -3) if average_attn_weights else weights
 
     def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> Iterable[Tensor]:
@@ -205,7 +220,7 @@ class MultiheadAttention(Module):
         return int(self.batch_first and rank == 3)
 
     def _heads(self, x: Tensor) -> Tensor:
-        """As [batch, head, position, feature]."""
+        """Splits the features into heads, giving [batch, head, position, feature]."""
         require(x.ndim in (2, 3), f"attention takes a sequence of vectors or a batch of them, not {x.type}")
         split = F.reshape(x, (*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads))
         return F.moveaxis(split, self._time_axis(x.ndim), -2)

@@ -12,7 +12,9 @@ from tandem.backends.gpu.module import as_kernels, program_for
 from tandem.backends.protocol import Options
 from tandem.compiler.ir.kernel import AttentionKernel, new_axis
 from tandem.compiler.ir.symbolic import evaluate, vmax
+from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.flash_attention import fuse_attention
+from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.tile.block_masks import gates
 from tandem.errors import ProgramError
@@ -66,6 +68,11 @@ def expected(options, *given):
     return [x.detach() for x in (result, *torch.autograd.grad(result, (q, k, v), cotangent))]
 
 
+def fused_graph(graph):
+    target = Cuda().target(td.float32)
+    return fuse_attention(simplify(decompose_unsupported(raise_composites(graph), target)), target)
+
+
 def fused_kernels(program):
     return [call.kernel for call in program.calls if isinstance(call.kernel, AttentionKernel)]
 
@@ -73,7 +80,7 @@ def fused_kernels(program):
 @pytest.mark.parametrize("case", CASES)
 def test_the_fused_graph_means_the_same(case, rng):
     given, options = arrays(case, rng), CASES[case][0]
-    graph = fuse_attention(simplify(td.jit(with_gradients(options)).graph(*given)), Cuda().target(td.float32))
+    graph = fused_graph(td.jit(with_gradients(options)).graph(*given))
     assert "Attend(softmax=True)" in str(graph)
     results, _ = get_backend("numpy").compile(graph, Options()).run(given, {})
     assert max(map(relative_l2, results, expected(options, *given))) < 8e-3
@@ -122,7 +129,7 @@ def padded_case(rng, padding):
 def test_a_row_that_a_huge_number_masks_keeps_its_gradient(padding, rng):
     function, given = padded_case(rng, padding)
     graph = function.graph(*given)
-    fused = fuse_attention(simplify(graph), Cuda().target(td.float32))
+    fused = fused_graph(graph)
     assert "SplitLogSumExp" in str(fused)
     actual, wanted = (get_backend("numpy").compile(x, Options()).run(given, {})[0] for x in (fused, graph))
     assert max(map(relative_l2, actual, wanted)) < 8e-3

@@ -1,6 +1,5 @@
 """Attention, and the fused layers that PyTorch's transformers use for inference."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,7 @@ from tandem import functions as td
 from tandem.compiler.ir.primitives import TensorType
 from tandem.frontend.tensor import Tensor
 from tandem.nn import functional
+from tandem.nn.attention import attention_and_weights
 from tandem.nn.functional import linear
 from tandem.torch.operators.networks import pulled_back
 from tandem.torch.table import UNREAD, operator
@@ -37,11 +37,9 @@ def _multi_head(out: TensorType, *arguments: Any) -> list[Tensor]:
     *inputs, width, heads, weight, bias, out_weight, out_bias, mask, _, averaged, mask_type = arguments
     projected = map(linear, inputs, td.split(weight, 3), td.split(bias, 3))
     query, key, value = (td.swapaxes(td.reshape(x, (*x.shape[:2], heads, width // heads)), 1, 2) for x in projected)
-    scores = query @ key.mT * (width // heads) ** -0.5
-    if mask is not None:
-        scores = td.where((mask[:, None, None] if mask_type == _BY_KEY else mask) != 0, -math.inf, scores)
-    weights = td.softmax(scores)
-    attended = linear(td.flatten(td.swapaxes(weights @ value, 1, 2), 2), out_weight, out_bias)
+    masks = [] if mask is None else [(mask[:, None, None] if mask_type == _BY_KEY else mask) == 0]
+    result, weights = attention_and_weights(query, key, value, masks, is_causal=False, dropout_p=0.0)
+    attended = linear(td.flatten(td.swapaxes(result, 1, 2), 2), out_weight, out_bias)
     return [attended, td.mean(weights, 1) if averaged else weights]
 
 
