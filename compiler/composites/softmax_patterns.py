@@ -7,6 +7,7 @@ operators that replace them are not `safe`, and give NaN there too.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tandem.compiler.composites.softmax import LogSoftmax, Softmax
@@ -45,7 +46,8 @@ def _raised(node: Node) -> Node:
     return found if found and _may_drop_roundings(node, found) else node
 
 
-class _Element(NamedTuple):
+@dataclass(frozen=True)
+class _Element:
     """A node, and the element of it that goes into a given element of the pattern's root."""
 
     node: Node
@@ -60,8 +62,8 @@ class _Element(NamedTuple):
 
     def operands(self, fn: Fn) -> list["_Element"]:
         """The operands, if the value is the result of this function, and otherwise none."""
-        node, index = self.source()
-        return [_Element(x, index) for x in node.inputs] if _fn(node) is fn else []
+        source = self.source()
+        return [_Element(x, source.index) for x in source.node.inputs] if _fn(source.node) is fn else []
 
 
 class _Rows(NamedTuple):
@@ -96,7 +98,7 @@ def _may_be_numerator(node: Node) -> bool:
 
 def _reduced(element: _Element, fn: Fn) -> tuple[Node, _Rows] | None:
     """What is reduced and along which rows, if the value is the reduction of the row that the root's element is in."""
-    node, index = element.source()
+    node, index = (source := element.source()).node, source.index
     if type(node.op) is not Reduce or node.op.fn is not fn:
         return None
     (operand,) = node.inputs
@@ -179,7 +181,7 @@ def _is_row_maximum(element: _Element, rows: _Rows) -> bool:
     """Whether a value is made of the row's maximum and constants alone, as a maximum that is kept finite is."""
 
     def operands(element: _Element) -> list[_Element]:
-        node, index = element.source()
+        node, index = (source := element.source()).node, source.index
         if isinstance(node.op, Result) and isinstance(node.inputs[0].op, CustomVJP):  # As stop_gradient makes.
             return [_Element(node.inputs[0].inputs[node.op.index], index)]
         return [_Element(x, index) for x in node.inputs] if isinstance(node.op, Elementwise | Cast) else []

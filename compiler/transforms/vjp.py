@@ -36,8 +36,12 @@ def differentiate(
     `cotangents` are the gradients of the outputs. The gradient of an input that is among `sums` is added to that node.
     """
     graph = raise_softmax(graph)  # Then the gradient holds the softmax too, and flash attention can fuse it.
+    seeded = [i for i, cotangent in enumerate(cotangents) if cotangent]
+    active = _active(wanted, [graph.outputs[i] for i in seeded])
+    while any(map(_lacks_rule, active)):
+        graph = _decomposed(graph, set(filter(_lacks_rule, active)))
+        active = _active(wanted, [graph.outputs[i] for i in seeded])
     seeds = [(output, cotangent) for output, cotangent in zip(graph.outputs, cotangents, strict=True) if cotangent]
-    active = _active(wanted, [output for output, _ in seeds])
     new = {node: node for node in graph.inputs}
     backward: dict[Node, Backward] = {}
     for node in graph.nodes:
@@ -59,9 +63,6 @@ def differentiate(
             if node in parts:
                 results = parts.pop(node)
                 gradients = backward[node]([results.get(i) for i in range(len(results_of(node)))])
-            elif isinstance(node.op, Composite) and type(node.op) not in RULES:
-                needed = [source in active for source in node.inputs]
-                gradients = _decomposition_gradients(node.op, new[node].inputs, needed, totals.pop(node))
             else:
                 gradients = RULES[type(node.op)](node.op, new[node], totals.pop(node))
             for source, part in zip(node.inputs, gradients, strict=True):
@@ -69,6 +70,21 @@ def differentiate(
                     totals[source] = summed(totals.get(source), part)
     outputs, effects = (tuple(new[node] for node in nodes) for nodes in (graph.outputs, graph.effects))
     return replace(graph, outputs=outputs, effects=effects), [totals.get(node) or _no_gradient(node) for node in wanted]
+
+
+def _lacks_rule(node: Node) -> bool:
+    return isinstance(node.op, Composite) and type(node.op) not in RULES
+
+
+def _decomposed(graph: Graph, composites: set[Node]) -> Graph:
+    """Decomposes composites in the forward pass, so that the backward pass can use their intermediate values."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if isinstance(node.op, Composite) and node in composites:
+            with layer(node.layer):
+                new[node] = node.op.decompose(*new[node].inputs)
+    return graph.renewed(new)
 
 
 def _is_real(node: Node) -> bool:
@@ -120,18 +136,6 @@ def _prepared(node: Node, active: Sequence[bool]) -> tuple[Node, Backward]:
         case MultiComposite() as op:
             return node, lambda cotangents: RULES[type(op)](op, node, cotangents)
     return node, lambda cotangents: _custom_gradients(node, cotangents)
-
-
-def _decomposition_gradients(
-    op: Composite, inputs: Sequence[Node], active: Sequence[bool], cotangent: Node
-) -> Gradients:
-    """Differentiates a composite's decomposition. CSE later merges what this repeats of the forward pass."""
-    *operands, seed = (_placeholder(x.type) for x in (*inputs, cotangent))
-    wanted = [i for i, is_active in enumerate(active) if is_active]
-    decomposition = Graph.region(operands, [op.decompose(*operands)])
-    _, gradients = differentiate(decomposition, [seed], [operands[i] for i in wanted])
-    gradient_graph = Graph.region((*operands, seed), gradients).inlined((*inputs, cotangent))
-    return _at_positions(len(inputs), wanted, gradient_graph.outputs)
 
 
 def _custom_gradients(node: Node, cotangents: Gradients) -> Gradients:
