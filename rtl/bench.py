@@ -1,4 +1,4 @@
-"""Test benches in cocotb: running one on any block, and the driver's port to a whole core."""
+"""cocotb support: runs a test bench on any block, and connects the host driver to a whole core."""
 
 import logging
 import random
@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,10 @@ from tandem.support.files import make_folder
 
 PERIOD_NS = 20
 _MAILBOX_CYCLES = 200
-"""How often a mailbox is looked at."""
+"""The mailbox is polled once in this many cycles."""
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="cocotbext")  # It still supports cocotb 1.
 _BUILD_OPTIONS = {"icarus": ["-g2005"], "verilator": ["-Wno-fatal", "-Wno-lint", "-Wno-style"]}
-"""As SystemVerilog, Icarus leaves unknown any logic whose inputs have never changed."""
+"""Icarus needs Verilog-2005: as SystemVerilog, it leaves unknown any logic whose inputs have never changed."""
 
 
 def run_bench(block: Block, bench: Path, folder: Path, *, simulator: str = "icarus", only: str | None = None) -> None:
@@ -55,7 +56,7 @@ async def reset(dut: Any) -> None:
 
 
 class CocotbPort(HostMemory):
-    """A `driver.Port` through cocotbext-axi. Its methods block, so use the driver inside `cocotb.task.bridge`.
+    """A `driver.HostPort` through cocotbext-axi. Its methods block, so use the driver inside `cocotb.task.bridge`.
 
     Each AXI channel pauses in a share `stalls` of the cycles.
     """
@@ -66,7 +67,9 @@ class CocotbPort(HostMemory):
         logging.getLogger(f"cocotb.{dut._name}").setLevel(logging.ERROR)
         self._host = AxiLiteMaster(AxiLiteBus.from_prefix(dut, "s_axi"), dut.clk, dut.rst)
         memory = AxiSlave(AxiBus.from_prefix(dut, "m_axi"), dut.clk, dut.rst, target=_Target(self))
-        for side in (self._host, memory) if stalls else ():
+        if not stalls:
+            return
+        for side in (self._host, memory):
             reads, writes = side.read_if, side.write_if
             for channel in (reads.ar_channel, reads.r_channel, writes.aw_channel, writes.w_channel, writes.b_channel):
                 channel.set_pause_generator(_pauses(stalls))
@@ -92,7 +95,7 @@ class CocotbPort(HostMemory):
 
 @dataclass
 class _Target:
-    """cocotbext-axi answers with an error where these raise."""
+    """The memory behind the AXI slave. cocotbext-axi answers with a bus error if an access raises."""
 
     host: HostMemory
 
@@ -110,6 +113,6 @@ class _Target:
 
 
 def _pauses(share: float) -> Iterator[bool]:
-    """Mostly single cycles, and now and then enough to fill every queue."""
+    """Yields a stall pattern of mostly single cycles, with an occasional run long enough to fill every queue."""
     while True:
-        yield from [random.random() < share] * (60 if random.random() < 0.005 else 1)
+        yield from repeat(random.random() < share, 60 if random.random() < 0.005 else 1)

@@ -1,4 +1,6 @@
-"""The whole chip."""
+"""The top level of the chip, which connects the blocks in `gateware`."""
+
+from typing import NamedTuple
 
 from amaranth.hdl import Cat, EnableInserter, Module, Mux, ResetInserter, Signal
 from amaranth.lib import wiring
@@ -23,13 +25,27 @@ from tandem.rtl.gateware.vector import VectorUnit
 TRACE = wiring.Signature(
     {"counting": Out(1), "started": Out(len(Unit)), "retiring": Out(len(Unit)), "pcs": Out(16 * len(Unit))}
 )
-"""For a test bench or a logic analyser. Each unit has a bit of two masks, and 16 bits for the word that is retiring."""
+"""The trace port serves a test bench or a logic analyser.
+
+Each unit has a bit of two masks, and 16 bits for the address of the instruction that is retiring.
+"""
+
+
+class _LinkStatus(NamedTuple):
+    """What the links tell the rest of the core. The defaults are those of a chip without links."""
+
+    stall: Value = 0
+    busy: Value = 0
+    """The run may not end while this is high."""
+    fault: Value = 0
+    fault_pc: Value = 0
+    fault_word: Value = 0
 
 
 class Core(Block):
-    """An AXI4-Lite slave for the host, an AXI4 master for memory, and an interrupt that rises when a run ends.
+    """The chip, with an AXI4-Lite slave for the host, an AXI4 master for memory, and an end-of-run interrupt.
 
-    With links it has their wires, and a second master for them.
+    A chip with links also has their wires, and a second AXI4 master for them.
     """
 
     def __init__(self, config: ChipConfig) -> None:
@@ -41,19 +57,17 @@ class Core(Block):
     def build(self, m: Module) -> None:
         config, dispatching = self.config, Signal()
         m.submodules.control = control = ControlRegisters(config)
-        m.submodules.scoreboard = board = Scoreboard(config)
-        m.submodules.load = load = LoadEngine(config)
-        m.submodules.store = store = StoreEngine(config)
+        m.submodules.scoreboard = scoreboard = Scoreboard(config)
+        m.submodules.load_dma = load = LoadEngine(config)
+        m.submodules.store_dma = store = StoreEngine(config)
         m.submodules.matrix = matrix = MatrixUnit(config)
         m.submodules.vector = vector = VectorUnit(config)
-        # These two stand still together while a queue is full, and are held in reset between runs.
+        # The sequencer and the dispatcher stall together while a queue is full, and are held in reset between runs.
         sequencer, dispatcher = Sequencer(config), Dispatcher(config)
-        holds, linking, broken, broken_pc, broken_word = (
-            self._links(m, control, board, dispatcher, dispatching) if config.links else (0,) * 5
-        )
+        links = self._links(m, control, scoreboard, dispatcher, dispatching) if config.links else _LinkStatus()
         for name, block in (("sequencer", sequencer), ("dispatcher", dispatcher)):
             m.submodules[name] = ResetInserter(~dispatching | dispatcher.dispatch.ends)(
-                EnableInserter(~(board.full | holds))(block)
+                EnableInserter(~(scoreboard.full | links.stall))(block)
             )
 
         reads = [load.indices, store.indices, store.read, *matrix.reads, *vector.reads]
@@ -63,13 +77,13 @@ class Core(Block):
             (wiring.flipped(self.s_axi), control.bus),
             (control.sequencer, sequencer.host),
             (sequencer.issue, dispatcher.issue),
-            (dispatcher.dispatch, board.dispatch),
+            (dispatcher.dispatch, scoreboard.dispatch),
             (load.code, sequencer.code),
-            (board.load, load.unit),
-            (board.store, store.unit),
-            (board.matrix, matrix.unit),
-            (board.vector, vector.unit),
-            *zip(board.progress, control.progress, strict=True),
+            (scoreboard.load, load.unit),
+            (scoreboard.store, store.unit),
+            (scoreboard.matrix, matrix.unit),
+            (scoreboard.vector, vector.unit),
+            *zip(scoreboard.progress, control.progress, strict=True),
             *zip(reads + writes, scratchpad.reads + scratchpad.writes, strict=True),
         ]:
             wiring.connect(m, *ends)
@@ -85,44 +99,41 @@ class Core(Block):
         with m.If(dispatching):
             m.d.sync += [fault.eq(Mux(last.ends, last.fault, 0)), fault_pc.eq(last.pc)]
         m.d.sync += dispatching.eq(
-            control.start | dispatching & ~last.ends & ~control.stop & ~(board.fault.any() | broken)
+            control.start | dispatching & ~last.ends & ~control.stop & ~(scoreboard.fault.any() | links.fault)
         )
         m.d.sync += run.running.eq(control.start | run.running & ~run.finishing)
-        m.d.comb += [block.clear.eq(control.start) for block in (board, load, store)]
-        in_transfer = wire(m, board.fault.any())
+        m.d.comb += [block.clear.eq(control.start) for block in (scoreboard, load, store)]
+        in_transfer = wire(m, scoreboard.fault.any())
         assign(
             m,
             run,
-            finishing=run.running & ~dispatching & board.empty & ~(last.units.any() | linking),
-            fault=Mux(in_transfer, board.fault, Mux(broken, Fault.BUS, fault)),
-            pc=Mux(in_transfer, board.fault_pc, Mux(broken, broken_pc, fault_pc)),
-            has_word=Mux(in_transfer, board.fault_in_store, broken),
-            word=Mux(in_transfer, board.store_word, broken_word) if config.links else board.store_word,
-            index=Mux(board.fault_in_store, store.stray_index, load.stray_index),
-            limit=Mux(board.fault_in_store, store.stray_limit, load.stray_limit),
+            finishing=run.running & ~dispatching & scoreboard.empty & ~(last.units.any() | links.busy),
+            fault=Mux(in_transfer, scoreboard.fault, Mux(links.fault, Fault.BUS, fault)),
+            pc=Mux(in_transfer, scoreboard.fault_pc, Mux(links.fault, links.fault_pc, fault_pc)),
+            has_word=Mux(in_transfer, scoreboard.fault_in_store, links.fault),
+            word=Mux(in_transfer, scoreboard.store_word, links.fault_word) if config.links else scoreboard.store_word,
+            index=Mux(scoreboard.fault_in_store, store.fault_index, load.fault_index),
+            limit=Mux(scoreboard.fault_in_store, store.fault_limit, load.fault_limit),
             read_beat=bus.rvalid & bus.rready,
             write_beat=bus.wvalid & bus.wready,
         )
         m.d.comb += self.irq.eq(control.interrupt)
-        events = {name: Cat(getattr(unit, name) for unit in board.progress) for name in ("started", "retiring")}
-        assign(m, self.trace, counting=run.running, pcs=Cat(unit.pc for unit in board.progress), **events)
+        events = {name: Cat(getattr(unit, name) for unit in scoreboard.progress) for name in ("started", "retiring")}
+        assign(m, self.trace, counting=run.running, pcs=Cat(unit.pc for unit in scoreboard.progress), **events)
 
     def _links(
-        self, m: Module, control: ControlRegisters, board: Scoreboard, dispatcher: Dispatcher, dispatching: Value
-    ) -> tuple[Value, ...]:
-        """Gives whether they hold up the dispatcher, whether the run must wait for them, and their fault.
-
-        A run that is stopped or faults does not wait, since the other end may never come.
-        """
+        self, m: Module, control: ControlRegisters, scoreboard: Scoreboard, dispatcher: Dispatcher, dispatching: Value
+    ) -> _LinkStatus:
+        """Adds the links. A run that is stopped or faults does not wait for them, as the peer may never answer."""
         links, abandoned = Links(self.config), Signal()
         links.drive(m, command=dispatcher.message, clear=control.start)
         for ends in [
             (links.l_axi, wiring.flipped(self.l_axi)),
             *zip(links.tx + links.rx, map(wiring.flipped, self.tx + self.rx), strict=True),
-            *zip(board.engines + links.status, links.engines + control.links, strict=True),
+            *zip(scoreboard.engines + links.status, links.engines + control.links, strict=True),
         ]:
             wiring.connect(m, *ends)
         m.d.sync += abandoned.eq(~control.start & (abandoned | control.stop))
-        linking = wire(m, ~links.empty & ~abandoned & ~control.run.fault.any())
-        assign(m, control, held=Mux(dispatching, links.holds, linking))
-        return links.holds, linking, links.fault, links.fault_pc, links.fault_word
+        busy = wire(m, ~links.empty & ~abandoned & ~control.run.fault.any())
+        assign(m, control, link_stall=Mux(dispatching, links.stall, busy))
+        return _LinkStatus(links.stall, busy, links.fault, links.fault_pc, links.fault_word)

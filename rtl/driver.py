@@ -13,8 +13,8 @@ from tandem.isa.registers import Control, Register
 
 _POLL_CYCLES = 20_000
 _DRAIN_CYCLES = 1_000_000
-"""How long what was dispatched may take to retire after a stop."""
-_CAUSES = {
+"""After a stop, dispatched instructions get this many cycles to retire."""
+_FAULT_MESSAGES = {
     Fault.ILLEGAL: "it is no instruction, or has fields or counts that are not allowed",
     Fault.BANK: "an operand does not lie within one bank",
     Fault.ALIGNMENT: "an address or a pitch is not aligned",
@@ -23,15 +23,15 @@ _CAUSES = {
 }
 
 
-class Port(Protocol):
-    """The way to one chip and its memory."""
+class HostPort(Protocol):
+    """Access to one chip's registers and memory."""
 
     def read_register(self, address: int) -> int: ...
 
     def write_register(self, address: int, word: int) -> None: ...
 
     def resize(self, size: int) -> None:
-        """Provides this many bytes of memory from address 0, and keeps what they held."""
+        """Provides this many bytes of memory from address 0, keeping their contents."""
 
     def read(self, address: int, size: int) -> bytes: ...
 
@@ -45,12 +45,12 @@ class Port(Protocol):
 
 
 class Driver:
-    """A `host.Chip`. Its configuration is what the chip itself reports."""
+    """A `host.Chip` on real or simulated hardware. Its configuration is what the chip itself reports."""
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: HostPort) -> None:
         self.port = port
-        self.mailboxes: list[tuple[Mailbox, Port]] = []
-        """Those of all chips on its clock, while they run."""
+        self.mailboxes: list[tuple[Mailbox, HostPort]] = []
+        """During a run, these are the mailboxes of all chips on its clock."""
         if (identity := port.read_register(Register.ID)) != registers.IDENTITY:
             raise DeviceError(f"this is no Tandem chip: its ID register holds {identity:#010x}")
         self.config: ChipConfig = registers.config_of(*map(port.read_register, (Register.CONFIG, Register.FEATURES)))
@@ -96,18 +96,18 @@ class Driver:
         return {name: self.counter(name) for name in self._addresses}
 
     def progress(self) -> tuple[int, ...]:
-        """It stays the same while the chip does nothing but wait for a link."""
+        """Returns counters that stay the same while the chip does nothing but wait for a link."""
         names = (*registers.CAUSE_COUNTERS, "sent_bytes", "received_bytes")
         return tuple(map(self.counter, names))
 
     def waits(self) -> list[tuple[int, str]]:
-        """Stops the chip, and gives its oldest send and its oldest recv."""
+        """Stops the chip, and returns the address and the text of its oldest send and its oldest recv."""
         words = [pc for pc in self._words(Register.LINK_PC, 2) if pc < 2**16]
         self._stop()
         return [(pc, self._instruction(pc)) for pc in words]
 
     def _require_idle(self) -> None:
-        """A run that was interrupted may still have stores to make."""
+        """Stops any earlier run, since one that was interrupted may still have stores to make."""
         if not self._stop():
             raise DeviceError(
                 f"the chip's last run did not stop in {_DRAIN_CYCLES:,} cycles: its memory does not answer, "
@@ -115,7 +115,7 @@ class Driver:
             )
 
     def _stop(self) -> bool:
-        """Returns whether the chip is now idle."""
+        """Stops the chip, and returns whether it is now idle."""
         for _ in range(_DRAIN_CYCLES // _POLL_CYCLES):
             if not self.status("running"):
                 self.port.write_register(Register.CONTROL, Control.ACKNOWLEDGE)
@@ -125,7 +125,7 @@ class Driver:
         return False
 
     def _interrupt(self, launch: Launch) -> str:
-        """Stops the chip, and says where it was. Reading that takes a few cycles, in which it goes on."""
+        """Stops the chip, and says where it was. The chip runs on for the few cycles that reading this takes."""
         working = [
             (unit, pc) for unit, pc in zip(Unit, self._words(Register.UNIT_PC, len(Unit)), strict=True) if pc < 2**16
         ]
@@ -141,7 +141,7 @@ class Driver:
 
     def _fault(self, code: Fault) -> ChipFault:
         pc, index, limit = map(signed32, self._words(Register.FAULT_PC, 3))
-        fault = ChipFault(code, _CAUSES[code], (index, limit) if code is Fault.INDEX else ())
+        fault = ChipFault(code, _FAULT_MESSAGES[code], (index, limit) if code is Fault.INDEX else ())
         fault.pc, fault.instruction = pc, self._instruction(pc)
         return fault
 
@@ -156,12 +156,12 @@ class Driver:
         return int(registers.STATUS.from_bits(self._read(Register.STATUS))[field])
 
     def counter(self, name: str) -> int:
-        """The high half is read first, so that a counter that is running is never overstated."""
+        """Reads a counter. The high half is read first, so that a running counter is never overstated."""
         address = self._addresses[name]
         return self._read(address + 4) << 32 | self._read(address)
 
     def _read(self, register: int) -> int:
-        """Reading takes fewer cycles than a program needs to look in its mailbox, so it never has to look twice."""
+        """Serves the mailboxes and reads a register. A read is shorter than a program's poll, so no poll is wasted."""
         for mailbox, port in self.mailboxes:
             mailbox.attend(port)
         return self.port.read_register(register)
@@ -171,7 +171,7 @@ class Driver:
 
 
 def supervise(chips: Sequence[Driver], launches: Sequence[Launch], report: Callable[[int], None]) -> list[Counters]:
-    """Serves chips that have been started, and that share a clock, until all have halted or one cannot."""
+    """Serves started chips that share a clock, until all have halted or one faults, times out or deadlocks."""
     running, outcomes, before = dict(enumerate(chips)), dict[int, Counters](), list[tuple[int, ...]]()
     mailboxes = {i: (launch.mailbox, chips[i].port) for i, launch in enumerate(launches) if launch.mailbox}
     for chip in chips:

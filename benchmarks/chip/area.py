@@ -22,7 +22,7 @@ FITTED = [
     {"links": 2, "link_latency": 128},
 ]
 HELD_OUT = [{"preset": "small"}, {"preset": "base"}]
-"""Both are changes to `tiny`."""
+"""The settings in both lists are changes to `tiny`."""
 
 
 def main():
@@ -34,9 +34,10 @@ def main():
         name = " ".join(f"{key}={value}" for key, value in settings.items()) or "tiny"
         results.add(name, error, ".1%", at_most=0.1, detail=f"{[used[name] for name in estimated]}")
         if settings in FITTED:
-            terms.append(area.terms(chip))
+            terms.append(list(area.terms(chip).values()))
             luts.append(used["LUTs"])
-    print("  The best fit is", tuple(np.linalg.lstsq(terms, luts)[0].round().astype(int).tolist()))
+    fit = np.linalg.lstsq(terms, luts)[0].round().astype(int).tolist()
+    print("  The best fit is", dict(zip(area.terms(chip), fit, strict=True)))
     results.exit()
 
 

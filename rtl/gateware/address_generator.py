@@ -1,4 +1,4 @@
-"""The first half of a transfer engine: the addresses of each row."""
+"""The address generator, the first half of a DMA engine: it computes the addresses of each row of a transfer."""
 
 from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream
@@ -13,34 +13,36 @@ from tandem.rtl.gateware.logic import Value, log2, pick, record, split, wire
 from tandem.rtl.gateware.pipeline import Pipeline
 
 _AHEAD = 16
-"""Rows that may be on their way. It covers the pipeline, so that even one-piece rows follow without a gap."""
+"""This many rows may be in flight. It covers the pipeline, so that even one-piece rows follow without a gap."""
 
 
 def row_stream(layouts: Layouts) -> stream.Signature:
-    return stream.Signature(data.StructLayout({"dram": 32, "tile": layouts.length, "inside": 1, "stray": 1, "last": 1}))
+    return stream.Signature(
+        data.StructLayout({"dram": 32, "tile": layouts.length, "inside": 1, "bad_index": 1, "last": 1})
+    )
 
 
 class AddressGenerator(Block):
-    """A row a cycle, from the cycle after `start`. `finished` pulses as each row's last piece is delivered.
+    """Generates a row a cycle, from the cycle after `start`. `finished` pulses as each row's last piece is delivered.
 
-    With `one_by_one`, a row's index is not read until then, which leaves the bank's port free for the row's data.
-    `stray_index` and `stray_limit` tell of the first index that was out of range since `clear`.
+    With `serialize`, a row's index is not read until then, which leaves the bank's port free for the row's data.
+    `fault_index` and `fault_limit` hold the first index that was out of range since `clear`.
     """
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
-        inputs = dict.fromkeys(("start", "finished", "one_by_one", "clear"), In(1))
+        inputs = dict.fromkeys(("start", "finished", "serialize", "clear"), In(1))
         ports = {"command": In(self.layouts.transfer), "indices": Out(scratchpad.read_port(config))}
-        strays = {"stray_index": Out(32), "stray_limit": Out(32)}
-        super().__init__(inputs | ports | strays | {"rows": Out(row_stream(self.layouts))})
+        faults = {"fault_index": Out(32), "fault_limit": Out(32)}
+        super().__init__(inputs | ports | faults | {"rows": Out(row_stream(self.layouts))})
 
     def build(self, m: Module) -> None:
         x, layouts, p = self.command, self.layouts, Pipeline(m)
-        walking, ahead, plane, row = Signal(), Signal(range(_AHEAD + 1)), Signal(layouts.count), Signal(layouts.count)
-        step = wire(m, walking & Mux(self.one_by_one, ahead == 0, ahead < _AHEAD))
+        iterating, ahead, plane, row = Signal(), Signal(range(_AHEAD + 1)), Signal(layouts.count), Signal(layouts.count)
+        step = wire(m, iterating & Mux(self.serialize, ahead == 0, ahead < _AHEAD))
         plane_end = wire(m, x.empty | (row == x.last_row))
         last = wire(m, x.empty | plane_end & (plane == x.last_plane))
-        m.d.sync += [walking.eq(self.start | walking & ~(step & last)), ahead.eq(ahead + step - self.finished)]
+        m.d.sync += [iterating.eq(self.start | iterating & ~(step & last)), ahead.eq(ahead + step - self.finished)]
 
         def strided(by_plane: Value, by_row: Value, bits: int, offsets: tuple[Value, Value] | None = None) -> Value:
             of_plane, of_row = offsets or (Signal(bits), Signal(bits))
@@ -66,19 +68,24 @@ class AddressGenerator(Block):
         p.step(index=Mux(x.indexed, pick(m, p.at[2:line], split(self.indices.data, 32)), 0).as_signed())
         limit = x.index_limit.as_signed()
         wrapped = wire(m, p.index + Mux(p.index < 0, limit, 0))
-        stray = wire(m, x.indexed & p.inside & ((wrapped < 0) | (p.index >= limit)))
-        self._note_stray(m, p.valid & stray, p.index, limit)
-        p.step(index=wrapped[:32], stray=stray)
+        bad_index = wire(m, x.indexed & p.inside & ((wrapped < 0) | (p.index >= limit)))
+        self._latch_fault(m, p.valid & bad_index, p.index, limit)
+        p.step(index=wrapped[:32], bad_index=bad_index)
         p.step(offset=(p.index * x.index_stride)[:32])
 
-        fields = {"dram": p.dram + p.offset, "tile": p.tile, "inside": p.inside & ~p.stray, "stray": p.stray}
+        fields = {
+            "dram": p.dram + p.offset,
+            "tile": p.tile,
+            "inside": p.inside & ~p.bad_index,
+            "bad_index": p.bad_index,
+        }
         entry = record(m, self.rows.payload.shape(), **fields, last=p.last)
         m.submodules.queue = queue = SyncFIFO(width=entry.shape().size, depth=_AHEAD)
         assign(m, queue, w_en=p.valid, w_data=entry, r_en=self.rows.ready)
         assign(m, self.rows, valid=queue.r_rdy, payload=queue.r_data)
 
-    def _note_stray(self, m: Module, stray: Value, index: Value, limit: Value) -> None:
+    def _latch_fault(self, m: Module, bad_index: Value, index: Value, limit: Value) -> None:
         seen = Signal()
-        m.d.sync += seen.eq(~self.clear & (seen | stray))
+        m.d.sync += seen.eq(~self.clear & (seen | bad_index))
         with m.If(~seen):
-            m.d.sync += Cat(self.stray_index, self.stray_limit).eq(Cat(index, limit))
+            m.d.sync += Cat(self.fault_index, self.fault_limit).eq(Cat(index, limit))

@@ -1,4 +1,4 @@
-"""A lane's functions of two and three operands, and the tree that reduces a chunk by one of them."""
+"""A vector lane's ALU, for functions of two and three operands, and the reduction tree."""
 
 from typing import Any
 
@@ -22,9 +22,9 @@ _IDENTITIES = {
 
 
 class Alu(Cell):
-    """One element a cycle. A function that is not its own passes `a` on.
+    """A pipelined ALU that takes one element a cycle. For a function that it does not implement, it passes `a` on.
 
-    Floating-point sums and products share a fused multiply-add, and integer products its multiplier.
+    Floating-point additions and multiplications share a fused multiply-add, and integer multiplications its multiplier.
     """
 
     latency = 3 + floats.ADD_CYCLES
@@ -36,7 +36,7 @@ class Alu(Cell):
     def build(self, m: Module) -> None:
         function, a, b = self.function, self.a, self.b
         if self.fused_steps:
-            function, a = _in_plain_steps(m, function, a, b)
+            function, a = _expand_fused_step(m, function, a, b)
         p = Pipeline(m, function=function, a=a, b=b)
         addends = {Lane.FADD: b, Lane.FSUB: b ^ floats.SIGN, Lane.FMUL: floats.SIGN}
         x = floats.unpack(m, wire(m, Cat(a[:31], a[31] ^ (function == Lane.FNMA))))
@@ -75,8 +75,8 @@ class Alu(Cell):
         assert p.depth == self.latency
 
 
-class Combiner(Cell):
-    """A node of the tree: one pair a cycle."""
+class ReductionNode(Cell):
+    """A node of the reduction tree, which combines one pair a cycle."""
 
     latency = floats.ADD_CYCLES + 1
 
@@ -94,35 +94,35 @@ class Combiner(Cell):
         assert p.depth == self.latency
 
 
-class Tree(Block):
-    """Reduces a chunk a cycle, as a tree of neighbours."""
+class ReductionTree(Block):
+    """A binary tree that reduces one chunk a cycle."""
 
     def __init__(self, lanes: int) -> None:
-        self.latency = Combiner.latency * log2(lanes)
+        self.latency = ReductionNode.latency * log2(lanes)
         super().__init__({"function": In(6), "words": In(32).array(lanes), "result": Out(32)})
 
     def build(self, m: Module) -> None:
         function, words = self.function, list(self.words)
         while len(words) > 1:
-            words = pairs(lambda a, b: Combiner().drive(m, function=function, a=a, b=b).result, words)  # noqa: B023
-            function = delay(m, function, Combiner.latency if len(words) > 1 else 0)
+            words = pairs(lambda a, b: ReductionNode().drive(m, function=function, a=a, b=b).result, words)  # noqa: B023
+            function = delay(m, function, ReductionNode.latency if len(words) > 1 else 0)
         m.d.comb += self.result.eq(words[0])
 
 
 def identity(m: Module, function: Value) -> Value:
-    """The word that changes nothing in a reduction."""
+    """Returns the identity element of a reduction."""
     return choose(m, function, _IDENTITIES)
 
 
-def _in_plain_steps(m: Module, function: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    """A fused step is another function, of an `a` with another sign."""
+def _expand_fused_step(m: Module, function: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """Rewrites fscale, copysign and fabsmin as another function of an `a` with another sign."""
     plain = {Lane.FSCALE: Mux(a[23:31].any(), Lane.FMUL, Lane.MOVE), Lane.FABSMIN: Lane.FMIN}
     sign = choose(m, function, {Lane.COPYSIGN: b[31], Lane.FABSMIN: 0}, a[31])
     return choose(m, function, plain, function), wire(m, Cat(a[:31], sign[0]))
 
 
 def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:
-    """Whether a is less than b, whether they are equal, and whether either is NaN. -0 is less than +0."""
+    """Returns whether a is less than b, whether they are equal, and whether either is NaN. -0 is less than +0."""
     real = wire(m, among(function, Lane.FMAX, Lane.FMIN, Lane.FLT, Lane.FLE, Lane.FEQ))
     x, y = (wire(m, Mux(real, _flushed(w) ^ w[31].replicate(31), w).as_signed()) for w in (a, b))
     return [x < y, x == y, floats.is_nan(a) | floats.is_nan(b)]

@@ -1,4 +1,4 @@
-"""The matrix array's arithmetic: runs of floats become integers, whose dot product is exact and is rounded once."""
+"""The matrix array, in block floating point: a run's dot product is exact in integers, and is rounded once."""
 
 from functools import partial
 
@@ -13,19 +13,19 @@ from tandem.rtl.gateware.logic import Value, greatest, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay, tree_cycles
 
 _UNIT = floats.BIAS + ALIGNED_BITS - 1
-"""A run's integers count in units of 2 to the power of its exponent less this."""
+"""A run's integers count in units of 2 to the power of its exponent minus this."""
 CLASSES = ("positive", "negative", "special")
-"""The classes of floats that decide whether a dot product is infinite or NaN."""
+"""These classes of floats decide whether a dot product is infinite or NaN."""
 
 
 def run_signature(lanes: int) -> wiring.Signature:
-    """A run as integers, with each float's classes as bits. A zero is in no class, and a NaN only in `special`."""
+    """Describes a run as integers, with each float's classes as bits. A zero has no class, and a NaN only `special`."""
     classes = dict.fromkeys(CLASSES, Out(lanes))
     return wiring.Signature({"exponent": Out(8), "values": Out(signed(ALIGNED_BITS + 1)).array(lanes)} | classes)
 
 
 class Aligner(Cell):
-    """Rounds the floats in `mask` to their largest exponent, and zeroes the rest. Integers pass. A run a cycle.
+    """Converts one run a cycle to block floating point, and zeroes the lanes outside `mask`. Integers pass through.
 
     Without `infinities`, it classes an infinity as a NaN.
     """
@@ -57,11 +57,11 @@ class Aligner(Cell):
         assert p.depth == self.latency
 
 
-class Column(Cell):
-    """One column of the array: each cycle, the dot product of `row` and the weights, added to `start`.
+class ArrayColumn(Cell):
+    """A column of the weight-stationary array, which adds the dot product of `row` and its weights to `start`.
 
-    `load` takes `weights` into the shadow registers, and `swap` makes those the weights from the next cycle on.
-    `start` is due `lead` cycles after its row.
+    The weights are double-buffered. `load` takes `weights` into the shadow registers, and `swap` makes those the
+    weights from the next cycle on. `start` is due `lead` cycles after its row.
     """
 
     def __init__(self, lanes: int) -> None:

@@ -37,9 +37,9 @@ class Block(wiring.Component):  # type: ignore[misc]
 
 
 class Cell(Block):
-    """A block with many copies. The Verilog has one module for them all, so they must be alike within a design.
+    """A block with many instances. The Verilog has one module for them all, so they must be alike within a design.
 
-    Synthesis is told to keep the copies apart. It would otherwise share their decoding, across the whole die.
+    Synthesis is told to keep the hierarchy. It would otherwise share the instances' decoding, across the whole die.
     """
 
     def elaborate(self, platform: Any) -> Any:
@@ -52,6 +52,7 @@ class Cell(Block):
 
 
 def assign(m: Module, interface: Any, **values: Any) -> None:
+    """Drives the named members of an interface combinationally. A list goes to an array of ports."""
     for name, value in values.items():
         port = getattr(interface, name)
         connections = zip(port, value, strict=True) if isinstance(port, list) else [(port, value)]
@@ -66,7 +67,7 @@ class _Library:
 
 
 def to_verilog(top: Block, name: str) -> str:
-    """Ports are named by their paths, joined with underscores. `rst` is synchronous and active high."""
+    """Converts a block to Verilog. Ports are named by their paths, and `rst` is synchronous and active high."""
     library, modules = _Library(name, top, {name: top}), list[str]()
     while len(modules) < len(library.cells):
         label, library.converting = list(library.cells.items())[len(modules)]

@@ -1,4 +1,4 @@
-"""Where each operand of an instruction lies in the scratchpad, and whether it may."""
+"""The bounds check: where each operand of an instruction lies in the scratchpad, and whether that is legal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,16 +23,16 @@ class Counts(NamedTuple):
     depth: Value
 
 
-class Shape(NamedTuple):
+class _Shape(NamedTuple):
     used: Value = 0
     rows: Value = 1
     columns: Value = 1
     pitch: Value = 0
-    """In elements."""
+    """The pitch is in elements."""
 
 
-class Extent(NamedTuple):
-    """The slots are to, a, b and c. A transfer's tile is in the first, and its indices are in the second."""
+class OperandExtent(NamedTuple):
+    """The place and the shape of one operand."""
 
     used: Value
     address: Value
@@ -43,34 +43,35 @@ class Extent(NamedTuple):
     pitch: Value
 
 
-def extents(
+def operand_extents(
     m: Module, fields: Fields, operands: Sequence[Value], counts: Counts, sticky: Mapping[Sticky, Value]
-) -> list[Extent]:
+) -> list[OperandExtent]:
+    """Decodes the operands to, a, b and c. A transfer's tile is in the first slot, and its indices in the second."""
     planes, rows, columns, depth = counts
     function = fields["function"]
 
-    def either(transposed: Value, down: Value, across: Value, pitch: Sticky) -> Shape:
-        return Shape(1, Mux(transposed, across, down), Mux(transposed, down, across), sticky[pitch])
+    def either(transposed: Value, down: Value, across: Value, pitch: Sticky) -> _Shape:
+        return _Shape(1, Mux(transposed, across, down), Mux(transposed, down, across), sticky[pitch])
 
-    def source(name: str, pitch: Sticky) -> Shape:
+    def source(name: str, pitch: Sticky) -> _Shape:
         mode, takers = fields[name, "mode"], (lane for lane in Lane if lane.arity > "abc".index(name))
         used = among(function, *takers) & (mode != Mode.SCALAR)
-        return Shape(used, Mux(mode == Mode.TILE, rows, 1), Mux(mode == Mode.COLUMN, rows, columns), sticky[pitch])
+        return _Shape(used, Mux(mode == Mode.TILE, rows, 1), Mux(mode == Mode.COLUMN, rows, columns), sticky[pitch])
 
-    shapes: dict[str, dict[Any, Shape]] = {
+    shapes: dict[str, dict[Any, _Shape]] = {
         "to": {
-            TRANSFERS: Shape(1, rows, columns, sticky[Sticky.TILE_ROW]),
-            (Opcode.MATMUL, Opcode.VECTOR): Shape(1, rows, columns, sticky[Sticky.TO_PITCH]),
-            Opcode.TRANSPOSE: Shape(1, columns, rows, sticky[Sticky.TO_PITCH]),
-            Opcode.REDUCE_ROWS: Shape(1, columns=rows),
-            Opcode.REDUCE_COLUMNS: Shape(1, columns=columns),
+            TRANSFERS: _Shape(1, rows, columns, sticky[Sticky.TILE_ROW]),
+            (Opcode.MATMUL, Opcode.VECTOR): _Shape(1, rows, columns, sticky[Sticky.TO_PITCH]),
+            Opcode.TRANSPOSE: _Shape(1, columns, rows, sticky[Sticky.TO_PITCH]),
+            Opcode.REDUCE_ROWS: _Shape(1, columns=rows),
+            Opcode.REDUCE_COLUMNS: _Shape(1, columns=columns),
         },
         "a": {
-            TRANSFERS: Shape(fields["indices", "enabled"], planes, rows, sticky[Sticky.INDEX_PLANE]),
+            TRANSFERS: _Shape(fields["indices", "enabled"], planes, rows, sticky[Sticky.INDEX_PLANE]),
             Opcode.MATMUL: either(fields["a_transposed"], rows, depth, Sticky.A_PITCH),
             Opcode.VECTOR: source("a", Sticky.A_PITCH),
-            (*REDUCTIONS, Opcode.TRANSPOSE): Shape(1, rows, columns, sticky[Sticky.A_PITCH]),
-            Opcode.PEEK: Shape(1),
+            (*REDUCTIONS, Opcode.TRANSPOSE): _Shape(1, rows, columns, sticky[Sticky.A_PITCH]),
+            Opcode.PEEK: _Shape(1),
         },
         "b": {
             Opcode.MATMUL: either(fields["b_transposed"], depth, columns, Sticky.B_PITCH),
@@ -81,31 +82,31 @@ def extents(
     found = []
     for name, cases in shapes.items():
         used, *size = (
-            choose(m, fields.opcode, {key: shape[i] for key, shape in cases.items()}) for i in range(len(Shape()))
+            choose(m, fields.opcode, {key: shape[i] for key, shape in cases.items()}) for i in range(len(_Shape()))
         )
         format = wire(m, fit(fields[name, "format"] | (fields["tile", "format"] if name == "to" else 0), 3))
         scale = wire(m, Cat(among(format, *(x for x in Format if x.size == size)) for size in (2, 4)))
-        found.append(Extent(used, operands[place_port(name)].as_unsigned(), format, scale, *size))
+        found.append(OperandExtent(used, operands[place_port(name)].as_unsigned(), format, scale, *size))
     return found
 
 
-def reach(m: Module, layouts: Layouts, rows: Value, pitch: Value) -> Value:
-    """In elements, from the start of the first row to the start of the last. It saturates beyond a bank."""
+def row_span(m: Module, layouts: Layouts, rows: Value, pitch: Value) -> Value:
+    """Returns the elements from the start of the first row to the start of the last, saturating beyond a bank."""
     span = wire(m, (rows - 1)[: layouts.byte] * pitch[: layouts.byte])
     return Cat(span[: layouts.byte], span[layouts.byte :].any() | (rows > 1) & pitch[layouts.byte :].any())
 
 
-def check(m: Module, layouts: Layouts, x: Extent, chunked: Value, further: Value = 0) -> Value:
-    """The operand's fault, if any. It is in whole chunks if `chunked`, and its planes reach `further` elements."""
+def check(m: Module, layouts: Layouts, x: OperandExtent, chunked: Value, plane_span: Value = 0) -> Value:
+    """Returns an operand's fault code, or 0. If `chunked`, it must be aligned to chunks."""
     p, lanes = Pipeline(m, used=x.used, scale=x.scale, offset=x.address[: layouts.byte]), 1 << layouts.lane
     unit = Mux(chunked, lanes, 1) << x.scale
     p.step(
-        reach=reach(m, layouts, x.rows, x.pitch),
-        rest=further + x.columns,
-        beyond=x.address[layouts.byte + layouts.bank :].any(),
-        skewed=(x.address & (unit - 1)).any() | chunked & (x.rows > 1) & x.pitch[: layouts.lane].any(),
+        row_span=row_span(m, layouts, x.rows, x.pitch),
+        rest=plane_span + x.columns,
+        no_such_bank=x.address[layouts.byte + layouts.bank :].any(),
+        misaligned=(x.address & (unit - 1)).any() | chunked & (x.rows > 1) & x.pitch[: layouts.lane].any(),
     )
-    outside = p.beyond | (p.offset + (p.reach + p.rest << p.scale) > 1 << layouts.byte)
-    p.step(fault=Mux(p.used, Mux(p.skewed, Fault.ALIGNMENT, Mux(outside, Fault.BANK, 0)), 0))
+    outside = p.no_such_bank | (p.offset + (p.row_span + p.rest << p.scale) > 1 << layouts.byte)
+    p.step(fault=Mux(p.used, Mux(p.misaligned, Fault.ALIGNMENT, Mux(outside, Fault.BANK, 0)), 0))
     assert p.depth == CHECK_CYCLES
     return p.fault

@@ -1,4 +1,4 @@
-"""What the dispatcher hands to the units: instructions with every register read and every operand checked."""
+"""The commands that the dispatcher gives the units: instructions with every register read and every operand checked."""
 
 from enum import IntEnum
 
@@ -12,18 +12,18 @@ from tandem.rtl.gateware.logic import log2
 
 WORD_BITS = 8 * WORD_BYTES
 OPERANDS = 4
-"""The most banks that an instruction names."""
+"""An instruction names at most this many banks."""
 BLOCK_BITS = 32 - log2(BLOCK_BYTES)
-"""Of an address or a length in the links' blocks."""
+"""An address or a length in link blocks has this many bits."""
 
 
 MATMUL_FLAGS = ("a_transposed", "b_transposed", "infinities")
 
 
-class Job(IntEnum):
-    """What the vector unit is to do."""
+class VectorKind(IntEnum):
+    """The kinds of command that the vector unit runs."""
 
-    MAP = 0
+    ELEMENTWISE = 0
     REDUCE_ROWS = 1
     REDUCE_COLUMNS = 2
     TRANSPOSE = 3
@@ -31,22 +31,25 @@ class Job(IntEnum):
 
 
 class Layouts:
-    """Widths and records for one configuration. A `scale` is log2 of an element's size."""
+    """The widths and records of one configuration.
+
+    A `scale` is log2 of an element's size, and `step_cycles` is the slowdown from operands that share a bank.
+    """
 
     def __init__(self, config: ChipConfig) -> None:
         self.bank, self.lane = log2(config.banks), log2(config.array)
         self.byte = log2(config.bank_bytes)
         self.count = self.byte + 1
         self.quarter = self.byte - self.lane
-        """Of an address in quarters of a line, which is what a chunk of the narrowest elements takes."""
+        """An operand's address has this many bits. It counts quarters of a line: chunks of the narrowest elements."""
         self.length = max(self.byte, log2(config.instruction_words * WORD_BYTES)) + 1
-        """Of a transfer's row, in bytes."""
+        """The length of a transfer's row, in bytes, has this many bits."""
         self.pc = log2(config.instruction_words)
 
         self.location = StructLayout({"bank": self.bank, "address": self.quarter, "format": 3, "scale": 2})
         self.operand = StructLayout({"first": self.location, "pitch": self.quarter})
         self.source = StructLayout({"operand": self.operand, "mode": 2, "used": 1, "scalar": 32})
-        extent = {"empty": 1, "turns": 2, "last_row": self.count, "last_column": self.count}
+        extent = {"empty": 1, "step_cycles": 2, "last_row": self.count, "last_column": self.count}
         self.matrix = StructLayout(
             extent
             | dict.fromkeys(("to", "a", "b"), self.operand)
@@ -54,7 +57,7 @@ class Layouts:
             | {"last_depth": self.count}
         )
         self.vector = StructLayout(
-            extent | {"job": 3, "function": 6, "to": self.operand} | dict.fromkeys("abc", self.source)
+            extent | {"kind": 3, "function": 6, "to": self.operand} | dict.fromkeys("abc", self.source)
         )
         self.transfer = StructLayout(
             dict.fromkeys(("empty", "fetch", "indexed"), 1)
@@ -71,7 +74,7 @@ class Layouts:
             Unit.VECTOR: self.vector,
         }
         self.claim = StructLayout({"pc": self.pc, "wait": 1, "named": OPERANDS, "banks": OPERANDS * self.bank})
-        """What an instruction needs of the scoreboard."""
+        """A claim is what an instruction needs from the scoreboard."""
         self.message = StructLayout(
             dict.fromkeys(("sends", "receives", "syncs"), 1)
             | {"pc": self.pc, "word": WORD_BITS, "port": 3, "block": BLOCK_BITS, "blocks": BLOCK_BITS}
@@ -80,7 +83,7 @@ class Layouts:
 
 
 def unit_port(command: StructLayout) -> wiring.Signature:
-    """As the scoreboard sees a unit.
+    """Describes a unit's handshake, as the scoreboard sees it.
 
     `ready` is high while the unit is idle and in an instruction's last cycle, and only then may `start` be. `done`
     pulses for each instruction, in order, when another that starts in the next cycle is sure to see its results.

@@ -1,4 +1,4 @@
-"""The registers that a host sees."""
+"""The control and status registers, and the performance counters."""
 
 from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib import wiring
@@ -21,14 +21,14 @@ OUTCOME = wiring.Signature(
     | dict.fromkeys(("pc", "index", "limit"), Out(32))
     | {"fault": Out(3), "word": Out(WORD_BITS), "has_word": Out(1)}
 )
-"""How a run is going. `finishing` marks its last cycle; `pc`, `index` and `limit` describe its fault.
+"""This is the state of a run. `finishing` marks its last cycle; `pc`, `index` and `limit` describe its fault.
 
 A store or a message faults long after its dispatch, so it `has_word`: its own copy of its instruction.
 """
 
 
 class ControlRegisters(Block):
-    """An AXI4-Lite slave, one access at a time in each direction."""
+    """An AXI4-Lite slave that takes one access at a time in each direction."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.config = config
@@ -39,7 +39,7 @@ class ControlRegisters(Block):
         }
         ports["progress"] = In(PROGRESS).array(len(Unit))
         if config.links:
-            ports |= {"links": In(links.STATUS).array(2), "held": In(1)}
+            ports |= {"links": In(links.STATUS).array(2), "link_stall": In(1)}
         super().__init__(ports | dict.fromkeys(("start", "stop", "interrupt"), Out(1)))
 
     def build(self, m: Module) -> None:
@@ -74,7 +74,7 @@ class ControlRegisters(Block):
             m.d.sync += bus.rdata.eq(word)
 
     def _inspected(self, m: Module) -> Value:
-        """The word of instruction RAM at `inspect`, or what it held for a store or a message that went wrong there."""
+        """Returns the word of instruction RAM at `inspect`, or the saved copy if a store or a message stopped there."""
         kept = [(side.waiting, side.pc, side.word) for side in self.links] if self.config.links else []
         instruction = self.sequencer.instruction
         for valid, pc, word in [*kept, (self.run.has_word, self.run.pc, self.run.word)]:
@@ -109,11 +109,11 @@ class ControlRegisters(Block):
         run, config = self.run, self.config
         events = [getattr(unit, activity) for activity in registers.ACTIVITIES for unit in self.progress]
         claims = [*(self.progress[unit].busy for unit in registers.WORKERS), Cat(x.in_progress for x in self.progress)]
-        claims = [*(claim.any() for claim in claims), *([self.held] if config.links else []), 1]
+        claims = [*(claim.any() for claim in claims), *([self.link_stall] if config.links else []), 1]
         events += [claim & ~Cat(claims[:i]).any() for i, claim in enumerate(claims)]
         if config.links:
-            held = events.pop(-2)
-            events += [*(side.beat for side in self.links), held]
+            link_stall = events.pop(-2)
+            events += [*(side.beat for side in self.links), link_stall]
         steps = dict.fromkeys(("read_bytes", "write_bytes"), config.bus_bytes)
         steps |= dict.fromkeys(("sent_bytes", "received_bytes"), config.link_bytes)
         counters = []

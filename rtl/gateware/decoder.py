@@ -1,4 +1,4 @@
-"""Reads fields out of an instruction word, by the layouts of the ISA."""
+"""The instruction decoder, which is generated from the layouts of the ISA."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from tandem.isa.encoding import LAYOUTS, Choice, Mode, Opcode
 from tandem.rtl.gateware.logic import Value, among, choose, log2, wire
 
 PORTS = 7
-"""Registers that one instruction may read."""
+"""The register file has this many read ports."""
 _NUMBERS = {
     **dict.fromkeys(("a", "total", "address", "depth"), 0),
     **dict.fromkeys(("b", "step", "length", "rows"), 1),
@@ -21,7 +21,7 @@ _NUMBERS = {
     "accumulate": 6,
 }
 _PLACES = {"to": 3, "tile": 3, "a": 4, "word": 4, "indices": 4, "b": 5, "c": 6}
-"""The port that serves each field. No instruction has two fields on one port."""
+"""These tables give the read port of each field. No instruction has two fields on one port."""
 
 
 def number_port(name: str) -> int:
@@ -54,11 +54,11 @@ class Fields:
         return choose(self._m, self.opcode, {opcode: Cat(_checks(view)).all() for opcode, view in self._views.items()})
 
     def registers(self, config: ChipConfig) -> list[Value]:
-        """The register that each port reads."""
+        """Returns the register that each port reads."""
         return [choose(self._m, self.opcode, {key: x[0] for key, x in port.items()}) for port in self._ports(config)]
 
     def addends(self, config: ChipConfig) -> list[Value]:
-        """What each port adds to its register."""
+        """Returns the immediate that each port adds to its register."""
         return [choose(self._m, self.opcode, {key: x[1] for key, x in port.items()}) for port in self._ports(config)]
 
     def _ports(self, config: ChipConfig) -> list[dict[Opcode, tuple[Value, Value]]]:

@@ -1,4 +1,4 @@
-"""Turns instructions into the units' commands. Every fault that fields and registers can show is found here."""
+"""The dispatcher, which turns instructions into the units' commands and finds every fault that operands can show."""
 
 from functools import reduce
 from itertools import combinations
@@ -22,8 +22,17 @@ from tandem.isa.encoding import (
     Sticky,
 )
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.bounds_check import CHECK_CYCLES, REDUCTIONS, TRANSFERS, Counts, Extent, check, extents, reach
-from tandem.rtl.gateware.commands import MATMUL_FLAGS, Job, Layouts, dispatch_port
+from tandem.rtl.gateware.bounds_check import (
+    CHECK_CYCLES,
+    REDUCTIONS,
+    TRANSFERS,
+    Counts,
+    OperandExtent,
+    check,
+    operand_extents,
+    row_span,
+)
+from tandem.rtl.gateware.commands import MATMUL_FLAGS, Layouts, VectorKind, dispatch_port
 from tandem.rtl.gateware.decoder import Fields, number_port
 from tandem.rtl.gateware.logic import Value, among, choose, least, log2, record, wire
 from tandem.rtl.gateware.pipeline import Pipeline
@@ -38,16 +47,16 @@ _WINDOW = {
     "end_column": Sticky.END_COLUMN,
 }
 _STRIDES = ("dram_row", "dram_plane", "index_stride", "index_limit")
-_JOBS = {
-    Opcode.REDUCE_ROWS: Job.REDUCE_ROWS,
-    Opcode.REDUCE_COLUMNS: Job.REDUCE_COLUMNS,
-    Opcode.TRANSPOSE: Job.TRANSPOSE,
-    Opcode.PEEK: Job.PEEK,
+_VECTOR_KINDS = {
+    Opcode.REDUCE_ROWS: VectorKind.REDUCE_ROWS,
+    Opcode.REDUCE_COLUMNS: VectorKind.REDUCE_COLUMNS,
+    Opcode.TRANSPOSE: VectorKind.TRANSPOSE,
+    Opcode.PEEK: VectorKind.PEEK,
 }
 
 
 class Dispatcher(Block):
-    """Holds the sticky registers. An instruction a cycle, latency 4."""
+    """A four-stage pipeline that takes an instruction a cycle. It holds the sticky registers."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
@@ -57,15 +66,24 @@ class Dispatcher(Block):
     def build(self, m: Module) -> None:
         p, layouts = self._resolve(m), self.layouts
         slots = [x._replace(used=x.used & ~p.empty) for x in p.slots]
-        planes = Mux(p.moves, reach(m, layouts, p.counts.planes, p.tile_plane), 0)
-        faults = [check(m, layouts, slots[0], ~p.moves, planes), *(check(m, layouts, x, ~p.moves) for x in slots[1:])]
+        planes = Mux(p.is_transfer, row_span(m, layouts, p.counts.planes, p.tile_plane), 0)
+        faults = [
+            check(m, layouts, slots[0], ~p.is_transfer, planes),
+            *(check(m, layouts, x, ~p.is_transfer) for x in slots[1:]),
+        ]
         banks = [x.address[layouts.byte :][: layouts.bank] for x in slots]
         reads = [slots[0].used & p.reads_to, *(x.used for x in slots[1:])]
-        shared = Cat(a & b & (i == j) for (a, i), (b, j) in combinations(zip(reads, banks, strict=True), 2))
+        bank_conflicts = Cat(a & b & (i == j) for (a, i), (b, j) in combinations(zip(reads, banks, strict=True), 2))
         claim = record(m, layouts.claim, pc=p.pc, wait=p.wait, named=Cat(x.used for x in slots), banks=Cat(banks))
-        p.step(slots=slots, claim=claim, shared=shared)
-        turns = wire(m, Mux(p.shared.any(), Mux((p.shared & (p.shared - 1)).any(), 3, 2), 1))
-        p.put(transfer=self._transfer(m, p), matrix=self._matrix(m, p, turns), vector=self._vector(m, p, turns))
+        p.step(slots=slots, claim=claim, bank_conflicts=bank_conflicts)
+        step_cycles = wire(
+            m, Mux(p.bank_conflicts.any(), Mux((p.bank_conflicts & (p.bank_conflicts - 1)).any(), 3, 2), 1)
+        )
+        p.put(
+            transfer=self._transfer(m, p),
+            matrix=self._matrix(m, p, step_cycles),
+            vector=self._vector(m, p, step_cycles),
+        )
         p.after(CHECK_CYCLES - 1)
 
         fault = wire(m, reduce(lambda rest, x: Mux(x.any(), x, rest), reversed([p.fault, *faults])))
@@ -78,17 +96,17 @@ class Dispatcher(Block):
             assign(m, self.message, **{name: p.valid & ~p.fault.any() & (p.opcode == x) for name, x in kinds.items()})
 
     def _resolve(self, m: Module) -> Pipeline:
-        """The first stage, in step with the sequencer's last: all that depends on which opcode this is."""
+        """Builds the first stage, which runs beside the sequencer's last and does all that depends on the opcode."""
         issue, layouts, fields = self.issue, self.layouts, Fields(m, self.issue.word)
         numbers = {name: issue.operands[number_port(name)] for name in (*Counts._fields, "address", "length")}
         sticky = {name: Signal(signed(32), name=name.name.lower()) for name in Sticky}
-        function, moves, multiplies = fields["function"], fields.is_(*TRANSFERS), fields.is_(Opcode.MATMUL)
+        function, is_transfer, is_matmul = fields["function"], fields.is_(*TRANSFERS), fields.is_(Opcode.MATMUL)
         for name, register in sticky.items():
             with m.If(issue.valid & fields.is_(Opcode.SET) & (function == name)):
                 m.d.sync += register.eq(issue.operands[number_port("a")])
 
         counted = fields.is_(*(opcode for opcode in UNITS if opcode not in (Opcode.PEEK, Opcode.FETCH)))
-        has = Counts(planes=moves, rows=counted, columns=counted, depth=multiplies)
+        has = Counts(planes=is_transfer, rows=counted, columns=counted, depth=is_matmul)
         given = [(present, numbers[name]) for name, present in has._asdict().items()]
         counts = Counts(*(wire(m, Mux(present, number[: layouts.count], 1)) for present, number in given))
         integers = [among(fields[name, "format"], Format.I8, Format.U8) for name in "ab"]
@@ -102,15 +120,15 @@ class Dispatcher(Block):
         illegal = (
             ~issue.legal
             | Cat(present & (number > self.config.bank_bytes) for present, number in given).any()
-            | multiplies & (integers[0] ^ integers[1])
+            | is_matmul & (integers[0] ^ integers[1])
             | Cat(used for name, used in features.items() if not getattr(self.config, name)).any()
             | fetches & ((length < 0) | (length + first > self.config.instruction_words))
         )
-        skewed = fetches & numbers["address"][: log2(WORD_BYTES)].any()
+        misaligned = fetches & numbers["address"][: log2(WORD_BYTES)].any()
         p = Pipeline(m)
         if self.config.links:
             illegal |= fields["port"] >= self.config.links
-            skewed |= fields.is_(*MESSAGES) & numbers["address"][: log2(BLOCK_BYTES)].any()
+            misaligned |= fields.is_(*MESSAGES) & numbers["address"][: log2(BLOCK_BYTES)].any()
             p.put(message=self._message(m, fields, numbers["address"], length))
         window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p.step(
@@ -120,11 +138,11 @@ class Dispatcher(Block):
             opcode=fields.opcode,
             halts=fields.is_(Opcode.HALT),
             units=choose(m, fields.opcode, {opcode: 1 << unit for opcode, unit in UNITS.items()}),
-            fault=Mux(illegal, Fault.ILLEGAL, Mux(skewed, Fault.ALIGNMENT, 0)),
+            fault=Mux(illegal, Fault.ILLEGAL, Mux(misaligned, Fault.ALIGNMENT, 0)),
             empty=Cat(present & (number < 1) for present, number in given).any(),
             counts=counts,
-            slots=extents(m, fields, issue.operands, counts, sticky),
-            moves=moves,
+            slots=operand_extents(m, fields, issue.operands, counts, sticky),
+            is_transfer=is_transfer,
             reads_to=fields.is_(Opcode.MATMUL, *REDUCTIONS),
             function=function,
             modes=[fields[name, "mode"] for name in "abc"],
@@ -147,7 +165,7 @@ class Dispatcher(Block):
         return record(m, self.layouts.message, **place, sends_left=fields["sends"], receives_left=fields["receives"])
 
     def _transfer(self, m: Module, p: Pipeline) -> Value:
-        """A fetch is a load of one row, into instruction RAM."""
+        """Builds a DMA command. A fetch is a load of one row, into instruction RAM."""
         (tile, indices, *_), byte, fetch = p.slots, self.layouts.byte, wire(m, p.opcode == Opcode.FETCH)
         window = dict(zip(_WINDOW, p.window, strict=True))
         first, end = window.pop("first_column"), least(m, window.pop("end_column"), tile.columns)
@@ -175,17 +193,17 @@ class Dispatcher(Block):
             **dict(zip(_STRIDES, p.strides, strict=True)),
         )
 
-    def _matrix(self, m: Module, p: Pipeline, turns: Value) -> Value:
+    def _matrix(self, m: Module, p: Pipeline, step_cycles: Value) -> Value:
         operands = {name: self._operand(m, x) for name, x in zip(("to", "a", "b"), p.slots, strict=False)}
         flags = dict(zip(("accumulate", *MATMUL_FLAGS), p.flags, strict=True))
         _, rows, columns, depth = p.counts
         extent = {"last_row": rows - 1, "last_column": columns - 1, "last_depth": depth - 1}
-        return record(m, self.layouts.matrix, empty=p.empty, turns=turns, **operands, **flags, **extent)
+        return record(m, self.layouts.matrix, empty=p.empty, step_cycles=step_cycles, **operands, **flags, **extent)
 
-    def _vector(self, m: Module, p: Pipeline, turns: Value) -> Value:
-        """A reduction reads its totals as c."""
+    def _vector(self, m: Module, p: Pipeline, step_cycles: Value) -> Value:
+        """Builds a vector command. A reduction reads its accumulators as operand c."""
         (to, a, b, c), (a_mode, b_mode, c_mode), reduces = p.slots, p.modes, wire(m, among(p.opcode, *REDUCTIONS))
-        c = Extent(*(wire(m, Mux(reduces, x, y)) for x, y in zip(to, c, strict=True)))
+        c = OperandExtent(*(wire(m, Mux(reduces, x, y)) for x, y in zip(to, c, strict=True)))
         c_mode = choose(m, p.opcode, {Opcode.REDUCE_ROWS: Mode.COLUMN, Opcode.REDUCE_COLUMNS: Mode.ROW}, c_mode)
         sources = {}
         for name, x, mode in (("a", a, a_mode), ("b", b, b_mode), ("c", c, c_mode)):
@@ -195,16 +213,16 @@ class Dispatcher(Block):
             m,
             self.layouts.vector,
             empty=p.empty,
-            turns=turns,
+            step_cycles=step_cycles,
             last_row=p.counts.rows - 1,
             last_column=p.counts.columns - 1,
-            job=choose(m, p.opcode, _JOBS, Job.MAP),
+            kind=choose(m, p.opcode, _VECTOR_KINDS, VectorKind.ELEMENTWISE),
             function=Mux(among(p.opcode, Opcode.TRANSPOSE, Opcode.PEEK), Lane.MOVE, p.function),
             to=self._operand(m, to),
             **sources,
         )
 
-    def _operand(self, m: Module, x: Extent) -> Value:
+    def _operand(self, m: Module, x: OperandExtent) -> Value:
         layouts, address = self.layouts, x.address
         place = {"bank": address[layouts.byte :], "address": address[layouts.lane :]}
         first = record(m, layouts.location, **place, format=x.format, scale=x.scale)

@@ -1,4 +1,4 @@
-"""Floating point taken apart: binary32 with subnormals as zero, rounded once to nearest even."""
+"""Floating-point building blocks: binary32 with subnormals flushed to zero, rounded once to nearest even."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,29 +16,31 @@ _EXPONENT_BITS = 11
 _GUARD_BITS = 3
 
 
-class Real(NamedTuple):
+class UnpackedFloat(NamedTuple):
+    """A float as separate fields, with a significand of any width."""
+
     sign: Value
     exponent: Value
-    """Biased, of the significand's top bit."""
+    """This is the biased exponent of the significand's top bit."""
     significand: Value
     zero: Value = Const(0)
     infinite: Value = Const(0)
     nan: Value = Const(0)
-    """Each of these three overrides all that is above it."""
+    """`nan` overrides `infinite`, which overrides `zero`, which overrides the exponent and the significand."""
 
 
-def unpack(m: Module, word: Value) -> Real:
+def unpack(m: Module, word: Value) -> UnpackedFloat:
     exponent = word[23:31]
     zero = wire(m, exponent == 0)
     significand = wire(m, Mux(zero, 0, Cat(word[:23], 1)))
-    return Real(word[31], exponent, significand, zero, exponent.all(), is_nan(word))
+    return UnpackedFloat(word[31], exponent, significand, zero, exponent.all(), is_nan(word))
 
 
 def is_nan(word: Value) -> Value:
     return word[23:31].all() & word[:23].any()
 
 
-def pack(m: Module, x: Real) -> Value:
+def pack(m: Module, x: UnpackedFloat) -> Value:
     """Rounds a normalized value to a word."""
     significand = x.significand.shift_left(max(26 - len(x.significand), 0))
     rounded = wire(m, round_even(Cat(significand[:-1], fit(x.exponent, _EXPONENT_BITS)), len(significand) - 24))
@@ -52,13 +54,13 @@ def round_even(value: Value, dropped: int) -> Value:
 
 
 def shift_sticky(m: Module, value: Value, distance: Value) -> Value:
-    """Shifts right. The lowest bit is set if any that fell off was."""
+    """Shifts right, and sets the lowest (sticky) bit if any bit that was shifted out was set."""
     for i, bit in enumerate(distance):
         value = wire(m, Mux(bit, value[1 << i :] | value[: 1 << i].any(), value))
     return value
 
 
-def shift_up(m: Module, x: Real, bits: Iterable[int]) -> Real:
+def shift_up(m: Module, x: UnpackedFloat, bits: Iterable[int]) -> UnpackedFloat:
     """Shifts out leading zeros. `bits` are the bits of the distance to try, from the highest."""
     value, distance = x.significand, 0
     for bit in bits:
@@ -67,30 +69,33 @@ def shift_up(m: Module, x: Real, bits: Iterable[int]) -> Real:
     return x._replace(exponent=_exponent(m, x.exponent - distance), significand=value)
 
 
-def normalize(m: Module, x: Real) -> Real:
+def normalize(m: Module, x: UnpackedFloat) -> UnpackedFloat:
     p, bits = Pipeline(m), range((len(x.significand) - 1).bit_length())
     p.step(coarse=shift_up(m, x._replace(significand=wire(m, x.significand)), reversed(bits[4:])))
     fine = shift_up(m, p.coarse, reversed(bits[:4]))
     p.step(normalized=fine._replace(zero=~fine.significand[-1]))
-    return Real(*p.normalized)
+    return UnpackedFloat(*p.normalized)
 
 
-def from_integer(m: Module, number: Value, exponent: Value = 0) -> Real:
-    """A signed number times a power of two, normalized."""
-    return normalize(m, Real(number[-1], Const(BIAS + len(number) - 1) + exponent, abs(number)))
+def from_integer(m: Module, number: Value, exponent: Value = 0) -> UnpackedFloat:
+    """Converts a signed integer times a power of two to a normalized float."""
+    return normalize(m, UnpackedFloat(number[-1], Const(BIAS + len(number) - 1) + exponent, abs(number)))
 
 
-def multiply(m: Module, a: Real, b: Real) -> Real:
-    """Exact. The significand may have one leading zero."""
+def multiply(m: Module, a: UnpackedFloat, b: UnpackedFloat) -> UnpackedFloat:
+    """Multiplies exactly. The product's significand may have one leading zero."""
     zero, infinite = a.zero | b.zero, a.infinite | b.infinite
     exponent = _exponent(m, a.exponent + b.exponent - (BIAS - 1))
-    return Real(
+    return UnpackedFloat(
         a.sign ^ b.sign, exponent, a.significand * b.significand, zero, infinite, a.nan | b.nan | zero & infinite
     )
 
 
-def add(m: Module, a: Real, b: Real) -> Real:
-    """Normalized, with enough bits to round correctly. `a` may have one leading zero if it is twice as wide as `b`."""
+def add(m: Module, a: UnpackedFloat, b: UnpackedFloat) -> UnpackedFloat:
+    """Adds and normalizes, keeping enough bits to round.
+
+    `a` may have one leading zero if it is twice as wide as `b`.
+    """
     p, width = Pipeline(m), len(a.significand) + _GUARD_BITS
     left, right = (x.significand.shift_left(width - len(x.significand)) for x in (a, b))
     ahead, bits = wire(m, a.exponent - b.exponent), width.bit_length()
@@ -109,7 +114,7 @@ def add(m: Module, a: Real, b: Real) -> Real:
     difference = wire(m, p.big - p.small)
     borrow = p.subtract & difference[-1]
     magnitude = Mux(p.subtract, Mux(borrow, p.small - p.big, difference)[:width], p.big + p.small)
-    total = normalize(m, Real(p.sign ^ borrow, p.exponent + 1, magnitude, infinite=p.infinite, nan=p.nan))
+    total = normalize(m, UnpackedFloat(p.sign ^ borrow, p.exponent + 1, magnitude, infinite=p.infinite, nan=p.nan))
     p.after(NORMALIZE_CYCLES)
     return total._replace(sign=Mux(total.zero | total.infinite, p.special_sign, total.sign))
 

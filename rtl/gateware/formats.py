@@ -1,4 +1,4 @@
-"""Between the 32-bit words that units compute on and the formats that the scratchpad holds."""
+"""Format converters between the 32-bit words that units compute on and the element types in the scratchpad."""
 
 from amaranth.hdl import Cat, Const, Module, Mux
 from amaranth.lib.wiring import In, Out
@@ -9,13 +9,13 @@ from tandem.rtl.gateware.block import Cell
 from tandem.rtl.gateware.logic import Value, choose, fit, leading_one, wire
 
 _LAYOUTS = {Format.F16: (5, 10), Format.E4M3: (4, 3), Format.E5M2: (5, 2)}
-"""The bits of each small float's exponent and fraction."""
+"""Each small float has this many exponent bits and fraction bits."""
 _CEILINGS = {Format.F16: 0x7C00, Format.E4M3: 0x7E, Format.E5M2: 0x7B}
-"""What too large a number becomes: infinity, or the largest that there is."""
+"""A number that overflows becomes this: infinity in float16, and the largest finite value in fp8."""
 
 
 class Widener(Cell):
-    """One element, in the low bits of `stored`, to a word. Latency 1; it holds its result while `en` is low."""
+    """Widens the element in the low bits of `stored` to a word, in one cycle. It holds its result while `en` is low."""
 
     def __init__(self) -> None:
         super().__init__({"en": In(1), "format": In(3), "stored": In(32), "word": Out(32)})
@@ -36,7 +36,7 @@ class Widener(Cell):
 
 
 class Narrower(Cell):
-    """A word to one element, in the low bits of `stored`. Latency 1."""
+    """Narrows a word to an element in the low bits of `stored`, in one cycle."""
 
     def __init__(self) -> None:
         super().__init__({"format": In(3), "word": In(32), "stored": Out(32)})
@@ -52,7 +52,7 @@ class Narrower(Cell):
 
 
 def _widened(m: Module, small: Value, format: Format) -> Value:
-    """E4M3 has no infinity, and its top exponent holds numbers but for one NaN."""
+    """Widens a small float. E4M3 has no infinity, and its top exponent holds numbers but for one NaN."""
     width, digits = _LAYOUTS[format]
     fraction, exponent, offset = small[:digits], small[digits:-1], _offset(width)
     normalized = (Cat(Const(0, 23 - i), fraction[:i], Const(offset - digits + 1 + i, 8)) for i in range(digits))
@@ -74,5 +74,5 @@ def _narrowed(m: Module, word: Value, format: Format) -> Value:
 
 
 def _offset(width: int) -> int:
-    """From an exponent of so many bits to a float32's."""
+    """Returns the difference between float32's exponent bias and that of an exponent of this width."""
     return floats.BIAS - (1 << width - 1) + 1

@@ -25,12 +25,11 @@ from tandem.rtl.gateware.logic import Value, log2, pick, record, wire
 from tandem.rtl.gateware.scoreboard import ORDER
 
 _ROUND_TRIP = 5
-"""Cycles from a credit until its block has left the buffer, apart from the link, the memory, and twice the block's
-length: once to fill the buffer, and once to empty it."""
+"""A credit's round trip takes this many cycles, besides the link, the memory, and filling and emptying the buffer."""
 
 
 def wires(config: ChipConfig) -> wiring.Signature:
-    """One way of a link. `credit` is for the data that come the other way."""
+    """Describes one direction of a link. `credit` is flow control for the data that come the other way."""
     return wiring.Signature({"valid": Out(1), "data": Out(8 * config.link_bytes), "credit": Out(1)})
 
 
@@ -44,34 +43,34 @@ def link_ports(config: ChipConfig) -> dict[str, wiring.Member]:
 
 
 def window(config: ChipConfig) -> int:
-    """Blocks in a receiver's buffer. They last for a round trip, so that against the reference memory none waits."""
+    """Returns the credit window: the blocks in a receiver's buffer, which cover a round trip through memory."""
     beats = BLOCK_BYTES // config.link_bytes
     return -(-(2 * config.link_latency + config.memory_latency + _ROUND_TRIP) // beats) + 3
 
 
 STATUS = wiring.Signature(dict.fromkeys(("waiting", "beat"), Out(1)) | {"pc": Out(16), "word": Out(WORD_BITS)})
-"""Of one direction: whether it has a message, the oldest one's address and instruction, and a pulse for each beat."""
+"""Each direction reports whether it has a message, the oldest one's address and word, and a pulse for each beat."""
 
 
 class Links(Block):
-    """A message starts when the one before it has retired, and so have all loads and stores that were before it.
+    """The send and receive engines. A message starts once the previous one, and all earlier transfers, have retired.
 
-    `holds` stops the dispatcher while its command finds a queue full, or is a sync that must wait.
+    `stall` stops the dispatcher while its command finds a queue full, or is a sync that must wait.
     """
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
         inputs = {"command": In(self.layouts.message), "clear": In(1), "engines": In(ORDER).array(2)}
-        flags = dict.fromkeys(("holds", "empty", "fault"), Out(1))
+        flags = dict.fromkeys(("stall", "empty", "fault"), Out(1))
         reports = {"fault_pc": Out(16), "fault_word": Out(WORD_BITS), "status": Out(STATUS).array(2)}
         super().__init__(inputs | flags | reports | link_ports(config))
 
     def build(self, m: Module) -> None:
         x, bus = self.command, self.l_axi
-        sends, receives = _Queue(m, self, 0, x.sends), _Queue(m, self, 1, x.receives)
+        sends, receives = _MessageQueue(m, self, 0, x.sends), _MessageQueue(m, self, 1, x.receives)
         early = (sends.fifo.level > x.sends_left) | (receives.fifo.level > x.receives_left)
         full = x.sends & ~sends.fifo.w_rdy | x.receives & ~receives.fifo.w_rdy
-        assign(m, self, holds=full | x.syncs & early, empty=~sends.fifo.r_rdy & ~receives.fifo.r_rdy)
+        assign(m, self, stall=full | x.syncs & early, empty=~sends.fifo.r_rdy & ~receives.fifo.r_rdy)
         self._send(m, sends)
         self._receive(m, receives)
         unread, unwritten = bus.rvalid & bus.rresp[1], bus.bvalid & bus.bresp[1]
@@ -80,25 +79,28 @@ class Links(Block):
             m.d.sync += self.fault_pc.eq(Mux(unread, sends.head.pc, receives.head.pc))
             m.d.sync += self.fault_word.eq(Mux(unread, sends.head.word, receives.head.word))
 
-    def _send(self, m: Module, queue: "_Queue") -> None:
+    def _send(self, m: Module, queue: "_MessageQueue") -> None:
         bus, port = self.l_axi, queue.head.port
         credits = [Signal(range(window(self.config) + 1), name=f"credits_{i}") for i in range(self.config.links)]
-        asks = wire(m, queue.wanting & pick(m, port, credits).any())
-        asked = self._burst(m, "ar", asks, queue)
+        requesting = wire(m, queue.has_blocks & pick(m, port, credits).any())
+        requested = self._burst(m, "ar", requesting, queue)
         assign(m, bus, rready=1)
         for i, (tx, rx) in enumerate(zip(self.tx, self.rx, strict=True)):
-            m.d.sync += credits[i].eq(credits[i] + rx.credit - (asked & (port == i)))
+            m.d.sync += credits[i].eq(credits[i] + rx.credit - (requested & (port == i)))
             m.d.sync += [tx.valid.eq(bus.rvalid & (port == i)), tx.data.eq(bus.rdata)]
-        queue.count(m, begun=asked, ended=bus.rvalid & bus.rlast, beat=bus.rvalid)
+        queue.count(m, begun=requested, ended=bus.rvalid & bus.rlast, beat=bus.rvalid)
 
-    def _receive(self, m: Module, queue: "_Queue") -> None:
+    def _receive(self, m: Module, queue: "_MessageQueue") -> None:
         bus, config, port = self.l_axi, self.config, queue.head.port
         beats, blocks = BLOCK_BYTES // config.link_bytes, window(config)
         m.submodules.buffer = buffer = SyncFIFO(width=8 * config.link_bytes, depth=blocks * beats)
         reserved = Signal(range(blocks + 1))
         unannounced, unwritten = Signal.like(reserved), Signal.like(reserved)  # Both count only whole blocks.
         arrived, written = Signal(range(beats)), Signal(range(beats))
-        grants, arrives = wire(m, queue.wanting & (reserved < blocks)), wire(m, Cat(rx.valid for rx in self.rx).any())
+        grants, arrives = (
+            wire(m, queue.has_blocks & (reserved < blocks)),
+            wire(m, Cat(rx.valid for rx in self.rx).any()),
+        )
         writes, completes = wire(m, bus.wvalid & bus.wready), wire(m, arrives & (arrived == beats - 1))
         announced = self._burst(m, "aw", unannounced.any(), queue)
         assign(m, buffer, w_en=arrives, w_data=pick(m, port, [rx.data for rx in self.rx]), r_en=writes)
@@ -113,8 +115,8 @@ class Links(Block):
         ]
         queue.count(m, begun=grants, ended=bus.bvalid, beat=writes)
 
-    def _burst(self, m: Module, channel: str, valid: Value, queue: "_Queue") -> Value:
-        """Asks for the message's blocks in turn. Gives a pulse for each."""
+    def _burst(self, m: Module, channel: str, valid: Value, queue: "_MessageQueue") -> Value:
+        """Requests a burst for each of the message's blocks in turn. Returns a pulse for each that is accepted."""
         block, width = Signal(BLOCK_BITS, name=f"{channel}_block"), self.config.link_bytes
         request = {"valid": valid, "addr": block.shift_left(log2(BLOCK_BYTES)), "len": BLOCK_BYTES // width - 1}
         request |= {"size": log2(width), "burst": axi.INCREMENTING, "cache": axi.BUFFERABLE_MODIFIABLE}
@@ -124,7 +126,7 @@ class Links(Block):
         return taken
 
 
-class _Queue:
+class _MessageQueue:
     """The messages of one direction. The oldest stays at the head until it retires."""
 
     def __init__(self, m: Module, links: Any, side: int, push: Value) -> None:
@@ -137,16 +139,16 @@ class _Queue:
         )
         assign(m, self.fifo, w_en=push, w_data=record(m, layout, **fields))
         self.head, self.working = data.View(layout, self.fifo.r_data), Signal()
-        self._unbegun, self._unended = Signal(BLOCK_BITS), Signal(BLOCK_BITS)
-        self.wanting = wire(m, self.working & self._unbegun.any())
+        self._to_start, self._to_finish = Signal(BLOCK_BITS), Signal(BLOCK_BITS)
+        self.has_blocks = wire(m, self.working & self._to_start.any())
 
     def count(self, m: Module, *, begun: Value, ended: Value, beat: Value) -> None:
-        """Each block begins once and ends once."""
+        """Counts the head message's blocks as they begin and end, and retires it after the last."""
         head, (loads, stores) = self.head, self._engines
         allowed = self.fifo.r_rdy & ~(loads.retired - head.loads)[31] & ~(stores.retired - head.stores)[31]
-        done = wire(m, self.working & (self._unended == 0))
+        done = wire(m, self.working & (self._to_finish == 0))
         m.d.sync += self.working.eq(Mux(self.working, ~done, allowed))
-        for left, step in ((self._unbegun, begun), (self._unended, ended)):
+        for left, step in ((self._to_start, begun), (self._to_finish, ended)):
             m.d.sync += left.eq(Mux(self.working, left - step, head.blocks))
         assign(m, self.fifo, r_en=done)
         assign(m, self._status, waiting=self.fifo.r_rdy, pc=head.pc, word=head.word, beat=beat)

@@ -1,4 +1,4 @@
-"""Combinational idioms."""
+"""Helpers for combinational logic."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -11,25 +11,25 @@ from amaranth.lib import data
 Value: TypeAlias = Any
 """An Amaranth value, or a view of one."""
 BLOCK_RAM = {"ram_style": "block", "no_rw_check": 1}
-"""The attributes of a memory in which no read wants the bytes that are being written."""
+"""These attributes suit a memory in which no read wants the bytes that are being written."""
 
 
 def wire(m: Module, value: Value) -> Value:
-    """Amaranth builds an expression anew for each use, so one that has several gets a wire."""
+    """Names a value with a signal. Amaranth builds an expression anew for each use, so a shared one needs this."""
     signal = Signal.like(value, src_loc_at=1)
     m.d.comb += signal.eq(value)
     return signal
 
 
 def fit(value: Value, width: int) -> Value:
-    """Cut or extended to a width."""
+    """Truncates or extends a value to a width."""
     value = hdl.Value.cast(value)
     padding = value[-1] if value.shape().signed else Const(0, 1)
     return Cat(value[:width], padding.replicate(max(width - len(value), 0)))
 
 
 def record(m: Module, layout: data.StructLayout, **fields: Value) -> Value:
-    """Fields that are left out are zero."""
+    """Builds a struct from its fields. Missing fields are zero."""
     assert fields.keys() <= layout.members.keys(), fields.keys() - layout.members.keys()
     signal = Signal(layout, src_loc_at=1)
     m.d.comb += signal.eq(Cat(fit(fields.get(name, 0), Shape.cast(field.shape).width) for name, field in layout))
@@ -37,7 +37,7 @@ def record(m: Module, layout: data.StructLayout, **fields: Value) -> Value:
 
 
 def choose(m: Module, selector: Value, cases: Mapping[Any, Value], default: Value = 0) -> Value:
-    """A key is a number, a pattern or a tuple of them."""
+    """Builds a multiplexer. A key is a number, a bit pattern or a tuple of them."""
     result = Signal(reduce(lambda a, b: Mux(0, a, b), cases.values(), hdl.Value.cast(default)).shape(), src_loc_at=1)
     with m.Switch(selector):
         for key, value in cases.items():
@@ -49,7 +49,7 @@ def choose(m: Module, selector: Value, cases: Mapping[Any, Value], default: Valu
 
 
 def leading_one(width: int, position: int) -> str:
-    """A key for `choose`."""
+    """Returns the bit pattern, as a key for `choose`, of the values whose highest set bit is at this position."""
     return "1".rjust(width - position, "0").ljust(width, "-")
 
 
@@ -70,7 +70,7 @@ def greatest(m: Module, a: Value, b: Value) -> Value:
 
 
 def pairs(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> list[Value]:
-    """One level of a tree of neighbours."""
+    """Builds one level of a binary tree, by combining neighbours."""
     return [combine(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
 
 
@@ -79,14 +79,14 @@ def split(value: Value, width: int) -> list[Value]:
 
 
 def rotated(m: Module, value: Value, distance: Value, unit: int) -> Value:
-    """Towards the low end, by `distance` units of so many bits. The number of units is a power of two."""
+    """Builds a barrel rotator: right by `distance` units of `unit` bits. The number of units is a power of two."""
     for i in range(log2(len(value) // unit)):
         value = wire(m, Mux(distance[i], value.rotate_right(unit << i), value))
     return value
 
 
 def below(count: Value, width: int) -> Value:
-    """A mask of the first `count` bits."""
+    """Returns a mask of the lowest `count` bits."""
     return Mux(count >= width, 2**width - 1, ~(Const(2**width - 1) << count[: log2(width)])[:width])
 
 

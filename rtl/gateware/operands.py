@@ -1,4 +1,4 @@
-"""How the matrix and vector units read and write the scratchpad: a chunk of elements at a time."""
+"""The scratchpad ports of the matrix and vector units, which read and write a chunk of elements at a time."""
 
 from amaranth.hdl import Cat, Module, Mux
 from amaranth.lib.wiring import In, Out
@@ -16,18 +16,19 @@ WRITE_CYCLES = 1 + scratchpad.WRITE_CYCLES
 
 
 def locate(m: Module, operand: Value, row: Value, chunk: Value) -> Value:
+    """Returns the address of one chunk of one row of an operand."""
     first, bits = operand.first, len(operand.pitch)
     address = first.address + row[:bits] * operand.pitch + (chunk << first.scale)
     return record(m, first.shape(), bank=first.bank, address=address, format=first.format, scale=first.scale)
 
 
 def lanes_within(m: Module, last: Value, chunk: Value, lanes: int) -> Value:
-    """Which lanes of a chunk hold elements, in a row that reaches that chunk and whose last element is `last`."""
+    """Returns the mask of a chunk's lanes that hold elements, in a row whose last element is `last`."""
     bits = log2(lanes)
     return wire(m, Mux(chunk == last[bits:], below(wire(m, last[:bits] + 1), lanes), 2**lanes - 1))
 
 
-class Reader(Block):
+class OperandReader(Block):
     """Reads a chunk and widens it. The words stay until the next chunk arrives."""
 
     def __init__(self, config: ChipConfig, *, words_only: bool = False) -> None:
@@ -51,7 +52,7 @@ class Reader(Block):
             m.d.comb += word.eq(widener.word)
 
 
-class Writer(Block):
+class OperandWriter(Block):
     """Narrows a chunk, and writes the elements in `mask`."""
 
     def __init__(self, config: ChipConfig, *, words_only: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Pipelines that never stall. Single bits are reset; wider values are data, and are not."""
+"""Helpers for pipelines that never stall. Single bits are control and are reset; wider values are not."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +11,11 @@ from amaranth.lib.memory import Memory
 from tandem.rtl.gateware.logic import Value, pairs
 
 _RING_CYCLES, _RING_BITS = 5, 256
-"""A delay at least this long and this large goes round a small memory instead of through flip-flops."""
+"""A delay of at least this many cycles and bits uses a ring buffer in a small memory, instead of flip-flops."""
 
 
 def delay(m: Module, value: Any, cycles: int = 1, *, enable: Value = 1, name: str = "delayed") -> Any:
-    """A value, or a list or named tuple of them, as it was so many cycles ago. Only enabled cycles count."""
+    """Delays a value, or a list or named tuple of them, by a number of enabled cycles."""
     if not cycles:
         return value
     if isinstance(value, list | tuple):
@@ -69,7 +69,7 @@ class Pipeline:
         return self._values[name][0]
 
     def put(self, **values: Any) -> None:
-        """Values that belong to this stage."""
+        """Names values that belong to the current stage."""
         self._values |= {name: (value, self.depth) for name, value in values.items()}
 
     def step(self, **values: Any) -> None:

@@ -1,4 +1,4 @@
-"""The sequencer's last stage, which runs the scalar instructions."""
+"""The sequencer's execute stage, which runs the scalar instructions."""
 
 from amaranth.hdl import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data
@@ -21,22 +21,22 @@ _KINDS = {
     "peeks": (Opcode.PEEK,),
     "fetches": (Opcode.FETCH,),
 }
-PLAN = data.StructLayout(
+MICRO_OP = data.StructLayout(
     dict.fromkeys((*_KINDS, "simple", "divides", "single"), 1)
     | {"function": 4, "to": REGISTER, "index": REGISTER, "target": 32, "link": 32}
 )
-"""An instruction, decoded a stage early. One that is `single` takes one cycle. `to` is written in its last."""
+"""A micro-op is an instruction decoded a stage early. `single` ones take one cycle; `to` is written in the last."""
 
 
-def plan(m: Module, fields: Fields, pc: Value, legal: Value) -> Value:
-    """What is not legal never ends, and neither does a halt."""
+def micro_op(m: Module, fields: Fields, pc: Value, legal: Value) -> Value:
+    """Decodes an instruction. An illegal one never ends, and neither does a halt."""
     function, alu = fields["function"], legal & fields.is_(Opcode.ALU)
     kinds = {name: legal & fields.is_(*opcodes) for name, opcodes in _KINDS.items()}
     divides, slow = wire(m, alu & (function == Alu.DIV)), fields.is_(Opcode.HALT, Opcode.MAD, Opcode.PEEK, Opcode.FETCH)
     written = {(Opcode.ALU, Opcode.MAD, Opcode.PEEK): fields["to"], Opcode.CALL: fields["link"], _LOOPS: fields["tail"]}
     return record(
         m,
-        PLAN,
+        MICRO_OP,
         **kinds,
         simple=alu & ~divides,
         divides=divides,
@@ -50,19 +50,19 @@ def plan(m: Module, fields: Fields, pc: Value, legal: Value) -> Value:
 
 
 class ScalarUnit(Block):
-    """The plan and the operands hold still from an instruction's `first` cycle until it `ends`.
+    """Executes a micro-op, which must stay stable with its operands from its `first` cycle until it `ends`.
 
-    `result` goes to `register` in any cycle in which that is not r0. `jumps` and `target` count only at the end.
+    `result` goes to `register` in any cycle in which that is not r0. `jumps` and `target` are valid only at the end.
     """
 
     def __init__(self) -> None:
-        inputs = {"valid": In(1), "plan": In(PLAN)} | dict.fromkeys("abc", In(signed(32)))
+        inputs = {"valid": In(1), "uop": In(MICRO_OP)} | dict.fromkeys("abc", In(signed(32)))
         answers = {"peeked": In(1), "word": In(32), "fetched": In(1)}
         outputs = dict.fromkeys(("first", "ends", "jumps"), Out(1)) | dict.fromkeys(("target", "result"), Out(32))
         super().__init__(inputs | answers | outputs | {"register": Out(REGISTER)})
 
     def build(self, m: Module) -> None:
-        x, a, b, elapsed = self.plan, self.a, self.b, Signal(6)
+        x, a, b, elapsed = self.uop, self.a, self.b, Signal(6)
         m.d.sync += elapsed.eq(Mux(self.ends | ~self.valid, 0, elapsed + ~elapsed.all()))
         first = wire(m, elapsed == 0)
 
@@ -107,7 +107,7 @@ def _simple(m: Module, function: Value, a: Value, b: Value, less: Value) -> Valu
 
 
 def _divide(m: Module, a: Value, b: Value, first: Value) -> Value:
-    """Rounds down, a bit a cycle. With the divisor made positive, a negative n gives ~(~n // divisor)."""
+    """Builds a restoring divider that rounds down, a bit a cycle. For a positive d, a negative n gives ~(~n // d)."""
     quotient, remainder, divisor = (Signal(32, reset_less=True) for _ in range(3))
     inverted = Signal()
     numerator = wire(m, Mux(b < 0, -a, a))

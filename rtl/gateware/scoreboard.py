@@ -1,7 +1,7 @@
-"""The units' queues, and the order in which instructions get the banks.
+"""The scoreboard: the units' issue queues, and the order in which instructions get the banks.
 
-A bank serves instructions like a shop with a ticket machine. An instruction takes a ticket for each of its banks when
-it is dispatched, starts once all of them are being served, and moves them on when it retires.
+Each bank is a ticket lock. An instruction takes a ticket for each of its banks when it is dispatched, starts once all
+of them are being served, and advances them when it retires.
 """
 
 from functools import reduce
@@ -23,19 +23,19 @@ from tandem.rtl.gateware.pipeline import delay
 PROGRESS = wiring.Signature(
     dict.fromkeys(("started", "retiring", "busy", "blocked", "idle", "in_progress"), Out(1)) | {"pc": Out(16)}
 )
-"""One unit in this cycle. `pc` is its oldest instruction that has started and not retired."""
+"""This is one unit's state in this cycle. `pc` is its oldest instruction that has started and not retired."""
 ORDER = wiring.Signature({"dispatched": Out(32), "retired": Out(32)})
-"""How many instructions an engine has had, modulo 2³²."""
+"""These count the instructions that a DMA engine has been given and has retired, modulo 2³²."""
 
 
 def _ticket_bits(config: ChipConfig) -> int:
     return (len(Unit) * config.queue_depth + 1).bit_length()
 
 
-class Queue(Block):
-    """One unit's instructions, from dispatch to retirement. As many as there are banks may be in progress.
+class IssueQueue(Block):
+    """One unit's instructions, from dispatch to retirement. As many as there are banks may be in flight.
 
-    An engine's queue also obeys the wait bit, by `other`, and keeps the first fault since `clear`.
+    A DMA engine's queue also obeys the wait bit, by `other`, and keeps the first fault since `clear`.
     """
 
     def __init__(self, config: ChipConfig, unit: Unit) -> None:
@@ -54,7 +54,8 @@ class Queue(Block):
         entry, depth = {"claim": self.claim, "tickets": self.tickets}, self.config.queue_depth
         earlier = {"others": self.other.dispatched} if self.is_engine else {}
         waiting, head = _fifo(m, "waiting", depth, self.push, start, **entry, **earlier)
-        _, offered = _fifo(m, "commands", depth, self.push, start, command=self.command)  # It can lie near the unit.
+        # The commands have a FIFO of their own, so that it can be placed near the unit.
+        _, offered = _fifo(m, "commands", depth, self.push, start, command=self.command)
         earlier = {name: head[name] for name in earlier}
         entry = {"pc": head.claim.pc, "banks": _mask(layouts, head.claim), **earlier}
         running, oldest = _fifo(m, "running", self.config.banks, start, unit.done, **entry)
@@ -90,7 +91,7 @@ class Queue(Block):
 
 
 class Scoreboard(Block):
-    """`full` holds up the dispatcher. `fault` is that of the oldest transfer that has had one since `clear`."""
+    """The four issue queues. `full` stalls the dispatcher, and `fault` is the oldest transfer's since `clear`."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
@@ -105,7 +106,7 @@ class Scoreboard(Block):
         dispatch, bits, banks = self.dispatch, _ticket_bits(self.config), range(self.config.banks)
         taken, serving = ([Signal(bits, name=f"{name}_{bank}") for bank in banks] for name in ("taken", "serving"))
         tickets = wire(m, Cat(pick(m, bank, taken) for bank in split(dispatch.claim.banks, self.layouts.bank)))
-        load, store, *_ = queues = [Queue(self.config, unit) for unit in Unit]
+        load, store, *_ = queues = [IssueQueue(self.config, unit) for unit in Unit]
         commands = (dispatch.transfer, dispatch.transfer, dispatch.matrix, dispatch.vector)
         for unit, queue, command in zip(Unit, queues, commands, strict=True):
             queue.drive(m, push=dispatch.units[unit], command=command, claim=dispatch.claim, tickets=tickets)
@@ -115,8 +116,9 @@ class Scoreboard(Block):
         for engine, other in ((load, store), (store, load)):
             wiring.connect(m, engine.own, other.other)
             assign(m, engine, clear=self.clear)
-        for port, engine in zip(self.engines if self.config.links else (), (load, store), strict=False):
-            assign(m, port, dispatched=engine.own.dispatched, retired=engine.own.retired)
+        if self.config.links:
+            for port, engine in zip(self.engines, (load, store), strict=True):
+                assign(m, port, dispatched=engine.own.dispatched, retired=engine.own.retired)
 
         room = wire(m, Cat(queue.room for queue in queues))
         claimed = wire(m, Mux((dispatch.units & room).any(), _mask(self.layouts, dispatch.claim), 0))
@@ -130,8 +132,8 @@ class Scoreboard(Block):
         code, pc = (Mux(in_store, store.fault[name], load.fault[name]) for name in ("code", "pc"))
         assign(m, self, fault=code, fault_pc=pc, fault_in_store=in_store, store_word=self._store_word(m, store))
 
-    def _store_word(self, m: Module, store: Queue) -> Value:
-        """The instruction of the first store that faulted. A fetch may since have replaced it in instruction RAM."""
+    def _store_word(self, m: Module, store: IssueQueue) -> Value:
+        """Returns the first store that faulted. It is saved here, since a fetch may overwrite instruction RAM."""
         words = SyncFIFO(width=WORD_BITS, depth=self.config.queue_depth + self.config.banks)
         m.submodules.store_words = ResetInserter(self.clear)(words)
         succeeds = store.unit.done & ~store.unit.fault.any() & ~store.fault.code.any()
@@ -146,7 +148,7 @@ def _mask(layouts: Layouts, claim: Value) -> Value:
 
 
 def _fifo(m: Module, name: str, depth: int, push: Value, pop: Value, **fields: Value) -> tuple[Any, Value]:
-    """Returns it, and the fields at its head."""
+    """Adds a FIFO of records, and returns it with the fields at its head."""
     layout = data.StructLayout({field: value.shape() for field, value in fields.items()})
     m.submodules[name] = fifo = SyncFIFO(width=layout.size, depth=depth)
     assign(m, fifo, w_en=push, w_data=record(m, layout, **fields), r_en=pop)

@@ -1,6 +1,6 @@
-"""The banks, and the crossbar between them and the units.
+"""The scratchpad: SRAM banks, and the crossbar between them and the units.
 
-The scoreboard gives a bank to one instruction at a time, so no two ports ever want the same side of one.
+The scoreboard gives a bank to one instruction at a time, so no port conflicts arise and there is no arbiter.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from tandem.rtl.gateware.pipeline import delay
 
 READ_CYCLES = 3
 WRITE_CYCLES = 2
-"""From a write until a read may follow it."""
+"""A read sees a write that was issued this many cycles before it."""
 
 
 def _address(config: ChipConfig) -> dict[str, wiring.Member]:
@@ -35,7 +35,7 @@ def write_port(config: ChipConfig) -> wiring.Signature:
 
 
 class Bank(Cell):
-    """A read and a write of one line each cycle. Reads take two cycles."""
+    """A simple dual-port SRAM, which reads one line and writes one each cycle. Reads take two cycles."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.lines, width = config.bank_bytes // config.line_bytes, 8 * config.line_bytes

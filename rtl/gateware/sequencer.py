@@ -14,12 +14,12 @@ from tandem.rtl.gateware.commands import WORD_BITS
 from tandem.rtl.gateware.decoder import PORTS, Fields
 from tandem.rtl.gateware.logic import BLOCK_RAM, Value, least, log2, wire
 from tandem.rtl.gateware.pipeline import delay
-from tandem.rtl.gateware.scalar import ScalarUnit, plan
+from tandem.rtl.gateware.scalar import ScalarUnit, micro_op
 
 ISSUE = wiring.Signature(
     {"valid": Out(1), "legal": Out(1), "pc": Out(32), "word": Out(WORD_BITS), "operands": Out(signed(32)).array(PORTS)}
 )
-"""Each instruction in its first cycle of execution, with every register that it reads added to its immediate."""
+"""This shows each instruction in its first cycle of execution, with each register added to its immediate."""
 HOST_ACCESS = wiring.Signature(
     {
         **dict.fromkeys(("program", "length", "inspect", "write_data"), Out(32)),
@@ -33,15 +33,15 @@ HOST_ACCESS = wiring.Signature(
 
 
 def code_port(config: ChipConfig) -> wiring.Signature:
-    """Writes instruction RAM. `mask` has a bit for every four bytes."""
+    """Describes the write port of instruction RAM. `mask` has a bit for every four bytes."""
     ports = {"address": Out(log2(config.instruction_words)), "data": Out(WORD_BITS), "mask": Out(WORD_BYTES // 4)}
     return wiring.Signature(ports | {"done": Out(1)})
 
 
 class Sequencer(Block):
-    """Fetch, decode, read registers, execute. One instruction a cycle; a jump empties the first three stages.
+    """An in-order pipeline of fetch, decode, register read and execute. A jump flushes the first three stages.
 
-    It comes out of reset with a FETCH of the host's program in hand.
+    It comes out of reset about to execute a FETCH of the host's program.
     """
 
     def __init__(self, config: ChipConfig) -> None:
@@ -69,16 +69,16 @@ class Sequencer(Block):
         fields = Fields(m, word)
         legal = wire(m, fields.legal() & (pc < words))
         operands = self._read(m, unit, numbers, fields.addends(self.config), booting)
-        read = [pc, word, legal, plan(m, fields, pc, legal), operands]
-        pc, word, legal, planned, operands = delay(m, read, enable=advance, name="execute")
+        read = [pc, word, legal, micro_op(m, fields, pc, legal), operands]
+        pc, word, legal, decoded, operands = delay(m, read, enable=advance, name="execute")
 
         answers = {"peeked": self.peeked, "word": self.word, "fetched": self.code.done}
-        unit.drive(m, valid=executing, plan=planned, **dict(zip("abc", operands, strict=False)), **answers)
+        unit.drive(m, valid=executing, uop=decoded, **dict(zip("abc", operands, strict=False)), **answers)
         assign(m, self.issue, valid=unit.first, legal=legal, pc=pc, word=word, operands=operands)
         assign(m, host, instruction=fetched.data, pc=delay(m, pc, enable=executing))
 
     def _read(self, m: Module, unit: Any, numbers: list[Value], addends: list[Value], booting: Value) -> list[Value]:
-        """Holds the registers. Returns each operand: a register, or the result on its way there, plus its addend."""
+        """Builds the register file. Returns each operand: a register, or its bypassed new value, plus its addend."""
         host = self.host
         m.submodules.registers = registers = Memory(shape=32, depth=REGISTERS, init=[])
         hosts = wire(m, host.write_strobes.any())
@@ -90,8 +90,8 @@ class Sequencer(Block):
         boot, operands = [host.program, delay(m, least(m, host.length, Const(self.config.instruction_words)))], []
         for i, (number, addend) in enumerate(zip(numbers, addends, strict=True)):
             assign(m, port := registers.read_port(domain="comb"), addr=number)
-            stored, fresh = port.data, unit.valid & (number == unit.plan.to) & (number != 0)
+            stored, bypass = port.data, unit.valid & (number == unit.uop.to) & (number != 0)
             if i < len(boot):
                 stored, addend = Mux(booting, 0, stored), Mux(booting, boot[i], addend)
-            operands.append((Mux(fresh, unit.result, stored) + addend)[:32].as_signed())
+            operands.append((Mux(bypass, unit.result, stored) + addend)[:32].as_signed())
         return operands

@@ -1,4 +1,4 @@
-"""A chip's size on an ECP5, without synthesis. Multipliers and block RAMs are counted, and LUTs are a fit."""
+"""Estimates a chip's size on an ECP5 without synthesis. Multipliers and block RAMs are counted; LUTs are a fit."""
 
 from collections.abc import Mapping
 
@@ -6,34 +6,54 @@ from tandem.isa.config import ChipConfig
 from tandem.rtl.gateware.links import window
 
 RESOURCES = {"LUTs": 83_640, "DSPs": 156, "block RAMs": 208}
-"""What an ECP5-85F has."""
+"""These are the resources of an ECP5-85F."""
 _BLOCK_DEPTH, _SMALL_DEPTH = 512, 16
-"""Words in a block RAM, and in a memory made of LUTs."""
-_LUTS = (13995, 7770, 148, 346, 85, 85, 48, 359, 1450, 157, 17)
-"""For each of the `terms`."""
+"""A block RAM, and a memory made of LUTs, hold this many words."""
+_LUTS = {
+    "control": 13995,
+    "lanes": 7770,
+    "array cells": 148,
+    "crossbar points": 346,
+    "DMA shifter bytes": 85,
+    "latency queue memories": 85,
+    "queue entries": 48,
+    "address bits": 359,
+    "link control": 1450,
+    "link buffer blocks": 157,
+    "link port bytes": 17,
+}
+"""One unit of each of the `terms` takes this many LUTs. `python -m benchmarks.chip.area` fits them to synthesis."""
 
 
-def terms(config: ChipConfig) -> tuple[int, ...]:
-    """Control, lanes, the array, the crossbar, the engines' shifters, their delay lines, the queues and addresses.
-
-    Then the links: their control, their buffer and their ports.
-    """
-    lanes, lines, queues = config.array, config.memory_latency, config.queue_depth
-    wide = lanes, lanes**2, lanes * config.banks, config.bus_bytes
-    linking = (1, window(config), config.links * config.link_bytes) if config.links else (0, 0, 0)
-    return 1, *wide, -(-lines // _SMALL_DEPTH), queues, config.bank_bytes.bit_length(), *linking
+def terms(config: ChipConfig) -> dict[str, int]:
+    """Counts the parts of a chip in which its LUTs are taken to be linear."""
+    return {
+        "control": 1,
+        "lanes": config.array,
+        "array cells": config.array**2,
+        "crossbar points": config.array * config.banks,
+        "DMA shifter bytes": config.bus_bytes,
+        "latency queue memories": -(-config.memory_latency // _SMALL_DEPTH),
+        "queue entries": config.queue_depth,
+        "address bits": config.bank_bytes.bit_length(),
+        "link control": min(config.links, 1),
+        "link buffer blocks": window(config) if config.links else 0,
+        "link port bytes": config.links * config.link_bytes,
+    }
 
 
 def estimate(config: ChipConfig) -> dict[str, int]:
-    """It leaves out the optional features, each of which is about 1% of the LUTs or less."""
+    """Estimates each resource. It ignores the optional features, each of which is about 1% of the LUTs or less."""
     lanes, lines = config.array, config.bank_bytes // config.line_bytes
-    blocks = config.banks * lanes * -(-lines // _BLOCK_DEPTH) + 4 * (
-        -(-config.instruction_words // _BLOCK_DEPTH) + lanes
-    )
-    luts = sum(count * each for count, each in zip(terms(config), _LUTS, strict=True))
-    return dict(zip(RESOURCES, (luts, lanes**2 + 7 * lanes + 21, blocks), strict=True))
+    scratchpad_rams = config.banks * lanes * -(-lines // _BLOCK_DEPTH)
+    instruction_rams, table_rams = 4 * -(-config.instruction_words // _BLOCK_DEPTH), 4 * lanes
+    return {
+        "LUTs": sum(count * _LUTS[name] for name, count in terms(config).items()),
+        "DSPs": lanes**2 + 7 * lanes + 21,
+        "block RAMs": scratchpad_rams + instruction_rams + table_rams,
+    }
 
 
 def parts(used: Mapping[str, int]) -> float:
-    """One figure for all: the mean of the shares of an ECP5-85F."""
+    """Returns one figure for the area: the mean of the shares of an ECP5-85F's resources."""
     return sum(used[name] / count for name, count in RESOURCES.items()) / len(RESOURCES)

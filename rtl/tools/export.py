@@ -1,4 +1,4 @@
-"""The core as files for other tools."""
+"""Exports the core as Verilog for other tools."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Running other people's programs."""
+"""Runs external tools, and reports their failures."""
 
 import subprocess
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _QUOTED_LINES = 12
 
 
 def run_tool(command: Sequence[str], folder: Path | None = None, *, name: str | None = None) -> str:
-    """Returns what it printed."""
+    """Runs a command, and returns what it printed."""
     name = name or command[0]
     try:
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")

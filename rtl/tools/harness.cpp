@@ -132,10 +132,10 @@ struct Bench {
   MemoryPort<LINK_BYTES> link_port{memory, MASTER(core.l_axi)};
 #endif
   std::vector<Wires> tx{LINK_WIRES(tx)}, rx{LINK_WIRES(rx)};
-  std::deque<Cable> cables;            // Those that end here.
-  std::vector<Bench*> clocked{this};  // All that share its clock.
+  std::deque<Cable> cables;            // These cables end at this core.
+  std::vector<Bench*> clocked{this};  // These cores share its clock.
   uint64_t now = 0;
-  uint64_t cycle = 0;  // Within the run.
+  uint64_t cycle = 0;  // This counts from the start of the run.
   bool watching = false;
   std::deque<uint64_t> starts[UNITS];
   std::vector<uint64_t> spans;  // Four numbers each: unit, word, start, retirement.
@@ -223,7 +223,7 @@ void bench_connect(Bench* bench, uint32_t link, Bench* other) {
   bench->cables.push_back({other->tx[link ^ 1], bench->rx[link]});
 }
 
-// From now on each of its cycles is one of all these, which include it, and their cables are live.
+// Clocks these cores, which include this one, together from now on, and connects their cables.
 void bench_share_clock(Bench* bench, Bench** all, uint64_t count) { bench->clocked.assign(all, all + count); }
 
 uint32_t bench_read(Bench* bench, uint32_t address) {

@@ -46,18 +46,18 @@ class Pins(Block):
 class Report:
     used: dict[str, int]
     available: dict[str, int]
-    """By resource. LUTs include those that serve as carry logic and as small memories."""
+    """Both are keyed by resource. LUTs include those that serve as carry logic and as small memories."""
     megahertz: float | None = None
-    """After routing."""
+    """This is the clock rate that the routed design achieves."""
 
 
 def synthesize(
     config: ChipConfig, *, megahertz: float | None, seed: int | None = None, logs: Path | None = None
 ) -> Report:
-    """With a clock to aim for, the design is also placed and routed. `logs` gets the netlist and the tools' logs."""
+    """Synthesises the core, and places and routes it if a clock is given. `logs` gets the netlist and the logs."""
     if not all(map(find_spec, _TOOLS.values())):
         raise DeviceError("synthesis needs Yosys and nextpnr; install Tandem with its `synth` extra")
-    with _workshop(logs) as folder:
+    with _work_folder(logs) as folder:
         with progress.task("Synthesising with Yosys"):
             (folder / "pins.v").write_text(to_verilog(Pins(config), "pins"))
             _run(
@@ -81,15 +81,16 @@ def synthesize(
 
 
 @contextmanager
-def _workshop(logs: Path | None) -> Iterator[Path]:
+def _work_folder(logs: Path | None) -> Iterator[Path]:
     if logs:
         make_folder(logs)
     with TemporaryDirectory() as folder:
         try:
             yield Path(folder)
         finally:
-            for path in Path(folder).iterdir() if logs else ():
-                write_atomically(Path(logs or "", path.name), path.read_bytes())
+            if logs:
+                for path in Path(folder).iterdir():
+                    write_atomically(logs / path.name, path.read_bytes())
 
 
 def _nextpnr(folder: Path, *options: str) -> Report:
@@ -104,6 +105,6 @@ def _nextpnr(folder: Path, *options: str) -> Report:
 
 
 def _run(tool: str, folder: Path, *arguments: str) -> None:
-    """In a process of its own, since the tools see only the folder that they start in."""
+    """Runs a tool in a process of its own, since these builds see only the folder that they start in."""
     script = f"import sys, {_TOOLS[tool]} as tool; sys.exit(tool.run_{tool}(sys.argv[1:]))"
     run_tool([sys.executable, "-c", script, "-q", "-l", f"{tool}.log", *arguments], folder, name=tool)

@@ -1,4 +1,4 @@
-"""The exported Verilog under Verilator, with the reference memory."""
+"""Runs the exported Verilog under Verilator, with the reference memory."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "bench_spans": (c_uint64, c_void_p),
     "bench_record": (c_bool, c_char_p, c_uint64, c_uint64),
 }
-"""The result's type, and those of the arguments that follow the bench."""
+"""Each function of the harness has this result type, and these argument types after the bench pointer."""
 
 
 def version() -> str:
@@ -46,9 +46,9 @@ def version() -> str:
 
 
 def _sharing(verilog: str) -> str:
-    """Directives under which all copies of a cell run the same code, so that a cycle's code fits the host's cache.
+    """Returns directives that make all instances of a cell run the same code, so that it fits the host's cache.
 
-    Verilator would otherwise inline the module, or specialise each copy to what drives its inputs.
+    Verilator would otherwise inline the module, or specialise each instance to what drives its inputs.
     """
     lines = ["`verilator_config"]
     for cell, body in re.findall(r"^module (tandem_\w+)\((.*?)^endmodule", verilog, re.DOTALL | re.MULTILINE):
@@ -75,7 +75,9 @@ class Simulation:
             command = ["verilator", "--cc", "--exe", "--build", "-j", str(os.cpu_count()), "--top-module", "tandem"]
             command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "-Wno-fatal", "-Wno-lint", "-Wno-style"]
             command += ["-CFLAGS", defines, "-LDFLAGS", "-shared", "-MAKEFLAGS", "OPT_FAST=-O1", "-o", "tandem.so"]
-            run_tool([*command, *["--trace"] * waveforms, "sharing.vlt", "tandem.v", _HARNESS.name], Path(folder))
+            if waveforms:
+                command.append("--trace")
+            run_tool([*command, "sharing.vlt", "tandem.v", _HARNESS.name], Path(folder))
             return cls(Path(folder, "obj_dir", "tandem.so").read_bytes())
 
     @cached_property
@@ -98,7 +100,7 @@ class Simulation:
 
 
 class VerilatedPort(HostMemory):
-    """A `driver.Port` to a core of its own, fresh from reset. The clock runs only during calls."""
+    """A `driver.HostPort` to a core of its own, fresh from reset. The clock runs only during calls."""
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
@@ -113,7 +115,7 @@ class VerilatedPort(HostMemory):
         return function(self._bench, *arguments)
 
     def connect(self, link: int, other: VerilatedPort) -> None:
-        """What the other sends on its end of the link arrives here. Both must be of one `Simulation`."""
+        """Delivers to this link what the other core sends on its end. Both must come from one `Simulation`."""
         self._call("bench_connect", link, other._bench)
 
     def share_clock(self, ports: Sequence[VerilatedPort]) -> None:

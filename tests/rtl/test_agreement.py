@@ -98,12 +98,12 @@ PLANTED = {
     "the wait bit is ignored": ("scoreboard", "allowed &= ~head.claim.wait |", "allowed &= 1 |"),
     "stale lanes enter the array": ("array", "Mux(present, word, 0)", "word"),
     "infinity times zero is infinite": ("array", "~(row.positive & negative | row.negative & positive)", "row.special"),
-    "no bypass of registers": ("sequencer", "(number == unit.plan.to)", "0"),
+    "no bypass of registers": ("sequencer", "(number == unit.uop.to)", "0"),
     "exact quotients are low": ("scalar", "Mux(numerator < 0, ~numerator, numerator)", "abs(numerator)"),
-    "a window is a row too long": ("rows", "(row < x.end_row)", "(row <= x.end_row)"),
-    "strobes outlive their beat": ("engines", "Mux(whole, 0, strobes) | mask", "strobes | mask"),
-    "loads take a cycle more": ("engines", '"ar", 1 + self', '"ar", 2 + self'),
-    "three operands share two turns": ("dispatcher", ".any(), 3, 2)", ".any(), 2, 2)"),
+    "a window is a row too long": ("address_generator", "(row < x.end_row)", "(row <= x.end_row)"),
+    "strobes outlive their beat": ("dma", "Mux(whole, 0, strobes) | mask", "strobes | mask"),
+    "loads take a cycle more": ("dma", '"ar", 1 + self', '"ar", 2 + self'),
+    "three operands in one bank get two cycles": ("dispatcher", ".any(), 3, 2)", ".any(), 2, 2)"),
     "a counter misses idle cycles": ("scoreboard", "idle=unit.ready & ~waiting.r_rdy", "idle=self.empty"),
 }
 GENERATE = """
@@ -114,14 +114,18 @@ print(core_verilog(tandem.ChipConfig.of("tiny")))
 """
 
 
+def test_every_planted_fault_has_its_place():
+    for module, right, _ in PLANTED.values():
+        assert Path(tandem.rtl.__path__[0], "gateware", f"{module}.py").read_text().count(right) == 1
+
+
 @full
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_caught(fault, tmp_path):
     module, right, wrong = PLANTED[fault]
-    source = Path(shutil.copytree(tandem.rtl.__path__[0], tmp_path / "rtl"), f"{module}.py")
-    assert source.read_text().count(right) == 1
+    source = Path(shutil.copytree(tandem.rtl.__path__[0], tmp_path / "rtl"), "gateware", f"{module}.py")
     source.write_text(source.read_text().replace(right, wrong))
-    verilog = subprocess.check_output([sys.executable, "-c", GENERATE, source.parent], text=True)
+    verilog = subprocess.check_output([sys.executable, "-c", GENERATE, tmp_path / "rtl"], text=True)
     rtl = Driver(VerilatedPort(Simulation.build(verilog, TINY)))
     with pytest.raises((AssertionError, TandemError)) as caught:
         compare_random_programs(rtl, 20_000)

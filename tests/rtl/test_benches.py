@@ -9,7 +9,7 @@ import pytest
 
 from tandem.rtl.bench import run_bench
 from tandem.rtl.core import Core
-from tandem.rtl.gateware.alu import Alu, Tree
+from tandem.rtl.gateware.alu import Alu, ReductionTree
 from tandem.rtl.gateware.dispatcher import Dispatcher
 from tandem.rtl.gateware.dma import LoadEngine, StoreEngine
 from tandem.rtl.gateware.formats import Narrower, Widener
@@ -18,8 +18,8 @@ from tandem.rtl.gateware.matrix import MatrixUnit
 from tandem.rtl.gateware.scoreboard import Scoreboard
 from tandem.rtl.gateware.scratchpad import Scratchpad
 from tandem.rtl.gateware.sequencer import Sequencer
+from tandem.rtl.gateware.special_functions import SpecialFunctionUnit
 from tandem.rtl.gateware.transposer import Transposer
-from tandem.rtl.gateware.unary import Unary
 from tandem.rtl.gateware.vector import VectorUnit
 from tandem.rtl.tools import verilator
 from tests.rtl.harness import LINKED, ODD, TINY
@@ -27,11 +27,11 @@ from tests.rtl.harness import LINKED, ODD, TINY
 HERE = Path(__file__).parent
 BLOCKS = {
     "cells.alu": Alu,
-    "cells.unary": Unary,
-    "cells.tree": lambda: Tree(4),
+    "cells.special_functions": SpecialFunctionUnit,
+    "cells.tree": lambda: ReductionTree(4),
     "cells.widener": Widener,
     "cells.narrower": Narrower,
-    "cells.turner": lambda: Transposer(4),
+    "cells.transposer": lambda: Transposer(4),
     "units.matrix": lambda: MatrixUnit(TINY),
     "units.vector": lambda: VectorUnit(TINY),
     "units.load": lambda: LoadEngine(TINY),

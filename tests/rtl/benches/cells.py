@@ -6,8 +6,8 @@ from common import CONFIG, begin, cycle, get, stream
 
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Format, Lane, Reduction
-from tandem.rtl.gateware.alu import Alu, Tree
-from tandem.rtl.gateware.unary import FUNCTIONS, Unary
+from tandem.rtl.gateware.alu import Alu, ReductionTree
+from tandem.rtl.gateware.special_functions import FUNCTIONS, SpecialFunctionUnit
 from tests.rtl.numbers import hard_operands, hard_words
 
 SAMPLES = 200
@@ -24,11 +24,13 @@ async def alu(dut):
 
 
 @cocotb.test()
-async def unary(dut):
+async def special_functions(dut):
     await begin(dut, "function", "a")
     for function in FUNCTIONS:
         a = hard_words(rng, SAMPLES)
-        outputs = await stream(dut, Unary.latency, ["result", "factor", "addend"], function=[function] * SAMPLES, a=a)
+        outputs = await stream(
+            dut, SpecialFunctionUnit.latency, ["result", "factor", "addend"], function=[function] * SAMPLES, a=a
+        )
         result = arithmetic.lane(Lane.FMA, *outputs.copy()) if function is Lane.LOG2 else outputs[0]
         np.testing.assert_array_equal(result, arithmetic.lane(function, a), function.name)
 
@@ -38,7 +40,7 @@ async def tree(dut):
     await begin(dut, "function", words=[0] * 4)
     for function in Reduction:
         words = hard_words(rng, 4 * SAMPLES).reshape(-1, 4)
-        (result,) = await stream(dut, Tree(4).latency, ["result"], function=[function] * SAMPLES, words=words)
+        (result,) = await stream(dut, ReductionTree(4).latency, ["result"], function=[function] * SAMPLES, words=words)
         a, b, c, d = words.T.copy()
         expected = arithmetic.lane(Lane(function), *(arithmetic.lane(Lane(function), *x) for x in ((a, b), (c, d))))
         np.testing.assert_array_equal(result, expected, function.name)
@@ -63,13 +65,13 @@ async def narrower(dut):
 
 
 @cocotb.test()
-async def turner(dut):
+async def transposer(dut):
     lanes = CONFIG.array
-    await begin(dut, "write", "read", "crosswise", "clear", words=[0] * lanes)
-    for crosswise in (0, 1):
+    await begin(dut, "write", "read", "transpose", "clear", words=[0] * lanes)
+    for transpose in (0, 1):
         blocks, seen = hard_words(rng, 3 * lanes**2).reshape(3, lanes, lanes), []
         for step in range(4 * lanes + 1):
             flags = {"write": step < 3 * lanes, "read": lanes <= step < 4 * lanes, "clear": step == 4 * lanes}
-            await cycle(dut, **flags, crosswise=crosswise, words=blocks[step // lanes % 3, step % lanes])
-            seen += [get(dut, f"turned_{lane}") for lane in range(lanes) if step > lanes]
-        np.testing.assert_array_equal(np.reshape(seen, blocks.shape), blocks.mT if crosswise else blocks)
+            await cycle(dut, **flags, transpose=transpose, words=blocks[step // lanes % 3, step % lanes])
+            seen += [get(dut, f"transposed_{lane}") for lane in range(lanes) if step > lanes]
+        np.testing.assert_array_equal(np.reshape(seen, blocks.shape), blocks.mT if transpose else blocks)

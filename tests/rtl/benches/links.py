@@ -49,7 +49,7 @@ def pauses(share):
 
 async def dispatch(dut, **fields):
     await cycle(dut, command=LAYOUTS.message.const(fields).as_bits())
-    while get(dut, "holds"):
+    while get(dut, "stall"):
         await cycle(dut)
     await cycle(dut, command=0)
 

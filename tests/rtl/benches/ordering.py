@@ -41,7 +41,7 @@ async def dispatcher(dut):
     (word,) = assemble("vector.fadd [b0], [b0], [b0], 1, 1").words
     await begin(dut, "issue_valid", "issue_pc", issue_legal=1, issue_word=word, issue_operands=[0] * PORTS)
     size = CONFIG.bank_bytes
-    for b, fault, turns in [
+    for b, fault, step_cycles in [
         (size, 0, 2),
         (2 * size, 0, 1),
         (size + 4, Fault.ALIGNMENT, 2),
@@ -52,7 +52,7 @@ async def dispatcher(dut):
             await cycle(dut, issue_valid=0)
         command = LAYOUTS.vector.from_bits(get(dut, "dispatch_vector"))
         assert (get(dut, "dispatch_fault"), get(dut, "dispatch_units")) == (fault, 0 if fault else 1 << Unit.VECTOR)
-        assert (command.turns, command.last_column, command.b.operand.first.bank) == (turns, 4, b // size)
+        assert (command.step_cycles, command.last_column, command.b.operand.first.bank) == (step_cycles, 4, b // size)
 
 
 @cocotb.test()

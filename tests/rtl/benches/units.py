@@ -7,7 +7,7 @@ from common import LAYOUTS, Scratchpad, begin, command, get, operand
 
 from tandem.isa import arithmetic
 from tandem.isa.encoding import Fault, Lane, Mode
-from tandem.rtl.gateware.commands import Job
+from tandem.rtl.gateware.commands import VectorKind
 
 READS = [f"reads_{i}" for i in range(3)]
 rng = np.random.default_rng(0)
@@ -29,7 +29,7 @@ async def matrix(dut):
         expected = arithmetic.matmul(arithmetic.align(a.T, 4), arithmetic.align(b, 4), to.copy())
         operands = {"to": operand(0, 8), "a": operand(1, 12), "b": operand(1, 8)}
         await command(
-            dut, LAYOUTS.matrix, **operands, last_row=rows - 1, last_column=4, last_depth=8, turns=2, accumulate=1
+            dut, LAYOUTS.matrix, **operands, last_row=rows - 1, last_column=4, last_depth=8, step_cycles=2, accumulate=1
         )
         np.testing.assert_array_equal(to, expected)
 
@@ -42,18 +42,26 @@ async def vector(dut):
         return {"operand": operand(bank, pitch), "mode": mode, "used": 1}
 
     for rows, columns in [(1, 1), (3, 4), (5, 7), (15, 5)]:
-        common = {"last_row": rows - 1, "last_column": columns - 1, "turns": 1, "a": source(1, 8)}
+        common = {"last_row": rows - 1, "last_column": columns - 1, "step_cycles": 1, "a": source(1, 8)}
         a, b, c = pad.words(1, rows, columns, 8), pad.words(2, 1, columns, 8), pad.words(3, 1, rows, 16).T
         others = {"b": source(2, 0, Mode.ROW), "c": source(3, 0, Mode.COLUMN)}
-        await command(dut, LAYOUTS.vector, **common, **others, job=Job.MAP, function=Lane.FMA, to=operand(0, 8))
+        await command(
+            dut, LAYOUTS.vector, **common, **others, kind=VectorKind.ELEMENTWISE, function=Lane.FMA, to=operand(0, 8)
+        )
         np.testing.assert_array_equal(pad.words(0, rows, columns, 8), arithmetic.lane(Lane.FMA, a, b, c))
 
-        await command(dut, LAYOUTS.vector, **common, job=Job.TRANSPOSE, function=Lane.MOVE, to=operand(0, 16))
+        await command(dut, LAYOUTS.vector, **common, kind=VectorKind.TRANSPOSE, function=Lane.MOVE, to=operand(0, 16))
         np.testing.assert_array_equal(pad.words(0, columns, rows, 16), a.T)
 
         expected = arithmetic.reduce_rows(Lane.FADD, c[:, 0], a, 4)
         await command(
-            dut, LAYOUTS.vector, **common, job=Job.REDUCE_ROWS, function=Lane.FADD, to=operand(3, 0), c=others["c"]
+            dut,
+            LAYOUTS.vector,
+            **common,
+            kind=VectorKind.REDUCE_ROWS,
+            function=Lane.FADD,
+            to=operand(3, 0),
+            c=others["c"],
         )
         np.testing.assert_array_equal(c[:, 0], expected)
 
@@ -75,7 +83,7 @@ async def load(dut):
             assert pad.bytes[2, 5 + 600 * row :][:length].tobytes() == memory.read(4090 + 1501 * row, length)
     pad.words(0, 1, 3, 3)[:] = [1, 9, 0]
     assert await command(dut, LAYOUTS.transfer, **rows_of(4, indexed=1, index_limit=9)) == Fault.INDEX
-    assert (get(dut, "stray_index"), get(dut, "stray_limit")) == (9, 9)
+    assert (get(dut, "fault_index"), get(dut, "fault_limit")) == (9, 9)
 
 
 @cocotb.test(timeout_time=1, timeout_unit="ms")

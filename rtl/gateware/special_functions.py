@@ -1,4 +1,4 @@
-"""A lane's functions of one operand: conversions, and the four that interpolate in tables."""
+"""A lane's special function unit: conversions, and exp2, log2, recip and rsqrt by table interpolation."""
 
 from functools import cache
 
@@ -12,15 +12,15 @@ from tandem.isa.encoding import Lane
 from tandem.isa.tables import FRACTION_BITS, OFFSET_BITS, POINT, Table
 from tandem.rtl.gateware import floats
 from tandem.rtl.gateware.block import Cell
-from tandem.rtl.gateware.floats import BIAS, Real
+from tandem.rtl.gateware.floats import BIAS, UnpackedFloat
 from tandem.rtl.gateware.logic import Value, choose, wire
 from tandem.rtl.gateware.pipeline import Pipeline
 
 FUNCTIONS = (Lane.ITOF, Lane.FTOI, Lane.EXP2, Lane.LOG2, Lane.RECIP, Lane.RSQRT)
 
 
-class Unary(Cell):
-    """One element a cycle. A logarithm is left for the lane's ALU to finish, as result × factor + addend."""
+class SpecialFunctionUnit(Cell):
+    """Takes one element a cycle. A logarithm is left for the lane's ALU to finish, as result × factor + addend."""
 
     latency = 8
 
@@ -74,10 +74,12 @@ class Unary(Cell):
         positive, negative = Mux(p.over, most, p.magnitude), Mux(p.over, -most - 1, -p.magnitude)
         p.step(fixed=Mux(p.a[31], negative, positive)[:34].as_signed())
 
-    def _interpolated(self, m: Module, p: Pipeline, x: Real, undefined: Value) -> Value:
+    def _interpolated(self, m: Module, p: Pipeline, x: UnpackedFloat, undefined: Value) -> Value:
         inverse = wire(m, (p.function == Lane.RECIP) | (p.function == Lane.RSQRT))
         nan = choose(m, p.function, {Lane.RSQRT: undefined}, x.nan)
-        value = Real(x.sign & inverse, p.scale + (BIAS + 1), p.value, x.infinite & inverse, x.zero & inverse, nan)
+        value = UnpackedFloat(
+            x.sign & inverse, p.scale + (BIAS + 1), p.value, x.infinite & inverse, x.zero & inverse, nan
+        )
         value = floats.shift_up(m, value, (1, 0))
         return floats.pack(m, value._replace(significand=value.significand[-24:]))
 
