@@ -130,7 +130,9 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     latches, copying = latched([*kernel.axes[:-1], rows.count], "finished")
     owed = Variable("owed", max=1)
     finish = When(owed, substituted([*finisher.front, *finisher.work], latches))
-    closing = [weigher.vector(Lane.FMAX, inverse, total, constant(1.0)), weigher.vector(Lane.RECIP, inverse, inverse)]
+    closing = [weigher.vector(Lane.RECIP, inverse, inverse if attended.safe else total)]
+    if attended.safe:  # A fully masked row has a total of 0, and any other at least 1.
+        closing.insert(0, weigher.vector(Lane.FMAX, inverse, total, constant(1.0)))
 
     front: list[Statement] = [
         When(1 - key, [q[0]]),
