@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tandem.compiler.composites.attention import Attention
 from tandem.compiler.ir.control import Call, RegionOp, Result
 from tandem.compiler.ir.dtypes import DType, float32
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Gather, Input, MatMul, Shard
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.passes.decompose import decompose_for_sharding
 from tandem.compiler.passes.precision import with_full_precision
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.sharding import plans
@@ -46,7 +48,7 @@ def partition(graph: Graph, grid: Grid, precision: DType, arguments: int, state:
     The inputs after the first `arguments` are closed-over weights and state. `state` maps each output that is the new
     value of an input to that input.
     """
-    placed = _placed(_prepared(with_full_precision(graph)), grid, arguments, state)
+    placed = _placed(_prepared(with_full_precision(decompose_for_sharding(graph))), grid, arguments, state)
     ranks, ends = placed.ranks, [rank for tiling in placed.outputs for rank in ranks_of(tiling)]
     routed = Routes(lower_collectives(placed.graph, ranks, precision), ends, ranks, grid).graph
     # The chip's float32 matmuls branch on their operands' values.
@@ -99,7 +101,7 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
 def _check_split(propagation: Propagation, name: str, *, annotated: bool, single: bool) -> None:
     """Raises if nothing is sharded over an axis. `single` excuses a batch of one, as the last of an epoch can be."""
     if any(map(propagation.split, propagation.nodes)):
-        matmuls = [x for x in propagation.nodes if isinstance(x.op, MatMul)]
+        matmuls = [x for x in propagation.nodes if isinstance(x.op, MatMul | Attention)]
         if matmuls and not annotated and not any(map(propagation.placement, matmuls)):
             warnings.warn(
                 f"no product is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2

@@ -2,6 +2,7 @@
 
 import math
 
+from tandem.compiler.composites.attention import Attention
 from tandem.compiler.ir.control import Loop, RegionOp
 from tandem.compiler.ir.graph import Node
 from tandem.compiler.ir.primitives import Constant, Input, MatMul, Overwrite, View
@@ -18,6 +19,9 @@ def elements(node: Node) -> int:
 
 
 def macs(node: Node) -> int:
+    if isinstance(node.op, Attention):
+        query, key = node.inputs[:2]
+        return (elements(query) + elements(node)) * vmax(key.shape[-2])
     return elements(node) * vmax(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul) else 0
 
 
@@ -26,7 +30,7 @@ def time_of(node: Node) -> int:
     match node.op:
         case Input() | Constant() | View():
             return 0
-        case MatMul():
+        case MatMul() | Attention():
             return macs(node) // _MACS_PER_BYTE
         case Overwrite():
             return elements(node.inputs[-1])

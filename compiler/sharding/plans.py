@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 
+from tandem.compiler.composites.attention import Attention
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Elementwise, Gather, MatMul, Shard
@@ -54,7 +55,7 @@ def seed_tensor_parallel(propagation: Propagation, activations: Container[Node])
 
     weighted = {node: slot for node in propagation.nodes if (slot := weight_slot(node, activations)) is not None}
     for node in propagation.nodes:
-        if isinstance(node.op, MatMul) and node not in weighted and len(node.shape) > 3:
+        if isinstance(node.op, MatMul | Attention) and node not in weighted and len(node.shape) > 3:
             request(node, 0, 1)
     for node in weighted:
         if isinstance(node.op, Gather) and elements(node.inputs[0]) >= _WORTH_SHARDING:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.composite import MultiComposite
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.control import Loop, RegionOp, Result
 from tandem.compiler.ir.elementwise import Fn
@@ -114,9 +115,13 @@ class Propagation:
 
 
 def _sources(node: Node) -> Sequence[Node]:
+    if isinstance(node.op, MultiComposite):
+        return node.inputs
     if not isinstance(node.op, Result):
         return () if isinstance(node.op, MultiResult) else node.inputs
     match node.inputs[0].op:
+        case MultiComposite():
+            return node.inputs
         case Loop((body,)):
             return (body.inputs[node.op.index],)
         case RegionOp(arms):

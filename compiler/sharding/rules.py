@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.composite import Composite, SharedAxis
+from tandem.compiler.ir.composite import Decomposable, SharedAxis
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.control import Result
 from tandem.compiler.ir.elementwise import Fn
@@ -125,7 +125,7 @@ def _scatter(op: Scatter, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
 
 
 def _shared_axes(op: Primitive, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
-    if isinstance(op, Composite):
+    if isinstance(op, Decomposable):
         yield from op.shared_axes(shapes)
     elif type(op) in RULES:
         yield from RULES[type(op)](op, shapes)

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tandem.compiler.ir.builders import call, cast, reshaped, zeros
-from tandem.compiler.ir.control import Infeed, Loop, Match, Outfeed, ReadSize, RegionOp, Result
+from tandem.compiler.ir.composite import MultiComposite
+from tandem.compiler.ir.control import Infeed, Loop, Match, Outfeed, ReadSize, RegionOp, Result, results_of
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, topological
 from tandem.compiler.ir.primitives import Broadcast, Concat, Gather, Iota, Scatter, Slice, replace_axis
@@ -44,14 +45,14 @@ def spmd_partition(placed: Placed, propagation: Propagation, stride: int, state:
 
 class _Partitioner:
     def __init__(self, old: Ranks, propagation: Propagation, stride: int) -> None:
-        self.ranks, self._old, self._chosen, self._stride = Ranks(), old, propagation, stride
+        self.ranks, self._old, self._propagation, self._stride = Ranks(), old, propagation, stride
         self.copies = propagation.shard_count if stride else 1
         """A replicated node has this many copies."""
         self._made: dict[Node, list[Node]] = {}
         self._reshards: dict[tuple[Node, Placement], list[Node]] = {}
 
     def count(self, placement: Placement) -> int:
-        return self._chosen.shard_count if placement else self.copies
+        return self._propagation.shard_count if placement else self.copies
 
     def graph(self, graph: Graph, wanted: Sequence[tuple[Placement, int]]) -> Graph:
         """Partitions a graph. `wanted` gives each output's placement, and how many of its pieces are needed."""
@@ -70,10 +71,12 @@ class _Partitioner:
         return self._old[node] + shard * self._stride
 
     def _make(self, node: Node) -> list[Node]:
-        strategy = self._chosen.strategies.get(node)
+        strategy = self._propagation.strategies.get(node)
         match node.op:
             case RegionOp():
                 return [self._region_op(node, node.op)]
+            case Result(index) if isinstance(node.inputs[0].op, MultiComposite):
+                return self._composite_results(node, index)
             case Result(index):
                 return self._results(node, index)
             case Infeed() | Outfeed():  # Only the first rank has a host.
@@ -96,7 +99,7 @@ class _Partitioner:
     def _region_op(self, node: Node, op: RegionOp) -> Node:
         """Partitions a loop or a branch. It stays one node, whose operands lie on all the ranks."""
         wanted = [(placement, self.count(placement)) for placement in self._result_placements(op)]
-        propagation, pairs = self._chosen, zip(node.inputs[op.steering :], op.regions[0].inputs, strict=True)
+        propagation, pairs = self._propagation, zip(node.inputs[op.steering :], op.regions[0].inputs, strict=True)
         operands = [
             x
             for operand, own in pairs
@@ -117,12 +120,19 @@ class _Partitioner:
     def _uniform(self, predicate: Node) -> list[Node]:
         """Returns a scalar on which all ranks agree. If rounding could make them differ, they follow the first."""
         predicates = self._resharded(predicate, None)[: self.copies]
-        return predicates[:1] * self.copies if predicate in self._chosen.inexact else predicates
+        return predicates[:1] * self.copies if predicate in self._propagation.inexact else predicates
 
     def _result_placements(self, op: RegionOp) -> list[Placement]:
         if isinstance(op, Loop):
-            return list(map(self._chosen.placement, op.body.inputs[: op.carried]))
-        return list(map(self._chosen.split, op.regions[0].outputs))
+            return list(map(self._propagation.placement, op.body.inputs[: op.carried]))
+        return list(map(self._propagation.split, op.regions[0].outputs))
+
+    def _composite_results(self, node: Node, index: int) -> list[Node]:
+        """Each result of a composite is sharded as the composite's own node is."""
+        (source,) = node.inputs
+        pieces = [results_of(x)[index] for x in self._made[source]]
+        self.ranks |= {x: self.ranks[x.inputs[0]] for x in pieces}
+        return self._reshard(node, pieces, self._propagation.placement(source), self._propagation.placement(node))
 
     def _results(self, node: Node, index: int) -> list[Node]:
         (source,), (producer,) = node.inputs, self._made[node.inputs[0]]
@@ -132,14 +142,14 @@ class _Partitioner:
             first, outputs = sum(map(self.count, earlier)), producer.op.regions[0].outputs
             ops = [Result(i, outputs[i].type) for i in range(first, first + self.count(current))]
         pieces = [self.ranks.apply(self._rank(node, shard), op, producer) for shard, op in enumerate(ops)]
-        return self._reshard(node, pieces, current, self._chosen.placement(node))
+        return self._reshard(node, pieces, current, self._propagation.placement(node))
 
     def _resharded(self, node: Node, placement: Placement) -> list[Node]:
         """Returns each rank's piece of a node under a placement, inserting a collective if it has another."""
         if (node, placement) not in self._reshards:
             with layer(node.layer):
-                pieces = self._reshard(node, self._made[node], self._chosen.placement(node), placement)
-            self._reshards[node, placement] = pieces * (self._chosen.shard_count // len(pieces))
+                pieces = self._reshard(node, self._made[node], self._propagation.placement(node), placement)
+            self._reshards[node, placement] = pieces * (self._propagation.shard_count // len(pieces))
         return self._reshards[node, placement]
 
     def _reshard(self, node: Node, pieces: list[Node], current: Placement, wanted: Placement) -> list[Node]:
