@@ -1,38 +1,38 @@
-"""The compiler's pipeline, and its result: a tree of steps over planned memory."""
+"""The compiler's only driver: every pass by name, from a traced graph to a program, and each stage as text.
 
-import io
+`PROGRAM_PASSES` see the whole program at once. The graph and each region in it then go through `GRAPH_PASSES`, and
+through `KERNEL_PASSES`, which fuse it into kernels, order those and plan their memory.
+"""
+
+import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 
-from tandem.compiler.fusion.lowering import Lowered, RangeCheck
-from tandem.compiler.fusion.tasks import Task, in_order, make_tasks
-from tandem.compiler.ir import control
-from tandem.compiler.ir.buffer_layout import Layout, Layouts
+from tandem.compiler.fusion.grouping import Group, fuse
+from tandem.compiler.fusion.horizontal import fuse_horizontally
+from tandem.compiler.fusion.lowering import Lowered
+from tandem.compiler.fusion.multi_output import fuse_multi_output
+from tandem.compiler.fusion.printer import format_groups, format_tasks
+from tandem.compiler.fusion.tasks import Task, make_tasks
+from tandem.compiler.ir import control, dtypes
+from tandem.compiler.ir.buffer_layout import Layouts
 from tandem.compiler.ir.graph import Graph, Node, apply, verify
 from tandem.compiler.ir.kernel import copy_kernel
-from tandem.compiler.ir.primitives import Constant, Input
-from tandem.compiler.ir.signature import Costs, Port, Signature
-from tandem.compiler.ir.steps import (
-    BufferSlice,
-    Fail,
-    HostTransfer,
-    KernelCall,
-    MemorySpace,
-    Message,
-    Step,
-    Switch,
-    Wait,
-    While,
-    map_steps,
-    walk,
-)
-from tandem.compiler.ir.symbolic import Size, maximum, positive_part, product, round_up, total
-from tandem.compiler.ir.unbacked import Unbacked, only_unbacked, unbacked, upper_bound
-from tandem.compiler.memory.buffer_assignment import BufferAssignment, Storage
+from tandem.compiler.ir.kernel_printer import format_steps
+from tandem.compiler.ir.primitives import Input
+from tandem.compiler.ir.signature import Costs, Signature
+from tandem.compiler.ir.steps import KernelCall, Step, count_macs, walk
+from tandem.compiler.ir.symbolic import maximum, product
+from tandem.compiler.ir.unbacked import Unbacked, only_unbacked
+from tandem.compiler.memory.buffer_assignment import BufferAssignment
 from tandem.compiler.memory.communication_overlap import with_waits
-from tandem.compiler.memory.tetris import Packing, Piece, pack
+from tandem.compiler.memory.dependencies import task_dependencies
+from tandem.compiler.memory.donation import donations
+from tandem.compiler.memory.emission import Block, StepEmitter
+from tandem.compiler.memory.ordering import order_tasks
+from tandem.compiler.memory.planning import Weights, plan_memory
 from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
 from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.flash_attention import fuse_attention
@@ -49,201 +49,239 @@ from tandem.compiler.target import Target
 
 @dataclass(frozen=True)
 class Program:
+    """A compiled graph: a tree of steps over planned memory."""
+
     signature: Signature
     steps: tuple[Step, ...]
     weights: bytes
     costs: Costs
 
     @property
-    def calls(self) -> tuple[KernelCall, ...]:
+    def launches(self) -> tuple[KernelCall, ...]:
         return tuple(step for step in walk(self.steps) if isinstance(step, KernelCall))
+
+    @property
+    def calls(self) -> tuple[KernelCall, ...]:
+        """Every call of a kernel, those that share a launch one by one."""
+        return tuple(call for launch in self.launches for call in launch.calls)
+
+    @property
+    def donations(self) -> tuple[tuple[int, int], ...]:
+        return donations(self.steps)
+
+    def __str__(self) -> str:
+        return format_steps(self.steps)
+
+
+class _Region:
+    """One graph on its way through `KERNEL_PASSES`, each of which is a method."""
+
+    graph: Graph
+    groups: list[Group | Node]
+    tasks: list[Task]
+    buffers: BufferAssignment
+    block: Block
+
+    def __init__(self, graph: Graph, builder: "_Builder", *, looped: bool) -> None:
+        self.graph, self.target, self._builder, self._looped = graph, builder.target, builder, looped
+        self._given = {size: apply(Input(size.name, control.DEVICE_SCALAR)) for size in only_unbacked(graph.dims)}
+
+    @property
+    def _inputs(self) -> tuple[Node, ...]:
+        return *self.graph.inputs, *self._given.values()
+
+    @property
+    def _scalars(self) -> dict[Unbacked, Node]:
+        """The device scalar that holds each unbacked size."""
+        read = {x.op.symbol: x.inputs[0] for x in self.graph.effects if isinstance(x.op, control.ReadSize)}
+        return self._given | read
+
+    @property
+    def _carried(self) -> dict[Node, Node]:
+        """The input that each output replaces, if the graph is a loop's body."""
+        return dict(zip(self.graph.outputs, self.graph.inputs, strict=False)) if self._looped else {}
+
+    def fuse(self) -> None:
+        self.groups = fuse(self.graph, self.target)
+
+    def fuse_outputs(self) -> None:
+        self.groups = fuse_multi_output(self.groups, self.graph, self.target)
+
+    def lower(self) -> None:
+        self._layouts = Layouts(self.graph, self.target)
+        self.tasks = make_tasks(self.groups, self.graph, self._layouts, self.target, self._scalars)
+
+    def fuse_horizontally(self) -> None:
+        predecessors = task_dependencies(self.tasks).predecessors
+        self.tasks = fuse_horizontally(self.tasks, predecessors, self.graph, self._layouts, self.target)
+
+    def order(self) -> None:
+        self.tasks = list(with_waits(order_tasks(self.tasks, self._carried, self.target)))
+
+    def assign_buffers(self) -> None:
+        self.buffers = BufferAssignment(self.tasks, self._inputs, self.graph.outputs, self._carried, self._layouts)
+        if self.target.overwrites:
+            self.buffers.overwrite_operands(self.target)
+
+    def plan_memory(self) -> None:
+        regions = {task: blocks for task in self.tasks if (blocks := self._builder.blocks(task.node))}
+        arenas = {task: maximum(*(block.packing.size for block in blocks)) for task, blocks in regions.items()}
+        outputs = () if self._looped else self.graph.outputs
+        plan = plan_memory(
+            self.tasks, self.buffers, self._inputs, outputs, arenas, self._layouts, self._builder.weights
+        )
+        emitter = StepEmitter(plan, self._scalars, regions, self.target)
+        copies = (
+            Lowered(copy_kernel(self._layouts[output].dtype, product(output.shape)), (replaced, output), ())
+            for output, replaced in self._carried.items()
+        )
+        self.block = Block((*emitter.steps(self.tasks), *emitter.launches(copies)), plan.packing, tuple(self._given))
+
+    def show_groups(self) -> str:
+        return format_groups(self.groups, self.graph)
+
+    def show_tasks(self) -> str:
+        return format_tasks(self.tasks, self.graph)
+
+    def show_buffers(self) -> str:
+        aliases = {node: storage.role or storage.nodes[0] for node, storage in self.buffers.of.items()}
+        return format_tasks(self.tasks, self.graph, aliases)
+
+    def show_steps(self) -> str:
+        return format_steps(self.block.steps)
+
+
+@dataclass(frozen=True)
+class GraphPass:
+    name: str
+    run: Callable[[Graph, Target], Graph]
+    applies: Callable[[Target], object] = lambda target: True
+
+
+@dataclass(frozen=True)
+class KernelPass:
+    name: str
+    run: Callable[[_Region], None]
+    show: Callable[[_Region], str]
+    applies: Callable[[Target], object] = lambda target: True
+
+
+PROGRAM_PASSES = (
+    GraphPass("traced", lambda graph, target: graph),
+    GraphPass("decomposed", decompose_unsupported),
+    GraphPass("mixed", lambda graph, target: in_precision(graph, target.precision)[0]),
+)
+GRAPH_PASSES = (
+    GraphPass("simplified", lambda graph, target: simplify(graph, target.precision)),
+    GraphPass("checked", with_overflow_checks, applies=lambda target: target.legalized_types),
+    GraphPass("precise", with_accurate_matmuls, applies=lambda target: target.shared_exponents),
+    GraphPass("siblings", fuse_horizontal_gemms),
+    GraphPass("attention", fuse_attention),
+    GraphPass("windows", with_windows_in_place, applies=lambda target: target.convolves),
+    GraphPass("orders", propagate_layouts),
+    GraphPass("parts", split_reductions),
+    GraphPass("copies", legalize),
+)
+KERNEL_PASSES = (
+    KernelPass("fused", _Region.fuse, _Region.show_groups),
+    KernelPass("multi-output", _Region.fuse_outputs, _Region.show_groups, applies=lambda x: x.max_outputs > 1),
+    KernelPass("lowered", _Region.lower, _Region.show_tasks),
+    KernelPass("horizontal", _Region.fuse_horizontally, _Region.show_tasks, applies=lambda x: x.launch_pointers),
+    KernelPass("scheduled", _Region.order, _Region.show_tasks),
+    KernelPass("assigned", _Region.assign_buffers, _Region.show_buffers),
+    KernelPass("planned", _Region.plan_memory, _Region.show_steps),
+)
 
 
 def compile_graph(graph: Graph, target: Target) -> Program:
-    prepared, precision = in_precision(decompose_unsupported(graph, target), target.precision)
-    compiler = _Compiler(replace(target, precision=precision))
-    block = _Block(compiler, prepared, looped=False)
-    costs = Costs(block.packing.size, block.packing.peaks, _macs(block.steps))
-    return Program(Signature.of(graph), block.steps, compiler.weights.getvalue(), costs)
+    return Compilation(graph, target).program()
 
 
 def passes(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
-    """The graph after each step on its way to fusion. A region takes them when it is compiled."""
-    yield "traced", _checked(graph)
-    yield "simplified", (graph := _checked(simplify(graph, target.precision)))
-    if target.legalized_types:
-        yield "checked", (graph := _checked(with_overflow_checks(graph, target)))
-    if target.shared_exponents:
-        yield "precise", (graph := _checked(with_accurate_matmuls(graph, target)))
-    yield "siblings", (graph := _checked(fuse_horizontal_gemms(graph, target)))
-    yield "attention", (graph := _checked(fuse_attention(graph, target)))
-    if target.convolves:
-        yield "windows", (graph := _checked(with_windows_in_place(graph, target)))
-    yield "orders", (graph := _checked(propagate_layouts(graph, target)))
-    yield "parts", (graph := _checked(graph.rewrite(partial(split_reductions, target=target))))
-    yield "copies", _checked(legalize(graph, target))
+    """The graph after each pass on its way to fusion."""
+    yield from _run(GRAPH_PASSES, (yield from _run(PROGRAM_PASSES, graph, target)), _storing(target))
 
 
-class _Compiler:
-    """What the regions of one program share."""
-
-    def __init__(self, target: Target) -> None:
-        self.target, self.weights = target, io.BytesIO()
-        self._constants: dict[tuple[Constant, Layout], BufferSlice] = {}
-        self._blocks: dict[tuple[str, bool], _Block] = {}
-
-    def constant(self, op: Constant, layout: Layout) -> BufferSlice:
-        if (op, layout) not in self._constants:
-            self._constants[op, layout] = BufferSlice(
-                MemorySpace.WEIGHTS, offset=self.weights.tell(), nbytes=layout.nbytes
-            )
-            self.weights.write(layout.pack(op.array))
-            self.weights.write(bytes(-self.weights.tell() % self.target.alignment))
-        return self._constants[op, layout]
-
-    def blocks(self, node: Node) -> Iterator["_Block"]:
-        for region in node.op.regions if isinstance(node.op, control.RegionOp) else ():
-            if (key := (region.fingerprint, isinstance(node.op, control.Loop))) not in self._blocks:
-                self._blocks[key] = _Block(self, region, looped=key[1])
-            yield self._blocks[key]
+def stages(graph: Graph, target: Target) -> Iterator[tuple[str, str]]:
+    """The text of the program after each pass. Only the last shows what has become of its regions."""
+    for name, result in passes(graph, target):
+        yield name, str(result)
+    region = _Region(result, _Builder(Compilation(graph, target), _storing(target)), looped=False)
+    for done in _run_on_region(region):
+        yield done.name, done.show(region)
 
 
-class _Block:
-    """One graph, compiled against places of its own. The words of its `free` sizes follow its inputs.
+class Compilation:
+    """Compiles one graph, and keeps what the graph passes make, so that it can be fused in more than one way."""
 
-    A loop's body has no outputs: it leaves them in its inputs' places.
-    """
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._regions: dict[str, Graph] = {}
 
-    def __init__(self, compiler: _Compiler, graph: Graph, *, looped: bool) -> None:
-        self._compiler, target = compiler, compiler.target
-        self.free = only_unbacked(graph.dims)
-        ((_, graph),) = deque(passes(graph, target), maxlen=1)
-        layouts = Layouts(graph, target)
-        self._words: dict[Unbacked, Node] = {s: apply(Input(s.name, control.DEVICE_SCALAR)) for s in self.free}
-        inputs = (*graph.inputs, *self._words.values())
-        self._words |= {x.op.symbol: x.inputs[0] for x in graph.effects if isinstance(x.op, control.ReadSize)}
-        successors = dict(zip(graph.outputs, graph.inputs, strict=False)) if looped else {}
-        tasks = list(with_waits(in_order(make_tasks(graph, layouts, target, self._words), successors, target)))
-        storages = BufferAssignment(tasks, inputs, graph.outputs, successors, layouts)
-        if target.overwrites:
-            storages.overwrite_operands(target)
-        self._plan_memory(tasks, storages, inputs, () if looped else graph.outputs, layouts)
-        self._checked: set[RangeCheck] = set()
-        steps = [step for task in tasks for step in self._steps(task)]
-        for output, replaced in successors.items():
-            kernel = copy_kernel(layouts[output].dtype, product(output.shape))
-            steps += self._calls([Lowered(kernel, (replaced, output), ())])
-        self.steps = tuple(steps)
+    def program(self, *, fuses_launches: bool = True) -> Program:
+        """Without `fuses_launches` there is no multi-output or horizontal fusion, as a megakernel needs."""
+        target = _storing(self._target if fuses_launches else replace(self._target, max_outputs=1, launch_pointers=0))
+        builder = _Builder(self, target)
+        block = builder.block(self._legalized, looped=False)
+        costs = Costs(block.packing.size, block.packing.peaks, count_macs(block.steps))
+        return Program(Signature.of(self._graph), block.steps, builder.weights.data.getvalue(), costs)
 
-    def _plan_memory(
-        self,
-        tasks: Sequence[Task],
-        storages: BufferAssignment,
-        inputs: Sequence[Node],
-        outputs: Sequence[Node],
-        layouts: Layouts,
-    ) -> None:
-        """A region's arena is one more piece of the arena around it."""
-        places = {
-            storages.of[node]: BufferSlice(space, i, nbytes=positive_part(upper_bound(layouts[node].nbytes)))
-            for space, nodes in ((MemorySpace.INPUT, inputs), (MemorySpace.OUTPUT, outputs))
-            for i, node in enumerate(nodes)
-        }
-        sizes: dict[Storage, Size] = {}
-        pieces: dict[object, Piece] = {}
-        for node, storage in storages.of.items():
-            if isinstance(node.op, Constant):
-                places[storage] = self._compiler.constant(node.op, layouts[node])
-            elif storage not in places and storage not in pieces:
-                sizes[storage] = positive_part(upper_bound(layouts[node].nbytes))
-                size = round_up(sizes[storage], self._compiler.target.alignment)
-                pieces[storage] = Piece(storage.first, storage.last, size)
-        for time, task in enumerate(tasks):
-            if arenas := [block.packing.size for block in self._compiler.blocks(task.node)]:
-                pieces[task] = Piece(time, time, maximum(*arenas))
-        self.packing: Packing = pack(list(pieces.values()))
-        self._parts = {
-            owner: BufferSlice(MemorySpace.ARENA, offset=offset, tenant=(i,))
-            for i, (owner, offset) in enumerate(zip(pieces, self.packing.offsets, strict=True))
-        }
-        places |= {storage: replace(self._parts[storage], nbytes=size) for storage, size in sizes.items()}
-        self._places: Mapping[Node, BufferSlice] = {node: places[storage] for node, storage in storages.of.items()}
-        self._storages = storages
+    @cached_property
+    def _legalized(self) -> Graph:
+        return _last(passes(self._graph, self._target))
 
-    def _places_of(self, nodes: Sequence[Node], sizes: Sequence[Unbacked] = ()) -> tuple[BufferSlice, ...]:
-        return tuple(self._places[node] for node in (*nodes, *(self._words[size] for size in sizes)))
-
-    def _calls(self, kernels: Sequence[Lowered]) -> Iterator[Step]:
-        for lowered in kernels:
-            kernel, storages = lowered.kernel, [self._storages.of[node] for node in lowered.buffers]
-            kernel = kernel.reading_in_place({slot for slot, storage in enumerate(storages) if storage is storages[0]})
-            if not kernel.changes_nothing:
-                rechecks = self._checked.issuperset(check for check, _ in lowered.checks)
-                self._checked.update(check for check, whole in lowered.checks if whole)
-                yield KernelCall(
-                    self._places_of(lowered.buffers, kernel.unbacked), kernel, lowered.layers, rechecks=rechecks
-                )
-
-    def _steps(self, task: Task) -> Sequence[Step]:
-        node = task.node
-        match node.op:
-            case control.Call():
-                return self._bodies(task, node.inputs)[0]
-            case control.Match():
-                return [Switch(self._places_of(node.inputs[:1]), self._bodies(task, node.inputs[1:]))]
-            case control.Loop(_, most, counted):
-                count = most if counted and most is not None and not unbacked(most) else -1
-                return [While(self._places_of(node.inputs[:1]), self._bodies(task, node.inputs), count)]
-            case control.Check(message):
-                return [Fail(self._places_of(node.inputs), message)]
-            case control.Infeed(channel) | control.Outfeed(channel):
-                tensors = node.inputs or task.writes
-                ports = tuple(Port(f"item {i}", x.dtype, x.shape) for i, x in enumerate(tensors))
-                return [HostTransfer(self._places_of(tensors), isinstance(node.op, control.Infeed), channel, ports)]
-            case control.Send(link, steers):
-                return [Message(self._places_of(node.inputs), True, link, steers, node.layer)]
-            case control.Recv(link):
-                return [Message(self._places_of(task.writes), False, link, False, node.layer)]
-            case control.Await(sends, receives):
-                return [Wait((), sends, receives, node.layer)]
-        return list(self._calls(task.kernels))
-
-    def _bodies(self, task: Task, operands: Sequence[Node]) -> tuple[tuple[Step, ...], ...]:
-        arena, outputs = self._parts[task], self._places_of(task.writes)
-        return tuple(
-            block.placed(self._places_of(operands, block.free), outputs, replace(arena, tenant=(*arena.tenant, i)))
-            for i, block in enumerate(self._compiler.blocks(task.node))
-        )
-
-    def placed(
-        self, inputs: Sequence[BufferSlice], outputs: Sequence[BufferSlice], arena: BufferSlice
-    ) -> tuple[Step, ...]:
-        """The steps, within the block that runs this one."""
-
-        def moved(place: BufferSlice) -> BufferSlice:
-            if place.space in (MemorySpace.INPUT, MemorySpace.OUTPUT):
-                return (inputs if place.space is MemorySpace.INPUT else outputs)[place.index]
-            if place.space is MemorySpace.ARENA:
-                return replace(place, offset=arena.offset + place.offset, tenant=arena.tenant + place.tenant)
-            return place
-
-        return map_steps(self.steps, lambda step: replace(step, places=tuple(map(moved, step.places))))
+    def legalized_region(self, region: Graph) -> Graph:
+        if region.fingerprint not in self._regions:
+            self._regions[region.fingerprint] = _last(_run(GRAPH_PASSES, region, _storing(self._target)))
+        return self._regions[region.fingerprint]
 
 
-def _checked(graph: Graph) -> Graph:
-    verify(graph)
+class _Builder:
+    """Holds what the regions of one program share: the weights, and the blocks of equal regions."""
+
+    def __init__(self, compilation: Compilation, target: Target) -> None:
+        self.target, self.weights, self._compilation = target, Weights(target.alignment), compilation
+        self._blocks: dict[tuple[str, bool], Block] = {}
+
+    def block(self, graph: Graph, *, looped: bool) -> Block:
+        deque(_run_on_region(region := _Region(graph, self, looped=looped)), maxlen=0)
+        return region.block
+
+    def blocks(self, node: Node) -> list[Block]:
+        """One for each region that a node runs."""
+        if not isinstance(node.op, control.RegionOp):
+            return []
+        looped = isinstance(node.op, control.Loop)
+        for region in node.op.regions:
+            if (key := (region.fingerprint, looped)) not in self._blocks:
+                self._blocks[key] = self.block(self._compilation.legalized_region(region), looped=looped)
+        return [self._blocks[region.fingerprint, looped] for region in node.op.regions]
+
+
+def _run(table: Sequence[GraphPass], graph: Graph, target: Target) -> Generator[tuple[str, Graph], None, Graph]:
+    """Setting TANDEM_VERIFY, as the tests do, runs the verifier after each pass."""
+    verifies = os.environ.get("TANDEM_VERIFY", "0") not in ("", "0")
+    for step in table:
+        if step.applies(target):
+            graph = step.run(graph, target)
+            if verifies:
+                verify(graph)
+            yield step.name, graph
     return graph
 
 
-def _macs(steps: Sequence[Step]) -> Size:
-    """-1 where the count depends on data."""
-    counts = []
-    for step in steps:
-        match step:
-            case KernelCall():
-                counts.append(step.kernel.macs)
-            case Switch(_, bodies):
-                counts.append(arms.pop() if len(arms := set(map(_macs, bodies))) == 1 else -1)
-            case While(_, (body,), count) if (each := _macs(body)) != 0:
-                counts.append(-1 if -1 in (each, count) else each * count)
-    return -1 if -1 in counts or unbacked(*counts) else total(counts)
+def _run_on_region(region: _Region) -> Iterator[KernelPass]:
+    for step in KERNEL_PASSES:
+        if step.applies(region.target):
+            step.run(region)
+            yield step
+
+
+def _last(graphs: Iterator[tuple[str, Graph]]) -> Graph:
+    """It keeps none of the others, whose constants may be large."""
+    return deque(graphs, maxlen=1)[0][1]
+
+
+def _storing(target: Target) -> Target:
+    """The target after the pass `mixed`: fp8 is only for the operands of matmuls, and the rest is stored in bf16."""
+    return replace(target, precision=dtypes.bfloat16) if target.precision in dtypes.FLOAT8 else target

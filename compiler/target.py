@@ -1,4 +1,4 @@
-"""All that the compiler needs to know of a device."""
+"""All that the compiler knows of a device: what it can do, and its cost model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,60 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.symbolic import Size, vmax
 from tandem.errors import CompileError
+
+_ROUND_TRIP_BYTES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """A roofline with a cost for each launch. Fusion, duplication, legalisation, ordering and split-K all ask it.
+
+    By default a launch outweighs everything else, so no pass trades one for less traffic or more parallelism.
+    """
+
+    launch_cycles: float = math.inf
+    """What a kernel costs besides its work."""
+    bytes_per_cycle: float = 1
+    """The bandwidth between all processors and memory."""
+    operations_per_cycle: float = 2
+    """The elementwise operations of all processors."""
+    macs_per_cycle: float = 1
+    """The multiply-accumulates of one processor in a matmul."""
+    processors: int = 1
+    matmul_tile: tuple[int, int] = (128, 256)
+    """The M and N of the results that one processor takes at a time."""
+    overlaps_epilogues: bool = False
+    """Whether elementwise work runs beside a matmul at no cost. Then it is kept there, and never duplicated."""
+
+    @property
+    def launch_bytes(self) -> float:
+        """The bytes that move in the time of one launch."""
+        return self.launch_cycles * self.bytes_per_cycle
+
+    @property
+    def large_elements(self) -> float:
+        """The float32 elements that take as long to store and load again as a launch does."""
+        return self.launch_bytes / _ROUND_TRIP_BYTES
+
+    @property
+    def operations_per_round_trip(self) -> float:
+        """The operations on an element that take as long as storing it and loading it again."""
+        return self.operations_per_cycle * _ROUND_TRIP_BYTES / self.bytes_per_cycle
+
+    def streaming_cycles(self, nbytes: float) -> float:
+        """The time of a kernel that only moves so many bytes."""
+        return self.launch_cycles + nbytes / self.bytes_per_cycle
+
+    def matmul_tiles(self, batch: int, m: int, n: int) -> int:
+        rows, columns = self.matmul_tile
+        return batch * math.ceil(m / rows) * math.ceil(n / columns)
+
+    def matmul_cycles(self, batch: int, m: int, n: int, k: int, itemsize: int) -> float:
+        """The time of a matmul kernel, whose tiles run in waves of one for each processor."""
+        rows, columns = self.matmul_tile
+        waves = math.ceil(self.matmul_tiles(batch, m, n) / self.processors)
+        computing = waves * min(m, rows) * min(n, columns) * k / self.macs_per_cycle
+        return max(self.launch_cycles + computing, self.streaming_cycles(batch * (m * k + k * n + m * n) * itemsize))
 
 
 @dataclass(frozen=True)
@@ -19,9 +73,9 @@ class Target:
     legalized_types: Mapping[DType, DType] = field(default_factory=dict)
     """Types that the device holds as narrower ones."""
     rounds_float64: bool = field(default=False, kw_only=True)
-    """Whether the user accepts any value's rounding from float64 to its stand-in."""
+    """Whether the user accepts any value's rounding from float64 to the type that the device holds it in."""
     matrix_types: tuple[DType, ...] = dtypes.ALL
-    """Products of other types become a multiplication and a sum."""
+    """Matmuls of other types become a multiplication and a sum."""
     alignment: int = 256
     """Every buffer starts at a multiple of this many bytes."""
     row_alignment: int = 16
@@ -30,43 +84,39 @@ class Target:
     """Matrix operands of these types are read only from rows that are aligned so."""
     max_operations: int = 192
     max_operands: int = 12
-    """With `max_operations`, where fusion stops adding to a kernel."""
+    """Fusion stops adding to a kernel at this many operands, or at `max_operations`."""
     caches_loads: bool = True
     """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     head_width: int = 0
-    """The most features of attention that it runs without storing the scores."""
-    processors: int = 1
-    """A long reduction with fewer results is cut into parts, so that each of these has one."""
-
-    large: float = math.inf
-    """Elements from which a tensor's trips through memory cost more than to start a kernel or to compute it again."""
-
+    """The largest head dimension that flash attention takes. Beyond it the scores are materialised."""
+    costs: CostModel = CostModel()
     least_scores: int = 1 << 18
-    """Attention with fewer is not fused: on a GPU, the program may then suit a single kernel."""
+    """Attention with fewer scores is not fused, so that on a GPU the program may still be a megakernel."""
     attends_again: bool = True
     """Whether it also fuses attention whose scores have several users, each of which computes them again."""
     max_outputs: int = 1
-    """Tensors that one kernel may store."""
-    hides_epilogues: bool = False
-    """Whether elementwise work takes no time beside a product, and so much elsewhere that none is worth repeating."""
+    """The tensors that multi-output fusion may have one kernel store."""
+    launch_pointers: int = 0
+    """The buffers that a horizontally fused launch can take. With none, a launch makes one call."""
     overwrites: bool = field(default=False, kw_only=True)
     """Whether a large tensor is written over its operand where it can be, to save memory."""
     convolves: bool = False
-    """Whether its products read the windows of an image where they lie."""
+    """Whether it runs convolutions as implicit GEMMs, which store no im2col buffer."""
     pads: bool = False
-    """Whether such a read may reach outside the image."""
+    """Whether an implicit GEMM may read outside the image, and so needs no padded copy."""
     channels: int = field(default=1, kw_only=True)
-    """It takes so many at once, so an image is given zeros up to a multiple."""
+    """An implicit GEMM's input channels are padded with zeros to a multiple of this."""
     least_windows: int = field(default=0, kw_only=True)
-    """Windows with fewer elements in all are stored: on a GPU, the program may then suit a single kernel."""
+    """A smaller im2col buffer is stored, so that on a GPU the program may still be a megakernel."""
 
     turns_lhs: bool = True
-    """If not, a product's lhs must be contiguous along the depth."""
+    """Whether a matmul reads its lhs either way round. Otherwise that must be contiguous along K."""
 
     def is_large(self, shape: Sequence[Size]) -> bool:
-        return math.prod(map(vmax, shape)) >= self.large
+        """Whether a tensor's round trip through memory costs more than a launch."""
+        return math.prod(map(vmax, shape)) >= self.costs.large_elements
 
     def storage_dtype(self, dtype: DType) -> DType:
         held = self.legalized_types.get(dtype, dtype)

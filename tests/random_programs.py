@@ -3,12 +3,15 @@
 A step reads sizes from its operands alone, so that one list of steps serves traced tensors and arrays of any size.
 """
 
+from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 import tandem as td
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.pipeline import Compilation
 from tandem.frontend.regions import trace
 from tests.support import Chooser
 
@@ -16,6 +19,20 @@ N, M = td.Dim("n", max=300), td.Dim("m", min=1, max=9)
 SIZES = [0, *[1, 2, 3, 5, 16, 17, 33, 130, N, N, M] * 3]
 POINTS = [(0, 1), (1, 9), (16, 2), (37, 5), (300, 3)]
 MOST_ELEMENTS = 200_000
+
+
+def with_large(costs, elements):
+    """The cost model with a launch so cheap that a tensor of so many elements counts as large."""
+    return replace(costs, launch_cycles=costs.launch_cycles * elements / costs.large_elements)
+
+
+def vary_costs(monkeypatch, change):
+    """Changes the cost model of every target. The caller must give the compile cache a folder of its own."""
+    start = Compilation.__init__
+    monkeypatch.setattr(
+        Compilation, "__init__", lambda self, graph, x: start(self, graph, replace(x, costs=change(x.costs)))
+    )
+    monkeypatch.setattr("tandem.runtime.runner._programs", OrderedDict())
 
 
 def elementwise(choose, x, other):

@@ -6,15 +6,21 @@ from dataclasses import dataclass, field, replace
 from tandem.backends.cuda import attention, hopper, tensor_cores
 from tandem.backends.gpu.megakernel.machine import GpuModel, SyncScope
 from tandem.backends.gpu.module import Candidate, Dialect, device_code
-from tandem.backends.gpu.schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
+from tandem.backends.gpu.schedules import gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
 from tandem.backends.gpu.tile import Schedule
 from tandem.backends.protocol import Options
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel
 from tandem.compiler.ir.symbolic import Size, Symbol, is_multiple, substitute
-from tandem.compiler.target import Target
+from tandem.compiler.target import CostModel, Target
 from tandem.errors import ConfigError
+
+H100_COSTS = CostModel(
+    launch_cycles=2048, bytes_per_cycle=2048, operations_per_cycle=4096, macs_per_cycle=4096, processors=132
+)
+"""The figures of `Cuda.machine` in powers of two, with the data sheet's rate for 16-bit matmuls. An elementwise
+operation is taken as four instructions."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,9 @@ class Cuda(Dialect):
     def target(self, precision: DType) -> Target:
         head = attention.HEAD_WIDTH * (self.architecture == 90)
         aligned = self.warpgroup_types or self.tensor_types
-        return on_gpu(
-            Target(
-                "cuda", precision, aligned_operands=aligned, head_width=head, processors=self.processors, large=LARGE
-            )
-        )
+        costs = replace(H100_COSTS, processors=self.processors)
+        target = Target("cuda", precision, aligned_operands=aligned, head_width=head, costs=costs)
+        return on_gpu(replace(target, launch_pointers=self.most_pointers))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if isinstance(kernel, AttentionKernel):

@@ -1,4 +1,4 @@
-"""Tries other schedules for each kernel of a program, on the very data that the kernel meets in a run."""
+"""Autotuning: tries other schedules for each kernel of a program, on the very data that the kernel meets in a run."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from tandem.backends.gpu.module import Candidate, Dialect, Module, as_kernels
+from tandem.backends.gpu.module import Candidate, Dialect, GpuProgram, Module, as_kernels
 from tandem.backends.gpu.plan import Batch, Bound, make_plan
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram, Launcher
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
@@ -19,16 +19,17 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Sizes
-from tandem.compiler.ir.steps import KernelCall, walk
+from tandem.compiler.ir.steps import KernelCall
 from tandem.compiler.ir.symbolic import evaluate
-from tandem.compiler.pipeline import Program
 from tandem.errors import CompileError, DeviceError
 from tandem.support import progress
 
-_RUNS, _MARGIN = 5, 0.97
-"""Of each candidate, and the share of the default's time that it must come under."""
+_RUNS = 5
+"""The timed runs of each candidate."""
+_MARGIN = 0.97
+"""A winner must take less than this share of the default's time."""
 _TOLERANCES = {1: 1e-1, 2: 1e-2, 4: 1e-4, 8: 1e-10}
-"""Relative L2, by the size of a float."""
+"""The relative L2 error that a candidate may have, by the bytes of a float."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Tuned:
     runs: int
     default: float
     best: float
-    """Seconds for one run."""
+    """The seconds of one run under the best schedule, as `default` is under the default."""
     winner: Schedule | None
     """None if it is the default."""
     tried: int
@@ -46,26 +47,22 @@ class Tuned:
 
 
 def tune(
-    device: Device,
-    program: Program,
-    inputs: Sequence[Stored],
-    sizes: Sizes,
-    seconds: float,
-    dialect: Dialect | None = None,
+    device: Device, dialect: Dialect, compiled: GpuProgram, inputs: Sequence[Stored], sizes: Sizes, seconds: float
 ) -> list[Tuned]:
-    """One run finds the time of each kernel. In a second, each has that share of the seconds that are left."""
-    return _Tuner(device, dialect or device.dialect, program, sizes, time.monotonic() + seconds).tuned(inputs)
+    """One run finds the time of each kernel. In a second, each has that share of the seconds that are left.
+
+    `compiled` must be separate kernels under their default schedules.
+    """
+    return _Tuner(device, dialect, compiled, sizes, time.monotonic() + seconds).tuned(inputs)
 
 
 class _Tuner(DeviceProgram):
-    def __init__(self, device: Device, dialect: Dialect, program: Program, sizes: Sizes, deadline: float) -> None:
-        self._dialect, manifest = dialect, as_kernels(program, dialect)
+    def __init__(self, device: Device, dialect: Dialect, compiled: GpuProgram, sizes: Sizes, deadline: float) -> None:
         with device.active():
-            module = Module(manifest, program.weights, device.build(manifest))
+            module = Module(compiled.manifest, compiled.program.weights, device.build(compiled.manifest))
         super().__init__(device, module)
-        pairs = zip(walk(manifest.launches), walk(program.steps), strict=True)
-        self._calls = {id(launch): call for launch, call in pairs if isinstance(call, KernelCall)}
-        self._program, self._sizes, self._deadline, self._default = program, sizes, deadline, self.launch
+        self._dialect, self._calls, self._program = dialect, compiled.calls, compiled.program
+        self._sizes, self._deadline, self._default = sizes, deadline, self.launch
         self.steers, self._choices = False, ScheduleOverrides(dialect, device.description)
         self._runs, self._times, self._found = Counter[Kernel](), dict[Kernel, float](), list[Tuned]()
 
@@ -97,7 +94,7 @@ class _Tuner(DeviceProgram):
     def _best(self, call: KernelCall, batch: Batch, buffers: Sequence[Buffer], deadline: float) -> Tuned:
         (bound,), kernel = batch.steps, call.kernel
         assert bound.variant
-        output = _Output(self.device, call, bound, buffers, self._sizes)
+        output = _Outputs(self.device, call, bound, buffers, self._sizes)
         expected, default = output.after(self._default, batch)
         best, winner, tried, wrong = default, None, 0, 0
         earlier = self._choices.winner(kernel, self._sizes)  # It goes first, so that it is forgotten only if it loses.
@@ -111,7 +108,7 @@ class _Tuner(DeviceProgram):
                 except (CompileError, DeviceError):
                     wrong += 1
                     continue
-                if not _agree(result, expected):
+                if not all(map(_agree, result, expected)):
                     wrong += 1
                 elif taken < min(best, _MARGIN * default):
                     best, winner = taken, schedule
@@ -127,27 +124,41 @@ class _Tuner(DeviceProgram):
         return self.device.load(Module(alone, b"", self.device.build(alone))), batch
 
 
-class _Output:
-    """A call's output. Unless the call reads it, every trial starts from NaN, which shows what is left unwritten."""
+class _Outputs:
+    """A launch's outputs. Every trial starts those that it does not read from NaN, which shows what is not written."""
 
     def __init__(self, device: Device, call: KernelCall, bound: Bound, buffers: Sequence[Buffer], sizes: Sizes) -> None:
-        (which, self._offset), self._dtype = bound.buffers[0], call.kernel.slots[0]
-        self._device, self._buffers, self._buffer = device, buffers, buffers[which]
-        self._before = device.download(
-            self._buffer, dtypes.uint8, (evaluate(call.places[0].nbytes, sizes),), self._offset
-        )
-        reads = any(access.slot == 0 for access in call.kernel.loads)
-        self._start = self._before if reads else np.full_like(self._before, 0xFF)
+        self._device, self._buffers = device, buffers
+        slots, read = call.kernel.slots, {place.buffer for place in call.read}
+        positions = [i for i in range(len(slots) * len(call.calls)) if i % len(slots) < len(call.kernel.stores)]
+        self._where = [(buffers[bound.buffers[i][0]], bound.buffers[i][1]) for i in positions]
+        self._dtypes = [slots[i % len(slots)] for i in positions]
+        self._nbytes = [evaluate(place.nbytes, sizes) for place in call.written]
+        self._before = self._download()
+        self._start = [
+            data if place.buffer in read else np.full_like(data, 0xFF)
+            for place, data in zip(call.written, self._before, strict=True)
+        ]
 
-    def after(self, launch: Launcher, batch: Batch) -> tuple[Array, float]:
+    def after(self, launch: Launcher, batch: Batch) -> tuple[list[Array], float]:
         """What one run leaves, and the time that a run takes."""
-        self._device.fill(self._buffer, self._start, self._offset)
+        self._fill(self._start)
         launch(batch, self._buffers)
-        result = self._device.download(self._buffer, dtypes.uint8, self._start.shape, self._offset).view(self._dtype)
-        return result, statistics.median(self._device.seconds(launch, batch, self._buffers) for _ in range(_RUNS))
+        results = [data.view(dtype) for data, dtype in zip(self._download(), self._dtypes, strict=True)]
+        return results, statistics.median(self._device.seconds(launch, batch, self._buffers) for _ in range(_RUNS))
 
     def restore(self) -> None:
-        self._device.fill(self._buffer, self._before, self._offset)
+        self._fill(self._before)
+
+    def _download(self) -> list[Array]:
+        return [
+            self._device.download(buffer, dtypes.uint8, (nbytes,), offset)
+            for (buffer, offset), nbytes in zip(self._where, self._nbytes, strict=True)
+        ]
+
+    def _fill(self, contents: Sequence[Array]) -> None:
+        for (buffer, offset), data in zip(self._where, contents, strict=True):
+            self._device.fill(buffer, data, offset)
 
 
 def _agree(result: Array, expected: Array) -> bool:

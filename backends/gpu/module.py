@@ -1,19 +1,19 @@
-"""A program as source code and a list of launches: all that running it needs, and what the cache stores."""
+"""The GPU driver, and its result: source code and a list of launches, which is what the cache stores."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import TypeAlias
 
-from tandem.backends.gpu.donation import donations
 from tandem.backends.gpu.expressions import label
-from tandem.backends.gpu.horizontal_fusion import FusedLaunch, fuse_launches
 from tandem.backends.gpu.implicit_gemm import flattened, is_strided
 from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
+from tandem.backends.gpu.megakernel.costs import CostModel
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.backends.gpu.megakernel.ring_buffers import Ring
 from tandem.backends.gpu.megakernel.scheduler import best_timetable, timetable_that_pays
@@ -25,13 +25,16 @@ from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.kernel import AttentionKernel, Kernel
 from tandem.compiler.ir.signature import Costs, Signature
-from tandem.compiler.ir.steps import HostTransfer, KernelCall, Step, map_steps
+from tandem.compiler.ir.steps import HostTransfer, KernelCall, Step, map_steps, walk
 from tandem.compiler.ir.symbolic import Dim, Size, evaluate, sample_points, symbols, vmax
 from tandem.compiler.ir.unbacked import upper_bound
-from tandem.compiler.pipeline import Program, compile_graph
+from tandem.compiler.pipeline import Compilation, Program
 from tandem.compiler.target import Target
 from tandem.errors import CompileError
 from tandem.support.files import read_container, write_container
+
+_MOST_WORK = 2
+"""A megakernel saves only waiting, so it is not tried where kernels work this many times as long as they wait."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,16 @@ class Variant:
     cost: Size
     maps: tuple[TensorMap, ...] = ()
     calls: int = 1
-    """That a launch makes, each with buffers of its own, along the second axis of its grid."""
+    """The calls that a horizontally fused launch makes, along the second axis of its grid."""
+    schedule: str = ""
+    """The schedule as text, for the workbench."""
 
 
 @dataclass(frozen=True)
 class Function:
     variants: tuple[Variant, ...]
     slots: int
-    """Its buffers, the words of its measured sizes included."""
+    """The number of its buffers, the device scalars of its unbacked sizes included."""
     checks_indices: bool
     dims: tuple[Dim, ...]
 
@@ -100,7 +105,7 @@ class Manifest:
     functions: tuple[Function, ...]
     launches: tuple[Step, ...]
     donations: tuple[tuple[int, int], ...] = ()
-    """Outputs, each with an input whose buffer it may be written to."""
+    """For buffer donation, the outputs that may be written over an input, each with that input."""
 
     @property
     def single(self) -> Megakernel | None:
@@ -184,31 +189,71 @@ def device_code(*names: str) -> str:
     return "\n".join(files("tandem.backends").joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
+@dataclass(frozen=True)
+class GpuProgram:
+    """What the GPU driver makes of a graph. Running, profiling, autotuning, export and the workbench all take it."""
+
+    program: Program
+    manifest: Manifest
+    megakernel: Source | None
+
+    @cached_property
+    def calls(self) -> dict[int, KernelCall]:
+        """For separate kernels, the step of the program behind each launch of the manifest, by the launch's id."""
+        pairs = zip(walk(self.manifest.launches), walk(self.program.steps), strict=True)
+        return {id(launch): call for launch, call in pairs if isinstance(call, KernelCall)}
+
+
+def compile_for_gpu(
+    graph: Graph, dialect: Dialect, precision: DType, mode: Mode, choose: Choose | None = None, *, timed: bool = False
+) -> GpuProgram:
+    """With `timed`, a megakernel clocks its stages."""
+    compilation = Compilation(graph, target_for(dialect, precision, mode))
+    program = _flattened(compilation.program(fuses_launches=mode != "single"))
+    staged, source = program, None
+    if mode == "auto" and _may_suit_a_megakernel(program, dialect):
+        if any(len(launch.written) > 1 for launch in program.launches):
+            staged = _flattened(compilation.program(fuses_launches=False))
+        source = megakernel_source(staged, dialect, mode, timed=timed)
+    elif mode == "single":
+        source = megakernel_source(staged, dialect, mode, timed=timed)
+    if source:
+        return GpuProgram(staged, as_megakernel(staged, dialect, source), source)
+    return GpuProgram(program, replace(as_kernels(program, dialect, choose), donations=program.donations), None)
+
+
 def generate(
     graph: Graph, dialect: Dialect, precision: DType, mode: Mode = "graph", choose: Choose | None = None
 ) -> tuple[Manifest, bytes]:
-    """The manifest and the weights."""
-    program = program_for(graph, dialect, precision, mode)
-    source = megakernel_source(program, dialect, mode)
-    if source:
-        return as_megakernel(program, dialect, source), program.weights
+    """The manifest and the weights, which are all that running a graph needs."""
+    compiled = compile_for_gpu(graph, dialect, precision, mode, choose)
+    return compiled.manifest, compiled.program.weights
 
-    def most_calls(kernel: Kernel) -> int:
-        return 1 if kernel.matrices or kernel.unbacked else dialect.most_pointers // len(kernel.slots)
 
-    steps = fuse_launches(program.steps, most_calls) if dialect.most_pointers else program.steps
-    manifest = as_kernels(replace(program, steps=steps), dialect, choose)
-    return replace(manifest, donations=donations(steps)), program.weights
+def target_for(dialect: Dialect, precision: DType, mode: Mode) -> Target:
+    """A megakernel has no flash attention, which needs a launch of its own, and no implicit GEMM."""
+    target = dialect.target(precision)
+    return replace(target, head_width=0, convolves=False) if mode == "single" else target
 
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
-    """A single kernel has neither fused attention, which owns its launch, nor windows that are read in place."""
-    target = dialect.target(precision)
-    program = compile_graph(graph, replace(target, head_width=0, convolves=False) if mode == "single" else target)
+    """The program before any source is generated. In the mode auto it is that of separate kernels."""
+    return _flattened(Compilation(graph, target_for(dialect, precision, mode)).program(fuses_launches=mode != "single"))
+
+
+def _flattened(program: Program) -> Program:
     steps = map_steps(
         program.steps, lambda x: replace(x, kernel=flattened(x.kernel)) if isinstance(x, KernelCall) else x
     )
     return replace(program, steps=steps)
+
+
+def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:
+    """A quick test that spares a program of large kernels from being fused a second time, as stages."""
+    if (machine := dialect.machine) is None or any(map(_stands_alone, {call.kernel for call in program.calls})):
+        return False
+    separate = CostModel(machine).as_separate_kernels(ControlFlowGraph(program.steps))
+    return separate.working <= _MOST_WORK * separate.waiting
 
 
 def _stands_alone(kernel: Kernel) -> bool:
@@ -257,7 +302,7 @@ def as_kernels(program: Program, dialect: Dialect, choose: Choose | None = None)
     def launch(step: Step) -> Step:
         if not isinstance(step, KernelCall):
             return step
-        if (key := (step.kernel, step.count if isinstance(step, FusedLaunch) else 1)) not in numbers:
+        if (key := (step.kernel, len(step.calls))) not in numbers:
             defaults, name = dialect.candidates(step.kernel), f"k{len(numbers)}{label(step.layers)}"
             functions.append(_function(*key, name, dialect, choose(step.kernel, defaults) if choose else defaults))
             numbers[key] = len(numbers)
@@ -275,7 +320,10 @@ def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidate
         for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
     ]
     kept = [candidate for candidate in candidates if candidate.exact or candidate.tuned or candidate in winners]
-    variants = (_variant(kernel, calls, f"{name}_v{i}", c, dialect) for i, c in enumerate(kept))
+    variants = (
+        replace(_variant(kernel, calls, f"{name}_v{i}", c, dialect), schedule=str(c.schedule))
+        for i, c in enumerate(kept)
+    )
     return Function(
         tuple(variants), calls * len(kernel.slots) + len(kernel.unbacked), bool(kernel.indirect_indices), kernel.dims
     )

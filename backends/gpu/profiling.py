@@ -1,4 +1,4 @@
-"""Programs that time their parts: each kernel, or each stage and wide barrier of a single kernel."""
+"""The GPU profiler: programs that time each launch, or each stage and wide barrier of a megakernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -9,26 +9,21 @@ import numpy as np
 
 from tandem.backends.gpu.megakernel.source import Source
 from tandem.backends.gpu.module import (
-    Choose,
     Dialect,
-    Manifest,
+    GpuProgram,
     Module,
-    as_kernels,
-    as_megakernel,
-    megakernel_source,
-    program_for,
+    compile_for_gpu,
 )
 from tandem.backends.gpu.plan import STATE_WORDS, Batch
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored
+from tandem.backends.protocol import NO_HOST, Donation, Host, Options, Stats, Stored
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Sizes
-from tandem.compiler.ir.steps import KernelCall, walk
+from tandem.compiler.ir.steps import KernelCall
 from tandem.compiler.ir.symbolic import evaluate
 from tandem.compiler.ir.unbacked import unbacked, upper_bound
-from tandem.compiler.pipeline import Program
 from tandem.errors import ConfigError
 from tandem.profiles import Profile
 from tandem.profiles.parts import Part
@@ -36,23 +31,24 @@ from tandem.support import progress
 
 
 class Timed(DeviceProgram, ABC):
-    """Its statistics have a profile."""
+    """A program whose statistics have a profile."""
 
     how: str
 
-    def __init__(self, device: Device, program: Program, manifest: Manifest, clock_words: int = 0) -> None:
+    def __init__(self, device: Device, compiled: GpuProgram, clock_words: int = 0) -> None:
+        manifest = replace(compiled.manifest, donations=())  # A handwritten tile may read what it has written.
         with device.active():
-            module = Module(manifest, program.weights, device.build(manifest))
+            module = Module(manifest, compiled.program.weights, device.build(manifest))
         super().__init__(device, module, STATE_WORDS + clock_words)
         self.steers = False
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[tuple[int, int]] = ()
+        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
     ) -> tuple[list[Stored], Stats]:
         with self._lock:
             self._sizes = sizes
             self._reset()
-            outputs, stats = super().run(inputs, sizes, host)
+            outputs, stats = super().run(inputs, sizes, host, donate)
             with self.device.active():
                 parts = tuple(part for part in self._parts() if part.runs)
         return outputs, replace(stats, profile=Profile(f"{self.device.description}, as {self.how}", parts))
@@ -69,22 +65,21 @@ class Timed(DeviceProgram, ABC):
         kernel = call.kernel if call else None
         kind = kernel.family if kernel else "barrier"
         extents = [axis.extent for axis in kernel.all_axes] if kernel else []
-        shape = "×".join(f"{'≤' * bool(unbacked(x))}{evaluate(upper_bound(x), self._sizes)}" for x in extents)
+        if call and len(call.calls) > 1:
+            extents.insert(0, len(call.calls))
+        shape = "×".join(f"{'≤' if unbacked(x) else ''}{evaluate(upper_bound(x), self._sizes)}" for x in extents)
         roof = self.device.roof(kernel.slots[kernel.matrices[0].slot] if kernel and kernel.matrices else dtypes.float32)
         return Part(call.layers if call else (), kind, shape, blocks, start, seconds, runs, nbytes, operations, roof)
 
 
 class TimedKernels(Timed):
-    """The host steers, and waits for each kernel."""
+    """Separate kernels, each of which the host launches and waits for."""
 
     how = "separate kernels"
 
-    def __init__(
-        self, device: Device, program: Program, choose: Choose | None = None, dialect: Dialect | None = None
-    ) -> None:
-        super().__init__(device, program, as_kernels(program, dialect or device.dialect, choose))
-        pairs = zip(walk(self.manifest.launches), walk(program.steps), strict=True)
-        self._calls = {id(launch): call for launch, call in pairs if isinstance(call, KernelCall)}
+    def __init__(self, device: Device, compiled: GpuProgram) -> None:
+        super().__init__(device, compiled)
+        self._calls = compiled.calls
         self._untimed, self.launch = self.launch, self._timed
 
     def _reset(self) -> None:
@@ -92,11 +87,16 @@ class TimedKernels(Timed):
 
     def _timed(self, batch: Batch, buffers: Sequence[Buffer]) -> None:
         for bound in batch.steps:
-            kernel, sizes = self._calls[id(bound.step)].kernel, dict(self._sizes)
+            call, sizes = self._calls[id(bound.step)], dict(self._sizes)
+            kernel = call.kernel
             for size, (which, offset) in zip(kernel.unbacked, bound.buffers[len(kernel.slots) :], strict=False):
                 sizes[size] = int(self.device.download(buffers[which], dtypes.int32, (), offset))
             seconds = self.device.seconds(self._untimed, Batch((bound,), on_device=True), buffers)
-            self._totals[id(bound.step)] += [seconds, 1, *(evaluate(size, sizes) for size in kernel.effort)]
+            self._totals[id(bound.step)] += [
+                seconds,
+                1,
+                *(len(call.calls) * evaluate(size, sizes) for size in kernel.effort),
+            ]
 
     def _parts(self) -> Iterator[Part]:
         start = 0.0
@@ -107,14 +107,16 @@ class TimedKernels(Timed):
 
 
 class TimedMegakernel(Timed):
-    """Each warp clocks itself. A stage takes as long as its slowest warp, and a barrier as the last to reach it."""
+    """A megakernel whose warps clock themselves. A stage takes as long as its slowest, and a barrier as the last."""
 
-    def __init__(self, device: Device, program: Program, source: Source) -> None:
-        manifest, machine, scope = as_megakernel(program, device.dialect, source), source.machine, source.scope
+    def __init__(self, device: Device, compiled: GpuProgram, source: Source) -> None:
+        machine, scope = source.machine, source.scope
         self._timers, self._blocks = source.timers, scope.blocks
         self._zeros = np.zeros((len(self._timers), 3 + scope.blocks * machine.threads // machine.warp), np.int64)
-        self.how = f"a single kernel on a {scope.name}" + f" of {scope.blocks} blocks" * (scope.blocks > 1)
-        super().__init__(device, program, manifest, self._zeros.size)
+        self.how = f"a single kernel on a {scope.name}"
+        if scope.blocks > 1:
+            self.how += f" of {scope.blocks} blocks"
+        super().__init__(device, compiled, self._zeros.size)
 
     def _reset(self) -> None:
         with self.device.active():
@@ -137,10 +139,12 @@ def compile_timed(device: Device, graph: Graph, options: Options) -> Timed:
         raise ConfigError(f"a kernel on {device.name} cannot read a clock, so profile with the mode graph or auto")
 
     def compile_with(dialect: Dialect) -> Timed:
-        program = program_for(graph, dialect, options.precision, options.mode)
-        source = megakernel_source(program, dialect, options.mode, timed=True) if device.hertz else None
         choices = ScheduleOverrides(dialect, device.description, options.schedules)
-        return TimedMegakernel(device, program, source) if source else TimedKernels(device, program, choices, dialect)
+        mode = options.mode if device.hertz else "graph"
+        compiled = compile_for_gpu(graph, dialect, options.precision, mode, choices, timed=True)
+        if compiled.megakernel:
+            return TimedMegakernel(device, compiled, compiled.megakernel)
+        return TimedKernels(device, compiled)
 
     with progress.task(f"Compiling for {device.name}"):
         return device.fitting(options, compile_with)

@@ -48,7 +48,7 @@ class Handwritten:
 
 
 class ScheduleOverrides:
-    """For one device. A winner is a file that names one of a kernel's alternatives, for the sizes that it won at."""
+    """The autotuning cache of one device. Each file names a kernel's best schedule at the sizes that it won at."""
 
     def __init__(
         self, dialect: Dialect, device: str, given: Callable[[Kernel, Schedule], Schedule | None] | None = None
@@ -76,7 +76,8 @@ class ScheduleOverrides:
         for key, text in won.items():
             pairs = zip(kernel.dims, map(int, key.split("-")[1:]), strict=True)
             distance = total(positive_part(dim - size) + positive_part(size - dim) for dim, size in pairs)
-            result += [Candidate(known[text], _ELSEWHERE * distance - 1, tuned=True)] if text in known else []
+            if text in known:
+                result.append(Candidate(known[text], _ELSEWHERE * distance - 1, tuned=True))
         return result
 
     def winner(self, kernel: Kernel, sizes: Mapping[Symbol, int]) -> str | None:
@@ -96,7 +97,7 @@ class ScheduleOverrides:
 
 
 def _name(kernel: Kernel) -> str:
-    return _digest(repr((kernel, [axis.extent for axis in kernel.all_axes], [(x.min, x.max) for x in kernel.dims])))
+    return _digest(repr((str(kernel), [(x.min, x.max) for x in kernel.dims])))
 
 
 def _digest(text: str) -> str:

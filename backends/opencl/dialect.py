@@ -5,16 +5,18 @@ from dataclasses import astuple, dataclass, replace
 from tandem.backends.gpu.limits import WARP, BlockLimits
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.backends.gpu.module import Candidate, Dialect, device_code
-from tandem.backends.gpu.schedules import LARGE, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
+from tandem.backends.gpu.schedules import gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
 from tandem.backends.gpu.tile import Schedule
 from tandem.backends.opencl.cpu import cpu_alternatives, cpu_schedule
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import Kernel
-from tandem.compiler.target import Target
+from tandem.compiler.target import CostModel, Target
 
 ANY_GPU = BlockLimits(threads=256, shared_bytes=32 << 10)
 """AMD's largest work-group, and the local memory that OpenCL 1.2 promises."""
+TYPICAL_COSTS = CostModel(launch_cycles=16384, bytes_per_cycle=256, operations_per_cycle=512, macs_per_cycle=64)
+"""OpenCL tells nothing of a device's speed, so these are estimates: a launch of about 10 µs, and 400 GB/s."""
 _SCRATCH_BYTES = 2 << 10
 """The local memory that a single kernel keeps for its stages' reductions."""
 _LEAST_LOCAL_BYTES = 8 << 10
@@ -44,7 +46,9 @@ class OpenCL(Dialect):
 
     def target(self, precision: DType) -> Target:
         types = tuple(dtype for dtype in dtypes.ALL if self.has_double or dtype != dtypes.float64)
-        target = Target("this OpenCL device", precision, types, processors=self.processors, large=LARGE)
+        target = Target(
+            "this OpenCL device", precision, types, costs=replace(TYPICAL_COSTS, processors=self.processors)
+        )
         return target if self.is_serial else on_gpu(target)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:

@@ -1,4 +1,4 @@
-"""Which tensors are cheaper to compute again in each kernel that needs them than to store and read back."""
+"""Producer duplication: finds the tensors that are cheaper to compute in each consumer than to store and load."""
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import uniform_value
@@ -20,31 +20,29 @@ from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
 _MOST_COPIES = 8
-_MOST_OPERATIONS = 16
-"""On an element, that take about as long as its trip through memory."""
 
 
 def duplicated_producers(graph: Graph, target: Target) -> dict[Node, int]:
-    """Each with the most times that it may be computed."""
+    """The nodes that fusion may duplicate, each with the most copies that it may make."""
     hints = (node for node in graph.nodes if node.op == Hint(stored=False))
-    wished = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
-    cheap = () if target.hides_epilogues else _cheap(graph, target)
-    return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(wished, len(graph.nodes))
+    hinted = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
+    cheap = () if target.costs.overlaps_epilogues else _cheap(graph, target)
+    return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(hinted, len(graph.nodes))
 
 
 def _cheap(graph: Graph, target: Target) -> set[Node]:
-    """Large tensors that a few steps make from at most one other, which is no wider. To read that costs no more."""
+    """The large tensors that a few operations make from others that together are no wider, so no dearer to load."""
     stored, found = _stored_anyway(graph), set[Node]()
     sources: dict[Node, frozenset[Node]] = {}  # The large tensors that a kernel reads to have each node.
     steps: dict[Node, frozenset[Node]] = {}
     for node in graph.nodes:
         large = target.is_large(node.shape) and not isinstance(node.op, Iota) and uniform_value(node) is None
-        sources[node], steps[node] = frozenset([node] * large), frozenset()
+        sources[node], steps[node] = frozenset([node] if large else []), frozenset()
         if not large or node in stored or merges_axes(node) or not isinstance(node.op, Elementwise | Cast | View):
             continue
         read = frozenset[Node]().union(*(sources[x] for x in node.inputs))
-        done = frozenset([node] * isinstance(node.op, Elementwise)).union(*(steps[x] for x in node.inputs))
-        cheap = len(done) <= _MOST_OPERATIONS
+        done = frozenset([node] if isinstance(node.op, Elementwise) else []).union(*(steps[x] for x in node.inputs))
+        cheap = len(done) <= target.costs.operations_per_round_trip
         if cheap and sum(x.dtype.itemsize for x in read) <= node.dtype.itemsize:
             found.add(node)
         if node in found or isinstance(node.op, View) or (cheap and len(graph.users[node]) == 1):
@@ -53,7 +51,7 @@ def _cheap(graph: Graph, target: Target) -> set[Node]:
 
 
 def _stored_anyway(graph: Graph) -> set[Node]:
-    """And what is compared with its own maximum, since two kernels need not round it alike."""
+    """The tensors that are materialised whatever fusion decides."""
     stored = set(graph.outputs)
     for node in graph.nodes:
         if isinstance(node.op, Contraction | Gather | Patches):
@@ -63,5 +61,6 @@ def _stored_anyway(graph: Graph) -> set[Node]:
         elif isinstance(node.op, Overwrite):
             stored.add(node.inputs[0])
         elif node.op == Elementwise(Fn.EQ) and all(uniform_value(x) is None for x in node.inputs):
+            # It may be compared with its own maximum, and two kernels need not round it alike.
             stored.update(base_of(x) for x in node.inputs if x.dtype in dtypes.FLOATS)
     return stored

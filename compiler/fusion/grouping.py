@@ -114,7 +114,10 @@ class Group:
 def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     """The groups and the multi-result nodes, in an order they can run in."""
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
-    again, epilogues = duplicated_producers(graph, target), _epilogues(graph) if target.hides_epilogues else set()
+    again, epilogues = (
+        duplicated_producers(graph, target),
+        _epilogues(graph) if target.costs.overlaps_epilogues else set(),
+    )
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 

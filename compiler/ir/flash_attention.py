@@ -1,4 +1,4 @@
-"""The primitives of fused attention. Each means what its parent does, and tells fusion that no scores are stored."""
+"""The primitives of flash attention. They tell fusion that the scores are not to be materialised."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,43 +7,57 @@ import numpy as np
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
-from tandem.compiler.ir.primitives import Known, MatMul, Reduce, TensorType
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.primitives import Contraction, Known, MatMul, Primitive, Reduce, TensorType
 
 
 @dataclass(frozen=True)
-class Scores(MatMul):
-    """A shallow product, which the kernel that needs it makes a block at a time."""
+class Scores(Contraction):
+    """The matmul QKᵀ, which the flash attention kernel that needs it computes a block at a time."""
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return MatMul().infer(inputs)
+
+    def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        return MatMul().compute(inputs, known)
 
 
 @dataclass(frozen=True)
-class Attend(MatMul):
-    """A product whose lhs is made of scores. With `softmax`, that of each of its rows is taken first."""
+class Attend(Contraction):
+    """The matmul PV, whose lhs is computed from `Scores`. With `softmax`, each row of that first goes through one."""
 
     softmax: bool
     safe: bool = True
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return super().infer([TensorType(inputs[1].dtype, inputs[0].shape), inputs[1]])
+        return MatMul().infer([TensorType(inputs[1].dtype, inputs[0].shape), inputs[1]])
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         weights, values = inputs
         if self.softmax:
             peak, rest = np.split(_softmax_statistics(weights, self.safe), 2, -1)
             weights = np.exp(weights - peak - rest)
-        return super().compute([dtypes.convert(weights, values.dtype), values], known)
+        return MatMul().compute([dtypes.convert(weights, values.dtype), values], known)
 
 
 @dataclass(frozen=True)
-class Summary(Reduce):
+class Summary(Primitive):
     """A reduction along rows of scores. With `softmax`, it is their log-sum-exp."""
 
+    fn: Fn
+    axis: int
     softmax: bool
     safe: bool = True
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return Reduce(self.fn, self.axis).infer(inputs)
+
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        return _softmax_statistics(inputs[0], self.safe).sum(-1) if self.softmax else super().compute(inputs, known)
+        if self.softmax:
+            return np.asarray(_softmax_statistics(inputs[0], self.safe).sum(-1))
+        return Reduce(self.fn, self.axis).compute(inputs, known)
 
 
 @dataclass(frozen=True)

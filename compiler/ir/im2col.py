@@ -1,4 +1,4 @@
-"""The primitives that read the windows of an image where they lie."""
+"""The primitives of implicit GEMM, which read an image's im2col patches without storing them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.compiler.ir.dtypes import Array
-from tandem.compiler.ir.primitives import Known, MatMul, Primitive, Shape, TensorType
+from tandem.compiler.ir.primitives import Contraction, Known, MatMul, Primitive, Shape, TensorType
 from tandem.compiler.ir.symbolic import product, total
 
 
 @dataclass(frozen=True)
 class Patches(Primitive):
-    """Each axis of the result walks along one of the source's. What lies outside the source is `fill`."""
+    """An im2col view: each axis of the result walks along one of the source's. Outside the source it is `fill`."""
 
     shape: Shape
     walks: tuple[tuple[int, int], ...]
     """For each axis, the source's axis and the step."""
     starts: Shape
-    """For each of the source's axes."""
+    """Where it starts along each of the source's axes."""
     padded: tuple[int, ...] = ()
-    """Those that it may leave."""
+    """The axes of the source that it may reach outside."""
     fill: float = 0
 
     @property
@@ -43,12 +43,12 @@ class Patches(Primitive):
 
 
 @dataclass(frozen=True)
-class Convolve(MatMul):
-    """The patches of its lhs times a matrix. Their last few axes together are the depth, and their fill is zero."""
+class Convolve(Contraction):
+    """An implicit GEMM: the patches of its lhs times a matrix. Their last axes together are K, and their fill is 0."""
 
     patches: Patches
     window: int
-    """How many those are."""
+    """The number of axes that make up K."""
 
     @property
     def sizes(self) -> Shape:
@@ -57,8 +57,8 @@ class Convolve(MatMul):
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         (image, weights), places = inputs, self.patches.shape[: -self.window]
         rows = TensorType(image.dtype, (product(places), product(self.patches.shape[-self.window :])))
-        return TensorType(super().infer([rows, weights]).dtype, (*places, weights.shape[1]))
+        return TensorType(MatMul().infer([rows, weights]).dtype, (*places, weights.shape[1]))
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         patches = self.patches.compute(inputs[:1], known)
-        return super().compute([patches.reshape(*patches.shape[: -self.window], len(inputs[1])), inputs[1]], known)
+        return MatMul().compute([patches.reshape(*patches.shape[: -self.window], len(inputs[1])), inputs[1]], known)

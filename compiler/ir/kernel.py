@@ -185,6 +185,11 @@ class Kernel:
     family: ClassVar[str]
     """The name by which profiles and `schedules=` know this kind of kernel."""
 
+    def __str__(self) -> str:
+        from tandem.compiler.ir.kernel_printer import format_kernel
+
+        return format_kernel(self)
+
     @property
     def rows(self) -> Axis:
         return self.axes[-2]
@@ -244,11 +249,27 @@ class Kernel:
     def changes_nothing(self) -> bool:
         return self.body == (Load(self.slots[0], self.store),) and not self.extras
 
-    def reads_only_at(self, store: Access, slots: Container[int]) -> bool:
-        """Whether each element that it reads of these buffers is the one that it is about to store."""
-        loads = (x for x in self.loads if x.slot in slots)
-        aligned = all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads)
-        return aligned and not store.lookup and not any(x.slot in slots for x in self.matrices)
+    @cached_property
+    def read_slots(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(access.slot for access in self.accesses[len(self.stores) :]))
+
+    def may_overwrite(self, output: int, slots: Set[int]) -> bool:
+        """Whether the output in one slot may share a buffer with the inputs in these.
+
+        Each element that the kernel reads there must be the one that it is about to store. With several outputs, every
+        such load must also come before that store, which a reduction's second sweep along a row does not.
+        """
+        value, store = next(x for x in self.stores if x[1].slot == output)
+        loads = {i: x.access for i, x in enumerate(self.body) if isinstance(x, Load) and x.access.slot in slots}
+        if (
+            store.lookup
+            or any(slot >= len(self.slots) for slot in slots)
+            or any(x.slot in slots for x in self.matrices)
+        ):
+            return False
+        if self.extras and (isinstance(self, ReductionKernel) or loads.keys() - set(self.needed([value]))):
+            return False
+        return all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads.values())
 
     def reading_in_place(self, slots: Set[int]) -> Self:
         """The kernel, given that these slots are all the output's buffer."""

@@ -1,4 +1,4 @@
-"""Which tensors share a buffer.
+"""Buffer assignment: decides which tensors share a buffer.
 
 An update or a loop always works on a copy of its operand, and a loop's body always ends by copying each output over the
 input that it replaces. That is right for any program. As a register allocator does with moves, this pass then gives the
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from tandem.compiler.fusion.tasks import Task
 from tandem.compiler.ir.buffer_layout import Layouts
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.kernel import Load
 from tandem.compiler.ir.primitives import Constant
 from tandem.compiler.target import Target
 
 
 @dataclass(eq=False)
 class Storage:
+    """A buffer, with the tensors that it holds in turn and its live range."""
+
     nodes: list[Node]
     first: int
     last: int
@@ -35,17 +36,17 @@ class BufferAssignment:
         tasks: Sequence[Task],
         inputs: Sequence[Node],
         outputs: Sequence[Node],
-        successors: Mapping[Node, Node],
+        carried: Mapping[Node, Node],
         layouts: Layouts,
     ) -> None:
-        self._tasks, self._layouts, replaced = tasks, layouts, set(successors.values())
+        self._tasks, self._layouts, replaced = tasks, layouts, set(carried.values())
         self.of = {node: Storage([node], -1, -1, node, node in replaced) for node in inputs}
         for time, task in enumerate(tasks):
             for node in (*task.writes, *task.reads):
                 fresh = Storage([node], time, time, writable=not isinstance(node.op, Constant))
                 self.of.setdefault(node, fresh).last = time
         for node in outputs:
-            self.of[node].last, self.of[node].role = len(tasks), successors.get(node, node)
+            self.of[node].last, self.of[node].role = len(tasks), carried.get(node, node)
         for time, task in enumerate(tasks):
             for copy, result in task.overwrites:
                 source = tasks[self.of[copy].first].copied
@@ -53,14 +54,16 @@ class BufferAssignment:
                 if source is not None:
                     self._reuse(source, copy, time)
                 self.of[result].changed = time
-        for output, replaced_input in successors.items():
+        for output, replaced_input in carried.items():
             self._reuse(replaced_input, output, self.of[output].first)
 
     def overwrite_operands(self, target: Target) -> None:
         """A large tensor takes the buffer of an operand that dies as it is made, as a softmax's gradient can."""
         for time, task in enumerate(self._tasks):
             plain = len(task.kernels) == 1 and not task.kernels[0].kernel.matrices and not task.overwrites
-            for operand in task.reads if plain and target.is_large(task.node.shape) else ():
+            if not plain or not target.is_large(task.node.shape):
+                continue
+            for operand in task.reads:
                 ours, theirs = self.of[operand], self.of[task.node]
                 if (ours.last, ours.role, theirs.first, theirs.role) == (time, None, time, None):
                     self._reuse(operand, task.node, time)
@@ -81,12 +84,11 @@ class BufferAssignment:
         if len(task.kernels) != 1:
             return False
         kernel, buffers = task.kernels[0].kernel, task.kernels[0].buffers
-        slots = {slot for slot, node in enumerate(buffers) if slot and self.of[node] is storage}
-        if any(self.of[word] is storage for word in task.words):
+        if any(self.of[scalar] is storage for scalar in task.scalars):
             return False
-        value, store = next((x for x in kernel.stores if self.of[buffers[x[1].slot]] is written), kernel.stores[-1])
-        loads = {i for i, x in enumerate(kernel.body) if isinstance(x, Load) and x.access.slot in slots}
-        return kernel.reads_only_at(store, slots) and (not kernel.extras or loads <= set(kernel.needed([value])))
+        slots = {slot for slot, node in enumerate(buffers) if slot and self.of[node] is storage}
+        output = next((slot for slot, node in enumerate(task.writes) if self.of[node] is written), 0)
+        return kernel.may_overwrite(output, slots)
 
     def _merge(self, one: Storage, other: Storage) -> None:
         small, large = sorted((one, other), key=lambda storage: len(storage.nodes))

@@ -1,4 +1,4 @@
-"""Keeps a device at work while its messages travel: each is started early, and waited for as late as may be."""
+"""Overlaps communication with compute: each message starts early, and is waited for as late as possible."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Concat
 
 _SENDS_KEPT = 4
-"""Under way, before the oldest is waited for so that its buffer can be used again."""
+"""The sends that may be in flight before the oldest is waited for, so that its buffer can be used again."""
 
 
 def with_waits(tasks: Sequence[Task]) -> Iterator[Task]:
@@ -27,7 +27,8 @@ def with_waits(tasks: Sequence[Task]) -> Iterator[Task]:
 
     for task in tasks:
         gathers = isinstance(task.node.op, Concat) and needed(task)  # Each part is copied while the next is on its way.
-        for part in sorted((replace(task, kernels=[x]) for x in task.kernels), key=needed) if gathers else [task]:
+        parts = sorted((replace(task, kernels=[x]) for x in task.kernels), key=needed) if gathers else [task]
+        for part in parts:
             yield from wait(max(len(sent) - _SENDS_KEPT, 0), needed(part), task.node.layer)
             yield part
         if isinstance(task.node.op, Send):

@@ -1,6 +1,5 @@
 """The copies that a target needs where a view will not do."""
 
-import math
 from dataclasses import replace
 
 from tandem.compiler.ir import dtypes
@@ -64,7 +63,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
 
 def _with_narrow_bases(graph: Graph, target: Target) -> Graph:
     """A large operand that is stored too wide is rounded as it lies, once for all the products that view it."""
-    if target.precision == dtypes.float32 or target.large == math.inf:
+    if target.precision == dtypes.float32:
         return graph
     layouts, copies = Layouts(graph, target), dict[Node, Node]()
     wide = {x for node in graph.nodes if rounds_operands(node) for x in map(base_of, node.inputs)}

@@ -5,7 +5,7 @@ import math
 from tandem.compiler.ir.builders import call, multiply_and_sum, reshaped
 from tandem.compiler.ir.dtypes import FLOATS
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node, apply
+from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import (
     Broadcast,
     Cast,
@@ -33,20 +33,24 @@ _VECTOR, _SIDE_BY_SIDE = 8, 64
 """The second is how many results a processor works on at once, where they are neighbours in memory."""
 
 
-def split_reductions(node: Node, target: Target) -> Node:
+def split_reductions(graph: Graph, target: Target) -> Graph:
+    return graph.rewrite(lambda node: _split(node, target))
+
+
+def _split(node: Node, target: Target) -> Node:
     """The parts are equally long, so that one view holds them all. Each overlaps the next by what is left over."""
-    if type(node.op) is MatMul:
+    if isinstance(node.op, MatMul):
         return _product_in_parts(node, target) or _blocked(node, target)
-    if type(op := node.op) is not Reduce:
+    if not isinstance(op := node.op, Reduce):
         return node
     if (axes := _joined_axes(node, op, target)) is not None:
         node = node.inputs[0].inputs[0]
         for axis in reversed(axes):
-            node = split_reductions(apply(Reduce(op.fn, axis), node), target)
+            node = _split(apply(Reduce(op.fn, axis), node), target)
         return node
     length, across = node.inputs[0].shape[op.axis], vmax(product(node.shape[op.axis :]))
     busy = max(vmax(product(node.shape[: op.axis])) * -(-across // _SIDE_BY_SIDE), 1)
-    parts = min(target.processors * (1 + (across > 1)) // busy, vmax(length) // _LEAST_PART)
+    parts = min(target.costs.processors * (1 + (across > 1)) // busy, vmax(length) // _LEAST_PART)
     parts = min(parts, math.isqrt(max(vmax(length), 0) // _VECTOR))  # Then less than a part is left over.
     if parts < _LEAST_PARTS or not (vmax(length) >= _LONG or target.is_large(node.inputs[0].shape)):
         return node
@@ -65,7 +69,7 @@ def _product_in_parts(node: Node, target: Target) -> Node | None:
     if not isinstance(depth, int) or depth < _DEEP or min(vmax(rows), vmax(columns)) < _STEP // 4:
         return None
     tiles = vmax(product([*batch, ceil_div(rows, 128), ceil_div(columns, 256)]))
-    counts = range(min(target.processors // max(tiles, 1), depth // _LEAST_PART), _LEAST_PARTS - 1, -1)
+    counts = range(min(target.costs.processors // max(tiles, 1), depth // _LEAST_PART), _LEAST_PARTS - 1, -1)
     if not (parts := next((count for count in counts if depth % (count * _STEP) == 0), 0)):
         return None
     return apply(Reduce(Fn.ADD, len(batch)), _blocked(_partial_products(node, parts, depth // parts), target))
@@ -79,7 +83,7 @@ def _blocked(node: Node, target: Target) -> Node:
     if node.dtype not in FLOATS or vmax(depth) <= block * (_MOST_ROUNDED_BLOCKS if rounded else _MOST_BLOCKS):
         return node
     if vmax(product(node.shape[-2:])) <= _FEW_RESULTS:
-        return split_reductions(multiply_and_sum(node), target)
+        return _split(multiply_and_sum(node), target)
     whole = apply(Reduce(Fn.ADD, rank - 2), _partial_products(node, depth // block, block))
     if (rest := depth % block) == 0:
         return whole

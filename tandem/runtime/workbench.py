@@ -1,7 +1,7 @@
 """A program on its way to GPU kernels: its graph after each pass, its kernels' code, and their tuning."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +10,15 @@ from tandem.backends import get_backend
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.export import dialect_for
 from tandem.backends.gpu.autotuning import Tuned, tune
-from tandem.backends.gpu.module import Dialect, as_kernels, program_for
+from tandem.backends.gpu.module import Choose, Dialect, GpuProgram, Launch, compile_for_gpu, target_for
 from tandem.backends.gpu.runtime import Device
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
 from tandem.backends.protocol import Options, Stored
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.kernel import Kernel
-from tandem.compiler.passes.decompose import decompose_unsupported
-from tandem.compiler.passes.precision import in_precision
-from tandem.compiler.pipeline import Program, passes
+from tandem.compiler.ir.signature import Signature
+from tandem.compiler.ir.steps import KernelCall, walk
+from tandem.compiler.pipeline import passes, stages
 from tandem.errors import ConfigError
 from tandem.runtime import runner
 
@@ -30,6 +30,7 @@ class Generated:
     name: str
     kernel: Kernel
     calls: int
+    schedules: tuple[str, ...]
     source: str
     dialect: Dialect
 
@@ -39,8 +40,7 @@ class Generated:
 
     def __str__(self) -> str:
         shape = "×".join(str(axis.extent) for axis in self.kernel.all_axes)
-        schedules = (line[3:] for line in self.source.splitlines() if line.startswith("// "))
-        return "\n    ".join([f"{self.name}: {self.family} {shape}, called {self.calls}×", *schedules])
+        return "\n    ".join([f"{self.name}: {self.family} {shape}, called {self.calls}×", *self.schedules])
 
     @property
     def ptx(self) -> str:
@@ -63,36 +63,45 @@ class Workbench:
             )
         dialect, self.description = dialect_for(self._device)
         self._dialect = dialect.under(options)
+        self._target = target_for(self._dialect, options.precision, "graph")
 
     @cached_property
     def graphs(self) -> dict[str, Graph]:
-        """By the name of the pass that each follows."""
-        graph, precision = in_precision(
-            decompose_unsupported(self._graph, self._dialect.target(self._options.precision)), self._options.precision
-        )
-        return dict(passes(graph, self._dialect.target(precision)))
+        """The graph after each pass before fusion, by the name of the pass."""
+        return dict(passes(self._graph, self._target))
 
     @cached_property
-    def _program(self) -> Program:
-        return program_for(self._graph, self._dialect, self._options.precision, "graph")
+    def stages(self) -> dict[str, str]:
+        """The text of the program after every pass, down to its kernels and planned memory."""
+        return dict(stages(self._graph, self._target))
 
     @property
     def kernels(self) -> list[Generated]:
-        """In the order that they first run."""
-        choices = ScheduleOverrides(self._dialect, self.description, self._options.schedules)
-        functions = as_kernels(self._program, self._dialect, choices).functions
-        calls = Counter(call.kernel for call in self._program.calls)
+        """The kernels, in the order that they first run."""
+        compiled = self._compile(ScheduleOverrides(self._dialect, self.description, self._options.schedules))
+        calls: dict[int, list[KernelCall]] = defaultdict(list)
+        for launch in walk(compiled.manifest.launches):
+            if isinstance(launch, Launch):
+                calls[launch.function] += compiled.calls[id(launch)].calls
         return [
             Generated(
-                x.variants[0].name.rpartition("_")[0], *counted, "".join(v.source for v in x.variants), self._dialect
+                name=function.variants[0].name.rpartition("_")[0],
+                kernel=calls[number][0].kernel,
+                calls=len(calls[number]),
+                schedules=tuple(variant.schedule for variant in function.variants),
+                source="".join(variant.source for variant in function.variants),
+                dialect=self._dialect,
             )
-            for x, counted in zip(functions, calls.items(), strict=True)
+            for number, function in enumerate(compiled.manifest.functions)
         ]
+
+    def _compile(self, choose: Choose | None) -> GpuProgram:
+        return compile_for_gpu(self._graph, self._dialect, self._options.precision, "graph", choose)
 
     def tune(self, seconds: float = 60) -> list[Tuned]:
         """Later compilations for this device take the winners, at these inputs' sizes. The slowest comes first."""
-        backend, signature = get_backend(self._device), self._program.signature
+        backend, signature = get_backend(self._device), Signature.of(self._graph)
         assert isinstance(backend, Device)
         if not seconds > 0:
             raise ConfigError(f"tuning needs some time, not {seconds} seconds")
-        return tune(backend, self._program, *runner.fitted(signature, self._inputs), seconds, self._dialect)
+        return tune(backend, self._dialect, self._compile(None), *runner.fitted(signature, self._inputs), seconds)

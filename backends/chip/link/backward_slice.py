@@ -1,32 +1,31 @@
-"""Which calls compute something that an address or a branch depends on. A run for timing alone skips the others."""
+"""The backward slice of a program's addresses and branches. A run for timing alone skips every call outside it."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from tandem.compiler.ir.graph import post_order
 from tandem.compiler.ir.kernel import Load, MatmulKernel
-from tandem.compiler.ir.steps import BufferSlice, HostTransfer, KernelCall, Message, Step, walk
+from tandem.compiler.ir.steps import BufferSlice, ControlFlow, Fail, KernelCall, Message, Step, walk
+from tandem.compiler.memory.dependencies import step_dependencies
 
 
 def buffer_of(place: BufferSlice) -> Hashable:
-    return place, place.tenant
+    return place.buffer
 
 
 def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
-    sources: dict[Hashable, list[Hashable]] = defaultdict(list)
+    """The buffers that an address or a branch depends on."""
+    calls = [step for step in walk(steps) if isinstance(step, KernelCall)]
     roots: list[BufferSlice] = []
+    for call in calls:
+        kernel = call.kernel
+        indices = (kernel.body[i] for i in kernel.needed(lookup.index for lookup in kernel.indirect_indices))
+        roots += (call.places[x.access.slot] for x in indices if isinstance(x, Load))
+        roots += call.places[len(kernel.slots) :]
+        if isinstance(kernel, MatmulKernel) and kernel.full_precision:
+            roots += call.written  # It branches on its operands' values, so it must compute even for timing.
     for step in walk(steps):
-        if isinstance(step, KernelCall):
-            for place in step.written:
-                sources[buffer_of(place)] += map(buffer_of, step.places)
-            indices = (step.kernel.body[lookup.index] for lookup in step.kernel.indirect_indices)
-            roots += (step.places[x.access.slot] for x in indices if isinstance(x, Load))
-            roots += step.places[len(step.kernel.slots) :]
-            if isinstance(step.kernel, MatmulKernel) and step.kernel.full_precision:
-                roots += step.written  # It branches on its operands' values, so it must compute even for timing.
-        elif step.steers if isinstance(step, Message) else not isinstance(step, HostTransfer):
+        if isinstance(step, ControlFlow | Fail) or (isinstance(step, Message) and step.steers):
             roots += step.places
-    return set(post_order(map(buffer_of, roots), sources.__getitem__))
+    return step_dependencies(calls).backward_slice(place.buffer for place in roots)
 
 
 def steers(call: KernelCall, buffers: set[Hashable]) -> bool:

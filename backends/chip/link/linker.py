@@ -31,15 +31,15 @@ from tandem.compiler.ir.symbolic import (
 )
 from tandem.compiler.passes.overflow import inputs_cast_to_float32
 from tandem.compiler.pipeline import Program, compile_graph
-from tandem.compiler.target import Target
+from tandem.compiler.target import CostModel, Target
 from tandem.errors import CompileError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
+from tandem.isa.config import ChipConfig
 
 _WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
 _SHARED_REGISTERS = 12
 """For parts of addresses that many calls need. They are worked out once, when the program starts."""
-_LARGE = 1 << 14
 
 
 def compile_binary(graph: Graph, options: Options) -> Binary:
@@ -56,12 +56,11 @@ def compile_binary(graph: Graph, options: Options) -> Binary:
         row_alignment=config.bus_bytes,
         shared_exponents=not options.tf32,
         head_width=widest_head(config),
-        large=_LARGE,
+        costs=_cost_model(config),
         least_scores=0,
         attends_again=False,
         caches_loads=False,
         max_outputs=5,
-        hides_epilogues=True,
         convolves=True,
         pads=config.windows,
         turns_lhs=config.transposed_a,
@@ -82,6 +81,18 @@ def compile_binary(graph: Graph, options: Options) -> Binary:
             operations, operands = target.max_operations // 2, max(target.max_operands - 2, 4)
             target = replace(target, max_operations=operations, max_operands=operands)
             target = replace(target, head_width=0, max_outputs=1) if operations < 32 else target
+
+
+def _cost_model(config: ChipConfig) -> CostModel:
+    """A kernel's fixed cost is that of filling and draining its pipeline of tiles, taken as 128 KiB on any chip."""
+    return CostModel(
+        launch_cycles=(128 << 10) / config.bus_bytes,
+        bytes_per_cycle=config.bus_bytes,
+        operations_per_cycle=config.array,
+        macs_per_cycle=config.array**2,
+        matmul_tile=(config.array, config.array),
+        overlaps_epilogues=True,
+    )
 
 
 def _link(program: Program, options: Options) -> Binary:

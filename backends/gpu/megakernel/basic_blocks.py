@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.kernel import Kernel, copy_kernel
 from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, KernelCall, MemorySpace, Step, Switch, While
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.memory.dependencies import Dependencies
 
 _USUAL_TURNS = 64
 """What a loop is taken to make, if only its data can tell."""
@@ -99,7 +99,8 @@ class ControlFlowGraph:
             head = self._segments[-1]
             match step:
                 case KernelCall():
-                    self._call(step)
+                    for call in step.calls:
+                        self._call(call)
                 case Fail():
                     head.stages.append(Stage(step, (self._word(step),), None))
                 case While(_, (body,), count):
@@ -145,11 +146,13 @@ class ControlFlowGraph:
         words = [(place, relay) for place, relay in relays if relay is not place]
         for item in head.items:
             item.exchanged = True
-        for word, relay in () if step.feeds else words:
-            self._call(KernelCall((relay, word), copy, ()))
+        if not step.feeds:
+            for word, relay in words:
+                self._call(KernelCall((relay, word), copy, ()))
         head.targets = (self._open(turns),)
-        for word, relay in words if step.feeds else ():
-            self._call(KernelCall((word, relay), copy, ()))
+        if step.feeds:
+            for word, relay in words:
+                self._call(KernelCall((word, relay), copy, ()))
 
     def _word(self, step: Step) -> Buffer:
         (word := self._buffer(step.places[0])).steers = True
@@ -161,16 +164,10 @@ class ControlFlowGraph:
 
 def _link(stages: Sequence[Stage]) -> None:
     """A check also comes before whatever else can fail after it, since that failure may be its consequence."""
-    writer: dict[Buffer, Stage] = {}
-    readers: dict[Buffer, list[Stage]] = defaultdict(list)
+    dependencies = Dependencies((stage.buffers, [stage.output] if stage.output else []) for stage in stages)
     check = None
-    for stage in stages:
-        stage.needs += [(writer[buffer], buffer) for buffer in stage.slots if buffer in writer]
-        if output := stage.output:
-            stage.needs += [(reader, output) for reader in readers.pop(output, ())]
-            writer[output] = stage
-        for buffer in stage.slots.keys() - {output}:
-            readers[buffer].append(stage)
+    for stage, hazards in zip(stages, dependencies.hazards, strict=True):
+        stage.needs += [(stages[earlier], buffer) for earlier, buffer in hazards]
         if check and (not stage.work or stage.work.kernel.indirect_indices):
             stage.needs.append((check, None))
         check = check if stage.work else stage

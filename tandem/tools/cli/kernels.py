@@ -21,19 +21,19 @@ def inspect(
     device: Gpu = None,
     dtype: Precision = None,
     dim: Dims = None,
-    after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the graph after this pass.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the program after this pass.")] = None,
     kernel: Annotated[int | None, typer.Option(min=0, metavar="N", help="Print the source of kernel kN.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="With --kernel, its PTX instead.")] = False,
 ) -> None:
-    """List a model's kernels and their schedules, or print its graph or one kernel. It needs no GPU."""
+    """List a model's kernels and their schedules, or print it after a pass, or one kernel. It needs no GPU."""
     if (after and kernel is not None) or (ptx and kernel is None):
         raise ConfigError("give --after, or --kernel with or without --ptx")
     options = make_options(dtype, None)
     bench = Workbench(import_graph(uncompiled(model, "inspect"), parse_ranges(dim)), device, options)
     if after is not None:
-        if after not in bench.graphs:
-            raise ConfigError(f"there is no pass {after!r}; choose from {', '.join(bench.graphs)}")
-        print(bench.graphs[after])
+        if after not in bench.stages:
+            raise ConfigError(f"there is no pass {after!r}; choose from {', '.join(bench.stages)}")
+        print(bench.stages[after])
     elif kernel is None:
         print(f"For {bench.description}:", *bench.kernels, sep="\n")
     elif kernel < len(kernels := bench.kernels):

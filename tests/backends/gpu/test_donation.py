@@ -11,10 +11,10 @@ import pytest
 import tandem as td
 from tandem.backends import get_backend
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.gpu.donation import donations
 from tandem.backends.gpu.module import generate
 from tandem.backends.gpu.runtime import _Execution
 from tandem.backends.protocol import Options
+from tandem.compiler.memory.donation import donations
 from tandem.compiler.pipeline import compile_graph
 from tandem.errors import IndexRangeError
 from tests.support import assert_close

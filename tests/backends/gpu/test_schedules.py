@@ -8,11 +8,12 @@ import pytest
 import tandem as td
 from tandem import nn
 from tandem.backends import get_backend
-from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.cuda.dialect import H100_COSTS, Cuda
 from tandem.backends.gpu.module import generate
 from tandem.backends.reference import Interpreter
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.pipeline import compile_graph, passes
+from tests.random_programs import vary_costs, with_large
 from tests.support import assert_close, relative_l2, run
 
 on_gpus = pytest.mark.parametrize("device", ["opencl_gpu_schedules", "emulated_graph", "cuda_graph"], indirect=True)
@@ -50,8 +51,7 @@ def trainer(device, **options):
 )
 def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypatch, tmp_path):
     monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
-    for family in ("cuda", "opencl"):
-        monkeypatch.setattr(f"tandem.backends.{family}.dialect.LARGE", 400)
+    vary_costs(monkeypatch, lambda costs: with_large(costs, 400))
     x, ours, theirs = rng.standard_normal((3, 19, 16), np.float32), trainer(device), trainer("numpy")
     for _ in range(2):
         for actual, expected in zip(ours(x), theirs(x), strict=True):
@@ -60,7 +60,9 @@ def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypat
 
 def test_a_large_step_moves_less_and_holds_less():
     graph, target = trainer(None).graph(np.zeros((64, 40, 16), np.float32)), Cuda().target(td.float32)
-    plain, large = (compile_graph(graph, replace(target, large=size)) for size in (np.inf, 40_000))
+    plain, large = (
+        compile_graph(graph, replace(target, costs=with_large(target.costs, size))) for size in (np.inf, 40_000)
+    )
     moved = [sum(vmax(call.kernel.effort[0]) for call in program.calls) for program in (plain, large)]
     assert moved[1] < 0.9 * moved[0]
     assert large.costs.arena < 0.8 * plain.costs.arena
@@ -115,7 +117,10 @@ def test_layers_with_one_input_are_one_product(rng):
         q, k, v = (x @ w + b for w, b in layers)
         return q @ k.mT @ v
 
-    x, target = rng.standard_normal((2, 9, 24), np.float32), replace(Cuda().target(td.bfloat16), large=1)
+    x, target = (
+        rng.standard_normal((2, 9, 24), np.float32),
+        replace(Cuda().target(td.bfloat16), costs=with_large(H100_COSTS, 1)),
+    )
     *_, (_, graph) = passes(td.jit(function).graph(x), target)
     assert str(graph).count("MatMul") == 3
     assert_close(Interpreter(graph).run([x], {})[0][0], function(x), 1e-5)
