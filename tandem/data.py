@@ -16,6 +16,7 @@ from tandem.frontend.channels import Channels
 from tandem.frontend.streams import END, Feeder, Prefetcher, as_arrays
 from tandem.runtime.pytree import Path, flatten, name_of, unflatten
 from tandem.runtime.runner import host_array
+from tandem.runtime.symint import unwrap
 from tandem.support.transactions import Change, Transaction, check_readable, commit
 
 __all__ = ["DataLoader", "TensorDataset", "default_collate"]
@@ -151,7 +152,7 @@ class DataLoader(Feeder):
 
     def _axes(self, path: Path) -> Mapping[int, Dim]:
         short = not self.drop_last and len(self.dataset) % self.batch_size
-        return {0: self.batch, **super()._axes(path)} if short else super()._axes(path)
+        return {0: unwrap(self.batch), **super()._axes(path)} if short else super()._axes(path)
 
     def state_dict(self) -> dict[str, int]:
         """Returns the position. During a call that reads the loader it is that before the call, as for tensors."""

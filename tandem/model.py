@@ -22,7 +22,8 @@ from tandem.errors import ConfigError, FileError, InputError
 from tandem.frontend.tensor import Tensor
 from tandem.isa.binary import Binary, LinkedBinary, load_any
 from tandem.isa.config import ChipConfig
-from tandem.runtime import runner
+from tandem.runtime import runner, symint
+from tandem.runtime.pytree import unwrap_leaves
 from tandem.support import progress
 from tandem.support.files import check_destinations
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = str | os.PathLike[str]
 """An ONNX file, a program of torch.export (.pt2), a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the hub."""
-Ranges: TypeAlias = Mapping[str, tuple[int, int] | int | Dim | str]
+Ranges: TypeAlias = Mapping[str, tuple[int, int] | int | symint.Dim | Dim | str]
 
 
 class Model:
@@ -192,7 +193,7 @@ def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> 
 def _ranges(dims: Ranges | None) -> dict[str, tuple[int, int] | str]:
     ranges: dict[str, tuple[int, int] | str] = {}
     firsts: dict[Dim, str] = {}
-    for name, given in (dims or {}).items():
+    for name, given in unwrap_leaves(dims or {}).items():
         if isinstance(given, Dim) and firsts.setdefault(given, name) != name:
             ranges[name] = firsts[given]  # Names that are given one Dim are one dimension.
         else:

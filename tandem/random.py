@@ -126,7 +126,7 @@ def _open_fraction(word: Tensor) -> Tensor:
 
 def _shape(shape: Sizes | None, *parameters: TensorLike) -> tuple[Size, ...]:
     require(not any(isinstance(x, tuple) for x in parameters), "the shape is a random function's first argument")
-    least = broadcast_shapes(*(F.asarray(x).shape for x in parameters))
+    least = broadcast_shapes(*(F.asarray(x).raw_shape for x in parameters))
     return least if shape is None else broadcast_shapes(as_shape(shape), least)
 
 
@@ -178,4 +178,4 @@ def _wide_multiply(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
     """Draws indices along an axis, each with the probability that softmax gives it, by the Gumbel-max trick."""
     logits = F.asarray(logits)
-    return F.argmax(logits - F.log(exponential(logits.shape)), axis)
+    return F.argmax(logits - F.log(exponential(logits.raw_shape)), axis)

@@ -67,12 +67,12 @@ class Expr:
         if self is other or (isinstance(other, Expr) and self._hash == other._hash and self._form == other._form):
             return True
         if isinstance(other, int | Expr) and called_from_traced_code():
-            return _compared(-_distance(self, other), f"{self} == {other}")
+            return values_equal(self, other)
         return False if isinstance(other, int | Expr) else NotImplemented
 
     def __ne__(self, other: object) -> bool:
         if isinstance(other, int | Expr) and called_from_traced_code():
-            return _compared(_distance(self, other) - 1, f"{self} != {other}")
+            return values_differ(self, other)
         equal = Expr.__eq__(self, other)
         return equal if equal is NotImplemented else not equal
 
@@ -466,6 +466,16 @@ def _settled(atom: Atom) -> Size:
 
 def _compared(margin: Size, text: str) -> bool:
     return cast(bool, Question(margin, text)) if vmin(margin) < 0 <= vmax(margin) else vmin(margin) >= 0
+
+
+def values_equal(a: Size, b: Size) -> bool:
+    """Compares sizes by value, and not by form. Like `<`, it returns a `Question` if the ranges do not settle it."""
+    return _compared(-_distance(a, b), f"{a} == {b}")
+
+
+def values_differ(a: Size, b: Size) -> bool:
+    """Returns the negation of `values_equal`."""
+    return _compared(_distance(a, b) - 1, f"{a} != {b}")
 
 
 def _distance(a: Size, b: Size) -> Size:

@@ -101,7 +101,9 @@ def _checked_value(returned: Any, has_aux: bool) -> Any:
         is_tensor(value), f"a gradient is of one float, not a {type(value).__name__}; has_aux lets more be returned"
     )
     value = asarray(value)
-    require(value.size == 1 and value.dtype in dtypes.FLOATS, f"a gradient is of one float, not {value.type}; sum it")
+    require(
+        value.raw_size == 1 and value.dtype in dtypes.FLOATS, f"a gradient is of one float, not {value.type}; sum it"
+    )
     return (value, returned[1]) if has_aux else value
 
 

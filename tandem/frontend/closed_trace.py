@@ -133,7 +133,7 @@ def staged(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
             return function(*args, **kwargs)
         # With a context of its own, no interrupt can leave the caller inside the trace.
         closed = ClosedTrace(copy_context().run(trace, lambda: function(*args, **kwargs), eager=True))
-        tensors = sorted(closed.traced.captured, key=lambda tensor: -vmax(tensor.size))
+        tensors = sorted(closed.traced.captured, key=lambda tensor: -vmax(tensor.raw_size))
         backend = get_backend(next(filter(None, (tensor.named_device for tensor in tensors)), None))
         if closed.traced.recording.channels:  # A callback might call the cached executable while this run locks it.
             executable = backend.compile(closed.graph, runner.make_options(None, None))

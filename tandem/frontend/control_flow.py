@@ -31,7 +31,7 @@ _MAX_STEPS = 2**31 - 1
 
 def _scalar(value: TensorLike, what: str) -> Tensor:
     tensor = asarray(value)
-    require(tensor.size == 1, f"{what} must be one element, not {tensor.type}")
+    require(tensor.raw_size == 1, f"{what} must be one element, not {tensor.type}")
     return reshape(tensor, ())
 
 
@@ -180,9 +180,9 @@ def _is_weak(value: TensorLike, beside: Tensor | Node) -> bool:
 def _like(value: TensorLike, first: Tensor) -> Tensor:
     """Gives a loop's next state the shape that it started with. The loop itself reports one that can never fit."""
     x = asarray(value, first.dtype if _is_weak(value, first) else None)
-    if x.shape == first.shape or not may_be_equal(x.shape, first.shape):
+    if x.raw_shape == first.raw_shape or not may_be_equal(x.raw_shape, first.raw_shape):
         return x
-    return with_shape(x, first.shape, f"a loop's state starts as {first.type} and comes back as {x.type}")
+    return with_shape(x, first.raw_shape, f"a loop's state starts as {first.type} and comes back as {x.type}")
 
 
 def _bound(steps: Size, what: str) -> Size:
@@ -260,11 +260,13 @@ def scan(
     It returns the last state and the stacked ys.
     """
     tensors, structure = _operands(xs)
-    lengths = {x.shape[0] if x.ndim else None for x in tensors} | ({as_size(length)} if length is not None else set())
+    lengths = {x.raw_shape[0] if x.ndim else None for x in tensors}
+    if length is not None:
+        lengths.add(as_size(length))
     message = f"scan needs one length, not {sorted(map(str, lengths))}"
     require(bool(lengths) and None not in lengths, message)
     outer, steps, stacks = open_scope(), common_size(map(as_size, lengths), message), []
-    tensors = [with_shape(x, (steps, *x.shape[1:]), message) for x in tensors]
+    tensors = [with_shape(x, (steps, *x.raw_shape[1:]), message) for x in tensors]
 
     def step(i: Tensor, state: Any) -> Any:
         i = steps - 1 - i if reverse else i
@@ -272,7 +274,7 @@ def scan(
         require(isinstance(returned, tuple | list) and len(returned) == 2, "scan's body must return (state, y)")
         ys, shape = _operands(returned[1])
         with within(outer):
-            stacks.append(unflatten(shape, buffers := [zeros((steps, *y.shape), y.dtype) for y in ys]))
+            stacks.append(unflatten(shape, buffers := [zeros((steps, *y.raw_shape), y.dtype) for y in ys]))
         for buffer, y in zip(buffers, ys, strict=True):
             buffer[i] = y
         return returned[0]

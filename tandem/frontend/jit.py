@@ -21,13 +21,13 @@ from tandem.frontend.hoisting import Constants, hoist_changed
 from tandem.frontend.regions import Traced, is_operand, trace
 from tandem.frontend.scope import open_scope
 from tandem.frontend.tensor import Tensor, is_tracing
-from tandem.runtime import runner
+from tandem.runtime import runner, symint
 from tandem.runtime.guards import Guards
-from tandem.runtime.pytree import Path, constants, flatten, hashable, name_of, unflatten
+from tandem.runtime.pytree import Path, constants, flatten, hashable, name_of, unflatten, unwrap_leaves
 from tandem.runtime.workbench import Workbench
 from tandem.support.variants import Variants
 
-Dims: TypeAlias = Mapping[str, Mapping[int, Dim]]
+Dims: TypeAlias = Mapping[str, Mapping[int, symint.Dim | Dim]]
 """For each parameter, the dynamic dimension of each of its axes that has one."""
 
 _VARIANTS_PER_SIGNATURE = 8
@@ -89,7 +89,7 @@ class Jitted:
     ) -> None:
         functools.update_wrapper(self, function)
         self.stats = Stats()
-        self._function, self._dims, self._mesh = function, dims, runner.checked_mesh(mesh)
+        self._function, self._dims, self._mesh = function, unwrap_leaves(dims), runner.checked_mesh(mesh)
         self._devices = runner.device_for(device, chip)
         self._device = first_device(self._devices) if mesh else self._devices
         self._options, self._profile = runner.make_options(dtype, chip, mode, schedules), profile
@@ -218,7 +218,7 @@ class Jitted:
 
         def call(*tensors: Tensor) -> Any:
             for x, array in zip(tensors, given.arrays, strict=True):
-                axes = zip(x.shape, array.shape, strict=True)
+                axes = zip(x.raw_shape, array.shape, strict=True)
                 open_scope().recording.sizes |= {dim: size for dim, size in axes if isinstance(dim, Dim)}
             arguments = unflatten(given.structure, tensors)
             bound = inspect.BoundArguments(self._parameters, arguments)

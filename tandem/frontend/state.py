@@ -8,6 +8,7 @@ from tandem.compiler.ir.signature import Port
 from tandem.errors import InputError
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.runtime.runner import fit, host_array
+from tandem.runtime.symint import unwrap
 from tandem.support.transactions import STATE_LOCK, Change, Transaction, commit
 
 
@@ -37,11 +38,11 @@ def assign_all(
     for name in (name for name in tensors if name in values):
         tensor, value = tensors[name], values[name]
         value = value if isinstance(value, Tensor) else host_array(value, repr(name)).copy()
-        if value.shape != tensor.shape:
+        if unwrap(value.shape) != tensor.raw_shape:
             problems.append(f"{name!r} has shape {list(value.shape)}, not {list(tensor.shape)}")
         elif not is_tracing():
             array = value.stored() if isinstance(value, Tensor) else value
-            arrays[tensor] = fit(array, Port(name, tensor.dtype, tensor.shape))
+            arrays[tensor] = fit(array, Port(name, tensor.dtype, tensor.raw_shape))
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise InputError(f"cannot load {what}: {'; '.join(problems[:5])}{more}")

@@ -29,7 +29,7 @@ from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions import asarray
 from tandem.functions.sizes import check, measure
 from tandem.runtime import runner
-from tandem.runtime.pytree import Path, flatten, is_number, is_tensor, map_tree, name_of, unflatten
+from tandem.runtime.pytree import Path, flatten, is_number, is_tensor, map_tree, name_of, unflatten, unwrap_leaves
 from tandem.support.transactions import Transaction, serving
 
 __all__ = ["Feeder", "Receiver", "for_each"]
@@ -118,7 +118,7 @@ class Feeder:
     def __init__(self, iterable: Iterable[Any], dims: Any = None, prefetch: int = 2) -> None:
         require(prefetch >= 1, f"prefetch must be at least 1, not {prefetch}")
         require(not inspect.isroutine(iterable), "a feeder takes an iterable, so call the function that makes one")
-        self._iterable, self._dims, self._prefetch = iterable, dims or {}, prefetch
+        self._iterable, self._dims, self._prefetch = iterable, unwrap_leaves(dims or {}), prefetch
         ignore(iterable)
         self._token = object()
         self._prefetcher: Prefetcher | None = None
@@ -178,13 +178,13 @@ class Feeder:
         return Signature(tuple(dims), tuple(ports), ()), list(leaves), structure
 
     def _axes(self, path: Path) -> Mapping[int, Dim]:
-        axes = self._dims
+        axes: Any = self._dims
         for key in path:
             if not (isinstance(axes, Mapping) and all(isinstance(dim, Dim) for dim in axes.values())):
                 axes = (axes if isinstance(axes, Mapping) else dict(enumerate(axes))).get(key) or {}
         valid = isinstance(axes, Mapping) and all(isinstance(dim, Dim) for dim in axes.values())
         require(valid, "a feeder's dims must map axes to td.Dim, as in {0: td.Dim('batch', max=64)}")
-        return axes
+        return dict(axes)
 
     def _infeed_arrays(self, item: Any) -> list[Array]:
         """Returns what the device gets: whether there is an item, its sizes, and its padded arrays."""

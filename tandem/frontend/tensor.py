@@ -212,6 +212,11 @@ class Tensor:
         return self._node.shape
 
     @property
+    def raw_shape(self) -> Shape:
+        """The shape as the compiler's expressions, whose `==` is structural. Tandem's own code reads this one."""
+        return self._node.shape
+
+    @property
     def dtype(self) -> DType:
         return self._node.dtype
 
@@ -225,11 +230,16 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.raw_shape)
 
     @property
     def size(self) -> Size:
-        return product(self.shape)
+        return product(self.raw_shape)
+
+    @property
+    def raw_size(self) -> Size:
+        """The number of elements, as the compiler's expression."""
+        return product(self.raw_shape)
 
     @property
     def device(self) -> str:
@@ -294,10 +304,10 @@ class Tensor:
         self._accept_written_view(value)
         given = functions.asarray(value, self.dtype)
         fits = given.ndim <= self.ndim and all(
-            a in (1, b) for a, b in zip(given.shape[::-1], self.shape[::-1], strict=False)
+            a in (1, b) for a, b in zip(given.raw_shape[::-1], self.raw_shape[::-1], strict=False)
         )
         require(fits, f"cannot assign {given.type} to {self.type}")
-        result = functions.broadcast_to(given, self.shape).copy()
+        result = functions.broadcast_to(given, self.raw_shape).copy()
         if not is_tracing():
             result.stored()
         self._write(lambda: result.node)
@@ -395,9 +405,9 @@ class Tensor:
         return float(self._exported().item())
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.raw_shape:
             raise TypeError("a tensor with no axes has no length")
-        return int(self.shape[0])
+        return int(self.raw_shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))

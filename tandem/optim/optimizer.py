@@ -68,7 +68,7 @@ class Optimizer(Watched, ABC):
         """Returns a parameter's state tensors by the rule's names. Those that are missing start at zero."""
         state, keys = self.state.setdefault(parameter, {}), {x: self.slot_names.get(x, x) for x in rule.slots}
         for key in (key for key in keys.values() if key not in state):
-            zeros = np.zeros(list(map(int, parameter.shape)), dtypes.arithmetic_type(parameter.dtype))
+            zeros = np.zeros(list(map(int, parameter.raw_shape)), dtypes.arithmetic_type(parameter.dtype))
             state[key] = Tensor.holding(zeros, None)
         return {slot: state[key] for slot, key in keys.items()}
 
@@ -86,7 +86,9 @@ class Optimizer(Watched, ABC):
             rule, step = self.rule(group), group.step.assign(group.step + 1)
             corrections = rule.corrections(step)
             for x in (x for x in group["params"] if x in of):
-                require(of[x].shape == x.shape, f"a parameter of {x.type} cannot take a gradient of {of[x].type}")
+                require(
+                    of[x].raw_shape == x.raw_shape, f"a parameter of {x.type} cannot take a gradient of {of[x].type}"
+                )
                 rule.apply(x, of[x], self._slots(x, rule), group.lr, step, corrections)
 
     def _matched(self, gradients: Any) -> dict[Parameter, Tensor]:

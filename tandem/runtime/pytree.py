@@ -8,6 +8,7 @@ import numpy as np
 
 from tandem.compiler.ir.symbolic import Expr, Question
 from tandem.errors import InputError
+from tandem.runtime.symint import SymInt, unwrap
 
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys and positions that lead to a leaf."""
@@ -19,7 +20,7 @@ class _Leaf:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, list | float | Expr | Question) or hasattr(value, "__array__")
+    return isinstance(value, list | float | Expr | SymInt | Question) or hasattr(value, "__array__")
 
 
 def is_number(value: Any) -> bool:
@@ -58,6 +59,11 @@ def flatten(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> tuple[dict[
 def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
     """Puts leaves into a structure's placeholders."""
     return map_tree(lambda path, leaf: leaves[leaf.position] if isinstance(leaf, _Leaf) else leaf, structure)
+
+
+def unwrap_leaves(tree: Any) -> Any:
+    """Replaces each `SymInt` by its expression, as in the `dims` that a user gives."""
+    return map_tree(lambda path, leaf: unwrap(leaf), tree)
 
 
 def name_of(path: Path) -> str:
