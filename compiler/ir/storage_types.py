@@ -1,6 +1,6 @@
-"""Which float32 tensors a 16-bit precision stores in 16 bits."""
+"""Mixed precision: which float32 tensors a 16-bit precision stores in 16 bits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 import numpy as np
 
@@ -52,6 +52,26 @@ def is_whole(array: Array) -> bool:
     return all(np.array_equal(x, np.floor(x)) for x in (array.flat[:64], array))
 
 
+def is_data(node: Node, data: Set[Node]) -> bool:
+    """Whether a node is a weight or an activation, given which of the earlier nodes are.
+
+    Those are the matrices of fractions, of quantised codes or of random bits, and all that follows from them.
+    """
+    is_real = node.dtype in dtypes.FLOATS
+    match node.op:
+        case Constant() | Input() | Result() if node.dtype in (dtypes.int8, dtypes.uint8):
+            return is_matrix(node)
+        case Constant(array):
+            return is_real and is_matrix(node) and not is_whole(array)
+        case Input() | Result():
+            return is_real and is_matrix(node)
+        case Elementwise(Fn.XOR) if node.dtype != dtypes.bool_:
+            return True
+        case Gather():
+            return node.inputs[0] in data
+    return node.dtype != dtypes.bool_ and not data.isdisjoint(node.inputs)
+
+
 def since_matmul(nodes: Iterable[Node]) -> list[Node]:
     """The nodes, and the floats that they are made from, back to the nearest matmuls."""
 
@@ -62,7 +82,7 @@ def since_matmul(nodes: Iterable[Node]) -> list[Node]:
 
 
 def _weights_and_activations(graph: Graph, operands: set[Node]) -> set[Node]:
-    """Matrices and what follows from them, but for sums, single numbers and the results of full-precision matmuls.
+    """The float data, except for sums, single numbers and the results of full-precision matmuls.
 
     A constant counts only if a matmul reads it or it is an embedding table, so biases, masks and positions do not.
     """
@@ -73,15 +93,13 @@ def _weights_and_activations(graph: Graph, operands: set[Node]) -> set[Node]:
         if node.dtype not in dtypes.FLOATS:
             continue
         match node.op:
-            case Constant(array):
-                is_data = is_matrix(node) and (node in operands or (node in tables and not is_whole(array)))
-            case Input() | Result():
-                is_data = is_matrix(node)
+            case Constant():
+                narrows = (node in operands and is_matrix(node)) or (node in tables and is_data(node, data))
             case Contraction():
-                is_data = rounds_operands(node)
+                narrows = rounds_operands(node)
             case _:
-                is_data = not data.isdisjoint(node.inputs)
-        if is_data:
+                narrows = is_data(node, data)
+        if narrows:
             data.add(node)
         if isinstance(node.op, Reduce | Summary) or (
             sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | Contraction)
@@ -114,7 +132,7 @@ def _exceeds(array: Array, limit: float) -> bool:
 
 
 def _extremes(graph: Graph, target: Target) -> set[Node]:
-    """What may hold a number too large for the precision, as masks do. Stored in 16 bits it would be infinite."""
+    """The tensors that may hold a number too large for the precision, as masks do. In 16 bits it would be infinite."""
     found = _given_masks(graph)
     limit = dtypes.largest(target.precision)
     for node in graph.nodes:

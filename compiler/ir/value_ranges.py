@@ -46,15 +46,15 @@ def is_remainder(node: Node) -> bool:
 
 
 class ValueRanges:
-    """The interval of each integer or boolean node. `held` gives the type that a device holds each type in."""
+    """The interval of each integer or boolean node. `storage_dtype` gives the type that a device has for each type."""
 
-    def __init__(self, nodes: Sequence[Node], held: Callable[[DType], DType] = lambda dtype: dtype) -> None:
+    def __init__(self, nodes: Sequence[Node], storage_dtype: Callable[[DType], DType] = lambda dtype: dtype) -> None:
         self._intervals: dict[Node, Interval] = {}
         self.overflowing: set[Node] = set()
         """The nodes whose exact result may not fit. Their interval is the whole of the type."""
         for node in nodes:
             if node.dtype not in dtypes.FLOATS:
-                whole = limits(held(node.dtype))
+                whole = limits(storage_dtype(node.dtype))
                 exact = whole if node.dtype == dtypes.bool_ else self._exact(node) or whole
                 self._intervals[node] = exact if within(exact, whole) else whole
                 if not within(exact, whole):

@@ -1,4 +1,4 @@
-"""The precision fp8: products with a matrix of weights take scaled 8-bit operands, and all else is as in bf16."""
+"""fp8 with dynamic row-wise scaling: a matmul with one matrix of weights takes 8-bit operands, and all else is bf16."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,10 +16,10 @@ _LEAST_PEAK = 2.0**-60
 
 
 def with_fp8_scaling(graph: Graph, dtype: DType) -> Graph:
-    return graph.rewrite(partial(_scaled_product, dtype=dtype))
+    return graph.rewrite(partial(_scaled_matmul, dtype=dtype))
 
 
-def _scaled_product(node: Node, dtype: DType) -> Node:
+def _scaled_matmul(node: Node, dtype: DType) -> Node:
     if isinstance(node.op, RegionOp):
         return replace(node, op=node.op.map_regions(lambda region: with_fp8_scaling(region, dtype)))
     if node.op != MatMul() or node.inputs[0].dtype != dtypes.float32:
@@ -28,15 +28,15 @@ def _scaled_product(node: Node, dtype: DType) -> Node:
     weights = before_batching(b)
     if any(size != 1 for size in weights.shape[:-2]):
         return node
-    (a, down), (columns, across) = _scaled_rows(a, dtype), _scaled_rows(transposed(weights), dtype)
+    (a, row_scales), (columns, column_scales) = _scaled_rows(a, dtype), _scaled_rows(transposed(weights), dtype)
     result = apply(node.op, a, apply(Broadcast(b.shape), transposed(columns)))
-    for scales in (down, transposed(across)):
+    for scales in (row_scales, transposed(column_scales)):
         result = call(Fn.MUL, result, apply(Broadcast(node.shape), scales))
     return result
 
 
 def _scaled_rows(x: Node, dtype: DType) -> tuple[Node, Node]:
-    """Each row with its largest element at the type's largest, and the column of factors that bring them back."""
+    """Scales each row so that its largest element is the type's largest, and gives the column of scales too."""
     peaks = call(Fn.MAX, apply(Reduce(Fn.MAX, len(x.shape) - 1), call(Fn.ABS, x)), _LEAST_PEAK)
     scales = reshaped(call(Fn.DIV, peaks, dtypes.largest(dtype)), *x.shape[:-1], 1)
     return cast(call(Fn.DIV, x, apply(Broadcast(x.shape), scales)), dtype), scales

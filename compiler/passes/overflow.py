@@ -4,13 +4,13 @@ Range analysis proves most integer arithmetic safe, and a result of which only t
 rest is checked, so that the program stops with an error where it would otherwise go on with a wrong number.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
+from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.control import Check
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, topological
@@ -24,6 +24,7 @@ from tandem.compiler.ir.primitives import (
     Input,
     Iota,
     MatMul,
+    Primitive,
     Reduce,
     Scatter,
     Update,
@@ -35,22 +36,23 @@ from tandem.compiler.target import Target
 from tandem.errors import CompileError
 
 _MODULAR = (Fn.ADD, Fn.SUB, Fn.MUL, Fn.NEG, Fn.AND, Fn.OR, Fn.XOR, Fn.SELECT)
-"""The low bits of their results follow from the low bits of their operands."""
+"""The functions in which the low bits of the result follow from the low bits of the operands."""
 _NAMES = {Fn.ADD: "sum", Fn.SUB: "difference", Fn.MUL: "product", Fn.SHL: "shift", Fn.FLOOR_DIV: "quotient"}
 _WHOLE_FLOATS = (-(2**24), 2**24)
 """float32 holds every integer in this interval."""
 
 
 def with_overflow_checks(graph: Graph, target: Target) -> Graph:
-    """Each check comes before the next effect, so that no receiver sees a wrong number."""
-    graph = _with_wrapped_constants(graph, target)
+    """Adds the checks. Each comes before the next effect, so that no receiver sees a wrong number."""
     ranges = ValueRanges(graph.nodes, target.storage_dtype)
-    exact, users = _exactly_needed(graph, ranges), _users(graph)
+    demanded = _high_bits_demanded(graph, ranges) if ranges.overflowing else set()
+    if wide := {node for node in ranges.overflowing - demanded if isinstance(node.op, Constant)}:
+        return with_overflow_checks(_with_wrapped_constants(graph, wide), target)
     effects: list[Node] = []
     for node in graph.nodes:
         with layer(node.layer):
-            if node.dtype == dtypes.int64 and node in ranges.overflowing and _needs_check(node, exact):
-                failed = _where_selected(_overflowed(node, target), node, users)
+            if node.dtype == dtypes.int64 and node in ranges.overflowing and _needs_check(node, demanded):
+                failed = _where_selected(_overflowed(node, target), node, graph)
                 effects.append(_check(failed, _overflow_message(node, target)))
             if not target.rounds_float64:
                 effects += _float64_checks(node, ranges, target)
@@ -61,43 +63,30 @@ def with_overflow_checks(graph: Graph, target: Target) -> Graph:
 
 def inputs_cast_to_float32(graph: Graph) -> set[int]:
     """The numbers of the inputs that the program does nothing with but round to float32 or less."""
-    users = _users(graph)
 
-    def is_rounded(node: Node | None) -> bool:
-        if node is not None and isinstance(node.op, Cast):
+    def is_rounded(node: Node) -> bool:
+        if isinstance(node.op, Cast):
             return node.dtype in dtypes.FLOATS and node.dtype != dtypes.float64
-        return node is not None and isinstance(node.op, Input | View) and all(map(is_rounded, users[node]))
+        passes_on = isinstance(node.op, Input | View) and node not in graph.outputs
+        return passes_on and all(map(is_rounded, graph.users[node]))
 
     return {i for i, node in enumerate(graph.inputs) if is_rounded(node)}
 
 
-def _users(graph: Graph) -> dict[Node, list[Node | None]]:
-    """The nodes that read each node. None stands for the graph's caller."""
-    users: dict[Node, list[Node | None]] = defaultdict(list, {node: [None] for node in graph.outputs})
-    for node in graph.nodes:
-        for source in node.inputs:
-            users[source].append(node)
-    return users
+def _with_wrapped_constants(graph: Graph, constants: set[Node]) -> Graph:
+    """Cuts constants of which only the low bits are demanded, such as a hash's multiplier, to 32 bits."""
+    wrapped: dict[Node, Primitive] = {
+        node: Constant(constant_array(node).astype(dtypes.int32).astype(dtypes.int64)) for node in constants
+    }
+    return graph.with_ops(wrapped)
 
 
-def _with_wrapped_constants(graph: Graph, target: Target) -> Graph:
-    """Cuts each wide constant of which only the low bits are used, such as a hash's multiplier, to 32 bits."""
-    ranges = ValueRanges(graph.nodes, target.storage_dtype)
-    wide = {node for node in ranges.overflowing if isinstance(node.op, Constant)}
-    if not (wide := wide and wide - _exactly_needed(graph, ranges)):
-        return graph
-
-    def wrapped(node: Node) -> Node:
-        if node in wide and isinstance(node.op, Constant):
-            return apply(Constant(node.op.array.astype(dtypes.int32).astype(dtypes.int64)))
-        return node
-
-    return graph.rewrite(wrapped)
-
-
-def _where_selected(failed: Node, node: Node, users: dict[Node, list[Node | None]]) -> Node:
+def _where_selected(failed: Node, node: Node, graph: Graph) -> Node:
     """Leaves out the elements of a node that only lead to the arm of a `where` that is not taken."""
-    while len(users[node]) == 1 and (user := users[node][0]) and isinstance(user.op, Elementwise | Cast):
+    while node not in graph.outputs and len(graph.users[node]) == 1:
+        (user,) = graph.users[node]
+        if not isinstance(user.op, Elementwise | Cast) or user.inputs.count(node) > 1:
+            break
         if user.op == Elementwise(Fn.SELECT) and node is not user.inputs[0]:
             condition = user.inputs[0]
             waits = any(x.op.has_effect or unbacked(*x.dims) for x in topological([condition]))
@@ -107,9 +96,9 @@ def _where_selected(failed: Node, node: Node, users: dict[Node, list[Node | None
     return failed
 
 
-def _exactly_needed(graph: Graph, ranges: ValueRanges) -> set[Node]:
-    """The nodes of which more than the low 32 bits may be used."""
-    exact = set(graph.outputs)
+def _high_bits_demanded(graph: Graph, ranges: ValueRanges) -> set[Node]:
+    """Demanded-bits analysis: the nodes of which more than the low 32 bits may be used."""
+    demanded = set(graph.outputs)
     for node in reversed(graph.nodes):
         modular, others = node.inputs, tuple[Node, ...]()
         match node.op:
@@ -129,15 +118,15 @@ def _exactly_needed(graph: Graph, ranges: ValueRanges) -> set[Node]:
                 pass
             case _:
                 modular, others = (), node.inputs
-        exact.update(others)
-        if node in exact:
-            exact.update(modular)
-    return exact
+        demanded.update(others)
+        if node in demanded:
+            demanded.update(modular)
+    return demanded
 
 
-def _needs_check(node: Node, exact: set[Node]) -> bool:
+def _needs_check(node: Node, demanded: set[Node]) -> bool:
     """A cast from a float saturates, so even its low bits are wrong. A constant is refused where it is stored."""
-    return isinstance(node.op, Cast) or (node in exact and not isinstance(node.op, Constant))
+    return isinstance(node.op, Cast) or (node in demanded and not isinstance(node.op, Constant))
 
 
 def _overflowed(node: Node, target: Target) -> Node:

@@ -5,16 +5,18 @@ the angle of a rotary embedding by a radian.
 """
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
+from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.control import RegionOp, Result
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, post_order
-from tandem.compiler.ir.primitives import Cast, Constant, Elementwise, Gather, Input, MatMul, Primitive
-from tandem.compiler.ir.storage_types import is_matrix, is_whole, takes_angle
+from tandem.compiler.ir.primitives import Cast, Constant, Contraction, Elementwise, Primitive
+from tandem.compiler.ir.storage_types import is_data, is_whole, takes_angle
 from tandem.compiler.ir.value_ranges import ValueRanges, within
 from tandem.compiler.passes.fp8_scaling import with_fp8_scaling
 
@@ -33,51 +35,68 @@ def in_precision(graph: Graph, precision: DType) -> tuple[Graph, DType]:
     return graph, precision
 
 
-def with_full_precision(graph: Graph, angles: frozenset[int] = frozenset()) -> Graph:
+def with_full_precision(graph: Graph) -> Graph:
     """Marks the matmuls that read positions, that read no weights or activations, or that make angles from the inputs.
 
-    `angles` are the outputs that the graph around this one takes the sine or cosine of.
+    A convolution counts as a matmul.
     """
-    if not any(isinstance(node.op, MatMul | RegionOp) for node in graph.nodes):
-        return graph
-    origins = _Origins(graph)
-    angular = _angular(graph, origins, angles)
-    marked: dict[Node, Primitive] = {}
-    for node in graph.nodes:
-        if isinstance(op := node.op, RegionOp):
-            taken = frozenset(x.op.index for x in angular if isinstance(x.op, Result) and x.inputs[0] is node)
-            marked[node] = replace(op, regions=tuple(with_full_precision(region, taken) for region in op.regions))
-        elif isinstance(op, MatMul) and node.inputs[0].dtype in (dtypes.float32, dtypes.float64):
-            makes_angles = node in angular and node not in origins.hidden
-            if makes_angles or origins.needs_precision(node):
-                marked[node] = replace(op, full_precision=True)
-    return graph.with_ops(marked)
+    return _Marker().marked(graph, frozenset())
 
 
-def _angular(graph: Graph, origins: "_Origins", outputs: frozenset[int] = frozenset()) -> set[Node]:
-    """The floats that angles are made from, back to the matmuls that read a hidden layer."""
-    angles = [graph.outputs[i] for i in outputs]
-    for node in graph.nodes:
-        if takes_angle(node):
-            angles += node.inputs
-        elif isinstance(node.op, RegionOp):
-            for region in node.op.regions:
-                inside, operands = _angular(region, _Origins(region)), node.inputs[node.op.steering :]
-                angles += (x for x, parameter in zip(operands, region.inputs, strict=True) if parameter in inside)
+class _Marker:
+    """Marks a graph and its regions, each of which is analysed once however deeply it is nested."""
 
-    def sources(node: Node) -> list[Node]:
-        ends = isinstance(node.op, Result) or (isinstance(node.op, MatMul) and node in origins.hidden)
-        return [] if ends else [x for x in node.inputs if x.dtype in dtypes.FLOATS]
+    def __init__(self) -> None:
+        self._origins = cache(_Origins)
+        self._angular = cache(self._find_angular)
 
-    return set(post_order(angles, sources))
+    def marked(self, graph: Graph, angles: frozenset[int]) -> Graph:
+        """`angles` are the outputs that the graph around this one takes the sine or cosine of."""
+        if not any(isinstance(node.op, Contraction | RegionOp) for node in graph.nodes):
+            return graph
+        origins, angular = self._origins(graph), self._angular(graph, angles)
+        marked: dict[Node, Primitive] = {}
+        for node in graph.nodes:
+            if isinstance(op := node.op, RegionOp):
+                results = (x.op for x in graph.users[node] if x in angular)
+                taken = frozenset(result.index for result in results if isinstance(result, Result))
+                marked[node] = replace(op, regions=tuple(self.marked(region, taken) for region in op.regions))
+            elif isinstance(op, Contraction) and node.inputs[0].dtype in (dtypes.float32, dtypes.float64):
+                makes_angles = node in angular and node not in origins.hidden
+                if makes_angles or origins.needs_precision(node):
+                    marked[node] = replace(op, full_precision=True)
+        return graph.with_ops(marked)
+
+    def _find_angular(self, graph: Graph, outputs: frozenset[int]) -> set[Node]:
+        """The floats that angles are made from, back to the matmuls that read a hidden layer."""
+        angles = [graph.outputs[i] for i in outputs]
+        for node in graph.nodes:
+            if takes_angle(node):
+                angles += node.inputs
+            elif isinstance(node.op, RegionOp):
+                for region in node.op.regions:
+                    inside, operands = self._angular(region, frozenset()), node.inputs[node.op.steering :]
+                    angles += (x for x, parameter in zip(operands, region.inputs, strict=True) if parameter in inside)
+
+        def sources(node: Node) -> list[Node]:
+            is_hidden = isinstance(node.op, Contraction) and node in self._origins(graph).hidden
+            return (
+                [] if is_hidden or isinstance(node.op, Result) else [x for x in node.inputs if x.dtype in dtypes.FLOATS]
+            )
+
+        return set(post_order(angles, sources))
+
+
+def _is_nonlinear(node: Node) -> bool:
+    return isinstance(node.op, Softmax) or (isinstance(node.op, Elementwise) and node.op.fn not in _AFFINE)
 
 
 class _Origins:
-    """What each node of a graph derives from."""
+    """Classifies the nodes of a graph by what they derive from."""
 
     def __init__(self, graph: Graph) -> None:
         self.data: set[Node] = set()
-        """Matrices of weights, of features or of random bits, and all that follows from them."""
+        """The weights and the activations."""
         self.hidden: set[Node] = set()
         """The data that have been through a matmul and then a nonlinearity."""
         self.positions: set[Node] = set()
@@ -85,33 +104,17 @@ class _Origins:
         self._ranges = ValueRanges(graph.nodes)
         projected: set[Node] = set()
         for node in graph.nodes:
-            if self._is_data(node):
+            if is_data(node, self.data):
                 self.data.add(node)
-                if isinstance(node.op, MatMul) or not projected.isdisjoint(node.inputs):
+                if isinstance(node.op, Contraction) or not projected.isdisjoint(node.inputs):
                     projected.add(node)
-                bends = node in projected and isinstance(node.op, Elementwise) and node.op.fn not in _AFFINE
-                if bends or not self.hidden.isdisjoint(node.inputs):
+                if (node in projected and _is_nonlinear(node)) or not self.hidden.isdisjoint(node.inputs):
                     self.hidden.add(node)
             elif node.dtype in dtypes.FLOATS and self._is_position(node):
                 self.positions.add(node)
 
     def needs_precision(self, matmul: Node) -> bool:
         return matmul not in self.data or not self.positions.isdisjoint(matmul.inputs)
-
-    def _is_data(self, node: Node) -> bool:
-        real = node.dtype in dtypes.FLOATS
-        match node.op:
-            case Constant() | Input() | Result() if node.dtype in (dtypes.int8, dtypes.uint8):
-                return is_matrix(node)
-            case Constant(array):
-                return real and is_matrix(node) and not is_whole(array)
-            case Input() | Result():
-                return real and is_matrix(node)
-            case Elementwise(Fn.XOR) if node.dtype != dtypes.bool_:
-                return True
-            case Gather():
-                return node.inputs[0] in self.data
-        return node.dtype != dtypes.bool_ and not self.data.isdisjoint(node.inputs)
 
     @np.errstate(invalid="ignore")
     def _is_position(self, node: Node) -> bool:
@@ -120,8 +123,10 @@ class _Origins:
                 return not within(self._ranges[node.inputs[0]], _EXACT)
             case Constant(array):
                 return array.size > 1 and is_whole(array) and np.abs(array[np.isfinite(array)]).max(initial=0) > 256
-            case MatMul():
+            case Contraction():
                 return True
             case Elementwise(fn) if fn in _BOUNDED:
+                return False
+            case Softmax():
                 return False
         return not self.positions.isdisjoint(node.inputs)
