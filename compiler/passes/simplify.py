@@ -17,7 +17,7 @@ from tandem.compiler.ir.constants import constant_array, filled, uniform_value
 from tandem.compiler.ir.control import CustomVJP, Loop, Match, Result
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn, identity
-from tandem.compiler.ir.graph import Graph, Node, apply, post_order, topological
+from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order, topological
 from tandem.compiler.ir.primitives import (
     Broadcast,
     Cast,
@@ -41,6 +41,7 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
+from tandem.compiler.ir.storage_types import is_matrix
 from tandem.compiler.ir.symbolic import product, total
 from tandem.compiler.ir.views import base_of, update_chain, update_windows
 from tandem.errors import IndexRangeError
@@ -59,7 +60,7 @@ _CHOICES = (Fn.NEG, Fn.ABS, Fn.COPYSIGN, Fn.MAX, Fn.MIN, Fn.SELECT)
 def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool = False) -> Graph:
     """With `annotated`, what says how tensors are sharded stays, and so does what the precision decides."""
     rules = RULES if annotated else [*RULES, *(STRICT if precision == dtypes.float32 else RELAXED)]
-    inputs, truncated = set(graph.inputs), _truncated_quotients(graph)
+    truncated = _truncated_quotients(graph)
     simple = {node: node for node in graph.inputs}
     shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
 
@@ -82,11 +83,14 @@ def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool
             simple[old] = shared[key]
         return simple[root]
 
-    originals = (node for node in graph.nodes if node not in inputs)  # In the order that `rewrite` visits them.
-    simplified = graph.rewrite(lambda node: settle(node, RULES if next(originals) in truncated else rules))
+    new = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        if node not in new:
+            with layer(node.layer):
+                new[node] = settle(node.over(new), RULES if node in truncated else rules)
     simple.clear()  # `settle` refers to itself, and would keep the weights in memory until cycles are next collected.
     shared.clear()
-    return simplified
+    return graph.renewed(new)
 
 
 def _truncated_quotients(graph: Graph) -> set[Node]:
@@ -159,12 +163,37 @@ def fold_constants(node: Node) -> Node | None:
         return None
     if isinstance(node.op, Constant | Input | Broadcast | Permute) or any(x.dims for x in (node, *node.inputs)):
         return None
-    room = total(product(base.shape) for base in bases) + _SMALL * isinstance(node.op, Iota | Concat | Gather)
-    if product(node.shape) > room:
+    room = total(product(base.shape) for base in bases) + (_SMALL if isinstance(node.op, Iota | Concat | Gather) else 0)
+    if product(node.shape) > room or _widens_quantized_weights(node):
         return None
     with np.errstate(all="ignore"), suppress(IndexRangeError):  # That is an error only if the node runs.
         return apply(Constant(constant_array(node)))
     return None
+
+
+def _widens_quantized_weights(node: Node) -> bool:
+    """Whether a node casts a matrix of constant bytes to floats. They stay bytes in the program and in memory."""
+    if not isinstance(node.op, Cast) or node.dtype not in dtypes.FLOATS:
+        return False
+    codes = base_of(node.inputs[0])
+    is_bytes = isinstance(codes.op, Constant) and codes.dtype in (dtypes.int8, dtypes.uint8)
+    return is_bytes and is_matrix(codes) and product(codes.shape) > _SMALL
+
+
+@rule
+def gather_before_dequantizing(node: Node) -> Node | None:
+    """Only the rows that are looked up in a quantised embedding table are dequantised."""
+    if not isinstance(node.op, Gather) or not isinstance((table := node.inputs[0]).op, Elementwise | Cast):
+        return None
+    steps = post_order([table], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast) else ())
+    if not any(map(_widens_quantized_weights, steps)):
+        return None
+
+    def rows(x: Node) -> Node:
+        value = uniform_value(x)
+        return apply(node.op, x, node.inputs[1]) if value is None else filled(value, node.shape)
+
+    return apply(table.op, *map(rows, table.inputs))
 
 
 @rule
@@ -261,6 +290,10 @@ def algebra(node: Node) -> Node | None:
             return last
         case Fn.ADD | Fn.SUB | Fn.OR | Fn.XOR, [_, 0] if whole:
             return first
+        case Fn.SUB, [_, float(zero)] if zero == 0 and not np.signbit(zero):
+            return first
+        case Fn.MUL, [0, _] | [_, 0] if whole:
+            return filled(np.zeros((), node.dtype), node.shape)
         case Fn.ADD | Fn.OR | Fn.XOR, [0, _] if whole:
             return last
         case Fn.NEG, _ if first.op == node.op:

@@ -3,25 +3,13 @@
 from collections.abc import Sequence
 
 from tandem import functions as F
-from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.symbolic import Size, product
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
-from tandem.nn.windows import Windows, patches
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return F.reshape(values, values.shape + (1,) * (x.ndim - 2))
-
-
-def places_of_maxima(x: Tensor, windows: Sequence[Windows]) -> Tensor:
-    """Where in its image, counted row by row, each window first has its maximum."""
-    image, axis = x.shape[-len(windows) :], -len(windows) - 1
-    values = patches(x, windows, identity(Fn.MAX, x.dtype))
-    places = patches(F.reshape(F.arange(product(image)), image), windows, product(image))
-    return F.min(
-        F.where((values == F.max(values, axis, keepdims=True)) | F.isnan(values), places, product(image)), axis
-    )
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,22 @@
-"""Convolutions, as matrix products over windows."""
+"""Convolution layers and functions, which emit the graph's `Conv` and `ConvTranspose`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from tandem import functions as F
+from tandem.compiler.composites.convolution import Conv, Convolution, ConvTranspose
+from tandem.compiler.composites.window import WindowDim
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import overlap_add
-from tandem.compiler.ir.primitives import Window, require
-from tandem.compiler.ir.symbolic import positive_part, product, vmax
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import positive_part, vmax
 from tandem.frontend.tensor import Tensor
-from tandem.functions.creation import TensorLike
-from tandem.functions.indexing import slice_axis
+from tandem.functions.arithmetic import promoted
+from tandem.functions.creation import TensorLike, build
 from tandem.nn import init
 from tandem.nn.layers import as_operand
 from tandem.nn.module import Module
-from tandem.nn.windows import PerAxis, Windows, patches, per_axis
+from tandem.nn.windows import PerAxis, Windows, per_axis, window_dims
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
 
@@ -32,6 +33,7 @@ def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, tran
         x.ndim - axes in (1, 2) and x.shape[-axes - 1] == channels,
         f"this convolution takes [batch, {channels}, {_SPACES.get(axes, '...')}], not {x.type}",
     )
+    x, weight = promoted(x, weight)
     return x, weight
 
 
@@ -55,28 +57,39 @@ def _convolve(
     if isinstance(padding, str):
         require(padding in ("same", "valid"), f"padding is 'same', 'valid' or a number, not {padding!r}")
         require(padding == "valid" or set(steps) == {1}, "padding='same' needs a stride of 1")
-        totals = [gap * (width - 1) * (padding == "same") for gap, width in zip(gaps, widths, strict=True)]
+        totals = [gap * (width - 1) if padding == "same" else 0 for gap, width in zip(gaps, widths, strict=True)]
     else:
         totals = [2 * width for width in per_axis(padding, axes, "padding", 0)]
     margins = [(total // 2, total - total // 2) for total in totals]
     return convolve(x, weight, bias, list(map(Windows.strided, x.shape[-axes:], widths, steps, margins, gaps)), groups)
 
 
-def convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: TensorLike,
-    windows: Sequence[Windows],
-    groups: int,
-    fill: TensorLike = 0,
-    multiply: Callable[[Tensor, Tensor], Tensor] = F.matmul,
-) -> Tensor:
-    """Over any windows on the last axes. `multiply` takes the weights as [group, output, depth], and the patches."""
+def convolve(x: Tensor, weight: Tensor, bias: TensorLike, windows: Sequence[Windows], groups: int) -> Tensor:
+    """A convolution over strided windows on the last axes."""
     x, weight = _operands(len(windows), x, weight, groups, transposed=False)
-    batch, counts, depth = x.shape[: -len(windows) - 1], [along.count for along in windows], product(weight.shape[1:])
-    columns = F.reshape(patches(x, windows, fill), (*batch, groups, depth, product(counts)))
-    y = multiply(F.reshape(weight, (groups, weight.shape[0] // groups, depth)), columns)
-    return _with_bias(F.reshape(y, (*batch, weight.shape[0], *counts)), bias, len(windows))
+    return _with_bias(F.astype(wide_convolve(x, weight, windows, groups), x.dtype), bias, len(windows))
+
+
+def wide_convolve(x: Tensor, weight: Tensor, windows: Sequence[Windows], groups: int) -> Tensor:
+    """The same without a bias, in the accumulators' type."""
+    x, weight = _operands(len(windows), x, weight, groups, transposed=False)
+    window = window_dims(windows)
+    assert window is not None, "a convolution's windows are strided"
+    return _in_groups(Conv(window), x, weight, groups)
+
+
+def _in_groups(op: Convolution, x: Tensor, weight: Tensor, groups: int) -> Tensor:
+    """Applies an operator to tensors whose groups lie along their channels. `x` need not have a batch axis."""
+    if x.dtype == dtypes.bool_:
+        x, weight = F.astype(x, dtypes.int8), F.astype(weight, dtypes.int8)
+    batch = x.shape[: -len(op.window) - 1]
+    y = build(op, split_groups(x if batch else x[None], 1, groups), split_groups(weight, 0, groups))
+    return F.reshape(y, (*batch, groups * y.shape[2], *y.shape[3:]))
+
+
+def split_groups(x: Tensor, axis: int, groups: int) -> Tensor:
+    """Replaces an axis of channels by two: the group, and the channel within it."""
+    return F.reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
 def _convolve_transposed(
@@ -109,21 +122,15 @@ def convolve_transposed(
 ) -> Tensor:
     """`cuts` are taken from the two ends of each axis of the whole result. A negative one adds zeros."""
     x, weight = _operands(axes := len(steps), x, weight, groups, transposed=True)
-    batch, counts, first, depth = x.shape[: -axes - 1], x.shape[-axes:], x.ndim - axes, weight.shape[0] // groups
-    matrix = F.reshape(weight, (groups, depth, product(weight.shape[1:]))).mT
-    y = matrix @ F.reshape(x, (*batch, groups, depth, product(counts)))
-    y = F.reshape(y, (*batch, groups * weight.shape[1], *weight.shape[2:], *counts))
-    y = F.permute_dims(y, [*range(first), *(first + i + half for i in range(axes) for half in (0, axes))])
-    y, dtype = F.astype(y, dtypes.arithmetic_type(y.dtype)), y.dtype
-    for i, (step, gap, (before, after)) in enumerate(zip(steps, gaps, cuts, strict=True)):
-        window = Window(first + i, int(weight.shape[2 + i]), gap, counts[i], step)
-        length = positive_part((window.count - 1) * step + (window.size - 1) * gap + 1 - min(after, 0))
-        require(vmax(length) > before + max(after, 0), f"a padding of {before} leaves nothing of an axis of {length}")
-        y = slice_axis(
-            Tensor(overlap_add(y.node, window, length)), window.axis, slice(max(before, 0), -max(after, 0) or None)
-        )
-        y = F.pad(y, [(-before * (axis == window.axis), 0) for axis in range(y.ndim)]) if before < 0 else y
-    return _with_bias(F.astype(y, dtype), bias, axes)
+    window, sizes = [], []
+    for count, width, step, gap, (before, after) in zip(
+        x.shape[-axes:], weight.shape[2:], steps, gaps, cuts, strict=True
+    ):
+        window.append(dim := WindowDim(int(width), count, stride=step, dilation=gap, padding=before))
+        require(vmax(dim.span) > before + after, f"a padding of {before} leaves nothing of an axis of {dim.span}")
+        sizes.append(positive_part(dim.span - before - after))
+    y = _in_groups(ConvTranspose(tuple(window), tuple(sizes)), x, weight, groups)
+    return _with_bias(F.astype(y, x.dtype), bias, axes)
 
 
 conv1d, conv2d = partial(_convolve, 1), partial(_convolve, 2)

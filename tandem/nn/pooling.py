@@ -1,4 +1,4 @@
-"""Pooling: one operator, which reduces each of some windows, and the usual choices of windows."""
+"""Pooling layers and functions. Strided windows emit the graph's `ReduceWindow`, and others are gathered."""
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 from tandem import functions as F
 from tandem import random
+from tandem.compiler.composites.reduce_window import NO_POSITION, ArgReduceWindow, ReduceWindow
+from tandem.compiler.composites.window import WindowDims
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symbolic import Size, product
 from tandem.frontend.tensor import Tensor
-from tandem.functions.arithmetic import widened
-from tandem.functions.creation import TensorLike
+from tandem.functions.arithmetic import promoted
+from tandem.functions.creation import TensorLike, build
 from tandem.functions.custom import with_gradient
 from tandem.nn.module import Stateless
-from tandem.nn.windows import PerAxis, Windows, patches, per_axis
+from tandem.nn.windows import PerAxis, Windows, patches, per_axis, window_dims
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d",
@@ -26,17 +29,52 @@ __all__ = [
 def pool(x: TensorLike, windows: Sequence[Windows], reduction: Literal["max", "mean", "padded_mean"]) -> Tensor:
     """Reduces windows on the last axes. The gradient of a maximum goes to the first element that has it."""
     require(reduction in ("max", "mean", "padded_mean"), f"{reduction!r} is not a way to pool")
-    x, place = F.asarray(x), -len(windows) - 1
     if reduction == "max":
-        values = patches(x, windows, identity(Fn.MAX, x.dtype))
+        return _window_maxima(F.asarray(x), windows)
+    (x,) = promoted(x, real=True)
+    return F.astype(window_sums(x, windows) / window_sizes(x, windows, padded=reduction != "mean"), x.dtype)
 
-        def gradient(cotangent: Tensor, _: Tensor, values: Tensor) -> Tensor:
-            places = F.reshape(F.arange(values.shape[place]), (values.shape[place],) + (1,) * len(windows))
-            return F.where(places == F.argmax(values, place, keepdims=True), F.expand_dims(cotangent, place), 0)
 
-        return with_gradient(F.max(values, place), gradient, values)
-    x, dtype = widened(x)
-    return F.astype(F.sum(patches(x, windows), place) / window_sizes(x, windows, padded=reduction != "mean"), dtype)
+def sliding(x: Tensor, windows: Sequence[Windows]) -> WindowDims | None:
+    """The windows for `ReduceWindow`. None if they are irregular, or are the one window of a plain reduction."""
+    is_global = all(
+        (w.count, w.width, w.dilation) == (1, n, 1) for w, n in zip(windows, x.shape[-len(windows) :], strict=True)
+    )
+    return None if is_global else window_dims(windows)
+
+
+def _as_number(x: Tensor) -> Tensor:
+    return F.astype(x, dtypes.int8) if x.dtype == dtypes.bool_ else x
+
+
+def window_sums(x: Tensor, windows: Sequence[Windows]) -> Tensor:
+    """The sum of each window. Floats are summed in the type of arithmetic, and integers in 64 bits."""
+    if x.dtype in dtypes.FLOATS and (window := sliding(x, windows)):
+        return build(ReduceWindow(window, Fn.ADD), x)
+    return F.sum(patches(F.astype(x, dtypes.arithmetic_type(x.dtype)), windows), -len(windows) - 1)
+
+
+def _window_maxima(x: Tensor, windows: Sequence[Windows]) -> Tensor:
+    if window := sliding(x, windows):
+        return F.astype(build(ReduceWindow(window, Fn.MAX), _as_number(x)), x.dtype)
+    values, axis = patches(x, windows, identity(Fn.MAX, x.dtype)), -len(windows) - 1
+
+    def gradient(cotangent: Tensor, _: Tensor, values: Tensor) -> Tensor:
+        taps = F.reshape(F.arange(values.shape[axis]), (values.shape[axis],) + (1,) * len(windows))
+        return F.where(taps == F.argmax(values, axis, keepdims=True), F.expand_dims(cotangent, axis), 0)
+
+    return with_gradient(F.max(values, axis), gradient, values)
+
+
+def window_argmax(x: Tensor, windows: Sequence[Windows]) -> Tensor:
+    """Where in its image, counted row by row, each window first has its maximum or a NaN."""
+    if window := sliding(x, windows):
+        return F.astype(build(ArgReduceWindow(window, Fn.MAX), _as_number(x)), dtypes.int64)
+    image, axis = x.shape[-len(windows) :], -len(windows) - 1
+    values = patches(x, windows, identity(Fn.MAX, x.dtype))
+    positions = patches(F.reshape(F.arange(product(image)), image), windows, NO_POSITION)
+    found = (values == F.max(values, axis, keepdims=True)) | F.isnan(values)
+    return F.min(F.where(found, positions, NO_POSITION), axis)
 
 
 def window_sizes(x: Tensor, windows: Sequence[Windows], *, padded: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The windows along one axis that convolutions and pooling work on."""
+"""The windows along one axis that convolution and pooling work on: strided, adaptive or fractional."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem import functions as F
-from tandem.compiler.ir.primitives import Slice, Window, replace_axis, require
+from tandem.compiler.composites.window import WindowDim, WindowDims, unfolded
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.primitives import replace_axis, require
 from tandem.compiler.ir.symbolic import Size, ceil_div, exact_quotient, maximum, minimum, positive_part, product, vmax
 from tandem.frontend.tensor import Tensor
-from tandem.functions.creation import TensorLike, build
+from tandem.functions.creation import TensorLike
 
 PerAxis: TypeAlias = int | Sequence[int]
 
@@ -31,11 +33,11 @@ class Windows:
     width: Size
     count: Size
     starts: Tensor
-    """Leading axes, if it has any, are those of the tensor that the windows are taken from."""
+    """The first element of each window. Leading axes, if it has any, are those of the tensor with the windows."""
     ends: TensorLike
     dilation: int = 1
     spacing: tuple[Size, Size] | None = None
-    """The first start and the step, if the starts are evenly spaced. The windows are then a view."""
+    """The first start and the stride, if the starts are evenly spaced."""
 
     @staticmethod
     def strided(
@@ -50,7 +52,7 @@ class Windows:
 
     @staticmethod
     def adaptive(size: Size, count: Size) -> Windows:
-        """As even as they can be, and covering the axis."""
+        """Windows that cover the axis, and are as even as they can be."""
         numbers, width = F.arange(count), exact_quotient(size, count)
         starts, ends = numbers * size // count, ((numbers + 1) * size + (count - 1)) // count
         if width is not None:
@@ -59,7 +61,7 @@ class Windows:
 
     @staticmethod
     def fractional(size: Size, width: int, count: Size, samples: Tensor) -> Windows:
-        """Spread from one end of the axis to the other, in a way that a sample from [0, 1) picks."""
+        """Windows spread from one end of the axis to the other, in a way that a sample from [0, 1) picks."""
         require(vmax(size - width - count + 1) >= 0, f"{count} windows of {width} do not fit an axis of {size}")
         numbers, samples = F.arange(count), samples[..., None]
         step = F.asarray(size - width, samples.dtype) / maximum(count - 1, 1)
@@ -75,21 +77,22 @@ class Windows:
         within = self.positions < self.ends
         return F.sum(within if size is None else within & (self.positions >= 0) & (self.positions < size), -2)
 
-    def take(self, x: Tensor, axis: int, fill: TensorLike) -> Tensor:
-        """The axis as two: the place in a window, and the window."""
-        size, later = x.shape[axis], (1,) * (x.ndim - 1 - axis)
-        if self.spacing is None:
-            return self._looked_up(x, axis, fill, later)
-        first, step = self.spacing
-        span = positive_part((self.count - 1) * step + (self.width - 1) * self.dilation + 1)
-        if (widths := (-first, positive_part(first + span - size))) != (0, 0):
-            x = F.pad(x, [widths if i == axis else (0, 0) for i in range(x.ndim)], fill)
-        if step == self.width and self.dilation == 1:  # They tile the axis, so the gradient is a view too.
-            tiled = build(Slice(axis, 0, 1, self.count * step), x)
-            return F.swapaxes(F.reshape(tiled, replace_axis(x.shape, axis, self.count, step)), axis, axis + 1)
-        return build(Window(axis, int(self.width), self.dilation, self.count, int(step)), x)
+    @property
+    def dim(self) -> WindowDim | None:
+        """The windows as the graph's operators take them, if they have a fixed width and stride."""
+        if self.spacing is None or not isinstance(self.width, int) or not isinstance(stride := self.spacing[1], int):
+            return None
+        return WindowDim(self.width, self.count, stride, self.dilation, padding=-self.spacing[0])
 
-    def _looked_up(self, x: Tensor, axis: int, fill: TensorLike, later: tuple[int, ...]) -> Tensor:
+    def take(self, x: Tensor, axis: int, fill: Array | float) -> Tensor:
+        """Replaces an axis by two: the tap, and the window."""
+        if self.dim is not None:
+            return Tensor(unfolded(x.node, axis, self.dim, fill))
+        if self.spacing is None:
+            return self._looked_up(x, axis, fill, (1,) * (x.ndim - 1 - axis))
+        return F.swapaxes(F.reshape(x, replace_axis(x.shape, axis, self.count, self.width)), axis, axis + 1)
+
+    def _looked_up(self, x: Tensor, axis: int, fill: Array | float, later: tuple[int, ...]) -> Tensor:
         positions = self.positions
         places, leading = F.minimum(positions, x.shape[axis] - 1), positions.shape[:-2]
         leading += (1,) * (axis - len(leading))
@@ -101,8 +104,14 @@ class Windows:
         return F.where(F.reshape(positions < self.ends, (*leading, self.width, self.count, *later)), found, fill)
 
 
-def patches(x: Tensor, windows: Sequence[Windows], fill: TensorLike = 0) -> Tensor:
-    """For windows on the last axes: the other axes, then the place in a window as one axis, then the windows."""
+def window_dims(windows: Sequence[Windows]) -> WindowDims | None:
+    """None unless the windows along every axis have a fixed width and stride."""
+    dims = tuple(along.dim for along in windows if along.dim is not None)
+    return dims if len(dims) == len(windows) else None
+
+
+def patches(x: Tensor, windows: Sequence[Windows], fill: Array | float = 0) -> Tensor:
+    """im2col for any windows on the last axes: turns [..., *sizes] into [..., taps, *counts]."""
     first = x.ndim - len(windows)
     for axis, along in reversed(list(enumerate(windows, first))):
         x = along.take(x, axis, fill)

@@ -14,8 +14,8 @@ from tandem.functions.shapes import as_axis
 from tandem.importers import spatial
 from tandem.nn.convolution import convolve_transposed
 from tandem.nn.normalization import batch_norm
-from tandem.nn.pooling import pool
-from tandem.nn.windows import Windows, patches, per_axis
+from tandem.nn.pooling import pool, window_argmax, window_sums
+from tandem.nn.windows import Windows, per_axis
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
 
 
@@ -71,7 +71,7 @@ def _average_pool(node: OnnxNode, x: Tensor) -> Tensor:
 @operator("MaxPool")
 def _max_pool(node: OnnxNode, x: Tensor) -> list[Tensor]:
     windows, image = windows_of(node, x, node.get("kernel_shape")), x.shape[2:]
-    places = spatial.places_of_maxima(x, windows)
+    places = window_argmax(x, windows)
     if node.get("storage_order"):
         places = td.take(td.reshape(td.arange(product(image)), image[::-1]).T, places)
     firsts = td.reshape(td.arange(product(x.shape[:2])) * product(image), x.shape[:2] + (1,) * len(image))
@@ -85,7 +85,8 @@ def _norm(x: Tensor, p: int, axes: Any, *, keepdims: bool) -> Tensor:
 
 @operator("LpPool")
 def _lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    return _norm(patches(x, windows_of(node, x, node.get("kernel_shape"))), node.get("p", 2), 2, keepdims=False)
+    (x, dtype), p = widened(x), node.get("p", 2)
+    return td.astype(window_sums(td.abs(x) ** p, windows_of(node, x, node.get("kernel_shape"))) ** (1 / p), dtype)
 
 
 @operator("LpNormalization")

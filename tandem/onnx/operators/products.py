@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, and the quantisation that lets them run on integers."""
+"""Matmuls and convolutions, and the quantisation that lets them run on integers."""
 
 import onnx
 
@@ -9,13 +9,13 @@ from tandem.functions.creation import TensorLike
 from tandem.functions.shapes import as_axis
 from tandem.importers import spatial
 from tandem.importers.integers import scaled_by
-from tandem.importers.quantization import Quantized, integer_matmul, quantized
+from tandem.importers.quantization import Quantized, integer_convolution, integer_matmul, quantize
 from tandem.nn.convolution import convolve
 from tandem.onnx.node import OPERATORS, OnnxNode, element_type, operator
 from tandem.onnx.operators.networks import windows_of
 
 
-def _spread(node: OnnxNode, values: Tensor | None, x: Tensor) -> Tensor:
+def _along_axis(node: OnnxNode, values: Tensor | None, x: Tensor) -> Tensor:
     """A scale or a zero point, which is one number, one for each index of an axis, or one for each block of it."""
     if values is None or values.size == 1:
         return td.asarray(0) if values is None else td.reshape(values, ())
@@ -31,26 +31,26 @@ def _quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = No
         element_type(node.get("output_dtype") or onnx.TensorProto.UINT8, "its result") if zero is None else zero.dtype
     )
     precision = element_type(node.get("precision"), "its division") if node.get("precision") else scale.dtype
-    steps = td.astype(x, precision) / td.astype(_spread(node, scale, x), precision)
-    return quantized(steps, _spread(node, zero, x), dtype)
+    real = td.astype(x, precision if precision in dtypes.FLOATS else dtypes.float32)
+    return quantize(real, _along_axis(node, scale, x), _along_axis(node, zero, x), dtype)
 
 
 @operator("DequantizeLinear")
 def _dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = element_type(node.get("output_dtype"), "its result") if node.get("output_dtype") else scale.dtype
-    return td.astype(_stood_for(node, x, scale, zero).real(), dtype)
+    return td.astype(_quantized(node, x, scale, zero).dequantize(), dtype)
 
 
-def _stood_for(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Quantized:
-    return Quantized(x, _spread(node, scale, x), _spread(node, zero, x))
+def _quantized(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Quantized:
+    return Quantized(x, _along_axis(node, scale, x), _along_axis(node, zero, x))
 
 
 @operator("DynamicQuantizeLinear")
 def _dynamic_quantize(node: OnnxNode, x: Tensor) -> list[Tensor]:
     low, high = td.minimum(td.min(x), 0), td.maximum(td.max(x), 0)
     scale = td.where(high == low, 1, (high - low) / 255)
-    zero = quantized(-low / scale, td.asarray(0), dtypes.uint8)
-    return [quantized(x / scale, zero, dtypes.uint8), scale, zero]
+    zero = quantize(-low, scale, 0, dtypes.uint8)
+    return [quantize(x, scale, zero, dtypes.uint8), scale, zero]
 
 
 def _operand(codes: Tensor, scale: TensorLike, zero: TensorLike, later: int = 0) -> Quantized:
@@ -66,19 +66,17 @@ def _multiplied(a: Quantized, b: Quantized) -> Quantized:
 
 
 def _convolved(node: OnnxNode, x: Quantized, weight: Quantized, bias: Tensor | None = None) -> Quantized:
-    groups, outputs, ones = node.get("group", 1), weight.codes.shape[0], (1,) * (x.codes.ndim - 2)
-    zeros = td.reshape(td.broadcast_to(td.flatten(weight.zero), outputs), (groups, outputs // groups, 1))
-    windows = windows_of(node, x.codes, weight.codes.shape[2:])
-    sums = convolve(
-        x.codes, weight.codes, bias, windows, groups, x.zero, lambda w, p: integer_matmul(w, zeros, p, x.zero)
-    )
+    windows, ones = windows_of(node, x.codes, weight.codes.shape[2:]), (1,) * (x.codes.ndim - 2)
+    sums = integer_convolution(x, weight, windows, node.get("group", 1))
+    if bias is not None:
+        sums = sums + spatial.per_channel(bias, sums)
     scale = td.astype(x.scale, dtypes.float32) * td.astype(td.reshape(weight.scale, (-1, *ones)), dtypes.float32)
     return Quantized(sums, scale, td.asarray(0))
 
 
 def _requantized(sums: Quantized, scale: Tensor, zero: Tensor) -> Tensor:
     result = _operand(zero, scale, zero, 1)
-    return quantized(sums.codes * (sums.scale / td.astype(result.scale, dtypes.float32)), result.zero, zero.dtype)
+    return sums.requantize(result.scale, result.zero)
 
 
 @operator("MatMulInteger")
@@ -113,7 +111,7 @@ def _codes(node: OnnxNode, x: Tensor, *, transposed: bool = False) -> Quantized 
     """The bytes that a tensor was dequantised from."""
     if not (maker := node.made_by("DequantizeLinear", x)) or maker[1][0].dtype.itemsize > 1:
         return None
-    found = _stood_for(maker[0], *maker[1])
+    found = _quantized(maker[0], *maker[1])
     parts = (td.reshape(y, (1,) * (2 - y.ndim) + y.shape).T for y in (found.codes, found.scale, found.zero))
     return Quantized(*parts) if transposed else found
 
@@ -122,7 +120,7 @@ def _matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     flips = [bool(node.get(name)) and x.ndim > 1 for name, x in (("transA", a), ("transB", b))]
     left, right = (_codes(node, x, transposed=flip) for x, flip in zip((a, b), flips, strict=True))
     if left and right and a.ndim > 1 < b.ndim and not (left.varies(-1) or right.varies(-2)):
-        return td.astype(_multiplied(left, right).real(), a.dtype)
+        return td.astype(_multiplied(left, right).dequantize(), a.dtype)
     return (a.mT if flips[0] else a) @ (b.mT if flips[1] else b)
 
 
@@ -139,6 +137,6 @@ def _gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tens
 def _conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image, kernel = _codes(node, x), _codes(node, weight)
     if image and kernel and image.scale.size == 1 and not any(map(kernel.varies, range(1 - x.ndim, 0))):
-        y = td.astype(_convolved(node, image, kernel).real(), x.dtype)
+        y = td.astype(_convolved(node, image, kernel).dequantize(), x.dtype)
         return y if bias is None else y + spatial.per_channel(bias, y)
     return convolve(x, weight, bias, windows_of(node, x, weight.shape[2:]), node.get("group", 1))

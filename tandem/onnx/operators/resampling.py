@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tandem import functions as td
+from tandem.compiler.composites.resize import LINEAR, Points, Ratio, cubic
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, exact_quotient
@@ -11,8 +12,7 @@ from tandem.functions.arithmetic import widened
 from tandem.functions.shapes import as_axes
 from tandem.importers import sampling
 from tandem.importers.building import check_shape
-from tandem.importers.quantization import quantized
-from tandem.importers.sampling import Points, Ratio
+from tandem.importers.quantization import quantize
 from tandem.onnx.node import OnnxNode, operator
 
 _HALF = Ratio(1, 2)
@@ -44,8 +44,8 @@ def _targets(
     """For each axis, its new length and its scale."""
     if sizes is None or sizes.size == 0:
         ratios = [Ratio.near(float(x)) for x in (node.get("scales") if scales is None else node.sizes(scales))]
-        require(all(x.above > 0 for x in ratios), "its scales must be positive")
-        return [(size * x.above // x.below, x) for size, x in zip(old, ratios, strict=True)]
+        require(all(x.numerator > 0 for x in ratios), "its scales must be positive")
+        return [(size * x.numerator // x.denominator, x) for size, x in zip(old, ratios, strict=True)]
     pairs = list(zip(node.sizes(sizes), old, strict=True))
     if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return [
@@ -77,20 +77,21 @@ def _resize(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
         if kind == "nearest":
             x = sampling.nearest(x, axis, points, node.get("nearest_mode", "floor" if early else "round_prefer_floor"))
         else:
-            kernel = {"linear": sampling.LINEAR, "cubic": sampling.cubic(node.get("cubic_coeff_a", -0.75))}[kind]
+            kernel = {"linear": LINEAR, "cubic": cubic(node.get("cubic_coeff_a", -0.75))}[kind]
             stretch = scale.inverse if node.get("antialias") else Ratio(1)
             x = sampling.filtered(x, axis, points, kernel, stretch, within=bool(node.get("exclude_outside")))
         if crops:
-            above, below = points.exactly()
-            inside = td.reshape((above >= 0) & (above <= (size - 1) * below), (count,) + (1,) * (x.ndim - 1 - axis))
+            numerators, denominator = points.as_fractions()
+            inside = (Tensor(numerators) >= 0) & (Tensor(numerators) <= (size - 1) * denominator)
+            inside = td.reshape(inside, (count,) + (1,) * (x.ndim - 1 - axis))
             x = td.where(inside, x, td.asarray(node.get("extrapolation_value", 0.0), x.dtype))
     if x.dtype != dtype and dtype in dtypes.INTEGERS:
-        return quantized(x, td.asarray(0), dtype)
+        return quantize(x, 1, 0, dtype)
     return td.astype(x, dtype)
 
 
 @operator("GridSample")
 def _grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
-    kernels = {"nearest": None, "linear": sampling.LINEAR, "cubic": sampling.cubic()}
+    kernels = {"nearest": None, "linear": LINEAR, "cubic": cubic()}
     kernel, padding = kernels[node.get("mode", "linear").removeprefix("bi")], node.get("padding_mode", "zeros")
     return sampling.grid_sample(x, grid, kernel, padding, corners=bool(node.get("align_corners")))

@@ -1,22 +1,26 @@
-"""Convolutions, pooling, norms and resizing, and the gradients that PyTorch does not decompose."""
+"""Convolutions, pooling, norms and resizing, and their gradients. Being here, PyTorch does not decompose them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tandem import functions as td
+from tandem.compiler.composites.convolution import Conv, ConvTranspose, ConvWeightGradient
+from tandem.compiler.composites.reduce_window import ScatterWindow
+from tandem.compiler.composites.resize import LINEAR, Points, Ratio, cubic
+from tandem.compiler.composites.window import WindowDim
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import TensorType
 from tandem.compiler.ir.symbolic import Size
 from tandem.frontend.autodiff import grad
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import truncated_quotient
+from tandem.functions.creation import build
 from tandem.importers import sampling, spatial
-from tandem.importers.sampling import Points, Ratio
 from tandem.nn import functional
-from tandem.nn.convolution import convolve, convolve_transposed
-from tandem.nn.pooling import window_sizes
-from tandem.nn.windows import Windows, patches, per_axis
+from tandem.nn.convolution import convolve, convolve_transposed, split_groups
+from tandem.nn.pooling import sliding, window_argmax, window_sizes, window_sums
+from tandem.nn.windows import Windows, per_axis
 from tandem.torch.table import OPERATORS, Operator, operator
 
 
@@ -44,8 +48,23 @@ def _convolution(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None
 def _convolution_backward(
     out: TensorType, cotangent: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
 ) -> list[Tensor]:
-    gradients = pulled_back(lambda x, weight: _convolution(out, x, weight, None, *rest[:-1]), cotangent, x, weight)
-    return [*gradients, td.sum(cotangent, [0, *range(2, cotangent.ndim)])]
+    """A transposed convolution's operand is a plain one's result, and its cotangent is the image."""
+    strides, padding, dilation, transposed, _, groups, _ = rest
+    image, result = (split_groups(y, 1, groups) for y in ((cotangent, x) if transposed else (x, cotangent)))
+    geometry = (per_axis(y, weight.ndim - 2, "its geometry", 0) for y in (strides, dilation, padding))
+    window, weights = (
+        tuple(map(WindowDim, map(int, weight.shape[2:]), result.shape[3:], *geometry)),
+        split_groups(weight, 0, groups),
+    )
+    if transposed:
+        data_gradient = build(Conv(window), image, weights)
+    else:
+        data_gradient = build(ConvTranspose(window, image.shape[3:]), result, weights)
+    return [
+        td.reshape(data_gradient, (x.shape[0], x.shape[1], *data_gradient.shape[3:])),
+        td.reshape(build(ConvWeightGradient(window), image, result), weight.shape),
+        td.sum(cotangent, [0, *range(2, cotangent.ndim)]),
+    ]
 
 
 def _windows(axes: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[Windows]:
@@ -64,7 +83,7 @@ def _adaptive(x: Tensor, counts: Sequence[Size]) -> list[Windows]:
 
 
 def _maxima(x: Tensor, windows: Sequence[Windows]) -> list[Tensor]:
-    return [functional.pool(x, windows, "max"), spatial.places_of_maxima(x, windows)]
+    return [functional.pool(x, windows, "max"), window_argmax(x, windows)]
 
 
 def _average(
@@ -73,15 +92,17 @@ def _average(
     windows = _windows(axes, x, size, stride, padding, 1, ceil)
     if divisor is not None:
         divide = td.divide if x.dtype in dtypes.FLOATS else truncated_quotient
-        return divide(td.sum(patches(x, windows), -axes - 1), divisor)
+        return divide(window_sums(x, windows), divisor)
     if x.dtype in dtypes.FLOATS:
         return functional.pool(x, windows, "padded_mean" if padded else "mean")
-    return truncated_quotient(td.sum(patches(x, windows), -axes - 1), window_sizes(x, windows, padded=padded))
+    return truncated_quotient(window_sums(x, windows), window_sizes(x, windows, padded=padded))
 
 
-def _unpooled(axes: int, cotangent: Tensor, x: Tensor, places: Tensor) -> Tensor:
-    images, places, cotangent = (td.flatten(y, -axes) for y in (td.zeros_like(x), places, cotangent))
-    return td.reshape(td.scatter_add(images, -1, places, cotangent), x.shape)
+def _max_pool_gradient(cotangent: Tensor, x: Tensor, positions: Tensor, windows: Sequence[Windows]) -> Tensor:
+    if window := sliding(x, windows):
+        return build(ScatterWindow(window, x.shape[-len(window) :]), cotangent, td.astype(positions, dtypes.int32))
+    images, positions, cotangent = (td.flatten(y, -len(windows)) for y in (td.zeros_like(x), positions, cotangent))
+    return td.reshape(td.scatter_add(images, -1, positions, cotangent), x.shape)
 
 
 def _pooling(axes: int) -> dict[str, Operator]:
@@ -94,13 +115,17 @@ def _pooling(axes: int) -> dict[str, Operator]:
             lambda x: adaptive_mean(x, g.shape[-axes:]), g, x
         ),
         f"adaptive_max_pool{axes}d": lambda out, x, counts: _maxima(x, _adaptive(x, out.shape[-axes:])),
-        f"adaptive_max_pool{axes}d_backward": lambda out, g, x, places: _unpooled(axes, g, x, places),
+        f"adaptive_max_pool{axes}d_backward": lambda out, g, x, positions: _max_pool_gradient(
+            g, x, positions, _adaptive(x, g.shape[-axes:])
+        ),
         f"avg_pool{axes}d": lambda out, x, *geometry: _average(axes, x, *geometry),
         f"avg_pool{axes}d_backward": lambda out, g, x, *geometry: pulled_back(
             lambda x: _average(axes, x, *geometry), g, x
         ),
         f"max_pool{axes}d_with_indices": lambda out, x, *geometry: _maxima(x, _windows(axes, x, *geometry)),
-        f"max_pool{axes}d_with_indices_backward": lambda out, g, x, *rest: _unpooled(axes, g, x, rest[-1]),
+        f"max_pool{axes}d_with_indices_backward": lambda out, g, x, *rest: _max_pool_gradient(
+            g, x, rest[-1], _windows(axes, x, *rest[:-1])
+        ),
     }
 
 
@@ -124,7 +149,7 @@ def _weight_norm_backward(out: TensorType, cotangent: Tensor, v: Tensor, g: Tens
 
 
 def _grid_sample(x: Tensor, grid: Tensor, kind: int, padding: int, corners: bool) -> Tensor:
-    kernel = (sampling.LINEAR, None, sampling.cubic())[kind]
+    kernel = (LINEAR, None, cubic())[kind]
     return sampling.grid_sample(x, grid, kernel, ("zeros", "border", "reflection")[padding], corners=corners)
 
 
@@ -137,7 +162,7 @@ def _resized(x: Tensor, kind: str, counts: Sequence[Size], corners: bool, scales
             continue
         step = Ratio(size - 1) * Ratio(count - 1).inverse * Ratio(int(count != 1)) if corners else step
         points = Points(Ratio(0), step, count) if corners and "aa" not in kind else Points.centred(step, count)
-        kernel = sampling.LINEAR if "linear" in kind else sampling.cubic(-0.5 if "aa" in kind else -0.75)
+        kernel = LINEAR if "linear" in kind else cubic(-0.5 if "aa" in kind else -0.75)
         x = sampling.filtered(x, axis, points, kernel, step if "aa" in kind else Ratio(1), within="aa" in kind)
     return x
 
