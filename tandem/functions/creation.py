@@ -9,8 +9,20 @@ import numpy as np
 
 from tandem.backends import get_backend
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import results_of
 from tandem.compiler.ir.graph import apply
-from tandem.compiler.ir.primitives import Broadcast, Cast, Concat, Constant, Iota, Primitive, Reshape, Shape, require
+from tandem.compiler.ir.primitives import (
+    Broadcast,
+    Cast,
+    Concat,
+    Constant,
+    Iota,
+    MultiResult,
+    Primitive,
+    Reshape,
+    Shape,
+    require,
+)
 from tandem.compiler.ir.symbolic import Expr, Question, Size, ceil_div
 from tandem.compiler.ir.unbacked import clamped
 from tandem.frontend.scope import current_scope
@@ -25,6 +37,11 @@ TensorLike: TypeAlias = Any
 
 def build(op: Primitive, *inputs: Tensor) -> Tensor:
     return Tensor(apply(op, *(tensor.node for tensor in inputs)))
+
+
+def build_all(op: MultiResult, *inputs: Tensor) -> list[Tensor]:
+    """Applies an operator that has several results."""
+    return list(map(Tensor, results_of(build(op, *inputs).node)))
 
 
 def as_size(size: Any) -> Size:

@@ -56,7 +56,7 @@ def _variance(out: TensorType, x: Tensor, axes: Any, correction: Any, *_: Any) -
 
 
 def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
-    return [td.take_along_axis(x, order := sorting.argsort(x, axis, descending=descending), axis), order]
+    return list(sorting.sort_with_indices(x, axis, descending=descending))
 
 
 def _ranked(x: Tensor, axis: int, rank: Size) -> list[Tensor]:
