@@ -18,7 +18,7 @@ from tandem.compiler.ir.control import Loop, Match, results_of
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.graph import Graph, Node, apply
-from tandem.compiler.ir.primitives import Constant, Gather, Input, Reduce, Update
+from tandem.compiler.ir.primitives import Constant, Gather, Hint, Input, Reduce
 from tandem.compiler.ir.symbolic import Size, minimum, vmax, vmin
 from tandem.compiler.target import Target
 
@@ -44,7 +44,7 @@ class Elements(NamedTuple):
 class Order:
     """An ascending or descending order in which NaN is the largest value.
 
-    A NaN has the key +inf. The sign bit of its tie-breaker, whose other bits are its position, tells it from a true one.
+    A NaN has the key +inf. The sign bit of the tie-breaker tells the two apart, and its other bits are the position.
     """
 
     descending: bool
@@ -101,7 +101,7 @@ class Sorter:
 
     def compares_all_pairs(self, rows: Size, length: Size) -> bool:
         """Whether rows of this length take the rank sort, whose work is quadratic, but which is only a few kernels."""
-        processors, length = self.target.processors, vmax(length)
+        processors, length = self.target.costs.processors, vmax(length)
         is_short = length <= min(_SHORT_ROW * processors, _LONGEST_SHORT_ROW)
         return is_short or vmax(rows) * length**2 <= _FEW_PAIRS * processors**2
 
@@ -111,7 +111,7 @@ def rank_sort(elements: Elements, order: Order, count: Size) -> Elements:
     length = elements.keys.shape[1]
     others, own = elements.map(lambda x: repeated(x, 1, length)), elements.map(lambda x: repeated(x, 2, length))
     ranks = repeated(apply(Reduce(Fn.ADD, 2), cast(order.precedes(others, own), dtypes.int32)), 1, count)
-    belongs = call(Fn.EQ, ranks, positions(ranks.shape, 1, dtypes.int32))
+    belongs = apply(Hint(stored=False), call(Fn.EQ, ranks, positions(ranks.shape, 1, dtypes.int32)))
 
     def placed(x: Node, fn: Fn, filler: float) -> Node:
         return apply(Reduce(fn, 2), call(Fn.SELECT, belongs, repeated(x, 1, count), filler))
@@ -122,11 +122,10 @@ def rank_sort(elements: Elements, order: Order, count: Size) -> Elements:
 def _by_actual_length(elements: Elements, order: Order) -> Elements:
     """A branch that gives a short row the rank sort, however long its range would let it be."""
     length = elements.keys.shape[1]
-    short = minimum(length, _SHORT_ROW)
 
     def if_short(keys: Node, ties: Node) -> Elements:
-        ordered = rank_sort(Elements(keys, ties).map(lambda x: narrow(x, 1, 0, short)), order, short)
-        return ordered.map(lambda x: apply(Update.along(1, 2, 0), zeros(keys.shape, x.dtype), x))
+        short = Elements(keys, ties).map(lambda x: narrow(x, 1, 0, minimum(length, _SHORT_ROW)))
+        return rank_sort(short, order, length)
 
     arms = _region(if_short, elements), _region(lambda *x: bitonic_sort(Elements(*x), order), elements)
     is_long = call(Fn.LT, _SHORT_ROW, size_value(length, (), dtypes.int64))

@@ -59,7 +59,7 @@ def test_every_algorithm_along_any_axis(seed, processors):
     graph = td.jit(
         lambda x: (*td.topk(x, k, 1, largest=descending), *sort_with_indices(x, 1, descending=descending))
     ).graph(x)
-    lowered = decompose_unsupported(graph, replace(GPU, processors=processors))
+    lowered = decompose_unsupported(graph, replace(GPU, costs=replace(GPU.costs, processors=processors)))
     results, _ = get_backend("numpy").compile(lowered, Options()).run([x], {})
     assert_ordered(results[:2], x, descending, k, axis=1)
     assert_ordered(results[2:], x, descending, axis=1)
