@@ -134,6 +134,10 @@ class PipelinedLoop:
     back: Sequence[Statement]
     single_buffered: Set[SramTile] = frozenset()
     """These tiles need no double buffering."""
+    preheader: Sequence[Statement] = ()
+    """These scalar statements run before the innermost loop. Both phases may read the variables that they set."""
+    guard: Size = 1
+    """An iteration is skipped unless this is positive."""
 
 
 Statement: TypeAlias = Op | Let | ForLoop | When | Coroutine | Invoke | Yield | PipelinedLoop

@@ -181,6 +181,11 @@ class KStep:
     k_done: Size
     """The earlier steps covered this much of K."""
 
+    @property
+    def matmul(self) -> Op:
+        """Returns the instruction that adds this step's product to the accumulators."""
+        return self.instruction(self.accumulators, self.a.use, self.b.use, self.k_done)
+
     def instruction(self, to: Use, a: Use, b: Use, accumulate: Size) -> Op:
         """Returns a matmul instruction on any tiles that have the layout of the step's own."""
         counts = {"rows": self.m, "columns": self.n, "depth": self.k, "accumulate": accumulate}
@@ -333,7 +338,7 @@ class MatmulGenerator:
         ]
 
     def multiply(self, step: KStep) -> list[Statement]:
-        return [step.instruction(step.accumulators, step.a.use, step.b.use, step.k_done)]
+        return [step.matmul]
 
     def _lhs_loads(self) -> tuple[list[Statement], int, bool]:
         """Returns the loads of the lhs, its pitch and whether it is transposed.

@@ -51,8 +51,14 @@ def _rotated(pipeline: PipelinedLoop, config: ChipConfig) -> list[Statement]:
         tile.copies = 2
     phase, pending = Variable("phase", max=config.bank_bytes), Variable("pending", max=1)
     front, back = (shifted(part, dict.fromkeys(doubled, phase)) for part in (pipeline.front, pipeline.back))
-    latches, advance = latched([phase, *(x for loop in pipeline.ranges for x in (loop.index, loop.tail))])
+    indices = (x for loop in pipeline.ranges for x in (loop.index, loop.tail))
+    latches, advance = latched([phase, *indices, *(x.variable for x in pipeline.preheader if isinstance(x, Let))])
     routine = Coroutine(substituted(back, latches))
     finish = When(pending, [Invoke(routine)])
     advance += [Let(pending, 1), Let(phase, config.bank_bytes - phase)]
-    return [Let(pending, 0), Let(phase, 0), *nest(pipeline.ranges, [*front, finish, *advance]), finish, routine]
+    iteration: list[Statement] = [*front, finish, *advance]
+    if pipeline.guard != 1:
+        iteration = [When(pipeline.guard, iteration)]
+    *outer, innermost = pipeline.ranges
+    loops = nest(outer, [*pipeline.preheader, ForLoop(innermost, iteration)])
+    return [Let(pending, 0), Let(phase, 0), *loops, finish, routine]

@@ -80,7 +80,7 @@ def test_the_smallest_chip_splits_what_it_cannot_fuse(rng):
     assert_close(run("sim", lambda x: function(td, x) * 4096, x, chip=chip), function(np, x.astype(float)) * 4096, 1e-4)
 
 
-def test_a_large_product_keeps_the_array_busy(rng):
+def test_a_large_matmul_keeps_the_array_busy(rng):
     f = td.jit(td.matmul, device="sim")
     f(*rng.standard_normal((2, 512, 512)).astype(td.bfloat16))
     assert f.stats.macs == 512**3

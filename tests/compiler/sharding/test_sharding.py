@@ -131,7 +131,7 @@ def test_sizes_that_come_from_data_cross_stages(rng):
         assert_close(td.jit(chosen, device="sim", mesh=mesh)(x), td.jit(chosen, device="numpy")(x), 1e-3)
 
 
-def test_all_members_take_the_first_ones_branch(rng):
+def test_all_ranks_take_the_first_ones_branch(rng):
     def steered(x, w, ones, limit):
         total = td.sum(td.softmax(h := x @ w) * h)
         return h, total, td.cond(total > limit, lambda y: y + td.sum(y), lambda y: y * 100, td.shard(ones, 0, "x"))
@@ -142,7 +142,7 @@ def test_all_members_take_the_first_ones_branch(rng):
     assert [compiled(*given, total * share)[2].tolist() for share in (1 - 1e-6, 1 + 1e-6)] == [[3, 3], [100, 100]]
 
 
-def test_a_function_that_measures_is_called_twice():
+def test_a_function_with_data_dependent_sizes_is_called_twice():
     positive = td.function(lambda v: td.sum(v[v > 0] * 2))
     both = td.jit(lambda a, b: (positive(a), positive(b)), device="numpy", mesh=td.Mesh(data=2))
     assert list(map(float, both(np.float32([1, 2, -1, -5]), np.float32([1, 2, 3, 5])))) == [6, 22]
