@@ -31,7 +31,7 @@ def whole(results, name, workload, sim):
 
 
 def by_layer(results, name, workload, sim):
-    """Of each kind, the longest layer that takes under a million cycles."""
+    """Replays the longest layer of each kind that takes under a million cycles."""
     sim.profiles, rtl, sections = True, open_chip(sim.binary.config), layers_of(sim.binary)
     layers = sorted(workload.time(sim).profile.layers[:-1], key=lambda layer: layer.cycles)
     for kind, layer in {layer.kind: layer for layer in layers if layer.cycles < 10**6}.items():

@@ -37,7 +37,7 @@ def main():
 
 
 def needed_bytes(workload):
-    """Each weight and each element of the cache once, in 16 bits. The embedding is also the last layer."""
+    """Counts each weight and each element of the KV cache once, in 16 bits. The embedding is also the last layer."""
     weights = {node.op for node in workload.graph.nodes if isinstance(node.op, Constant)}
     return 2 * (sum(x.array.size for x in weights if x.array.ndim > 1) + np.size(workload.inputs[-1]))
 

@@ -28,7 +28,7 @@ class Classifier(nn.Module):
 
 
 def training():
-    """A step of SGD, since Adam's state does not fit one chip. The output is the gradient of the first norm."""
+    """Builds a step of SGD, since Adam's state does not fit one chip. It returns the gradient of the first norm."""
     td.random.seed(0)
     optimizer, rng = td.optim.SGD((model := Classifier()).parameters(), 0.01), np.random.default_rng(0)
 
@@ -50,8 +50,8 @@ def compare(results, what, alone, shared, target):
 def main():
     results, bert = Results("Four `base` chips with links of 16 B/cycle, bf16"), workloads.bert()
     error, stats = bert.run(compile_on_mesh(bert.graph, td.Mesh(tensor=4), "sim", make_options("bf16", "base")))
-    results.add("side by side, relative error", error, ".1e", at_most=2e-2)
-    compare(results, "side by side at 128 tokens, times quicker", bert.time(bert.compiled()), stats, 3.4)
+    results.add("tensor parallel, relative error", error, ".1e", at_most=2e-2)
+    compare(results, "tensor parallel at 128 tokens, times faster", bert.time(bert.compiled()), stats, 3.4)
 
     step, batch = training()
     reference = td.jit(step, device="numpy")

@@ -24,18 +24,18 @@ def pattern(x, state):
 
 
 def transfers(workload, program):
-    """The cycles of both engines by the pattern of the access, and the array's share that has a transposed a."""
-    cycles, turned, machine = Counter(), Counter(), program.machine
+    """Returns the DMA engines' cycles by access pattern, and the share of the array's that have a transposed a."""
+    cycles, transposed, machine = Counter(), Counter(), program.machine
 
     def observe(x, issue):
         if x and x.opcode in (Opcode.LOAD, Opcode.STORE):
             cycles[pattern(x, machine.state)] += issue.free - issue.start
         elif issue.unit is Unit.MATRIX:
-            turned[x.a_transposed] += issue.free - issue.start
+            transposed[x.a_transposed] += issue.free - issue.start
 
     machine.observer = observe
     workload.time(program)
-    return [*shares(cycles, PATTERNS), *shares(turned, [1])]
+    return [*shares(cycles, PATTERNS), *shares(transposed, [1])]
 
 
 def shares(counts, names):
@@ -49,7 +49,7 @@ def table(title, headings, rows):
 
 
 def luts_saved(change, tiny):
-    """A feature's are from synthesising `tiny` without it, and a size's from the area model for `base`."""
+    """Returns the LUTs that a change saves: by synthesising `tiny` for a feature, and by the area model for a size."""
     if change in SIZES:
         return f"{area.estimate(BASE)['LUTs'] - area.estimate(replace(BASE, **change))['LUTs']:,}"
     return f"{tiny - synthesize(replace(PRESETS['tiny'], **change), megahertz=None).used['LUTs']:,}" if tiny else ""

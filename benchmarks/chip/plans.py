@@ -21,7 +21,7 @@ MESHES = {
 
 
 def main(plans):
-    """A pipeline has four micro-batches for each stage, as far as the batch goes."""
+    """Measures each plan. A pipeline has four micro-batches for each stage, as far as the batch goes."""
     bert = workloads.static_bert(TEXTS, LENGTH)
     job, chip = sweeps.Job(bert.graph, bert.inputs, td.bfloat16), sweeps.grid(td.ChipConfig(), {})[0]
     print(f"One chip takes {(alone := int(job.figures(chip)['cycles'])):,} cycles", flush=True)

@@ -10,27 +10,27 @@ from benchmarks.common import Results
 from tandem.tools import sweeps
 
 LAYERS, WIDTH, HIDDEN, TOKENS = 12, 768, 3072, workloads.LENGTH
-PRODUCTS = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH), (WIDTH, HIDDEN)]
-"""The columns and the depth of a layer's products with weights."""
+MATMULS = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH), (WIDTH, HIDDEN)]
+"""These are N and K of a layer's matmuls with weights."""
 
 
-def least_bytes(columns, depth, room):
-    """That a product must read, if all the scratchpad held a block of its float32 sums or of its bf16 lhs.
+def least_bytes(n, k, room):
+    """Returns the fewest bytes that a matmul must read, if the scratchpad held only accumulators or only the lhs.
 
     The weights are read once for each block of rows. An lhs that fits the scratchpad need not come from memory.
     """
-    lhs, weights, ways = 2 * TOKENS * depth, 2 * depth * columns, []
+    lhs, weights, options = 2 * TOKENS * k, 2 * k * n, []
     for blocks in range(1, TOKENS + 1):
         rows = -(-TOKENS // blocks)
-        ways.append(blocks * weights + lhs * -(-4 * rows * columns // room))
-        if 2 * rows * depth <= room:
-            ways.append(blocks * weights + lhs * (lhs > room))
-    return min(ways)
+        options.append(blocks * weights + lhs * -(-4 * rows * n // room))
+        if 2 * rows * k <= room:
+            options.append(blocks * weights + lhs * (lhs > room))
+    return min(options)
 
 
 def bound(array, scratchpad_kib, bus_bytes):
-    """Each product takes the longer of its arithmetic and its reads. Vector work and all latency count for nothing."""
-    times = (max(TOKENS * n * k / array**2, least_bytes(n, k, scratchpad_kib << 10) / bus_bytes) for n, k in PRODUCTS)
+    """Returns the roofline bound: each matmul takes the longer of its arithmetic and its reads, and all else is free."""
+    times = (max(TOKENS * n * k / array**2, least_bytes(n, k, scratchpad_kib << 10) / bus_bytes) for n, k in MATMULS)
     return LAYERS * (sum(times) + 2 * TOKENS**2 * WIDTH / array**2)
 
 

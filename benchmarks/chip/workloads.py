@@ -1,4 +1,4 @@
-"""The programs that the chip is judged by, at a batch of 1 and with a dynamic length, and what they should give."""
+"""The programs that the chip is measured on, at a batch of 1 and with a dynamic length, and their expected results."""
 
 from dataclasses import dataclass
 
@@ -29,17 +29,17 @@ class Workload:
     graph: Graph
     inputs: list
     expected: np.ndarray
-    """The first output, in float32."""
+    """This is the first output, computed in float32."""
 
     def compiled(self, chip="base"):
-        """Past the cache, which would fill with copies of the weights."""
+        """Compiles without the cache, which would fill with copies of the weights."""
         return ChipProgram(compile_binary(self.graph, make_options(td.bfloat16, chip)), Machine)
 
     def given(self, program):
         return fitted(program.signature, self.inputs)
 
     def run(self, program):
-        """The relative error, and the statistics."""
+        """Returns the relative error and the statistics."""
         outputs, stats = program.run(*self.given(program))
         return relative_error(to_host(outputs[0]), self.expected), stats
 
@@ -98,7 +98,7 @@ class _Decoder(Step):
 
 
 def smollm2():
-    """One token, after as many as the other texts have."""
+    """Decodes one token, with `LENGTH` tokens in the KV cache."""
     decoder, dynamic = _Decoder(_pretrained("smollm2")), torch.export.Dim.DYNAMIC
     config, text = (
         decoder.model.config,
@@ -125,7 +125,10 @@ class _Transformer(nn.Module):
 
 
 def training():
-    """A step of Adam on 4 texts. The output is the new moment of the first layer, which the whole gradient leads to."""
+    """Builds a step of Adam on 4 texts.
+
+    It returns the first layer's new moment, which depends on the whole gradient.
+    """
     td.random.seed(0)
     model, length = _Transformer(), {1: td.Dim("length", min=1, max=LENGTH)}
     optimizer = td.optim.Adam(model.parameters())

@@ -42,6 +42,11 @@ def size_text(size: Size, dims: Sequence[Dim]) -> str:
     return f"≤{vmax(size)}" if unbacked(size) else show(size, {x: name for name, x in by_register(dims).items()})
 
 
+def write_port(port: Port, dims: Sequence[Dim]) -> tuple[str, str, tuple[str, ...]]:
+    """Returns the name, the dtype and the shape, with which a `Buffer` or a `TiledBuffer` begins."""
+    return port.name, port.dtype.name, tuple(size_text(size, dims) for size in port.shape)
+
+
 def read_port(buffer: Buffer | TiledBuffer, dims: Sequence[Dim]) -> Port:
     return Port(buffer.name, as_dtype(buffer.dtype), tuple(parse(size, by_register(dims)) for size in buffer.shape))
 
@@ -69,7 +74,7 @@ def describe(
 
     def buffers_at(ports: Sequence[Port], starts: Sequence[Size]) -> tuple[Buffer, ...]:
         pairs = zip(ports, starts, strict=False)
-        return tuple(Buffer(x.name, x.dtype.name, tuple(map(text, x.shape)), text(start)) for x, start in pairs)
+        return tuple(Buffer(*write_port(x, signature.dims), text(start)) for x, start in pairs)
 
     def request(step: HostTransfer | Fail) -> Request:
         if isinstance(step, Fail):

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tandem.backends.chip.link.interface import Interface, by_register, check_dims_are_given, read_port, size_text
+from tandem.backends.chip.link.interface import (
+    Interface,
+    by_register,
+    check_dims_are_given,
+    read_port,
+    size_text,
+    write_port,
+)
 from tandem.compiler.ir.signature import Port, Signature
 from tandem.compiler.ir.symbolic import parse
 from tandem.compiler.sharding.grid import Grid
@@ -26,9 +33,7 @@ def linked_binary(grid: Grid, chips: Sequence[Binary], ports: Ports) -> LinkedBi
 
     def buffers(side: Sequence[Port], tilings: Sequence[Tiling]) -> tuple[TiledBuffer, ...]:
         pairs = zip(side, tilings, strict=True)
-        return tuple(
-            TiledBuffer(x.name, x.dtype.name, tuple(map(text, x.shape)), written(tiling)) for x, tiling in pairs
-        )
+        return tuple(TiledBuffer(*write_port(x, ports.signature.dims), written(tiling)) for x, tiling in pairs)
 
     inputs, outputs = buffers(ports.signature.inputs, ports.inputs), buffers(ports.signature.outputs, ports.outputs)
     return LinkedBinary(grid.axes, tuple(chips), inputs, outputs)
