@@ -14,7 +14,7 @@ from tandem.isa import arithmetic
 from tandem.isa.arithmetic import Words
 from tandem.isa.encoding import UNITS, Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
 from tandem.isa.faults import ChipFault
-from tandem.sim.scratchpad import Block
+from tandem.sim.scratchpad import BankView
 from tandem.sim.state import State
 from tandem.sim.timing import VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cycles, port_sharing
 
@@ -45,7 +45,7 @@ def runner(state: State, x: Instruction) -> Callable[[], Issue]:
     return run
 
 
-def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) -> Block:
+def _destination(state: State, place: SimpleNamespace, rows: int, columns: int) -> BankView:
     block = state.block(place, rows, columns, Sticky.TO_PITCH)
     if rows > 1 and state.sticky[Sticky.TO_PITCH] < columns:
         raise ChipFault(Fault.OVERLAP, "the rows of its destination overlap")
@@ -91,13 +91,13 @@ def _vector(state: State, x: Instruction) -> Job:
         return Job()
     to, operands = _destination(state, x.to, rows, columns), (x.a, x.b, x.c)[: x.function.arity]
     shapes = {Mode.TILE: (rows, columns), Mode.ROW: (1, columns), Mode.COLUMN: (1, rows)}
-    blocks: list[Block | None] = []
+    blocks: list[BankView | None] = []
     for operand, pitch in zip(operands, _PITCHES, strict=False):
         blocks.append(block := state.block(operand, *shapes[operand.mode], pitch) if operand.mode in shapes else None)
         if block:
             to.require_disjoint(block, or_same=operand.mode is Mode.TILE)
 
-    def words(operand: SimpleNamespace, block: Block | None) -> Words:
+    def words(operand: SimpleNamespace, block: BankView | None) -> Words:
         if block is None:
             return np.array([[state.registers[operand.base]]], np.int32).view(np.uint32)
         return block.read().T if operand.mode is Mode.COLUMN else block.read()

@@ -67,7 +67,7 @@ def _mad(state: State, x: Instruction) -> Action:
 
 
 def _loop(state: State, x: Instruction) -> Action:
-    """LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
+    """Runs a hardware loop: LOOP jumps out if there is no trip, and NEXT jumps back if there is another."""
     board, again, read_total, read_step = (
         state.scoreboard,
         x.opcode is Opcode.NEXT,

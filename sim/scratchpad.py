@@ -14,7 +14,7 @@ from tandem.isa.faults import ChipFault
 
 
 @dataclass(frozen=True)
-class Block:
+class BankView:
     """An operand: rows of elements within one bank."""
 
     bank: int
@@ -29,7 +29,7 @@ class Block:
     def write(self, words: Words) -> None:
         self.elements[...] = narrow(words, self.format)
 
-    def require_disjoint(self, source: "Block", *, or_same: bool = False) -> None:
+    def require_disjoint(self, source: "BankView", *, or_same: bool = False) -> None:
         """Faults on an overlap, since the hardware may write a destination while it still reads a source."""
         if self.start >= source.end or source.start >= self.end:
             return
@@ -52,7 +52,9 @@ class Scratchpad:
             raise ChipFault(Fault.BANK, f"scratchpad bytes {start} to {end} do not lie within one bank")
         return bank
 
-    def _block(self, start: int, format: Format, rows: int, columns: int, pitch: int = 0, *, lanes: int = 0) -> Block:
+    def _block(
+        self, start: int, format: Format, rows: int, columns: int, pitch: int = 0, *, lanes: int = 0
+    ) -> BankView:
         """Returns an operand whose start and `pitch` must be multiples of `lanes` elements, by default a chunk."""
         size, lanes = format.size, lanes or self.config.array
         pitch = pitch % 2**32 if rows > 1 else 0
@@ -63,4 +65,4 @@ class Scratchpad:
         end = start + ((rows - 1) * pitch + columns) * size
         bank = self.bank_of(start, end)
         elements = np.ndarray((rows, columns), STORAGE[format], self.bytes.data, start, (pitch * size, size))
-        return Block(bank, start, end, format, elements)
+        return BankView(bank, start, end, format, elements)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTERS, Fault, Format, Instruction, Mode, Sticky, Unit, signed32
 from tandem.isa.faults import ChipFault
-from tandem.sim.scratchpad import Block, Scratchpad
+from tandem.sim.scratchpad import BankView, Scratchpad
 from tandem.sim.timing import Scoreboard
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class State:
         line = place.bank * self.config.bank_bytes + place.line * self.config.line_bytes
         return signed32(line + self.registers[place.base])
 
-    def block(self, place: SimpleNamespace, rows: int, columns: int, pitch: Sticky | None = None) -> Block:
+    def block(self, place: SimpleNamespace, rows: int, columns: int, pitch: Sticky | None = None) -> BankView:
         format = getattr(place, "format", Format.W32)
         return self.scratchpad.block(
             self.place(place), format, rows, columns, 0 if pitch is None else self.sticky[pitch]

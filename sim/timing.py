@@ -85,7 +85,7 @@ def transfer_cycles(dram: NDArray[Any], tile: NDArray[Any], length: int, config:
 
 @lru_cache(maxsize=1024)
 def _transfer_cycles(dram_phases: bytes, tile_phases: bytes, length: int, config: ChipConfig) -> tuple[int, int]:
-    """Only the low byte of an address matters, so a loop's transfers soon repeat."""
+    """Counts cycles and beats from the low bytes of the addresses, which soon repeat in a loop and so cache well."""
     dram, tile = (np.frombuffer(phases, np.uint8).astype(np.int64) for phases in (dram_phases, tile_phases))
     beats, lines = spans(dram, length, config.bus_bytes), spans(tile, length, config.line_bytes)
     in_step = (dram - tile) % min(config.bus_bytes, config.line_bytes) == 0

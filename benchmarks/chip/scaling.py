@@ -15,7 +15,7 @@ MATMULS = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH), (WIDTH, HIDDEN)]
 
 
 def least_bytes(n, k, room):
-    """Returns the fewest bytes that a matmul must read, if the scratchpad held only accumulators or only the lhs.
+    """Returns the fewest bytes that a matmul must read, if the scratchpad held only accumulators or the lhs.
 
     The weights are read once for each block of rows. An lhs that fits the scratchpad need not come from memory.
     """
@@ -29,7 +29,7 @@ def least_bytes(n, k, room):
 
 
 def bound(array, scratchpad_kib, bus_bytes):
-    """Returns the roofline bound: each matmul takes the longer of its arithmetic and its reads, and all else is free."""
+    """Returns the roofline bound: each matmul takes the longer of its arithmetic and its reads."""
     times = (max(TOKENS * n * k / array**2, least_bytes(n, k, scratchpad_kib << 10) / bus_bytes) for n, k in MATMULS)
     return LAYERS * (sum(times) + 2 * TOKENS**2 * WIDTH / array**2)
 

@@ -104,12 +104,12 @@ def _check_split(propagation: Propagation, name: str, *, annotated: bool, single
         matmuls = [x for x in propagation.nodes if isinstance(x.op, MatMul | Attention)]
         if matmuls and not annotated and not any(map(propagation.placement, matmuls)):
             warnings.warn(
-                f"no product is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2
+                f"no matmul is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2
             )
     elif annotated:
         raise _unsplit(name, "its annotations, which replace any plan, split nothing")
     elif name == TENSOR:
-        raise _unsplit(name, "the program has no product with a weight; say what to split with td.shard")
+        raise _unsplit(name, "the program has no matmul with a weight; say what to split with td.shard")
     elif name != DATA:
         named = sorted({x.op.over for x in propagation.nodes if isinstance(x.op, Shard)})
         raise _unsplit(name, f"it is not data, tensor, pipeline or micro_batches, and td.shard names {named or 'none'}")

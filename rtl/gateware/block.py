@@ -17,7 +17,7 @@ from tandem.rtl.gateware.logic import Value
 _DIRECTIONS = {wiring.In: PortDirection.Input, wiring.Out: PortDirection.Output}
 _ZEROED_MEMORY = re.compile(r"initial begin\n(?: +(\w+)\[(\d+)\] = \d+'[dh]0+;\n)++ +end")
 _ZEROING_LOOP = r"initial begin : \1_zeros\n    integer i;\n    for (i = 0; i <= \2; i = i + 1) \1[i] = 0;\n  end"
-"""Yosys writes a statement for each row, and for large memories Verilator's C++ then takes gigabytes to compile."""
+"""A loop replaces Yosys's statement for each row, which for large memories takes Verilator gigabytes to compile."""
 
 
 class Block(wiring.Component):  # type: ignore[misc]

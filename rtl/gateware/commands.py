@@ -92,7 +92,7 @@ def unit_port(command: StructLayout) -> wiring.Signature:
 
 
 def dispatch_port(layouts: Layouts) -> wiring.Signature:
-    """`units` has a bit for the unit that is to take its command. `ends` marks a halt or a fault instead."""
+    """Describes the dispatcher's output. `units` is the one-hot target unit; `ends` marks a halt or a fault instead."""
     commands = {name: Out(getattr(layouts, name)) for name in ("transfer", "matrix", "vector", "claim")}
     instruction = {"pc": Out(32), "word": Out(WORD_BITS)}
     return wiring.Signature(commands | instruction | {"units": Out(len(Unit)), "ends": Out(1), "fault": Out(3)})

@@ -22,7 +22,7 @@ def exact(word):
 
 
 def rounded(value):
-    """To nearest even with 24 bits, then to zero or infinity outside the normal range."""
+    """Rounds to nearest even with 24 bits, then to zero or infinity outside the normal range."""
     exponent = value.numerator.bit_length() - value.denominator.bit_length()
     unit = Fraction(2) ** (exponent - 23 - (abs(value) < Fraction(2) ** exponent))
     result = float(round(value / unit) * unit)
@@ -30,7 +30,7 @@ def rounded(value):
 
 
 def random_words(rng, shape, exponents):
-    """Half have few bits set, so that ties are common."""
+    """Returns operands of which half have few bits set, so that ties are common."""
     fractions = rng.integers(2**23, size=shape) & rng.choice([2**23 - 1, 0x7FF800, 0x400003], shape, p=[0.5, 0.3, 0.2])
     return (rng.integers(2, size=shape) << 31 | rng.integers(*exponents, shape) << 23 | fractions).astype(np.uint32)
 

@@ -12,7 +12,7 @@ COUNTS = ("planes", "rows", "columns", "depth")
 
 
 def modes(shape, path=()):
-    """Every field that is a flag or a choice, with each value that it can have."""
+    """Lists every field that is a flag or a choice, with each value that it can have."""
     for name, member in shape.members.items():
         if isinstance(member, Choice) and name != "opcode":
             yield from (((*path, name), choice) for choice in member.choices)
@@ -68,7 +68,7 @@ class CoveringMachine(Machine):
 
 
 def overlapping_instructions(trace):
-    """How many are in progress in some cycle in which all four units are at work."""
+    """Counts the instructions in flight in some cycle in which all four units are at work."""
     cycles = {span: range(span.start, span.retire) for unit in Unit for span in trace[unit]}
     common = set.intersection(*({cycle for span in trace[unit] for cycle in cycles[span]} for unit in Unit))
     return sum(not common.isdisjoint(span) for span in cycles.values())

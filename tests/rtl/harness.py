@@ -17,11 +17,11 @@ TINY = PRESETS["tiny"]
 ODD = ChipConfig(
     array=8, scratchpad_kib=64, banks=32, bus_bytes=64, memory_latency=3, queue_depth=2, instruction_words=256
 )
-"""Unlike any preset: its bus is wider than a line."""
+"""This chip's bus is wider than a line, unlike any preset's."""
 PLAIN = replace(TINY, **dict.fromkeys(FEATURES, False))
 LINKED = replace(TINY, links=2)
 DATA = 8192
-"""Where r3 points."""
+"""r3 points to this address."""
 
 
 def chips(config):
@@ -29,7 +29,7 @@ def chips(config):
 
 
 def assembled(text, data=b"", size=1 << 17, **registers):
-    """A memory image and a launch."""
+    """Returns a memory image and a launch."""
     binary = assemble(text)
     image = (binary.program.ljust(DATA, b"\0") + bytes(data)).ljust(size, b"\0")
     arguments = {3: DATA} | {int(name[1:]): number for name, number in registers.items()}

@@ -14,7 +14,7 @@ EDGES = np.array(
 
 
 def hard_words(rng, count):
-    """Edge values, any bits, numbers near underflow and overflow, and short significands that tie and cancel."""
+    """Returns edge values, random bits, numbers near underflow and overflow, and short significands that tie and cancel."""
     bits = rng.integers(2**32, size=count, dtype=np.uint32)
     sign, fraction = bits & 2**31, bits & (2**23 - 1)
     kept = rng.integers(24, size=count, dtype=np.uint32)
@@ -36,7 +36,7 @@ def hard_words(rng, count):
 
 
 def hard_operands(rng, count):
-    """a, b and c. A share of the triples nearly cancel, in a - b or in a × b + c."""
+    """Returns a, b and c. A share of the triples nearly cancel, in a - b or in a × b + c."""
     a, b, c = (hard_words(rng, count) for _ in range(3))
     nudge = rng.integers(-2, 3, count).astype(np.uint32)
     b = np.where(rng.random(count) < 0.2, (a ^ b & 2**31) + nudge, b)

@@ -32,10 +32,10 @@ from tandem.isa.host import Launch
 from tests.rtl.numbers import EDGES, hard_words
 
 POOL = 1 << 16
-"""Bytes in each region of memory. The regions come first, then the results, then the program."""
+"""Each region of memory has this many bytes. The regions come first, then the results, then the program."""
 REGIONS = ("words", "bf16", "f16", "hard", "spiked", "tiny", "indices", "shared", "sink")
 LIMIT = 5
-"""Of the indices."""
+"""Indices stay within this limit."""
 COUNTS, BASES, SPARE, SCRATCH = range(10, 18), range(20, 24), range(24, 30), range(40, 56)
 INDEX, TAIL, RESULTS, LINK = 30, 31, 32, 63
 TRIPS = 3
@@ -65,7 +65,7 @@ class Generator:
         self.most, self.turns = 2 * config.array + 3, cycle(range(7))
 
     def program(self, scenes, *, dump=True):
-        """The memory image, and the launch."""
+        """Returns the memory image and the launch."""
         parts = [self.scene() for _ in range(scenes)] + [self.ending() if dump else [encode(Opcode.HALT)]]
         address, words = len(REGIONS) * POOL + self.result_bytes + -self.result_bytes % 128, []
         for part, following in pairwise(parts):
@@ -228,7 +228,7 @@ class Generator:
         self.emit(Opcode.PEEK, to=self.random.choice(SCRATCH), word=self.place(self.spot(Format.W32, 1, 1), words=True))
 
     def count(self, most):
-        """A field, and the most that it stands for."""
+        """Returns a field, and the greatest value that it can have."""
         if self.chance(0.3) and (registers := [x for x, number in self.counts.items() if number <= most]):
             register = self.random.choice(registers)
             return {"in_register": 1, "number": register}, max(self.counts[register], 1)
@@ -236,7 +236,7 @@ class Generator:
         return {"number": number}, max(number, 1)
 
     def spot(self, format, rows, columns, pitch=0, *, apart=(), near=(), unit=None):
-        """Near one end of a bank, which is often that of another operand."""
+        """Picks a place near one end of a bank, which is often that of another operand."""
         r, config, size = self.random, self.config, ((rows - 1) * pitch + columns) * format.size
         unit = (unit or config.array) * format.size
         for _ in range(8 if size <= config.bank_bytes else 0):
@@ -373,7 +373,7 @@ class Generator:
             self.show(tile)
 
     def long_row(self):
-        """Long enough for several bursts."""
+        """Emits a transfer that is long enough for several bursts."""
         spot = self.spot(Format.U8, 1, self.random.randint(1, min(self.config.bank_bytes, 9000)), unit=1)
         self.fill(spot, "hard")
         self.show(spot)

@@ -78,7 +78,7 @@ def test_arithmetic_on_hard_numbers(samples, rng):
 
 
 @full
-def test_the_engines_wait_no_longer_than_the_reference_memory():
+def test_the_dma_engines_wait_no_longer_than_the_reference_memory():
     """A memory that is one cycle slower shows at once."""
     slower = Simulation.build(core_verilog(TINY), replace(TINY, memory_latency=TINY.memory_latency + 1))
     both = open_chip(TINY), Driver(VerilatedPort(slower))

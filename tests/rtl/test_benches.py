@@ -45,7 +45,7 @@ BLOCKS = {
     "whole.faults": lambda: Core(TINY),
 }
 COCOTB_NEEDS = (5, 36)
-"""Of Verilator."""
+"""cocotb needs at least this version of Verilator."""
 
 
 def simulators():

@@ -42,7 +42,7 @@ FAULTY = {
         3,
     ),
 }
-"""Each program's fault, and its word. Of several, the oldest is reported even if it is found last."""
+"""Each program has this fault, at this word. Of several, the oldest is reported even if it is found last."""
 
 
 @pytest.mark.parametrize("text", FAULTY)
@@ -106,13 +106,13 @@ def assert_same_fault(rtl, fault, image, launch):
     ],
 )
 def test_a_count_in_a_register_costs_at_most_a_cycle_more(text):
-    """Even where the instruction before has just computed it."""
+    """This holds even if the previous instruction has just computed the count."""
     rtl = open_chip(TINY)
     fixed, dynamic = (execute(rtl, *assembled(f"alu.add r4, 90, 7\n{text.format(n)}\nhalt"))[0] for n in (97, "r4"))
     assert 97 / 4 < fixed["cycles"] <= dynamic["cycles"] <= fixed["cycles"] + 1
 
 
-def test_a_small_product_counted_on_paper(rng):
+def test_a_small_matmul_counted_on_paper(rng):
     a, b = operands = rng.integers(-9, 9, (2, 4, 4)).astype(np.float32)
     text = """
         set.to_pitch 4

@@ -21,7 +21,7 @@ SIZE = 1 << 18
 
 
 def execute(kind, config, grid, texts):
-    """The counters, the traces and the memories."""
+    """Returns the counters, the traces and the memories."""
     linked = kind(config, [[grid.neighbour(rank, link) for link in range(grid.links)] for rank in range(grid.size)])
     launches, traces = [], [{} for _ in texts]
     for seed, (chip, text) in enumerate(zip(linked.chips, texts, strict=True)):
@@ -37,7 +37,7 @@ def in_a_pair(kind, *texts):
 
 
 def random_programs(r, grid):
-    """And the memories that they should leave. Either end may cut a message in two."""
+    """Returns programs, and the memories that they should leave. Either end may cut a message in two."""
     lines = [[] for _ in range(grid.size)]
     memories = [bytearray(random.Random(seed).randbytes(SIZE - DATA)) for seed in range(grid.size)]
     for i in range(30):

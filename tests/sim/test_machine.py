@@ -12,7 +12,7 @@ from tandem.isa.host import Launch
 from tandem.sim.machine import Machine
 
 DATA = 4096
-"""Where r3 points."""
+"""r3 points to this address."""
 Run = namedtuple("Run", "memory scalars counters trace")
 
 
@@ -30,12 +30,12 @@ def execute(text, data=(), **registers):
 
 
 def times(run):
-    """The start and the retirement of each instruction, counted from the cycle in which the first is dispatched."""
+    """Returns the start and the retirement of each instruction, counted from the first one's dispatch."""
     fetch, *rest = sorted(span for spans in run.trace.values() for span in spans)
     return [(span.start - fetch.retire - 7, span.retire - fetch.retire - 7) for span in rest]
 
 
-def test_a_small_product_counted_on_paper(rng):
+def test_a_small_matmul_counted_on_paper(rng):
     a, b = operands = rng.integers(-9, 9, (2, 16, 16)).astype(np.float32)
     text = """
         set.to_pitch 16

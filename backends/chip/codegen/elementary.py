@@ -34,7 +34,7 @@ def _polynomial(x: VectorExpr, coefficients: Sequence[float]) -> VectorExpr:
 
 
 def _unless_nan(refined: VectorExpr, rough: VectorExpr) -> VectorExpr:
-    """A refinement turns zeros and infinities into NaN, where the rough value was already right."""
+    """Keeps the rough value where refining gave NaN, as it does for zeros and infinities, which were already right."""
     return where(op(L.FEQ, refined, refined), refined, rough)
 
 
@@ -224,7 +224,7 @@ def fast_erf(x: VectorExpr) -> VectorExpr:
 
 
 def erfc(x: VectorExpr) -> VectorExpr:
-    """For a = |x|, (1 + 2a) exp(a²) erfc a is close to a polynomial in a / (a + 2)."""
+    """Computes erfc from (1 + 2a) exp(a²) erfc a, which for a = |x| is close to a polynomial in a / (a + 2)."""
     size = op(L.FABSMIN, x, 10.1)
     terms = (1.0, 1.7432424, -3.2837906, 1.6706367, 0.5440074, -0.44472796, -0.08467998, -0.42018107, 0.6091291)
     series = _polynomial(op(L.FMUL, size, op(L.RECIP, op(L.FADD, size, 2.0))), (*terms, -0.20534727))

@@ -40,7 +40,7 @@ class _LiveRange:
     """These are the stages that use it, with how often each runs."""
 
 
-class Memory:
+class BufferPlacement:
     """The shared-memory allocation of a scheduled program, with `room` bytes in each block, and its arena."""
 
     def __init__(self, placement: StagePlacement, order: Mapping[BasicBlock, Sequence[Epoch]], room: int) -> None:

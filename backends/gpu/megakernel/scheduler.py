@@ -7,7 +7,7 @@ from functools import cached_property
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, ControlFlowGraph
 from tandem.backends.gpu.megakernel.costs import CostModel
 from tandem.backends.gpu.megakernel.machine import BLOCK, GpuModel, SyncScope
-from tandem.backends.gpu.megakernel.memory import Memory
+from tandem.backends.gpu.megakernel.memory import BufferPlacement
 from tandem.backends.gpu.megakernel.order import Phase, ordered
 from tandem.backends.gpu.megakernel.placement import StagePlacement, partitioned, pipelined, resident_bytes
 
@@ -23,7 +23,7 @@ class Timetable:
     def __init__(self, placement: StagePlacement) -> None:
         self.placement, self.scope, self.segments = placement, placement.scope, placement.segments
         self.order = {basic_block: ordered(basic_block, placement) for basic_block in self.segments}
-        self.memory = Memory(placement, self.order, placement.costs.machine.shared_bytes)
+        self.memory = BufferPlacement(placement, self.order, placement.costs.machine.shared_bytes)
 
     @cached_property
     def cycles(self) -> float:

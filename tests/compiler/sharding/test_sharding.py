@@ -19,14 +19,14 @@ class RandomMesh:
         self.mesh, self._names, self._seed = td.Mesh(**axes), sorted(axes.keys() - {"pipeline"}), choose.random()
 
     def annotated(self, tensors):
-        """At random, but the same way in each trace."""
+        """Annotates at random, but in the same way in each trace."""
         pick = Chooser(self._seed)
         for name in self._names:
             tensors = [td.shard(x, pick([None, *range(x.ndim), *range(x.ndim)]), name) for x in tensors]
         return tensors
 
     def busy(self, spare):
-        """Work that every axis can split, whatever the program is."""
+        """Adds work that every axis can split, whatever the program is."""
         for axis, name in enumerate(self._names):
             spare = td.shard(spare, axis, name)
         return td.tanh(spare @ SPARE) @ (2 * SPARE)
@@ -202,7 +202,7 @@ def test_a_loaders_short_batch_is_split(rng):
 def test_a_batch_of_one_runs_and_a_batch_that_is_elsewhere_is_reported():
     layer = td.jit(lambda x: x[-1] @ np.ones((3, 3), np.float32), device="numpy", mesh=td.Mesh(data=2))
     assert np.asarray(layer(np.ones((1, 2, 3)))).sum() == 18
-    with pytest.warns(UserWarning, match="no product is split"):
+    with pytest.warns(UserWarning, match="no matmul is split"):
         layer(np.ones((4, 2, 3)))
 
 
@@ -239,7 +239,7 @@ def test_an_annotation_does_nothing_without_a_mesh(device):
         ({"data": 2, "comm": "world"}, {}, "communicator"),
         ({"dat": 2}, {}, "td.shard names none"),
         ({"pipeline": 2}, {}, "not a chain of layers"),
-        ({"tensor": 2}, {}, "no product with a weight"),
+        ({"tensor": 2}, {}, "no matmul with a weight"),
         ({"data": 2}, {"device": "opencl", "mode": "single"}, "single kernel"),
         ({"data": 2}, {"device": "numpy,numpy,numpy"}, "3 devices are named"),
         ({"data": 2}, {"device": "numpy,sim"}, "either chips or"),

@@ -13,7 +13,7 @@ LAYOUTS = Layouts(CONFIG)
 
 
 def put(dut, **values):
-    """A sequence goes to the ports NAME_0, NAME_1 and so on."""
+    """Drives inputs. A sequence goes to the ports NAME_0, NAME_1 and so on."""
     for name, value in values.items():
         if np.ndim(value):
             put(dut, **{f"{name}_{i}": x for i, x in enumerate(value)})
@@ -77,12 +77,12 @@ class Scratchpad:
 
 
 def operand(bank, pitch):
-    """Words from the start of a bank."""
+    """Describes an operand of 32-bit words at the start of a bank."""
     return {"first": {"bank": bank, "scale": 2}, "pitch": 4 * pitch // CONFIG.array}
 
 
 async def command(dut, layout, **fields):
-    """Runs one on a unit. Returns its fault."""
+    """Runs a command on a unit, and returns its fault."""
     await cycle(dut, unit_start=1, unit_command=layout.const(fields).as_bits())
     assert get(dut, "unit_ready")
     while not get(dut, "unit_done"):

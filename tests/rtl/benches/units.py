@@ -22,7 +22,7 @@ async def attach(dut, readers, writer=None, **values):
 
 @cocotb.test(timeout_time=1, timeout_unit="ms")
 async def matrix(dut):
-    """Every row count to past the depth of the accumulating loop, with b in a's bank."""
+    """Runs every M up to past the accumulators' latency, with b in a's bank."""
     pad = await attach(dut, READS, "write")
     for rows in range(1, 14):
         a, b, to = pad.words(1, rows, 9, 12), pad.words(1, 9, 5, 8), pad.words(0, rows, 5, 8)
