@@ -29,7 +29,7 @@ def test_every_layer_is_listed():
     assert layers <= set(re.findall(r"\w+", page("docs/training.md")))
 
 
-PAGES = ["accuracy", "attention", "flow", "generation", "kernels", "sharding", "training", "workbench"]
+PAGES = ["accuracy", "attention", "flow", "generation", "megakernel", "sharding", "training", "workbench"]
 
 
 @pytest.mark.parametrize("name", [*PAGES, pytest.param("models", marks=pytest.mark.full)])

@@ -14,7 +14,7 @@ EDGES = np.array(
 
 
 def hard_words(rng, count):
-    """Returns edge values, random bits, numbers near underflow and overflow, and short significands that tie and cancel."""
+    """Returns edge values, random bits, numbers near the range ends, and short significands that tie and cancel."""
     bits = rng.integers(2**32, size=count, dtype=np.uint32)
     sign, fraction = bits & 2**31, bits & (2**23 - 1)
     kept = rng.integers(24, size=count, dtype=np.uint32)
