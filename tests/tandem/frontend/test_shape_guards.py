@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tandem as td
 from tandem.compiler.ir.shape_guards import solve
-from tandem.compiler.ir.symbolic import evaluate, positive_part, substitute
+from tandem.compiler.ir.symbolic import Dim, evaluate, positive_part, substitute
 from tandem.errors import InputError, RunError
 from tandem.nn import functional
 
@@ -130,7 +130,7 @@ def test_dims_are_tied_where_a_model_cannot_be_imported_otherwise(tmp_path):
         model(np.ones((1, 2)), z)
 
 
-A, B, C = SMALL = td.Dim("a", max=5), td.Dim("b", min=2, max=7), td.Dim("c", min=1, max=12)
+A, B, C = SMALL = Dim("a", max=5), Dim("b", min=2, max=7), Dim("c", min=1, max=12)
 sides = st.builds(
     lambda x, y: x + y, *[st.sampled_from([A, B, C, 0, 1, 3, 2 * A, A * B, C // 2, positive_part(C - 4)])] * 2
 )
