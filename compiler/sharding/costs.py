@@ -3,9 +3,10 @@
 import math
 
 from tandem.compiler.composites.attention import Attention
+from tandem.compiler.composites.convolution import Convolution
 from tandem.compiler.ir.control import Loop, RegionOp
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Constant, Input, MatMul, Overwrite, View
+from tandem.compiler.ir.primitives import Constant, Contraction, Input, MatMul, Overwrite, View
 from tandem.compiler.ir.symbolic import vmax
 
 _MACS_PER_BYTE = 16
@@ -22,6 +23,8 @@ def macs(node: Node) -> int:
     if isinstance(node.op, Attention):
         query, key = node.inputs[:2]
         return (elements(query) + elements(node)) * vmax(key.shape[-2])
+    if isinstance(node.op, Convolution):
+        return vmax(node.op.macs(node))
     return elements(node) * vmax(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul) else 0
 
 
@@ -30,7 +33,7 @@ def time_of(node: Node) -> int:
     match node.op:
         case Input() | Constant() | View():
             return 0
-        case MatMul() | Attention():
+        case Contraction() | Attention():
             return macs(node) // _MACS_PER_BYTE
         case Overwrite():
             return elements(node.inputs[-1])

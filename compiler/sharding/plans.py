@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Container, Iterable
 
 from tandem.compiler.composites.attention import Attention
+from tandem.compiler.composites.convolution import Convolution
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node
-from tandem.compiler.ir.primitives import Elementwise, Gather, MatMul, Shard
+from tandem.compiler.ir.primitives import Contraction, Elementwise, Gather, MatMul, Shard
 from tandem.compiler.ir.symbolic import is_multiple, vmax
 from tandem.compiler.sharding.costs import elements
 from tandem.compiler.sharding.placements import Partial, Split
@@ -61,8 +62,11 @@ def seed_tensor_parallel(propagation: Propagation, activations: Container[Node])
         if isinstance(node.op, Gather) and elements(node.inputs[0]) >= _WORTH_SHARDING:
             request(node, 1, node.op.axis)
     for node, slot in weighted.items():
-        if isinstance(node.op, MatMul):
-            length = node.shape[axis := len(node.shape) - 2 + slot]
+        if isinstance(node.op, Contraction):
+            axis = len(node.shape) - 2 + slot
+            if isinstance(node.op, Convolution):
+                axis = 2 if node.shape[1] == 1 else 1  # Its groups if it has several, and else its channels.
+            length = node.shape[axis]
             aligned = is_multiple(length, _ALIGNED) and vmax(length) > 8 * _ALIGNED * shard_count
             request(node, 0, axis, _ALIGNED if aligned else 1)
     for node in propagation.nodes:
@@ -77,7 +81,7 @@ def reassociate_matmul_sums(graph: Graph) -> Graph:
     sums: set[Node] = set()
 
     def is_matmul(x: Node) -> bool:
-        return x in sums or isinstance(underlying(x).op, MatMul)
+        return x in sums or isinstance(underlying(x).op, Contraction)
 
     for node in graph.nodes:
         new[node] = node.over(new)

@@ -2,9 +2,10 @@
 
 from collections.abc import Container, Iterable, Sequence
 
+from tandem.compiler.composites.convolution import WEIGHTS, Convolution
 from tandem.compiler.ir.control import Infeed, RegionOp, Result
 from tandem.compiler.ir.graph import Graph, Node
-from tandem.compiler.ir.primitives import Cast, Gather, Input, MatMul, Shard, Slice, View
+from tandem.compiler.ir.primitives import Cast, Contraction, Gather, Input, MatMul, Shard, Slice, View
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.sharding.costs import elements
@@ -22,6 +23,9 @@ def data_inputs(graph: Graph, arguments: int) -> list[int]:
     """Returns the arguments that are data: all but the matrices first used as a matmul's rhs or an embedding table."""
     weights: dict[Node, bool] = {}
     for node in graph.nodes:
+        if isinstance(node.op, Convolution):
+            for role, x in zip(node.op.roles[1:], node.inputs, strict=True):
+                weights.setdefault(underlying(x), role == WEIGHTS)
         operands = list(map(underlying, node.inputs)) if isinstance(node.op, MatMul | Gather) else []
         for slot, x in enumerate(operands):
             is_table = slot == 0 and isinstance(node.op, Gather) and isinstance(operands[1].op, Input)
@@ -70,7 +74,7 @@ def depending_on(graph: Graph, data: Iterable[Node]) -> set[Node]:
 
 def weight_slot(node: Node, activations: Container[Node]) -> int | None:
     """Returns which operand is a weight, if the node multiplies data by a weight or looks data up in one."""
-    if isinstance(node.op, MatMul | Gather) and node in activations:
-        slots = (slot for slot, x in enumerate(node.inputs[: 1 + isinstance(node.op, MatMul)]) if x not in activations)
-        return next(slots, None)
+    if isinstance(node.op, Contraction | Gather) and node in activations:
+        operands = node.inputs[:1] if isinstance(node.op, Gather) else node.inputs
+        return next((slot for slot, x in enumerate(operands) if x not in activations), None)
     return None
