@@ -1,5 +1,7 @@
 """Shorthands for the decompositions and gradients that work along one axis of a node."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from tandem.compiler.ir import dtypes
@@ -37,6 +39,22 @@ def reduced(fn: Fn, x: Node, axis: int) -> Node:
     return reshaped(apply(Reduce(fn, axis), x), *replace_axis(x.shape, axis, 1))
 
 
+def reduce_axes(fn: Fn, x: Node, axes: Container[int]) -> Node:
+    """A reduction over any axes, which it drops. Neighbouring axes are reduced as one."""
+    end = len(x.shape)
+    for axis in reversed(range(end)):
+        if axis not in axes:
+            end = axis
+        elif axis - 1 not in axes:
+            x = apply(Reduce(fn, axis), reshaped(x, *x.shape[:axis], product(x.shape[axis:end]), *x.shape[end:]))
+    return x
+
+
+def unreduced(x: Node, shape: Shape, axes: Container[int]) -> Node:
+    """A reduction's result, repeated along the axes that it dropped from `shape`."""
+    return broadcast(reshaped(x, *(1 if axis in axes else size for axis, size in enumerate(shape))), shape)
+
+
 def narrow(x: Node, axis: int, start: Size, length: Size) -> Node:
     return x if start == 0 and length == x.shape[axis] else apply(Slice(axis, start, 1, length), x)
 
@@ -52,9 +70,9 @@ def moved(x: Node, source: int, destination: int) -> Node:
     return x if source == destination else apply(Permute(tuple(order)), x)
 
 
-def positions(shape: Shape, axis: int, dtype: DType = dtypes.int64, step: int = 1) -> Node:
-    """Each element's position along an axis, times `step`."""
-    ramp = cast(apply(Iota(0, step, shape[axis])), dtype)
+def positions(shape: Shape, axis: int, dtype: DType = dtypes.int64) -> Node:
+    """Each element's position along an axis."""
+    ramp = cast(apply(Iota(0, 1, shape[axis])), dtype)
     return broadcast(reshaped(ramp, shape[axis], *(1 for _ in shape[axis + 1 :])), shape)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from tandem.compiler.composites.axes import reduce_axes, unreduced
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, overlap_add, reshaped, transposed, zeros
 from tandem.compiler.ir.constants import uniform_value
@@ -161,15 +162,11 @@ def _shard(op: Shard, node: Node, cotangent: Node) -> Gradients:
 def _reduce(op: Reduce, node: Node, cotangent: Node) -> Gradients:
     """Equal extremes share the gradient."""
     (x,) = node.inputs
-
-    def broadcast(reduced: Node) -> Node:
-        return apply(Broadcast(x.shape), reshaped(reduced, *replace_axis(x.shape, op.axis, 1)))
-
     if op.fn is Fn.ADD:
-        return (broadcast(cotangent),)
-    extreme = call(Fn.EQ, x, broadcast(node))
+        return (unreduced(cotangent, x.shape, [op.axis]),)
+    extreme = call(Fn.EQ, x, unreduced(node, x.shape, [op.axis]))
     ties = apply(Reduce(Fn.ADD, op.axis), cast(extreme, x.dtype))
-    return (call(Fn.SELECT, extreme, broadcast(call(Fn.DIV, cotangent, ties)), 0),)
+    return (call(Fn.SELECT, extreme, unreduced(call(Fn.DIV, cotangent, ties), x.shape, [op.axis]), 0),)
 
 
 @vjp(MatMul)
@@ -185,12 +182,7 @@ def _broadcast(op: Broadcast, node: Node, cotangent: Node) -> Gradients:
     axes = [axis for axis, size in enumerate(op.shape) if given[axis] != size]
     if isinstance(cotangent.op, MatMul) and axes and axes[-1] < len(given) - 2:
         return (reshaped(_matmul_summed_over(axes, *cotangent.inputs), *x.shape),)
-    for axis in reversed(axes):
-        if axis - 1 not in axes:  # Neighbouring axes are summed as one.
-            shape, end = cotangent.shape, next(i for i in range(axis, len(given) + 1) if i not in axes)
-            cotangent = reshaped(cotangent, *shape[:axis], product(shape[axis:end]), *shape[end:])
-            cotangent = apply(Reduce(Fn.ADD, axis), cotangent)
-    return (reshaped(cotangent, *x.shape),)
+    return (reshaped(reduce_axes(Fn.ADD, cotangent, axes), *x.shape),)
 
 
 def _matmul_summed_over(axes: Sequence[int], a: Node, b: Node) -> Node:

@@ -1,15 +1,17 @@
 """Reductions. Sums of floats are kept in float32 or wider, and sums of integers in 64 bits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from tandem.compiler.composites.axes import positions, reduce_axes
+from tandem.compiler.composites.variadic_reduce import ArgExtreme, Moments, VariadicReduce
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn, identity
-from tandem.compiler.ir.primitives import Elementwise, Reduce, require
-from tandem.compiler.ir.symbolic import Size, positive_part, product, vmin
+from tandem.compiler.ir.primitives import Elementwise, require
+from tandem.compiler.ir.symbolic import Size, product, vmin
 from tandem.frontend.tensor import Tensor
-from tandem.functions.arithmetic import isnan, sqrt, square, where, widened
-from tandem.functions.creation import TensorLike, arange, asarray, astype, build, full_like
+from tandem.functions.arithmetic import maximum, sqrt, where, widened
+from tandem.functions.creation import TensorLike, asarray, astype, build, build_all, full_like, zeros_like
 from tandem.functions.shapes import as_axes, as_axis, reshape
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "std", "sum", "var"]
@@ -18,15 +20,12 @@ Axes: TypeAlias = int | Iterable[int] | None
 
 
 def _reduce(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    """Neighbouring axes are reduced as one."""
     axes = as_axes(axis, x.ndim)
-    result, end = x, x.ndim
-    for i in reversed(range(x.ndim)):
-        if i not in axes:
-            end = i
-        elif i - 1 not in axes:
-            shape = result.shape
-            result = build(Reduce(fn, i), reshape(result, (*shape[:i], product(shape[i:end]), *shape[end:])))
+    return _with_axes(Tensor(reduce_axes(fn, x.node, axes)), x, axes, keepdims)
+
+
+def _with_axes(result: Tensor, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """The result of a reduction of x, which with `keepdims` has a length of 1 along the reduced axes."""
     return reshape(result, [1 if i in axes else size for i, size in enumerate(x.shape)]) if keepdims else result
 
 
@@ -59,10 +58,19 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return astype(sum(x, axis, keepdims=keepdims) / _count(x, axis), dtype)
 
 
-def var(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
+def var_mean(
+    x: TensorLike, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The variance and the mean, from one reduction."""
     x, dtype = widened(x)
-    squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return astype(squares / positive_part(_count(x, axis) - correction), dtype)
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    average, squares = build_all(VariadicReduce(Moments(), axes), x, zeros_like(x))
+    variance = squares / maximum(asarray(_count(x, axes), x.dtype) - correction, 0)
+    return astype(_with_axes(variance, x, axes, keepdims), dtype), astype(_with_axes(average, x, axes, keepdims), dtype)
+
+
+def var(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
+    return var_mean(x, axis, correction=correction, keepdims=keepdims)[0]
 
 
 def std(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
@@ -87,24 +95,25 @@ def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return ~any(~astype(x, dtypes.bool_), axis, keepdims=keepdims)
 
 
-def _first_extreme(fn: Fn, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+def extreme_with_index(fn: Fn, x: Tensor, axis: int | None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+    """The maximum or the minimum, and the first position that holds it, from one reduction."""
     if axis is None:
-        return reshape(_first_extreme(fn, reshape(x, (x.size,)), 0, False), (1,) * (x.ndim * keepdims))
-    axis = as_axis(axis, x.ndim)
-    length = x.shape[axis]
-    require(length != 0, "an empty axis has no largest or smallest element")
-    found = x == _reduce_widened(fn, x, axis, keepdims=True)
-    if x.dtype in dtypes.FLOATS:
-        found |= isnan(x)
-    positions = reshape(arange(length), (length,) + (1,) * (x.ndim - 1 - axis))
-    first = min(where(found, positions, length), axis, keepdims=keepdims)
-    return first if vmin(length) > 0 else where(asarray(length) > 0, first, 0)
+        extreme, first = extreme_with_index(fn, reshape(x, (x.size,)), 0)
+    else:
+        length = x.shape[axis := as_axis(axis, x.ndim)]
+        require(length != 0, "an empty axis has no largest or smallest element")
+        op = VariadicReduce(ArgExtreme(fn, length), (axis,))
+        extreme, first = build_all(op, in_arithmetic_type(x), Tensor(positions(x.shape, axis)))
+        if vmin(length) == 0:
+            first = where(asarray(length) > 0, first, 0)
+    axes = as_axes(axis, x.ndim)
+    return _with_axes(astype(extreme, x.dtype), x, axes, keepdims), _with_axes(first, x, axes, keepdims)
 
 
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The first position of the maximum, or of NaN."""
-    return _first_extreme(Fn.MAX, asarray(x), axis, keepdims)
+    return extreme_with_index(Fn.MAX, asarray(x), axis, keepdims)[1]
 
 
 def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    return _first_extreme(Fn.MIN, asarray(x), axis, keepdims)
+    return extreme_with_index(Fn.MIN, asarray(x), axis, keepdims)[1]

@@ -10,12 +10,12 @@ from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.primitives import TensorType
-from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symbolic import Size
 from tandem.frontend import sorting
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import wide_matmul, widened
+from tandem.functions.reductions import extreme_with_index, var_mean
 from tandem.functions.scans import associative_scan, running_extremes
-from tandem.functions.shapes import as_axes
 from tandem.torch.table import OPERATORS, Operator
 
 
@@ -46,13 +46,13 @@ def _along(function: Callable[..., Any]) -> Operator:
     return run
 
 
-def _variance(out: TensorType, x: Tensor, axes: Any, correction: Any, *_: Any) -> Tensor:
-    (x, _type), axes = widened(x), _axes(x, axes)
-    squares = td.sum(td.square(x - td.mean(x, axes, keepdims=True)), axes)
-    count = product(x.shape[i] for i in as_axes(axes, x.ndim))
-    return td.reshape(
-        squares / td.maximum(td.asarray(count, x.dtype) - (1 if correction is None else correction), 0), out.shape
-    )
+def _var_mean(out: TensorType, x: Tensor, axes: Any, correction: Any, *_: Any) -> list[Tensor]:
+    results = var_mean(x, _axes(x, axes), correction=1 if correction is None else correction)
+    return [td.reshape(y, out.shape) for y in results]
+
+
+def _variance(out: TensorType, *arguments: Any) -> Tensor:
+    return _var_mean(out, *arguments)[0]
 
 
 def _sorted(x: Tensor, axis: int, descending: bool) -> list[Tensor]:
@@ -120,13 +120,13 @@ _TABLE: dict[str, Operator] = {
     "kthvalue": _along(lambda out, x, k, axis, *_: _ranked(x, axis, k - 1)),
     "logcumsumexp": _along(lambda out, x, axis: associative_scan(td.logaddexp, widened(x)[0], axis)),
     "max.default": _reduction(td.max),
-    "max.dim": _along(lambda out, x, axis, *_: (td.max(x, axis), td.argmax(x, axis))),
+    "max.dim": _along(lambda out, x, axis, *_: extreme_with_index(Fn.MAX, x, axis)),
     "mean.default": _of_all(_reduction(td.mean, converts=True)),
     "mean.dim": _reduction(td.mean, converts=True),
     "median.default": _along(lambda out, x: _median(td.flatten(x), 0)[0]),
     "median.dim": _along(lambda out, x, axis, *_: _median(x, axis)),
     "min.default": _reduction(td.min),
-    "min.dim": _along(lambda out, x, axis, *_: (td.min(x, axis), td.argmin(x, axis))),
+    "min.dim": _along(lambda out, x, axis, *_: extreme_with_index(Fn.MIN, x, axis)),
     "mm": lambda out, a, b, *_: wide_matmul(a, b),
     "_int_mm": lambda out, a, b: wide_matmul(a, b),
     "prims::sum": _reduction(td.sum, converts=True),
@@ -139,5 +139,6 @@ _TABLE: dict[str, Operator] = {
     "sum.dim_IntList": _reduction(td.sum, converts=True),
     "topk": _along(lambda out, x, k, axis, largest, _: sorting.topk(x, k, axis, largest=largest)),
     "var.correction": _variance,
+    "var_mean.correction": _var_mean,
 }
 OPERATORS.update(_TABLE)
