@@ -113,8 +113,8 @@ def make_plan(
 ) -> Plan:
     """Evaluates a module's steps at these sizes.
 
-    `steers` says whether the device runs control flow itself, `weights` has the byte range of each buffer of weights,
-    and `largest` limits the size of the arena's buffers.
+    `steers` is true if the device runs branches, loops and checks itself.
+    `weights` has the byte range of each buffer of weights, and `largest` limits the size of the arena's buffers.
     """
     signature, known = manifest.signature, cache(lambda size: evaluate(size, sizes))
     arena = split_space(manifest.launches, MemorySpace.ARENA, known(manifest.costs.arena), largest, known)

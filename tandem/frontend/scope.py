@@ -7,9 +7,8 @@ one rule gives closures, parameter updates, running statistics and random state 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from tandem.compiler.ir.control import results_of
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Input, MultiResult, require
 from tandem.compiler.ir.symbolic import Symbol
+from tandem.runtime.context import active_scope
 
 if TYPE_CHECKING:
     from tandem.frontend.tensor import Tensor
@@ -79,8 +79,7 @@ class Scope:
         return results_of(node)
 
 
-_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
-current_scope = _current.get
+current_scope: Callable[[], Scope | None] = active_scope.get
 
 
 def open_scope() -> Scope:
@@ -91,8 +90,8 @@ def open_scope() -> Scope:
 
 @contextmanager
 def within(scope: Scope | None) -> Iterator[None]:
-    token = _current.set(scope)
+    token = active_scope.set(scope)
     try:
         yield
     finally:
-        _current.reset(token)
+        active_scope.reset(token)

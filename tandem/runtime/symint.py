@@ -8,12 +8,14 @@ it enters a public function. Tandem's own code reads `Tensor.raw_shape`, and nev
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar, cast
 
 from tandem.compiler.ir import symbolic
 from tandem.compiler.ir.symbolic import Expr, Size
+from tandem.runtime.context import active_scope
 
 T = TypeVar("T")
 
@@ -23,8 +25,11 @@ def _delegated(name: str) -> Callable[..., Any]:
     return lambda self, *others: wrap(getattr(self.expr, name)(*map(unwrap, others)))
 
 
-def _comparison(compare: Callable[[Size, Size], bool]) -> Callable[[SymInt, object], bool]:
+def _equality(
+    by_value: Callable[[Size, Size], bool], by_form: Callable[[Size, Size], bool]
+) -> Callable[[SymInt, object], bool]:
     def method(self: SymInt, other: Any) -> Any:
+        compare = by_value if active_scope.get() else by_form
         if isinstance(other, Integral):
             return compare(self.expr, int(other))
         other = unwrap(other)
@@ -37,7 +42,8 @@ class SymInt:
     """An integer that is not known until the program runs.
 
     A comparison gives a bool if the ranges settle it. Otherwise it gives a `Question`, which `td.cond` and `td.where`
-    take, and which is an error in a Python `if`.
+    take, and which is an error in a Python `if`. Outside a trace no program could answer one, so there `==` says
+    whether two sizes are the same expression, as in `dim in (batch, length)`.
     """
 
     __array_priority__ = 1  # NumPy scalars defer to the reflected operators below.
@@ -55,7 +61,8 @@ class SymInt:
     __neg__ = _delegated("__neg__")
     __lt__, __le__ = _delegated("__lt__"), _delegated("__le__")
     __gt__, __ge__ = _delegated("__gt__"), _delegated("__ge__")
-    __eq__, __ne__ = _comparison(symbolic.values_equal), _comparison(symbolic.values_differ)
+    __eq__ = _equality(symbolic.values_equal, operator.eq)
+    __ne__ = _equality(symbolic.values_differ, operator.ne)
 
     def __hash__(self) -> int:
         return hash(self.expr)

@@ -117,7 +117,7 @@ def test_pinned_input_may_change_once_the_call_returns(device):
 
 
 @pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
-def test_the_host_steers_for_a_driver_without_switch_nodes(device, monkeypatch):
+def test_the_host_takes_branches_for_a_driver_without_switch_nodes(device, monkeypatch):
     monkeypatch.setattr(get_backend(device), "steers", False)
 
     def collatz(n):

@@ -8,6 +8,7 @@ import pytest
 
 from tandem.compiler.ir.symbolic import Question, evaluate
 from tandem.errors import ProgramError
+from tandem.frontend.tensor import tracing
 from tandem.runtime.symint import Dim, SymInt, unwrap, with_symints, wrap
 
 N, M = Dim("n", min=1, max=9), Dim("m", min=2, max=5)
@@ -25,13 +26,20 @@ def value_of(result, n, m):
     [lambda n, m: (n, m), lambda n, m: (2 * n - 1, 3), lambda n, m: (7, n + m), lambda n, m: (-n, np.int64(4))],
 )
 def test_operators_agree_with_those_of_integers(name, operands):
-    result = getattr(operator, name)(*operands(N, M))
+    with tracing():
+        result = getattr(operator, name)(*operands(N, M))
     assert isinstance(result, SymInt | Question | int)
     for n in range(1, 10):
         for m in range(2, 6):
             assert value_of(result, n, m) == getattr(operator, name)(*operands(n, m))
 
 
+def test_outside_a_trace_sizes_are_equal_only_if_they_are_the_same():
+    assert [size in (N, M) for size in (3, Dim("n", min=1, max=9), N + 1)] == [False, True, False]
+    assert N != M
+
+
+@tracing()
 def test_python_can_branch_only_on_what_the_ranges_settle():
     assert N and N != 0 and N + M == M + N and N - N == 0
     assert (N == 10, N == "n") == (False, False)
