@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tandem.compiler.fusion.grouping import Group, fuse
+from tandem.compiler.fusion.fallback import materialize_attention, tighter_limits
+from tandem.compiler.fusion.grouping import FusionLimits, Group, fuse
 from tandem.compiler.fusion.horizontal import fuse_horizontally
 from tandem.compiler.fusion.lowering import Lowered
 from tandem.compiler.fusion.multi_output import fuse_multi_output
@@ -42,6 +43,7 @@ from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.overflow import with_overflow_checks
 from tandem.compiler.passes.precision import in_precision
+from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.passes.split_k import split_reductions
 from tandem.compiler.target import Target
@@ -84,6 +86,7 @@ class _Region:
 
     def __init__(self, graph: Graph, builder: "_Builder", *, looped: bool) -> None:
         self.graph, self.target, self._builder, self._looped = graph, builder.target, builder, looped
+        self._limits: dict[Node, FusionLimits] = {}
         self._given = {size: apply(Input(size.name, control.DEVICE_SCALAR)) for size in only_unbacked(graph.dims)}
 
     @property
@@ -102,7 +105,7 @@ class _Region:
         return dict(zip(self.graph.outputs, self.graph.inputs, strict=False)) if self._looped else {}
 
     def fuse(self) -> None:
-        self.groups = fuse(self.graph, self.target)
+        self.groups = fuse(self.graph, self.target, self._limits)
 
     def fuse_outputs(self) -> None:
         self.groups = fuse_multi_output(self.groups, self.graph, self.target)
@@ -110,6 +113,22 @@ class _Region:
     def lower(self) -> None:
         self._layouts = Layouts(self.graph, self.target)
         self.tasks = make_tasks(self.groups, self.graph, self._layouts, self.target, self._scalars)
+
+    def fit(self) -> None:
+        """Fuses the graph again, with a fallback for each kernel that the target cannot take, until none is left."""
+        assert self.target.fits
+        while True:
+            kernels = (lowered for task in self.tasks for lowered in task.kernels)
+            misfits = [x.group for x in kernels if x.group and not self.target.fits(x.kernel)]
+            if (graph := materialize_attention(self.graph, misfits, self.target)) is not self.graph:
+                self.graph = graph
+            elif limits := tighter_limits(misfits):
+                self._limits |= {node: new.within(self._limits.get(node, new)) for node, new in limits.items()}
+            else:
+                return
+            self.fuse()
+            self.fuse_outputs()
+            self.lower()
 
     def fuse_horizontally(self) -> None:
         predecessors = task_dependencies(self.tasks).predecessors
@@ -168,6 +187,7 @@ class KernelPass:
 
 PROGRAM_PASSES = (
     GraphPass("traced", lambda graph, target: graph),
+    GraphPass("raised", lambda graph, target: raise_composites(graph)),
     GraphPass("decomposed", decompose_unsupported),
     GraphPass("mixed", lambda graph, target: in_precision(graph, target.precision)[0]),
 )
@@ -186,6 +206,7 @@ KERNEL_PASSES = (
     KernelPass("fused", _Region.fuse, _Region.show_groups),
     KernelPass("multi-output", _Region.fuse_outputs, _Region.show_groups, applies=lambda x: x.max_outputs > 1),
     KernelPass("lowered", _Region.lower, _Region.show_tasks),
+    KernelPass("fitted", _Region.fit, _Region.show_tasks, applies=lambda x: x.fits),
     KernelPass("horizontal", _Region.fuse_horizontally, _Region.show_tasks, applies=lambda x: x.launch_pointers),
     KernelPass("scheduled", _Region.order, _Region.show_tasks),
     KernelPass("assigned", _Region.assign_buffers, _Region.show_buffers),

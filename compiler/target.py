@@ -1,11 +1,12 @@
 """All that the compiler knows of a device: what it can do, and its cost model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.symbolic import Size, vmax
 from tandem.errors import CompileError
 
@@ -85,6 +86,8 @@ class Target:
     max_operations: int = 192
     max_operands: int = 12
     """Fusion stops adding to a kernel at this many operands, or at `max_operations`."""
+    fits: Callable[[Kernel], bool] | None = field(default=None, compare=False, repr=False)
+    """Whether the device has the registers and the on-chip memory for a kernel. None if it has for all."""
     caches_loads: bool = True
     """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
     shared_exponents: bool = False

@@ -6,6 +6,7 @@ node that cannot be is stored, and opens a kernel of its own.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -45,6 +46,22 @@ Element: TypeAlias = tuple[Node, Shape]
 _MOST_SCORES = 2
 
 
+@dataclass(frozen=True, kw_only=True)
+class FusionLimits:
+    """The size at which fusion stops adding to a group."""
+
+    operations: int
+    operands: int
+    outputs: int
+
+    def within(self, other: "FusionLimits") -> "FusionLimits":
+        return FusionLimits(
+            operations=min(self.operations, other.operations),
+            operands=min(self.operands, other.operands),
+            outputs=min(self.outputs, other.outputs),
+        )
+
+
 @dataclass(frozen=True)
 class Anchor:
     """The reductions or the contraction that a group is built around, which decide its kernel's family."""
@@ -66,6 +83,7 @@ class Group:
     store_index: Shape
     value: Element
     axes: list[Axis]
+    limits: FusionLimits
     computed: set[Element] = field(default_factory=set)
     """The elements that the kernel computes. Whatever else they need is loaded."""
     anchor: Anchor = Anchor()
@@ -75,6 +93,10 @@ class Group:
     """The tensors that it reads as a stencil, whose taps count as one operand."""
     extras: tuple[Element, ...] = ()
     """The further whole tensors that it stores, after multi-output fusion."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.operations < self.limits.operations and self.operands < self.limits.operands
 
     @property
     def outputs(self) -> list[Node]:
@@ -111,8 +133,12 @@ class Group:
         return []
 
 
-def fuse(graph: Graph, target: Target) -> list[Group | Node]:
-    """The groups and the multi-result nodes, in an order they can run in."""
+def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> list[Group | Node]:
+    """The groups and the multi-result nodes, in an order they can run in.
+
+    The group of a node in `limits` has those in place of the target's.
+    """
+    usual = FusionLimits(operations=target.max_operations, operands=target.max_operands, outputs=target.max_outputs)
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
     again, epilogues = (
         duplicated_producers(graph, target),
@@ -139,14 +165,14 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
     for node in reversed(graph.nodes):
         asked = list(requests.pop(node, ()))
         anchor = None
-        if len(asked) == 1 and node not in stored and _has_room(asked[0][0], target):
+        if len(asked) == 1 and node not in stored and asked[0][0].has_room:
             group, index = asked[0]
             # An epilogue costs nothing beside its matmul, and would cost its full time in a reduction kernel.
             stays_with_matmul = node in epilogues and group.anchor.column is not None
             if not stays_with_matmul and not _is_better_stored(node, group, index, target):
                 anchor = _anchor_with(node, group, index)
                 group.anchor = anchor or group.anchor
-        cheap = len(asked) <= again.get(node, -1) and all(_has_room(group, target) for group, _ in asked)
+        cheap = len(asked) <= again.get(node, -1) and all(group.has_room for group, _ in asked)
         if anchor or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))
@@ -159,7 +185,7 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
             continue
         if isinstance(node.op, Overwrite):
             stored.update([node.inputs[0], *map(base_of, node.inputs[1:-1])])
-        for group in reversed(_open(node)):
+        for group in reversed(_open(node, limits.get(node, usual))):
             groups.append(group)
             if isinstance(node.op, Concat | Overwrite):
                 requests[group.value[0]][group, group.value[1]] = None
@@ -187,7 +213,7 @@ def _epilogues(graph: Graph) -> set[Node]:
     return found
 
 
-def _open(node: Node) -> list[Group]:
+def _open(node: Node, limits: FusionLimits) -> list[Group]:
     """The groups that store a node: one, or one for each part that it writes."""
     groups = []
     start: Size = 0
@@ -203,7 +229,7 @@ def _open(node: Node) -> list[Group]:
             start += part.shape[node.op.axis]
         elif isinstance(node.op, Update):
             place = node.op.place(index)
-        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1]))
+        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1], limits))
     return groups
 
 
@@ -226,10 +252,6 @@ def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) ->
         return False
     narrows = node.dtype.itemsize < matmul.dtype.itemsize
     return narrows and target.is_large(node.shape) and _anchor_with(matmul, group, index) is None
-
-
-def _has_room(group: Group, target: Target) -> bool:
-    return group.operations < target.max_operations and group.operands < target.max_operands
 
 
 def _anchor_with(node: Node, group: Group, index: Shape) -> Anchor | None:

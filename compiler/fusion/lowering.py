@@ -66,7 +66,8 @@ class Lowered:
     """The tensor in each slot. The outputs come first."""
     layers: tuple[str, ...]
     checks: tuple[tuple[RangeCheck, bool], ...] = ()
-    """Of its lookups, each with whether it is sure to see all of the indices."""
+    """The range checks of its indirect indices, each with whether it is sure to see all of the indices."""
+    group: Group | None = None
 
 
 def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
@@ -75,7 +76,7 @@ def lower(group: Group, layouts: Layouts, target: Target) -> Lowered:
     computed = (node for node, index in group.elements if (node, index) in group.computed)
     layers = [node.layer for node in computed if not isinstance(node.op, View | Constant)] or [group.output.layer]
     names = tuple(filter(None, dict.fromkeys(layers)))
-    return Lowered(_renamed(kernel), tuple(builder.slots), names, tuple(builder.checks))
+    return Lowered(_renamed(kernel), tuple(builder.slots), names, tuple(builder.checks), group)
 
 
 class _Builder:

@@ -1,12 +1,14 @@
-"""Kernels with several outputs. One that reads another's result element by element *rides* on it.
+"""Multi-output fusion: merges two groups into a kernel that stores the results of both.
 
-The value then never leaves fast memory, and is stored only if something else needs it. All readers of one that is
-stored see it rounded alike.
+In producer-consumer fusion, one group reads the other's result element by element. That value then stays in registers,
+and is stored only if something else needs it. All readers of one that is stored see it rounded alike. In sibling
+fusion, both groups read the same elements of a tensor, as the minimum and the maximum of its rows do.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tandem.compiler.fusion.grouping import Element, Group
 from tandem.compiler.ir.graph import Graph, Node
@@ -16,40 +18,114 @@ from tandem.compiler.ir.symbolic import Size, Symbol, substitute, symbols
 from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.target import Target
 
-_Work = Group | Node
+_Read: TypeAlias = tuple[Node, Shape | None]
+_AxisMap: TypeAlias = dict[Symbol, Size]
+"""For each axis of the later group, the earlier group's."""
+
+_MOST_SIBLINGS = 8
+"""The earlier readers of a tensor that are tried, so that a tensor with very many takes linear time."""
 
 
-def fuse_multi_output(works: Sequence[_Work], graph: Graph, target: Target) -> list[_Work]:
-    """A rider moves up to its host, or the host down to it, where nothing between them forbids that."""
-    if target.max_outputs == 1:
-        return list(works)
-    placed: dict[int, _Work] = dict(enumerate(works))
-    reads = [work.reads if isinstance(work, Group) else [(x, None) for x in work.inputs] for work in works]
-    readers: dict[Node, set[int]] = defaultdict(set)
-    for i, read in enumerate(reads):
-        for node, _ in read:
-            readers[node].add(i)
-    makers: dict[Node, int] = {}
-    for i, work in enumerate(works):
-        made = {node: makers.get(node, makers.get(node.inputs[0], -1) if node.inputs else -1) for node, _ in reads[i]}
-        where, hosts = i, sorted({makers[node] for node in made if node in makers}, reverse=True)
-        for j in hosts if isinstance(work, Group) and _is_plain(work) and not work.anchor.contraction else ():
-            assert isinstance(work, Group)
-            if not isinstance(host := placed[j], Group) or not (both := _joined(host, work, target)):
+def fuse_multi_output(groups: Sequence[Group | Node], graph: Graph, target: Target) -> list[Group | Node]:
+    """Each group in turn tries its producers, the latest first, and then its siblings."""
+    return _Merger(groups, graph, target).merged()
+
+
+class _Merger:
+    """Groups are known by their positions. A merged group takes the position of one of its two parts."""
+
+    def __init__(self, groups: Sequence[Group | Node], graph: Graph, target: Target) -> None:
+        self._outputs, self._target, self._groups = set(graph.outputs), target, dict(enumerate(groups))
+        self._reads: list[Sequence[_Read]] = [
+            group.reads if isinstance(group, Group) else [(x, None) for x in group.inputs] for group in groups
+        ]
+        self._readers: dict[Node, set[int]] = defaultdict(set)
+        self._visited: dict[Node, list[Node]] = defaultdict(list)
+        """For each tensor, an output of each group so far that reads it."""
+        self._producers: dict[Node, int] = {}
+        for i, reads in enumerate(self._reads):
+            for node, _ in reads:
+                self._readers[node].add(i)
+
+    def merged(self) -> list[Group | Node]:
+        for i, group in list(self._groups.items()):
+            self._producers |= dict.fromkeys(group.outputs if isinstance(group, Group) else [group], i)
+            if isinstance(group, Group) and _is_plain(group) and not group.anchor.contraction:
+                if not unbacked(*(size for node, _ in group.computed for size in node.dims)):
+                    self._merge(group, i)
+                for node, _ in self._reads[i]:
+                    self._visited[node].append(group.output)
+        return [self._groups[i] for i in sorted(self._groups)]
+
+    def _merge(self, later: Group, i: int) -> None:
+        """The later group moves up to the earlier, or else that moves down, where nothing between them forbids it."""
+        ready = max((self._position(node) for node, _ in self._reads[i]), default=-1)
+        for j, earlier, axes in self._partners(later, i):
+            if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
                 continue
-            rises = all(position <= j for position in made.values())
-            if not rises and any(j < reader < i for node in host.outputs for reader in readers[node]):
+            if not (both := _merged(earlier, later, axes)) or not self._pays(earlier, both):
                 continue
-            where, gone = (j, i) if rises else (i, j)
-            del placed[gone]
-            for node in {node for node, _ in (*host.reads, *reads[i])}:
-                readers[node] -= {i, j}
-                readers[node] |= {where} if node not in both.outputs else set()
-            needed = (x for x in both.extras if readers[x[0]] or x[0] in graph.outputs)
-            work = placed[where] = replace(both, extras=tuple(needed))
-            break
-        makers |= dict.fromkeys(work.outputs if isinstance(work, Group) else [work], where)
-    return [placed[i] for i in sorted(placed)]
+            kept, gone = (j, i) if ready <= j else (i, j)
+            for node in {node for node, _ in (*self._reads[j], *self._reads[i])}:
+                self._readers[node] -= {i, j}
+                if node not in both.outputs:
+                    self._readers[node].add(kept)
+            self._producers |= dict.fromkeys(both.outputs, kept)
+            needed = tuple(x for x in both.extras if self._readers[x[0]] or x[0] in self._outputs)
+            self._groups[kept] = both = replace(both, extras=needed)
+            self._reads[kept] = both.reads
+            del self._groups[gone]
+            return
+
+    def _position(self, node: Node) -> int:
+        """Where a stored tensor is made, or -1 for an input or a constant."""
+        return self._producers.get(node, self._producers.get(node.inputs[0], -1) if node.inputs else -1)
+
+    def _partners(self, later: Group, i: int) -> Iterator[tuple[int, Group, _AxisMap]]:
+        reads = self._reads[i]
+        producers = {self._producers[node] for node, _ in reads if node in self._producers}
+        for j in sorted(producers, reverse=True):
+            if (
+                isinstance(earlier := self._groups[j], Group)
+                and (axes := _consumer_axes(earlier, reads, later)) is not None
+            ):
+                yield j, earlier, axes
+        # The partial results of split reductions are siblings too, if one kernel stored them.
+        partial = [x for j in producers if isinstance(group := self._groups[j], Group) for x in group.outputs]
+        sources = [*(node for node, _ in reads), *partial]
+        siblings = {self._producers[x] for node in sources for x in self._visited[node][-_MOST_SIBLINGS:]}
+        for j in sorted(siblings - producers, reverse=True):
+            if isinstance(earlier := self._groups[j], Group) and (axes := _sibling_axes(earlier, later)):
+                shared = {_moved((node, index), axes) for node, index in reads if index is not None}
+                if self._are_siblings(earlier, later, self._reads[j], shared, partial):
+                    yield j, earlier, axes
+
+    def _are_siblings(
+        self, earlier: Group, later: Group, reads: Sequence[_Read], shared: set[Element], partial: Sequence[Node]
+    ) -> bool:
+        """Whether both read a tensor that spans all their axes, and neither keeps a large temporary alive longer."""
+        if any(self._target.is_large(x.shape) and x not in self._outputs for x in (*earlier.outputs, later.output)):
+            return False
+        return any(
+            index is not None
+            and symbols(*index).issuperset(_all_axes(earlier))
+            and ((node, index) in shared or (node in partial and later.anchor.column is not None))
+            for node, index in reads
+        )
+
+    def _pays(self, earlier: Group, both: Group) -> bool:
+        """Whether the kernel is worth having, on a device whose speed depends on coalescing and on short epilogues."""
+        if self._target.costs.overlaps_epilogues:
+            return True
+        stored = [index for _, index in (both.value, *both.extras)]
+        widest = [index for index in stored if symbols(*index).issuperset(_all_axes(both))]
+        innermost = {next((x for x in reversed(index) if x != 0), 0) for index in widest}
+        if len(innermost | ({both.anchor.column} - {None})) > 1:
+            return False
+        if not both.anchor.contraction:
+            return True
+        # A matmul has few threads, and streams more large tensors slower than a pointwise kernel does.
+        return not any(self._target.is_large(node.shape) for node, _ in set(both.reads) - set(earlier.reads))
 
 
 def _is_plain(group: Group) -> bool:
@@ -57,60 +133,73 @@ def _is_plain(group: Group) -> bool:
     return group.value[0] is group.output and group.anchor.key is None
 
 
-def _joined(host: Group, rider: Group, target: Target) -> Group | None:
-    stored = dict([host.value, *host.extras])
-    taken = [(node, index) for node, index in rider.reads if node in stored]
-    if not _is_plain(host) or any(index is None for _, index in taken) or len(stored) >= target.max_outputs:
-        return None
-    if host.output.op == Hint(stored=True) or host.operations + rider.operations > target.max_operations:
-        return None
-    pairs = [(index, stored[node]) for node, index in taken if index is not None]
-    if (axes := _matched(host, rider, pairs)) is None or unbacked(*(x for n, _ in rider.computed for x in n.dims)):
-        return None
+def _all_axes(group: Group) -> list[Axis]:
+    """Its axes, and last the one that it reduces."""
+    column = group.anchor.column
+    return group.axes if column is None else [*(axis for axis in group.axes if axis != column), column]
 
-    def moved(element: Element) -> Element:
-        return element[0], tuple(substitute(position, axes) for position in element[1])
 
-    value, column = moved(rider.value), None if rider.anchor.column is None else axes[rider.anchor.column]
-    assert column is None or isinstance(column, Axis)
+def _moved(element: Element, axes: Mapping[Symbol, Size]) -> Element:
+    return element[0], tuple(substitute(position, axes) for position in element[1])
+
+
+def _merged(earlier: Group, later: Group, axes: _AxisMap) -> Group | None:
+    """The group that does the work of both, over the earlier one's axes, if it keeps within their limits."""
+    limits = earlier.limits.within(later.limits)
+    operations = earlier.operations + later.operations
+    if not _is_plain(earlier) or earlier.output.op == Hint(stored=True):
+        return None
+    if len(earlier.outputs) >= limits.outputs or operations > limits.operations:
+        return None
+    anchor, value = earlier.anchor, _moved(later.value, axes)
+    if anchor.column is None and later.anchor.column is not None:
+        column = axes[later.anchor.column]
+        assert isinstance(column, Axis)
+        anchor = replace(anchor, column=column)
     both = replace(
-        host,
-        output=rider.output,
+        earlier,
+        output=later.output,
         store_index=value[1],
         value=value,
-        extras=(host.value, *host.extras),
-        computed=host.computed | set(map(moved, rider.computed)),
-        anchor=replace(host.anchor, column=column) if host.anchor.column is None else host.anchor,
-        operations=host.operations + rider.operations,
+        extras=(earlier.value, *earlier.extras),
+        computed=earlier.computed | {_moved(element, axes) for element in later.computed},
+        anchor=anchor,
+        operations=operations,
+        limits=limits,
     )
-    return both if len(set(both.reads)) <= target.max_operands else None
+    return both if len(set(both.reads)) <= limits.operands else None
 
 
-def _matched(host: Group, rider: Group, pairs: Sequence[tuple[Shape, Shape]]) -> dict[Symbol, Size] | None:
-    """The host's axis for each of the rider's. Each pair is where the rider reads a tensor and the host writes it."""
-    axes: dict[Symbol, Size] = {}
-    for ours, theirs in (pair for read, written in pairs for pair in zip(read, written, strict=True)):
-        if ours == theirs == 0:
-            continue
-        if not (isinstance(ours, Axis) and isinstance(theirs, Axis) and ours.extent == theirs.extent):
+def _sibling_axes(earlier: Group, later: Group) -> _AxisMap | None:
+    """Two pointwise groups, or two reductions, whose axes have the same extents are matched axis by axis."""
+    ours, theirs = _all_axes(later), _all_axes(earlier)
+    if earlier.anchor.contraction or (earlier.anchor.column is None) != (later.anchor.column is None):
+        return None
+    return dict(zip(ours, theirs, strict=True)) if [x.extent for x in ours] == [x.extent for x in theirs] else None
+
+
+def _consumer_axes(producer: Group, reads: Sequence[_Read], consumer: Group) -> _AxisMap | None:
+    """The axes are matched by where the consumer reads the tensors that the producer writes."""
+    stored = dict([producer.value, *producer.extras])
+    axes: _AxisMap = {}
+    for node, index in (read for read in reads if read[0] in stored):
+        if index is None:
             return None
-        if axes.setdefault(ours, theirs) != theirs:
-            return None
-    own, hosts = ({x for x in (*group.axes, group.anchor.column) if x is not None} for group in (rider, host))
-    if (
-        host.anchor.column is not None
-        and len(left := own - axes.keys()) == 1
-        and (last := left.pop()).extent == host.anchor.column.extent
-    ):
-        axes[last] = host.anchor.column
+        for ours, theirs in zip(index, stored[node], strict=True):
+            if ours == theirs == 0:
+                continue
+            if not (isinstance(ours, Axis) and isinstance(theirs, Axis) and ours.extent == theirs.extent):
+                return None
+            if axes.setdefault(ours, theirs) != theirs:
+                return None
+    own, column = set(_all_axes(consumer)), producer.anchor.column
+    if column is not None and len(left := own - axes.keys()) == 1 and (last := left.pop()).extent == column.extent:
+        axes[last] = column
     reached = symbols(*axes.values())
-    if axes.keys() != own or len(reached) < len(own) or hosts - reached - {host.anchor.column}:
+    if axes.keys() != own or len(reached) < len(own) or set(producer.axes) - reached - {column}:
         return None
-    if rider.anchor.column is not None and (host.anchor.contraction or axes[rider.anchor.column] != _along(host)):
-        return None
+    if consumer.anchor.column is not None:
+        along = producer.store_index[-1] if column is None else column
+        if producer.anchor.contraction or axes[consumer.anchor.column] != along:
+            return None
     return axes
-
-
-def _along(group: Group) -> Size:
-    """The axis that its rows run along."""
-    return group.store_index[-1] if group.anchor.column is None else group.anchor.column

@@ -1,4 +1,4 @@
-"""The copies that a target needs where a view will not do."""
+"""Legalisation: inserts the copies that a target needs where a view will not do."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from tandem.compiler.ir.builders import multiply_and_sum, transposed
 from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.control import Loop, Outfeed
 from tandem.compiler.ir.flash_attention import Attend, Scores
-from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.graph import Graph, Node, apply, layer
 from tandem.compiler.ir.im2col import Convolve
 from tandem.compiler.ir.kernel import SKINNY, Access, new_axis
 from tandem.compiler.ir.primitives import (
@@ -28,41 +28,38 @@ from tandem.compiler.target import Target
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
-    """Gives outputs and whatever is overwritten tensors of their own, and products operands that they can read."""
-    graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_product(node, target))))
-    layouts = Layouts(graph := _with_narrow_bases(graph, target), target)
-    unreadable = {
-        (position, side)
-        for position, node in enumerate(n for n in graph.nodes if isinstance(n.op, Contraction))
-        for side in (0, 1)
-        if not _is_readable(node, side, layouts, target)
-    }
-    positions = iter(range(len(graph.nodes)))
-    copies: dict[tuple[Node, bool], Node] = {}
+    """Gives outputs and whatever is overwritten tensors of their own, and matmuls operands that they can read."""
+    graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_matmul(node, target))))
+    return with_readable_operands(_with_narrow_bases(graph, target), target)
 
-    def copied(operand: Node, *, turned: bool) -> Node:
-        if (operand, turned) not in copies:
+
+def with_readable_operands(graph: Graph, target: Target) -> Graph:
+    """Copies each operand of a matmul whose type, strides or alignment the target cannot read."""
+    layouts, copies = Layouts(graph, target), dict[tuple[Node, bool], Node]()
+
+    def copied(operand: Node, *, k_major: bool) -> Node:
+        if (operand, k_major) not in copies:
             if before_batching(operand) is not operand:
-                copy = apply(operand.op, copied(operand.inputs[0], turned=turned))
+                copy = apply(operand.op, copied(operand.inputs[0], k_major=k_major))
             else:
-                copy = transposed(_copy(_untransposed(operand))) if turned else _copy(operand)
-            copies[operand, turned] = copy
-        return copies[operand, turned]
+                copy = transposed(_copy(_untransposed(operand))) if k_major else _copy(operand)
+            copies[operand, k_major] = copy
+        return copies[operand, k_major]
 
-    def fix(node: Node) -> Node:
-        if not isinstance(node.op, Contraction):
-            return node
-        position = next(positions)
-        inputs = list(node.inputs)
-        for side in (side for side in (0, 1) if (position, side) in unreadable):
-            inputs[side] = copied(inputs[side], turned=side == 1 and _runs_deep(node, target))
-        return replace(node, inputs=tuple(inputs))
-
-    return graph.rewrite(fix)
+    new = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if isinstance(node.op, Contraction):
+            inputs = list(new[node].inputs)
+            for side in (side for side in (0, 1) if not _is_readable(node, side, layouts, target)):
+                with layer(node.layer):
+                    inputs[side] = copied(inputs[side], k_major=side == 1 and _needs_k_major(node, target))
+                new[node] = replace(node, inputs=tuple(inputs))
+    return graph.renewed(new)
 
 
 def _with_narrow_bases(graph: Graph, target: Target) -> Graph:
-    """A large operand that is stored too wide is rounded as it lies, once for all the products that view it."""
+    """Rounds a large float32 operand to the precision in its own layout, once for all the matmuls that view it."""
     if target.precision == dtypes.float32:
         return graph
     layouts, copies = Layouts(graph, target), dict[Node, Node]()
@@ -89,8 +86,8 @@ def _size(node: Node) -> int:
 
 
 def _untransposed(node: Node) -> Node:
-    turned = transposed(node)
-    return node.inputs[0] if node.op == turned.op else turned
+    transpose = transposed(node)
+    return node.inputs[0] if node.op == transpose.op else transpose
 
 
 def _copy(node: Node) -> Node:
@@ -127,15 +124,15 @@ def _separate_outputs(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
-def _runs_deep(node: Node, target: Target) -> bool:
-    """Whether both operands of a product must be contiguous along its depth."""
+def _needs_k_major(node: Node, target: Target) -> bool:
+    """Whether both operands of a matmul must be contiguous along K."""
     dtype, skinny = node.inputs[1].dtype, min(map(vmax, node.shape[-2:])) <= SKINNY
     untransposable = dtype in dtypes.FLOAT8 or (dtype == dtypes.float32 and not skinny)
     return isinstance(node.op, Scores) or (dtype in target.aligned_operands and untransposable)
 
 
 def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> bool:
-    """Attention reads whole rows of features, which lie one after another from a place that the host knows."""
+    """Whether the target can read a matmul's operand where it lies."""
     if isinstance(node.op, Attend) and side == 0:
         return True
     operand = node.inputs[side]
@@ -147,18 +144,19 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
     access = Access(0, offset)
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
     runs = axes[-2:]
-    if isinstance(node.op, Attend) or _runs_deep(node, target):
-        features, positions = runs if _runs_deep(node, target) and side == 1 else runs[::-1]
+    if isinstance(node.op, Attend) or _needs_k_major(node, target):
+        features, positions = runs if _needs_k_major(node, target) and side == 1 else runs[::-1]
         forward = all(vmin(access.stride(axis)) >= 0 for axis in axes) and (
             access.stride(positions) != 0 or positions.extent == 1
         )
-        runs = [features] * (forward and not unbacked(offset))
+        # A TMA descriptor takes whole rows, one after another, from an offset that the host knows.
+        runs = [features] if forward and not unbacked(offset) else []
     elif side == 0 and (isinstance(node.op, Convolve) or not target.turns_lhs):
         runs = axes[-1:]
     return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
 
 
-def _expand_product(node: Node, target: Target) -> Node:
+def _expand_matmul(node: Node, target: Target) -> Node:
     if not isinstance(node.op, Contraction) or target.storage_dtype(node.inputs[0].dtype) in target.matrix_types:
         return node
     return multiply_and_sum(node)

@@ -1,4 +1,4 @@
-"""From a graph to a binary: each distinct kernel becomes a subroutine, which is called with base registers."""
+"""The chip's linker: each distinct kernel becomes a subroutine, called with base registers."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,11 @@ from tandem.backends.chip.link.overlays import Code, lay_out
 from tandem.backends.protocol import Options
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, MemorySpace, walk
 from tandem.compiler.ir.symbolic import (
+    Dim,
     PositivePart,
     Quotient,
     Size,
@@ -37,15 +39,26 @@ from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
 from tandem.isa.config import ChipConfig
 
-_WEIGHTS, _WORKSPACE = Variable("weights", max=abi.ADDRESS_SPACE), Variable("workspace", max=abi.ADDRESS_SPACE)
+_WEIGHTS, _WORKSPACE, _ARENA = (Variable(name, max=abi.ADDRESS_SPACE) for name in ("weights", "workspace", "arena"))
 _SHARED_REGISTERS = 12
-"""For parts of addresses that many calls need. They are worked out once, when the program starts."""
+"""The registers for the parts of addresses that many calls need, which are computed once when the program starts."""
 
 
 def compile_binary(graph: Graph, options: Options) -> Binary:
-    """Where a fused kernel turns out too large for the chip, the graph is fused again under tighter limits."""
+    rounded = range(len(graph.inputs)) if options.rounds_float64 else inputs_cast_to_float32(graph)
+    signature = Signature.of(graph)
+    inputs = tuple(as_float32(port) if i in rounded else port for i, port in enumerate(signature.inputs))
+    subroutines = _Subroutines(signature.dims, options)
+    program = compile_graph(graph, replace(chip_target(options), fits=subroutines.fits))
+    try:
+        return _link(replace(program, signature=replace(signature, inputs=inputs)), subroutines, options)
+    except TooLarge as error:
+        raise CompileError(f"even one operation of this program needs more {error} than the chip has") from error
+
+
+def chip_target(options: Options) -> Target:
     config = options.chip
-    target = Target(
+    return Target(
         "the chip",
         options.precision,
         types=tuple(FORMATS),
@@ -65,22 +78,42 @@ def compile_binary(graph: Graph, options: Options) -> Binary:
         pads=config.windows,
         turns_lhs=config.transposed_a,
     )
-    rounded = range(len(graph.inputs)) if options.rounds_float64 else inputs_cast_to_float32(graph)
-    signature = Signature.of(graph)
-    inputs = tuple(as_float32(port) if i in rounded else port for i, port in enumerate(signature.inputs))
-    while True:
-        try:
-            return _link(replace(compile_graph(graph, target), signature=replace(signature, inputs=inputs)), options)
-        except Unfused:
-            target = replace(target, head_width=0)
-        except TooLarge as error:
-            if target.max_operations == 1:
-                raise CompileError(
-                    f"even one operation of this program needs more {error} than the chip has"
-                ) from error
-            operations, operands = target.max_operations // 2, max(target.max_operands - 2, 4)
-            target = replace(target, max_operations=operations, max_operands=operands)
-            target = replace(target, head_width=0, max_outputs=1) if operations < 32 else target
+
+
+class _Subroutines:
+    """Generates each kernel's code once, both for the compiler's question whether it fits and for the linker.
+
+    The code depends on no address, so the registers for shared addresses are set aside before any is known.
+    """
+
+    def __init__(self, dims: Sequence[Dim], options: Options) -> None:
+        self._config, self._precision = options.chip, options.precision
+        self.registers: dict[Size, int] = {_WEIGHTS: abi.WEIGHTS_REGISTER, _WORKSPACE: abi.WORKSPACE_REGISTER}
+        self.registers |= {size: abi.FIRST_DIM_REGISTER + i for i, size in enumerate([*dims, _ARENA])}
+        count = min(_SHARED_REGISTERS, max(2 * _SHARED_REGISTERS - len(dims), 0)) if dims else 0
+        self.shared = range(self.registers[_ARENA] + 1, self.registers[_ARENA] + 1 + count)
+        self.registers |= {Variable(f"shared{i}", max=abi.ADDRESS_SPACE): i for i in self.shared}
+        self._words: dict[Kernel, list[int] | TooLarge | Unfused] = {}
+
+    def __getitem__(self, kernel: Kernel) -> list[int]:
+        if isinstance(words := self._generated(kernel), Exception):
+            raise words
+        return words
+
+    def fits(self, kernel: Kernel) -> bool:
+        """Where instruction RAM is overlaid, the main program takes an eighth of it."""
+        if any(vmax(size) > abi.ADDRESS_SPACE // 2 for size in kernel.sizes):
+            return True  # No fallback makes a tensor smaller, and the linker has the error for that.
+        words = self._generated(kernel)
+        return not isinstance(words, Exception) and 8 * len(words) <= 7 * self._config.instruction_words
+
+    def _generated(self, kernel: Kernel) -> list[int] | TooLarge | Unfused:
+        if kernel not in self._words:
+            try:
+                self._words[kernel] = subroutine(kernel, self._config, self._precision, self.registers)
+            except (TooLarge, Unfused) as error:
+                self._words[kernel] = error
+        return self._words[kernel]
 
 
 def _cost_model(config: ChipConfig) -> CostModel:
@@ -95,35 +128,31 @@ def _cost_model(config: ChipConfig) -> CostModel:
     )
 
 
-def _link(program: Program, options: Options) -> Binary:
-    signature, config, precision = program.signature, options.chip, options.precision
+def _link(program: Program, subroutines: _Subroutines, options: Options) -> Binary:
+    signature, config = program.signature, options.chip
     ports = (*signature.inputs, *signature.outputs)
     offsets: list[Size] = [0, *accumulate(round_up(held_bytes(port), abi.ALIGNMENT) for port in ports)]
     asks = any(isinstance(step, HostTransfer | Fail) for step in walk(program.steps))
     offsets.append(offsets[-1] + abi.ALIGNMENT * asks)  # The mailbox, and then the arena.
     workspace = offsets[-1] + program.costs.arena
     _check_size(program, workspace)
-    registers: dict[Size, int] = {_WEIGHTS: abi.WEIGHTS_REGISTER, _WORKSPACE: abi.WORKSPACE_REGISTER}
-    registers |= {dim: abi.FIRST_DIM_REGISTER + i for i, dim in enumerate(signature.dims)}
-    arena = Variable("arena", max=abi.ADDRESS_SPACE)
 
     def address(place: BufferSlice) -> Size:
         if place.space in (MemorySpace.WEIGHTS, MemorySpace.ARENA):
-            return (_WEIGHTS if place.space is MemorySpace.WEIGHTS else arena) + place.offset
+            return (_WEIGHTS if place.space is MemorySpace.WEIGHTS else _ARENA) + place.offset
         return _WORKSPACE + offsets[place.index + len(signature.inputs) * (place.space is MemorySpace.OUTPUT)]
 
-    start = Emitter(config, registers, {})
-    start.compute(_WORKSPACE + offsets[-1], start.register_of(arena))
-    for size in _worth_keeping([address(place) for call in program.calls for place in call.places]):
-        start.compute(size, start.register_of(size))
+    start = Emitter(config, subroutines.registers, {})
+    start.compute(_WORKSPACE + offsets[-1], start.registers[_ARENA])
+    addresses = [address(place) for call in program.calls for place in call.places]
+    for size, register in zip(_worth_keeping(addresses, len(subroutines.shared)), subroutines.shared, strict=False):
+        start.compute(size, start.registers.setdefault(size, register))
     main = MainProgram(program, config, start.registers, address, _WORKSPACE + offsets[-2])
     parts = [Code(start.words()), *main.parts(program.steps)]
-    kernels = dict.fromkeys(call.kernel for call in program.calls)
-    subroutines = {kernel: subroutine(kernel, config, precision, start.registers) for kernel in kernels}
-    words, notes, sections = lay_out(parts, subroutines, config)
+    words, notes, sections = lay_out(parts, {call.kernel: subroutines[call.kernel] for call in program.calls}, config)
 
     def in_workspace(place: BufferSlice) -> Size:
-        return substitute(address(place), {arena: offsets[-1], _WORKSPACE: 0})
+        return substitute(address(place), {_ARENA: offsets[-1], _WORKSPACE: 0})
 
     requests = {x: list(map(in_workspace, x.places)) for x in main.requests}
     fields = describe(program, offsets, workspace, requests, rounds_float64=options.rounds_float64)
@@ -139,7 +168,7 @@ def _check_size(program: Program, workspace: Size) -> None:
         ranges = ", ".join(f"{dim.name} {dim.min}:{dim.max}" for dim in program.signature.dims)
         raise CompileError(
             f"the program needs {max(needed, longest) / 2**30:.1f} GiB, and the chip has {abi.ADDRESS_SPACE >> 30}"
-            + f"; narrow the ranges ({ranges})" * bool(ranges)
+            + (f"; narrow the ranges ({ranges})" if ranges else "")
         )
 
 
@@ -154,7 +183,7 @@ def _parts(size: Size) -> Iterator[Size]:
             yield from_terms([(monomial, 1)])
 
 
-def _worth_keeping(addresses: Sequence[Size]) -> list[Size]:
+def _worth_keeping(addresses: Sequence[Size], most: int) -> list[Size]:
     counts = Counter(part for address in addresses for part in _parts(address) if not isinstance(part, Symbol))
-    kept = {part for part, count in counts.most_common(_SHARED_REGISTERS) if count > 1}
+    kept = {part for part, count in counts.most_common(most) if count > 1}
     return [part for part in counts if part in kept]

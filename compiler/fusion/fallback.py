@@ -1,0 +1,51 @@
+"""Fallbacks for a kernel that does not fit its device. Each changes that kernel, and leaves the others as they are."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from tandem.compiler.composites.softmax import Softmax
+from tandem.compiler.fusion.grouping import FusionLimits, Group
+from tandem.compiler.ir.builders import cast
+from tandem.compiler.ir.flash_attention import Attend, Scores
+from tandem.compiler.ir.graph import Graph, Node, apply, layer
+from tandem.compiler.ir.primitives import MatMul
+from tandem.compiler.passes.legalize import with_readable_operands
+from tandem.compiler.target import Target
+
+_LEAST_OPERANDS = 4
+"""A select has three operands, and an output."""
+
+
+def materialize_attention(graph: Graph, misfits: Iterable[Group], target: Target) -> Graph:
+    """Turns flash attention in these groups back into two matmuls around a softmax."""
+    fused = {node for group in misfits for node, _ in group.computed if isinstance(node.op, Attend | Scores)}
+    if not any(isinstance(node.op, Attend) for node in fused):
+        return graph
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if node in fused:
+            with layer(node.layer):
+                new[node] = _as_matmul(new[node])
+    return with_readable_operands(graph.renewed(new), target)
+
+
+def _as_matmul(node: Node) -> Node:
+    lhs, rhs = node.inputs
+    if isinstance(node.op, Attend) and node.op.softmax:
+        lhs = Softmax(len(lhs.shape) - 1, node.op.safe).decompose(lhs)
+    return apply(MatMul(), cast(lhs, rhs.dtype), rhs)
+
+
+def tighter_limits(misfits: Iterable[Group]) -> Mapping[Node, FusionLimits]:
+    """New limits for the nodes of these groups: first one output, then half the operations. One operation stays."""
+    found: dict[Node, FusionLimits] = {}
+    for group in misfits:
+        limits = replace(group.limits, outputs=1)
+        if not group.extras:
+            if limits.operations == 1:
+                continue
+            operations = max(min(limits.operations, group.operations) // 2, 1)
+            limits = replace(limits, operations=operations, operands=max(limits.operands - 2, _LEAST_OPERANDS))
+        found |= dict.fromkeys([*group.outputs, *(node for node, _ in group.computed)], limits)
+    return found
