@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from tandem import functions as F
 from tandem.compiler.composites.attention import as_attention
@@ -21,6 +22,9 @@ from tandem.nn.module import Module
 
 __all__ = ["KeyValueCache", "MultiheadAttention"]
 
+Modifier: TypeAlias = Callable[[Tensor], Tensor]
+"""A function of all the scores, or of all the weights."""
+
 _FOUR_AXES = "score, mask and enable_gqa need tensors of [batch, head, position, feature]"
 
 
@@ -31,9 +35,9 @@ def attention_and_weights(
     masks: Iterable[Tensor],
     *,
     is_causal: bool,
-    dropout_p: float,
     scale: float | None = None,
-    score_mod: Callable[[Tensor], Tensor] = lambda scores: scores,
+    score_mod: Modifier | None = None,
+    weight_mod: Modifier = F.asarray,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, which is one `Attention` operator, and the weights, which are computed only if used.
 
@@ -41,7 +45,9 @@ def attention_and_weights(
     """
     query, key = promoted(query, key)
     scores = wide_matmul(query, key.mT)
-    logits = score_mod(scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale))
+    logits = scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+    if score_mod:
+        logits = F.broadcast_to(score_mod(logits), logits.shape)
     if is_causal:
         masks = [*masks, F.tril(F.ones(logits.shape[-2:], dtypes.bool_))]
     for mask in masks:
@@ -49,7 +55,7 @@ def attention_and_weights(
         logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
     wide, dtype = widened(logits)
     softmax = F.softmax(wide)
-    weights = dropout(softmax.astype(query.dtype if query.dtype in dtypes.FLOATS else dtype), dropout_p)
+    weights = weight_mod(softmax.astype(query.dtype if query.dtype in dtypes.FLOATS else dtype))
     operands = promoted(weights, value)
     result = as_attention(scores.node, softmax.node, wide_matmul(*operands).node)
     return Tensor(result).astype(operands[0].dtype), weights
@@ -82,27 +88,39 @@ def scaled_dot_product_attention(
     places = _positions(*query.shape[:-1], key.shape[-2]) if score or mask else []
     if mask:
         masks.append(F.asarray(mask(*places)))
+    score_mod = (lambda scores: F.asarray(score(scores, *places))) if score else None
     if not score and query.ndim == key.ndim == value.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
         fewer = _unrepeated(key), _unrepeated(value)
         if fewer[0].shape[1] == fewer[1].shape[1] != key.shape[1]:
             (key, value), enable_gqa = fewer, True
-    if grouped := enable_gqa and query.shape[1] != key.shape[1]:
-        heads, shared = int(query.shape[1]), int(key.shape[1])
-        require(shared > 0 and heads % shared == 0, f"{shared} heads of keys cannot serve {heads} of queries")
-        query, key, value = (_in_groups(x, shared) for x in (query, key, value))
-        if grouped := not score:
-            masks = [_in_groups(x, shared) for x in masks]
-        else:  # `score` may close over tensors that have an axis of all the heads, so the keys are repeated.
-            key, value = (F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])) for x in (key, value))
-            query, key, value = (F.flatten(x, 1, 2) for x in (query, key, value))
+    options: Any = {"is_causal": is_causal, "scale": scale, "weight_mod": partial(dropout, p=dropout_p)}
+    if enable_gqa:
+        return grouped_query_attention(query, key, value, masks, score_mod=score_mod, **options)
+    return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
 
-    def score_mod(scores: Tensor) -> Tensor:
-        return F.broadcast_to(F.asarray(score(scores, *places)), scores.shape) if score else scores
 
-    result, _ = attention_and_weights(
-        query, key, value, masks, is_causal=is_causal, dropout_p=dropout_p, scale=scale, score_mod=score_mod
-    )
-    return F.flatten(result, 1, 2) if grouped else result
+def grouped_query_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Iterable[Tensor],
+    *,
+    score_mod: Modifier | None = None,
+    **options: Any,
+) -> Tensor:
+    """Attention in which each head of keys serves a group of query heads. `options` are `attention_and_weights`'s."""
+    if query.shape[1] == key.shape[1]:
+        return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
+    heads, groups = int(query.shape[1]), int(key.shape[1])
+    require(groups > 0 and heads % groups == 0, f"{groups} heads of keys cannot serve {heads} of queries")
+    query, key, value = (_in_groups(x, groups) for x in (query, key, value))
+    if score_mod:  # It may close over tensors that have an axis of all the heads, so the keys are repeated.
+        query, key, value = (
+            F.flatten(F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])), 1, 2) for x in (query, key, value)
+        )
+        return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
+    result, _ = attention_and_weights(query, key, value, [_in_groups(x, groups) for x in masks], **options)
+    return F.flatten(result, 1, 2)
 
 
 def _unrepeated(x: Tensor) -> Tensor:
@@ -204,8 +222,8 @@ class MultiheadAttention(Module):
         if key_padding_mask is not None:
             masks.append(F.expand_dims(key_padding_mask, (-3, -2)))
         allowed = [~mask if mask.dtype == dtypes.bool_ else mask for mask in masks]
-        dropout_p = self.dropout if self.training else 0.0
-        attended, weights = attention_and_weights(q, k, v, allowed, is_causal=is_causal, dropout_p=dropout_p)
+        drop = partial(dropout, p=self.dropout, training=self.training)
+        attended, weights = attention_and_weights(q, k, v, allowed, is_causal=is_causal, weight_mod=drop)
         y = self.out_proj(F.flatten(F.moveaxis(attended, -2, self._time_axis(q.ndim - 1)), -2))
         return y, None if not need_weights else F.mean(weights, -3) if average_attn_weights else weights
 

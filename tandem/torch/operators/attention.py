@@ -38,7 +38,7 @@ def _multi_head(out: TensorType, *arguments: Any) -> list[Tensor]:
     projected = map(linear, inputs, td.split(weight, 3), td.split(bias, 3))
     query, key, value = (td.swapaxes(td.reshape(x, (*x.shape[:2], heads, width // heads)), 1, 2) for x in projected)
     masks = [] if mask is None else [(mask[:, None, None] if mask_type == _BY_KEY else mask) == 0]
-    result, weights = attention_and_weights(query, key, value, masks, is_causal=False, dropout_p=0.0)
+    result, weights = attention_and_weights(query, key, value, masks, is_causal=False)
     attended = linear(td.flatten(td.swapaxes(result, 1, 2), 2), out_weight, out_bias)
     return [attended, td.mean(weights, 1) if averaged else weights]
 
