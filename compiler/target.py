@@ -1,16 +1,20 @@
 """All that the compiler knows of a device: what it can do, and its cost model."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.kernel import Kernel
-from tandem.compiler.ir.symbolic import Size, vmax
+from tandem.compiler.ir.kernel import SKINNY, Kernel
+from tandem.compiler.ir.primitives import Known
+from tandem.compiler.ir.symbolic import Size, evaluate, sample_points, symbols, vmax
 from tandem.errors import CompileError
 
 _ROUND_TRIP_BYTES = 8
+_MARGIN = 0.9
+"""The model is rough, so a change must promise this share of the time or less."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +62,24 @@ class CostModel:
         return batch * math.ceil(m / rows) * math.ceil(n / columns)
 
     def matmul_cycles(self, batch: int, m: int, n: int, k: int, itemsize: int) -> float:
-        """The time of a matmul kernel, whose tiles run in waves of one for each processor."""
-        rows, columns = self.matmul_tile
-        waves = math.ceil(self.matmul_tiles(batch, m, n) / self.processors)
-        computing = waves * min(m, rows) * min(n, columns) * k / self.macs_per_cycle
-        return max(self.launch_cycles + computing, self.streaming_cycles(batch * (m * k + k * n + m * n) * itemsize))
+        """The time of a matmul kernel.
+
+        Its tiles run in waves of one for each processor, and are halved if that still makes one wave. A matrix-vector
+        product only streams its matrix.
+        """
+        streaming = self.streaming_cycles(batch * (m * k + k * n + m * n) * itemsize)
+        if min(m, n) <= SKINNY:
+            return streaming
+        tiles = self.matmul_tiles(batch, m, n)
+        waves = 0.5 if 2 * tiles <= self.processors else math.ceil(tiles / self.processors)
+        return max(streaming, self.launch_cycles + waves * math.prod(self.matmul_tile) * k / self.macs_per_cycle)
+
+
+def pays(before: Callable[[Known], float], after: Callable[[Known], float], sizes: Iterable[Size]) -> bool:
+    """Whether a change saves enough cycles. Where sizes are dynamic, it is the geometric mean over their ranges."""
+    points = sample_points(sorted(symbols(*sizes), key=lambda symbol: symbol.name))
+    ratios = (after(known) / before(known) for known in (partial(evaluate, values=point) for point in points))
+    return sum(map(math.log, ratios)) < len(points) * math.log(_MARGIN)
 
 
 @dataclass(frozen=True)

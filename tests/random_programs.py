@@ -26,8 +26,9 @@ def with_large(costs, elements):
     return replace(costs, launch_cycles=costs.launch_cycles * elements / costs.large_elements)
 
 
-def vary_costs(monkeypatch, change):
-    """Changes the cost model of every target. The caller must give the compile cache a folder of its own."""
+def vary_costs(monkeypatch, cache, change):
+    """Changes the cost model of every target. The compile cache does not know of that, so it moves to a new folder."""
+    monkeypatch.setenv("TANDEM_CACHE", str(cache))
     start = Compilation.__init__
     monkeypatch.setattr(
         Compilation, "__init__", lambda self, graph, x: start(self, graph, replace(x, costs=change(x.costs)))

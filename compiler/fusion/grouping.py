@@ -147,13 +147,17 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
+    def is_operand(node: Node) -> bool:
+        """Whether a value would be one more buffer to load. A stencil's taps count later, by their image."""
+        return uniform_value(node) is None and not (target.caches_loads and _is_tap(node))
+
     def compute(group: Group, element: Element) -> None:
         node = element[0]
         group.computed.add(element)
-        group.operations += _is_arithmetic(node)
-        group.operands -= uniform_value(node) is None
+        group.operations += not (isinstance(node.op, View | Constant) or _is_tap(node))
+        group.operands -= is_operand(node)
         for source, index in group.operands_of(element):
-            group.operands += (group, index) not in requests[source] and uniform_value(source) is None
+            group.operands += (group, index) not in requests[source] and is_operand(source)
             requests[source][group, index] = None
         stored.update(read := _read_directly(node))
         if isinstance(node.op, Patches) and target.caches_loads:
@@ -233,10 +237,9 @@ def _open(node: Node, limits: FusionLimits) -> list[Group]:
     return groups
 
 
-def _is_arithmetic(node: Node) -> bool:
-    """Whether a node counts as an operation. A stencil's tap is only a load, with or without its cast."""
-    source = node.inputs[0] if isinstance(node.op, Cast) else node
-    return not isinstance(node.op, View | Constant) and not isinstance(source.op, Patches)
+def _is_tap(node: Node) -> bool:
+    """Whether a node is one of a stencil's loads, with or without its cast."""
+    return isinstance((node.inputs[0] if isinstance(node.op, Cast) else node).op, Patches)
 
 
 def _is_free(node: Node) -> bool:

@@ -151,13 +151,14 @@ def _expression(text: str) -> ast.expr:
 
 
 def _classes() -> dict[str, Any]:
-    """Every operator by name, and the records and enums that the operators' modules use for their parameters."""
+    """Every operator by name, and the records and enums that their parameters may be made of."""
     ops: list[type] = post_order([Primitive], type.__subclasses__)
     return {kind.__name__: kind for kind in (*_parameter_classes(ops), *ops)}
 
 
 def _parameter_classes(ops: Iterable[type]) -> Iterator[type]:
-    for module in dict.fromkeys(op.__module__ for op in ops):
+    ours = [name for name in list(sys.modules) if name.startswith("tandem.compiler.")]
+    for module in dict.fromkeys([*ours, *(op.__module__ for op in ops)]):
         for value in vars(sys.modules[module]).values():
             if isinstance(value, type) and (is_dataclass(value) or issubclass(value, Enum | tuple)):
                 yield value

@@ -1,11 +1,13 @@
 """Random programs on every device, against the same steps in NumPy float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tandem as td
-from tests.random_programs import RandomProgram
-from tests.support import assert_close, seeds
+from tests.random_programs import RandomProgram, vary_costs, with_large
+from tests.support import Chooser, assert_close, seeds
 
 pytestmark = pytest.mark.kernels
 
@@ -23,6 +25,20 @@ def check(seed, device, tolerance, **options):
 @pytest.mark.parametrize("seed", seeds(14, 150))
 def test_in_fp32(device, seed):
     check(seed, device, 1e-4)
+
+
+@pytest.mark.parametrize("device", ["opencl_graph", "opencl_gpu_schedules", "cuda_graph", "sim"], indirect=True)
+@pytest.mark.parametrize("seed", seeds(8, 100))
+def test_under_other_cost_models(device, seed, monkeypatch, tmp_path):
+    """With cheap launches and many processors, small tensors take the paths of large ones."""
+    choose = Chooser(seed)
+    large, processors, operations = choose([1, 16, 256, 4096]), choose([1, 16, 132]), choose([1, 64, 4096])
+    changes = {"processors": processors, "operations_per_cycle": operations}
+    vary_costs(monkeypatch, tmp_path, lambda costs: replace(with_large(costs, large), **changes))
+    if seed % 3:
+        check(4000 + seed, device, 1e-4)
+    else:  # The programs of `test_in_bf16`, since some others are too ill-conditioned for 16 bits.
+        check(1000 + seed // 3, device, 0.1, dtype="bf16")
 
 
 def test_sizes_whose_hashes_collide_in_a_librarys_table():

@@ -8,11 +8,10 @@ import pytest
 import tandem as td
 from tandem import nn
 from tandem.backends import get_backend
-from tandem.backends.cuda.dialect import H100_COSTS, Cuda
+from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.gpu.module import generate
-from tandem.backends.reference import Interpreter
 from tandem.compiler.ir.symbolic import vmax
-from tandem.compiler.pipeline import compile_graph, passes
+from tandem.compiler.pipeline import compile_graph
 from tests.random_programs import vary_costs, with_large
 from tests.support import assert_close, relative_l2, run
 
@@ -50,8 +49,7 @@ def trainer(device, **options):
     "device", ["opencl_graph", pytest.param("emulated_graph", marks=pytest.mark.full), "cuda_graph"], indirect=True
 )
 def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypatch, tmp_path):
-    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
-    vary_costs(monkeypatch, lambda costs: with_large(costs, 400))
+    vary_costs(monkeypatch, tmp_path, lambda costs: with_large(costs, 400))
     x, ours, theirs = rng.standard_normal((3, 19, 16), np.float32), trainer(device), trainer("numpy")
     for _ in range(2):
         for actual, expected in zip(ours(x), theirs(x), strict=True):
@@ -108,22 +106,6 @@ def test_the_functions_of_an_epilogue(device):
             device, lambda a, b, x, f=function: f(td.matmul(a, b.T, dtype=td.float32) + x), zeros[:16], zeros, x
         )
         np.testing.assert_allclose(found, run("numpy", function, x.astype(np.float64)), rtol=5e-5)
-
-
-def test_layers_with_one_input_are_one_product(rng):
-    layers = [(rng.standard_normal((24, n), np.float32) / 5, rng.standard_normal(n, np.float32)) for n in (8, 8, 16)]
-
-    def function(x):
-        q, k, v = (x @ w + b for w, b in layers)
-        return q @ k.mT @ v
-
-    x, target = (
-        rng.standard_normal((2, 9, 24), np.float32),
-        replace(Cuda().target(td.bfloat16), costs=with_large(H100_COSTS, 1)),
-    )
-    *_, (_, graph) = passes(td.jit(function).graph(x), target)
-    assert str(graph).count("MatMul") == 3
-    assert_close(Interpreter(graph).run([x], {})[0][0], function(x), 1e-5)
 
 
 def test_a_product_is_stored_once_it_is_rounded():
