@@ -6,7 +6,7 @@ from tandem.backends.chip.codegen.banks import BankAddress
 from tandem.backends.chip.codegen.emit import Emitter
 from tandem.backends.chip.codegen.ir import Let, Op, Scalar, SramTile, Statement, Use
 from tandem.backends.chip.codegen.transfers import LOAD_FENCE, UNORDERED, slot_address
-from tandem.backends.chip.link.backward_slice import buffer_of, steering_buffers, steers
+from tandem.backends.chip.link.backward_slice import steering_buffers, steers
 from tandem.backends.chip.link.interface import size_text
 from tandem.backends.chip.link.overlays import Code, Jump, Label, Part
 from tandem.compiler.ir.kernel import Kernel, MatmulKernel
@@ -100,11 +100,9 @@ class MainProgram:
         """Orders a kernel's loads after earlier stores, if it reads them. A matmul may prefetch its rhs meanwhile."""
         kernel, dirty = call.kernel, self._dirty
         stale = {
-            x.slot
-            for x in (*kernel.loads, *kernel.matrices)
-            if dirty is None or buffer_of(call.places[x.slot]) in dirty
+            x.slot for x in (*kernel.loads, *kernel.matrices) if dirty is None or call.places[x.slot].buffer in dirty
         }
-        self._dirty = set(map(buffer_of, call.written)) | (set() if stale else dirty or set())
+        self._dirty = {place.buffer for place in call.written} | (set() if stale else dirty or set())
         if dirty is None:
             stale.add(0)
         if not isinstance(kernel, MatmulKernel):

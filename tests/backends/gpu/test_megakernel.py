@@ -13,7 +13,7 @@ from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.nvrtc import compile_manifest
 from tandem.backends.gpu.megakernel.machine import SyncScope
 from tandem.backends.gpu.module import as_megakernel, megakernel_source
-from tandem.compiler.pipeline import compile_graph
+from tandem.compiler.pipeline import Compilation
 from tandem.errors import CompileError, ConfigError
 from tests.emulator import Eager
 from tests.support import assert_close
@@ -49,7 +49,7 @@ def trainer(layers=1, width=64, steps=3000, dropout=0.0, optimizer=td.optim.SGD,
 def planned(function, *shapes, dialect=Cuda(), mode="auto", precision=td.float32, timed=False):  # noqa: B008
     """The source of the single kernel and its manifest, or None for separate kernels."""
     graph = function.graph(*(np.zeros(shape, np.float32) for shape in shapes))
-    program = compile_graph(graph, dialect.target(precision))
+    program = Compilation(graph, dialect.target(precision)).program(fuses_launches=False)
     source = megakernel_source(program, dialect, mode, timed=timed)
     return source and (source, as_megakernel(program, dialect, source))
 
