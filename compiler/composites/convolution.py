@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tandem.compiler.composites.window import (
+    WindowDim,
     WindowDims,
     col2im,
     counts,
@@ -42,7 +43,7 @@ _SHARED_AXES = {"batch": (0, None, 0), "groups": (1, 0, 1), "outputs": (None, 1,
 class Convolution(Composite, Contraction):
     """The base of the three convolutions. As with a matmul, the value has the accumulators' type."""
 
-    window: WindowDims
+    window: tuple[WindowDim, ...]
 
     roles: ClassVar[tuple[int, int, int]]
     """Which of the three tensors the value is, and which each operand is."""

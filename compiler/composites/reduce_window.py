@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from tandem.compiler.composites.window import (
+    WindowDim,
     WindowDims,
     col2im,
     counts,
@@ -36,7 +37,7 @@ _MOST_DMA_TAPS = 16
 class Pooling(Composite):
     """The base of the operators that work on windows over a tensor's last axes."""
 
-    window: WindowDims
+    window: tuple[WindowDim, ...]
 
     @property
     def sizes(self) -> Shape:
