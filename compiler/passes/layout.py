@@ -7,11 +7,13 @@ in its order between two transposes, which cancel everywhere but at the region's
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from math import prod
 from operator import mul
 from typing import TypeAlias
 
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import reshaped
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
@@ -34,10 +36,13 @@ from tandem.compiler.ir.primitives import (
     Slice,
     Update,
 )
-from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.ir.symbolic import product, vmax
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.target import Target
+
+_MOST_RECOMPUTED = 4
+"""The longest chain of elementwise steps that a reduction takes over from the tensor that it reads."""
 
 Order: TypeAlias = tuple[int, ...]
 """A tensor's axes from the outermost in memory to the innermost. Axes of one element are left out."""
@@ -51,7 +56,8 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
         for node in sorted((x for x in graph.inputs if len(x.shape) >= 4), key=_elements, reverse=True):
             orders.seed(node)
         orders.spread_from(())
-        graph = _with_images_stored(simplify(_reordered(graph, orders.of), target.precision))
+        graph = simplify(_reordered(graph, orders.of), target.precision)
+        graph = _with_images_stored(_with_statistics_fused(graph, target))
     return _with_results_transposed(graph, target)
 
 
@@ -199,9 +205,18 @@ def _transposed(x: Node, axes: Sequence[int]) -> Node:
     """A transpose that moves only axes of one element is a reshape, which no later reshape has to store."""
     if isinstance(x.op, Permute):
         axes, x = [x.op.axes[axis] for axis in axes], x.inputs[0]
+    if isinstance(x.op, Broadcast):
+        source = reshaped(x.inputs[0], *_aligned_shape(x))
+        return apply(Broadcast(tuple(x.shape[axis] for axis in axes)), _transposed(source, axes))
     if tuple(axis for axis in axes if x.shape[axis] != 1) == _long_axes(x.shape):
         return reshaped(x, *(x.shape[axis] for axis in axes))
     return apply(Permute(tuple(axes)), x)
+
+
+def _aligned_shape(broadcast: Node) -> Shape:
+    """The shape of a broadcast's source, with as many axes as its result."""
+    source = broadcast.inputs[0].shape
+    return (1,) * (len(broadcast.shape) - len(source)) + source
 
 
 def _reordered(graph: Graph, orders: dict[Node, Order]) -> Graph:
@@ -227,7 +242,8 @@ def _in_order(node: Node, order: Order, source_order: Order | None) -> Node:
             return node
         result = reshaped(_transposed(x, _permutation(x.shape, wanted)), *(node.shape[axis] for axis in axes))
         return _transposed(result, _inverse(axes))
-    if order == _long_axes(node.shape):
+    reduces_reordered = isinstance(op, Reduce) and source_order not in (None, _long_axes(node.inputs[0].shape))
+    if order == _long_axes(node.shape) and not reduces_reordered:
         return node
     inputs = [_transposed(x, axes) if len(x.shape) == len(axes) else x for x in node.inputs]
     match op:
@@ -265,6 +281,45 @@ def _gather_in_order(node: Node, op: Gather, order: Order) -> Node:
     result = apply(replace(op, axis=table_axes.index(op.axis)), _transposed(table, table_axes), indices)
     axes = [axis for source in table_axes for axis, own in enumerate(sources) if own == source]
     return _transposed(result, _inverse(axes))
+
+
+def _with_statistics_fused(graph: Graph, target: Target) -> Graph:
+    """A reduction over an image's pixels joins their axes, which only a stored tensor allows.
+
+    So that batch norm stores no widened or squared copy, the joining moves up to the tensors that are stored anyway.
+    """
+    new: dict[Node, Node] = {}
+
+    @cache
+    def joined(node: Node, axis: int, end: int, steps: int) -> Node:
+        shape = (*node.shape[:axis], product(node.shape[axis:end]), *node.shape[end:])
+        if isinstance(node.op, Broadcast) and product((own := _aligned_shape(node))[axis:end]) == 1:
+            return apply(Broadcast(shape), reshaped(new[node.inputs[0]], *own[:axis], 1, *own[end:]))
+        if steps == 0 or not _is_recomputable(node, graph, steps):
+            return reshaped(new[node], *shape)
+        with layer(node.layer):
+            return apply(node.op, *(joined(x, axis, end, steps - 1) for x in node.inputs))
+
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if isinstance(node.op, Reduce) and merges_axes(x := node.inputs[0]) and target.is_large(x.shape):
+            (source,), axis = x.inputs, node.op.axis
+            end = axis + 1 + len(source.shape) - len(x.shape)
+            if end > axis + 1 and (*source.shape[:axis], *source.shape[end:]) == node.shape:
+                new[node] = replace(node, inputs=(joined(source, axis, end, _MOST_RECOMPUTED),))
+    return graph.renewed(new)
+
+
+def _is_recomputable(node: Node, graph: Graph, steps: int) -> bool:
+    """Whether a node is elementwise work that costs no more loads to compute again, and is no matmul's epilogue."""
+    if isinstance(node.op, Cast):
+        return dtypes.holds(node.dtype, node.inputs[0].dtype)
+    if not isinstance(node.op, Elementwise) or steps == 0:
+        return False
+    images = {x for x in node.inputs if not isinstance(x.op, Broadcast)}
+    if len(images) > 1 and len(graph.users[node]) > 1:
+        return False
+    return all(len(graph.users[x]) > 1 or isinstance(x.op, Input | Cast) or _is_recomputable(x, graph, steps - 1) for x in images)
 
 
 def _with_images_stored(graph: Graph) -> Graph:
