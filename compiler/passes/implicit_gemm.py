@@ -17,8 +17,9 @@ from tandem.compiler.ir.constants import constant_array, is_constant
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
 from tandem.compiler.ir.im2col import Convolve, Patches
-from tandem.compiler.ir.primitives import Cast, Constant, MatMul, Reshape, Slice, Update, replace_axis
+from tandem.compiler.ir.primitives import Cast, Constant, Elementwise, MatMul, Reshape, Slice, Update, replace_axis
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, round_up, vmax
+from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes import stencils
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.passes.stencils import image_patches, padded_in_memory, pixel_axes, tap_axes, whole_axes
@@ -34,6 +35,7 @@ def with_windows_in_place(graph: Graph, target: Target) -> Graph:
     """Lowers the convolutions and the pooling that the target keeps whole."""
     if not any(isinstance(node.op, Convolution | Pooling) for node in graph.nodes):
         return graph
+    graph = _with_epilogues_in_groups(graph)
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         node = old.over(new)
@@ -54,6 +56,29 @@ def with_windows_in_place(graph: Graph, target: Target) -> Graph:
                     node = stencils.lower_scatter_window(op, node.inputs, target)
         new[old] = node
     return simplify(graph.renewed(new), target.precision)
+
+
+def _with_epilogues_in_groups(graph: Graph) -> Graph:
+    """Joins a grouped convolution's groups and channels after its epilogue, since no kernel fuses across that."""
+
+    def is_read_elementwise(node: Node) -> bool:
+        return node not in graph.outputs and all(isinstance(x.op, Elementwise | Cast) for x in graph.users[node])
+
+    new: dict[Node, Node] = {}
+    in_groups: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = node.over(new)
+        if merges_axes(node) and isinstance((x := node.inputs[0]).op, Conv) and node.shape[2:] == x.shape[3:]:
+            in_groups[node] = new[node.inputs[0]]
+        elif shape := next(
+            (in_groups[y].shape for y in node.inputs if y in in_groups and is_read_elementwise(y)), None
+        ):
+            widens = isinstance(node.op, Cast) and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+            if is_read_elementwise(node) or not widens:
+                with layer(node.layer):
+                    in_groups[node] = apply(node.op, *(reshaped(new[x], *shape) for x in node.inputs))
+                    new[node] = reshaped(in_groups[node], *node.shape)
+    return graph.renewed(new)
 
 
 def _is_stencil(groups: Size, inputs: Size) -> bool:

@@ -300,13 +300,19 @@ def _with_statistics_fused(graph: Graph, target: Target) -> Graph:
         with layer(node.layer):
             return apply(node.op, *(joined(x, axis, end, steps - 1) for x in node.inputs))
 
+    def operand(node: Node, axis: int, end: int) -> Node:
+        result = joined(node, axis, end, _MOST_RECOMPUTED)
+        if isinstance(result.op, Reshape) and isinstance(node.op, Elementwise | Cast) and len(graph.users[node]) == 1:
+            return replace(result, inputs=(apply(Hint(stored=True), new[node]),))  # It stays its matmul's epilogue.
+        return result
+
     for node in graph.nodes:
         new[node] = node.over(new)
         if isinstance(node.op, Reduce) and merges_axes(x := node.inputs[0]) and target.is_large(x.shape):
             (source,), axis = x.inputs, node.op.axis
             end = axis + 1 + len(source.shape) - len(x.shape)
             if end > axis + 1 and (*source.shape[:axis], *source.shape[end:]) == node.shape:
-                new[node] = replace(node, inputs=(joined(source, axis, end, _MOST_RECOMPUTED),))
+                new[node] = replace(node, inputs=(operand(source, axis, end),))
     return graph.renewed(new)
 
 
@@ -319,7 +325,10 @@ def _is_recomputable(node: Node, graph: Graph, steps: int) -> bool:
     images = {x for x in node.inputs if not isinstance(x.op, Broadcast)}
     if len(images) > 1 and len(graph.users[node]) > 1:
         return False
-    return all(len(graph.users[x]) > 1 or isinstance(x.op, Input | Cast) or _is_recomputable(x, graph, steps - 1) for x in images)
+    return all(
+        len(graph.users[x]) > 1 or isinstance(x.op, Input | Cast) or _is_recomputable(x, graph, steps - 1)
+        for x in images
+    )
 
 
 def _with_images_stored(graph: Graph) -> Graph:

@@ -74,8 +74,9 @@ class Windows:
 
     def lengths(self, size: Size | None = None) -> Tensor:
         """How many elements each window has: with its padding, or within an axis of this size."""
-        within = self.positions < self.ends
-        return F.sum(within if size is None else within & (self.positions >= 0) & (self.positions < size), -2)
+        ends = self.ends if size is None else F.minimum(self.ends, size)
+        first = 0 if size is None else F.maximum(-(self.starts // self.dilation), 0)
+        return F.maximum(F.minimum(-((self.starts - ends) // self.dilation), self.width) - first, 0)
 
     @property
     def dim(self) -> WindowDim | None:

@@ -11,7 +11,8 @@ from tandem.backends.cuda.nvrtc import compile_manifest
 from tandem.backends.cuda.tensor_cores import TensorCores
 from tandem.backends.gpu.module import generate, program_for
 from tandem.nn import functional
-from tests.support import Chooser, assert_close, seeds
+from tests.convolutions import Case, integers, random_convolution, random_pooling
+from tests.support import Chooser, assert_close, run, seeds
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +20,34 @@ def however_small(monkeypatch):
     monkeypatch.setattr("tandem.backends.gpu.schedules.LARGE", 0)
 
 
-def integers(rng, *shape):
-    return rng.integers(-2, 3, shape).astype(np.float32)
-
-
 def in_float64(network, *arrays):
     return network(torch.nn.functional, *(torch.from_numpy(x).double() for x in arrays)).numpy()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", seeds(2, 24))
+@pytest.mark.parametrize("make", [random_convolution, random_pooling])
+@pytest.mark.parametrize("device", ["opencl_gpu_graph", "cuda_graph"], indirect=True)
+def test_gradients(device, make, seed):
+    case = make(seed)
+    for actual, expected in zip(run(device, case.with_gradients, *case.arrays), case.expected(), strict=True):
+        assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("width", "stride", "groups"), [(3, 1, 1), (3, 2, 1), (1, 2, 1), (4, 3, 1), (3, 1, 2), (3, 2, 48)]
+)
+@pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
+def test_gradients_on_the_tensor_cores(device, width, stride, groups, rng):
+    geometry, arrays = (
+        (None, stride, width // 2, 1, groups),
+        [integers(rng, 5, 48, 37, 30), integers(rng, 96, 48 // groups, width, width)],
+    )
+    case = Case(
+        lambda *xs: functional.conv2d(*xs, *geometry), lambda *xs: torch.nn.functional.conv2d(*xs, *geometry), arrays
+    )
+    for actual, expected in zip(run(device, case.with_gradients, *arrays, dtype="bf16"), case.expected(), strict=True):
+        assert_close(actual, expected, 1e-2)
 
 
 def check_a_random_network(device, seed, dtype, tolerance):
@@ -119,3 +142,32 @@ def test_the_gathering_kernels_compile(dialect, rng):
     manifest, _ = generate(block(rng), dialect, td.float32 if dialect.tf32 else td.bfloat16)
     assert any("copy_chunk" in variant.source for variant in manifest.variants)
     assert all(compile_manifest(manifest, dialect.architecture))
+
+
+def tensor(*shape):
+    return np.broadcast_to(np.zeros((), td.bfloat16), shape)
+
+
+def program_of(function, *arrays):
+    return program_for(td.jit(function).graph(*arrays), Cuda(), td.float32, "graph")
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("width", "stride", "inputs"), [(3, 1, 1), (5, 2, 1), (7, 1, 1), (31, 1, 1), (3, 1, 4)])
+def test_a_convolution_of_small_groups_is_one_kernel(width, stride, inputs, channels_last, monkeypatch):
+    def layer(x, weights, bias):
+        x = td.moveaxis(x, -1, 1) if channels_last else x
+        y = td.silu(functional.conv2d(x, weights, bias, stride, width // 2, groups=64 // inputs))
+        return td.moveaxis(y, 1, -1) if channels_last else y
+
+    monkeypatch.undo()
+    x = tensor(64, 56, 56, 64) if channels_last else tensor(64, 64, 56, 56)
+    program = program_of(layer, x, tensor(64, inputs, width, width), tensor(64))
+    assert (len(program.calls), program.costs.arena) == (1, 0)
+
+
+@pytest.mark.parametrize("width", [2, 3, 7, 13])
+@pytest.mark.parametrize("pool", [functional.max_pool2d, functional.avg_pool2d], ids=["max", "mean"])
+def test_pooling_is_one_kernel(pool, width, monkeypatch):
+    monkeypatch.undo()
+    assert len(program_of(lambda x: pool(x, width, 2, width // 2), tensor(64, 64, 56, 56)).calls) == 1
