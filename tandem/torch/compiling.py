@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tandem import functions as F
 from tandem import random
 from tandem.backends import backend_for_gpu, get_backend
+from tandem.backends.gpu.runtime import Device
 from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Input, TensorType
@@ -33,7 +34,7 @@ from tandem.torch.exchange import Exchange, exchange_with
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.mutations import KeepingStrides
 from tandem.torch.operators import decompositions
-from tandem.torch.partitioning import partition
+from tandem.torch.partitioning import SAVED_ORDER, partition
 from tandem.torch.table import without_libraries
 from tandem.torch.values import (
     NUMBER_TYPES,
@@ -77,7 +78,8 @@ def backend(
         orders = _eager_orders(module, graph)
         return _Compiled(graph, orders, device, settings, exchange_with(device, gpu), given.get("report"))
 
-    split = aot_autograd(fw_compiler=compiler, decompositions=decompositions(), partition_fn=partition)
+    partitioner = partial(partition, saves_channels_last=_prefers_channels_last(device))
+    split = aot_autograd(fw_compiler=compiler, decompositions=decompositions(), partition_fn=partitioner)
     strided = annotate_strided(module)
     changed = [i for i, x in enumerate(module.graph.find_nodes(op="placeholder")) if _is_changed(x, strided)]
     at_risk = any(_is_changed(x, ()) and not is_contiguous(x.meta["example_value"]) for x in module.graph.nodes)
@@ -94,6 +96,11 @@ def backend(
         return compiled(*arguments)
 
     return checked if strided and changed else compiled
+
+
+def _prefers_channels_last(device: Backend) -> bool:
+    """Whether a device runs convolutions and their gradients as implicit GEMM."""
+    return isinstance(device, Device) and device.dialect.target(dtypes.float32).convolves
 
 
 def _is_changed(node: fx.Node, strided: Sequence[fx.Node]) -> bool:
@@ -147,9 +154,15 @@ class _Compiled:
             if isinstance(like := node.meta.get("val"), torch.Tensor)
         }
         viewed = {source for node in self._views for source in node.all_input_nodes}
+        self._orders |= {x: x.meta[SAVED_ORDER] for x in self._orders if SAVED_ORDER in x.meta and x not in viewed}
         self._orders |= {x: eager_orders[x] for x in self._computed if x in eager_orders and x not in viewed}
+        self._permutations = {
+            x: (axes, inverse_order(axes)) for x, axes in self._orders.items() if axes != sorted(axes)
+        }
+        """For each tensor that is not row-major, the permutations to its order in memory and back."""
         # PyTorch makes a view of a changed input anew, with the strides of the same view of that input's new value.
         self._aliased = {node: source for node, source in changed.items() if node in viewed}
+        self._places = {x: x.meta["val"].device for x in self._computed if x in self._orders}
         self._ranges = DynamicSizes(self._inputs)
         self._fed = [x for x in self._inputs if x.users and not _is_size(x, self._ranges.symbols)]
         self._variants = Variants[_Variant]("a graph of torch.compile", _VARIANTS_KEPT)
@@ -187,15 +200,17 @@ class _Compiled:
         """A tensor goes with its axes in the order that they have in memory, so that it needs no copy."""
         if not isinstance(value, torch.Tensor):
             return runner.host_array(value, "a number")
-        return self._exchange.given(value.detach().permute(self._orders[node]))
+        axes = self._permutations.get(node)
+        return self._exchange.given(value.permute(axes[0]) if axes else value)
 
     def _result(self, node: fx.Node, values: Values, results: Any) -> Any:
         """A tensor has the order of axes in memory that PyTorch gives it, since later code may count on that."""
-        if _is_size(node, values):
-            return as_size(node.meta["val"], values)
-        if not isinstance(like := node.meta.get("val"), torch.Tensor):
-            return None if like is None else next(results).item()
-        return self._exchange.taken(next(results).stored()).to(like.device).permute(inverse_order(self._orders[node]))
+        if (place := self._places.get(node)) is None:
+            if _is_size(node, values):
+                return as_size(node.meta["val"], values)
+            return None if node.meta.get("val") is None else next(results).item()
+        tensor, axes = self._exchange.taken(next(results).stored()).to(place), self._permutations.get(node)
+        return tensor.permute(axes[1]) if axes else tensor
 
     def _compile(self, values: Values) -> _Variant:
         """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""

@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from tandem.backends.dlpack import Loan
 from tandem.backends.gpu.runtime import DeviceBuffer, DeviceProgram, Kind
 from tandem.backends.protocol import Backend, Executable, Stored, to_host
 from tandem.torch.values import TORCH_TYPES, element_type, to_array, to_tensor
 
 _ALIGNMENT = 16
-"""Of the widest load that a kernel makes."""
+"""The bytes of the widest load that a kernel makes."""
 
 
 def exchange_with(device: Backend, place: torch.device | None) -> "Exchange":
-    """For tensors that PyTorch has on the GPU `place`, if any."""
+    """Chooses how to exchange tensors that PyTorch has on the GPU `place`, or with None on the host."""
     shared = place is not None and device.name == str(place).removesuffix(":0")
     return SharedGpu(device, place) if shared and place else Exchange()
 
 
 class Exchange:
-    """Through the host's memory."""
+    """Passes tensors through the host's memory."""
 
     def given(self, tensor: torch.Tensor) -> Stored:
         return to_array(tensor)
@@ -50,7 +49,7 @@ class SharedGpu(Exchange):
     def given(self, tensor: torch.Tensor) -> Stored:
         if tensor.device != self._place:
             return super().given(tensor)
-        dense = tensor.detach().contiguous()
+        dense = tensor.contiguous()
         return self._lent(dense.clone() if dense.data_ptr() % _ALIGNMENT else dense)
 
     @contextmanager
@@ -64,7 +63,7 @@ class SharedGpu(Exchange):
                 torch.cuda.current_stream(self._place).wait_stream(self._stream)
 
     def taken(self, array: Stored) -> torch.Tensor:
-        tensor: torch.Tensor = array.buffer.array if isinstance(array, DeviceBuffer) else super().taken(array)
+        tensor: torch.Tensor = array.buffer.tensor if isinstance(array, DeviceBuffer) else super().taken(array)
         return tensor
 
     def _new_outputs(self, kinds: Sequence[Kind]) -> list[DeviceBuffer]:
@@ -74,6 +73,16 @@ class SharedGpu(Exchange):
         return list(map(self._lent, tensors))
 
     def _lent(self, tensor: torch.Tensor) -> DeviceBuffer:
-        with torch.cuda.device(self._place):
-            loan = Loan(tensor, stream=-1)
-        return DeviceBuffer(self._device, loan, element_type(tensor.dtype), loan.shape)
+        return DeviceBuffer(self._device, _TensorMemory(tensor), element_type(tensor.dtype), tuple(tensor.shape))
+
+
+class _TensorMemory:
+    """The address of a dense tensor's first byte. It keeps the tensor's memory alive."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __int__(self) -> int:
+        return self.tensor.data_ptr()

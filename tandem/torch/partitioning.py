@@ -9,13 +9,50 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tandem.torch.values import expression
 from tandem.torch.views import changed_inputs, is_view
 
+SAVED_ORDER = "tandem_memory_order"
+"""The key, in a node's metadata, of the order in memory that Tandem has chosen for a saved tensor's axes."""
 
-def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
+
+def partition(joint: fx.GraphModule, *arguments: Any, saves_channels_last: bool, **options: Any) -> Any:
     _keep_random_numbers(joint.graph)
     _keep_what_inputs_give(joint.graph, options.get("static_lifetime_input_indices") or ())
-    return min_cut_rematerialization_partition(joint, *arguments, **options)
+    forward, backward = min_cut_rematerialization_partition(joint, *arguments, **options)
+    if saves_channels_last:
+        _save_images_channels_last(forward.graph, backward.graph, options["num_fwd_outputs"])
+    return forward, backward
+
+
+def _save_images_channels_last(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
+    """Only the backward graph reads a saved activation, so it can stay NHWC even where PyTorch would have NCHW.
+
+    That applies to those with the shape of a convolution's image or result. The first `visible` outputs are the user's.
+    """
+    convolutions = forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    shapes = {_shape(x) for node in convolutions for x in (node, node.all_input_nodes[0])}
+    outputs: Any = forward.output_node().args[0]
+    received = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    for node in outputs[visible:]:
+        is_private = node.op != "placeholder" and node not in outputs[:visible] and node.name in received
+        if is_private and (shape := _shape(node)) in shapes and not _shows_strides(received[node.name]):
+            node.meta[SAVED_ORDER] = received[node.name].meta[SAVED_ORDER] = [0, *range(2, len(shape)), 1]
+
+
+def _shape(node: fx.Node) -> tuple[Any, ...]:
+    like = node.meta.get("val")
+    return tuple(map(expression, like.shape)) if isinstance(like, torch.Tensor) else ()
+
+
+def _shows_strides(node: fx.Node) -> bool:
+    """Whether PyTorch itself will make a view of a tensor, for which that must have the strides that it expects."""
+    return any(
+        user.op == "output"
+        or user.target is torch.ops.aten.as_strided.default
+        or (is_view(user) and _shows_strides(user))
+        for user in node.users
+    )
 
 
 def _keep_random_numbers(graph: fx.Graph) -> None:

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tandem as td
 from benchmarks import models, torch_cases
-from tandem.backends.dlpack import Loan
 from tandem.importers.registry import REGISTERED
 from tests.support import assert_close
 
@@ -121,11 +120,6 @@ def test_missing_operators_are_listed_and_can_be_registered(monkeypatch):
         monkeypatch.setitem(REGISTERED, name, None)
         td.register_operator(name)(lambda x: 2 * x)
     assert compiled(function, "sim")(torch.ones(3)).tolist() == [4, 4, 4]
-
-
-def test_a_loan_is_of_the_memory_itself():
-    for array in (np.zeros((4, 6))[1:], torch.zeros(4, 6)[1:]):
-        assert (int(Loan(array)), Loan(array).shape) == (np.asarray(array).ctypes.data, (3, 6))
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)

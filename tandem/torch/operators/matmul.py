@@ -1,0 +1,36 @@
+"""The batched matmul, with the batch axes that PyTorch joined for it taken apart again."""
+
+from tandem import functions as td
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Permute, Reshape, Shape, TensorType
+from tandem.frontend.tensor import Tensor
+from tandem.functions.arithmetic import wide_matmul
+from tandem.torch.table import operator
+
+
+@operator("bmm")
+def _bmm(out: TensorType, a: Tensor, b: Tensor, *_: object) -> Tensor:
+    """PyTorch joins a batch and its heads into one axis, which would copy a strided operand and hide attention."""
+    operands = [_untransposed(x.node) for x in (a, b)]
+    batch = next(filter(None, (_joined_batch(matrices) for matrices, _ in operands)), ())
+    if not batch or 0 in batch or a.node.shape[0] != b.node.shape[0]:
+        return wide_matmul(a, b)
+    apart = [(td.reshape(Tensor(x), (*batch, *x.shape[1:])), transposed) for x, transposed in operands]
+    result = wide_matmul(*(x.mT if transposed else x for x, transposed in apart))
+    return td.reshape(result, (a.node.shape[0], *result.node.shape[2:]))
+
+
+def _untransposed(x: Node) -> tuple[Node, bool]:
+    """The matrices before any transposes, and whether they were transposed."""
+    transposed = False
+    while x.op == Permute((0, 2, 1)):
+        x, transposed = x.inputs[0], not transposed
+    return x, transposed
+
+
+def _joined_batch(matrices: Node) -> Shape:
+    """The two axes that reshapes have joined into the batch, if they have."""
+    source = matrices
+    while isinstance(source.op, Reshape):
+        (source,) = source.inputs
+    return source.shape[:2] if len(source.shape) == 4 and source.shape[2:] == matrices.shape[1:] else ()
