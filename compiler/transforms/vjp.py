@@ -127,7 +127,7 @@ def _at_positions(length: int, positions: Iterable[int], gradients: Iterable[Nod
 
 
 def _prepared(node: Node, active: Sequence[bool]) -> tuple[Node, Backward]:
-    """The node as it must run for its gradient to be taken later, and how to take that."""
+    """Returns the forward pass of a node with several results, which saves any residuals, and its VJP."""
     match node.op:
         case Loop():
             return _recorded_loop(node, node.op, active)
@@ -158,7 +158,7 @@ _reversals: WeakKeyDictionary[Graph, dict[object, Graph]] = WeakKeyDictionary()
 
 
 def _reversed(region: Graph, given: tuple[int, ...], wanted: tuple[int, ...]) -> Graph:
-    """Takes the region's inputs and the gradients of the `given` outputs, and gives those of the `wanted` inputs."""
+    """Builds a region's VJP, from its inputs and the `given` outputs' cotangents to the `wanted` inputs' gradients."""
     known = _reversals.setdefault(region, {})
     if (given, wanted) not in known:
         seeds = [_placeholder(_gradient_type(region.outputs[i])) for i in given]
@@ -169,7 +169,7 @@ def _reversed(region: Graph, given: tuple[int, ...], wanted: tuple[int, ...]) ->
 
 
 def _repeatable(region: Graph) -> Graph:
-    """The region without the effects that its first run has had."""
+    """Returns the region without its effects, which rematerialising it must not repeat."""
 
     def quiet(node: Node) -> Node:
         require(
@@ -185,7 +185,7 @@ def _repeatable(region: Graph) -> Graph:
 
 
 def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, Backward]:
-    """The loop counts its steps and stacks the carried values that its gradient needs. A second loop unwinds them."""
+    """Makes a loop count its steps and stack the carried values that its VJP needs. A second loop unwinds them."""
     if op.most is None:
         raise ProgramError("a gradient through a loop of unknown length needs a bound; give the loop max_steps")
     body, most = op.body, maximum(op.most, 1)

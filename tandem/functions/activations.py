@@ -65,13 +65,13 @@ _GELU_CUBIC = _GELU_LINEAR * Fraction("0.044715")
 
 
 def _split(number: Fraction, bits: int) -> tuple[float, float]:
-    """A number rounded to so many bits after the binary point, and what that leaves."""
+    """Splits a number into a high part, with `bits` bits after the binary point, and the low part that remains."""
     high = Fraction(round(number * 2**bits), 2**bits)
     return float(high), float(number - high)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
-    """erfc(-x / √2) / 2. The lower tail magnifies the rounding of that argument by x², so that is corrected for."""
+    """Computes erfc(-x / √2) / 2, correcting for the argument's rounding, which the lower tail magnifies by x²."""
     high, low = _split(-_ROOT_OF_HALF, np.finfo(x.dtype).nmant + 1)
     z = x * high
     lost = fma(x, low, fma(x, high, -z))
@@ -95,7 +95,7 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     x, dtype = widened(x)
 
     def chosen(accurate: Tensor, quick: Tensor) -> Tensor:
-        """The quick formulas cancel in the lower tail, by less than 16-bit activations resolve."""
+        """Chooses a formula. The quick ones cancel in the lower tail, but by less than 16-bit activations resolve."""
         return relaxed(accurate, quick) if dtype == x.dtype else quick
 
     def odd(x: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
 
 
 def _normalized(kind: type[Softmax | LogSoftmax], x: TensorLike, axis: Axes) -> Tensor:
-    """The operators work along one axis, so several are first joined into one."""
+    """Applies softmax or log-softmax. The operators work along one axis, so several are first joined into one."""
     x, dtype = widened(x)
     axes = as_axes(axis, x.ndim)
     if len(axes) == 1:
@@ -130,7 +130,7 @@ def _normalized(kind: type[Softmax | LogSoftmax], x: TensorLike, axis: Axes) -> 
 
 
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
-    """A row that is all -inf, as a fully masked one is, gives zeros."""
+    """Returns `exp(x) / sum(exp(x))` along axes. A row that is all -inf, as a fully masked one is, gives zeros."""
     return _normalized(Softmax, x, axis)
 
 

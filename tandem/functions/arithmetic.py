@@ -1,4 +1,4 @@
-"""Elementwise functions and the matrix product: promotion and broadcasting around the primitives."""
+"""Elementwise functions and matmul, which add type promotion and broadcasting to the primitives."""
 
 import builtins
 import math
@@ -71,7 +71,7 @@ __all__ = [
 
 
 def promoted(*values: TensorLike, real: bool = False) -> list[Tensor]:
-    """Tensors of one type. Python numbers and sizes take that of the tensors beside them, if it is of their kind."""
+    """Promotes values to tensors of one type. Python numbers and sizes are weakly typed, and adopt the tensors'."""
     weak = [type(value) in (bool, int, float) or isinstance(value, Expr) for value in values]
     tensors = [asarray(value) for value in values]
     dtype = reduce(dtypes.promote, (x.dtype for x, w in zip(tensors, weak, strict=True) if not w), dtypes.bool_)
@@ -96,7 +96,7 @@ def elementwise(fn: Fn, *values: TensorLike) -> Tensor:
 
 
 def widened(x: TensorLike) -> tuple[Tensor, DType]:
-    """A float tensor to compute with, and the type that the result should be rounded to, once, at the end."""
+    """Returns a float32 or float64 tensor to compute with, and the type to round the result to at the end."""
     (x,) = promoted(x, real=True)
     return astype(x, dtypes.arithmetic_type(x.dtype)), x.dtype
 
@@ -185,17 +185,17 @@ def multiply(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def scaled(cotangent: TensorLike, slope: TensorLike) -> Tensor:
-    """A product for gradients: an upstream of zero gives zero even where the slope is not finite."""
+    """Multiplies a cotangent by a derivative. A zero cotangent gives zero even where the derivative is not finite."""
     return elementwise(Fn.SCALE, cotangent, slope)
 
 
 def fma(x: TensorLike, y: TensorLike, z: TensorLike) -> Tensor:
-    """`x * y + z` of floats, rounded once."""
+    """Computes the fused multiply-add `x * y + z` of floats, which is rounded once."""
     return elementwise(Fn.FMA, x, y, z)
 
 
 def copysign(x: TensorLike, y: TensorLike) -> Tensor:
-    """The magnitude of `x` with the sign of `y`, which may be that of a zero."""
+    """Returns the magnitude of `x` with the sign of `y`, which may be that of a zero."""
     return elementwise(Fn.COPYSIGN, x, y)
 
 
@@ -205,7 +205,7 @@ def signbit(x: TensorLike) -> Tensor:
 
 
 def relaxed(accurate: Tensor, quick: Tensor) -> Tensor:
-    """One of two formulas for a value. A program that is compiled for a 16-bit or 8-bit precision takes the second."""
+    """Chooses between two formulas. A program that is compiled for a 16-bit or 8-bit precision takes the second."""
     return elementwise(Fn.RELAXED, accurate, quick)
 
 
@@ -214,7 +214,7 @@ def divide(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def floor_divide(x: TensorLike, y: TensorLike) -> Tensor:
-    """For integers, `x // 0` is 0."""
+    """Divides and rounds down. For integers, `x // 0` is 0."""
     a, b = promoted(x, y)
     if a.dtype not in dtypes.FLOATS:
         return elementwise(Fn.FLOOR_DIV, a, b)
@@ -227,7 +227,7 @@ def floor_divide(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def remainder(x: TensorLike, y: TensorLike) -> Tensor:
-    """Has the sign of `y`. For integers, `x % 0` is 0."""
+    """Returns the remainder that has the sign of `y`. For integers, `x % 0` is 0."""
     a, b = promoted(x, y)
     if a.dtype not in dtypes.FLOATS:
         return where(b == 0, b, a - a // b * b)
@@ -238,7 +238,7 @@ def remainder(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def fmod(x: TensorLike, y: TensorLike) -> Tensor:
-    """Has the sign of `x`. For integers, it is 0 where `y` is."""
+    """Returns the remainder that has the sign of `x`. For integers, it is 0 where `y` is."""
     a, b = promoted(x, y)
     if a.dtype in dtypes.FLOATS:
         return elementwise(Fn.FMOD, a, b)
@@ -246,7 +246,7 @@ def fmod(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def truncated_quotient(x: TensorLike, y: TensorLike) -> Tensor:
-    """Rounds toward zero, as C does."""
+    """Divides and rounds toward zero, as C does."""
     a, b = promoted(x, y)
     if a.dtype in dtypes.FLOATS:
         return trunc(a / b)
@@ -258,7 +258,7 @@ def _opposed(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 def pow(x: TensorLike, y: TensorLike) -> Tensor:
-    """For floats it is C's pow. A power of integers wraps."""
+    """Raises x to the power y, as C's `pow` does for floats. A power of integers wraps."""
     a, b = promoted(x, y)
     base, exponent = _known_value(a), _known_value(b if type(y) is float else asarray(y))
     a, b = broadcast_arrays(a, b)
@@ -286,7 +286,7 @@ power = pow
 
 
 def _known_value(x: Tensor) -> float | None:
-    """The number that a constant is filled with."""
+    """Returns the one number that a constant is filled with, or None for any other tensor."""
     value = uniform_value(x.node)
     return None if value is None else cast(float, value.item())
 
@@ -319,7 +319,7 @@ def minimum(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
-    """An element that equals a limit keeps its gradient."""
+    """Clamps x between two limits. An element that equals a limit keeps its gradient."""
     for limit, clamp in ((min, maximum), (max, minimum)):
         if limit is not None:
             a, b = broadcast_arrays(*promoted(x, limit))
@@ -383,7 +383,7 @@ def bitwise_xor(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def _shifted(fn: Fn, x: TensorLike, count: TensorLike) -> Tensor:
-    """As in NumPy, a count that is negative or past the type's width shifts every bit out."""
+    """Shifts bits. As in NumPy, a count that is negative or past the type's width shifts every bit out."""
     a, b = promoted(x, count)
     require(a.dtype in dtypes.INTEGERS, f"a shift is not defined for {a.dtype}")
     width = 8 * a.dtype.itemsize
@@ -429,13 +429,13 @@ def logical_not(x: TensorLike) -> Tensor:
 
 
 def matmul(x: TensorLike, y: TensorLike, *, dtype: Any = None) -> Tensor:
-    """The sums are kept in 32 bits or more, and then rounded to `dtype`, which by default is the operands'."""
+    """Multiplies matrices with accumulators of 32 bits or more, and rounds to `dtype`, by default the operands'."""
     a, b = promoted(asarray(x), asarray(y))
     return astype(wide_matmul(a, b), a.dtype if dtype is None else dtype)
 
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Of operands of one type, in the type that the sums are kept in."""
+    """Multiplies matrices of one type, and leaves the result in the accumulators' type."""
     inner = (*a.shape[-1:], *b.shape[-2:][:1])
     if len(inner) < 2 or inner[0] != inner[1]:
         message = f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal"

@@ -1,4 +1,4 @@
-"""Making tensors, and changing their type."""
+"""Functions that create tensors, and that change their type."""
 
 import operator
 from collections.abc import Iterable
@@ -54,7 +54,7 @@ def as_shape(shape: Size | Iterable[Size]) -> Shape:
 
 
 def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    """Arrays keep their type; Python floats become float32, and Python integers int64."""
+    """Converts a value to a tensor. Arrays keep their type, Python floats become float32, and integers int64."""
     if isinstance(value, Question):
         value = asarray(value.margin) >= 0
     if isinstance(value, Expr):

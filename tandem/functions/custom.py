@@ -1,4 +1,4 @@
-"""Values whose gradient is given, and not derived."""
+"""Custom VJPs: values whose gradient is given by a rule, instead of being derived."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ __all__ = ["stop_gradient"]
 def with_gradients(
     results: Sequence[Tensor], rule: Callable[..., Sequence[Any]], operands: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`rule(upstreams, results, operands)` gives a gradient, or None, for each operand."""
+    """Gives results a custom VJP. `rule(cotangents, results, operands)` returns each operand's gradient, or None."""
     outer = current_scope() or Scope(None)
     depth, names = outer.depth, outer.recording.names
 
@@ -38,7 +38,7 @@ def with_gradients(
 
 
 def with_gradient(result: Tensor, rule: Callable[..., Any], *operands: Tensor) -> Tensor:
-    """`rule(upstream, result, *operands)` gives the gradient of the one operand, or a tuple of them."""
+    """Gives one result a custom VJP. `rule(cotangent, result, *operands)` returns a gradient, or a tuple of them."""
     if result.dtype not in dtypes.FLOATS:
         return result
 
@@ -50,5 +50,5 @@ def with_gradient(result: Tensor, rule: Callable[..., Any], *operands: Tensor) -
 
 
 def stop_gradient(x: TensorLike) -> Tensor:
-    """The same values, through which no gradient passes."""
+    """Returns the same values, through which no gradient passes."""
     return with_gradient(asarray(x), lambda *_: ())

@@ -1,4 +1,4 @@
-"""`einsum`, as views and matrix products."""
+"""`einsum`, which is lowered to views and matmuls."""
 
 import re
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from tandem.functions.shapes import broadcast_shapes, broadcast_to, diagonal, pe
 __all__ = ["einsum"]
 
 Labels: TypeAlias = list[str | int]
-"""A letter for each axis. Those of an ellipsis are numbered from the last."""
+"""The labels of a tensor's axes. Those that an ellipsis stands for are numbered from the last."""
 Term: TypeAlias = tuple[Tensor, Labels]
 
 
 def einsum(equation: str, *operands: TensorLike) -> Tensor:
-    """As in NumPy. Of three or more operands, the pair with the smallest result is multiplied first."""
+    """Contracts tensors as NumPy does. Of three or more operands, the pair with the smallest result goes first."""
     term = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
     text = equation.replace(" ", "")
     require(bool(re.fullmatch(rf"{term}(?:,{term})*(?:->{term})?", text)), f"{equation!r} is not an einsum equation")
@@ -80,7 +80,7 @@ def _summed(term: Term, kept: Labels) -> Term:
 
 
 def _arranged(term: Term, groups: Sequence[Labels]) -> Tensor:
-    """Each group of labels as one axis."""
+    """Permutes and reshapes a tensor so that each group of labels is one axis."""
     x, labels = term
     moved = permute_dims(x, [labels.index(label) for group in groups for label in group])
     return reshape(moved, [product(x.shape[labels.index(label)] for label in group) for group in groups])

@@ -1,4 +1,4 @@
-"""Functions that change no value, and overrule the compiler's choice of what is stored, how and where."""
+"""Compiler hints: they change no value, and say what is materialised, recomputed or sharded."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ __all__ = ["recomputed", "shard", "stored"]
 
 
 def stored(x: TensorLike, order: Sequence[int] | None = None) -> Tensor:
-    """A kernel ends by writing x, with its axes in this order in memory, and others read it from there."""
+    """Materialises x, with its axes in this order in memory. Its users then load it."""
     x = asarray(x)
     require(order is None or isinstance(order, Iterable), f"the order is a sequence of all the axes, not {order!r}")
     axes = list(range(x.ndim)) if order is None else [as_axis(axis, x.ndim) for axis in order]
@@ -19,12 +19,12 @@ def stored(x: TensorLike, order: Sequence[int] | None = None) -> Tensor:
 
 
 def recomputed(x: TensorLike) -> Tensor:
-    """Each kernel that needs x takes the elementwise steps that lead to it again, where it has room for them."""
+    """Duplicates x's elementwise producers into each kernel that needs x and has room for them."""
     return build(Hint(stored=False), asarray(x))
 
 
 def shard(x: TensorLike, axis: int | None, over: str) -> Tensor:
-    """The devices along the mesh's axis `over` share this axis of x and of its gradient, or with None each has all.
+    """Shards an axis of x and of its gradient over the mesh's axis `over`. An axis of None replicates x.
 
     Where the mesh has no such axis, or there is no mesh, it does nothing.
     """

@@ -37,7 +37,7 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
 
 
 def checked(indices: TensorLike, size: Size) -> Tensor:
-    """Positions in an axis of this size. A negative index counts from the end, and one out of range is an error."""
+    """Bounds-checks indices into an axis of this size, and makes negative ones count from its end."""
     indices = astype(indices if asarray(indices).dtype == dtypes.bool_ else _as_indices(indices), dtypes.int64)
     return where(indices < 0, indices + size, indices) + take(zeros(size, dtypes.int32), indices)
 
@@ -49,13 +49,13 @@ class _Window(NamedTuple):
 
 
 def _window(window: slice, size: Size) -> _Window:
-    """Python's slicing, with bounds that may be dynamic sizes or tensors."""
+    """Resolves a Python slice, whose bounds may be dynamic sizes or tensors."""
     step = 1 if window.step is None else int(as_size(window.step))
     require(step != 0, "a slice needs a step that is not 0")
     shift = int(step < 0)  # Going down, the bounds lie from -1 to size - 1.
 
     def position(bound: Any, default: Size) -> tuple[Size, bool]:
-        """And whether it is sure to lie within those bounds."""
+        """Returns a bound as a size, and whether it is sure to lie within the axis."""
         if bound is None:
             return default, True
         if isinstance(bound, Tensor) and current_scope():
@@ -90,7 +90,7 @@ def slice_axis(x: Tensor, axis: int, window: slice) -> Tensor:
 
 
 def _sure_start(position: Any, length: Size, size: Size) -> Size | None:
-    """Where `length` elements from a position start, if they are sure to exist."""
+    """Returns a position as a size, if `length` elements from it are sure to exist, and otherwise None."""
     known = lifted(position) if isinstance(position, Tensor) else as_size(position)
     if known is None:
         return None
@@ -103,7 +103,7 @@ def _sure_start(position: Any, length: Size, size: Size) -> Size | None:
 
 
 def narrow(x: TensorLike, axis: int, start: TensorLike, length: Size) -> Tensor:
-    """`length` elements from `start`. Unlike a slice it is never cut short, so its shape is always known."""
+    """Takes `length` elements from `start`. Unlike a slice it is never cut short, so its shape is always known."""
     x = asarray(x)
     axis, length = as_axis(axis, x.ndim), as_size(length)
     if (first := _sure_start(start, length, x.shape[axis])) is not None:
@@ -113,7 +113,7 @@ def narrow(x: TensorLike, axis: int, start: TensorLike, length: Size) -> Tensor:
 
 
 def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
-    """The positions of the true elements, as a tensor for each axis. Their length is measured as the program runs."""
+    """Returns the positions of the true elements, as a tensor for each axis. Their length is data-dependent."""
     x = asarray(x)
     require(x.ndim > 0, "nonzero needs a tensor with at least one axis")
     if (scope := current_scope()) is None:
@@ -127,13 +127,13 @@ def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
 
 @dataclass
 class _Key:
-    """An index, as a window on each axis, then a reshape, then tensors that pick along some of the new axes."""
+    """A parsed index: a slice of each axis, then a reshape, then index tensors for some of the new axes."""
 
     windows: list[_Window]
     shape: list[Size]
     picks: dict[int, Tensor]
     together: bool
-    """Whether the picks were neighbours. If not, as in NumPy, what they pick comes first."""
+    """Whether the index tensors were adjacent. If not, their axes come first in the result, as in NumPy."""
 
     @staticmethod
     def of(key: Any, shape: Shape) -> "_Key":
@@ -162,7 +162,7 @@ class _Key:
         return reshape(x, self.shape)
 
     def merged(self, region: Tensor) -> tuple[Tensor, Tensor, int, list[int]]:
-        """The region with the picked axes as one, the indices into that, which axis it is, and the order of axes."""
+        """Returns the tensor with its indexed axes joined, the flat indices, that axis, and the order of the axes."""
         axis = min(self.picks) if self.together else 0
         others = [i for i in range(region.ndim) if i not in self.picks]
         order = [*others[:axis], *self.picks, *others[axis:]]
@@ -181,7 +181,7 @@ class _Key:
 
 
 def _spelled_out(given: Sequence[Any], shape: Shape) -> list[Any]:
-    """One item for each axis and each None: a mask becomes its positions, and an ellipsis the slices it stands for."""
+    """Expands an index to one item for each axis and each None. Masks become positions, and an ellipsis slices."""
     given = list(map(_as_item, given))
     widths = [x.ndim if _is_mask(x) else int(x is not None and x is not Ellipsis) for x in given]
     require(sum(widths) <= len(shape), f"too many indices for a tensor of shape {list(shape)}")
@@ -191,13 +191,11 @@ def _spelled_out(given: Sequence[Any], shape: Shape) -> list[Any]:
         if _is_mask(item):
             covered = shape[(axis := sum(x is not None for x in items)) : axis + item.ndim]
             item = with_shape(item, covered, f"a mask of shape {list(item.shape)} cannot index axes of {list(covered)}")
-        items += (
-            [slice(None)] * (len(shape) - sum(widths))
-            if item is Ellipsis
-            else nonzero(item)
-            if _is_mask(item)
-            else [item]
-        )
+            items += nonzero(item)
+        elif item is Ellipsis:
+            items += [slice(None)] * (len(shape) - sum(widths))
+        else:
+            items.append(item)
     return items
 
 
@@ -214,7 +212,7 @@ def _is_mask(item: Any) -> TypeGuard[Tensor]:
 
 
 def index(x: TensorLike, key: Any) -> Tensor:
-    """`x[key]`, as in NumPy."""
+    """Returns `x[key]`, as in NumPy."""
     x = asarray(x)
     parsed = _Key.of(key, x.shape)
     region = parsed.region(x)
@@ -228,7 +226,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
 
 
 def updated(x: TensorLike, key: Any, value: TensorLike, *, add: bool = False) -> Tensor:
-    """A copy of x after `x[key] = value`, in which the last write to an element wins; or after `numpy.add.at`."""
+    """Returns a copy of x after `x[key] = value`, in which the last write wins, or after `numpy.add.at`."""
     x = asarray(x)
     if add and x.dtype != (wide := dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype)):
         return astype(updated(astype(x, wide), key, asarray(value, x.dtype), add=True), x.dtype)
@@ -258,7 +256,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 
 
 def along(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """The index that pairs each of the indices with its own position on the other axes."""
+    """Builds the index that pairs each of the indices with its own position on the other axes."""
     ramps = [reshape(arange(n), (n,) + (1,) * (indices.ndim - 1 - i)) for i, n in enumerate(indices.shape)]
     return (*ramps[:axis], indices, *ramps[axis + 1 :])
 
@@ -277,13 +275,13 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
 
 
 def gather(x: TensorLike, axis: int, indices: TensorLike) -> Tensor:
-    """As `torch.gather`: the result has the shape of the indices."""
+    """Gathers elements as `torch.gather` does, so the result has the shape of the indices."""
     x = asarray(x)
     return index(x, along(*_elementwise_indices(x, indices, axis)))
 
 
 def scatter(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike, *, add: bool = False) -> Tensor:
-    """As `torch.scatter`: a copy of x with the values where `gather` would read."""
+    """Returns a copy of x with the values where `gather` would read, as `torch.scatter` does."""
     x, values = asarray(x), asarray(values, asarray(x).dtype)
     indices, axis = _elementwise_indices(x, indices, axis)
     if values.ndim == indices.ndim:

@@ -25,7 +25,7 @@ def _reduce(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def _with_axes(result: Tensor, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    """The result of a reduction of x, which with `keepdims` has a length of 1 along the reduced axes."""
+    """Gives a reduction of x a length of 1 along the reduced axes, if `keepdims` is set."""
     return reshape(result, [1 if i in axes else size for i, size in enumerate(x.shape)]) if keepdims else result
 
 
@@ -41,7 +41,7 @@ def sum(x: TensorLike, axis: Axes = None, *, dtype: Any = None, keepdims: bool =
 
 
 def in_arithmetic_type(x: Tensor) -> Tensor:
-    """The same values, in a type that the graph can add and compare."""
+    """Casts to the type in which the graph adds and compares these values."""
     return astype(x, dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype))
 
 
@@ -61,7 +61,7 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def var_mean(
     x: TensorLike, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, from one reduction."""
+    """Returns the variance and the mean, from one variadic reduction."""
     x, dtype = widened(x)
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     average, squares = build_all(VariadicReduce(Moments(), axes), x, zeros_like(x))
@@ -79,7 +79,7 @@ def std(x: TensorLike, axis: Axes = None, *, correction: int = 0, keepdims: bool
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """NaN wins. The maximum of no floats is -inf."""
+    """Returns the maximum along axes. NaN wins, and the maximum of no floats is -inf."""
     return _reduce_widened(Fn.MAX, asarray(x), axis, keepdims)
 
 
@@ -96,7 +96,7 @@ def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def extreme_with_index(fn: Fn, x: Tensor, axis: int | None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
-    """The maximum or the minimum, and the first position that holds it, from one reduction."""
+    """Returns the maximum or the minimum, and the first position that holds it, from one variadic reduction."""
     if axis is None:
         extreme, first = extreme_with_index(fn, reshape(x, (x.size,)), 0)
     else:
@@ -111,7 +111,7 @@ def extreme_with_index(fn: Fn, x: Tensor, axis: int | None, keepdims: bool = Fal
 
 
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The first position of the maximum, or of NaN."""
+    """Returns the first position of the maximum, or of NaN."""
     return extreme_with_index(Fn.MAX, asarray(x), axis, keepdims)[1]
 
 

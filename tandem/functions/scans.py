@@ -22,7 +22,7 @@ _PRODUCT_BLOCK = 6
 
 
 def _widened(x: TensorLike, dtype: Any) -> tuple[Tensor, Any]:
-    """The tensor to compute with, and the result's type."""
+    """Returns the tensor to compute with, and the result's type."""
     x = asarray(x, dtype)
     if dtype is None and x.dtype not in dtypes.FLOATS:
         x = astype(x, dtypes.uint64 if x.dtype in (dtypes.uint32, dtypes.uint64) else dtypes.int64)
@@ -53,14 +53,14 @@ def cumulative_prod(x: TensorLike, *, axis: int | None = None, dtype: Any = None
 
 
 def running_extremes(fn: Fn, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The running maximum or minimum, and the latest position that holds it, as `torch.cummax` gives them."""
+    """Returns the running maximum or minimum, and the latest position that holds it, as `torch.cummax` does."""
     wide, axis = in_arithmetic_type(x), as_axis(axis, x.ndim)
     extremes = build(Scan(fn, axis), wide)
     return astype(extremes, x.dtype), Tensor(running_extreme_positions(wide.node, extremes.node, axis))
 
 
 def associative_scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
-    """The inclusive scan of any associative `combine(earlier, later)`."""
+    """Returns the inclusive scan of any associative `combine(earlier, later)`."""
     return Tensor(hillis_steele_scan(lambda a, b: combine(Tensor(a), Tensor(b)).node, x.node, as_axis(axis, x.ndim)))
 
 

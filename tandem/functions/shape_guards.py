@@ -1,4 +1,4 @@
-"""What a shape rule does with sizes that must be equal: it proves that, or else adds a guard to the program."""
+"""Shape guards: sizes that must be equal are proved to be so, or else checked as the program runs."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Views and joins."""
+"""Functions that reshape, permute, broadcast, concatenate and pad."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -75,7 +75,7 @@ def reshape(x: TensorLike, shape: Size | Iterable[Size]) -> Tensor:
 
 
 def flatten(x: TensorLike, start: int = 0, end: int = -1) -> Tensor:
-    """The axes from `start` to `end`, both included, as one."""
+    """Joins the axes from `start` to `end`, both included, into one."""
     x = _with_rank(asarray(x), 1)
     start, end = as_axis(start, x.ndim), as_axis(end, x.ndim) + 1
     return reshape(x, (*x.shape[:start], product(x.shape[start:end]), *x.shape[end:]))
@@ -220,7 +220,7 @@ def flip(x: TensorLike, axis: int | Iterable[int] | None = None) -> Tensor:
 
 
 def diagonal(x: Tensor, first: int, second: int) -> Tensor:
-    """Of two axes of equal size, as the last axis."""
+    """Takes the diagonal of two axes of equal size, and makes it the last axis."""
     x, size = permute_dims(x, [*(i for i in range(x.ndim) if i not in (first, second)), first, second]), x.shape[first]
     square = pad(reshape(x, (*x.shape[:-2], size * size)), [*[(0, 0)] * (x.ndim - 2), (0, size)])
     return squeeze(build(Slice(x.ndim - 1, 0, 1, 1), reshape(square, (*x.shape[:-2], size, size + 1))), -1)

@@ -1,4 +1,4 @@
-"""Integer tensors as sizes, and the checks that keep them in range."""
+"""Data-dependent (unbacked) sizes, which are read from integer tensors, and run-time checks."""
 
 from collections.abc import Hashable
 
@@ -26,7 +26,7 @@ from tandem.functions.arithmetic import clip
 from tandem.functions.creation import TensorLike, astype
 
 _DEPTH = 8
-"""How many operations back an integer is followed."""
+"""An integer is followed back through at most this many operations."""
 
 
 class Index(Tensor):
@@ -44,7 +44,7 @@ class Index(Tensor):
 
 
 def lifted(x: Tensor) -> Size | None:
-    """An integer as a size, if it was made from sizes and constants alone."""
+    """Returns an integer tensor as a symbolic size, if it was made from sizes and constants alone."""
     return _lifted(x.node, _DEPTH) if x.shape == () else None
 
 
@@ -67,7 +67,7 @@ def _lifted(node: Node, depth: int) -> Size | None:
 
 
 def measure(x: Tensor, limit: Size, least: int = 0) -> Size:
-    """An integer as a size, clamped to a range. Equal computations give one size, so that equal slices fit together."""
+    """Reads an unbacked size from a tensor, clamped to a range. Equal computations give one symbol, so slices fit."""
     require(vmax(limit) < 2**31, f"a size that comes from a tensor must stay below 2**31, and this may reach {limit}")
     scope, key = open_scope(), (recipe(x.node), limit, least)
     if limit == least:
@@ -85,7 +85,7 @@ def check(failed: TensorLike, message: str) -> None:
 
 
 def recipe(node: Node, depth: int = _DEPTH) -> Hashable:
-    """Equal for nodes that were made in the same way from the same nodes."""
+    """Returns a key that is equal for nodes that were made in the same way from the same nodes."""
     if not depth or isinstance(node.op, Input | MultiResult):
         return node
     return node.op, tuple(recipe(source, depth - 1) for source in node.inputs)

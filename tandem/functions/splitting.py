@@ -1,4 +1,4 @@
-"""Taking tensors apart: into pieces, and into triangles."""
+"""Functions that split tensors into pieces, and that take their triangles."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -16,7 +16,7 @@ __all__ = ["split", "tril", "triu", "unstack"]
 
 
 def split(x: TensorLike, sections: int | Iterable[Size], axis: int = 0) -> list[Tensor]:
-    """Into so many equal pieces, or at these positions."""
+    """Splits an axis into a number of equal pieces, or at given positions."""
     tensor = asarray(x)
     axis = as_axis(axis, tensor.ndim)
     if isinstance(sections, Iterable):

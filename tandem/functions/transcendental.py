@@ -73,13 +73,13 @@ def log10(x: TensorLike) -> Tensor:
 
 
 def erfc(x: TensorLike) -> Tensor:
-    """1 - erf(x), without the cancellation."""
+    """Computes 1 - erf(x), without the cancellation."""
     return elementwise(Fn.ERFC, x)
 
 
 @real(lambda x, y: 1 / (1 + x))
 def log1p(x: Tensor) -> Tensor:
-    """The quotient puts back what rounding 1 + x lost."""
+    """Computes log(1 + x). The quotient puts back what rounding 1 + x lost."""
     rounded = 1 + x
     return where(rounded == 1, x, log(rounded) * where(x < 1, x / (rounded - 1), 1))
 
@@ -92,7 +92,7 @@ def logaddexp(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def hypot(x: TensorLike, y: TensorLike) -> Tensor:
-    """√(x² + y²), scaled so that no square overflows or underflows, and corrected so that a whole result is exact."""
+    """Computes √(x² + y²), scaled so that no square overflows or underflows. A whole result is exact."""
     (a, dtype), (b, _) = map(widened, broadcast_arrays(*promoted(x, y, real=True)))
     large, small = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
     step = 2.0 ** (10 if a.dtype == dtypes.float32 else 80)
@@ -157,7 +157,7 @@ def cosh(x: Tensor) -> Tensor:
 
 
 _HUGE = 2.0**28
-"""From here on, x² ± 1 is x²."""
+"""From this magnitude on, x² ± 1 rounds to x²."""
 
 
 @real(lambda x, y: 1 / sqrt(x * x + 1))

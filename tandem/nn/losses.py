@@ -24,7 +24,7 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
 
 
 def _paired(x: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
-    """They must have one shape: [n, 1] against [n] would broadcast to a loss of every pair."""
+    """Checks that the input and the target have one shape, since [n, 1] against [n] would compare every pair."""
     x, _ = widened(x)
     target = F.astype(target, x.dtype)
     message = f"a loss needs an input and a target of one shape, not {x.type} and {target.type}"
@@ -40,7 +40,7 @@ def l1_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Te
 
 
 def kl_div(x: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    """The input is log-probabilities. 'batchmean' divides the sum by the length of the first axis."""
+    """The Kullback-Leibler divergence, of log-probabilities. 'batchmean' divides the sum by the batch size."""
     x, target = _paired(x, target)
     losses = F.exp(target) * (target - x) if log_target else F.where(target == 0, 0, target * (F.log(target) - x))
     return F.sum(losses) / (x.shape or (1,))[0] if reduction == "batchmean" else _reduced(losses, reduction)
@@ -49,7 +49,7 @@ def kl_div(x: TensorLike, target: TensorLike, *, reduction: str = "mean", log_ta
 def binary_cross_entropy(
     x: TensorLike, target: TensorLike, weight: TensorLike = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """Of probabilities. Logarithms stop at -100, so that the loss and its gradient are finite at 0 and 1."""
+    """The cross-entropy of probabilities. Logarithms stop at -100, so the loss and its gradient stay finite."""
     x, target = _paired(x, target)
 
     def logarithms(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,7 @@ def _per_class(values: TensorLike, x: Tensor) -> Tensor:
 def _log_loss(
     x: Tensor, target: TensorLike, weight: TensorLike, ignore_index: int, reduction: str, smoothing: float = 0.0
 ) -> Tensor:
-    """A class is picked by comparing, and not by indexing, so that neither this nor its gradient is a lookup."""
+    """The loss of class numbers. It picks a class by comparing, so that it needs no gather, nor a scatter back."""
     axis, target = _class_axis(x), F.asarray(target)
     classes = x.shape[axis]
     shape = replace_axis(x.shape, axis)
@@ -114,7 +114,7 @@ def _log_loss(
 def nll_loss(
     x: TensorLike, target: TensorLike, weight: TensorLike = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    """The input is log-probabilities, with the classes in axis 1."""
+    """The negative log-likelihood of log-probabilities, with the classes in axis 1."""
     return _log_loss(widened(x)[0], target, weight, ignore_index, reduction)
 
 
@@ -127,7 +127,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The input is logits, with the classes in axis 1. The target is class numbers, or probabilities."""
+    """The cross-entropy of logits, with the classes in axis 1, against class numbers or probabilities."""
     require(0 <= label_smoothing <= 1, f"label_smoothing is from 0 to 1, not {label_smoothing}")
     x, target = widened(x)[0], F.asarray(target)
     x = F.log_softmax(x, axis := _class_axis(x))

@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F
 
 
 class _Layer(Module):
-    """Attention, once or twice, and a feed-forward network. Each is added to its input, and has a norm."""
+    """A transformer layer: one or two attention blocks and a feed-forward one, each with a residual and a norm."""
 
     attentions: tuple[str, ...]
 
@@ -110,7 +110,7 @@ class TransformerDecoderLayer(_Layer):
 
 
 class _Stack(Module):
-    """Copies of one layer, which start with equal weights."""
+    """A stack of copies of one layer, which start with equal weights."""
 
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         self.layers, self.norm = ModuleList(copy.deepcopy(layer) for _ in range(num_layers)), norm
@@ -136,7 +136,7 @@ class TransformerDecoder(_Stack):
         super().__init__(decoder_layer, num_layers, norm)
 
     def forward(self, tgt: TensorLike, memory: TensorLike, *masks: Any, **options: Any) -> Any:
-        """Takes what its layers take."""
+        """Runs the layers in turn, giving each the same further arguments."""
         return self._through(tgt, memory, *masks, **options)
 
 

@@ -1,4 +1,4 @@
-"""Operators that combine the elements along axes."""
+"""ONNX's reductions, scans, softmax and top-k."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tandem import functions as td
+from tandem.compiler.composites.softmax import fills_tiles
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.symbolic import product, vmax
 from tandem.frontend import sorting
@@ -47,7 +48,7 @@ def _normalisation(function: Callable[..., Tensor]) -> Operator:
 
 
 def _log_of_sum(x: Tensor, axes: Any) -> tuple[Tensor, Tensor]:
-    """The log of the sum of exponentials, as a peak and a rest that keeps its digits however small it is."""
+    """Returns the log-sum-exp as two terms: the maximum, and a rest that keeps its digits however small it is."""
     peak = td.where(td.isfinite(top := td.max(x, axes, keepdims=True)), top, 0)
     others = td.sum(td.where(x == peak, 0, td.exp(x - peak)), axes, keepdims=True)
     peaks = td.sum(td.astype(x == peak, x.dtype), axes, keepdims=True)
@@ -61,11 +62,12 @@ def _log_softmax(x: Tensor, axes: Any) -> Tensor:
 
 
 def _softmax(x: Tensor, axes: Any) -> Tensor:
-    """In float16 it rounds at each step of the standard's definition, unless the sum might then overflow."""
-    if (
-        x.dtype != dtypes.float16
-        or vmax(product(x.shape[i] for i in as_axes(axes, x.ndim))) > np.finfo(x.dtype).max.item()
-    ):
+    """Imports `Softmax`. In float16 it rounds at each step, as the standard's definition does.
+
+    That leaves out a sum that might then overflow, and scores that are large enough for flash attention.
+    """
+    length = vmax(product(x.shape[i] for i in as_axes(axes, x.ndim)))
+    if x.dtype != dtypes.float16 or length > np.finfo(x.dtype).max.item() or fills_tiles(x.shape):
         return td.softmax(x, axes)
     weights = td.exp(x - td.where(td.isinf(top := td.max(x, axes, keepdims=True)), 0, top))
     return weights / td.maximum(td.sum(weights, axes, keepdims=True), 1)
@@ -73,7 +75,7 @@ def _softmax(x: Tensor, axes: Any) -> Tensor:
 
 @operator("Log")
 def _log(node: OnnxNode, x: Tensor) -> Tensor:
-    """Of a sum of exponentials, it is worked out from their arguments."""
+    """Imports `Log`. That of a sum of exponentials is computed from their arguments, so that it cannot overflow."""
     if (summed := node.made_by("ReduceSum", x)) and (raised := node.made_by("Exp", summed[1][0])):
         log_sum = _reduction(lambda x, axes, keepdims: td.add(*_log_of_sum(x, axes)))
         return td.astype(td.reshape(log_sum(summed[0], widened(*raised[1])[0], *summed[1][1:]), x.shape), x.dtype)
@@ -83,13 +85,10 @@ def _log(node: OnnxNode, x: Tensor) -> Tensor:
 def _running(function: Callable[[Tensor, int], Tensor], start: float) -> Operator:
     def run(node: OnnxNode, x: Tensor, given: Tensor | None = None) -> Tensor:
         axis = as_axis(node.get("axis", -1) if given is None else int(*node.sizes(given)), x.ndim)
-        flipped = [axis] * bool(node.get("reverse"))
+        flipped = [axis] if node.get("reverse") else []
         y = function(td.flip(x, flipped), axis)
-        y = (
-            padded(y, [(1, -1) if i == axis else (0, 0) for i in range(x.ndim)], value=start)
-            if node.get("exclusive")
-            else y
-        )
+        if node.get("exclusive"):
+            y = padded(y, [(1, -1) if i == axis else (0, 0) for i in range(x.ndim)], value=start)
         return td.astype(td.flip(y, flipped), x.dtype)
 
     return run
@@ -121,7 +120,7 @@ def _euclidean_norm(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    """For integers, only what the others add to the peak is a float. The result is rounded toward zero."""
+    """Imports `ReduceLogSumExp`. For integers, the maximum stays exact, and the result is rounded toward zero."""
     if x.dtype in dtypes.FLOATS:
         return td.logsumexp(x, axes, keepdims=keepdims)
     peak = td.max(x, axes, keepdims=True)

@@ -1,4 +1,4 @@
-"""Operators that combine or order the elements along axes, and matrix products."""
+"""ATen's reductions, scans, softmax, sorts and matmuls."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from tandem.torch.table import OPERATORS, Operator
 
 
 def _axes(x: Tensor, axes: Any) -> Any:
-    """None, or no axes, means all of them."""
+    """Converts ATen's axes, for which None or an empty list means all of them."""
     return () if not x.ndim else None if axes is None or axes == [] else axes
 
 
@@ -37,7 +37,7 @@ def _of_all(operator: Operator) -> Operator:
 
 
 def _along(function: Callable[..., Any]) -> Operator:
-    """PyTorch takes a tensor with no axes for one of a single element."""
+    """Wraps an operator along an axis, for which PyTorch treats a scalar as a vector of one element."""
 
     def run(out: TensorType, x: Tensor, *arguments: Any) -> list[Tensor]:
         results = function(out, x if x.ndim else x[None], *arguments)
@@ -64,7 +64,7 @@ def _ranked(x: Tensor, axis: int, rank: Size) -> list[Tensor]:
 
 
 def _median(x: Tensor, axis: int) -> list[Tensor]:
-    """The lower of two in the middle, or the first NaN."""
+    """Returns the median and its position. That is the lower of two in the middle, or the first NaN."""
     (values, places), spoilt = _ranked(x, axis, (x.shape[axis] - 1) // 2), td.any(td.isnan(x), axis, keepdims=True)
     return [
         td.where(spoilt, td.max(x, axis, keepdims=True), values),
@@ -112,7 +112,6 @@ _TABLE: dict[str, Operator] = {
     "any.dims": lambda out, x, axes, *_: td.reshape(td.any(x, axes if x.ndim else None), out.shape),
     "argmax": _along(lambda out, x, axis, *_: td.argmax(x, axis)),
     "argmin": _along(lambda out, x, axis, *_: td.argmin(x, axis)),
-    "bmm": lambda out, a, b, *_: wide_matmul(a, b),
     "cummax": _along(lambda out, x, axis: running_extremes(Fn.MAX, x, axis)),
     "cummin": _along(lambda out, x, axis: running_extremes(Fn.MIN, x, axis)),
     "cumprod": _along(lambda out, x, axis, *_: td.cumprod(x, axis, out.dtype)),
