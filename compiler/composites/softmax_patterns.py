@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tandem.compiler.composites.softmax import LogSoftmax, Softmax
+from tandem.compiler.composites.variadic_reduce import ArgExtreme, VariadicReduce
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
 from tandem.compiler.ir.constants import uniform_value
@@ -18,14 +19,14 @@ from tandem.compiler.ir.control import CustomVJP, Result
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, post_order
 from tandem.compiler.ir.kernel import new_axis
-from tandem.compiler.ir.primitives import Cast, Elementwise, Input, MatMul, Reduce, Shape, View, replace_axis
+from tandem.compiler.ir.primitives import Cast, Elementwise, Input, MatMul, Reduce, Reshape, Shape, View, replace_axis
 
-_EXPONENTIALS = (Elementwise(Fn.EXP), Elementwise(Fn.EXP2))
+_EXPONENTIALS = (Fn.EXP, Fn.EXP2)
 
 
 def raise_softmax(graph: Graph) -> Graph:
     """Replaces each hand-written softmax of one graph, but not of its regions. Without any, it returns the graph."""
-    if not any(_fn(node) in (Fn.EXP, Fn.EXP2) for node in graph.nodes):
+    if not any(_fn(node) in _EXPONENTIALS for node in graph.nodes):
         return graph
     raised = graph.rewrite(_raised)
     return graph if (raised.outputs, raised.effects) == (graph.outputs, graph.effects) else raised
@@ -35,11 +36,11 @@ def _raised(node: Node) -> Node:
     if node.dtype not in dtypes.FLOATS:
         return node
     match _fn(node):
-        case Fn.EXP if isinstance((source := _uncast(node.inputs[0])).op, LogSoftmax):
+        case Fn.EXP if isinstance((source := _bare(node.inputs[0])).op, LogSoftmax):
             found: Node | None = cast(apply(Softmax(source.op.axis, source.op.safe), *source.inputs), node.dtype)
         case Fn.DIV | Fn.MUL if any(map(_may_be_numerator, node.inputs)):
             found = _softmax(node)
-        case Fn.SUB if isinstance(_uncast(node.inputs[1]).op, View) and uniform_value(node.inputs[1]) is None:
+        case Fn.SUB if isinstance(_bare(node.inputs[1]).op, View) and uniform_value(node.inputs[1]) is None:
             found = _log_softmax(node)
         case _:
             found = None
@@ -55,9 +56,9 @@ class _Element:
 
     def source(self) -> "_Element":
         """The same value, before any views and casts between floats."""
-        node, index = _uncast(self.node), self.index
+        node, index = _bare(self.node), self.index
         while isinstance(node.op, View) and (inner := node.op.source_index(index, node.inputs[0].shape)) is not None:
-            node, index = _uncast(node.inputs[0]), inner
+            node, index = _bare(node.inputs[0]), inner
         return _Element(node, index)
 
     def operands(self, fn: Fn) -> list["_Element"]:
@@ -85,48 +86,56 @@ def _fn(node: Node) -> Fn | None:
     return node.op.fn if isinstance(node.op, Elementwise) else None
 
 
-def _uncast(node: Node) -> Node:
-    while isinstance(node.op, Cast) and node.dtype in dtypes.FLOATS and node.inputs[0].dtype in dtypes.FLOATS:
-        (node,) = node.inputs
-    return node
+def _bare(node: Node) -> Node:
+    """The same elements before any casts between floats, factors of 1, and reshapes that were undone again."""
+    found = node
+    while isinstance(node.op, Reshape | Cast) or (_fn(node) is Fn.MUL and uniform_value(node.inputs[1]) == 1):
+        if node.dtype not in dtypes.FLOATS or (node := node.inputs[0]).dtype not in dtypes.FLOATS:
+            break
+        if node.shape == found.shape:
+            found = node
+    return found
 
 
 def _may_be_numerator(node: Node) -> bool:
-    node = _uncast(node)
-    return _fn(_uncast(node.inputs[0]) if isinstance(node.op, MatMul) else node) in (Fn.EXP, Fn.EXP2)
+    node = _bare(node)
+    return _fn(_bare(node.inputs[0]) if isinstance(node.op, MatMul) else node) in _EXPONENTIALS
 
 
 def _reduced(element: _Element, fn: Fn) -> tuple[Node, _Rows] | None:
     """What is reduced and along which rows, if the value is the reduction of the row that the root's element is in."""
     node, index = (source := element.source()).node, source.index
-    if type(node.op) is not Reduce or node.op.fn is not fn:
-        return None
-    (operand,) = node.inputs
-    aligned = index == replace_axis(_index(operand.shape), node.op.axis)
-    return (_uncast(operand), _Rows(operand.shape, node.op.axis)) if aligned else None
+    if isinstance(node.op, Result) and node.op.index == 0:
+        (node,) = node.inputs
+    match node.op:
+        case Reduce(found, axis) | VariadicReduce(ArgExtreme(found), (axis,)) if found is fn:
+            operand = node.inputs[0]
+            if index == replace_axis(_index(operand.shape), axis):
+                return _bare(operand), _Rows(operand.shape, axis)
+    return None
 
 
 def _quotients(node: Node) -> Iterator[tuple[Node, _Element]]:
     """The ways to read a node as a numerator over a denominator."""
     if _fn(node) is Fn.DIV:
-        yield _uncast(node.inputs[0]), _any_element(node.inputs[1])
+        yield _bare(node.inputs[0]), _any_element(node.inputs[1])
         return
     for numerator, factor in (node.inputs, node.inputs[::-1]):
         match _any_element(factor).operands(Fn.DIV):
             case [one, denominator] if uniform_value(one.source().node) == 1:
-                yield _uncast(numerator), denominator
+                yield _bare(numerator), denominator
 
 
 def _softmax(node: Node) -> Node | None:
     """Matches `e / sum(e)` and `(e @ v) / sum(e)`, where e is an exponential."""
     for numerator, denominator in _quotients(node):
-        if not (found := _reduced(denominator, Fn.ADD)) or found[0].op not in _EXPONENTIALS:
+        if not (found := _reduced(denominator, Fn.ADD)) or _fn(found[0]) not in _EXPONENTIALS:
             continue
         exponentials, rows = found
         if _equal(numerator, exponentials):
             return cast(_normalized(exponentials, rows), node.dtype)
         along_k = isinstance(numerator.op, MatMul) and rows.axis == len(rows.shape) - 1
-        if along_k and _equal(_uncast(numerator.inputs[0]), exponentials):
+        if along_k and _equal(_bare(numerator.inputs[0]), exponentials):
             values = numerator.inputs[1]
             return cast(apply(numerator.op, cast(_normalized(exponentials, rows), values.dtype), values), node.dtype)
     return None
@@ -141,7 +150,7 @@ def _normalized(exponentials: Node, rows: _Rows) -> Node:
 
 def _log_softmax(node: Node) -> Node | None:
     """Matches `x - log(sum(exp(x)))` and `x - (log(sum(exp(x - m))) + m)`."""
-    x, subtrahend = _uncast(node.inputs[0]), _any_element(node.inputs[1])
+    x, subtrahend = _bare(node.inputs[0]), _any_element(node.inputs[1])
     if (found := _log_sum_exp(subtrahend)) and _equal(x, found[0]):
         return apply(LogSoftmax(found[1].axis, safe=False), _unshifted(node.inputs[0], found[1]))
     terms = subtrahend.operands(Fn.ADD)
@@ -149,7 +158,7 @@ def _log_softmax(node: Node) -> Node | None:
         if not (found := _log_sum_exp(logarithm)):
             continue
         match _any_element(found[0]).operands(Fn.SUB):
-            case [logits, inner] if _equal(x, _uncast(logits.node)) and _is_row_maximum(inner, found[1]):
+            case [logits, inner] if _equal(x, _bare(logits.node)) and _is_row_maximum(inner, found[1]):
                 added, subtracted = shift.source(), inner.source()
                 if added.index == subtracted.index and _equal(added.node, subtracted.node):
                     return apply(LogSoftmax(found[1].axis, safe=False), node.inputs[0])
@@ -160,13 +169,13 @@ def _log_sum_exp(element: _Element) -> tuple[Node, _Rows] | None:
     """The exponent z and its rows, if the value is `log(sum(exp(z)))`."""
     match element.operands(Fn.LOG):
         case [total] if (found := _reduced(total, Fn.ADD)) and _fn(found[0]) is Fn.EXP:
-            return _uncast(found[0].inputs[0]), found[1]
+            return _bare(found[0].inputs[0]), found[1]
     return None
 
 
 def _unshifted(exponent: Node, rows: _Rows) -> Node:
     """The exponent without the subtraction of its rows' maxima, which the softmax does itself."""
-    node = _uncast(exponent)
+    node = _bare(exponent)
     if _fn(node) is Fn.SUB and _is_row_maximum(_any_element(node.inputs[1]), rows):
         return cast(node.inputs[0], exponent.dtype)
     if _fn(node) in (Fn.MUL, Fn.DIV) and node.dtype == exponent.dtype:

@@ -158,3 +158,23 @@ def test_a_loop_body_is_raised_along_any_axis():
         return td.for_loop(3, lambda _, x: (e := td.exp(x)) / td.sum(e, 0), x)
 
     assert "Softmax(axis=0, safe=False)" in str(raise_composites(td.jit(function).graph(np.zeros((4, 6), np.float32))))
+
+
+IN_PYTORCH = {
+    "amax": lambda s, v: (e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True) @ v,
+    "max with indices": lambda s, v: (e := (s - s.max(-1)[0].unsqueeze(-1)).exp()) / e.sum(-1).unsqueeze(-1) @ v,
+    "logsumexp": lambda s, v: (s - s.logsumexp(-1, keepdim=True)).exp() @ v,
+    "normalised last": lambda s, v: (e := (s - s.amax(-1, keepdim=True)).exp()) @ v / e.sum(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", IN_PYTORCH)
+def test_imported_spellings_are_fused(name):
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return IN_PYTORCH[name](q @ k.mT / 4, v)
+
+    given = tuple(torch.randn(3, 2, 2, 70, 16, generator=torch.Generator().manual_seed(0)).clone().unbind())
+    model = td.load(torch.export.export(Attention(), given), device="sim", dtype="bf16", profile=True)
+    assert_close(*model(*given).values(), Attention()(*given).numpy(), 3e-2)
+    assert [layer.kind for layer in model.stats.profile.layers if layer.macs] == ["attention"]
