@@ -107,6 +107,8 @@ class Target:
     """Whether the device has the registers and the on-chip memory for a kernel. None if it has for all."""
     caches_loads: bool = True
     """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
+    computes_indices: bool = True
+    """Whether a gather can take indices that its own kernel computes. Otherwise they must be in memory."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     head_width: int = 0

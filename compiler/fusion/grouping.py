@@ -6,7 +6,7 @@ node that cannot be is stored, and opens a kernel of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -37,7 +37,7 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symbolic import Size, product
 from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
@@ -84,13 +84,15 @@ class Group:
     value: Element
     axes: list[Axis]
     limits: FusionLimits
+    inlined: Set[Node]
+    """The gathers of the graph whose indices are values of their kernel, and need not be stored."""
     computed: set[Element] = field(default_factory=set)
     """The elements that the kernel computes. Whatever else they need is loaded."""
     anchor: Anchor = Anchor()
     operations: int = 0
     operands: int = 1
-    images: set[Node] = field(default_factory=set)
-    """The tensors that it reads as a stencil, whose taps count as one operand."""
+    tables: set[Node] = field(default_factory=set)
+    """The tensors that it reads as a stencil or by computed indices. All loads of one count as one operand."""
     extras: tuple[Element, ...] = ()
     """The further whole tensors that it stores, after multi-output fusion."""
 
@@ -106,7 +108,7 @@ class Group:
     def reads(self) -> list[tuple[Node, Shape | None]]:
         """The stored tensors that it needs, each with the index if it takes them element by element."""
         found: list[tuple[Node, Shape | None]] = [x for x in self.elements if x not in self.computed]
-        direct = [x for element in self.computed for x in _read_directly(element[0])]
+        direct = [x for element in self.computed for x in _read_directly(element[0], self.inlined)]
         if isinstance(self.output.op, Overwrite):
             direct += [self.output.inputs[0], *map(base_of, self.output.inputs[1:-1])]
         return found + [(node, None) for node in direct]
@@ -122,6 +124,8 @@ class Group:
         match node.op if element in self.computed else None:
             case Elementwise() | Cast() | Hint():
                 return [(source, index) for source in node.inputs]
+            case Gather(axis) if node in self.inlined:
+                return [(node.inputs[1], index[axis : axis + len(node.inputs[1].shape)])]
             case Attend() | Summary():
                 assert self.anchor.key is not None
                 return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.anchor.key))]
@@ -144,6 +148,8 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
         duplicated_producers(graph, target),
         _epilogues(graph) if target.costs.overlaps_epilogues else set(),
     )
+    inlined = _inlined_gathers(graph) if target.computes_indices else set()
+    stored |= _sums_in_indices(inlined)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -159,10 +165,10 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
         for source, index in group.operands_of(element):
             group.operands += (group, index) not in requests[source] and is_operand(source)
             requests[source][group, index] = None
-        stored.update(read := _read_directly(node))
-        if isinstance(node.op, Patches) and target.caches_loads:
-            group.operands += read[0] not in group.images
-            group.images.add(read[0])
+        stored.update(read := _read_directly(node, inlined))
+        if node in inlined or (isinstance(node.op, Patches) and target.caches_loads):
+            group.operands += read[0] not in group.tables
+            group.tables.add(read[0])
         else:
             group.operands += len(read)
 
@@ -189,7 +195,7 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
             continue
         if isinstance(node.op, Overwrite):
             stored.update([node.inputs[0], *map(base_of, node.inputs[1:-1])])
-        for group in reversed(_open(node, limits.get(node, usual))):
+        for group in reversed(_open(node, limits.get(node, usual), inlined)):
             groups.append(group)
             if isinstance(node.op, Concat | Overwrite):
                 requests[group.value[0]][group, group.value[1]] = None
@@ -199,13 +205,37 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
     return groups[::-1]
 
 
-def _read_directly(node: Node) -> list[Node]:
+def _read_directly(node: Node, inlined: Set[Node]) -> list[Node]:
     """The tensors that computing a node takes straight from memory."""
+    if node in inlined:
+        return [base_of(node.inputs[0])]
     if isinstance(node.op, Attend):
         return [base_of(node.inputs[1])]  # Its weights are computed from scores.
     if isinstance(node.op, Contraction | Gather | Patches):
         return [base_of(source) for source in node.inputs]
     return [base_of(node)] if merges_axes(node) else []
+
+
+def _inlined_gathers(graph: Graph) -> set[Node]:
+    """The gathers of single elements by computed indices, as a binary search makes. A row would repeat its index."""
+    return {
+        node
+        for node in graph.nodes
+        if isinstance(node.op, Gather)
+        and isinstance(base_of(node.inputs[1]).op, Elementwise | Cast | Gather)
+        and product(node.shape) == product(node.inputs[1].shape)
+    }
+
+
+def _sums_in_indices(gathers: Set[Node]) -> set[Node]:
+    """The reductions and matmuls that their indices come from. No schedule has a load that waits for one."""
+
+    def operands(node: Node) -> tuple[Node, ...]:
+        if node in gathers:
+            return node.inputs[1:]
+        return node.inputs if isinstance(node.op, Elementwise | Cast | View | Hint) else ()
+
+    return {node for node in post_order(gathers, operands) if isinstance(node.op, Reduce | Summary | Contraction)}
 
 
 def _epilogues(graph: Graph) -> set[Node]:
@@ -217,7 +247,7 @@ def _epilogues(graph: Graph) -> set[Node]:
     return found
 
 
-def _open(node: Node, limits: FusionLimits) -> list[Group]:
+def _open(node: Node, limits: FusionLimits, inlined: Set[Node]) -> list[Group]:
     """The groups that store a node: one, or one for each part that it writes."""
     groups = []
     start: Size = 0
@@ -233,7 +263,7 @@ def _open(node: Node, limits: FusionLimits) -> list[Group]:
             start += part.shape[node.op.axis]
         elif isinstance(node.op, Update):
             place = node.op.place(index)
-        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1], limits))
+        groups.append(Group(node, place, (part, index), [axis for axis in axes if axis.extent != 1], limits, inlined))
     return groups
 
 

@@ -246,12 +246,12 @@ class _Builder:
     def gather(self, node: Node, index: Shape, axis: int) -> int:
         table, indices = node.inputs
         end = axis + len(indices.shape)
-        which = self.index(indices, index[axis:end], table.shape[axis])
+        which = self.index(indices, index[axis:end], table.shape[axis], computed=node in self.group.inlined)
         row = new_axis("looked_up", table.shape[axis])
         base, offset = self.layouts.locate(table, (*index[:axis], row, *index[end:]))
         return self.load(base, substitute(offset, {row: 0}), IndirectIndex(which, coefficient(offset, row), row.extent))
 
-    def index(self, indices: Node, at: Shape, limit: Size) -> int:
+    def index(self, indices: Node, at: Shape, limit: Size, *, computed: bool = False) -> int:
         group, source = self.group, indices
         while isinstance(source.op, Reshape | Copy):
             (source,) = source.inputs
@@ -259,7 +259,7 @@ class _Builder:
         others = {*group.axes, group.anchor.column}.difference(at)
         runs = group.anchor.key is None and all(x is None or vmin(x.extent) for x in others)
         self.checks.append(((source, limit), spans and runs))
-        return self.load(*self.layouts.locate(indices, at))
+        return self.values[indices, at] if computed else self.load(*self.layouts.locate(indices, at))
 
     def load(self, node: Node, offset: Size, lookup: IndirectIndex | None = None) -> int:
         stored = self.add(Load(self.layouts[node].dtype, self.access(node, offset, lookup)))

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tandem.compiler.fusion.grouping import Element, Group
+from tandem.compiler.fusion.grouping import Anchor, Element, Group
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Axis
 from tandem.compiler.ir.primitives import Hint, Shape
 from tandem.compiler.ir.symbolic import Size, Symbol, substitute, symbols
 from tandem.compiler.ir.unbacked import unbacked
+from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
 _Read: TypeAlias = tuple[Node, Shape | None]
@@ -96,21 +97,18 @@ class _Merger:
         siblings = {self._producers[x] for node in sources for x in self._visited[node][-_MOST_SIBLINGS:]}
         for j in sorted(siblings - producers, reverse=True):
             if isinstance(earlier := self._groups[j], Group) and (axes := _sibling_axes(earlier, later)):
-                shared = {_moved((node, index), axes) for node, index in reads if index is not None}
-                if self._are_siblings(earlier, later, self._reads[j], shared, partial):
+                if self._are_siblings(earlier, later, axes, partial):
                     yield j, earlier, axes
 
-    def _are_siblings(
-        self, earlier: Group, later: Group, reads: Sequence[_Read], shared: set[Element], partial: Sequence[Node]
-    ) -> bool:
+    def _are_siblings(self, earlier: Group, later: Group, axes: _AxisMap, partial: Sequence[Node]) -> bool:
         """Whether both read a tensor that spans all their axes, and neither keeps a large temporary alive longer."""
         if any(self._target.is_large(x.shape) and x not in self._outputs for x in (*earlier.outputs, later.output)):
             return False
+        shared = {(base_of(node), node.shape, index) for node, index in (_moved(x, axes) for x in _loads(later))}
         return any(
-            index is not None
-            and symbols(*index).issuperset(_all_axes(earlier))
-            and ((node, index) in shared or (node in partial and later.anchor.column is not None))
-            for node, index in reads
+            (base_of(node), node.shape, index) in shared or (node in partial and later.anchor.column is not None)
+            for node, index in _loads(earlier)
+            if symbols(*index).issuperset(_all_axes(earlier))
         )
 
     def _pays(self, earlier: Group, both: Group) -> bool:
@@ -133,6 +131,11 @@ def _is_plain(group: Group) -> bool:
     return group.value[0] is group.output and group.anchor.key is None
 
 
+def _loads(group: Group) -> list[Element]:
+    """The elements that it loads, of stored tensors and of reshapes that merge their axes."""
+    return [x for x in group.elements if x not in group.computed or merges_axes(x[0])]
+
+
 def _all_axes(group: Group) -> list[Axis]:
     """Its axes, and last the one that it reduces."""
     column = group.anchor.column
@@ -149,6 +152,8 @@ def _merged(earlier: Group, later: Group, axes: _AxisMap) -> Group | None:
     operations = earlier.operations + later.operations
     if not _is_plain(earlier) or earlier.output.op == Hint(stored=True):
         return None
+    if earlier.anchor != Anchor() and any(node in later.inlined for node, _ in later.computed):
+        return None  # An index may then depend on the reduction or the matmul.
     if len(earlier.outputs) >= limits.outputs or operations > limits.operations:
         return None
     anchor, value = earlier.anchor, _moved(later.value, axes)

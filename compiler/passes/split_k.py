@@ -6,11 +6,12 @@ from functools import partial
 from tandem.compiler.ir.builders import call, multiply_and_sum, reshaped
 from tandem.compiler.ir.dtypes import FLOATS
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.graph import Graph, Node, apply, post_order
 from tandem.compiler.ir.primitives import (
     Broadcast,
     Cast,
     Elementwise,
+    Input,
     Iota,
     Known,
     MatMul,
@@ -36,6 +37,7 @@ _K_STEP, _NARROW = 64, 16
 """The K that a matmul's main loop takes at a time, and the M or N below which its own schedule splits K."""
 _BLOCK, _MOST_BLOCKS, _MOST_ROUNDED_BLOCKS = 1024, 8, 128
 """A K of more blocks than this is split for accuracy. The last is for operands of 16 bits or fewer."""
+_MOST_RESHAPED = 16
 _FEW_RESULTS = 16
 """A matmul with no more than these is a few dot products, which a reduction kernel does better."""
 _VECTOR, _SIDE_BY_SIDE = 8, 64
@@ -64,6 +66,8 @@ def _split_reduction(node: Node, target: Target) -> Node:
         for axis in reversed(axes):
             node = _split_reduction(apply(Reduce(op.fn, axis), node), target)
         return node
+    if merges_axes(x := node.inputs[0]) and (flat := _reshaped_at_inputs(x)):
+        node = apply(op, flat)
     length, across = node.inputs[0].shape[op.axis], vmax(product(node.shape[op.axis :]))
     busy = max(vmax(product(node.shape[: op.axis])) * -(-across // _SIDE_BY_SIDE), 1)
     most = int(vmax(length) / _shortest_part(target))
@@ -166,6 +170,26 @@ def _joined_axes(node: Node, op: Reduce, target: Target) -> range | None:
     shape = x.inputs[0].shape
     end = op.axis + 1 + len(shape) - len(x.shape)
     return range(op.axis, end) if end > op.axis + 1 and (*shape[: op.axis], *shape[end:]) == node.shape else None
+
+
+def _reshaped_at_inputs(reshape: Node) -> Node | None:
+    """A reshape of a few operations on inputs and scalars, as those operations on reshaped inputs.
+
+    The reshape would otherwise have its operand stored. None if that comes from anything else.
+    """
+    (root,), new = reshape.inputs, dict[Node, Node]()
+    if not isinstance(root.op, Elementwise | Cast):
+        return None
+    for node in post_order([root], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast) else ()):
+        if isinstance(node.op, Elementwise | Cast) and len(new) < _MOST_RESHAPED:
+            new[node] = apply(node.op, *(new[x] for x in node.inputs))
+        elif isinstance(node.op, Input):
+            new[node] = apply(reshape.op, node)
+        elif isinstance(node.op, Broadcast) and product(node.inputs[0].shape) == 1:
+            new[node] = apply(Broadcast(reshape.shape), reshaped(node.inputs[0]))
+        else:
+            return None
+    return new[root]
 
 
 def _positions(shape: Shape, axis: int, start: Size = 0, step: int = 1) -> Node:

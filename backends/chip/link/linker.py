@@ -73,6 +73,7 @@ def chip_target(options: Options) -> Target:
         least_scores=0,
         attends_again=False,
         caches_loads=False,
+        computes_indices=False,
         max_outputs=5,
         convolves=True,
         pads=config.windows,
