@@ -1,4 +1,4 @@
-"""Generated sources as files, for reading or for a host program of one's own. It needs no device."""
+"""Exports the generated sources as files, for reading or for a host program of one's own. It needs no device."""
 
 import json
 from dataclasses import replace
@@ -53,7 +53,7 @@ def export_sources(graph: Graph, dialect: Dialect, precision: DType, folder: Pat
 
 
 def export_parts(graph: Graph, grid: Grid, dialect: Dialect, options: Options, folder: Path) -> list[Path]:
-    """A folder of sources for each device of a mesh, and where the pieces of the inputs and outputs lie."""
+    """Writes a folder of sources for each device of a mesh, and how the inputs and outputs are sharded."""
     options = options.for_a_part()
     parts = partition(graph, grid, options.precision, len(graph.inputs), {})
     written = [

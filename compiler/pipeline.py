@@ -163,7 +163,7 @@ class _Region:
         return format_tasks(self.tasks, self.graph)
 
     def show_buffers(self) -> str:
-        aliases = {node: storage.role or storage.nodes[0] for node, storage in self.buffers.of.items()}
+        aliases = {node: storage.port or storage.nodes[0] for node, storage in self.buffers.of.items()}
         return format_tasks(self.tasks, self.graph, aliases)
 
     def show_steps(self) -> str:

@@ -50,7 +50,7 @@ class Candidate:
 
 
 Choose: TypeAlias = Callable[[Kernel, list[Candidate]], list[Candidate]]
-"""From a kernel's default candidates to those that it is to have."""
+"""A function from a kernel's default candidates to those that it is to have."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,12 @@ class Launch(Step):
 
 @dataclass(frozen=True)
 class Megakernel(Step):
-    """The whole program as the one function. It takes a call's buffers, the segment to start at, and the dims."""
+    """The whole program as one function, which takes a call's buffers, the basic block to start at, and the dims."""
 
     scope: str
     loops: bool
     exchanges: tuple[HostTransfer, ...]
-    """It names one of these when it pauses for the host to make it."""
+    """The host transfers, of which it names one when it pauses for the host."""
     rings: tuple[Ring, ...]
     messages: tuple[str, ...]
 
@@ -250,19 +250,19 @@ def _flattened(program: Program) -> Program:
 
 def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:
     """A quick test that spares a program of large kernels from being fused a second time, as stages."""
-    if (machine := dialect.machine) is None or any(map(_stands_alone, {call.kernel for call in program.calls})):
+    if (machine := dialect.machine) is None or any(map(_needs_own_launch, {call.kernel for call in program.calls})):
         return False
     separate = CostModel(machine).as_separate_kernels(ControlFlowGraph(program.steps))
     return separate.working <= _MOST_WORK * separate.waiting
 
 
-def _stands_alone(kernel: Kernel) -> bool:
+def _needs_own_launch(kernel: Kernel) -> bool:
     return isinstance(kernel, AttentionKernel) or not all(is_strided(kernel, access) for access in kernel.accesses)
 
 
 def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
-    """None if the program is to run as separate kernels."""
-    if (machine := dialect.machine) is None or any(map(_stands_alone, {call.kernel for call in program.calls})):
+    """The program as a megakernel, or None if it is to run as separate kernels."""
+    if (machine := dialect.machine) is None or any(map(_needs_own_launch, {call.kernel for call in program.calls})):
         return None
     signature = program.signature
     ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)

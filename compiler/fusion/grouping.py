@@ -144,17 +144,15 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
     """
     usual = FusionLimits(operations=target.max_operations, operands=target.max_operands, outputs=target.max_outputs)
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
-    again, epilogues = (
-        duplicated_producers(graph, target),
-        _epilogues(graph) if target.costs.overlaps_epilogues else set(),
-    )
+    duplicated = duplicated_producers(graph, target)
+    epilogues = _epilogues(graph) if target.costs.overlaps_epilogues else set()
     inlined = _inlined_gathers(graph) if target.computes_indices else set()
     stored |= _sums_in_indices(inlined)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
     def is_operand(node: Node) -> bool:
-        """Whether a value would be one more buffer to load. A stencil's taps count later, by their image."""
+        """Whether a value would be one more buffer to load. A stencil's taps count later, by their tensor."""
         return uniform_value(node) is None and not (target.caches_loads and _is_tap(node))
 
     def compute(group: Group, element: Element) -> None:
@@ -182,7 +180,7 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
             if not stays_with_matmul and not _is_better_stored(node, group, index, target):
                 anchor = _anchor_with(node, group, index)
                 group.anchor = anchor or group.anchor
-        cheap = len(asked) <= again.get(node, -1) and all(group.has_room for group, _ in asked)
+        cheap = len(asked) <= duplicated.get(node, -1) and all(group.has_room for group, _ in asked)
         if anchor or ((cheap or _is_free(node)) and node not in stored):
             for group, index in asked:
                 compute(group, (node, index))

@@ -56,11 +56,13 @@ from tandem.compiler.target import Target
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
 RangeCheck: TypeAlias = tuple[Node, Size]
-"""Indices, and the limit that they are held against."""
+"""A tensor of indices, and the limit that they are checked against."""
 
 
 @dataclass(frozen=True)
 class Lowered:
+    """A kernel with the tensors that it is called on."""
+
     kernel: Kernel
     buffers: tuple[Node, ...]
     """The tensor in each slot. The outputs come first."""
@@ -90,7 +92,7 @@ class _Builder:
 
     def build(self) -> Kernel:
         group = self.group
-        lookup = self.scattering(group.output.op) if isinstance(group.output.op, Scatter) else None
+        lookup = self.scatter_index(group.output.op) if isinstance(group.output.op, Scatter) else None
         extras: list[tuple[int, Access]] = []
         for node, index in group.elements:
             if (node, index) in group.computed:
@@ -113,13 +115,13 @@ class _Builder:
             return self.attention(body, store, group.anchor.key, *group.anchor.contraction)
         kernel = PointwiseKernel(self.slot_types, tuple(group.axes), body, store, extras=tuple(extras))
         if group.anchor.contraction:
-            return self.contraction(kernel, *group.anchor.contraction)
+            return self.matmul(kernel, *group.anchor.contraction)
         if group.anchor.column is None:
             return _padded(_merged(kernel))
         axes = (*(axis for axis in group.axes if axis != group.anchor.column), group.anchor.column)
         return _padded(_merged(ReductionKernel(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
 
-    def scattering(self, op: Scatter) -> IndirectIndex:
+    def scatter_index(self, op: Scatter) -> IndirectIndex:
         output = self.group.output
         which = self.index(output.inputs[1], (self.group.store_index[op.axis],), output.shape[op.axis])
         return IndirectIndex(which, product(output.shape[op.axis + 1 :]), output.shape[op.axis])
@@ -134,7 +136,7 @@ class _Builder:
         kernel = _merged(ScatterKernel(self.slot_types, others, body, store))
         return replace(kernel, axes=(*kernel.axes[:-1], rows, kernel.axes[-1]))
 
-    def contraction(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
+    def matmul(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
         if isinstance(node.op, Convolve):
             return self.convolution(epilogue, node, node.op, index)
         assert isinstance(node.op, Contraction)
@@ -146,7 +148,7 @@ class _Builder:
         rhs = self.access(*self.layouts.locate(b, (*batch, k, column)))
         outer = [axis for axis in self.group.axes if axis not in (row, column)]
         if row == 0 and outer and rhs.stride(outer[-1]) == 0 and lhs.stride(depth) == 1:
-            row = outer.pop()  # A batch of single rows against one matrix is one matrix product.
+            row = outer.pop()  # A batch of single rows against one matrix is one matmul.
         rows, columns, store = _axis(row, "row"), _axis(column, "column"), epilogue.store
         fields = self.slot_types, (*outer, rows, columns), epilogue.body, store, depth, lhs, rhs
         kernel = _merged(MatmulKernel(*fields, extras=epilogue.extras, full_precision=node.op.full_precision), 1)
@@ -178,7 +180,7 @@ class _Builder:
         return _merged(kernel, 1)
 
     def patch(self, image: Node, op: Patches, index: Shape) -> tuple[Node, Size, tuple[tuple[Size, Size], ...]]:
-        """As `locate`, and the bounds that it may cross."""
+        """The base and the offset of a patch's element, as `locate` gives them, and the bounds that it may cross."""
         place = op.source_index(index)
         edges = ((place[axis], image.shape[axis]) for axis in op.padded)
         return *self.layouts.locate(image, place), tuple(
@@ -190,7 +192,9 @@ class _Builder:
         loaded = self.add(Load(self.layouts[base].dtype, replace(self.access(base, offset), bounds=bounds)))
         value = self.convert(loaded, dtype := self.target.storage_dtype(node.dtype))
         margins = (x for position, end in bounds for x in (position, end - 1 - position) if vmin(x) < 0)
-        for margin in margins if op.fill else ():
+        if not op.fill:
+            return value
+        for margin in margins:
             pair = self.add(AffineIndex(dtypes.int32, margin)), self.add(Literal(dtypes.int32, bytes(4)))
             fill = self.add(Literal(dtype, narrow_constant(np.array(op.fill, node.dtype), dtype).tobytes()))
             value = self.add(Apply(dtype, Fn.SELECT, (self.add(Apply(dtypes.bool_, Fn.LT, pair)), fill, value)))

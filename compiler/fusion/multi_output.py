@@ -95,10 +95,11 @@ class _Merger:
         partial = [x for j in producers if isinstance(group := self._groups[j], Group) for x in group.outputs]
         sources = [*(node for node, _ in reads), *partial]
         siblings = {self._producers[x] for node in sources for x in self._visited[node][-_MOST_SIBLINGS:]}
-        for j in sorted(siblings - producers, reverse=True):
-            if isinstance(earlier := self._groups[j], Group) and (axes := _sibling_axes(earlier, later)):
-                if self._are_siblings(earlier, later, axes, partial):
-                    yield j, earlier, axes
+        for j in sorted((j for j in siblings - producers if j in self._groups), reverse=True):
+            if not isinstance(earlier := self._groups[j], Group) or (axes := _sibling_axes(earlier, later)) is None:
+                continue
+            if self._are_siblings(earlier, later, axes, partial):
+                yield j, earlier, axes
 
     def _are_siblings(self, earlier: Group, later: Group, axes: _AxisMap, partial: Sequence[Node]) -> bool:
         """Whether both read a tensor that spans all their axes, and neither keeps a large temporary alive longer."""

@@ -1,4 +1,4 @@
-"""How a tensor lies in memory if it is stored."""
+"""The layout of a materialised tensor in its buffer: its storage type, and the pitch of its rows."""
 
 from dataclasses import dataclass
 

@@ -16,12 +16,12 @@ from tandem.compiler.ir.unbacked import Unbacked
 from tandem.errors import ProgramError
 
 DEVICE_SCALAR = TensorType(dtypes.int32, ())
-"""The type of whatever steers a program."""
+"""The type of a value that control flow depends on."""
 
 
 @dataclass(frozen=True)
 class Result(Primitive):
-    """One of the values of a compound node."""
+    """One of the values of a multi-result node."""
 
     index: int
     type: TensorType
@@ -44,7 +44,7 @@ def _types(nodes: Sequence[Node]) -> list[TensorType]:
 
 @dataclass(frozen=True)
 class RegionOp(MultiResult):
-    """Runs graphs. Each takes all of the node's operands, apart from the first `steering`."""
+    """An operator that runs regions. Each takes all of the node's operands, apart from the first `steering`."""
 
     regions: tuple[Graph, ...]
 
@@ -93,7 +93,7 @@ class Loop(RegionOp):
     """
 
     most: Size | None = None
-    """A bound on the steps, if there is one."""
+    """A bound on the trip count, if there is one."""
     counted: bool = False
     """Whether it always takes that many."""
 
@@ -127,7 +127,7 @@ class Effect(MultiResult):
 
 @dataclass(frozen=True)
 class ReadSize(Effect):
-    """From here to the end of the graph, the symbol is this word's value. Whoever builds one keeps that in range."""
+    """From here to the end of the graph, the symbol is this device scalar, which its builder keeps in range."""
 
     symbol: Unbacked
 
@@ -138,7 +138,7 @@ class ReadSize(Effect):
 
 @dataclass(frozen=True)
 class Check(Effect):
-    """Ends the run with an error if a word is not zero."""
+    """Ends the run with an error if a device scalar is not zero."""
 
     message: str
 
@@ -178,7 +178,7 @@ class Recv(Effect):
     type: TensorType
     begins: int = 0
     arrives: int = 0
-    """The multiply-accumulates that this device is expected to have made by then, at the top of the ranges."""
+    """When the message should start and end, in multiply-accumulates that this device has done at the largest sizes."""
 
     @property
     def sizes(self) -> Shape:
@@ -202,13 +202,13 @@ def _no_rule(*_: Sequence[Node]) -> NoReturn:
 
 @dataclass(frozen=True)
 class CustomVJP(MultiResult):
-    """Its first `count` operands, with a rule that gives the gradients of the others from theirs."""
+    """A custom VJP: its results are its first `count` operands, and its rule gives the gradients of the others."""
 
     count: int
     rule: Callable[[Sequence[Node], Sequence[Node], Sequence[Node]], Sequence[Node | None]] = field(
         default=_no_rule, repr=False
     )
-    """Takes the results' gradients, the results and the other operands."""
+    """It takes the results' cotangents, the results and the other operands."""
 
     def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
         return inputs[: self.count]

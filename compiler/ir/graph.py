@@ -25,7 +25,7 @@ class Node:
     inputs: tuple[Node, ...]
     type: TensorType
     layer: str
-    """The model's own name for the layer this came from. Any text; empty if there is none."""
+    """The model's own name for the layer that this came from, which may be any text, or empty."""
 
     @property
     def shape(self) -> Shape:
@@ -97,14 +97,14 @@ class Graph:
     outputs: tuple[Node, ...]
     output_names: tuple[str, ...]
     effects: tuple[Node, ...] = ()
-    """The nodes that have one, in the order they were made. A size is therefore measured before anything uses it."""
+    """The nodes with side effects, in the order they were made. An unbacked size is therefore read before any use."""
 
     @staticmethod
     def region(inputs: Iterable[Node], outputs: Iterable[Node], effects: Iterable[Node] = ()) -> Graph:
-        """A graph whose dims are all the sizes that it uses and does not measure itself."""
+        """A graph whose dims are all the sizes that it uses and does not read from a tensor itself."""
         inputs, outputs, effects = tuple(inputs), tuple(outputs), tuple(effects)
         free = {symbol for node in topological([*inputs, *effects, *outputs]) for symbol in node.dims}
-        dims = sorted(free - _measured_by(effects), key=lambda symbol: symbol.name)
+        dims = sorted(free - _sizes_read_by(effects), key=lambda symbol: symbol.name)
         return Graph(tuple(dims), inputs, outputs, tuple(map(str, range(len(outputs)))), effects)
 
     @cached_property
@@ -122,7 +122,7 @@ class Graph:
 
     @property
     def measures(self) -> set[Symbol]:
-        return _measured_by(self.effects)
+        return _sizes_read_by(self.effects)
 
     def rewrite(self, rule: Callable[[Node], Node], arguments: Iterable[Node] | None = None) -> Graph:
         """Replaces each node by `rule(node)`, inputs first. The rule sees its node over the replaced inputs.
@@ -138,7 +138,7 @@ class Graph:
         return replace(self, inputs=inputs, outputs=outputs, effects=effects)
 
     def renewed(self, new: Mapping[Node, Node]) -> Graph:
-        """With the same inputs, and what stands for each of its outputs and effects."""
+        """The graph with the same inputs, and with each output and effect replaced by its image in `new`."""
         return replace(self, outputs=tuple(new[x] for x in self.outputs), effects=tuple(new[x] for x in self.effects))
 
     def with_ops(self, ops: Mapping[Node, Primitive]) -> Graph:
@@ -168,7 +168,7 @@ class Graph:
         return hashlib.sha256(format_graph(self, expand_regions=False).encode()).hexdigest()
 
 
-def _measured_by(effects: Iterable[Node]) -> set[Symbol]:
+def _sizes_read_by(effects: Iterable[Node]) -> set[Symbol]:
     return {size for node in effects for size in node.op.measures}
 
 

@@ -1,8 +1,8 @@
 """Kernels: what fusion produces and every target consumes.
 
 A kernel gives the value of one output element as SSA over its axes. It says nothing of tiles, threads or loops: each
-target cuts the axes into tiles as suits it. Its `Load` values, its arithmetic and its one store are the three phases of
-a tile, and nothing ties them together but data. Buffers are numbered slots, so that equal layers share one kernel.
+target cuts the axes into tiles as suits it. Its loads, its arithmetic and its stores are the three phases of a tile,
+and nothing ties them together but data. Its buffer arguments are numbered slots, so that equal layers share one kernel.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from tandem.compiler.ir.symbolic import Dim, Size, Symbol, coefficient, product,
 from tandem.compiler.ir.unbacked import Unbacked, unbacked
 
 SKINNY = 8
+"""A matmul whose M or N is no more than this is treated as a matrix-vector product."""
 LONGEST_CHAIN = 128
-"""Terms that one float32 accumulator may take. Even where all of them round the same way, it is then within 2e-6."""
+"""The terms that one float32 accumulator may take. Even if all round the same way, it is then within 2e-6."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +38,7 @@ def new_axis(name: str, extent: Size) -> Axis:
 
 @dataclass(frozen=True)
 class IndirectIndex:
-    """Adds `stride` times an index read from a tensor. The index must lie in [-limit, limit)."""
+    """An offset of `stride` times one of the kernel's values, as in a gather. That must lie in [-limit, limit)."""
 
     index: int
     stride: Size
@@ -52,7 +53,7 @@ class Access:
     offset: Size
     lookup: IndirectIndex | None = None
     bounds: tuple[tuple[Size, Size], ...] = field(default=(), repr=False)
-    """Linear positions, each with its limit. Where one is negative or not below its limit, a load gives zero."""
+    """The load's predicate: affine indices, each with its limit. Where one is outside [0, limit), it gives zero."""
 
     def stride(self, axis: Axis) -> Size:
         return coefficient(self.offset, axis)
@@ -107,7 +108,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The reduction of a value along a row kernel's column axis."""
+    """The reduction of a value along a reduction kernel's column axis."""
 
     dtype: DType
     fn: Fn
@@ -120,14 +121,14 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """The sum of products of a contraction kernel."""
+    """The result of a matmul kernel's main loop, on which its epilogue works."""
 
     dtype: DType
 
 
 @dataclass(frozen=True)
 class Score:
-    """The sum over `depth` of the products of a row's features and a key's, in an attention kernel."""
+    """An element of QKᵀ in an attention kernel: the dot product of a query and a key along `depth`."""
 
     dtype: DType
     depth: Axis
@@ -137,7 +138,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Attended:
-    """The sum over the keys of a weight times `values`, or with no values the weights' reduction by `fn`.
+    """An element of PV: the sum over the keys of a weight times `values`, or without those a reduction by `fn`.
 
     With `softmax` the weights are that of the operand, and with no values the result is their log-sum-exp: whole in a
     kernel of one column, and as `SplitLogSumExp` has it in one of two.
@@ -169,14 +170,14 @@ def operands(value: Value) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class Kernel:
     slots: tuple[DType, ...]
-    """The element type of each buffer. Slot 0 is the output."""
+    """The element type of each buffer. The outputs come first, and slot 0 is that of `store`."""
     axes: tuple[Axis, ...]
-    """At least two. The last two are the rows and the columns."""
+    """The axes of the output, of which the last two are the rows and the columns."""
     body: tuple[Value, ...]
-    """Values refer to earlier ones by position. The last is stored."""
+    """The values, which refer to earlier ones by position. `store` takes the last."""
     store: Access
     extras: tuple[tuple[int, Access], ...] = field(default=(), kw_only=True, repr=False)
-    """More values that it stores, on a target that can."""
+    """The further values that a multi-output kernel stores, each with where."""
 
     @property
     def stores(self) -> list[tuple[int, Access]]:
@@ -208,17 +209,17 @@ class Kernel:
 
     @property
     def matrices(self) -> list[Access]:
-        """The operands of its products."""
+        """The operands of its matmuls."""
         return []
 
     @property
     def macs(self) -> Size:
-        """Of those products."""
+        """The multiply-accumulates of its matmuls."""
         return 0
 
     @property
     def accesses(self) -> list[Access]:
-        """The store first."""
+        """All that it stores and loads, the stores first."""
         return [self.store, *(access for _, access in self.extras), *self.loads, *self.matrices]
 
     @property
@@ -285,7 +286,7 @@ class Kernel:
 
     @property
     def linear_forms(self) -> list[Size]:
-        """Every expression over the axes."""
+        """Every index expression that it has over its axes."""
         positions = [value.value for value in self.body if isinstance(value, AffineIndex)]
         return [*(form for access in self.accesses for form in access.forms), *positions]
 
@@ -348,7 +349,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class PointwiseKernel(Kernel):
-    """Every output element stands alone."""
+    """A kernel that computes each output element independently of the others."""
 
     family = "map"
 
@@ -362,7 +363,7 @@ def copy_kernel(dtype: DType, elements: Size) -> PointwiseKernel:
 
 @dataclass(frozen=True)
 class ScatterKernel(Kernel):
-    """Its store looks up one index for each row. Rows with equal indices take effect in order."""
+    """A kernel whose store has an indirect index for each row. Rows with equal indices take effect in order."""
 
     family = "scatter"
 
@@ -373,28 +374,28 @@ class ScatterKernel(Kernel):
 
 @dataclass(frozen=True)
 class ReductionKernel(Kernel):
-    """Reductions along the columns, with elementwise work before, between and after them."""
+    """A kernel of reductions along the columns, with elementwise work before, between and after them."""
 
     family = "row"
 
     @property
     def stores_columns(self) -> bool:
-        """False if the output has one element a row."""
+        """Whether the output has an element for each column, and not only one for each row."""
         return self.store.stride(self.columns) != 0
 
     @property
     def passes(self) -> list[list[int]]:
-        """The folds, grouped so that each group takes one sweep along the row."""
+        """The reductions, grouped so that each group takes one pass along the row."""
         depth: list[int] = []
         for value in self.body:
             depth.append(max((depth[i] for i in operands(value)), default=0) + isinstance(value, Reduction))
-        folds = [i for i, value in enumerate(self.body) if isinstance(value, Reduction)]
-        return [[i for i in folds if depth[i] == level + 1] for level in range(max(depth))]
+        reductions = [i for i, value in enumerate(self.body) if isinstance(value, Reduction)]
+        return [[i for i in reductions if depth[i] == level + 1] for level in range(max(depth))]
 
 
 @dataclass(frozen=True)
 class MatmulKernel(Kernel):
-    """`Product` is the sum over `depth` of lhs times rhs, and the body is its epilogue.
+    """A GEMM whose M, N and K are its rows, its columns and `depth`. The body is the epilogue of its `Accumulator`.
 
     The lhs does not vary along the columns, nor the rhs along the rows, and each is contiguous along one of its two
     axes.
@@ -441,7 +442,7 @@ class MatmulKernel(Kernel):
 
 @dataclass(frozen=True)
 class ConvolutionKernel(MatmulKernel):
-    """To its lhs, the depth is several axes. It is contiguous along the last."""
+    """An implicit GEMM. For its lhs, K is the axes of `window`, and it is contiguous along the last of them."""
 
     family = "convolution"
 
@@ -450,7 +451,7 @@ class ConvolutionKernel(MatmulKernel):
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel):
-    """What leads to its one `Attended` varies along the keys where the rest of the body does along the columns."""
+    """Flash attention. What leads to its one `Attended` varies along the keys, and the rest along the columns."""
 
     family = "attention"
 
@@ -471,7 +472,7 @@ class AttentionKernel(Kernel):
 
     @property
     def weighing(self) -> PointwiseKernel:
-        """What leads to the weights, with the keys as its columns."""
+        """The score_mod: all that leads from the scores to the weights, as a kernel whose columns are the keys."""
         column = new_axis("column", self.key.extent)
         kernel = self.map_linear_forms(lambda form: substitute(form, {self.columns: 0, self.key: column}))
         return PointwiseKernel(
@@ -480,7 +481,7 @@ class AttentionKernel(Kernel):
 
     @property
     def macs(self) -> Size:
-        """Masked blocks count too."""
+        """The multiply-accumulates of QKᵀ and PV, masked blocks included."""
         depth = total(x.depth.extent for x in self.scores.values()) + self.columns.extent
         return depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
 

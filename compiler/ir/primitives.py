@@ -44,12 +44,12 @@ class Primitive(ABC):
 
     @property
     def measures(self) -> tuple[Symbol, ...]:
-        """The sizes that have a value from this node on."""
+        """The unbacked sizes that have a value from this node on."""
         return ()
 
     @property
     def sizes(self) -> Shape:
-        """Those among its parameters that its type does not show."""
+        """The sizes among its parameters that its type does not show."""
         return ()
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Input(Primitive):
 
 
 class Constant(Primitive):
-    """Two constants are equal when their bits are."""
+    """An array that is known at compile time. Two constants are equal when their bits are."""
 
     __match_args__ = ("array",)
 
@@ -138,7 +138,7 @@ class Iota(Primitive):
 
 @dataclass(frozen=True)
 class Elementwise(Primitive):
-    """Operands have one shape and one type: broadcasts and casts are nodes of their own."""
+    """An elementwise function of operands of one shape and type: broadcasts and casts are nodes of their own."""
 
     fn: Fn
 
@@ -174,7 +174,7 @@ class Copy(Cast):
 
 
 class Identity(Primitive):
-    """It changes no value."""
+    """The base of the annotations, which change no value."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return inputs[0]
@@ -185,14 +185,14 @@ class Identity(Primitive):
 
 @dataclass(frozen=True)
 class Hint(Identity):
-    """The same values. The user says that they are to be stored, or else computed by each kernel that needs them."""
+    """The user's hint that a tensor is to be materialised, or else computed by each kernel that needs it."""
 
     stored: bool
 
 
 @dataclass(frozen=True)
 class Shard(Identity):
-    """The same values. The user says that this axis is split over an axis of the mesh, or with None that none is."""
+    """The user's annotation that this axis is sharded over an axis of the mesh, or with None that none is."""
 
     over: str
     axis: int | None
@@ -265,7 +265,7 @@ def _checked(indices: Array, limit: int) -> Array:
 
 
 class Overwrite(Primitive):
-    """Its first operand with some elements changed. The compiler changes them in place where that is safe."""
+    """A primitive that gives its first operand with some elements changed, in place where that is safe."""
 
 
 @dataclass(frozen=True)

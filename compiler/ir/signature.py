@@ -31,7 +31,7 @@ class Port:
 
 
 def size_name(output: str, axis: int) -> str:
-    """Of the output that gives how much of another's axis is filled, where data decide that."""
+    """The name of the output that gives the length of another output's axis, where data decide that."""
     return f"{output}.shape[{axis}]"
 
 
@@ -87,11 +87,11 @@ def _misshapen(port: Port, shape: tuple[int, ...], note: str = "") -> InputError
 @dataclass(frozen=True)
 class Costs:
     arena: Size
-    """Bytes."""
+    """The bytes of the arena."""
     peaks: tuple[Size, ...]
     """The largest is the most bytes of the arena that are alive at one time."""
     macs: Size
-    """The multiply-accumulates of the program's matrix products, with no padding; -1 if data decide them."""
+    """The multiply-accumulates of the program's matmuls, with no padding; -1 if data decide them."""
 
     def live_bytes(self, sizes: Sizes) -> int:
         return max(evaluate(peak, sizes) for peak in self.peaks)

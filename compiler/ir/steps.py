@@ -23,9 +23,9 @@ class MemorySpace(Enum):
 class BufferSlice:
     space: MemorySpace
     index: int = 0
-    """Which input or output."""
+    """The position among the inputs or the outputs."""
     offset: Size = 0
-    """Bytes into the weights or the arena."""
+    """The offset in bytes into the weights or the arena."""
     nbytes: Size = field(default=0, compare=False)
     tenant: tuple[int, ...] = field(default=(), compare=False)
     """The allocation's id, which tells apart the buffers that use one part of the arena at different times."""

@@ -1,4 +1,4 @@
-"""Sizes that are read from a tensor while a program runs, and their bounds in terms of what the host knows."""
+"""Unbacked (data-dependent) sizes, which are read from a tensor while a program runs, and their upper bounds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def unbacked(*sizes: Size) -> tuple[Unbacked, ...]:
 
 
 def upper_bound(size: Size) -> Size:
-    """A size with nothing measured in it that is never below this one."""
+    """A size without unbacked symbols that is never below this one."""
     while found := unbacked(size):
         symbol = max(found, key=lambda symbol: symbol.depth)
         if (direction := _direction(size, symbol)) is not None:
@@ -62,7 +62,7 @@ def is_never_negative(size: Size) -> bool:
 
 
 def clamped(size: Size) -> Size:
-    """As `excess`, but it knows that a measured size is within its limit."""
+    """`max(size, 0)`, simplified by knowing that an unbacked size is within its limit."""
     return size if is_never_negative(size) else positive_part(size)
 
 

@@ -37,7 +37,7 @@ def update_chain(node: Node) -> tuple[Node, list[Node]]:
 
 
 def update_windows(node: Node) -> list[tuple[Size, Size]]:
-    """Where an update starts and ends along each axis. None if it has gaps or runs backward."""
+    """Where an update starts and ends along each axis. The list is empty if it has gaps or runs backward."""
     assert isinstance(node.op, Update)
     spans = zip(node.op.starts, node.inputs[1].shape, strict=True)
     return [(start, start + size) for start, size in spans] if set(node.op.steps) == {1} else []

@@ -22,9 +22,9 @@ class Storage:
     nodes: list[Node]
     first: int
     last: int
-    """It is in use during both of these tasks, and those between."""
-    role: Node | None = None
-    """The input or output whose buffer it is, or should be. Two with different roles never merge."""
+    """The buffer is live from task `first` to this one, both included."""
+    port: Node | None = None
+    """The input or output whose buffer it is, or should be. Two buffers with different ports never merge."""
     writable: bool = True
     changed: int = -1
     """The last task that overwrites it. A copy that was taken before then no longer equals it."""
@@ -46,7 +46,7 @@ class BufferAssignment:
                 fresh = Storage([node], time, time, writable=not isinstance(node.op, Constant))
                 self.of.setdefault(node, fresh).last = time
         for node in outputs:
-            self.of[node].last, self.of[node].role = len(tasks), carried.get(node, node)
+            self.of[node].last, self.of[node].port = len(tasks), carried.get(node, node)
         for time, task in enumerate(tasks):
             for copy, result in task.overwrites:
                 source = tasks[self.of[copy].first].copied
@@ -65,13 +65,13 @@ class BufferAssignment:
                 continue
             for operand in task.reads:
                 ours, theirs = self.of[operand], self.of[task.node]
-                if (ours.last, ours.role, theirs.first, theirs.role) == (time, None, time, None):
+                if (ours.last, ours.port, theirs.first, theirs.port) == (time, None, time, None):
                     self._reuse(operand, task.node, time)
 
     def _reuse(self, old: Node, new: Node, time: int) -> None:
         """Merges two buffers if the old one is free once the task at `time` starts to write the new one."""
         ours, theirs = self.of[old], self.of[new]
-        if ours is theirs or not ours.writable or len({ours.role, theirs.role} - {None}) > 1:
+        if ours is theirs or not ours.writable or len({ours.port, theirs.port} - {None}) > 1:
             return
         kinds = {(self._layouts[node].dtype, self._layouts[node].nbytes) for node in (old, new)}
         if len(kinds) > 1 or ours.changed >= theirs.first:
@@ -94,5 +94,5 @@ class BufferAssignment:
         small, large = sorted((one, other), key=lambda storage: len(storage.nodes))
         large.nodes += small.nodes
         large.first, large.last = min(one.first, other.first), max(one.last, other.last)
-        large.role, large.changed = one.role or other.role, max(one.changed, other.changed)
+        large.port, large.changed = one.port or other.port, max(one.changed, other.changed)
         self.of.update(dict.fromkeys(small.nodes, large))

@@ -33,14 +33,14 @@ _ALTERNATIVES = (1, 2, 6)
 """An offset is the largest of so many polynomials: the first of these numbers that adds no more waste than `_SLACK`."""
 _SLACK = 1.02
 _SEARCH_EFFORT = 30_000
-"""Pieces dropped while looking for a better order. A large graph gets three orders, each quadratic inside NumPy."""
+"""The pieces dropped in the search for a better order. A large graph gets three orders, each quadratic in NumPy."""
 
 
 @dataclass(frozen=True)
 class Piece:
     first: int
     last: int
-    """It is alive in both of these steps, and in those between."""
+    """The piece is live from step `first` to this one, both included."""
     size: Size
 
 
@@ -73,7 +73,7 @@ class _Terms:
         return self._sizes[key]
 
     def undominated(self, rows: Array) -> Array:
-        """Those that might be the largest, the highest first."""
+        """The rows that might be the largest at some sizes, the highest first."""
         rows, kept = rows[np.argsort(-rows @ self._rooms, kind="stable")], []
         while len(rows):
             kept.append(rows[0])
@@ -82,7 +82,7 @@ class _Terms:
         return np.array(kept)
 
     def highest(self, alternatives: int, heights: Sequence[Array]) -> Array:
-        """Of too many rows, the least give way to one that is above them all."""
+        """The maximum of some heights. If it has too many rows, one upper bound replaces the lowest of them."""
         if len(heights) == 1:
             return heights[0]
         rows = self.undominated(np.concatenate(heights))
@@ -124,7 +124,7 @@ def _drop(
 
 
 def _best_order(pieces: Sequence[Piece], sizes: Array, least: Array) -> tuple[float, list[int]]:
-    """With its worst ratio of arena to live bytes. The sizes and those bytes are at the sample points."""
+    """The least waste, as a ratio of the arena to the live bytes at the sample points, and the order that has it."""
     trials = []
     for _, order in zip(range(max(_SEARCH_EFFORT // len(pieces), 3)), _orders(pieces, sizes), strict=False):
         waste = _drop(pieces, order, sizes, np.maximum.reduce)[1] / least

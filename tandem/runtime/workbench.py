@@ -1,4 +1,4 @@
-"""A program on its way to GPU kernels: its graph after each pass, its kernels' code, and their tuning."""
+"""The kernel workbench: a program after each pass, the code of its GPU kernels, and their autotuning."""
 
 import os
 from collections import defaultdict
@@ -52,7 +52,7 @@ class Generated:
 
 
 class Workbench:
-    """It shows the mode `graph`. Only tuning needs the device: without it, cuda stands for an H100."""
+    """A compilation in the mode `graph`. Only tuning needs the device: without one, cuda stands for an H100."""
 
     def __init__(self, graph: Graph, device: str | None, options: Options, inputs: Sequence[Stored] = ()) -> None:
         self._graph, self._options, self._inputs = graph, options, inputs
@@ -99,7 +99,7 @@ class Workbench:
         return compile_for_gpu(self._graph, self._dialect, self._options.precision, "graph", choose)
 
     def tune(self, seconds: float = 60) -> list[Tuned]:
-        """Later compilations for this device take the winners, at these inputs' sizes. The slowest comes first."""
+        """Autotunes the kernels at these inputs' sizes, slowest first. Later compilations take the winners."""
         backend, signature = get_backend(self._device), Signature.of(self._graph)
         assert isinstance(backend, Device)
         if not seconds > 0:

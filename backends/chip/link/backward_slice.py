@@ -7,10 +7,6 @@ from tandem.compiler.ir.steps import BufferSlice, ControlFlow, Fail, KernelCall,
 from tandem.compiler.memory.dependencies import step_dependencies
 
 
-def buffer_of(place: BufferSlice) -> Hashable:
-    return place.buffer
-
-
 def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
     """The buffers that an address or a branch depends on."""
     calls = [step for step in walk(steps) if isinstance(step, KernelCall)]
@@ -29,4 +25,4 @@ def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
 
 
 def steers(call: KernelCall, buffers: set[Hashable]) -> bool:
-    return not buffers.isdisjoint(map(buffer_of, call.written))
+    return not buffers.isdisjoint(place.buffer for place in call.written)

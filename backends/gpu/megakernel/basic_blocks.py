@@ -1,4 +1,4 @@
-"""A tree of steps as numbered segments, each a straight run of stages that ends by choosing the next."""
+"""A megakernel's control-flow graph: basic blocks, each a straight run of stages that ends by choosing the next."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, KernelCall
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.memory.dependencies import Dependencies
 
-_USUAL_TURNS = 64
-"""What a loop is taken to make, if only its data can tell."""
+_USUAL_TRIP_COUNT = 64
+"""The trip count that a loop is assumed to have, if only its data can tell."""
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Buffer:
     place: BufferSlice
     writers: list[Stage] = field(default_factory=list)
     steers: bool = False
-    """Whether it is a word that every block must follow alike."""
+    """Whether it is a device scalar that control flow depends on, which every thread block must see alike."""
     exchanged: bool = False
 
     @cached_property
@@ -36,14 +36,14 @@ class Buffer:
 
 @dataclass(eq=False)
 class Stage:
-    """A call of a kernel, or with no `work` a check of a word."""
+    """A call of a kernel, or with no `work` a check of a device scalar."""
 
     step: Step
     buffers: tuple[Buffer, ...]
-    """One for each of the step's places."""
+    """The buffer of each of the step's places."""
     work: Work | None
     needs: list[tuple[Stage, Buffer | None]] = field(default_factory=list)
-    """Earlier stages of its segment that must be done first, and because of which buffer."""
+    """The earlier stages of its basic block that must end first, each with the buffer that is the cause."""
     needed_by: list[tuple[Stage, Buffer | None]] = field(default_factory=list)
 
     @property
@@ -62,33 +62,33 @@ class BasicBlock:
     """How often it is expected to run."""
     stages: list[Stage] = field(default_factory=list)
     targets: tuple[BasicBlock, ...] = ()
-    """The one that follows; or with a `word`, those that it chooses among. The last segment has none."""
+    """Its successor, or with a `word` those that that chooses among. The last basic block has none."""
     word: Buffer | None = None
     loops: bool = False
     """Whether a positive word chooses the first target, and any other the second."""
     exchange: HostTransfer | None = None
-    """It follows the stages."""
+    """The host transfer that follows the stages, if there is one."""
     items: tuple[Buffer, ...] = ()
-    """What the exchange moves."""
+    """The buffers that the host transfer moves."""
 
 
 class ControlFlowGraph:
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._segments = [BasicBlock(0, 1)]
+        self._blocks = [BasicBlock(0, 1)]
         self.loops: list[tuple[BasicBlock, BasicBlock]] = []
-        """The first and the last segment of each body, inner ones first."""
+        """The first and the last basic block of each loop's body, inner loops first."""
         self._buffers: dict[object, Buffer] = {}
         self._works: dict[Kernel, Work] = {}
         self._add(steps, 1)
-        for segment in self:
-            _link(segment.stages)
+        for block in self:
+            _link(block.stages)
 
     def __iter__(self) -> Iterator[BasicBlock]:
-        return iter(self._segments)
+        return iter(self._blocks)
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for segment in self for stage in segment.stages]
+        return [stage for block in self for stage in block.stages]
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -96,7 +96,7 @@ class ControlFlowGraph:
 
     def _add(self, steps: Sequence[Step], turns: float) -> None:
         for step in steps:
-            head = self._segments[-1]
+            head = self._blocks[-1]
             match step:
                 case KernelCall():
                     for call in step.calls:
@@ -104,7 +104,7 @@ class ControlFlowGraph:
                 case Fail():
                     head.stages.append(Stage(step, (self._word(step),), None))
                 case While(_, (body,), count):
-                    first, last = self._body(body, turns * (_USUAL_TURNS if count == -1 else vmax(count)))
+                    first, last = self._body(body, turns * (_USUAL_TRIP_COUNT if count == -1 else vmax(count)))
                     self.loops.append((first, last))
                     after = self._open(turns)
                     for end in (head, last):
@@ -119,23 +119,23 @@ class ControlFlowGraph:
                     self._exchange(step, turns)
 
     def _open(self, turns: float) -> BasicBlock:
-        self._segments.append(BasicBlock(len(self._segments), turns))
-        return self._segments[-1]
+        self._blocks.append(BasicBlock(len(self._blocks), turns))
+        return self._blocks[-1]
 
     def _body(self, steps: Sequence[Step], turns: float) -> tuple[BasicBlock, BasicBlock]:
         first = self._open(turns)
         self._add(steps, turns)
-        return first, self._segments[-1]
+        return first, self._blocks[-1]
 
     def _call(self, call: KernelCall) -> None:
         work = self._works.get(call.kernel) or self._works.setdefault(call.kernel, Work(call.kernel))
         stage = Stage(call, tuple(map(self._buffer, call.places)), work)
         stage.buffers[0].writers.append(stage)
-        self._segments[-1].stages.append(stage)
+        self._blocks[-1].stages.append(stage)
 
     def _exchange(self, step: HostTransfer, turns: float) -> None:
-        """A word passes through a buffer of its own, since the host cannot reach the copy that each block follows."""
-        head, copy = self._segments[-1], copy_kernel(dtypes.int32, 1)
+        """A device scalar passes through a buffer of its own, since the host cannot reach each thread block's copy."""
+        head, copy = self._blocks[-1], copy_kernel(dtypes.int32, 1)
         relays = [
             (place, BufferSlice(MemorySpace.ARENA, nbytes=4, tenant=(-1, head.number, i)))
             if port.dtype == dtypes.int32 and place.nbytes == 4
