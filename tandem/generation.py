@@ -1,4 +1,4 @@
-"""Text generation: drawing a token from logits, and the loop that does so again and again inside a compiled program."""
+"""Text generation: sampling a token from logits, and the autoregressive decoding loop, inside a compiled program."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,6 +12,7 @@ from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, vmin
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.control_flow import for_loop, while_loop
+from tandem.frontend.sorting import topk
 from tandem.frontend.streams import Receiver
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
@@ -22,7 +23,9 @@ from tandem.functions.sizes import measure
 __all__ = ["generate", "sample"]
 
 _EMPTY = "a prompt needs at least one token"
-_HALVINGS = 32
+_FEW_TOKENS = 64
+"""Up to this many are selected by top-k. For more, a bisection on the threshold is cheaper."""
+_BISECTIONS = 32
 _SPAN = 128.0
 """A logit this far below the largest has a probability that float32 cannot tell from zero."""
 
@@ -31,7 +34,7 @@ _SPAN = 128.0
 def sample(
     logits: TensorLike, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None
 ) -> Tensor:
-    """A position along the last axis. At a temperature of 0 it is that of the largest logit.
+    """Samples a position along the last axis. At a temperature of 0 it is that of the largest logit.
 
     `top_k` keeps the k likeliest, and `top_p` then the fewest whose probabilities add up to p. Ties are kept together.
     """
@@ -45,7 +48,9 @@ def sample(
     top = F.max(scores, -1, keepdims=True)
     below = F.where(F.isfinite(top), (scores - top) / temperature, -math.inf)
     scores = F.where((scores == top) | F.isnan(scores), 0, below)
-    if top_k is not None:
+    if top_k is not None and top_k <= min(_FEW_TOKENS, vmin(scores.shape[-1])):
+        scores = F.where(scores >= topk(scores, top_k)[0][..., -1:], scores, -math.inf)
+    elif top_k is not None:
         scores = _likeliest(scores, F.ones_like(scores), top_k)
     if top_p is not None:
         scores = _likeliest(scores, F.softmax(scores), top_p)
@@ -59,16 +64,16 @@ def _check_constants(**settings: Any) -> None:
 
 
 def _likeliest(scores: Tensor, weights: Tensor, needed: float) -> Tensor:
-    """Masks the scores below the highest bar that leaves the needed weight. Halving finds it, so nothing is sorted."""
+    """Masks the scores below the highest threshold that keeps the needed weight. Bisection finds it, with no sort."""
 
-    def halve(i: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        bar, step = state
-        enough = F.sum(F.where(scores >= bar + step, weights, 0), -1, keepdims=True) >= needed
-        return F.where(enough, bar + step, bar), step / 2
+    def bisect(i: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        threshold, step = state
+        enough = F.sum(F.where(scores >= threshold + step, weights, 0), -1, keepdims=True) >= needed
+        return F.where(enough, threshold + step, threshold), step / 2
 
-    lowest_bar = F.full((*scores.shape[:-1], 1), -_SPAN, scores.dtype)
-    bar, _ = for_loop(_HALVINGS, halve, (lowest_bar, F.asarray(_SPAN / 2, scores.dtype)))
-    return F.where(scores >= bar, scores, -math.inf)
+    lowest = F.full((*scores.shape[:-1], 1), -_SPAN, scores.dtype)
+    threshold, _ = for_loop(_BISECTIONS, bisect, (lowest, F.asarray(_SPAN / 2, scores.dtype)))
+    return F.where(scores >= threshold, scores, -math.inf)
 
 
 @staged

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.compiler.composites.axes import (
     flat_indices,
@@ -24,13 +24,15 @@ from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Gather, Reduce, Shape, TensorType, replace_axis
 from tandem.compiler.ir.symbolic import Size, minimum, product, vmax
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
-from tandem.compiler.target import Target
+from tandem.compiler.target import CostModel, Target
 from tandem.errors import ProgramError
 
 _GROUP = 16
 """The elements in a group of top-k's tournament, where its candidates are few enough to rank all at once."""
 _LEAST_GROUP = 4
 """With smaller groups than this, choosing among them costs about as much as sorting their elements."""
+_NUMPY = Target("the reference", computes_indices=False, costs=CostModel(launch_cycles=4096))
+"""The reference chooses algorithms as a device would on which a launch is a few calls of NumPy."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class _Ordering(MultiComposite):
         return other_axes(shapes, self.axis)
 
     def decompose(self, *inputs: Node) -> Sequence[Node]:
-        return self.lower(Target("reference"), *inputs)
+        return self.lower(_NUMPY, *inputs)
 
     def lower(self, target: Target, *inputs: Node) -> Sequence[Node]:
         (x,) = inputs
@@ -81,8 +83,7 @@ class Sort(_Ordering):
         return given
 
     def _ordered(self, rows: Node, target: Target) -> tuple[Node, Node]:
-        sorter = Sorter(Order.of(rows.dtype, self.descending, target), target)
-        return sorter.first(rows, positions(rows.shape, 1, dtypes.int32), rows.shape[1])
+        return Sorter(target, self.descending).first(rows, rows.shape[1])
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class TopK(_Ordering):
         return self.k
 
     def _ordered(self, rows: Node, target: Target) -> tuple[Node, Node]:
-        return _tournament(rows, self.k, Sorter(Order.of(rows.dtype, self.largest, target), target))
+        return _tournament(rows, self.k, Sorter(target, self.largest))
 
 
 def _tournament(values: Node, k: Size, sorter: Sorter) -> tuple[Node, Node]:
@@ -107,16 +108,19 @@ def _tournament(values: Node, k: Size, sorter: Sorter) -> tuple[Node, Node]:
     rows, length = values.shape
     group = _group_size(rows, length, k, sorter)
     if group is None:
-        return sorter.first(values, positions(values.shape, 1, dtypes.int32), k)
-    groups = in_blocks(values, group, sorter.order.last_value)
+        return sorter.first(values, k)
+    order = sorter.order(values.dtype)
+    groups = in_blocks(values, group, order.last_value)
     count = minimum(k, groups.shape[1])
-    _, chosen = _tournament(_first_of_each(groups, sorter.order), count, sorter)
+    _, chosen = _tournament(_first_of_each(groups, order), count, sorter)
+    if not sorter.compares_all_pairs(rows, count * group):
+        chosen, _ = replace(sorter, descending=False).first(chosen, count)  # So the candidates keep their order.
     table = reshaped(groups, rows * groups.shape[1], group)
     wide = dtypes.int32 if vmax(table.shape[0]) < 2**31 else dtypes.int64
     candidates = apply(Gather(0), table, flat_indices(cast(chosen, wide), 1, groups.shape[1]))
     starts = repeated(call(Fn.MUL, chosen, group), 2, group)
     places = call(Fn.ADD, starts, positions(starts.shape, 2, dtypes.int32))
-    return sorter.first(reshaped(candidates, rows, count * group), reshaped(places, rows, count * group), k)
+    return sorter.first(candidates, k, places)
 
 
 def _group_size(rows: Size, length: Size, k: Size, sorter: Sorter) -> int | None:

@@ -49,9 +49,9 @@ def test_top_k_is_the_start_of_a_stable_sort(device, rng, largest, dtype):
     assert_ordered(run(device, lambda x: td.topk(x, 5, largest=largest), x), x, largest, 5)
 
 
-@pytest.mark.parametrize("processors", [1, 132])
+@pytest.mark.parametrize(("launch_cycles", "computes_indices"), [(0, False), (0, True), (2048, True)])
 @pytest.mark.parametrize("seed", range(12))
-def test_every_algorithm_along_any_axis(seed, processors):
+def test_every_algorithm_along_any_axis(seed, launch_cycles, computes_indices):
     rng = np.random.default_rng(seed)
     length, descending = rng.choice([1, 2, 33, 700, 4099]).item(), seed % 2 == 0
     k = rng.choice([0, 1, length // 40, length // 3, length]).item()
@@ -59,7 +59,9 @@ def test_every_algorithm_along_any_axis(seed, processors):
     graph = td.jit(
         lambda x: (*td.topk(x, k, 1, largest=descending), *sort_with_indices(x, 1, descending=descending))
     ).graph(x)
-    lowered = decompose_unsupported(graph, replace(GPU, costs=replace(GPU.costs, processors=processors)))
+    lowered = decompose_unsupported(
+        graph, replace(GPU, computes_indices=computes_indices, costs=replace(GPU.costs, launch_cycles=launch_cycles))
+    )
     results, _ = get_backend("numpy").compile(lowered, Options()).run([x], {})
     assert_ordered(results[:2], x, descending, k, axis=1)
     assert_ordered(results[2:], x, descending, axis=1)
@@ -114,6 +116,12 @@ def test_top_k_of_a_vocabulary_is_no_sort():
     assert not any(isinstance(node.op, Loop) for node in decompose_unsupported(compiled.graph(x), GPU).nodes)
     program = program_for(compiled.graph(x), Cuda(), td.float32, "graph")
     assert sum(call.kernel.effort[0] for call in program.calls) < 1.5 * x.nbytes
+
+
+def test_a_long_sort_is_a_few_kernels_for_each_bit_of_its_length():
+    graph = td.jit(sort_with_indices).graph(np.zeros((64, 50_000), np.float32))
+    assert not any(isinstance(node.op, Loop) for node in decompose_unsupported(graph, GPU).nodes)
+    assert len(program_for(graph, Cuda(), td.float32, "graph").calls) <= 4 * 16
 
 
 def cycles(function, x, most=None):
