@@ -1,6 +1,5 @@
 """The interface between the frontend and a device: `Backend` compiles a graph, and `Executable` runs it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol, TypeAlias
 
@@ -13,7 +12,7 @@ from tandem.compiler.ir.signature import Signature, Sizes
 from tandem.errors import InputError
 
 
-class DeviceArray(ABC):
+class DeviceArray:
     """A handle to a dense array in a device's memory.
 
     Buffer donation overwrites an array, so it must know who else can read it. Each owner therefore holds a handle of
@@ -23,9 +22,9 @@ class DeviceArray(ABC):
     dtype: DType
     shape: tuple[int, ...]
 
-    @abstractmethod
     def numpy(self) -> Array:
         """Copies the array to the host."""
+        raise NotImplementedError  # As an ABC, this class would slow the `isinstance` of every input of every call.
 
     def share(self) -> "DeviceArray":
         """Returns a handle to the same memory, for another owner."""

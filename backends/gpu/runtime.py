@@ -40,6 +40,8 @@ Kind: TypeAlias = tuple[DType, tuple[int, ...]]
 Allocator: TypeAlias = Callable[[Sequence[Kind]], list["DeviceBuffer"]]
 Compiled = TypeVar("Compiled", bound="DeviceProgram")
 
+_COUNTED_BYTES = 2 << 20
+"""The least size of a buffer whose owners are counted. The compiler donates no smaller one."""
 _QUEUED_STEPS = 32
 """The host waits for the device after this many steps of a counted loop, so that the queue stays short."""
 
@@ -169,31 +171,39 @@ class Device(ABC):
 
 
 class DeviceBuffer(DeviceArray):
-    """One owner's handle to a reference-counted array on a GPU. Dropping the handle ends that ownership."""
+    """One owner's handle to a reference-counted array on a GPU. Dropping the handle ends that ownership.
+
+    An array too small to be donated is not counted, so that it costs a call nothing. Its owners share one handle.
+    """
 
     def __init__(
         self, device: Device, buffer: Buffer, dtype: DType, shape: tuple[int, ...], owners: list[None] | None = None
     ) -> None:
         self.device, self.buffer, self.dtype, self.shape = device, buffer, dtype, shape
-        self._owners = [] if owners is None else owners
+        if owners is None and dtype.itemsize * math.prod(shape) >= _COUNTED_BYTES:
+            owners = []
+        self._owners = owners
         """The count, as one item for each handle. Unlike `+=`, a list's `append` and `pop` are atomic."""
-        self._owners.append(None)
-        self._release = Finalizer(self._owners.pop)
+        if owners is not None:
+            owners.append(None)
+            self._release = Finalizer(owners.pop)
 
     def numpy(self) -> Array:
         with self.device.active():
             return self.device.download(self.buffer, self.dtype, self.shape)
 
     def share(self) -> "DeviceBuffer":
+        if self._owners is None:
+            return self
         return DeviceBuffer(self.device, self.buffer, self.dtype, self.shape, self._owners)
 
     @property
     def is_shared(self) -> bool:
-        return len(self._owners) > 1
+        return self._owners is None or len(self._owners) > 1
 
     @property
     def identity(self) -> int:
-        return id(self._owners)
+        return id(self if self._owners is None else self._owners)
 
 
 class DeviceProgram:

@@ -32,8 +32,8 @@ from tandem.support.transactions import STATE_LOCK, Change, Transaction, check_r
 class Concrete(Node):
     """An input node that holds an array. `device` is where work on it should run, and None leaves that open.
 
-    Each such node is one owner of its array, and belongs to one tensor or to pending work, never to both. So a tensor
-    whose node is the only owner can donate the buffer.
+    If the array could be donated, the node is one of its owners, and belongs to one tensor or to pending work, never to
+    both. So a tensor whose node is the only owner can donate the buffer.
     """
 
     def __init__(self, array: Stored, device: str | None) -> None:
@@ -41,13 +41,21 @@ class Concrete(Node):
         super().__init__(Input("held", kind), (), kind, "")
         self.array, self.device = share(array), device
 
+    @property
+    def may_move(self) -> bool:
+        """Whether the array is on the host, and moves to the first device with its own memory that reads it."""
+        return self.device is None and isinstance(self.array, np.ndarray)
+
 
 def _shared(node: Node) -> Node:
     """Returns the same value for another owner."""
     if not isinstance(node, Concrete):
         return node
+    array = share(node.array)
+    if array is node.array and not node.may_move:
+        return node
     other = object.__new__(Concrete)
-    vars(other).update(vars(node), array=share(node.array))
+    vars(other).update(vars(node), array=array)
     return other
 
 
@@ -282,8 +290,8 @@ class Tensor:
         node = self._node
         if not isinstance(node, Concrete):
             return self.stored(backend.name)
-        if node.device is None and isinstance(node.array, np.ndarray) and backend.has_device_arrays:
-            node.array = backend.place(node.array)
+        if node.may_move and backend.has_device_arrays:
+            node.array = backend.place(to_host(node.array))
         return share(node.array)
 
     def change_to(self, array: Stored, device: str | None) -> Change:
