@@ -1,12 +1,12 @@
 """Infeed and outfeed: a running program takes data from Python through a `Feeder`, and hands it to a `Receiver`."""
 
 import inspect
-import queue
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -62,45 +62,70 @@ def as_arrays(item: Any) -> Any:
     )
 
 
+class _Buffer:
+    """A bounded queue from one thread to another, which stays usable wherever an interrupt lands.
+
+    A `queue.Queue` does not: Ctrl-C can leave its mutex locked. Here each side waits in a loop on the items themselves,
+    and is woken through a `SimpleQueue`, which is written in C.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self.items: deque[Any] = deque()
+        self.is_closed, self._depth = False, depth
+        self._filled, self._emptied = SimpleQueue[None](), SimpleQueue[None]()
+
+    def put(self, item: Any) -> None:
+        while len(self.items) >= self._depth and not self.is_closed:
+            self._emptied.get()
+        self.items.append(item)
+        _wake(self._filled)
+
+    def get(self) -> Any:
+        while not self.items:
+            _wake(self._emptied)  # An interrupted `get` may have made room without saying so.
+            self._filled.get()
+        item = self.items.popleft()
+        _wake(self._emptied)
+        return item
+
+    def close(self) -> None:
+        self.is_closed = True
+        _wake(self._emptied)
+
+
+def _wake(signals: SimpleQueue[None]) -> None:
+    if signals.empty():
+        signals.put(None)
+
+
 class Prefetcher:
     """Reads an iterator ahead, on a thread of its own, for as long as this object lives."""
 
     def __init__(self, items: Iterator[Any], depth: int, token: object) -> None:
-        self._queue: queue.Queue[Any] = queue.Queue(depth)
-        self.failed, stop = False, threading.Event()
-        arguments = items, self._queue, stop, serving.get() | {token}
+        self._buffer, self.failed = _Buffer(depth), False
+        arguments = items, self._buffer, serving.get() | {token}
         threading.Thread(target=self._prefetch, args=arguments, daemon=True).start()
-        weakref.finalize(self, self._abandon, self._queue, stop)
+        weakref.finalize(self, self._buffer.close)
 
     @staticmethod
-    def _prefetch(
-        items: Iterator[Any], ready: queue.Queue[Any], stop: threading.Event, served: frozenset[object]
-    ) -> None:
+    def _prefetch(items: Iterator[Any], buffer: _Buffer, served: frozenset[object]) -> None:
         serving.set(served)
         try:
             for item in items:
-                ready.put(as_arrays(item))
-                if stop.is_set():
+                buffer.put(as_arrays(item))
+                if buffer.is_closed:
                     return
-            ready.put(END)
+            buffer.put(END)
         except BaseException as error:
-            ready.put(error)
-
-    @staticmethod
-    def _abandon(ready: queue.Queue[Any], stop: threading.Event) -> None:
-        stop.set()
-        with suppress(queue.Empty):
-            while True:
-                ready.get_nowait()
+            buffer.put(error)
 
     def ready(self) -> list[Any]:
         """Returns the items that have been read ahead, without taking them."""
-        with self._queue.mutex:
-            return list(self._queue.queue)
+        return list(self._buffer.items)
 
     def next(self) -> Any:
         """Returns the next item or END, or raises what the iterator raised."""
-        if isinstance(item := self._queue.get(), BaseException):
+        if isinstance(item := self._buffer.get(), BaseException):
             self.failed = True
             raise item
         return item

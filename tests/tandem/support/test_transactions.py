@@ -14,6 +14,7 @@ import tandem as td
 from tandem import nn
 from tandem.data import DataLoader, TensorDataset
 from tandem.errors import ProgramError
+from tandem.frontend.streams import Prefetcher
 from tandem.frontend.tensor import is_tracing
 
 DONATED = 1 << 19
@@ -114,6 +115,17 @@ def test_a_loader_keeps_in_step_with_the_weights(how):
         counts.append(run.steps())
         run.step()
     assert set(np.diff(counts)) == ({1, 2} if how == "raise" else {2})
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_prefetching_goes_on_after_an_interrupt_at_any_point(depth):
+    prefetcher = Prefetcher(itertools.count(), depth, object())
+    taken = []
+    for point in range(60):
+        with_handler_at(point % 12, interrupt, prefetcher.next)
+        with ThreadPoolExecutor(1) as pool:
+            taken.append(int(pool.submit(prefetcher.next).result(60)))
+    assert set(np.diff(taken)) == {1, 2}
 
 
 @quietly
