@@ -8,6 +8,7 @@ node that cannot be is stored, and opens a kernel of its own.
 from collections import defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from tandem.compiler.fusion.duplication import duplicated_producers
@@ -104,7 +105,7 @@ class Group:
     def outputs(self) -> list[Node]:
         return [self.output, *(node for node, _ in self.extras)]
 
-    @property
+    @cached_property
     def reads(self) -> list[tuple[Node, Shape | None]]:
         """The stored tensors that it needs, each with the index if it takes them element by element."""
         found: list[tuple[Node, Shape | None]] = [x for x in self.elements if x not in self.computed]
@@ -113,9 +114,9 @@ class Group:
             direct += [self.output.inputs[0], *map(base_of, self.output.inputs[1:-1])]
         return found + [(node, None) for node in direct]
 
-    @property
+    @cached_property
     def elements(self) -> list[Element]:
-        """In an order that depends only on the work, so that equal layers give equal kernels."""
+        """All elements of a finished group, in an order that gives equal layers equal kernels."""
         return post_order([*reversed(self.extras), self.value], self.operands_of)
 
     def operands_of(self, element: Element) -> list[Element]:

@@ -1,6 +1,7 @@
 """Turns a fused group into a kernel: SSA values, buffer slots, and as few axes as its accesses allow."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -314,4 +315,11 @@ def _renamed(kernel: Kernel) -> Kernel:
 
 
 def _substituted(kernel: AnyKernel, values: dict[Symbol, Size], axes: tuple[Axis, ...]) -> AnyKernel:
-    return replace(kernel.map_linear_forms(lambda form: substitute(form, values)), axes=axes)
+    pairs = tuple(values.items())
+    return replace(kernel.map_linear_forms(lambda form: _substitute(form, pairs)), axes=axes)
+
+
+@lru_cache(maxsize=1 << 12)
+def _substitute(form: Size, pairs: tuple[tuple[Symbol, Size], ...]) -> Size:
+    """Equal layers have the same few index expressions, whose algebra is most of the time that lowering takes."""
+    return substitute(form, dict(pairs))

@@ -73,7 +73,7 @@ class _Merger:
                     self._readers[node].add(kept)
             self._producers |= dict.fromkeys(both.outputs, kept)
             needed = tuple(x for x in both.extras if self._readers[x[0]] or x[0] in self._outputs)
-            self._groups[kept] = both = replace(both, extras=needed)
+            self._groups[kept] = both if needed == both.extras else replace(both, extras=needed)
             self._reads[kept] = both.reads
             del self._groups[gone]
             return

@@ -1,6 +1,7 @@
 """The layout of a materialised tensor in its buffer: its storage type, and the pitch of its rows."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -45,6 +46,7 @@ def narrow_constant(array: Array, dtype: DType) -> Array:
     return dtypes.convert(array, dtype)
 
 
+@lru_cache(maxsize=1 << 12)
 def flatten(index: Shape, shape: Shape) -> Size:
     return total(position * product(shape[axis + 1 :]) for axis, position in enumerate(index))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -32,7 +32,9 @@ class Axis(Symbol):
     extent: Size
 
 
+@lru_cache(maxsize=1 << 12)
 def new_axis(name: str, extent: Size) -> Axis:
+    """Equal axes are mostly one object, which makes comparing index expressions quick."""
     return Axis(name, extent, max=max(vmax(extent) - 1, 0))
 
 
@@ -268,8 +270,12 @@ class Kernel:
             or any(x.slot in slots for x in self.matrices)
         ):
             return False
-        if self.extras and (isinstance(self, ReductionKernel) or loads.keys() - set(self.needed([value]))):
+        if self.extras and loads.keys() - set(self.needed([value])):
             return False
+        if self.extras and isinstance(self, ReductionKernel):
+            along_rows = any(access.stride(self.columns) != 0 for _, access in self.stores)
+            if along_rows or len(self.passes) > 1:
+                return False
         return all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads.values())
 
     def reading_in_place(self, slots: Set[int]) -> Self:
