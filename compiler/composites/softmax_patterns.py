@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tandem.compiler.composites.rewriting import replace_nodes
 from tandem.compiler.composites.softmax import LogSoftmax, Softmax
 from tandem.compiler.composites.variadic_reduce import ArgExtreme, VariadicReduce
 from tandem.compiler.ir import dtypes
@@ -29,15 +30,36 @@ def raise_softmax(graph: Graph) -> Graph:
     if not any(_fn(node) in _EXPONENTIALS for node in graph.nodes):
         return graph
     raised = graph.rewrite(_raised)
+    # A log-softmax that is needed anyway, as a loss's is, gives the softmax for the price of one exponential.
+    if exponentials := {x for x in raised.nodes if _fn(x) is Fn.EXP and _has_own_log_softmax(x, raised)}:
+        raised = replace_nodes(raised, exponentials, _exponential_as_softmax)
     return graph if (raised.outputs, raised.effects) == (graph.outputs, graph.effects) else raised
+
+
+def _has_own_log_softmax(exponential: Node, graph: Graph) -> bool:
+    """Whether a node is the exponential of a log-softmax that nothing else uses, and is not that one's gradient."""
+    (node,) = exponential.inputs
+    in_gradient = any(_fn(user) is Fn.SCALE for user in graph.users[exponential])
+    if in_gradient or not isinstance((source := _bare(node)).op, LogSoftmax):
+        return False
+    while len(graph.users[node]) == 1 and node not in graph.outputs:
+        if node is source:
+            return True
+        node = node.inputs[0]
+    return False
+
+
+def _exponential_as_softmax(node: Node) -> Node:
+    source = _bare(*node.inputs)
+    assert isinstance(source.op, LogSoftmax)
+    softmax = cast(apply(Softmax(source.op.axis, source.op.safe), *source.inputs), node.dtype)
+    return softmax if _may_drop_roundings(node, softmax) else node
 
 
 def _raised(node: Node) -> Node:
     if node.dtype not in dtypes.FLOATS:
         return node
     match _fn(node):
-        case Fn.EXP if isinstance((source := _bare(node.inputs[0])).op, LogSoftmax):
-            found: Node | None = cast(apply(Softmax(source.op.axis, source.op.safe), *source.inputs), node.dtype)
         case Fn.DIV | Fn.MUL if any(map(_may_be_numerator, node.inputs)):
             found = _softmax(node)
         case Fn.SUB if isinstance(_bare(node.inputs[1]).op, View) and uniform_value(node.inputs[1]) is None:

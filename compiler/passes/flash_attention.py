@@ -13,6 +13,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tandem.compiler.composites.axes import broadcast
+from tandem.compiler.composites.rewriting import decompose_nodes
 from tandem.compiler.composites.softmax import Softmax, fills_tiles
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped, transposed
@@ -52,13 +53,19 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
     """Fuses the score regions that the target can, and decomposes each `Softmax` outside them."""
     if not target.head_width:
         return graph
-    if scores := _fusible_scores(graph, target):
-        if (shorter := _with_row_sums_from_output(graph, scores)) is not graph:
-            scores = _fusible_scores(graph := simplify(shorter, target.precision), target)
+    scores = _fusible_scores(graph, target)
+    if scores and (shorter := _with_row_sums_from_output(graph, scores)) is not graph:
+        scores = _fusible_scores(graph := simplify(shorter, target.precision), target)
+    # A decomposition may repeat what another user of the logits computes, and CSE cannot follow rematerialisation.
+    if shared := {x for x in _softmaxes(graph) - scores if len(graph.users[x.inputs[0]]) > 1}:
+        scores = _fusible_scores(graph := simplify(decompose_nodes(graph, shared), target.precision), target)
+    if scores:
         graph = _Rematerializer(graph, scores).graph
-    if not any(isinstance(node.op, Softmax) for node in graph.nodes):
-        return graph
-    return graph.rewrite(lambda node: node.op.decompose(*node.inputs) if isinstance(node.op, Softmax) else node)
+    return decompose_nodes(graph, unfused) if (unfused := _softmaxes(graph)) else graph
+
+
+def _softmaxes(graph: Graph) -> set[Node]:
+    return {node for node in graph.nodes if isinstance(node.op, Softmax)}
 
 
 def _score_regions(graph: Graph, target: Target) -> list[list[Node]]:

@@ -10,6 +10,7 @@ from itertools import count
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+from tandem.compiler.composites.rewriting import decompose_nodes
 from tandem.compiler.composites.softmax_patterns import raise_softmax
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped, zeros
@@ -39,7 +40,8 @@ def differentiate(
     seeded = [i for i, cotangent in enumerate(cotangents) if cotangent]
     active = _active(wanted, [graph.outputs[i] for i in seeded])
     while any(map(_lacks_rule, active)):
-        graph = _decomposed(graph, set(filter(_lacks_rule, active)))
+        # The forward pass is decomposed too, so that the backward pass can use its intermediate values.
+        graph = decompose_nodes(graph, set(filter(_lacks_rule, active)))
         active = _active(wanted, [graph.outputs[i] for i in seeded])
     seeds = [(output, cotangent) for output, cotangent in zip(graph.outputs, cotangents, strict=True) if cotangent]
     new = {node: node for node in graph.inputs}
@@ -74,17 +76,6 @@ def differentiate(
 
 def _lacks_rule(node: Node) -> bool:
     return isinstance(node.op, Composite) and type(node.op) not in RULES
-
-
-def _decomposed(graph: Graph, composites: set[Node]) -> Graph:
-    """Decomposes composites in the forward pass, so that the backward pass can use their intermediate values."""
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        new[node] = node.over(new)
-        if isinstance(node.op, Composite) and node in composites:
-            with layer(node.layer):
-                new[node] = node.op.decompose(*new[node].inputs)
-    return graph.renewed(new)
 
 
 def _is_real(node: Node) -> bool:

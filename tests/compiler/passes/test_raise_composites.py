@@ -118,7 +118,8 @@ def test_gradients_match_pytorch(name, rng):
 @pytest.mark.parametrize("name", ["keepdims", "log_softmax", "normalised last"])
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
 def test_a_fully_masked_row_keeps_its_value(device, name, dtype, rng):
-    given, mask = rng.standard_normal((3, 1, 2, 65, 16), np.float32), np.tri(65, k=-1, dtype=bool)
+    heads = 2 if device == "sim" else 64  # A GPU fuses only many scores.
+    given, mask = rng.standard_normal((3, 1, heads, 65, 16), np.float32), np.tri(65, k=-1, dtype=bool)
     actual, as_written = (
         run(device, attention(name, mask), *given, dtype=dtype),
         run("numpy", attention(name, mask), *given),
@@ -143,6 +144,13 @@ NOT_SOFTMAXES = {
 def test_what_only_resembles_a_softmax_stays(name):
     graph = raise_composites(td.jit(NOT_SOFTMAXES[name]).graph(np.zeros((6, 6), np.float32)))
     assert not any(isinstance(node.op, Softmax | LogSoftmax) for node in graph.nodes)
+
+
+@pytest.mark.parametrize("transform", [td.grad, td.value_and_grad])
+def test_a_loss_keeps_the_exponential_of_its_log_softmax(transform):
+    loss = transform(lambda x: td.nn.functional.cross_entropy(x, np.arange(6)))
+    graph = raise_composites(td.jit(loss).graph(np.zeros((6, 9), np.float32)))
+    assert [type(x.op) for x in graph.nodes if isinstance(x.op, Softmax | LogSoftmax)] == [LogSoftmax]
 
 
 def test_a_shift_by_other_rows_maxima_is_kept(rng):
