@@ -78,7 +78,7 @@ class Device(ABC):
 
     def load_single(self, module: Module) -> MegakernelStarter:
         """Loads a module that is one megakernel."""
-        raise DeviceError(f"{self.name} cannot run a single kernel")
+        raise DeviceError(f"{self.name} cannot run a megakernel")
 
     def finish(self, fault: Buffer) -> None:  # noqa: B027
         """Waits, outside `active`, for a batch that may never end, and stops it if the wait is interrupted."""

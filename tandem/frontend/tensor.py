@@ -98,10 +98,11 @@ def _outside_every_scope(node: Node, *, depend: bool) -> Node | None:
         if any(x.op.has_effect for x in graph.nodes):
             return None
         origins = [scope.origins[x] for x in graph.inputs]
-        for tensor in origins if scope.parent is None and depend else ():
+        if scope.parent is None and depend:
             with within(None):
-                tensor.stored()
-            scope.recording.values_read.add(tensor)
+                for tensor in origins:
+                    tensor.stored()
+            scope.recording.values_read.update(origins)
         with within(scope := scope.parent):
             (node,) = graph.inlined(tensor.node for tensor in origins).outputs
     return node
