@@ -7,6 +7,10 @@ import pytest
 
 import tandem as td
 from tandem.backends import get_backend
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.module import generate
+from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
+from tandem.compiler.ir.kernel import copy_kernel
 from tandem.errors import ConfigError
 from tests.support import assert_close
 
@@ -29,6 +33,35 @@ def test_graphs_sources_and_ptx_need_no_gpu():
     assert "__global__" in product.source and "mma" in product.ptx
     with pytest.raises(ConfigError, match="choose cuda or opencl"):
         td.jit(td.exp, device="sim").workbench(1.0)
+
+
+def test_every_stage_prints_and_the_kernels_are_those_of_a_run():
+    def function(xs):
+        return [td.sum(x @ x, 1) for x in xs]
+
+    xs, f = list(np.ones((5, 9, 9), np.float32)), td.jit(function, device="cuda")
+    bench, (manifest, _) = f.workbench(xs), generate(f.graph(xs), Cuda(), td.float32)
+    assert list(bench.stages)[: len(bench.graphs)] == list(bench.graphs)
+    assert bench.stages["planned"].count(" | k1(") == 4
+    assert [(x.family, x.calls) for x in bench.kernels] == [("contraction", 5), ("row", 5)]
+    assert [x.source for x in bench.kernels] == [x.source for x in manifest.variants]
+
+
+def test_a_comment_in_a_handwritten_kernel_is_no_schedule():
+    mine = td.Handwritten("p0[tile] = p1[tile]; /*\n// a comment\n*/", blocks=4, threads=1)
+    (kernel,) = td.jit(td.exp, device="cuda", schedules=lambda *_: mine).workbench(np.ones(4, np.float32)).kernels
+    assert kernel.schedules == (repr(mine),)
+
+
+def test_a_tuned_schedule_is_not_given_to_a_kernel_with_other_bounds_or_stores(monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    plain = copy_kernel(td.float32, 8)
+    (load,) = plain.body
+    bounded = replace(plain, body=(replace(load, access=replace(load.access, bounds=((plain.columns, 5),))),))
+    twice = replace(plain, extras=((0, load.access),))
+    ScheduleOverrides(Cuda(), "a GPU").remember(plain, {}, td.Handwritten("", blocks=1, threads=1))
+    found = [ScheduleOverrides(Cuda(), "a GPU").winner(kernel, {}) for kernel in (plain, bounded, twice)]
+    assert [x is not None for x in found] == [True, False, False]
 
 
 def test_a_schedule_must_fit_shared_memory():
@@ -114,3 +147,16 @@ def test_every_alternative_is_right(device, dtype, rng, monkeypatch, tmp_path):
     results = td.jit(function, device=device, dtype=dtype).workbench(*given).tune(1e6)
     assert sum(x.tried for x in results) > 15
     assert not any(x.wrong for x in results)
+
+
+@pytest.mark.parametrize("device", ["emulated_graph", "cuda_graph"], indirect=True)
+def test_tuning_checks_every_output_of_a_fused_launch(device, rng, monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE", str(tmp_path))
+    right, wrong = (
+        td.Handwritten(f"if (blockIdx.y < {calls}) p0[tile] = p1[tile] + 1;", 7, 1, scratch)
+        for calls, scratch in ((3, 0), (2, 16))
+    )
+    monkeypatch.setattr(Cuda, "alternatives", lambda *_: [wrong, right])
+    f = td.jit(lambda xs: [x + 1 for x in xs], device=device)
+    (result,) = f.workbench(list(rng.random((3, 7), np.float32))).tune()
+    assert (result.runs, result.tried, result.wrong) == (1, 2, 1)
