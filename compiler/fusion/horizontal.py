@@ -7,10 +7,11 @@ then keep the calls of a launch together and their buffers apart.
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from itertools import accumulate
 
 from tandem.compiler.fusion.tasks import Task
 from tandem.compiler.ir.buffer_layout import Layouts
-from tandem.compiler.ir.control import Send
+from tandem.compiler.ir.control import Send, may_stop
 from tandem.compiler.ir.graph import Graph, post_order
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.symbolic import vmax
@@ -36,26 +37,27 @@ def fuse_horizontally(
     are then ready are independent, and giving them one launch cannot make a cycle.
     """
     held = _candidates(tasks, predecessors, graph, layouts, target)
-    kernels = {i: tasks[i].kernels[0].kernel for i in held}
-    left, missing = Counter(kernels.values()), list(map(len, predecessors))
+    checks = list(accumulate(int(may_stop(task.node)) for task in tasks))
+    kinds = {i: (tasks[i].kernels[0].kernel, checks[i]) for i in held}
+    left, missing = Counter(kinds.values()), list(map(len, predecessors))
     successors: dict[int, list[int]] = defaultdict(list)
     for i, earlier in enumerate(predecessors):
         for j in earlier:
             successors[j].append(i)
     ready = [i for i, count in enumerate(missing) if not count]
-    waiting: dict[Kernel, list[int]] = defaultdict(list)
+    waiting: dict[tuple[Kernel, int], list[int]] = defaultdict(list)
     fused = list(tasks)
     while ready or waiting:
         if not ready:
             # A kernel that has no call still to come loses nothing by going first.
-            kernel = min(waiting, key=lambda x: (len(waiting[x]) < left[x], min(waiting[x])))
-            done = sorted(waiting.pop(kernel))
-            left[kernel] -= len(done)
-            for launch in _launches(done, held, most_calls(kernel, target), _MOST_HELD * target.costs.launch_bytes):
+            kind = min(waiting, key=lambda x: (len(waiting[x]) < left[x], min(waiting[x])))
+            done = sorted(waiting.pop(kind))
+            left[kind] -= len(done)
+            for launch in _launches(done, held, most_calls(kind[0], target), _MOST_HELD * target.costs.launch_bytes):
                 for i in launch:
                     fused[i] = replace(tasks[i], launch=launch[0])
-        elif (i := ready.pop()) in kernels:
-            waiting[kernels[i]].append(i)
+        elif (i := ready.pop()) in kinds:
+            waiting[kinds[i]].append(i)
             continue
         else:
             done = [i]

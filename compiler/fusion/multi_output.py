@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tandem.compiler.fusion.grouping import Anchor, Element, Group
+from tandem.compiler.ir.control import may_stop
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Axis
 from tandem.compiler.ir.primitives import Hint, Shape
@@ -49,18 +50,21 @@ class _Merger:
                 self._readers[node].add(i)
 
     def merged(self) -> list[Group | Node]:
+        barrier = -1
         for i, group in list(self._groups.items()):
+            if isinstance(group, Node) and may_stop(group):
+                barrier = i
             self._producers |= dict.fromkeys(group.outputs if isinstance(group, Group) else [group], i)
             if isinstance(group, Group) and _is_plain(group) and not group.anchor.contraction:
                 if not unbacked(*(size for node, _ in group.computed for size in node.dims)):
-                    self._merge(group, i)
+                    self._merge(group, i, barrier)
                 for node, _ in self._reads[i]:
                     self._visited[node].append(group.output)
         return [self._groups[i] for i in sorted(self._groups)]
 
-    def _merge(self, later: Group, i: int) -> None:
+    def _merge(self, later: Group, i: int, barrier: int) -> None:
         """The later group moves up to the earlier, or else that moves down, where nothing between them forbids it."""
-        ready = max((self._position(node) for node, _ in self._reads[i]), default=-1)
+        ready = max([barrier, *(self._position(node) for node, _ in self._reads[i])])
         for j, earlier, axes in self._partners(later, i):
             if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
                 continue

@@ -143,6 +143,11 @@ class Check(Effect):
     message: str
 
 
+def may_stop(node: Node) -> bool:
+    """Whether a node may end the run. Fusion moves no work before one, since that work may rely on its check."""
+    return isinstance(node.op, Check | RegionOp) and node.op.has_effect
+
+
 @dataclass(frozen=True)
 class Infeed(Effect):
     """Takes tensors from the host."""

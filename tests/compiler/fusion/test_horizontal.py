@@ -75,3 +75,18 @@ def test_an_optimizer_takes_as_many_launches_for_many_layers_as_for_few():
         return sum(not launch.kernel.matrices for launch in program.launches)
 
     assert other_launches(12) == other_launches(3)
+
+
+def test_no_fusion_moves_work_before_a_check():
+    graph = parse_graph("""
+        %x: int32[] = Input('x')
+        %y: int32[] = Input('y')
+        %flag = Elementwise(Fn.NEG) %x
+        %check = Check('x must be 0') %flag
+        %same_kernel = Elementwise(Fn.NEG) %y
+        %consumer = Elementwise(Fn.ABS) %flag
+        output 'a' %same_kernel
+        output 'b' %consumer
+    """)
+    first, check, *_ = compile_graph(graph, replace(TARGET, max_outputs=5)).steps
+    assert (len(first.written), check.message) == (1, "x must be 0")
