@@ -180,13 +180,16 @@ def _widens_quantized_weights(node: Node) -> bool:
     return is_bytes and is_matrix(codes) and product(codes.shape) > _SMALL
 
 
+def is_dequantized(node: Node) -> bool:
+    """Whether a node is elementwise work on quantised weights that folding has left as bytes."""
+    steps = post_order([node], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast) else ())
+    return any(map(_widens_quantized_weights, steps))
+
+
 @rule
 def gather_before_dequantizing(node: Node) -> Node | None:
     """Only the rows that are looked up in a quantised embedding table are dequantised."""
-    if not isinstance(node.op, Gather) or not isinstance((table := node.inputs[0]).op, Elementwise | Cast):
-        return None
-    steps = post_order([table], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast) else ())
-    if not any(map(_widens_quantized_weights, steps)):
+    if not isinstance(node.op, Gather) or not is_dequantized(table := node.inputs[0]):
         return None
 
     def rows(x: Node) -> Node:
