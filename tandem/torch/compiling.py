@@ -34,6 +34,7 @@ from tandem.torch.exchange import Exchange, exchange_with
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.mutations import KeepingStrides
 from tandem.torch.operators import decompositions
+from tandem.torch.operators.resize import keeping_resize_whole
 from tandem.torch.operators.whole_attention import keeping_attention_whole
 from tandem.torch.partitioning import SAVED_ORDER, partition
 from tandem.torch.table import without_libraries
@@ -86,6 +87,7 @@ def backend(
     at_risk = any(_is_changed(x, ()) and not is_contiguous(x.meta["example_value"]) for x in module.graph.nodes)
     with (
         sdpa_kernel(SDPBackend.MATH) if gpu else nullcontext(),
+        keeping_resize_whole(),
         keeping_attention_whole(on_gpu=gpu is not None),
         KeepingStrides() if at_risk else nullcontext(),  # type: ignore[no-untyped-call]
         without_libraries(),

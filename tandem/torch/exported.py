@@ -38,6 +38,7 @@ from tandem.torch.as_strided import check_changed
 from tandem.torch.graphs import check_operators, run_graph
 from tandem.torch.guards import check_traced, conditions
 from tandem.torch.operators import decompositions
+from tandem.torch.operators.resize import keeping_resize_whole
 from tandem.torch.recorded_strides import recorded_strides
 from tandem.torch.replay import replay, strided_offsets, unknown_operators
 from tandem.torch.table import without_libraries
@@ -181,6 +182,7 @@ class _Program:
             enable_python_dispatcher(),
             torch.fx.traceback.preserve_node_meta(),
             without_libraries(),
+            keeping_resize_whole(),
         ):
             module = make_fx(dispatch_functionalize(run), decompositions(), tracing_mode="symbolic")(*fakes)
         return module, changed

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, norms and resizing, and their gradients. Being here, PyTorch does not decompose them."""
+"""Convolutions, pooling, norms and grid sampling, and their gradients. Being here, PyTorch does not decompose them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 from tandem import functions as td
 from tandem.compiler.composites.convolution import Conv, ConvTranspose, ConvWeightGradient
 from tandem.compiler.composites.reduce_window import ScatterWindow
-from tandem.compiler.composites.resize import LINEAR, Points, Ratio, cubic
+from tandem.compiler.composites.resize import LINEAR, cubic
 from tandem.compiler.composites.window import WindowDim
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import TensorType
@@ -153,33 +153,6 @@ def _grid_sample(x: Tensor, grid: Tensor, kind: int, padding: int, corners: bool
     return sampling.grid_sample(x, grid, kernel, ("zeros", "border", "reflection")[padding], corners=corners)
 
 
-def _resized(x: Tensor, kind: str, counts: Sequence[Size], corners: bool, scales: Sequence[float | None]) -> Tensor:
-    for axis, (count, scale) in enumerate(zip(counts, scales, strict=True), 2):
-        size = x.shape[axis]
-        step = Ratio.near(scale).inverse if scale else Ratio(size) * Ratio(count).inverse
-        if kind.startswith("nearest"):
-            x = sampling.nearest(x, axis, Points(step * Ratio(int("exact" in kind), 2), step, count), "floor")
-            continue
-        step = Ratio(size - 1) * Ratio(count - 1).inverse * Ratio(int(count != 1)) if corners else step
-        points = Points(Ratio(0), step, count) if corners and "aa" not in kind else Points.centred(step, count)
-        kernel = LINEAR if "linear" in kind else cubic(-0.5 if "aa" in kind else -0.75)
-        x = sampling.filtered(x, axis, points, kernel, step if "aa" in kind else Ratio(1), within="aa" in kind)
-    return x
-
-
-def _resizing(name: str) -> dict[str, Operator]:
-    def forward(x: Tensor, counts: Sequence[Size], *options: Any) -> Tensor:
-        corners, *scales = (False, *options) if "nearest" in name else options
-        return _resized(x, name.partition("upsample_")[2], counts, corners, scales)
-
-    return {
-        f"{name}.default": lambda out, x, counts, *options: forward(x, counts, *options),
-        f"{name}_backward": lambda out, g, counts, shape, *options: pulled_back(
-            lambda x: forward(x, counts, *options), g, td.zeros(shape, g.dtype)
-        ),
-    }
-
-
 @operator(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
 def _replication_backward(out: TensorType, cotangent: Tensor, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
     return pulled_back(lambda x: OPERATORS["replication_pad1d"](out, x, widths), cotangent, x)
@@ -191,9 +164,3 @@ for _axes in (2, 3):
     OPERATORS[f"grid_sampler_{_axes}d_backward"] = lambda out, g, x, grid, *rest: pulled_back(
         lambda x, grid: _grid_sample(x, grid, *rest[:3]), g, x, grid
     )
-for _name in (
-    *(f"{kind}{axes}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)),
-    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic")),
-):
-    OPERATORS.update(_resizing(_name))
