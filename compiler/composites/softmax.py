@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tandem.compiler.composites.axes import broadcast, reduced
+from tandem.compiler.composites.scalar_functions import is_pointwise
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call
 from tandem.compiler.ir.composite import Composite, SharedAxis, other_axes
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Shape, TensorType
+from tandem.compiler.ir.graph import Node, post_order
+from tandem.compiler.ir.primitives import Identity, MatMul, Shape, TensorType, View
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.ir.views import before_batching
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
 from tandem.compiler.target import Target
 from tandem.errors import ProgramError
@@ -23,6 +25,19 @@ _LEAST_POSITIONS = 64
 def fills_tiles(shape: Shape) -> bool:
     """Whether the last two axes are long enough to be the queries and the keys of flash attention."""
     return len(shape) > 1 and min(map(vmax, shape[-2:])) >= _LEAST_POSITIONS
+
+
+def matmuls_behind(logits: Node) -> list[Node]:
+    """The matmuls that elementwise steps and views make some logits from."""
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        return node.inputs if is_pointwise(node) or isinstance(node.op, View | Identity) else ()
+
+    return [node for node in post_order([logits], sources) if isinstance(node.op, MatMul)]
+
+
+def _is_linear_layer(matmul: Node) -> bool:
+    return len(before_batching(matmul.inputs[1]).shape) == 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,10 @@ class _Normalization(Composite):
 
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         return other_axes(shapes, self.axis)
+
+    def shards_whole(self, node: Node) -> bool:
+        """Only attention's stays whole. Tensor parallelism may split the classes of any other, such as a loss's."""
+        return not all(map(_is_linear_layer, matmuls_behind(node.inputs[0])))
 
     def _minus_maximum(self, x: Node) -> Node:
         shift = reduced(Fn.MAX, x, self.axis)
@@ -72,8 +91,6 @@ class Softmax(_Normalization):
 @dataclass(frozen=True)
 class LogSoftmax(_Normalization):
     """`x - log(sum(exp(x)))` along an axis, computed after subtracting the maximum."""
-
-    shards_whole = False  # A loss reduces over a vocabulary, which tensor parallelism splits.
 
     def decompose(self, *inputs: Node) -> Node:
         shifted = self._minus_maximum(*inputs)

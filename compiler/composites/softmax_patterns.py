@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tandem.compiler.composites.rewriting import replace_nodes
-from tandem.compiler.composites.softmax import LogSoftmax, Softmax
+from tandem.compiler.composites.softmax import LogSoftmax, Softmax, matmuls_behind
 from tandem.compiler.composites.variadic_reduce import ArgExtreme, VariadicReduce
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
@@ -244,6 +244,5 @@ def _may_drop_roundings(spelled: Node, raised: Node) -> bool:
     steps = post_order([spelled], lambda x: x.inputs if isinstance(x.op, Cast | View) or x is spelled else ())
     if all(x.dtype == spelled.dtype for x in steps):
         return True
-    passes_on = Elementwise | Cast | View | Softmax | LogSoftmax
-    sources = post_order([raised], lambda x: x.inputs if isinstance(x.op, passes_on) else ())
-    return any(isinstance(x.op, MatMul) for x in sources)
+    source = _bare(raised)
+    return isinstance(source.op, MatMul) or bool(matmuls_behind(*source.inputs))

@@ -129,8 +129,6 @@ class VariadicReduce(MultiComposite):
     axes: tuple[int, ...]
     """In increasing order."""
 
-    shards_whole = False  # A batch norm reduces over the batch, and an argmax over a vocabulary, which may be split.
-
     @property
     def sizes(self) -> Shape:
         return self.combiner.sizes
@@ -148,6 +146,10 @@ class VariadicReduce(MultiComposite):
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         kept = (axis for axis in range(len(shapes[1])) if axis not in self.axes)
         return ((i, *(axis for _ in shapes[1:])) for i, axis in enumerate(kept))
+
+    def shards_whole(self, node: Node) -> bool:
+        """A batch norm reduces over the batch, and an argmax over a vocabulary, and either of those may be split."""
+        return False
 
     def decompose(self, *inputs: Node) -> Sequence[Node]:
         return self.combiner.reduce(self.axes, *inputs)

@@ -16,15 +16,16 @@ SharedAxis: TypeAlias = tuple[int | None, ...]
 class Decomposable(Primitive):
     """An operator that has a decomposition, which the reference runs and which any target may fall back on."""
 
-    shards_whole = True
-    """If not, it is decomposed before sharding, so that the axis that it reduces can be split too."""
-
     @abstractmethod
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         """The sharding rule: the axes along which the work splits. `shapes` are the result's, then the operands'.
 
         If the result lacks an axis, each shard computes a partial sum.
         """
+
+    def shards_whole(self, node: Node) -> bool:
+        """If not, the node is decomposed before sharding, so that the axis that it reduces can be split too."""
+        return True
 
     def is_native(self, node: Node, target: Target) -> bool:
         """Whether a later pass lowers this node for the target, so that it must not be decomposed."""

@@ -16,7 +16,7 @@ def decompose_unsupported(graph: Graph, target: Target) -> Graph:
 
 def decompose_for_sharding(graph: Graph) -> Graph:
     """Decomposes the composites whose primitives can be split in more ways than they can."""
-    return decompose(graph, lambda op, node: op.shards_whole)
+    return decompose(graph, lambda op, node: op.shards_whole(node))
 
 
 def decompose(

@@ -90,5 +90,16 @@ def test_a_target_keeps_only_what_it_lowers():
     assert composites(decompose_unsupported(graph, Target("with flash attention", head_width=64))) == [Softmax(1)]
 
 
-def test_sharding_sees_the_reductions_of_a_loss():
-    assert [type(op) for op in composites(decompose_for_sharding(parse_graph(SEVERAL)))] == [Softmax, Softmax, Scan]
+def test_sharding_sees_the_reductions_of_any_softmax_but_attentions():
+    assert [type(op) for op in composites(decompose_for_sharding(parse_graph(SEVERAL)))] == [Scan]
+    graph = parse_graph("""
+        %q: float32[2, 5, 4] = Input('q')
+        %k: float32[2, 4, 5] = Input('k')
+        %w: float32[5, 3] = Input('w')
+        %scores = MatMul() %q %k
+        %weights = Softmax(axis=2) %scores
+        %shared = Broadcast((2, 5, 3)) %w
+        %logits = MatMul() %weights %shared
+        %classes = Softmax(axis=2, safe=False) %logits
+        output 'y' %classes""")
+    assert composites(decompose_for_sharding(graph)) == [Softmax(2)]
