@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tandem.backends import get_backend, parse_device
 from tandem.backends.cuda.dialect import Cuda
-from tandem.backends.gpu.module import Dialect, generate
+from tandem.backends.gpu.dialect import Dialect
+from tandem.backends.gpu.module import generate
 from tandem.backends.gpu.runtime import Device
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.backends.protocol import Mode, Options

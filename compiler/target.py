@@ -113,6 +113,8 @@ class Target:
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     head_width: int = 0
     """The largest head dimension that flash attention takes. Beyond it the scores are materialised."""
+    attention_types: tuple[DType, ...] = field(default=(dtypes.bfloat16, dtypes.float16), kw_only=True)
+    """The types of the operands that flash attention takes."""
     costs: CostModel = CostModel()
     least_scores: int = 1 << 18
     """Attention with fewer scores is not fused, so that on a GPU the program may still be a megakernel."""

@@ -147,5 +147,5 @@ class IndexRangeError(InputError):
     """A tensor was indexed past its end while a program ran."""
 
     def __init__(self, index: int, limit: int) -> None:
-        self.limit = limit
+        self.index, self.limit = index, limit
         TandemError.__init__(self, f"index {index} is out of range for an axis of size {limit}")

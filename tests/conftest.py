@@ -1,7 +1,7 @@
 import os
 import signal
 from collections import OrderedDict
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import filterfalse
 
@@ -12,22 +12,33 @@ from hypothesis import settings
 
 from tandem import backends
 from tandem.backends import get_backend
+from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.gpu.megakernel.machine import SyncScope
 from tandem.backends.opencl.dialect import OpenCL
 from tandem.errors import DeviceError
 from tests.emulator import Eager, Emulator
+from tests.interpreted import DIALECTS, Interpreted
 from tests.support import small_encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to the interrupts of tests.
 os.environ["POCL_DEVICES"] = "pthread " * 4  # For meshes.
+os.environ["TANDEM_VERIFY"] = "1"
 
 DEVICES = ["numpy", "opencl", "opencl_gpu_schedules", "cuda", "sim", pytest.param("rtl", marks=pytest.mark.full)]
 MODES = ["opencl_graph", "opencl_single", "opencl_gpu_single", "cuda_graph", "cuda_single", "cuda_cluster", "cuda_grid"]
 MODES += ["emulated_graph", "emulated_cluster", "emulated_grid"]
 """More devices, for the tests that are marked `modes`. Its `quick` says how many seeds the quick run gives to each."""
 SCOPES = {"cluster": SyncScope("cluster", 4, 1), "grid": SyncScope("grid", 5, 1)}
+
+
+@dataclass(frozen=True)
+class WithoutWgmma(Cuda):
+    """Runs on Hopper the kernels of the GPUs before and after it."""
+
+    def instructions(self, kind):
+        return {} if kind == "wgmma" else super().instructions(kind)
 
 
 @cache
@@ -102,13 +113,20 @@ def device(request, monkeypatch):
     scope = SCOPES.get(options[-1]) if options else None
     if options:
         monkeypatch.setenv("TANDEM_MODE", "single" if scope or "single" in options else "graph")
-    if family == "emulated":
-        emulator, others = Emulator(Eager(75, 5, scope=scope or SCOPES["grid"])), backends._open
+    if family in ("emulated", "interpreted"):
+        others = backends._open
+        emulator = (
+            Interpreted(DIALECTS[options[0]])
+            if family == "interpreted"
+            else Emulator(Eager(75, 5, scope=scope or SCOPES["grid"]))
+        )
         monkeypatch.setattr(backends, "_open", lambda name, index: emulator if name == "cuda" else others(name, index))
         monkeypatch.setattr("tandem.runtime.runner._programs", OrderedDict())
         return "cuda"
     if family == "cuda":
         gpu = get_backend("cuda")
+        if "mma" in options:
+            monkeypatch.setattr(gpu, "dialect", WithoutWgmma(**asdict(gpu.dialect)))
         if scope:
             if scope.name not in (x.name for x in gpu.dialect.machine.scopes):
                 pytest.skip(f"this GPU has no {scope.name}")

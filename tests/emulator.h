@@ -85,6 +85,7 @@ struct alignas(16) uint4 {
 #define __builtin_assume(fact) ((fact) ? (void)0 : abort())
 #define __syncthreads() __syncthreads_or(false)
 #define __shfl_xor_sync(mask, value, gap) __shfl_sync(mask, value, self->thread.x % 32 ^ (gap))
+#define __shfl_up_sync(mask, value, gap) __shfl_sync(mask, value, (self->thread.x - (gap)) % 32)
 #define __threadfence_system __sync_synchronize
 #define __uint_as_float(x) bits_of<float>((unsigned)(x))
 #define __float_as_uint(x) bits_of<unsigned>((float)(x))

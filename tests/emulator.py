@@ -15,7 +15,6 @@ import numpy as np
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.megakernel import MegakernelLauncher
 from tandem.backends.gpu.megakernel.machine import SyncScope
-from tandem.backends.gpu.module import device_code
 from tandem.backends.gpu.runtime import Device
 from tandem.profiles.parts import Roof
 
@@ -66,7 +65,7 @@ class Emulator(Device):
         yield
 
     def build(self, manifest):
-        text = manifest.source.replace(device_code("cuda/tensor_cores.cuh"), "").replace(*SHARED)
+        text = manifest.source.replace(*SHARED)
         text = re.sub(r'asm(?: volatile)?\("([\w.]+).*\);', lambda found: PTX.get(found[1], found[0]), text)
         for x in manifest.variants:
             text += f'extern "C" bool run_{x.name}(const long long* words, int blocks) {{\n'

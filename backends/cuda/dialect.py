@@ -2,18 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from tandem.backends.cuda import attention, hopper, tensor_cores
+from tandem.backends.cuda import schedules
+from tandem.backends.cuda.matrix_instructions import instructions
+from tandem.backends.cuda.renderer import CudaRenderer
+from tandem.backends.cuda.warp_specialization import specialize_warps, use_tma
+from tandem.backends.gpu.dialect import Candidate, Dialect, device_code
 from tandem.backends.gpu.megakernel.machine import GpuModel, SyncScope
-from tandem.backends.gpu.module import Candidate, Dialect, device_code
-from tandem.backends.gpu.schedules import gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
-from tandem.backends.gpu.tile import Schedule
+from tandem.backends.gpu.schedules import (
+    ATTENTION_TYPES,
+    SIMT_ATTENTIONS,
+    gpu_alternatives,
+    gpu_candidates,
+    gpu_stage_schedule,
+    on_gpu,
+)
 from tandem.backends.protocol import Options
-from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel
 from tandem.compiler.ir.symbolic import Size, Symbol, is_multiple, substitute
 from tandem.compiler.target import CostModel, Target
+from tandem.compiler.tile.builder import Schedule
+from tandem.compiler.tile.builders.attention import FlashAttention, MmaAttention, WarpSpecializedAttention
+from tandem.compiler.tile.builders.gemm import MultistageGemm, WarpSpecializedGemm
+from tandem.compiler.tile.dots import WARP
+from tandem.compiler.tile.ir import MatrixInstruction
+from tandem.compiler.tile.passes import PORTABLE_PASSES, TilePass
+from tandem.compiler.tile.passes.dead_code import eliminate_dead_code
+from tandem.compiler.tile.passes.masks import simplify_masks
+from tandem.compiler.tile.passes.pipelining import software_pipeline, use_async_copies
+from tandem.compiler.tile.passes.shared_memory import allocate, swizzle
+from tandem.compiler.tile.passes.vectorize import vectorize
 from tandem.errors import ConfigError
 
 H100_COSTS = CostModel(
@@ -32,52 +52,79 @@ class Cuda(Dialect):
     tf32: bool = field(default=False, kw_only=True)
     watchdog: bool = field(default=False, kw_only=True)
 
-    suffix, most_pointers = ".cu", 480
+    suffix, renderer, warp, most_pointers = ".cu", CudaRenderer, WARP, 480
 
-    @property
-    def tensor_types(self) -> tuple[DType, ...]:
-        return tensor_cores.TYPES if self.architecture >= 80 else ()
-
-    @property
-    def warpgroup_types(self) -> tuple[DType, ...]:
-        return (*tensor_cores.TYPES, *dtypes.FLOAT8, *[dtypes.float32] * self.tf32) if self.architecture == 90 else ()
+    def instructions(self, kind: str) -> dict[DType, MatrixInstruction]:
+        return instructions(kind, self.architecture, tf32=self.tf32)
 
     def under(self, options: Options) -> "Cuda":
         return replace(self, tf32=options.tf32)
 
     def target(self, precision: DType) -> Target:
-        head = attention.HEAD_WIDTH * (self.architecture == 90)
-        aligned = self.warpgroup_types or self.tensor_types
+        aligned = tuple(self.instructions("mma") | self.instructions("wgmma"))
         costs = replace(H100_COSTS, processors=self.processors)
-        target = Target("cuda", precision, aligned_operands=aligned, head_width=head, costs=costs)
+        target = Target("cuda", precision, aligned_operands=aligned, head_width=schedules.HEAD_WIDTH, costs=costs)
+        if not self.tf32:  # Flash attention has no tf32 dot, and separate matmuls on tensor cores are quicker.
+            target = replace(target, attention_types=ATTENTION_TYPES)
         return on_gpu(replace(target, launch_pointers=self.most_pointers))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if isinstance(kernel, AttentionKernel):
-            return [Candidate(attention.attention_schedule(kernel, self.processors, self.shared_limit))]
+            most = schedules.most_keys(kernel)
+            return [Candidate(next(x for x in self._attentions(kernel) if x.keys <= most and self._fits(x, kernel)))]
         costed: Sequence[tuple[Schedule, Size]] = ()
-        if isinstance(kernel, MatmulKernel) and kernel.operand_type in self.warpgroup_types:
-            suits = not (kernel.is_skinny or kernel.full_precision)
-            costed = hopper.costed_schedules(kernel, self.processors) if suits else ()
-        if not costed and isinstance(kernel, MatmulKernel) and self._suits_tensor_cores(kernel):
-            costed = tensor_cores.costed_schedules(kernel, self.processors, self.shared_limit)
+        if isinstance(kernel, MatmulKernel):
+            if wgmma := self._instruction("wgmma", kernel):
+                costed = schedules.specialized_gemms(kernel, wgmma, self.processors)
+            if not costed and (mma := self._instruction("mma", kernel)):
+                costed = schedules.multistage_gemms(kernel, mma, self.processors, self.shared_limit)
         return [Candidate(*pair) for pair in costed] or gpu_candidates(kernel, self.machine)
 
     def alternatives(self, kernel: Kernel) -> list[Schedule]:
         others: Sequence[Schedule]
         match (defaults := [candidate.schedule for candidate in self.candidates(kernel)])[0]:
-            case attention.Streamed():
-                others = attention.streamed_schedules(self.processors)
-            case hopper.Warpgroups():
-                others = [*(replace(x, blocks=self.processors) for x in hopper.OTHER_SHAPES), *defaults]
-            case tensor_cores.TensorCores():
+            case _ if isinstance(kernel, AttentionKernel):
+                others = self._attentions(kernel)
+            case WarpSpecializedGemm(instruction=instruction):
+                others = [*schedules.other_specialized_gemms(instruction, self.processors), *defaults]
+            case MultistageGemm():
                 others = defaults
             case _:
                 others = gpu_alternatives(kernel)
-        return [schedule for schedule in others if schedule.shared_bytes(kernel) <= self.shared_limit]
+        return [schedule for schedule in others if self._fits(schedule, kernel)]
 
-    def _suits_tensor_cores(self, kernel: Kernel) -> bool:
-        return isinstance(kernel, MatmulKernel) and kernel.operand_type in self.tensor_types and not kernel.is_skinny
+    def _fits(self, schedule: Schedule, kernel: Kernel) -> bool:
+        return schedule.shared_bytes(kernel) <= self.shared_limit
+
+    def _instruction(self, kind: str, kernel: MatmulKernel) -> MatrixInstruction | None:
+        return None if kernel.is_skinny or kernel.full_precision else self.instructions(kind).get(kernel.operand_type)
+
+    def _attentions(self, kernel: AttentionKernel) -> Sequence[FlashAttention]:
+        """Returns the schedules of flash attention, the most promising first. Tensor cores need one 16-bit type."""
+        dtype, *others = {kernel.slots[access.slot] for access in kernel.matrices}
+        if not others and dtype.itemsize == 2:
+            if wgmma := self.instructions("wgmma").get(dtype):
+                return schedules.specialized_attentions(wgmma, self.processors)
+            if mma := self.instructions("mma").get(dtype):
+                return schedules.mma_attentions(mma)
+        return SIMT_ATTENTIONS
+
+    def tile_passes(self, schedule: Schedule) -> tuple[TilePass, ...]:
+        if isinstance(schedule, WarpSpecializedGemm | WarpSpecializedAttention):
+            specialize = partial(specialize_warps, cluster=getattr(schedule, "cluster", 1))
+            return (
+                swizzle,
+                allocate,
+                use_tma,
+                simplify_masks,
+                vectorize,
+                use_async_copies,
+                specialize,
+                eliminate_dead_code,
+            )
+        if isinstance(schedule, MultistageGemm | MmaAttention):
+            return *PORTABLE_PASSES[:-1], use_async_copies, software_pipeline
+        return PORTABLE_PASSES
 
     @property
     def machine(self) -> GpuModel:
@@ -90,30 +137,27 @@ class Cuda(Dialect):
             launch=1800,
             steering=8000,
             shuffles=True,
-            shared_bytes=self.shared_limit - tensor_cores.STAGE_SCRATCH,
+            shared_bytes=self.shared_limit - schedules.STAGE_SCRATCH,
             scopes=(*clusters, SyncScope("grid", self.processors, 1900)),
-            matrix_lanes=900 * bool(self.tensor_types),
+            matrix_lanes=900 if self.instructions("mma") else 0,
             cache_bytes=self.cache_bytes,
             attended=True,
             watchdog=self.watchdog,
         )
 
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
-        if self._suits_tensor_cores(kernel):
-            assert isinstance(kernel, MatmulKernel)
+        if isinstance(kernel, MatmulKernel) and (mma := self._instruction("mma", kernel)):
             origin: dict[Symbol, Size] = dict.fromkeys(kernel.all_axes, 0)
             operands = kernel.lhs, kernel.rhs
             if all(x.slot not in near and is_multiple(substitute(x.offset, origin), 8) for x in operands):
-                return tensor_cores.STAGE
+                return schedules.stage_gemm(mma)
         return gpu_stage_schedule(kernel, self.machine, blocks, near)
 
     def megakernel_prelude(self) -> str:
         return device_code("cuda/megakernel.cuh")
 
     def prelude(self) -> str:
-        return device_code(
-            "cuda/prelude.cuh", "gpu/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh", "cuda/attention.cuh"
-        )
+        return device_code("cuda/prelude.cuh", "gpu/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh")
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         """Not restricted, since a load through the read-only cache could then start before the last kernel ends."""

@@ -10,10 +10,9 @@ import numpy as np
 from cuda.bindings import driver
 
 from tandem.backends.cuda.nvrtc import checked
-from tandem.backends.cuda.warpgroups import BOX_BYTES, BOX_ROWS
 from tandem.backends.gpu.module import Function, Variant
 from tandem.backends.gpu.plan import Bound
-from tandem.backends.gpu.tile import TensorMap
+from tandem.backends.gpu.tensor_maps import BOX_BYTES, BOX_ROWS, TensorMap
 from tandem.compiler.ir.dtypes import Array
 
 _MAP_BYTES = 128

@@ -21,6 +21,7 @@ typedef unsigned short fp16;
 #define UNROLL_SOME _Pragma("unroll 4")
 #define UNROLL_NONE _Pragma("unroll 1")
 #define VECTORIZE
+#define ALIGNED
 #define CLAIM(flag) (atomicCAS((int*)(flag), 0, 1) == 0)
 
 #define bits_to_float __uint_as_float
@@ -77,7 +78,7 @@ EXTREME(max)
 EXTREME(min)
 #endif
 
-// A kernel may be started while the one before it ends, and waits for that here.
+// Programmatic dependent launch: a kernel may be started while the one before it ends, and waits for that here.
 INLINE void follow_last_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
@@ -89,9 +90,9 @@ struct Calls {
   char* buffers[COUNT][SLOTS];
 };
 
-// A strip as one value, so that it moves in accesses of up to 16 bytes.
+// A vector as one value, so that it moves in accesses of up to 16 bytes.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Strip {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T elements[N];
 };
 
@@ -104,22 +105,22 @@ INLINE void load_whole(T* to, const T* from, bool wanted) {
     load_whole<N / EACH>(words, (const u32*)from, wanted);
     UNROLL for (int e = 0; e < N; ++e) to[e] = words[e / EACH] >> e % EACH * 8 * sizeof(T);
   } else {
-    Strip<T, N> strip = {};
-    if (wanted) strip = *(const Strip<T, N>*)from;
-    UNROLL for (int e = 0; e < N; ++e) to[e] = strip.elements[e];
+    Vector<T, N> vector = {};
+    if (wanted) vector = *(const Vector<T, N>*)from;
+    UNROLL for (int e = 0; e < N; ++e) to[e] = vector.elements[e];
   }
 }
 
-// ALIGNED says that the compiler has proved the address aligned. Otherwise it is tested.
-template <int N, bool ALIGNED, class T>
+// IS_ALIGNED says that the compiler has proved the address aligned. Otherwise it is tested.
+template <int N, bool IS_ALIGNED, class T>
 INLINE bool moves_whole(const T* address, int count) {
-  return count >= N && (ALIGNED || (u64)address % alignof(Strip<T, N>) == 0);
+  return count >= N && (IS_ALIGNED || (u64)address % alignof(Vector<T, N>) == 0);
 }
 
-template <int N, bool ALIGNED, class T>
-INLINE void load_strip(T (&to)[N], const T* from, int count) {
-  if (ALIGNED) {  // Buffers end on a boundary too, so an access that starts inside one lies inside it.
-    constexpr int PART = alignof(Strip<T, N>) / sizeof(T);
+template <int N, bool IS_ALIGNED, class T>
+INLINE void load_vector(T* to, const T* from, int count) {
+  if (IS_ALIGNED) {  // Buffers end on a boundary too, so an access that starts inside one lies inside it.
+    constexpr int PART = alignof(Vector<T, N>) / sizeof(T);
     UNROLL for (int first = 0; first < N; first += PART) load_whole<PART>(to + first, from + first, first < count);
   } else if (moves_whole<N, false>(from, count)) {
     load_whole<N>(to, from, true);
@@ -128,47 +129,25 @@ INLINE void load_strip(T (&to)[N], const T* from, int count) {
   }
 }
 
-template <int N, bool ALIGNED, class T>
-INLINE void store_strip(T* to, const T (&from)[N], int count) {
-  if (moves_whole<N, ALIGNED>(to, count)) {
-    Strip<T, N> strip;
-    UNROLL for (int e = 0; e < N; ++e) strip.elements[e] = from[e];
-    *(Strip<T, N>*)to = strip;
+template <int N, bool IS_ALIGNED, class T>
+INLINE void store_vector(T* to, const T* from, int count) {
+  if (moves_whole<N, IS_ALIGNED>(to, count)) {
+    Vector<T, N> vector;
+    UNROLL for (int e = 0; e < N; ++e) vector.elements[e] = from[e];
+    *(Vector<T, N>*)to = vector;
   } else {
     UNROLL for (int e = 0; e < N; ++e) if (e < count) to[e] = from[e];
   }
 }
 
-// Moves the first `count` of a strip's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
-#define LOAD(N, aligned, to, from, count) load_strip<N, aligned>(to, from, count)
-#define STORE(N, aligned, to, from, count) store_strip<N, aligned>(to, from, count)
+// Moves the first `count` of a vector's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
+#define LOAD(N, aligned, to, from, count) load_vector<N, aligned>(to, from, count)
+#define STORE(N, aligned, to, from, count) store_vector<N, aligned>(to, from, count)
 
-// Combines `value` over each run of `lanes` threads, and gives the result to all of them.
-#define FOLD_LANES(T, combine, value, lanes)                                                      \
-  {                                                                                               \
-    UNROLL for (int gap = (lanes < 32 ? lanes : 32) / 2; gap > 0; gap /= 2)                       \
-      value = combine(value, __shfl_xor_sync(~0u, value, gap));                                   \
-    if (lanes > 32) {                                                                             \
-      T* partial = (T*)shared + thread / lanes * (lanes / 32);                                    \
-      if (thread % 32 == 0) partial[thread % lanes / 32] = value;                                 \
-      BARRIER();                                                                                  \
-      value = partial[0];                                                                         \
-      UNROLL for (int warp = 1; warp < lanes / 32; ++warp) value = combine(value, partial[warp]); \
-      BARRIER();                                                                                  \
-    }                                                                                             \
-  }
-
-// Adds up the N sums of LANES threads that are STRIDE apart in a warp. Each exchange halves what a thread holds, so the
-// lanes end with equal parts of the totals, in order, at the start of `sums`. Where sums run out, lanes share one.
-template <int N, int LANES, int STRIDE, class T>
-INLINE void fold_sums(T* sums, int thread) {
-  if constexpr (LANES > 1) {
-    constexpr int GAP = LANES / 2 * STRIDE, HALF = N / 2;
-    if (N == 1) sums[0] += __shfl_xor_sync(~0u, sums[0], GAP);
-    UNROLL for (int i = 0; i < HALF; ++i) {
-      const T low = sums[i], high = sums[i + HALF];
-      sums[i] = (thread & GAP ? high : low) + __shfl_xor_sync(~0u, thread & GAP ? low : high, GAP);
-    }
-    fold_sums<HALF ? HALF : 1, LANES / 2, STRIDE>(sums, thread);
-  }
+// Transposes a 2 × 2 matrix whose rows lie in two lanes that are `gap` apart.
+template <class T>
+INLINE void transpose_pair(T& first, T& second, T low, T high, int gap, int thread) {
+  const T other = __shfl_xor_sync(~0u, thread & gap ? low : high, gap);
+  first = thread & gap ? other : low;
+  second = thread & gap ? high : other;
 }

@@ -21,7 +21,8 @@ from tandem.backends.cuda.megakernel import MegakernelLauncher
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.p2p import Event, PeerBuffer
 from tandem.backends.cuda.ring_buffers import Rings
-from tandem.backends.gpu.module import Manifest, Module, device_code
+from tandem.backends.gpu.dialect import device_code
+from tandem.backends.gpu.module import Manifest, Module
 from tandem.backends.gpu.plan import Batch
 from tandem.backends.gpu.runtime import Buffer, Device, Launcher, MegakernelStarter
 from tandem.backends.protocol import Stored
@@ -220,8 +221,9 @@ class CudaDevice(Device):
     def roof(self, dtype: DType) -> Roof:
         known, dialect = cuda.device_attribute, self.dialect
         bandwidth = 2e3 * self._attribute(known.MEMORY_CLOCK_RATE) * self._attribute(known.GLOBAL_MEMORY_BUS_WIDTH) / 8
-        lanes = _TENSOR_LANES.get(dialect.architecture, 512) if dtype in dialect.tensor_types else dialect.machine.lanes
-        lanes = 2 * _TENSOR_LANES[90] if dtype in dialect.warpgroup_types and dtype.itemsize == 1 else lanes
+        lanes = dialect.machine.lanes
+        if instruction := dialect.instructions("mma").get(dtype):
+            lanes = _TENSOR_LANES.get(dialect.architecture, 512) * instruction.k // 16
         return Roof(bandwidth, 2 * lanes * dialect.processors * self.hertz)
 
     def allocate(self, size: int) -> Buffer:

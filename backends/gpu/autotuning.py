@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from tandem.backends.gpu.module import Candidate, Dialect, GpuProgram, Module, as_kernels
+from tandem.backends.gpu.dialect import Candidate, Dialect
+from tandem.backends.gpu.module import GpuProgram, Module, as_kernels
 from tandem.backends.gpu.plan import Batch, Bound, make_plan
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram, Launcher
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.gpu.tile import Schedule
 from tandem.backends.protocol import Stored
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
@@ -21,6 +21,7 @@ from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.ir.steps import KernelCall
 from tandem.compiler.ir.symbolic import evaluate
+from tandem.compiler.tile.builder import Schedule
 from tandem.errors import CompileError, DeviceError
 from tandem.support import progress
 

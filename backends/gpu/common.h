@@ -21,7 +21,7 @@ INLINE e4m3 to_e4m3(float x) { return to_float8(x, 3, 7, 448.0f); }
 INLINE e5m2 to_e5m2(float x) { return to_float8(x, 2, 15, 57344.0f); }
 #endif
 
-// Signed arithmetic goes through the unsigned type, so that it wraps.
+// Signed arithmetic goes through the unsigned type, so that it wraps. `div` is for sizes, which are never negative.
 #define INTEGER_FUNCTIONS(T, U)                                                   \
   INLINE T add_##T(T a, T b) { return (T)((U)a + (U)b); }                         \
   INLINE T sub_##T(T a, T b) { return (T)((U)a - (U)b); }                         \
@@ -34,6 +34,7 @@ INLINE e5m2 to_e5m2(float x) { return to_float8(x, 2, 15, 57344.0f); }
 #define SIGNED_FUNCTIONS(T, U)                                                    \
   INTEGER_FUNCTIONS(T, U)                                                         \
   INLINE T abs_##T(T a) { return a < 0 ? neg_##T(a) : a; }                        \
+  INLINE T div_##T(T a, T b) { return b == 0 ? 0 : (U)a / (U)b; }                 \
   INLINE T floor_div_##T(T a, T b) {                                              \
     if (b == 0 || b == -1) return mul_##T(a, b);                                  \
     return a / b - (a % b != 0 && (a < 0) != (b < 0));                            \
@@ -44,6 +45,7 @@ INLINE e5m2 to_e5m2(float x) { return to_float8(x, 2, 15, 57344.0f); }
   INLINE T floor_div_##T(T a, T b) { return b == 0 ? 0 : a / b; }
 #define REAL_FUNCTIONS(T)                                                         \
   INLINE T add_##T(T a, T b) { return a + b; }                                    \
+  INLINE T mul_##T(T a, T b) { return a * b; }                                    \
   INLINE T mad_##T(T a, T b, T c) { return fma(a, b, c); }
 #define EXTREMES(T)                                                               \
   INLINE T max_##T(T a, T b) { return (a > b) | (a != a) ? a : b; }               \
@@ -126,11 +128,17 @@ POWER(double)
 INLINE double exp_double(double a) { return exp(a > 709 ? a - 1 : a) * (a > 709 ? 2.718281828459045 : 1); }
 #endif
 
-// A step of compensated summation. What the total cannot take of a partial sum stays in that, to start the next block.
-#define FLUSH_SUM(T, total, partial) {                                            \
-    const T sum_ = total + partial;                                               \
-    partial = sum_ - sum_ == 0 ? (total - sum_) + partial : 0;                    \
-    total = sum_;                                                                 \
+// Reduces `count` neighbouring elements into `result`, in 32 accumulators that a CPU keeps in vector registers.
+#define REDUCE_RUN(T, combine, result, run, count) {                              \
+    T parts_[32];                                                                 \
+    int done_ = 0;                                                                \
+    VECTORIZE for (int e = 0; e < 32; ++e) parts_[e] = result;                    \
+    for (; done_ + 32 <= (count); done_ += 32)                                    \
+      VECTORIZE for (int e = 0; e < 32; ++e) parts_[e] = combine(parts_[e], (run)[done_ + e]); \
+    VECTORIZE for (int e = 0; e < 8; ++e)                                         \
+      parts_[e] = combine(combine(parts_[e], parts_[e + 8]), combine(parts_[e + 16], parts_[e + 24])); \
+    for (; done_ < (count); ++done_) result = combine(result, (run)[done_]);      \
+    for (int e = 0; e < 8; ++e) result = combine(result, parts_[e]);              \
   }
 
 // A position in [0, limit). An index out of range gives -1, and the first one is left in `fault` for the host.
@@ -150,12 +158,4 @@ INLINE bool fail(GLOBAL i64* fault, int number) {
     fault[1] = number;
   }
   return true;
-}
-
-// How many of the first `count` bytes are set, each being 0 or 1. There are at most 255.
-INLINE int flags_before(SHARED const u8* flags, int count) {
-  SHARED const u32* words = (SHARED const u32*)flags;
-  u32 sums = count % 4 ? words[count / 4] << (32 - count % 4 * 8) : 0;
-  for (int i = 0; i < count / 4; ++i) sums += words[i];
-  return sums * 0x01010101U >> 24;
 }

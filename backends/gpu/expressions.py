@@ -94,8 +94,8 @@ def sized(size: Size, names: Mapping[Symbol, str], index: str) -> str:
         match atom:
             case Quotient(numerator, denominator):
                 a, b = sized(numerator, names, index), sized(denominator, names, index)
-                plain = vmin(numerator) >= 0 and vmin(denominator) > 0
-                return f"({a} / {b})" if plain else f"floor_div_{index}({a}, {b})"
+                unsigned = vmin(numerator) >= 0 and vmin(denominator) >= 0
+                return f"{'div' if unsigned else 'floor_div'}_{index}({a}, {b})"
             case PositivePart(value):
                 return f"max_{index}({sized(value, names, index)}, 0)"
         assert isinstance(atom, Symbol)

@@ -38,10 +38,10 @@ def flattened(kernel: Kernel) -> Kernel:
     indices = _unravelled(row, kernel.axes[:-1]) | _unravelled(depth, kernel.window)
     flat = kernel.map_linear_forms(lambda form: substitute(form, indices))
     fields = flat.slots, (row, flat.columns), flat.body, flat.store, depth, flat.lhs, flat.rhs
-    plain = MatmulKernel(*fields, full_precision=kernel.full_precision)
+    plain = MatmulKernel(*fields, extras=flat.extras, full_precision=kernel.full_precision)
     if is_strided(plain, plain.lhs):
         return plain
-    return GatheringKernel(*fields, kernel.window[-1].extent, full_precision=kernel.full_precision)
+    return GatheringKernel(*fields, kernel.window[-1].extent, extras=flat.extras, full_precision=kernel.full_precision)
 
 
 def is_strided(kernel: Kernel, access: Access) -> bool:

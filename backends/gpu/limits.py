@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from tandem.backends.gpu.contraction import SharedTiles
-from tandem.backends.gpu.scatter import Scatter
-from tandem.backends.gpu.squares import Squares
-from tandem.backends.gpu.stacks import Stacks
-from tandem.backends.gpu.sweep import Sweep
-from tandem.backends.gpu.tile import Schedule
+from tandem.backends.gpu.schedules import SIMT_ATTENTIONS
 from tandem.compiler.ir.kernel import Kernel, ReductionKernel
+from tandem.compiler.tile.builder import Schedule
+from tandem.compiler.tile.builders.attention import SimtAttention
+from tandem.compiler.tile.builders.gemm import SimtGemm
+from tandem.compiler.tile.builders.pointwise import RowWise, TiledTranspose
+from tandem.compiler.tile.builders.reduction import ColumnReduce
+from tandem.compiler.tile.builders.scatter import OrderedScatter
 from tandem.errors import CompileError
 
 WARP = 32
@@ -16,7 +17,7 @@ WARP = 32
 _REGISTERS = 64
 """The most elements of a row that one thread keeps. Longer rows are streamed."""
 _SMALLER_TILES = tuple(
-    SharedTiles(*shape) for shape in ((64, 64, 16), (32, 64, 16), (32, 32, 16), (32, 32, 8), (16, 32, 8))
+    SimtGemm(*shape) for shape in ((64, 64, 16), (32, 64, 16), (32, 32, 16), (32, 32, 8), (16, 32, 8))
 )
 
 
@@ -42,20 +43,22 @@ class BlockLimits:
 
 def _smaller(schedule: Schedule, kernel: Kernel) -> Schedule | None:
     match schedule:
-        case Sweep(rows=rows) if rows > 1:
+        case RowWise(rows=rows) if rows > 1:
             return replace(schedule, rows=rows // 2)
-        case Sweep(width=width, lanes=lanes, strips=strips) if lanes > 1:
+        case RowWise(width=width, lanes=lanes, strips=strips) if lanes > 1:
             if isinstance(kernel, ReductionKernel):
                 strips = 2 * strips if 2 * strips * width <= _REGISTERS else 0
             return replace(schedule, lanes=lanes // 2, strips=strips)
-        case Stacks(across=across, along=along) if schedule.threads > 1:
+        case ColumnReduce(across=across, along=along) if schedule.threads > 1:
             return replace(schedule, along=along // 2) if along > across else replace(schedule, across=across // 2)
-        case Squares(down=down, across=across) if across > down:
+        case TiledTranspose(down=down, across=across) if across > down:
             return replace(schedule, across=across // 2)
-        case Squares(down=down, together=together) if down > 1:
+        case TiledTranspose(down=down, together=together) if down > 1:
             return replace(schedule, down=down // 2, together=min(together, down // 2))
-        case Scatter(lanes=lanes) if lanes > 1:
+        case OrderedScatter(lanes=lanes) if lanes > 1:
             return replace(schedule, lanes=lanes // 2)
-        case SharedTiles(rows=rows, columns=columns, depth=depth):
+        case SimtAttention() if schedule in SIMT_ATTENTIONS[:-1]:
+            return SIMT_ATTENTIONS[SIMT_ATTENTIONS.index(schedule) + 1]
+        case SimtGemm(rows=rows, columns=columns, depth=depth):
             return next((x for x in _SMALLER_TILES if x.rows * x.columns * x.depth < rows * columns * depth), None)
     return None

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.resources import files
 from pathlib import Path
 from typing import TypeAlias
 
+from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.backends.gpu.expressions import label
 from tandem.backends.gpu.implicit_gemm import flattened, is_strided
 from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
 from tandem.backends.gpu.megakernel.costs import CostModel
-from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.backends.gpu.megakernel.ring_buffers import Ring
 from tandem.backends.gpu.megakernel.scheduler import best_timetable, timetable_that_pays
 from tandem.backends.gpu.megakernel.source import Source
-from tandem.backends.gpu.tile import Schedule, TensorMap, Tile
-from tandem.backends.protocol import Mode, Options
+from tandem.backends.gpu.tensor_maps import TensorMap
+from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Graph
@@ -35,18 +33,6 @@ from tandem.support.files import read_container, write_container
 
 _MOST_WORK = 2
 """A megakernel saves only waiting, so it is not tried where kernels work this many times as long as they wait."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A schedule and its cost. Of a kernel's candidates, each call takes the cheapest at its sizes."""
-
-    schedule: Schedule
-    cost: Size = 0
-    exact: bool = False
-    """Whether it is the only one that is right for some sizes, and so must be kept whatever sampling says."""
-    tuned: bool = False
-    """Whether it is kept for the sizes that it won at, beside the defaults that sampling picks."""
 
 
 Choose: TypeAlias = Callable[[Kernel, list[Candidate]], list[Candidate]]
@@ -138,57 +124,6 @@ class Module:
         return Module(decode(Manifest, header), weights, tuple(sections[str(i)] for i in range(len(sections))))
 
 
-class Dialect(ABC):
-    """What a language and a kind of device add to the shared renderer. Its repr is part of the cache key."""
-
-    suffix: str
-    most_pointers = 0
-    """That a launch can take in one array. With none, it makes one call."""
-    largest_buffer: int | None = None
-    """The most bytes in one allocation, if the device has such a limit."""
-
-    def under(self, options: Options) -> Dialect:
-        """As it is for one compilation."""
-        return self
-
-    @abstractmethod
-    def target(self, precision: DType) -> Target: ...
-
-    @abstractmethod
-    def candidates(self, kernel: Kernel) -> list[Candidate]: ...
-
-    def alternatives(self, kernel: Kernel) -> list[Schedule]:
-        """What a tuner tries. Each is right at every size."""
-        return []
-
-    @abstractmethod
-    def prelude(self) -> str: ...
-
-    @property
-    def machine(self) -> GpuModel | None:
-        """None if it has no single kernels. Otherwise it has the next two methods."""
-        return None
-
-    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
-        """For a stage of a single kernel. Its tiles take one warp each, or the whole of a block."""
-        raise NotImplementedError
-
-    def megakernel_prelude(self) -> str:
-        raise NotImplementedError
-
-    @abstractmethod
-    def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        """How an entry point receives a buffer: its parameters, and the pointer that they give."""
-
-    @abstractmethod
-    def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
-        """An entry point that calls `name_tile(tile, thread, shared, arguments)`, one tile to a block."""
-
-
-def device_code(*names: str) -> str:
-    return "\n".join(files("tandem.backends").joinpath(name).read_text(encoding="utf-8") for name in names)
-
-
 @dataclass(frozen=True)
 class GpuProgram:
     """What the GPU driver makes of a graph. Running, profiling, autotuning, export and the workbench all take it."""
@@ -250,7 +185,8 @@ def _flattened(program: Program) -> Program:
 
 def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:
     """A quick test that spares a program of large kernels from being fused a second time, as stages."""
-    if (machine := dialect.machine) is None or any(map(_needs_own_launch, {call.kernel for call in program.calls})):
+    machine = dialect.machine
+    if any(map(_needs_own_launch, {call.kernel for call in program.calls})):
         return False
     separate = CostModel(machine).as_separate_kernels(ControlFlowGraph(program.steps))
     return separate.working <= _MOST_WORK * separate.waiting
@@ -262,7 +198,8 @@ def _needs_own_launch(kernel: Kernel) -> bool:
 
 def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
     """The program as a megakernel, or None if it is to run as separate kernels."""
-    if (machine := dialect.machine) is None or any(map(_needs_own_launch, {call.kernel for call in program.calls})):
+    machine = dialect.machine
+    if any(map(_needs_own_launch, {call.kernel for call in program.calls})):
         return None
     signature = program.signature
     ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)
@@ -276,7 +213,7 @@ def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: 
     timetable = (best_timetable if mode == "single" else timetable_that_pays)(ControlFlowGraph(program.steps), machine)
     if not timetable:
         return None
-    source, largest = Source(timetable, signature, dialect.stage_schedule, timed=timed), dialect.largest_buffer
+    source, largest = Source(timetable, signature, dialect, timed=timed), dialect.largest_buffer
     if mode == "auto" and largest and max(len(program.weights), vmax(source.arena_bytes)) > largest:
         return None  # It takes the weights and the arena as one buffer each.
     return source
@@ -320,42 +257,24 @@ def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidate
         for point in sample_points([*kernel.dims, *sorted(dims, key=str)])
     ]
     kept = [candidate for candidate in candidates if candidate.exact or candidate.tuned or candidate in winners]
-    variants = (
-        replace(_variant(kernel, calls, f"{name}_v{i}", c, dialect), schedule=str(c.schedule))
-        for i, c in enumerate(kept)
-    )
+    variants = (_variant(kernel, calls, f"{name}_v{i}", c, dialect) for i, c in enumerate(kept))
     return Function(
         tuple(variants), calls * len(kernel.slots) + len(kernel.unbacked), bool(kernel.indirect_indices), kernel.dims
     )
 
 
 def _variant(kernel: Kernel, calls: int, name: str, candidate: Candidate, dialect: Dialect) -> Variant:
-    schedule, tile = candidate.schedule, Tile(kernel)
-    if kernel.unbacked:  # The launch is sized for the bounds.
-        tile.line(f"if (tile >= {tile.size(schedule.tiles(kernel))}) return;")
-    schedule.write(tile)
-    if (shared := schedule.shared_bytes(kernel)) and kernel.unbacked:
-        tile.line("BARRIER();")  # Without it PoCL takes every branch between the last one and that return for uniform.
-    arguments = [(f"const __grid_constant__ TensorMap {name}", name) for name in tile.maps.values()]
-    slots = range(len(kernel.slots))
-    if calls == 1:
-        arguments += [dialect.buffer(tile.pointer(slot), f"p{slot}") for slot in slots]
-    else:
-        own = ", ".join(f"({tile.pointer(slot)})all.buffers[blockIdx.y][{slot}]" for slot in slots)
-        arguments += [(f"const __grid_constant__ Calls<{calls}, {len(slots)}> all", own)]
-    words = (dialect.buffer("GLOBAL const i32*", tile.names[size]) for size in kernel.unbacked)
-    arguments += [(declared, f"*{word}") for declared, word in words]
-    arguments += [dialect.buffer("GLOBAL i64*", "fault")] * bool(kernel.indirect_indices)
-    arguments += [(f"i64 {tile.names[dim]}", tile.names[dim]) for dim in kernel.dims]
-    declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
-    source = f"// {schedule}\n{tile.function(name)}\n{dialect.entry(name, schedule, shared, declared, passed)}"
+    schedule = candidate.schedule
+    source, function = dialect.kernel_source(name, kernel, schedule, calls)
+    tiles = upper_bound(schedule.tiles(kernel))
     return Variant(
         name,
         source,
         schedule.threads,
-        shared,
-        upper_bound(schedule.tiles(kernel)),
+        function.shared_bytes,
+        tiles,
         candidate.cost,
-        tuple(tile.maps),
+        function.maps,
         calls,
+        str(schedule),
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from tandem.backends.gpu.allocations import split_space
 from tandem.backends.gpu.module import Launch, Manifest, Megakernel, Variant
-from tandem.backends.gpu.tile import TensorMap
+from tandem.backends.gpu.tensor_maps import TensorMap
 from tandem.backends.protocol import Stats
 from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.ir.steps import (

@@ -7,13 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
+from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.megakernel.source import Source
-from tandem.backends.gpu.module import (
-    Dialect,
-    GpuProgram,
-    Module,
-    compile_for_gpu,
-)
+from tandem.backends.gpu.module import GpuProgram, Module, compile_for_gpu
 from tandem.backends.gpu.plan import STATE_WORDS, Batch
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides

@@ -15,7 +15,8 @@ import numpy as np
 
 from tandem.backends.cache import cached
 from tandem.backends.gpu.allocations import split_space
-from tandem.backends.gpu.module import Dialect, Launch, Manifest, Megakernel, Module, generate
+from tandem.backends.gpu.dialect import Dialect
+from tandem.backends.gpu.module import Launch, Manifest, Megakernel, Module, generate
 from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, Bound, Plan, make_plan
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
 from tandem.backends.protocol import NO_HOST, DeviceArray, Donation, Host, Options, Stats, Stored, to_host

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem.backends.cache import cache_directory
-from tandem.backends.gpu.module import Candidate, Dialect
-from tandem.backends.gpu.tile import Schedule, Tile, require_multiples
+from tandem.backends.gpu.dialect import Candidate, Dialect
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.symbolic import Size, Symbol, evaluate, positive_part, total, vmax
 from tandem.compiler.ir.unbacked import upper_bound
+from tandem.compiler.tile.builder import Builder, Schedule, require_multiples
+from tandem.compiler.tile.ir import Buffer, Memory, Verbatim
 from tandem.errors import ConfigError
 from tandem.support.files import make_folder, write_atomically
 
@@ -42,9 +44,10 @@ class Handwritten:
     def tiles(self, kernel: Kernel) -> Size:
         return self.blocks
 
-    def write(self, tile: Tile) -> None:
-        for line in self.body.strip("\n").splitlines():
-            tile.line(line)
+    def build(self, b: Builder) -> None:
+        if self.scratch:
+            b.buffers["scratch"] = Buffer(dtypes.uint8, Memory.SHARED, (self.scratch,))
+        b.ops.append(Verbatim(self.body))
 
 
 class ScheduleOverrides:
@@ -63,7 +66,7 @@ class ScheduleOverrides:
         if self._given:
             usual = min(defaults, key=lambda candidate: vmax(upper_bound(candidate.cost))).schedule
             if (schedule := self._given(kernel, usual)) not in (None, usual):
-                if not all(hasattr(schedule, name) for name in ("threads", "tiles", "shared_bytes", "write")):
+                if not all(hasattr(schedule, name) for name in ("threads", "tiles", "shared_bytes", "build")):
                     raise ConfigError(f"`schedules` must give a schedule or None, and gave {schedule!r}")
                 return [Candidate(schedule or usual)]
         return [*self._tuned(kernel), *defaults] if self.winners else defaults

@@ -2,26 +2,36 @@
 
 from dataclasses import replace
 
-from tandem.backends.gpu.contraction import SharedTiles
-from tandem.backends.gpu.direct import direct_schedule
+from tandem.backends.gpu.dialect import Candidate
 from tandem.backends.gpu.implicit_gemm import CHANNELS
 from tandem.backends.gpu.megakernel.machine import GpuModel
-from tandem.backends.gpu.module import Candidate
-from tandem.backends.gpu.scatter import ListedScatter, Scatter
-from tandem.backends.gpu.squares import Squares, crossing_axis
-from tandem.backends.gpu.stacks import Stacks, only_fold
-from tandem.backends.gpu.sweep import Sweep
-from tandem.backends.gpu.tile import Schedule
-from tandem.compiler.ir.kernel import Kernel, MatmulKernel, ReductionKernel, ScatterKernel
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScatterKernel
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, vmax, vmin
 from tandem.compiler.target import Target
+from tandem.compiler.tile.builder import Schedule
+from tandem.compiler.tile.builders.attention import SimtAttention
+from tandem.compiler.tile.builders.gemm import SimtGemm
+from tandem.compiler.tile.builders.gemv import gemv_schedule
+from tandem.compiler.tile.builders.pointwise import Pointwise, TiledTranspose, transposed_axis
+from tandem.compiler.tile.builders.reduction import ColumnReduce, RowReduce, has_one_pass
+from tandem.compiler.tile.builders.scatter import CompactingScatter, OrderedScatter
 
 LARGE = 1 << 19
 _THREADS = 128
 _ROW_CLASSES = ((32, 4), (128, 8), (512, 16), (1024, 32), (4096, 128), (8192, 256))
 """The longest row of each class, and the most lanes that share one. Longer rows stream through 256 lanes."""
-_SHARED_TILES = ((SharedTiles(128, 128, 8, 8, resident=2), 100), (SharedTiles(64, 64, 16), 64))
+_SIMT_GEMMS = ((SimtGemm(128, 128, 8, 8, resident=2), 100), (SimtGemm(64, 64, 16), 64))
 """With the multiply-accumulates a cycle that each sustains on a processor. The first is for sums of 32 bits."""
+ATTENTION_TYPES = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
+SIMT_ATTENTIONS = (
+    SimtAttention(keys=64, stages=1, rows=64),
+    SimtAttention(keys=32, stages=1, rows=64),
+    SimtAttention(keys=32, stages=1, rows=32),
+    SimtAttention(keys=16, stages=1, rows=16),
+    SimtAttention(keys=8, stages=1, rows=8, lanes=8, own_rows=2),
+)
+"""From the largest down. A device takes the first that fits its shared memory."""
 
 
 def on_gpu(target: Target) -> Target:
@@ -32,55 +42,57 @@ def gpu_candidates(kernel: Kernel, machine: GpuModel | None = None) -> list[Cand
     if isinstance(kernel, MatmulKernel):
         if machine and kernel.is_skinny:
             return [
-                Candidate(direct_schedule(kernel, machine.processors, 16, machine.far_latency, folds=machine.shuffles))
+                Candidate(gemv_schedule(kernel, machine.processors, 16, machine.far_latency, shuffles=machine.shuffles))
             ]
-        return _shared_tiles(kernel, machine.processors if machine else 32)
+        return _simt_gemms(kernel, machine.processors if machine else 32)
+    if isinstance(kernel, AttentionKernel):
+        return [Candidate(SIMT_ATTENTIONS[0])]
     length = kernel.columns.extent
     if isinstance(kernel, ScatterKernel):
         if vmax(kernel.rows.extent) >= 4 * _THREADS and vmax(length) >= _THREADS // 4:
-            return [Candidate(ListedScatter(_THREADS, 1, _classes(kernel, 256)))]
-        return [Candidate(Scatter(min(_power_of_two(vmax(length)), _THREADS), 1, _classes(kernel, 256)))]
+            return [Candidate(CompactingScatter(_THREADS, 1, _classes(kernel, 256)))]
+        return [Candidate(OrderedScatter(min(_power_of_two(vmax(length)), _THREADS), 1, _classes(kernel, 256)))]
     runs, width = _runs(kernel), _width(kernel)
-    if not isinstance(kernel, ReductionKernel) and (axis := crossing_axis(kernel)) is not None:
+    if not isinstance(kernel, ReductionKernel) and (axis := transposed_axis(kernel)) is not None:
         width = 8 if max(x.itemsize for x in kernel.slots) <= 2 else 4
         down, across = (min(_power_of_two(-(-vmax(x.extent) // width)), 16) for x in (axis, kernel.columns))
-        return [Candidate(Squares(width, down, across, min(down, 8)))]
+        return [Candidate(TiledTranspose(width, down, across, min(down, 8)))]
     if not isinstance(kernel, ReductionKernel):
         lanes = min(_power_of_two(-(-vmax(length) // width)), _THREADS)
-        return [Candidate(Sweep(width, lanes, _THREADS // lanes, strips=1))]
-    if stacks := _stacks(kernel):
-        return [Candidate(stacks)]
+        return [Candidate(Pointwise(width, lanes, _THREADS // lanes, strips=1))]
+    if by_columns := _column_reduce(kernel):
+        return [Candidate(by_columns)]
     if not runs and vmin(product(axis.extent for axis in kernel.axes[:-1])) >= _THREADS:
-        return [Candidate(Sweep(1, 1, _THREADS))]  # Neighbouring rows are neighbours in memory.
+        return [Candidate(RowReduce(1, 1, _THREADS))]  # Neighbouring rows are neighbours in memory.
     candidates = []
     for rank, (longest, most_lanes) in enumerate(_ROW_CLASSES):
         strips = int(ceil_div(max(min(longest, vmax(length)), 1), width))
         lanes = min(_power_of_two(strips), most_lanes)
-        sweep = Sweep(width, lanes, max(_THREADS // lanes, 1), strips=-(-strips // lanes))
+        sweep = RowReduce(width, lanes, max(_THREADS // lanes, 1), strips=-(-strips // lanes))
         if vmin(length) <= longest:
             candidates.append(Candidate(sweep, rank + positive_part(length - longest) * 100, exact=True))
         if vmax(length) <= longest:
             return candidates
-    return [*candidates, Candidate(Sweep(width, 256, 1), len(_ROW_CLASSES), exact=True)]
+    return [*candidates, Candidate(RowReduce(width, 256, 1), len(_ROW_CLASSES), exact=True)]
 
 
-def _stacks(kernel: ReductionKernel) -> Stacks | None:
+def _column_reduce(kernel: ReductionKernel) -> ColumnReduce | None:
     rows, length = kernel.rows, vmax(kernel.columns.extent)
     runs = [
         kernel.slots[x.slot].itemsize for x in kernel.loads if x.stride(rows) == 1 and x.stride(kernel.columns) != 0
     ]
-    if not runs or only_fold(kernel) is None or vmax(rows.extent) < (16 if length >= 16 else 4096):
+    if not runs or not has_one_pass(kernel) or vmax(rows.extent) < (16 if length >= 16 else 4096):
         return None
     along = min(_power_of_two(length // 4), 64 if length > 512 else 32)
-    return Stacks(8 if min(runs) <= 2 else 4, max(_THREADS // along, 8), along)
+    return ColumnReduce(8 if min(runs) <= 2 else 4, max(_THREADS // along, 8), along)
 
 
-def _shared_tiles(kernel: MatmulKernel, processors: int) -> list[Candidate]:
-    def cycles(schedule: SharedTiles, rate: int) -> Size:
+def _simt_gemms(kernel: MatmulKernel, processors: int) -> list[Candidate]:
+    def cycles(schedule: SimtGemm, rate: int) -> Size:
         turns = ceil_div(schedule.tiles(kernel), processors)
         return (2 * turns + 1) * (kernel.depth.extent + 32) * (schedule.rows * schedule.columns // (2 * rate))
 
-    shapes = _SHARED_TILES[kernel.body[kernel.product].dtype.itemsize > 4 :]
+    shapes = _SIMT_GEMMS[kernel.body[kernel.product].dtype.itemsize > 4 :]
     return [Candidate(schedule, cycles(schedule, rate)) for schedule, rate in shapes]
 
 
@@ -89,9 +101,9 @@ def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, near: fro
     warps, length = machine.threads // machine.warp, max(vmax(kernel.columns.extent), 1)
     if isinstance(kernel, MatmulKernel):
         latency = machine.near_latency if near >= {kernel.lhs.slot, kernel.rhs.slot} else machine.far_latency
-        return direct_schedule(kernel, blocks, warps, latency, folds=machine.shuffles)
+        return gemv_schedule(kernel, blocks, warps, latency, shuffles=machine.shuffles)
     if isinstance(kernel, ScatterKernel):
-        return Scatter(machine.warp, 1, _classes(kernel, warps * blocks))
+        return OrderedScatter(machine.warp, 1, _classes(kernel, warps * blocks))
     rows = -(-max(vmax(product(axis.extent for axis in kernel.axes[:-1])), 1) // blocks)
     width, folds = _width(kernel), isinstance(kernel, ReductionKernel)
     while width > 1 and len(kernel.body) > 8 and rows * length <= width // 2 * machine.threads and not folds:
@@ -100,13 +112,13 @@ def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, near: fro
     if not folds:
         lanes = min(_power_of_two(strips), machine.warp)
         each = min(-(-strips // lanes), max(rows * strips // machine.threads, 1), 4 if len(kernel.body) <= 8 else 1)
-        return Sweep(width, lanes, machine.warp // lanes, strips=each)
+        return Pointwise(width, lanes, machine.warp // lanes, strips=each)
     warp = machine.warp if machine.shuffles else 1
     spare = max(machine.threads // _power_of_two(rows), 8 if _runs(kernel) and machine.shuffles else 1)
     lanes = min(_power_of_two(-(-length // max(width, 4))), spare)
     lanes = min(lanes, warp) if strips <= 4 * warp else lanes
     each, threads = -(-strips // lanes), machine.threads if lanes > warp else machine.warp
-    return Sweep(width, lanes, threads // lanes, strips=each if each * width <= 32 else 0, warp=warp)
+    return RowReduce(width, lanes, threads // lanes, strips=each if each * width <= 32 else 0)
 
 
 def _runs(kernel: Kernel) -> list[int]:
@@ -132,18 +144,22 @@ def _power_of_two(at_least: int) -> int:
 def gpu_alternatives(kernel: Kernel) -> list[Schedule]:
     """Around the default for the greatest sizes."""
     match gpu_candidates(kernel)[-1].schedule:
-        case SharedTiles() if all(kernel.slots[x.slot].itemsize <= 4 for x in kernel.matrices):
+        case SimtGemm() if all(kernel.slots[x.slot].itemsize <= 4 for x in kernel.matrices):
             shapes = [(128, 128, 8, 8, 2, 2), (128, 128, 16, 8, 1, 2), (128, 128, 8, 8, 1, 2), (64, 128, 8, 8, 1, 4)]
-            return [*(SharedTiles(*shape) for shape in shapes), SharedTiles(64, 64, 16), SharedTiles(32, 32, 16)]
-        case Squares(width):
-            return [Squares(width, down, across, 8) for down, across in ((16, 16), (8, 32), (32, 8), (8, 8))]
-        case Stacks(width):
-            return [Stacks(width, across, along) for across, along in ((8, 32), (4, 64), (16, 16), (32, 8), (8, 64))]
-        case Sweep(width, lanes) if not isinstance(kernel, ReductionKernel):
+            return [*(SimtGemm(*shape) for shape in shapes), SimtGemm(64, 64, 16), SimtGemm(32, 32, 16)]
+        case SimtAttention():
+            return list(SIMT_ATTENTIONS)
+        case TiledTranspose(width):
+            return [TiledTranspose(width, down, across, 8) for down, across in ((16, 16), (8, 32), (32, 8), (8, 8))]
+        case ColumnReduce(width):
+            return [
+                ColumnReduce(width, across, along) for across, along in ((8, 32), (4, 64), (16, 16), (32, 8), (8, 64))
+            ]
+        case Pointwise(width, lanes):
             pairs = ((128, 2), (256, 1), (128, 4), (256, 2))
-            return [Sweep(width, lanes, threads // lanes, strips=strips) for threads, strips in pairs]
-        case Sweep(width):
+            return [Pointwise(width, lanes, threads // lanes, strips=strips) for threads, strips in pairs]
+        case RowReduce(width):
             strips = int(ceil_div(max(vmax(kernel.columns.extent), 1), width))
             each = {lanes: -(-strips // lanes) for lanes in (32, 16, 64, 8, 128, 256) if lanes < 2 * strips}
-            return [Sweep(width, x, max(_THREADS // x, 1), strips=n * (n * width <= 64)) for x, n in each.items()]
+            return [RowReduce(width, x, max(_THREADS // x, 1), strips=n * (n * width <= 64)) for x, n in each.items()]
     return []

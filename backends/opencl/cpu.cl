@@ -1,7 +1,6 @@
 // For CPUs. A driver's own elementary functions are calls, and a loop with a call in it is not vectorised.
 
 #define HAS_FLOAT_FUNCTIONS
-#define ALIGNED __attribute__((aligned(64)))
 
 // Adding this to a number below 2^22 rounds it to a whole one, which is then the low bits of the sum.
 #define ROUNDER 12582912.0f

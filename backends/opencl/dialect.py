@@ -2,21 +2,24 @@
 
 from dataclasses import astuple, dataclass, replace
 
+from tandem.backends.gpu.dialect import Candidate, Dialect, device_code
 from tandem.backends.gpu.limits import WARP, BlockLimits
 from tandem.backends.gpu.megakernel.machine import GpuModel
-from tandem.backends.gpu.module import Candidate, Dialect, device_code
-from tandem.backends.gpu.schedules import gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
-from tandem.backends.gpu.tile import Schedule
+from tandem.backends.gpu.schedules import ATTENTION_TYPES, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
 from tandem.backends.opencl.cpu import cpu_alternatives, cpu_schedule
+from tandem.backends.opencl.renderer import OpenCLRenderer
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.target import CostModel, Target
+from tandem.compiler.tile.builder import Schedule
 
 ANY_GPU = BlockLimits(threads=256, shared_bytes=32 << 10)
 """AMD's largest work-group, and the local memory that OpenCL 1.2 promises."""
 TYPICAL_COSTS = CostModel(launch_cycles=16384, bytes_per_cycle=256, operations_per_cycle=512, macs_per_cycle=64)
 """OpenCL tells nothing of a device's speed, so these are estimates: a launch of about 10 µs, and 400 GB/s."""
+_HEAD_WIDTH = 256
+"""The largest head dimension for which some schedule of flash attention fits that local memory."""
 _SCRATCH_BYTES = 2 << 10
 """The local memory that a single kernel keeps for its stages' reductions."""
 _LEAST_LOCAL_BYTES = 8 << 10
@@ -32,7 +35,7 @@ class OpenCL(Dialect):
     limits: BlockLimits = ANY_GPU
     largest_buffer: int | None = None
 
-    suffix = ".cl"
+    suffix, renderer = ".cl", OpenCLRenderer
 
     @property
     def is_serial(self) -> bool:
@@ -49,6 +52,9 @@ class OpenCL(Dialect):
         target = Target(
             "this OpenCL device", precision, types, costs=replace(TYPICAL_COSTS, processors=self.processors)
         )
+        if self.is_serial or self.limits.shared_bytes >= ANY_GPU.shared_bytes:
+            # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
+            target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES, attends_again=False)
         return target if self.is_serial else on_gpu(target)
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:

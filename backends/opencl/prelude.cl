@@ -25,6 +25,7 @@ typedef ushort fp16;
 #define UNROLL_SOME
 #define UNROLL_NONE
 #define VECTORIZE _Pragma("clang loop vectorize(enable)")
+#define ALIGNED __attribute__((aligned(64)))
 #define CLAIM(flag) (atomic_cmpxchg((volatile __global int*)(flag), 0, 1) == 0)
 
 #define bits_to_float as_float
@@ -48,22 +49,8 @@ INLINE fp16 to_fp16(float x) {
   return bits;
 }
 
-// Moves the first `count` of a strip's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
+// Moves the first `count` of a vector's N elements. The rest load as zero if `count` is 0, and otherwise as anything.
 #define LOAD(N, aligned, to, from, count) \
-  UNROLL for (int e_ = 0; e_ < N; ++e_) to[e_] = e_ < (count) ? (from)[e_] : 0
+  UNROLL for (int e_ = 0; e_ < N; ++e_) (to)[e_] = e_ < (count) ? (from)[e_] : 0
 #define STORE(N, aligned, to, from, count) \
-  UNROLL for (int e_ = 0; e_ < N; ++e_) if (e_ < (count)) (to)[e_] = from[e_]
-
-// Combines `value` over each run of `lanes` threads, and gives the result to all of them.
-#define FOLD_LANES(T, combine, value, lanes)                                             \
-  {                                                                                      \
-    SHARED T* partial = (SHARED T*)shared;                                               \
-    partial[thread] = value;                                                             \
-    BARRIER();                                                                           \
-    for (int gap = lanes / 2; gap > 0; gap /= 2) {                                       \
-      if (thread % lanes < gap) partial[thread] = combine(partial[thread], partial[thread + gap]); \
-      BARRIER();                                                                         \
-    }                                                                                    \
-    value = partial[thread - thread % lanes];                                            \
-    BARRIER();                                                                           \
-  }
+  UNROLL for (int e_ = 0; e_ < N; ++e_) if (e_ < (count)) (to)[e_] = (from)[e_]

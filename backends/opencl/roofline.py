@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from tandem.backends.gpu.module import device_code
+from tandem.backends.gpu.dialect import device_code
 from tandem.profiles.parts import Roof
 
 _COPY_BYTES = 128 << 20

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.limits import BlockLimits
-from tandem.backends.gpu.module import Dialect, Manifest, Module, Variant
+from tandem.backends.gpu.module import Manifest, Module, Variant
 from tandem.backends.gpu.plan import Batch, Bound
 from tandem.backends.gpu.runtime import Buffer, Compiled, Device, Launcher, MegakernelStarter
 from tandem.backends.opencl.dialect import ANY_GPU, OpenCL

@@ -156,7 +156,7 @@ def _fits_head(operand: Node, head_dim: Size, target: Target) -> bool:
     """Whether the target's kernel takes a matmul operand of this type and head dimension."""
     stored = target.precision if operand.dtype == dtypes.float32 else operand.dtype
     fits = isinstance(head_dim, int) and 1 < head_dim <= target.head_width
-    return fits and stored in (dtypes.bfloat16, dtypes.float16)
+    return fits and stored in target.attention_types
 
 
 def _continues_region(node: Node) -> bool:

@@ -127,7 +127,7 @@ def _separate_outputs(graph: Graph) -> Graph:
 def _needs_k_major(node: Node, target: Target) -> bool:
     """Whether both operands of a matmul must be contiguous along K."""
     dtype, skinny = node.inputs[1].dtype, min(map(vmax, node.shape[-2:])) <= SKINNY
-    untransposable = dtype in dtypes.FLOAT8 or (dtype == dtypes.float32 and not skinny)
+    untransposable = dtype in dtypes.FLOAT8 or (dtype.itemsize != 2 and not skinny)
     return isinstance(node.op, Scores) or (dtype in target.aligned_operands and untransposable)
 
 

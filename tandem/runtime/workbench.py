@@ -10,7 +10,8 @@ from tandem.backends import get_backend
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.export import dialect_for
 from tandem.backends.gpu.autotuning import Tuned, tune
-from tandem.backends.gpu.module import Choose, Dialect, GpuProgram, Launch, compile_for_gpu, target_for
+from tandem.backends.gpu.dialect import Dialect
+from tandem.backends.gpu.module import Choose, GpuProgram, Launch, compile_for_gpu, target_for
 from tandem.backends.gpu.runtime import Device
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
 from tandem.backends.protocol import Options, Stored

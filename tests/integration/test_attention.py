@@ -38,6 +38,7 @@ CASES = {
     "empty rows": ({"mask": MASKS["future"]}, 190, 270, 256, 4),
 }
 """Options, queries, keys, features, and the heads of keys that serve four of queries."""
+INTERPRETED = {"interpreted_sm90": ["window", "alibi"], "interpreted_sm89": ["grouped", "empty rows"]}
 
 
 def with_gradients(options):
@@ -88,14 +89,44 @@ def test_the_fused_graph_means_the_same(case, rng):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["cuda", "cuda_mma"], indirect=True)
 def test_results_and_gradients(device, case, dtype, rng):
     given, options = arrays(case, rng, getattr(td, dtype)), CASES[case][0]
     results = td.jit(with_gradients(options), device=device)(*given)
     assert max(map(relative_l2, results, expected(options, *given))) < (8e-3 if dtype == "bfloat16" else 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [(x, case) for x, cases in INTERPRETED.items() for case in cases],
+    indirect=["device"],
+)
+def test_the_tile_programs_of_tensor_cores(device, case, rng):
+    given, options = arrays(case, rng, td.float16), CASES[case][0]
+    results = td.jit(with_gradients(options), device=device)(*given)
+    assert max(map(relative_l2, results, expected(options, *given))) < 1e-3
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("case", ["window", "alibi", "empty rows"])
+@pytest.mark.parametrize(
+    "device", ["interpreted_portable", "opencl_graph", "opencl_gpu_schedules", "cuda"], indirect=True
+)
+def test_float32_is_one_kernel_on_any_device(device, case, rng):
+    given, options = arrays(case, rng, td.float32), CASES[case][0]
+    f = td.jit(lambda *x: scaled_dot_product_attention(*x, enable_gqa=True, **options), device=device)
+    assert relative_l2(f(*given[:3]), expected(options, *given)[0]) < 1e-6
+    assert f.stats.launches == 1
+
+
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_gradients_in_float32(device, rng):
+    given, options = arrays("window", rng, td.float32), CASES["window"][0]
+    results = td.jit(with_gradients(options), device=device)(*given)
+    assert max(map(relative_l2, results, expected(options, *given))) < 2e-6
+
+
+@pytest.mark.parametrize("device", ["opencl_graph", "cuda", "cuda_mma"], indirect=True)
 def test_one_compilation_serves_any_length_with_a_mask_from_data(device, rng):
     def attend(x, kept):
         return scaled_dot_product_attention(x, x, x, kept[:, None, None], is_causal=True)

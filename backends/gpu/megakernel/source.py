@@ -5,10 +5,11 @@ started again there.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.expressions import label, sized
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, Buffer, Stage
 from tandem.backends.gpu.megakernel.memory import ALIGNMENT, Home
@@ -17,15 +18,14 @@ from tandem.backends.gpu.megakernel.partition import PART, Cut, Work
 from tandem.backends.gpu.megakernel.prefetch import early_fetches
 from tandem.backends.gpu.megakernel.ring_buffers import channel_of, item_offsets, make_rings
 from tandem.backends.gpu.megakernel.scheduler import Timetable
-from tandem.backends.gpu.tile import Schedule, Tile
+from tandem.backends.gpu.renderer import size_names
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.steps import BufferSlice, Fail, KernelCall, MemorySpace
 from tandem.compiler.ir.symbolic import Size, Symbol, round_up, vmax
 from tandem.compiler.ir.unbacked import upper_bound
+from tandem.compiler.tile.ir import argument
 
-Scheduling: TypeAlias = Callable[[Kernel, int, frozenset[int]], Schedule]
-"""The schedule of a stage whose tiles are dealt among so many blocks, and of which these slots are in shared memory."""
 _Key: TypeAlias = tuple[Work, Cut, frozenset[int]]
 
 _SLICE = 1 << 25
@@ -35,7 +35,8 @@ _SLICE = 1 << 25
 @dataclass(frozen=True)
 class _Function:
     name: str
-    tile: Tile
+    kernel: Kernel
+    parameters: dict[str, str]
     workers: int
     """Groups of threads in a block, each of which takes whole tiles."""
     busy: int
@@ -58,9 +59,9 @@ class Timer:
 class Source:
     name = "whole"
 
-    def __init__(self, timetable: Timetable, signature: Signature, scheduling: Scheduling, *, timed: bool) -> None:
+    def __init__(self, timetable: Timetable, signature: Signature, dialect: Dialect, *, timed: bool) -> None:
         """If `timed`, each stage and each wide barrier is clocked."""
-        self._timetable, self._signature, self._scheduling, self._timed = timetable, signature, scheduling, timed
+        self._timetable, self._signature, self._dialect, self._timed = timetable, signature, dialect, timed
         self._placement, self._memory = timetable.placement, timetable.memory
         self.machine, self._segments = timetable.placement.costs.machine, list(timetable.segments)
         self._dims: dict[Symbol, str] = {dim: f"n{i}" for i, dim in enumerate(signature.dims)}
@@ -104,21 +105,30 @@ class Source:
     def _function(self, name: str, key: _Key, *, shared: bool) -> _Function:
         work, cut, near = key
         kernel, dealt = work.narrowed(cut), cut.blocks if cut.axis is None else 1
-        schedule, tile = self._scheduling(kernel, dealt, near), Tile(kernel, near)
-        schedule.write(tile)
+        schedule = self._dialect.stage_schedule(kernel, dealt, near)
+        tile = self._dialect.tile_function(name, kernel, schedule, near, guarded=False)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
-        scratch, most = schedule.shared_bytes(kernel), vmax(upper_bound(tiles))
+        scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
         parameters = ", ".join(f"{kind} {name}" for name, kind in tile.parameters.items())
         call = f"{name}_tile(tile, THREAD % {schedule.threads}, shared, {', '.join(tile.parameters)});"
+        count = sized(tiles, size_names(kernel), tile.index_type)
         once = isinstance(tiles, int) and 0 < tiles <= workers and dealt == 1
-        opening = f"ONE_TILE({tiles})" if once else f"EACH_TILE({tile.index}, {tile.size(tiles)}, {workers * dealt})"
+        opening = f"ONE_TILE({tiles})" if once else f"EACH_TILE({tile.index_type}, {count}, {workers * dealt})"
         lines = [
-            f"// {schedule}\n{tile.function(name)}",
+            f"// {schedule}\n{tile.source}",
             f"{'STAGE' if shared else 'LONE_STAGE'} void {name}(u32 worker, SHARED char* shared,\n    {parameters}) {{",
             *_indented(_braced(opening, [call, *["BARRIER();"] * bool(scratch)])),
             "}\n",
         ]
-        return _Function(name, tile, workers, workers if dealt > 1 else min(most, workers), scratch, "\n".join(lines))
+        return _Function(
+            name,
+            kernel,
+            tile.parameters,
+            workers,
+            workers if dealt > 1 else min(most, workers),
+            scratch,
+            "\n".join(lines),
+        )
 
     def _kernel(self) -> Iterator[str]:
         signature, homes = self._signature, self._memory.homes
@@ -198,16 +208,19 @@ class Source:
             conditions = [*self._among(blocks), *[f"{worker} < {function.busy}"] * (function.busy < function.workers)]
             if share.cut.axis is None and share.cut.blocks > 1:
                 worker = f"{_part(blocks)} + {worker} * {share.cut.blocks}"
-            call = f"{function.name}({worker}, shared, {', '.join(self._arguments(stage, function.tile, blocks))});"
+            call = f"{function.name}({worker}, shared, {', '.join(self._arguments(stage, function, blocks))});"
             (call,) = self._clocked(stage, [call])
             yield from [f"if ({' && '.join(conditions)}) {call}" if conditions else call] * (function.busy > 0)
 
-    def _arguments(self, stage: Stage, tile: Tile, blocks: range) -> Iterator[str]:
-        names, slots = self._names(stage), range(len(tile.kernel.slots))
-        yield from (f"({tile.pointer(slot)})({self._address(stage.buffers[slot])})" for slot in slots)
-        yield from (names[size] for size in tile.kernel.unbacked)
-        yield from ["state"] * bool(tile.kernel.indirect_indices)
-        yield from (_part(blocks) if dim.name == PART else names[dim] for dim in tile.kernel.dims)
+    def _arguments(self, stage: Stage, function: _Function, blocks: range) -> Iterator[str]:
+        names, kernel = self._names(stage), function.kernel
+        for slot in range(len(kernel.slots)):
+            pointer = function.parameters[argument(slot)].removesuffix(" RESTRICT")
+            yield f"({pointer})({self._address(stage.buffers[slot])})"
+        yield from (names[size] for size in kernel.unbacked)
+        if kernel.indirect_indices:
+            yield "state"
+        yield from (_part(blocks) if dim.name == PART else names[dim] for dim in kernel.dims)
 
     def _names(self, stage: Stage) -> dict[Symbol, str]:
         assert stage.work

@@ -6,7 +6,8 @@ import pytest
 import tandem as td
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.nvrtc import compile_manifest, compile_source
-from tandem.backends.gpu.module import device_code, generate
+from tandem.backends.gpu.dialect import device_code
+from tandem.backends.gpu.module import generate
 from tandem.model import import_graph, locate
 from tests.support import MINILM
 
@@ -37,7 +38,7 @@ def test_every_family_and_type(dialect):
 
     graph = td.jit(function).graph(np.ones((33, 50), np.float32), np.ones((3, 5), np.int64))
     source = compiled(graph, dialect, td.float32)
-    assert ["tensor_core_tile<" in source, "wgmma" in source] == [dialect.architecture == x for x in (86, 90)]
+    assert ["mma.sync" in source, "wgmma" in source] == [dialect.architecture == x for x in (86, 90)]
 
 
 def test_the_kernels_that_steer_a_graph():

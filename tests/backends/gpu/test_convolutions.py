@@ -5,14 +5,16 @@ import pytest
 import torch
 
 import tandem as td
-from tandem.backends.cuda import hopper
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.nvrtc import compile_manifest
-from tandem.backends.cuda.tensor_cores import TensorCores
+from tandem.backends.cuda.schedules import other_specialized_gemms
 from tandem.backends.gpu.module import generate, program_for
+from tandem.compiler.tile.builders.gemm import MultistageGemm, WarpSpecializedGemm
 from tandem.nn import functional
 from tests.convolutions import Case, integers, random_convolution, random_pooling
 from tests.support import Chooser, assert_close, run, seeds
+
+MMA, WGMMA = (Cuda().instructions(kind)[td.float16] for kind in ("mma", "wgmma"))
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +96,12 @@ def test_on_cuda(device, seed, dtype, tolerance):
 
 
 @pytest.mark.parametrize(
-    "schedule", [*hopper.OTHER_SHAPES, hopper.Warpgroups(64, 64, 2, True, blocks=3), TensorCores(128, 64, 32, 3, 2, 2)]
+    "schedule",
+    [
+        *other_specialized_gemms(WGMMA, 132),
+        WarpSpecializedGemm(64, 64, 2, True, blocks=3, instruction=WGMMA),
+        MultistageGemm(128, 64, 32, 3, 2, 2, instruction=MMA),
+    ],
 )
 @pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
 def test_other_schedules(device, schedule, rng):
@@ -140,7 +147,7 @@ def test_a_single_kernel_stores_its_windows(rng):
 @pytest.mark.parametrize("dialect", [Cuda(86, 84, 99 << 10), Cuda(), Cuda(tf32=True)], ids=repr)
 def test_the_gathering_kernels_compile(dialect, rng):
     manifest, _ = generate(block(rng), dialect, td.float32 if dialect.tf32 else td.bfloat16)
-    assert any("copy_chunk" in variant.source for variant in manifest.variants)
+    assert any("copy_async<true>" in variant.source for variant in manifest.variants)
     assert all(compile_manifest(manifest, dialect.architecture))
 
 

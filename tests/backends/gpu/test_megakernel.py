@@ -195,12 +195,11 @@ def test_more_tensors_than_a_kernel_takes():
 def test_tensor_cores_copy_from_whole_vectors():
     f = td.jit(lambda x, w, v: td.for_loop(50, lambda i, x: td.tanh(x @ w) @ v, x))
     _, manifest = planned(f, (32, 512), (512, 1536), (1536, 512), mode="single", precision=td.bfloat16)
-    tiles = [text for text in manifest.variants[0].source.split("INLINE void") if "tensor_core_tile<" in text]
-    steps = [
-        int(x) for text in tiles for line in re.findall(r"[lr]hs = .*", text) for x in re.findall(r"n0\*(\d+)", line)
-    ]
-    assert steps
-    assert all(step % 8 == 0 for step in steps)
+    tiles = [text for text in manifest.variants[0].source.split("INLINE void") if "load_matrices<" in text]
+    assert tiles
+    assert all(
+        {*re.findall(r"copy_async<false>\(shared_address\((\w+)", x)} == {"operand_0", "operand_1"} for x in tiles
+    )
 
 
 @single_kernels

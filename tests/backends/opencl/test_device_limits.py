@@ -12,7 +12,7 @@ import pytest
 import tandem as td
 from tandem.backends import get_backend
 from tandem.backends.gpu.limits import BlockLimits
-from tandem.backends.gpu.sweep import Sweep
+from tandem.compiler.tile.builders.pointwise import Pointwise
 from tandem.errors import DeviceError, OutOfMemoryError
 
 
@@ -69,7 +69,7 @@ def test_a_kernel_that_the_driver_allows_fewer_threads_is_compiled_again(profile
 
 def test_a_users_schedule_that_is_too_wide_is_refused(opencl):
     opencl(limits=BlockLimits(256, 32 << 10))
-    f = td.jit(td.exp, device="opencl", schedules=lambda *_: Sweep(1, 512, 1, strips=1))
+    f = td.jit(td.exp, device="opencl", schedules=lambda *_: Pointwise(1, 512, 1, strips=1))
     with pytest.raises(DeviceError, match=r"has 512 threads .* allows it 256 threads"):
         f(np.ones(2000, np.float32))
 

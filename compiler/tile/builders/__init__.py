@@ -1,0 +1,1 @@
+"""The schedules of each kernel family. Each builds a tile program."""

@@ -1,0 +1,89 @@
+"""Each builder's tile programs on odd sizes: in the interpreter, as C on the CPU, and on a GPU if there is one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tandem as td
+from tandem.backends import get_backend
+from tests.support import assert_close, relative_l2
+
+RENDERED = ["opencl_graph", "opencl_gpu_schedules", "emulated_graph", "cuda_graph"]
+TENSOR_CORES = ["interpreted_sm90", "interpreted_sm89", "cuda_graph", "cuda_mma"]
+everywhere = pytest.mark.parametrize("device", ["interpreted_sm80", "interpreted_portable", *RENDERED], indirect=True)
+on_tensor_cores = pytest.mark.parametrize("device", TENSOR_CORES, indirect=True)
+pytestmark = pytest.mark.kernels
+
+
+class Spy:
+    """Notes the schedules of a compilation, and may change some of their fields."""
+
+    def __init__(self, **fields):
+        self.names, self._fields = set(), fields
+
+    def __call__(self, kernel, default):
+        self.names.add(type(default).__name__)
+        return replace(default, **self._fields) if self._fields and kernel.matrices else None
+
+
+@everywhere
+def test_pointwise_kernels_and_reductions_of_any_length(device, rng):
+    def function(x, indices):
+        return td.tanh(x) * x[0] + x[:, :1], td.softmax(x), td.sum(x * x, 1), td.max(x, 0), x.T + 1, x[indices] * 2
+
+    f = td.jit(function, device=device, dims={"x": {1: td.Dim("n", min=1, max=10_000)}})
+    for length in (1, 37, 515, 9001):
+        x, indices = rng.standard_normal((19, length), np.float32), rng.integers(-19, 19, 5)
+        for found, expected in zip(
+            f(x, indices), td.jit(function, device="numpy")(np.float64(x), indices), strict=True
+        ):
+            assert_close(found, expected, 2e-6)
+
+
+@everywhere
+def test_matmuls_without_tensor_cores(device, rng):
+    shapes = [(2, 70, 45), (45, 131), (3, 300), (300, 77), (45, 70)]
+    a, b, c, d, e = arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+    def function(a, b, c, d, e):
+        return a @ b + b[0], c @ d, e.T @ a[0].T, d.T @ c.T
+
+    for found, expected in zip(
+        td.jit(function, device=device)(*arrays), function(np.float64(a), b, c, np.float64(d), e), strict=True
+    ):
+        assert relative_l2(found, expected) < 1e-6
+
+
+@on_tensor_cores
+@pytest.mark.parametrize("turned", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [td.bfloat16, td.int8, td.float8_e4m3fn], ids=str)
+def test_matmuls_on_tensor_cores(device, dtype, turned, rng):
+    def function(a, b, c):
+        return td.matmul(a.mT if turned[0] else a, b.T if turned[1] else b, dtype=c.dtype) + c
+
+    a, b, c = (rng.integers(-3, 4, shape) for shape in [(2, 133, 301), (301, 75), (133, 75)])
+    given = (np.ascontiguousarray(x.mT if turns else x).astype(dtype) for x, turns in zip((a, b), turned, strict=True))
+    f = td.jit(function, device=device, schedules=(spy := Spy()))
+    np.testing.assert_array_equal(f(*given, c.astype(np.int32 if dtype == td.int8 else np.float32)), a @ b + c)
+    assert (
+        "WarpSpecializedGemm" if get_backend(device).dialect.instructions("wgmma") else "MultistageGemm"
+    ) in spy.names
+
+
+@pytest.mark.parametrize("device", ["interpreted_sm90", "cuda_graph"], indirect=True)
+@pytest.mark.parametrize(
+    ("alternate", "cluster", "rows", "columns"), [(0, 1, 256, 64), (0, 2, 128, 192), (1, 2, 64, 128), (1, 1, 128, 64)]
+)
+def test_persistent_matmuls_with_dynamic_sizes(device, alternate, cluster, rows, columns, rng):
+    spy = Spy(alternate=bool(alternate), cluster=cluster, rows=rows, columns=columns, stages=2, blocks=2)
+    m, k = td.Dim("m", min=1, max=600), td.Dim("k", min=1, max=200)
+    f = td.jit(
+        lambda a, b: td.matmul(a, b, dtype=td.float32),
+        device=device,
+        schedules=spy,
+        dims={"a": {0: m, 1: k}, "b": {0: k}},
+    )
+    for m, k in ((531, 130), (1, 1)):
+        a, b = (rng.integers(-3, 4, shape) for shape in [(m, k), (k, 200)])
+        np.testing.assert_array_equal(f(a.astype(td.float16), b.astype(td.float16)), a @ b)
