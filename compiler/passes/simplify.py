@@ -320,23 +320,6 @@ def trivial_sums(node: Node) -> Node | None:
     return None
 
 
-@rule
-def keep_batch_axes_apart(node: Node) -> Node | None:
-    """PyTorch joins them for each product, which takes a copy of a strided operand and hides attention."""
-    if type(node.op) is not MatMul or len(node.shape) != 3:
-        return None
-    turned = [x.op == Permute((0, 2, 1)) for x in node.inputs]
-    matrices = [x.inputs[0] if turns else x for x, turns in zip(node.inputs, turned, strict=True)]
-    sources = (
-        x.inputs[0].shape for x in matrices if isinstance(x.op, Reshape) and x.inputs[0].shape[-2:] == x.shape[1:]
-    )
-    if (batch := next((shape[:2] for shape in sources if len(shape) == 4), None)) is None or 0 in batch:
-        return None
-    split = (apply(Reshape((*batch, *x.shape[1:])), x) for x in matrices)
-    operands = (apply(Permute((0, 1, 3, 2)), x) if turns else x for x, turns in zip(split, turned, strict=True))
-    return apply(Reshape(node.shape), apply(node.op, *operands))
-
-
 @strict
 def take_accurate_formula(node: Node) -> Node | None:
     return node.inputs[0] if node.op == Elementwise(Fn.RELAXED) else None
