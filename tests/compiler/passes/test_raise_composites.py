@@ -59,8 +59,8 @@ def with_gradients(function):
     return lambda *x: (function(*x), *td.grad(lambda *x: td.sum(function(*x) ** 2), (0, 1, 2))(*x))
 
 
-def families(function, *arguments):
-    program = program_for(td.jit(function).graph(*arguments), Cuda(), td.float32, "graph")
+def families(function, *arguments, architecture=90):
+    program = program_for(td.jit(function).graph(*arguments), Cuda(architecture), td.float32, "graph")
     return [call.kernel.family for call in program.calls]
 
 
@@ -127,6 +127,17 @@ def test_a_fully_masked_row_keeps_its_value(device, name, dtype, rng):
     np.testing.assert_array_equal(as_written[:, :, 0], 0 if name == "log_softmax" else np.nan)
     np.testing.assert_array_equal(actual[:, :, 0], as_written[:, :, 0])
     assert relative_l2(actual[:, :, 1:], as_written[:, :, 1:]) < (1e-5 if dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("device", ["interpreted_sm90", "interpreted_portable"], indirect=True)
+def test_a_fully_masked_row_is_nan_in_a_gpu_kernel(device, rng):
+    test_a_fully_masked_row_keeps_its_value(device, "keepdims", "bf16", rng)
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 120])
+def test_other_gpus_fuse_it_too(architecture):
+    x = np.zeros((2, 4, 512, 64), td.bfloat16)
+    assert families(attention("keepdims"), x, x, x, architecture=architecture) == ["attention"]
 
 
 NOT_SOFTMAXES = {
