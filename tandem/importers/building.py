@@ -1,4 +1,4 @@
-"""The frame of an import: the ranges of dimensions, the limits, each node's errors, and the finished graph."""
+"""What every importer needs: the ranges of dynamic dimensions, size limits, errors by node, and the final graph."""
 
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ Ranges: TypeAlias = Mapping[str, tuple[int, int] | str]
 MOST_NODES, MOST_NESTING, MOST_AXES, MOST_ELEMENTS = 200_000, 16, 16, 2**36
 DEFAULT_LEADING_RANGE = (1, 32)
 DEFAULT_RANGE = (1, 512)
-"""For a dynamic dimension that is given no range: the first if it is the leading axis of its input, as a batch is."""
+"""A dynamic dimension with no range gets the first of these if it is a leading axis, and else the second."""
 
 
 class Dimensions:
@@ -80,7 +80,7 @@ def check_results(results: Any) -> None:
 
 @contextmanager
 def importing(operator: str, node: str, name: str) -> Iterator[None]:
-    """Around the work of one node. What it builds belongs to the layer `name`, and what goes wrong names the node."""
+    """Wraps the import of one node. What that builds belongs to the layer `name`, and its errors name the node."""
     try:
         with layer(name):
             yield
@@ -136,7 +136,7 @@ def model_graph(
     names: Sequence[str],
     declared: Container[str] = (),
 ) -> Graph:
-    """An output whose shape depends on data is padded to its bound, and each such size is one more output.
+    """Builds a model's graph. An output of a data-dependent size is padded to its bound, and the size is an output too.
 
     `function` is as for `trace_unified`, and `declared` names the dims whose ranges are not merely defaults.
     """

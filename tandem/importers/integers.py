@@ -12,7 +12,7 @@ from tandem.functions.shapes import as_axes
 
 
 def integer_mean(x: Tensor, axes: Any, *, keepdims: bool) -> Tensor:
-    """Rounds toward zero. Quotients and remainders are summed apart, since the plain sum could overflow."""
+    """The mean, rounded toward zero. Quotients and remainders are summed apart, since the plain sum could overflow."""
     x = x if x.dtype == dtypes.uint64 else F.astype(x, dtypes.int64)
     count = product(x.shape[axis] for axis in as_axes(axes, x.ndim))
     wholes, rests = (F.sum(part, axes, keepdims=keepdims) for part in (x // count, x % count))
@@ -21,7 +21,7 @@ def integer_mean(x: Tensor, axes: Any, *, keepdims: bool) -> Tensor:
 
 
 def integer_sqrt(x: Tensor) -> Tensor:
-    """Rounds down. One step of Newton's method takes the float's root to the answer, or to one above it."""
+    """The square root, rounded down. One Newton step takes the float's root to the answer, or to one above it."""
     root = F.astype(F.sqrt(F.astype(x, dtypes.float32)), x.dtype)
     root = (root + x // root) // 2
     return F.where(root > x // root, root - 1, root)
@@ -49,7 +49,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def scaled_by(x: Tensor, factor: float) -> Tensor:
-    """A product with a float attribute, which leaves integers as they are if it is a whole number."""
+    """Multiplies by a float attribute. Integers stay integers if it is a whole number."""
     if x.dtype in dtypes.FLOATS:
         return x * factor
     return x * F.asarray(int(factor), x.dtype) if float(factor).is_integer() else F.astype(x, dtypes.float64) * factor

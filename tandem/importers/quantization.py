@@ -64,7 +64,10 @@ def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tens
 
 
 def integer_convolution(x: Quantized, weight: Quantized, windows: Sequence[Windows], groups: int) -> Tensor:
-    """The same for a convolution. The image has one zero point, and the weights at most one for each output."""
+    """`conv(x - x.zero, weight - weight.zero)` in int32.
+
+    Only the weights' zero point may vary, with the output channel.
+    """
     _require_bytes(x.codes, weight.codes)
     (image, zero), (weights, weight_zero) = _signed(x.codes, x.zero), _signed(weight.codes, F.flatten(weight.zero))
     margins, unpadded = [], []

@@ -1,4 +1,4 @@
-"""Padding by any rule, and scattering by any rule."""
+"""Padding in every mode, and scatters with any reduction."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,11 +22,11 @@ SOURCES: dict[str, Callable[[Tensor, Size], Tensor]] = {
     "reflect": _reflected,
     "wrap": lambda places, size: places % size,
 }
-"""For each way to pad, the place in an axis that one outside it stands for."""
+"""For each padding mode, this maps a position outside an axis to the position that it reads."""
 
 
 def padded(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str = "constant", value: TensorLike = 0) -> Tensor:
-    """`widths` has (before, after) for each axis, and a negative one cuts."""
+    """Pads a tensor in a mode. `widths` has (before, after) for each axis, and a negative width crops."""
     require(mode == "constant" or mode in SOURCES, f"there is no padding mode {mode!r}")
     added = [(positive_part(before), positive_part(after)) for before, after in widths]
     cuts = [(positive_part(-before), positive_part(-after)) for before, after in widths]

@@ -30,7 +30,7 @@ def register_operator(name: str) -> Callable[[Function], Function]:
 
 
 def refuse_missing(uses: Iterable[tuple[str, str]]) -> None:
-    """Takes the operator and the name of each node that cannot be imported."""
+    """Raises an error that lists the nodes that cannot be imported, given the operator and the name of each."""
     missing: dict[str, dict[str, None]] = defaultdict(dict)
     for operator, node in uses:
         missing[operator][repr(node)] = None

@@ -19,7 +19,7 @@ def nearest(x: Tensor, axis: int, points: Points, rounding: str) -> Tensor:
 
 
 def filtered(x: Tensor, axis: int, points: Points, kernel: Filter, stretch: Ratio, *, within: bool) -> Tensor:
-    """The filter is `stretch` times as wide, if that is more. Past an end it reads the end, or `within` nothing."""
+    """Resizes an axis with a filter that is `stretch` times as wide. With `within`, it gives no weight past an end."""
     (x,) = promoted(x, real=True)
     return F.astype(build(Resize(axis, points, kernel, stretch, excludes_outside=within), x), x.dtype)
 
@@ -52,7 +52,10 @@ def _taps(
 
 
 def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: str, *, corners: bool) -> Tensor:
-    """The grid's last axis has a point's coordinates from -1 to 1, the innermost first. No filter takes the nearest."""
+    """Samples an image at a grid of coordinates from -1 to 1, the innermost first.
+
+    With no filter it takes the nearest.
+    """
     require(padding in ("zeros", "border", "reflection"), f"there is no padding mode {padding!r}")
     (x, dtype), (batch, channels, *sizes) = widened(x), x.shape
     fits = grid.shape[0] == batch and grid.shape[-1] == len(sizes) <= 3

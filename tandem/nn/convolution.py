@@ -71,7 +71,7 @@ def convolve(x: Tensor, weight: Tensor, bias: TensorLike, windows: Sequence[Wind
 
 
 def wide_convolve(x: Tensor, weight: Tensor, windows: Sequence[Windows], groups: int) -> Tensor:
-    """The same without a bias, in the accumulators' type."""
+    """A convolution without a bias, in the accumulators' type."""
     x, weight = _operands(len(windows), x, weight, groups, transposed=False)
     window = window_dims(windows)
     assert window is not None, "a convolution's windows are strided"
@@ -120,7 +120,7 @@ def convolve_transposed(
     gaps: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """`cuts` are taken from the two ends of each axis of the whole result. A negative one adds zeros."""
+    """A transposed convolution. `cuts` are cropped from the two ends of each axis, and a negative one adds zeros."""
     x, weight = _operands(axes := len(steps), x, weight, groups, transposed=True)
     window, sizes = [], []
     for count, width, step, gap, (before, after) in zip(

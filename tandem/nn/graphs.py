@@ -29,7 +29,7 @@ class GCNConv(Module):
         init.xavier_uniform_(self.lin.weight)
 
     def forward(self, x: TensorLike, edge_index: TensorLike, edge_weight: TensorLike = None) -> Tensor:
-        """`edge_index` has a row of sources and a row of targets. A node that has a loop already keeps that one."""
+        """`edge_index` has a row of sources and a row of targets. A node that has a self-loop gets no second one."""
         features, edges = self.lin(x), F.asarray(edge_index)
         fits = features.ndim == edges.ndim == 2 and edges.shape[0] == 2
         require(fits, f"a graph is [nodes, features] and [2, edges], not {F.asarray(x).type} and {edges.type}")

@@ -1,4 +1,4 @@
-"""First values for parameters. They are drawn on the host, from the generator that `td.random.seed` starts."""
+"""Parameter initialisation. Values are drawn on the host, from the generator that `td.random.seed` starts."""
 
 import math
 from typing import TypeVar
@@ -20,7 +20,7 @@ def filled(value: float, *shape: int) -> Parameter:
 
 
 def fan_in_uniform(fan_in: int, *shape: int) -> Parameter:
-    """What PyTorch's linear, convolutional and recurrent layers start from."""
+    """The initial values of PyTorch's linear, convolutional and recurrent layers."""
     bound = 1 / math.sqrt(fan_in) if fan_in > 0 else 0.0
     return uniform_(filled(0, *shape), -bound, bound)
 

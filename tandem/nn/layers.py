@@ -20,7 +20,7 @@ __all__ = [
 
 
 def as_operand(x: TensorLike, weight: Tensor) -> Tensor:
-    """NumPy's floats are 64 bits wide unless someone says otherwise, and that should not widen a network."""
+    """Casts a float64 input to its weight's type, since NumPy's default should not widen a network."""
     x = F.asarray(x)
     return F.astype(x, weight.dtype) if x.dtype == dtypes.float64 else x
 
@@ -46,7 +46,7 @@ class Linear(Module):
 
 
 def embedding(indices: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
-    """The row that `padding_idx` numbers has no gradient."""
+    """Looks up rows of a table. The row that `padding_idx` numbers has no gradient."""
     rows = F.take(weight, indices, 0)
     if padding_idx is None:
         return rows
@@ -89,7 +89,7 @@ class Dropout(Module):
 
 
 def pad(x: TensorLike, pad: Sequence[int], *, value: float = 0) -> Tensor:
-    """Widths come in pairs, from the last axis back. A negative width cuts."""
+    """Pads a tensor. The widths come in pairs, from the last axis back, and a negative width crops."""
     x = F.asarray(x)
     require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim, f"cannot pad {x.type} by {list(pad)}")
     pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]

@@ -41,7 +41,7 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 class Module(Watched):
-    """Its parameters, buffers and children are its attributes, also those in lists, tuples and dicts.
+    """The base of layers and models. Its parameters, buffers and children are its attributes, also inside containers.
 
     A compiled function is traced again when an attribute that it reads changes, as `training` does in `eval`.
     """
@@ -116,7 +116,7 @@ class Module(Watched):
         return {name: x for name, x in self._tensors(Parameter, Buffer) if getattr(x, "persistent", True)}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The values as they are now. Later training leaves them so."""
+        """Returns a snapshot of the parameters and the buffers, which later training does not change."""
         return copies(self._state())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -149,7 +149,7 @@ class Module(Watched):
 
 
 def _once(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """What is shared has its first name."""
+    """Drops repeated items, so that one that is shared keeps its first name."""
     names: dict[Any, str] = {}
     for name, value in named:
         names.setdefault(value, name)

@@ -29,7 +29,7 @@ def batch_norm(
     momentum: TensorLike = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """In training it uses the batch's statistics, and moves the running ones toward them unless it has one value."""
+    """Batch norm. Training uses the batch's statistics, and updates the running ones if it has several values."""
     x, dtype = widened(x)
     axes, column = [0, *range(2, x.ndim)], (-1,) + (1,) * (x.ndim - 2)
     if training or running_mean is None or running_var is None:
@@ -49,7 +49,7 @@ def batch_norm(
 
 
 class BatchNorm1d(Module):
-    """A momentum of None gives every batch so far the same weight."""
+    """Batch norm as a layer. A momentum of None gives every batch so far the same weight."""
 
     ranks: tuple[int, ...] = (2, 3)
 
@@ -108,7 +108,7 @@ def layer_norm(
 def rms_norm(
     x: TensorLike, normalized_shape: int | Sequence[int], weight: TensorLike = None, eps: float | None = None
 ) -> Tensor:
-    """`eps` is that of the type it computes in, unless given."""
+    """Root-mean-square norm. By default `eps` is the machine epsilon of the type that it computes in."""
     x, dtype = widened(_as_input(x, weight))
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     y = x * F.rsqrt(F.mean(F.square(x), _last_axes(x, normalized_shape), keepdims=True) + eps)

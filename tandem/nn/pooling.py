@@ -129,7 +129,7 @@ def _avg_pool(
 
 
 def _adaptive_pool(reduction: Literal["max", "mean"], axes: int, x: TensorLike, output_size: Any) -> Tensor:
-    """A size of None leaves its axis as it is."""
+    """Adaptive pooling. An output size of None leaves its axis as it is."""
     counts = list(output_size) if isinstance(output_size, Iterable) else [output_size] * axes
     per_axis([1 if count is None else count for count in counts], axes, "output_size")
     pairs = zip(_sizes(x, axes), counts * (axes // len(counts)), strict=True)
@@ -144,7 +144,7 @@ def fractional_max_pool2d(
     *,
     _random_samples: TensorLike = None,
 ) -> Tensor:
-    """Each channel of each image has windows of its own. The samples that place them are for width, then height."""
+    """Fractional max pooling, with windows for each channel of each image. The samples are for width, then height."""
     x, sizes = F.asarray(x), _sizes(x, 2)
     require((output_size is None) != (output_ratio is None), "give either output_size or output_ratio")
     if output_ratio is None:

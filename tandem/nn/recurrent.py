@@ -15,7 +15,7 @@ from tandem.nn.module import Module
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 State: TypeAlias = tuple[Tensor, ...]
-"""Its first part is the output."""
+"""A cell's state is a tuple of tensors, the first of which is its output."""
 
 
 class _Recurrence(Module):
@@ -101,7 +101,10 @@ class _Network(_Recurrence):
         return (f"_l{layer}", f"_l{layer}_reverse")[: 1 + self.bidirectional]
 
     def forward(self, x: TensorLike, hx: Any = None, *, lengths: TensorLike = None) -> tuple[Tensor, Any]:
-        """`lengths` are those of a padded batch's sequences. Past its length, one gives zeros and keeps its state."""
+        """`lengths` are those of a padded batch's sequences.
+
+        Past its length, a sequence gives zeros and keeps its state.
+        """
         x = as_operand(x, vars(self)["weight_ih_l0"])
         require(
             x.ndim in (2, 3), f"a {type(self).__name__} takes a sequence of vectors or a batch of them, not {x.type}"

@@ -20,7 +20,7 @@ def _tensors(gradients: Any) -> list[Tensor]:
 
 @staged
 def clip_grad_norm_(gradients: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Scales the gradients in place, so that their norm as one vector is at most `max_norm`. Gives what it was."""
+    """Scales the gradients in place so that their joint norm is at most `max_norm`, and returns the old norm."""
     tensors = _tensors(gradients)
     sizes = [F.abs(widened(x)[0]) for x in tensors] or [F.zeros(())]
     if float(norm_type) == math.inf:

@@ -26,7 +26,7 @@ _Key: TypeAlias = frozenset[tuple[str, tuple[int, ...], bytes | bool]]
 
 
 class Prepared(base.BackendRep):
-    """It is compiled for the shapes of each call, and for the values of the inputs that serve as shapes or axes."""
+    """A model, compiled for the shapes of each call, and for the values of inputs that serve as shapes or axes."""
 
     def __init__(self, model: onnx.ModelProto, device: str | None, dtype: Any, chip: runner.Chip | None) -> None:
         self._importer, self._backend = Importer(model), get_backend(runner.device_for(device, chip))
@@ -96,7 +96,7 @@ def _cause(key: _Key, previous: tuple[Executable, _Key]) -> str:
 
 
 class Backend(base.Backend):
-    """A device is one of Tandem's; or "CUDA" or "CUDA:1"; or "CPU", which stands for Tandem's default."""
+    """The backend. A device is one of Tandem's, or "CUDA" or "CUDA:1", or "CPU" for Tandem's default."""
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:

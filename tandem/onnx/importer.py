@@ -72,13 +72,13 @@ class _Context:
     opsets: Mapping[str, int]
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     caller: str = ""
-    """What comes before the names of its layers."""
+    """This is the prefix of the names of its layers."""
     whole: bool = False
-    """Whether it is all the one layer, as the standard's definition of an operator is."""
+    """Whether all its nodes belong to one layer, as those of the standard's definition of an operator do."""
 
 
 class Importer:
-    """It refuses a model at once if operators are missing, or if it is past the limits."""
+    """Imports one model. It refuses the model at once if operators are missing, or if it is past the limits."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._opsets = model, _opsets(model.opset_import)
@@ -146,7 +146,10 @@ class Importer:
                 self._origins.setdefault(value, value.node)
 
     def _read(self, context: _Context, name: str, user: str) -> Value:
-        """Inside a branch or a loop, an outer constant stays a constant, and an outer size stays known."""
+        """Looks up a value.
+
+        Inside a branch or a loop, an outer constant stays a constant, and an outer size stays known.
+        """
         if name not in context.values:
             raise ModelError(f"the model is malformed: {user} needs {name!r}, which nothing before it produces")
         if not isinstance(value := context.values[name], Tensor):
@@ -197,7 +200,7 @@ class Importer:
         return [self._read(context, name, "its output") if used else None for name, used in wanted]
 
     def _defined_call(self, node: OnnxNode, inputs: Sequence[Value], outer: _Context, layer: str) -> list[Value]:
-        """By the function that the standard defines the operator as."""
+        """Imports a node through the function that the standard defines its operator as."""
         if not (schema := _defined(node.proto, outer.opsets)):
             raise ModelError("Tandem does not support it")
         versions = schema.all_function_opset_versions

@@ -23,7 +23,7 @@ from tandem.importers.building import check_shape
 Value: TypeAlias = Any
 """A tensor; a tuple of them for a sequence; or None for an optional that is empty, or an input that is left out."""
 Operator: TypeAlias = Callable[..., Tensor | Sequence[Value] | None]
-"""Takes the node and its inputs. It gives its one output, or a list of them."""
+"""An operator takes the node and its inputs, and gives its one output or a list of them."""
 
 OPERATORS: dict[str, Operator] = {}
 _OLDEST_OPSET = 7
@@ -44,7 +44,7 @@ class OnnxNode:
         return str(proto.name or next(iter(proto.output), ""))
 
     def check(self) -> None:
-        """Holds the node against its operator's schema, so that operators can trust their arguments."""
+        """Checks the node against its operator's schema, so that operators can trust their arguments."""
         proto, context = self.proto, onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {proto.domain: self.opset}
         if any(x.HasField("g") for x in proto.attribute):  # Their nodes are checked as they are imported.
@@ -75,7 +75,7 @@ class OnnxNode:
         return list(self.shapes(tensor.node).reshape(-1).tolist())
 
     def known(self, tensor: Tensor) -> list[Size] | None:
-        """As `sizes`, for an operator that can also wait until the program runs."""
+        """A tensor's elements as sizes, or None if they are not known until the program runs."""
         try:
             return self.sizes(tensor)
         except ProgramError:
@@ -91,7 +91,7 @@ class OnnxNode:
 
 
 def element_type(code: int, user: str) -> DType:
-    """ONNX's operators have rules of their own for 8-bit floats, which the table does not follow."""
+    """Converts an element type. 8-bit floats are refused, since the table does not follow ONNX's rules for them."""
     with suppress(KeyError, ProgramError):
         if (dtype := dtypes.as_dtype(helper.tensor_dtype_to_np_dtype(code))) not in dtypes.FLOAT8:
             return dtype

@@ -45,7 +45,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _external_tensors(model: onnx.ModelProto) -> list[tuple[onnx.TensorProto, Any]]:
-    """Each with the entry that names its file."""
+    """Yields each tensor whose data is in another file, with the entry that names that file."""
     tensors = [x for part in (model.graph, *model.functions) for x in _tensors(part) if x.data_location == x.EXTERNAL]
     return [(x, entry) for x in tensors for entry in [y for y in x.external_data if y.key == "location"][-1:]]
 
@@ -55,7 +55,10 @@ def _is_below(name: str) -> bool:
 
 
 def _data_file(model: Path, name: str) -> Path:
-    """The file lies in the model's folder, or it and the model are links in that folder to one store of files."""
+    """Finds a data file.
+
+    It must lie in the model's folder, or it and the model must be links into one store of files.
+    """
     link, folder = model.parent / name, _real(model.parent)
     file = _real(link)
     is_linked = _is_below(name) and _real(link.parent).is_relative_to(folder) and _share_a_store(model, link)
@@ -65,7 +68,7 @@ def _data_file(model: Path, name: str) -> Path:
 
 
 def _share_a_store(model: Path, data: Path) -> bool:
-    """The hub's cache links each file into REPO/blobs, and may link it on from there into CACHE/blobs/PREFIX."""
+    """Whether two files lie in one hub cache, which links each into REPO/blobs, and on into CACHE/blobs/PREFIX."""
     if not (model.is_symlink() and data.is_symlink()):
         return False
     store, other = (_real((x.parent / x.readlink()).parent) for x in (model, data))
@@ -79,7 +82,10 @@ def _real(path: Path) -> Path:
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """It checks names on its way: where a string is not UTF-8, protobuf raises nothing and hands over bytes."""
+    """Yields a message's tensors.
+
+    It checks names too, since protobuf hands over bytes for a string that is not UTF-8.
+    """
     if isinstance(message, onnx.TensorProto):
         yield message
     for field in message.DESCRIPTOR.fields:

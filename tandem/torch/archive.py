@@ -49,7 +49,7 @@ def scalar_type(code: int) -> torch.dtype:
 
 @contextmanager
 def opened(path: Path) -> Iterator["Archive"]:
-    """Inside, whatever does not have the shape that the format gives it is an error that names the file."""
+    """Opens an archive. Inside the block, anything that does not fit the format is an error that names the file."""
     try:
         with zipfile.ZipFile(path) as file:
             yield Archive(file)
@@ -71,7 +71,7 @@ class _Mapped(Constant):
 
 
 class Archive:
-    """Weights are copied to a file with no name, since the archive may be compressed, or be written again."""
+    """An open archive. Its weights are copied to a temporary file, since it may be compressed or be written again."""
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file, self._root = file, file.namelist()[0].partition("/")[0]
@@ -104,7 +104,10 @@ class Archive:
         return json.loads(self._file.read(f"{self._root}/{name}"))
 
     def weight(self, name: str) -> Constant:
-        """A view of its storage, which tied weights share. Making the view checks that it lies inside."""
+        """Returns a weight as a view of its storage, which tied weights share.
+
+        Making the view checks that it lies inside.
+        """
         folder, entry = self._entries[name]
         meta, member = entry["tensor_meta"], f"{self._root}/data/{folder}/{entry['path_name']}"
         shape, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
@@ -140,7 +143,7 @@ class Archive:
         return (folder, entry["path_name"]), start * itemsize, (start + count) * itemsize
 
     def _copy(self, member: str) -> tuple[int, int]:
-        """Its start and its length."""
+        """Copies an entry to the temporary file, and returns its start and its length there."""
         start = self._copies.seek(-self._copies.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
         with self._file.open(member) as source:
             shutil.copyfileobj(source, self._copies)

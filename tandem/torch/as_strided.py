@@ -49,7 +49,10 @@ def has_offset(call: fx.Node) -> bool:
 
 
 def check_changed(tensors: Iterable[torch.Tensor], *, offsets_matter: bool) -> None:
-    """A changed input's new value has a storage of its own, which `as_strided` would then read."""
+    """Checks the inputs that a graph changes.
+
+    A new value has a storage of its own, which `as_strided` would then read.
+    """
     for tensor in tensors:
         if not is_dense(tensor) or (offsets_matter and examples([tensor.storage_offset()]) != [0]):
             raise ModelError(

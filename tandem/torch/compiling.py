@@ -54,7 +54,7 @@ _OPTIONS = ("device", "dtype", "chip", "mode", "report")
 _ROOMS = (8, 2)
 """A dynamic size is compiled for up to so many times its value: the first of these that the device has room for."""
 _VARIANTS_KEPT = 8
-"""Of one graph. On the chip, each has memory that holds all the weights."""
+"""So many compilations of one graph are kept. On the chip, each has memory that holds all the weights."""
 
 
 def backend(
@@ -95,7 +95,7 @@ def backend(
         compiled = split(module, inputs)
 
     def checked(*arguments: Any) -> Any:
-        """PyTorch has no guard on a storage offset."""
+        """Checks the storage offsets, on which PyTorch has no guard, and then runs the graph."""
         check_changed((arguments[i] for i in changed), offsets_matter=any(map(has_offset, strided)))
         return compiled(*arguments)
 
@@ -128,12 +128,12 @@ class _Variant:
     domain: Domain
     carried: Sequence[Any]
     """The symbols that are no axis of an input. An empty input has them as its axes."""
-    whole: ClosedTrace
+    trace: ClosedTrace
     executable: Executable
 
 
 class _Compiled:
-    """One graph. It is compiled at its first call, and again for sizes outside the ranges so far."""
+    """One graph of PyTorch's. It is compiled at its first call, and again for sizes outside the ranges so far."""
 
     def __init__(
         self,
@@ -190,10 +190,10 @@ class _Compiled:
         return list(fx.node.map_arg(self._outputs, given.__getitem__))
 
     def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Tensor]:
-        """Random numbers are Tandem's, from a seed that PyTorch draws."""
-        seeded = random.seeded(int(torch.randint(2**62, ()))) if variant.whole.traced.captured else nullcontext()
+        """Runs a compiled graph. Its random numbers are Tandem's, from a seed that PyTorch draws."""
+        seeded = random.seeded(int(torch.randint(2**62, ()))) if variant.trace.traced.captured else nullcontext()
         with seeded, self._exchange.running(variant.executable):
-            results, stats = variant.whole.run(
+            results, stats = variant.trace.run(
                 variant.executable, self._device.name, arrays, arrays, self._variants.compiles
             )
         if self._report:
@@ -201,14 +201,17 @@ class _Compiled:
         return list(results)
 
     def _stored(self, node: fx.Node, value: Any) -> Stored:
-        """A tensor goes with its axes in the order that they have in memory, so that it needs no copy."""
+        """Passes a tensor to the device with its axes in their order in memory, so that it needs no copy."""
         if not isinstance(value, torch.Tensor):
             return runner.host_array(value, "a number")
         axes = self._permutations.get(node)
         return self._exchange.given(value.permute(axes[0]) if axes else value)
 
     def _result(self, node: fx.Node, values: Values, results: Any) -> Any:
-        """A tensor has the order of axes in memory that PyTorch gives it, since later code may count on that."""
+        """Takes the next result.
+
+        A tensor has the order in memory that PyTorch gives it, since later code may count on that.
+        """
         if (place := self._places.get(node)) is None:
             if _is_size(node, values):
                 return as_size(node.meta["val"], values)
@@ -217,7 +220,7 @@ class _Compiled:
         return tensor.permute(axes[1]) if axes else tensor
 
     def _compile(self, values: Values) -> _Variant:
-        """PyTorch may know more of its sizes than their ranges tell. Then each set of sizes is compiled alone."""
+        """Compiles for ranges of sizes, or else for these alone, since PyTorch may know more than ranges tell."""
         try:
             variant, obstacle = self._for_ranges(values), None
         except (ModelError, CompileError, ProgramError) as error:
@@ -229,13 +232,14 @@ class _Compiled:
 
     def _for_ranges(self, values: Values) -> _Variant:
         *wider, narrowest = _ROOMS
-        for room in wider if values else ():
-            with suppress(CompileError):
-                return self._variant(self._ranges.around(values, room), values)
+        if values:
+            for room in wider:
+                with suppress(CompileError):
+                    return self._variant(self._ranges.around(values, room), values)
         return self._variant(self._ranges.around(values, narrowest), values)
 
     def _variant(self, domain: Domain, values: Values) -> _Variant:
-        """The host checks the guards on shapes, so that a call which fails one is compiled anew and not refused."""
+        """Compiles for a domain. The host checks the shape guards, so that a call which fails one is compiled anew."""
         ports = [self._port(node, domain.sizes) for node in self._fed]
         carried = {x: dim for x, dim in domain.dims.items() if all(dim not in port.type.shape for port in ports)}
         ports.insert(0, Input("sizes", TensorType(dtypes.int32, (0, *carried.values()))))
@@ -244,8 +248,8 @@ class _Compiled:
         domain = domain.solved(solution, dims, guards.values())
         if violation := domain.violation(values):
             raise ProgramError(violation)
-        whole = ClosedTrace(replace(traced, effects=[node for node in traced.effects if node not in guards]), dims)
-        return _Variant(domain, list(carried), whole, self._device.compile(whole.graph, self._options))
+        trace = ClosedTrace(replace(traced, effects=[node for node in traced.effects if node not in guards]), dims)
+        return _Variant(domain, list(carried), trace, self._device.compile(trace.graph, self._options))
 
     def _build(self, sizes: Symbols, solution: Solution, _: Tensor, *tensors: Tensor) -> list[Tensor]:
         sizes = {symbol: substitute(size, solution) for symbol, size in sizes.items()}

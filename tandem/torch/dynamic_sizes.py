@@ -29,7 +29,7 @@ class Domain:
     dims: Mapping[Any, Dim]
     """The symbols that vary freely. The others' sizes follow from these."""
     guards: Sequence[Size] = ()
-    """Each must be 0."""
+    """Each of these sizes must be 0."""
 
     def solved(self, solution: Solution, left: Iterable[Dim], guards: Iterable[Size]) -> "Domain":
         sizes = {symbol: substitute(size, solution) for symbol, size in self.sizes.items()}
@@ -71,7 +71,7 @@ class DynamicSizes:
         }
 
     def around(self, values: Values, room: int) -> Domain:
-        """Each size may grow to `room` times its value."""
+        """The domain around one call's sizes, in which each may grow to `room` times its value."""
         firsts: dict[Hashable, Any] = {}
         self._leaders = {x: firsts.setdefault((leader, values[x]), x) for x, leader in self._leaders.items()}
         counts = Counter(self._leaders.values())

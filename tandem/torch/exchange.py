@@ -31,7 +31,7 @@ class Exchange:
         return nullcontext()
 
     def taken(self, array: Stored) -> torch.Tensor:
-        """The host's arrays are copied, since one may be a view of an input or of a constant."""
+        """Wraps a result for PyTorch. A host array is copied, since it may be a view of an input or of a constant."""
         return to_tensor(np.array(array) if isinstance(array, np.ndarray) else to_host(array))
 
 
@@ -67,7 +67,7 @@ class SharedGpu(Exchange):
         return tensor
 
     def _new_outputs(self, kinds: Sequence[Kind]) -> list[DeviceBuffer]:
-        """The wait comes last, since PyTorch hands out memory that work still queued on its stream may be using."""
+        """Allocates the outputs and then waits, since PyTorch hands out memory that queued work may be using."""
         tensors = [torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place) for dtype, shape in kinds]
         self._stream.wait_stream(torch.cuda.current_stream(self._place))
         return list(map(self._lent, tensors))

@@ -85,7 +85,7 @@ class _Program:
         return str(content["arg"]["as_tensor"]["name"])
 
     def _input_types(self, ranges: Ranges) -> dict[int, TensorType]:
-        """A dimension is named after the first input and axis that it is the whole of."""
+        """The types of the inputs. A dimension is named after the first input and axis that it is the whole of."""
         metas = {
             i: self._graph["tensor_values"][self._names[i]] for i, x in enumerate(self._specs) if "user_input" in x
         }
@@ -107,7 +107,7 @@ class _Program:
         }
 
     def _dimension(self, dimensions: Dimensions, symbol: str, name: str, axis: int, example: int) -> Size:
-        """PyTorch traces with sizes from 2, and takes what it finds to hold for 0 and 1 too."""
+        """Makes a dimension. PyTorch traces with sizes from 2, and takes what it finds to hold for 0 and 1 too."""
         low, high = (self._bounds[symbol][key] for key in ("min_val", "max_val"))
         low, usual = 0 if (low or 0) <= 2 else low, (DEFAULT_RANGE if axis else DEFAULT_LEADING_RANGE)[1]
         if low or high is not None:
@@ -147,7 +147,7 @@ class _Program:
         return torch.empty([self._fake_size(self._size(x)) for x in _forms(meta)], dtype=scalar_type(meta["dtype"]))
 
     def _fake_input(self, i: int) -> torch.Tensor:
-        """It has the layout that it was exported with, which decides what is a view of it and what is a copy."""
+        """A fake tensor with an input's layout during the export, which decides what is a view and what a copy."""
         ((_, spec),) = self._specs[i].items()
         meta = self._graph["tensor_values"][spec["arg"].get("as_tensor", spec["arg"])["name"]]
         shape = list(map(self._fake_size, self._types[i].shape))
@@ -160,7 +160,10 @@ class _Program:
             return torch.empty(span, dtype=dtype).as_strided(shape, strides, offset).detach()
 
     def _traced(self) -> tuple[fx.GraphModule, list[int]]:
-        """The graph takes the tensors. After the outputs it gives those that it changes, as listed, and its guards."""
+        """Traces the program.
+
+        After its outputs the graph gives the tensors that it changes, as listed, and its guards.
+        """
         changed = list[int]()
         for i, kind in self._types.items():
             check_shape(kind.shape, f"input {self._names[i]!r}")
@@ -188,7 +191,7 @@ class _Program:
         return module, changed
 
     def _check_unshared(self, changed: Sequence[int], module: fx.GraphModule) -> None:
-        """A weight that the program changes becomes an input of its own, so no other may see the change."""
+        """Checks that no weight shares memory with one that the program changes, which becomes an input of its own."""
         used = {
             self._names[i]
             for i, x in zip(self._types, module.graph.find_nodes(op="placeholder"), strict=True)
@@ -202,7 +205,7 @@ class _Program:
                 )
 
     def _output_names(self) -> list[str]:
-        """As the function nested them. What a functional program gives as a tensor's new value is named after that."""
+        """Names the outputs as the function nested them. A tensor's new value is named after that tensor."""
         root = next(x["signature"] for x in self._module["module_call_graph"] if x["fqn"] == "")
         paths = _paths(json.loads(root["out_spec"])[1], ())
         names = []
@@ -216,7 +219,10 @@ class _Program:
         return names
 
     def graph(self) -> Graph:
-        """A buffer that the program changes is an input, and its new value an output of the same name."""
+        """Builds the graph.
+
+        A buffer that the program changes is an input, and its new value an output of the same name.
+        """
         try:
             with ThreadPoolExecutor(1) as pool:
                 pool.map(hash, self._weights.values())  # They keep their hashes, which take as long as tracing.
@@ -257,13 +263,13 @@ class _Program:
 
 
 def _forms(meta: Mapping[str, Any]) -> list[ast.expr]:
-    """Of a tensor's sizes, as SymPy writes them."""
+    """The sizes of a tensor, as SymPy writes them."""
     texts = (x["as_expr"]["expr_str"] if "as_expr" in x else f"Integer({int(x['as_int'])})" for x in meta["sizes"])
     return [ast.parse(text, mode="eval").body for text in texts]
 
 
 def _paths(tree: Mapping[str, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-    """Of each leaf. A mapping's context is its keys, as JSON."""
+    """Yields the path of each leaf of a pytree. A mapping's context is its keys, as JSON."""
     if tree["type"] is None:
         yield path
     children = tree["children_spec"]

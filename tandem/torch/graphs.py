@@ -45,7 +45,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "torch::sym_not": F.logical_not,
     "aten::_local_scalar_dense": lambda x: F.reshape(x, ()),
 }
-"""For numbers that are not sizes."""
+"""These are the functions on Python numbers that are not sizes."""
 _CONTROL: dict[str, Callable[..., Any]] = {
     "_operator::getitem": operator.getitem,
     "aten::_assert_async": lambda holds, message="an assertion failed": check(F.logical_not(F.all(holds)), message),
@@ -81,7 +81,7 @@ def _is_supported(node: fx.Node) -> bool:
 
 
 def run_graph(module: fx.GraphModule, symbols: dict[Any, Size], *inputs: Any) -> list[Any]:
-    """A size that depends on data joins the symbols, once a result has it."""
+    """Builds a graph's results. A data-dependent size joins the symbols once a result has it."""
     values: dict[fx.Node, Any] = {}
     given = iter(inputs)
     for node in module.graph.nodes:
@@ -134,7 +134,7 @@ def _call(node: fx.Node, symbols: dict[Any, Size], values: Mapping[fx.Node, Any]
 
 
 def _on_numbers(function: Callable[..., Tensor], arguments: Sequence[Any], dtype: DType) -> Tensor:
-    """Python's floats have 64 bits, and it converts integers to those."""
+    """Applies a function to Python numbers. Python's floats have 64 bits, and it converts integers to those."""
     operands = [F.asarray(x, NUMBER_TYPES.get(type(x))) for x in arguments]
     if dtypes.float64 in (dtype, *(x.dtype for x in operands)):
         operands = [F.astype(x, dtypes.float64) for x in operands]
@@ -142,7 +142,7 @@ def _on_numbers(function: Callable[..., Tensor], arguments: Sequence[Any], dtype
 
 
 def _float_scalars(node: fx.Node, results: Sequence[Any], values: Mapping[fx.Node, Any]) -> dict[fx.Node, Tensor]:
-    """An operator on narrower floats takes Python's as float32, and does not compute in float64 for their sake."""
+    """Converts Python floats to float32 for an operator on narrower floats, which should not compute in float64."""
     scalars = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.SymFloat)]
     if not scalars:
         return {}

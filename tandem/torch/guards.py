@@ -48,7 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def conditions(codes: Iterable[str], inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """Those that the ranges do not settle, as symbolic truths. One on an input's layout says nothing of its values."""
+    """The guards that the ranges do not settle, as symbolic truths. A guard on an input's layout is left out."""
     on_sizes = (code for code in codes if not re.search(r"\.(stride|storage_offset)\(", code))
     truths = {code: _value(ast.parse(code, mode="eval").body, inputs) for code in on_sizes}
     return {code: truth for code, truth in truths.items() if not statically_known_true(truth)}

@@ -45,12 +45,12 @@ def _written(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
 
 
 def _is_unfolded(tensor: FunctionalTensor) -> bool:
-    """PyTorch would rebuild the whole tensor from its windows, with zeros between them."""
+    """Whether a tensor is a view from `unfold`, whose base PyTorch would rebuild with zeros between windows."""
     return any(type(view).__name__.startswith("unfold") for view in ViewMetaSequence(tensor).sequence)
 
 
 class KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Inside, every operator is called through `call_keeping_strides`."""
+    """A dispatch mode in which every operator is called through `call_keeping_strides`."""
 
     supports_higher_order_operators = True
 

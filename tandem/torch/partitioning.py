@@ -56,7 +56,7 @@ def _shows_strides(node: fx.Node) -> bool:
 
 
 def _keep_random_numbers(graph: fx.Graph) -> None:
-    """They are kept for the backward graph, even where checkpointing asks to draw them again."""
+    """Saves random numbers for the backward graph, even where checkpointing asks to draw them again."""
     for node in graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):

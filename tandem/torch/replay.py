@@ -46,7 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _function(target: str) -> Callable[..., Any] | None:
-    """Only the dispatcher's operators are found, since fake tensors stand in for just those."""
+    """Finds an operator by name. Only the dispatcher's are found, since fake tensors work for just those."""
     match target.split("."):
         case ["torch", "ops", space, name, overload] if f"{space}::{name}" not in _OUTSIDE:
             found: Any = getattr(getattr(getattr(torch.ops, space, None), name, None), overload, None)
@@ -85,7 +85,7 @@ def strided_offsets(graph: Mapping[str, Any]) -> list[bool]:
 
 
 def replay(graph: Mapping[str, Any], blank: Callable[[Any], Any], *inputs: Any) -> tuple[Any, ...]:
-    """`blank` makes a tensor from its description. It stands for an unknown operator's, so that tracing goes on."""
+    """Runs a graph. `blank` makes a tensor from its description, for an unknown operator, so that tracing goes on."""
     values: dict[str, Any] = {}
     for target, value in zip(graph["inputs"], inputs, strict=True):
         _bind(target, value, values)
@@ -133,7 +133,7 @@ def _rank_matters(node: Mapping[str, Any], graph: Mapping[str, Any]) -> bool:
 
 
 def _check_squeezed_axes(x: torch.Tensor, axes: int | list[int] | None = None) -> None:
-    """The export kept each dynamic axis, which eager PyTorch would remove in a call where its size is 1."""
+    """Checks a squeeze. The export kept each dynamic axis, which eager PyTorch would remove where its size is 1."""
     for axis in range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes:
         if x.ndim and isinstance(size := x.shape[axis], torch.SymInt):
             message = "squeeze would remove a dynamic axis in this call; export a model that names the axis to squeeze"

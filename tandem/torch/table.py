@@ -11,17 +11,17 @@ import torch._decomp
 from tandem.importers.registry import REGISTERED, Function
 
 Operator: TypeAlias = Callable[..., Any]
-"""Takes the type that PyTorch gives its result, or the first of them, and then every argument in the schema's order.
+"""An operator takes the type of its first result in PyTorch, and then every argument in the schema's order.
 
 What it gives is cast to that type. A size that depends on data is None there.
 """
 
 OPERATORS: dict[str, Operator] = {}
-"""By `name.overload`, or by `name` for every other overload. Those of `prims` have that before them."""
+"""The keys are `name.overload`, or `name` for every other overload. Those from `prims` start with `prims::`."""
 UNREAD = object()
 """A result that is only for the operator's own gradient, which does without it here."""
 BY_LAYOUT = ("aten::as_strided", "aten::as_strided_scatter")
-"""Their last two arguments are the order of their tensor's axes in PyTorch's memory, and its offset there."""
+"""The last two arguments of these operators are the order of a tensor's axes in PyTorch's memory, and its offset."""
 
 
 def operator(*names: str) -> Callable[[Function], Function]:
@@ -33,7 +33,7 @@ def operator(*names: str) -> Callable[[Function], Function]:
 
 
 def name_of(target: Any) -> str:
-    """As `td.register_operator` takes it."""
+    """The name of an operator, as `td.register_operator` takes it."""
     if isinstance(target, torch._ops.OpOverload):
         return str(target._schema.name)
     return f"{getattr(target, 'namespace', None) or target.__module__}::{target.__name__}"
@@ -46,7 +46,10 @@ def find(target: Any) -> Operator | None:
 
 @contextmanager
 def without_libraries() -> Iterator[None]:
-    """Otherwise tracing asks which of them would run a convolution, and then holds only for sizes that answer alike."""
+    """Turns off oneDNN and NNPACK.
+
+    Tracing would ask which runs a convolution, and guard on the sizes that decide it.
+    """
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.nnpack.flags(enabled=False):
         yield
 

@@ -16,7 +16,7 @@ from tandem.errors import ModelError, ProgramError
 TYPES: dict[torch.dtype, DType] = {
     getattr(torch, dtype.name): dtype for dtype in dtypes.ALL if dtype not in dtypes.FLOAT8
 }
-"""PyTorch's casts to 8-bit floats do not saturate as Tandem's do."""
+"""The 8-bit floats are left out, since PyTorch's casts to them do not saturate as Tandem's do."""
 TORCH_TYPES = {ours: theirs for theirs, ours in TYPES.items()}
 NUMBER_TYPES: dict[type, DType] = {
     torch.SymInt: dtypes.int64,
@@ -26,7 +26,7 @@ NUMBER_TYPES: dict[type, DType] = {
     float: dtypes.float64,
     bool: dtypes.bool_,
 }
-"""For Python's numbers that are not sizes. Each is a tensor with no axes."""
+"""These are the types of Python numbers that are not sizes. Each such number becomes a tensor with no axes."""
 OPERATIONS = (
     "add",
     "sub",
@@ -45,7 +45,7 @@ OPERATIONS = (
     "and_",
     "or_",
 )
-"""Those of the module `operator` that graphs apply to numbers."""
+"""These are the functions of the module `operator` that graphs apply to numbers."""
 _FINAL = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling", "Identity")
 """The functions of SymPy's sizes whose result the rounding of one float division cannot change."""
 Symbols = Mapping[Any, Size]
@@ -59,7 +59,7 @@ def element_type(dtype: torch.dtype) -> DType:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """It shares a dense tensor's memory, if that is the host's."""
+    """Converts a tensor to an array, which shares its memory if that is dense and on the host."""
     dtype, dense = element_type(tensor.dtype), tensor.detach().contiguous()
     return (dense.view(torch.int16) if dtype == dtypes.bfloat16 else dense).numpy(force=True).view(dtype)
 
@@ -98,7 +98,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
-    """As `Tensor.is_contiguous` at the sizes that are being traced, but it adds no guard on them."""
+    """Whether a tensor is row-major at the sizes being traced.
+
+    Unlike `Tensor.is_contiguous`, it adds no guard on them.
+    """
     shape = examples(tensor.shape)
     order = [axis for axis in memory_order(tensor) if shape[axis] != 1]
     return is_dense(tensor) and order == sorted(order)
@@ -109,7 +112,7 @@ def inverse_order(order: Sequence[int]) -> list[int]:
 
 
 def expression(size: Any) -> Any:
-    """SymPy's form of a symbolic number; any other as it is."""
+    """SymPy's form of a symbolic number. Any other number is returned as it is."""
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 

@@ -18,7 +18,7 @@ from tandem.onnx.node import OnnxNode, Value, operator
 
 @operator("If")
 def _if(node: OnnxNode, condition: Tensor) -> list[Value]:
-    """A condition that is known while compiling picks its arm then, and the other may be of any shape."""
+    """A branch. A condition that is known while compiling picks its arm then, and the other may be of any shape."""
     then, otherwise = (partial(node.run, node.get(name)) for name in ("then_branch", "else_branch"))
     if known := node.known(condition):
         return then() if known[0] else otherwise()
@@ -27,7 +27,7 @@ def _if(node: OnnxNode, condition: Tensor) -> list[Value]:
 
 @operator("Loop")
 def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None = None, *state: Value) -> list[Value]:
-    """What each turn gives is stacked in room for the trip count, and cut to the turns that were made."""
+    """A loop. Its scan outputs are stacked in a buffer for the trip count, and cut to the iterations that ran."""
     graph, carried, outer = node.get("body"), len(state), open_scope()
     if count is not None and condition is not None and vmin(*node.known(count) or [0]) >= 2**31 - 1:
         count = None  # Exporters write a `while` so.
@@ -48,7 +48,7 @@ def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None 
             stack[i] = y
         return again, tuple(results[:carried])
 
-    if count is not None and (condition is None or _hands_on_its_condition(graph)):
+    if count is not None and (condition is None or _keeps_its_condition(graph)):
         turns = td.where(going, td.maximum(td.reshape(count, ()), 0), 0)
         known, bound = node.known(turns), node.known(count)
         last = control_flow.for_loop(
@@ -63,8 +63,8 @@ def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None 
     return [*last, *(stack[:turns] if any(may_stop) else stack for stack in stacks)]
 
 
-def _hands_on_its_condition(body: onnx.GraphProto) -> bool:
-    """Such a loop is counted, and so its index can serve as a size."""
+def _keeps_its_condition(body: onnx.GraphProto) -> bool:
+    """Whether a body passes its condition on unchanged. Such a loop is counted, so its index can serve as a size."""
     same = {body.input[1].name}
     for node in body.node:
         same.update(node.output if node.op_type == "Identity" and same.issuperset(node.input) else ())
@@ -84,6 +84,12 @@ def _scan(node: OnnxNode, *inputs: Tensor) -> list[Tensor]:
         results = node.run(node.get("body"), *state, *items)
         return results[:carried], results[carried:]
 
-    xs = [td.flip(td.moveaxis(x, axis, 0), [0] * backward) for x, axis, backward in settings("input", inputs[carried:])]
+    xs = [
+        td.flip(td.moveaxis(x, axis, 0), [0] if backward else [])
+        for x, axis, backward in settings("input", inputs[carried:])
+    ]
     last, ys = control_flow.scan(step, list(inputs[:carried]), xs)
-    return [*last, *(td.moveaxis(td.flip(y, [0] * backward), 0, axis) for y, axis, backward in settings("output", ys))]
+    return [
+        *last,
+        *(td.moveaxis(td.flip(y, [0] if backward else []), 0, axis) for y, axis, backward in settings("output", ys)),
+    ]

@@ -1,4 +1,4 @@
-"""Operators on each element alone."""
+"""The elementwise operators."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Operators that read and write where tensors say."""
+"""Gathers, scatters and the other operators that take their indices from tensors."""
 
 from tandem import functions as td
 from tandem.compiler.ir import dtypes

@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (td.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: td.where(x > alpha, x, 0), (1.0,)),
 }
-"""Each with the defaults of its alpha and its beta."""
+"""These are the activation functions, each with the defaults of its alpha and its beta."""
 
 
 def _activations(node: OnnxNode, defaults: list[bytes]) -> Iterator[Activation]:
@@ -40,7 +40,7 @@ def _activations(node: OnnxNode, defaults: list[bytes]) -> Iterator[Activation]:
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction. A step takes the projected input and the state, whose first part is the output."""
+    """The cell of one direction. A step takes the projected input and the state, whose first part is the output."""
 
     node: OnnxNode
     weight: Tensor

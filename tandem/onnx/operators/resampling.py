@@ -59,7 +59,7 @@ def _targets(
 @operator("Resize", "Upsample")
 def _resize(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
     early, kind, dtype = node.opset < 11, node.get("mode", "nearest"), x.dtype
-    roi, scales, sizes = (*[None] * early, *inputs, None, None, None)[:3]
+    roi, scales, sizes = (None, *inputs, None, None)[:3] if early else (*inputs, None, None, None)[:3]
     mode, axes = (
         node.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel"),
         as_axes(node.get("axes"), x.ndim),

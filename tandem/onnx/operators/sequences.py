@@ -15,7 +15,7 @@ from tandem.onnx.node import OPERATORS, OnnxNode, Operator, Value, operator
 def _position(node: OnnxNode, given: Tensor | None, default: int, limit: int, length: int) -> int:
     position = default if given is None else int(*node.sizes(given))
     require(-length <= position < limit, f"a sequence of {length} has no position {position}")
-    return position + length * (position < 0)
+    return position + length if position < 0 else position
 
 
 @operator("SequenceInsert")

@@ -100,7 +100,10 @@ def _bounds(node: OnnxNode, given: Tensor) -> Sequence[Size | Tensor]:
 
 
 def _clamped_start(start: Size | Tensor, size: Size) -> Size | Tensor:
-    """Going down from before the axis, ONNX starts at its first element, where Python takes nothing."""
+    """A slice's start.
+
+    Going down from before the axis, ONNX starts at its first element, where Python takes nothing.
+    """
     if isinstance(start, Tensor):
         start = td.astype(start, dtypes.int64)
         return td.where(start < 0, td.maximum(start + size, 0), start)

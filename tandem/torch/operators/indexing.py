@@ -1,4 +1,4 @@
-"""Operators that read and write where tensors say."""
+"""Gathers, scatters and the other operators that take their indices from tensors."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from tandem.torch.table import OPERATORS, UNREAD, Operator, operator
 from tandem.torch.values import inverse_order
 
 _MAXIMUM = 2
-"""The mode of an embedding bag, after the sum and the mean."""
+"""This is the number of an embedding bag's "max" mode, which follows "sum" and "mean"."""
 _COMBINATIONS = {
     "sum": td.add,
     "add": td.add,
@@ -39,13 +39,13 @@ def _key(indices: Sequence[Tensor | None]) -> Any:
 
 
 def _from_zero(indices: Tensor) -> Tensor:
-    """PyTorch counts from the end only where it is given square brackets."""
+    """Makes negative indices an error, since PyTorch counts from the end only where it is given square brackets."""
     check(td.any(indices < 0), "an index is negative, as a token or a label must not be")
     return indices
 
 
 def _vector(x: TensorLike) -> TensorLike:
-    """PyTorch takes a tensor with no axes for one of a single element."""
+    """Turns a tensor with no axes into one of a single element, as PyTorch does."""
     return x[None] if isinstance(x, Tensor) and not x.ndim else x
 
 
@@ -146,7 +146,7 @@ def _bags(indices: Tensor, offsets: Tensor, count: Size, padding: int) -> Tensor
 
 @operator("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(out: TensorType, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Any]:
-    """Its last result has the row of the table that each maximum is in, or -1."""
+    """An embedding bag. Its last result has the row of the table that each maximum is in, or -1."""
     (_, mode, _, weights, _, padding), (count, width) = options, out.shape
     bags, room = _bags(indices, offsets, count, padding), td.zeros((count + 1, width), table.dtype)
     rows = td.take(table, indices, 0) * (1 if weights is None else weights[:, None])

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, norms and grid sampling, and their gradients. Being here, PyTorch does not decompose them."""
+"""Convolutions, pooling, norms and grid sampling, with their gradients. PyTorch leaves these operators whole."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Operators on each element alone."""
+"""The elementwise operators."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ _SAME_IN_PRIMS = "abs eq exp ge gt le log lt maximum minimum mul ne neg pow rsqr
 
 
 def _pointwise(function: Callable[..., Tensor]) -> Operator:
-    """Its numbers are brought to the type that the result is computed in."""
+    """Makes an elementwise operator, whose numbers are converted to the type that the result is computed in."""
 
     def run(out: TensorType, *operands: Any) -> Tensor:
         wide = dtypes.arithmetic_type(out.dtype)
@@ -34,7 +34,7 @@ def _pointwise(function: Callable[..., Tensor]) -> Operator:
 
 
 def _comparison(function: Callable[[Any, Any], Tensor]) -> Operator:
-    """A tensor with no axes is as weak as a number, beside one that has axes and is of its kind."""
+    """Makes a comparison. A tensor with no axes is as weak as a number, beside one that has axes and is of its kind."""
 
     def run(out: TensorType, x: Tensor, y: Any) -> Tensor:
         if (

@@ -24,7 +24,7 @@ def _start(position: Size | None, size: Size) -> Size:
 
 @operator("slice")
 def _slice(out: TensorType, x: Tensor, axis: int, start: Any, end: Any, step: Size) -> Tensor:
-    """PyTorch's own length is taken, so that later shapes have the forms that it gives them."""
+    """A slice. It takes PyTorch's own length, so that later shapes have the forms that PyTorch gives them."""
     axis = as_axis(axis, x.ndim)
     if (length := out.shape[axis]) is None:
         return slice_axis(x, axis, slice(start, end, step))
@@ -47,7 +47,7 @@ def _split(out: TensorType, x: Tensor, lengths: Sequence[Size], axis: int) -> li
 
 @operator("cat", "prims::cat")
 def _cat(out: TensorType, parts: Sequence[Tensor], axis: int) -> Tensor:
-    """An empty vector joins anything."""
+    """A concatenation, in which an empty vector joins a tensor of any shape."""
     return td.concat([td.astype(x, out.dtype) for x in parts if x.ndim == len(out.shape)], axis)
 
 

@@ -54,10 +54,15 @@ def _dynamic_quantize(node: OnnxNode, x: Tensor) -> list[Tensor]:
 
 
 def _operand(codes: Tensor, scale: TensorLike, zero: TensorLike, later: int = 0) -> Quantized:
-    """A vector of scales or zeros lies along the axis that has so many after it."""
-    scale, zero = (td.asarray(0 if x is None else x) for x in (scale, zero))
-    scale, zero = (td.reshape(x, () if x.size == 1 else x.shape + (1,) * later * (x.ndim == 1)) for x in (scale, zero))
-    return Quantized(codes, scale, zero)
+    """Shapes a scale and a zero point to broadcast. A vector of them lies along the axis with `later` axes after it."""
+
+    def shaped(values: TensorLike) -> Tensor:
+        x = td.asarray(0 if values is None else values)
+        if x.size == 1:
+            return td.reshape(x, ())
+        return td.reshape(x, x.shape + (1,) * later) if x.ndim == 1 else x
+
+    return Quantized(codes, shaped(scale), shaped(zero))
 
 
 def _multiplied(a: Quantized, b: Quantized) -> Quantized:
