@@ -107,7 +107,7 @@ def _sum(term: Interval, count: Size) -> Interval:
 
 
 def _elementwise(fn: Fn, b: Interval, a: Interval) -> Interval | None:
-    """`b` is the last operand, and `a` the one before it."""
+    """The interval of an elementwise result. `b` is that of the last operand, and `a` of the one before it."""
     size, counts = max(-a[0], a[1]), (min(max(b[0], 0), 64), min(max(b[1], 0), 64))
     match fn:
         case Fn.NEG:

@@ -13,11 +13,21 @@ from tandem.compiler.composites.convolution import Conv, Convolution, ConvTransp
 from tandem.compiler.composites.reduce_window import ArgReduceWindow, Pooling, ReduceWindow, ScatterWindow
 from tandem.compiler.composites.window import WindowDim, counts, permuted, widths
 from tandem.compiler.ir.builders import cast, reshaped, transposed, zeros
-from tandem.compiler.ir.constants import constant_array, is_constant
+from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.graph import Graph, Node, apply, layer
+from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
 from tandem.compiler.ir.im2col import Convolve, Patches
-from tandem.compiler.ir.primitives import Cast, Constant, Elementwise, MatMul, Reshape, Slice, Update, replace_axis
+from tandem.compiler.ir.primitives import (
+    Cast,
+    Constant,
+    Elementwise,
+    MatMul,
+    Reshape,
+    Slice,
+    Update,
+    View,
+    replace_axis,
+)
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, round_up, vmax
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes import stencils
@@ -86,6 +96,7 @@ def _is_stencil(groups: Size, inputs: Size) -> bool:
 
 
 def _forward(op: Conv, image: Node, weights: Node, *, target: Target) -> Node:
+    """Picks implicit GEMM for one group, a stencil for small groups, and otherwise a batched matmul over im2col."""
     groups, _, inputs = weights.shape[:3]
     if groups == 1 and isinstance(inputs, int) and (inputs > 1 or _rows_are_runs(op, target)):
         return _implicit_gemm(op, image, weights, target)
@@ -115,7 +126,7 @@ def _implicit_gemm(op: Conv, image: Node, weights: Node, target: Target) -> Node
     if inputs == 1:
         image = reshaped(image, batch, *sizes)
     else:
-        image = _with_channels(_channels_last(image), round_up(inputs, target.channels))
+        image = _lengthened(_channels_last(image), len(sizes) + 1, round_up(inputs, target.channels))
         matrix = _lengthened(matrix, len(sizes), image.shape[-1])
         taps += whole_axes(image, [len(sizes) + 1])
     patches = image_patches(image, op.window, 1, [*whole_axes(image, [0]), *pixel_axes(op.window, 1), *taps])
@@ -133,24 +144,19 @@ def _channels_last(x: Node) -> Node:
     return permuted(x, 0, *range(2, len(x.shape)), 1)
 
 
-def _with_channels(image: Node, channels: Size) -> Node:
-    return _lengthened(image, len(image.shape) - 1, channels)
-
-
 def _lengthened(x: Node, axis: int, length: Size) -> Node:
     """Appends zeros to an axis."""
     if x.shape[axis] == length:
         return x
     walks = tuple((i, 1) for i in range(len(x.shape)))
-    return _folded(apply(Patches(replace_axis(x.shape, axis, length), walks, (0,) * len(walks), (axis,)), x))
+    return apply(Patches(replace_axis(x.shape, axis, length), walks, (0,) * len(walks), (axis,)), x)
 
 
 def _folded(x: Node) -> Node:
     """Weights that are known are rearranged now, and others when the program runs."""
-    source = x.inputs[0] if isinstance(x.op, Patches | Reshape) else x
-    while isinstance(source.op, Reshape):
-        (source,) = source.inputs
-    return apply(Constant(constant_array(x))) if is_constant(source) and not x.dims else x
+    nodes = post_order([x], lambda node: node.inputs if isinstance(node.op, View | Patches) else ())
+    is_known = isinstance(nodes[0].op, Constant) and not any(node.dims for node in nodes)
+    return apply(Constant(constant_array(x))) if is_known else x
 
 
 def _im2col(op: Convolution, image: Node, channels: Size | None = None) -> Node:
@@ -158,7 +164,7 @@ def _im2col(op: Convolution, image: Node, channels: Size | None = None) -> Node:
     batch, groups, inputs = image.shape[:3]
     image, last = _channels_last(image), len(op.window) + 1
     if channels is not None:
-        image, inputs = _with_channels(image, channels), channels
+        image, inputs = _lengthened(image, last, channels), channels
     if groups == 1 and all(dim == WindowDim(1, size) for dim, size in zip(op.window, image.shape[1:], strict=False)):
         return reshaped(image, 1, product(image.shape[:-1]), inputs)
     image = reshaped(image, *image.shape[:-1], groups, inputs) if groups != 1 else image

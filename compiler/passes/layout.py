@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
-from math import prod
 from operator import mul
 from typing import TypeAlias
 
@@ -36,7 +35,7 @@ from tandem.compiler.ir.primitives import (
     Slice,
     Update,
 )
-from tandem.compiler.ir.symbolic import product, vmax
+from tandem.compiler.ir.symbolic import product
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.target import Target
@@ -49,13 +48,12 @@ Order: TypeAlias = tuple[int, ...]
 
 
 def propagate_layouts(graph: Graph, target: Target) -> Graph:
+    """The layout pass. The orders of implicit GEMM spread first, and then those of the inputs."""
     gemms = [node for node in graph.nodes if isinstance(node.op, Convolve) or _is_im2col(node, graph)]
     if gemms or any(map(_moves_channels_first, graph.nodes)):
         orders = _Propagation(graph)
         orders.spread_from([*gemms, *(node.inputs[0] for node in gemms)])
-        for node in sorted((x for x in graph.inputs if len(x.shape) >= 4), key=_elements, reverse=True):
-            orders.seed(node)
-        orders.spread_from(())
+        orders.spread_from(x for x in graph.inputs if len(x.shape) >= 4)
         graph = simplify(_reordered(graph, orders.of), target.precision)
         graph = _with_images_stored(_with_statistics_fused(graph, target))
     return _with_results_transposed(graph, target)
@@ -71,10 +69,6 @@ def _moves_channels_first(node: Node) -> bool:
     if not isinstance(node.op, Permute) or not isinstance(node.inputs[0].op, Input) or len(node.shape) < 4:
         return False
     return node.op.axes == (0, len(node.shape) - 1, *range(1, len(node.shape) - 1))
-
-
-def _elements(node: Node) -> int:
-    return prod(map(vmax, node.shape))
 
 
 def _long_axes(shape: Shape) -> Order:
@@ -93,13 +87,10 @@ class _Propagation:
         self._graph = graph
         self.of: dict[Node, Order] = {}
 
-    def seed(self, node: Node) -> None:
-        self.of.setdefault(node, _long_axes(node.shape))
-
     def spread_from(self, seeds: Iterable[Node]) -> None:
-        """Sweeps forward before backward, so that a tensor follows its producer if it can."""
+        """Takes the seeds as row-major. The forward sweep is first, so that a tensor follows its producer if it can."""
         for node in seeds:
-            self.seed(node)
+            self.of.setdefault(node, _long_axes(node.shape))
         known = -1
         while known < len(self.of):
             known = len(self.of)
@@ -236,12 +227,7 @@ def _in_order(node: Node, order: Order, source_order: Order | None) -> Node:
     """The node computed in an order, and transposed back. `source_order` is that of its first operand."""
     axes, op = _permutation(node.shape, order), node.op
     if isinstance(op, Reshape):
-        (x,) = node.inputs
-        wanted = _operand_order(node, x, order)
-        if wanted is None or (wanted, order) == (_long_axes(x.shape), _long_axes(node.shape)):
-            return node
-        result = reshaped(_transposed(x, _permutation(x.shape, wanted)), *(node.shape[axis] for axis in axes))
-        return _transposed(result, _inverse(axes))
+        return _reshape_in_order(node, order)
     reduces_reordered = isinstance(op, Reduce) and source_order not in (None, _long_axes(node.inputs[0].shape))
     if order == _long_axes(node.shape) and not reduces_reordered:
         return node
@@ -271,6 +257,15 @@ def _in_order(node: Node, order: Order, source_order: Order | None) -> Node:
         case _:
             return node
     return _transposed(apply(op, *inputs), _inverse(axes))
+
+
+def _reshape_in_order(node: Node, order: Order) -> Node:
+    (x,), axes = node.inputs, _permutation(node.shape, order)
+    wanted = _operand_order(node, x, order)
+    if wanted is None or (wanted, order) == (_long_axes(x.shape), _long_axes(node.shape)):
+        return node
+    result = reshaped(_transposed(x, _permutation(x.shape, wanted)), *(node.shape[axis] for axis in axes))
+    return _transposed(result, _inverse(axes))
 
 
 def _gather_in_order(node: Node, op: Gather, order: Order) -> Node:

@@ -125,12 +125,12 @@ def _high_bits_demanded(graph: Graph, ranges: ValueRanges) -> set[Node]:
 
 
 def _needs_check(node: Node, demanded: set[Node]) -> bool:
-    """A cast from a float saturates, so even its low bits are wrong. A constant is refused where it is stored."""
+    """Whether an overflow matters. A cast from a float saturates, so even its low bits are wrong."""
     return isinstance(node.op, Cast) or (node in demanded and not isinstance(node.op, Constant))
 
 
 def _overflowed(node: Node, target: Target) -> Node:
-    """Where an int64 result has left 32 bits."""
+    """Builds the mask of the elements of an int64 result that have left 32 bits."""
     match node.op:
         case Iota():
             raise CompileError(f"{target.name} holds int64 in 32 bits, and {node.op} may need more; narrow the ranges")

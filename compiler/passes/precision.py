@@ -51,7 +51,7 @@ class _Marker:
         self._angular = cache(self._find_angular)
 
     def marked(self, graph: Graph, angles: frozenset[int]) -> Graph:
-        """`angles` are the outputs that the graph around this one takes the sine or cosine of."""
+        """Marks one graph. `angles` are the outputs that the graph around it takes the sine or cosine of."""
         if not any(isinstance(node.op, Contraction | RegionOp) for node in graph.nodes):
             return graph
         origins, angular = self._origins(graph), self._angular(graph, angles)

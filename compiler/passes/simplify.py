@@ -1,4 +1,4 @@
-"""Simplification: constant folding, common subexpressions and algebra, as a table of small rules.
+"""Simplification: constant folding, common subexpression elimination (CSE) and algebra, as a table of small rules.
 
 A rule takes a node whose inputs are already simple and returns a better one, or None. Rules in `RULES` keep every bit
 of the result. Those in `RELAXED` may move it by a rounding, and apply only when the user asks for a 16-bit precision.
@@ -54,18 +54,18 @@ STRICT: list[Rule] = []
 _SMALL = 1024
 """A table of so few elements is cheaper to store than to build on the device."""
 _CHOICES = (Fn.NEG, Fn.ABS, Fn.COPYSIGN, Fn.MAX, Fn.MIN, Fn.SELECT)
-"""Each gives one of its operands, or that with another sign."""
+"""Each of these functions gives one of its operands, or that with another sign."""
 
 
 def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool = False) -> Graph:
-    """With `annotated`, what says how tensors are sharded stays, and so does what the precision decides."""
+    """Applies the rules until none fits. `annotated` keeps sharding annotations, and skips the precision's rules."""
     rules = RULES if annotated else [*RULES, *(STRICT if precision == dtypes.float32 else RELAXED)]
     truncated = _truncated_quotients(graph)
     simple = {node: node for node in graph.inputs}
     shared: dict[tuple[Primitive, tuple[Node, ...]], Node] = {}
 
     def settle(root: Node, rules: Sequence[Rule]) -> Node:
-        """Recurses only into what a rule has just built, never along the graph."""
+        """Simplifies a node. It recurses only into what a rule has just built, never along the graph."""
         for old in topological([root], simple):
             node = old.over(simple)
             if isinstance(node.op, Shard) and not annotated:
@@ -94,7 +94,7 @@ def simplify(graph: Graph, precision: DType = dtypes.float32, *, annotated: bool
 
 
 def _truncated_quotients(graph: Graph) -> set[Node]:
-    """The divisions whose result is cut to a whole number, which a product with the reciprocal could leave 1 short."""
+    """The divisions whose result is truncated, which multiplying by the reciprocal could leave 1 short."""
 
     def cuts(node: Node) -> bool:
         is_floor = isinstance(node.op, Elementwise) and node.op.fn is Fn.FLOOR
@@ -157,7 +157,7 @@ def empty_result(node: Node) -> Node | None:
 
 @rule
 def fold_constants(node: Node) -> Node | None:
-    """Folds nothing that would grow. Broadcasts and transposes stay too: as views they cost nothing."""
+    """Evaluates a node of constants, unless that would grow them. Broadcasts and transposes stay, as views are free."""
     bases = [source.inputs[0] if isinstance(source.op, Broadcast | Permute) else source for source in node.inputs]
     if not all(isinstance(base.op, Constant) for base in bases):
         return None
@@ -236,7 +236,7 @@ def merge_views(node: Node) -> Node | None:
 
 @rule
 def join_updates(node: Node) -> Node | None:
-    """Updates that lie end to end along one axis leave nothing of what they change."""
+    """Updates that lie end to end along a whole axis become a concatenation."""
     chain = update_chain(node)[1]
     for axis, size in enumerate(node.shape if len(chain) > 1 else ()):
         others = [(0, length) for length in replace_axis(node.shape, axis)]

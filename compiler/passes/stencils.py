@@ -3,7 +3,7 @@
 Axes stay in the operators' order, and the layout pass then has each stencil follow its image's order in memory.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import product as combinations
@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tandem.compiler.composites.axes import size_value
 from tandem.compiler.composites.reduce_window import (
     NO_POSITION,
     ArgReduceWindow,
@@ -20,7 +21,7 @@ from tandem.compiler.composites.reduce_window import (
     flat_positions,
     positions_if_extreme,
 )
-from tandem.compiler.composites.window import WindowDim, WindowDims, counts, widths
+from tandem.compiler.composites.window import WindowDim, WindowDims
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped
 from tandem.compiler.ir.constants import filled
@@ -37,6 +38,7 @@ _MOST_COMPARED_TAPS = 25
 """The same limit for a stencil that also compares each tap, and so takes several operations for it."""
 
 Walk: TypeAlias = tuple[int, int]
+"""The axis of a source that an axis of its patches moves along, and the step. A step of 0 broadcasts."""
 Source: TypeAlias = tuple[Node, Patches]
 """A tensor, and the patches of it that a stencil reads: first the axes of the stencil's result, then its taps."""
 
@@ -102,6 +104,11 @@ def _reduced(fn: Fn, terms: Iterable[Node], rank: int) -> Node:
     return apply(Reduce(fn, rank), result) if len(result.shape) > rank else result
 
 
+def _along_loop(x: Node, tap: Shape) -> Node:
+    """Broadcasts a tensor with the result's axes to a tap's shape, which has one more if the stencil has a loop."""
+    return apply(Broadcast(tap), reshaped(x, *x.shape, *[1] * (len(tap) - len(x.shape))))
+
+
 def _pooled(x: Node, window: WindowDims, fill: float) -> Source:
     first = len(x.shape) - len(window)
     axes = [*whole_axes(x, range(first)), *pixel_axes(window, first), *tap_axes(window, first)]
@@ -126,8 +133,7 @@ def lower_arg_reduce_window(op: ArgReduceWindow, x: Node, target: Target) -> Nod
     sources = [_pooled(x, op.window, identity(op.fn, x.dtype).item()), (numbers, own)]
     taps = _taps(sources, rank, _MOST_COMPARED_TAPS, target)
     # In reverse order this is not the pooled value itself, which is stored and may be rounded on the way.
-    extremes, shape = _reduced(op.fn, (value for value, _ in reversed(taps)), rank), taps[0][0].shape
-    extremes = apply(Broadcast(shape), reshaped(extremes, *extremes.shape, *[1] * (len(shape) - rank)))
+    extremes = _along_loop(_reduced(op.fn, (value for value, _ in reversed(taps)), rank), taps[0][0].shape)
     found = (positions_if_extreme(value, extremes, position) for value, position in taps)
     return _finished(_reduced(Fn.MIN, found, rank), target)
 
@@ -147,21 +153,14 @@ def lower_scatter_window(op: ScatterWindow, inputs: Sequence[Node], target: Targ
     axes = [*whole_axes(inputs[0], range(first)), *block_axes, *tap_axes(tuple(covering), first)]
     rank, patches = first + len(block_axes), image_patches(inputs[0], tuple(covering), first, axes)
     sources = [(x, patches) for x in inputs]
-    term: Callable[..., Node]
     if len(inputs) > 1:
-        own = _block_positions(op, blocks)
-
-        def term(value: Node, position: Node) -> Node:
-            wanted = apply(Broadcast(value.shape), reshaped(own, *own.shape, *[1] * (len(value.shape) - rank)))
-            return call(Fn.SELECT, call(Fn.EQ, position, wanted), value, 0)
-
+        own, taps = _block_positions(op, blocks), _taps(sources, rank, _MOST_COMPARED_TAPS, target)
+        own = _along_loop(reshaped(own, *[1] * first, *own.shape), taps[0][0].shape)
+        terms = (call(Fn.SELECT, call(Fn.EQ, position, own), value, 0) for value, position in taps)
     else:
-        sources.append(_coverage(op.window, patches, first))
-
-        def term(value: Node, covers: Node) -> Node:
-            return call(Fn.SELECT, covers, value, 0)
-
-    x = _reduced(Fn.ADD, (term(*tap) for tap in _taps(sources, rank, _MOST_COMPARED_TAPS, target)), rank)
+        taps = _taps([*sources, _coverage(op.window, patches, first)], rank, _MOST_COMPARED_TAPS, target)
+        terms = (call(Fn.SELECT, covers, value, 0) for value, covers in taps)
+    x = _reduced(Fn.ADD, terms, rank)
     x = reshaped(x, *leading, *(count * dim.stride for count, dim in zip(blocks, op.window, strict=True)))
     for axis, (dim, size) in enumerate(zip(op.window, op.image, strict=True), first):
         x = apply(Slice(axis, dim.padding, 1, size), x)
@@ -173,15 +172,11 @@ def _block_positions(op: ScatterWindow, blocks: Sequence[Size]) -> Node:
     shape = tuple(size for count, dim in zip(blocks, op.window, strict=True) for size in (count, dim.stride))
     terms = []
     for i, dim in enumerate(op.window):
-        pitch = _as_tensor(product(op.image[i + 1 :]), shape)
+        pitch = size_value(product(op.image[i + 1 :]), shape, dtypes.int32)
         along = cast(apply(Iota(-dim.padding, 1, blocks[i] * dim.stride)), dtypes.int32)
         along = reshaped(along, blocks[i], dim.stride, *[1] * len(shape[2 * i + 2 :]))
         terms.append(call(Fn.MUL, apply(Broadcast(shape), along), pitch))
     return reduce(partial(call, Fn.ADD), terms)
-
-
-def _as_tensor(size: Size, shape: Shape) -> Node:
-    return apply(Broadcast(shape), reshaped(cast(apply(Iota(size, 0, 1)), dtypes.int32)))
 
 
 def _coverage(window: WindowDims, patches: Patches, first: int) -> Source:
@@ -208,14 +203,14 @@ def direct_conv(window: WindowDims, image: Node, weights: Node, target: Target) 
 
 def direct_weight_gradient(window: WindowDims, image: Node, result: Node) -> Node:
     """Reduces the batch and the pixels one axis at a time, the longest first, so that the partial sums are few."""
-    (batch, groups, inputs), outputs, dtype = image.shape[:3], result.shape[2], dtypes.arithmetic_type(image.dtype)
-    own = [(groups, (1, 1)), (outputs, (1, 0)), (inputs, (2, 1)), *tap_axes(window, 3)]
-    patches = image_patches(image, window, 3, [*own, (batch, (0, 1)), *pixel_axes(window, 3)])
-    unwalked = (*[(1, 0)], *((axis, 0) for axis in range(3, len(image.shape))))
-    walks = ((1, 1), (2, 1), *unwalked, (0, 1), *((axis, 1) for axis in range(3, len(image.shape))))
-    cotangents = apply(Patches(patches.shape, walks, (0,) * len(result.shape)), result)
-    x = call(Fn.MUL, cast(apply(patches, image), dtype), cast(cotangents, dtype))
-    for _ in (batch, *counts(window)):
-        longest = max(range(3 + len(widths(window)), len(x.shape)), key=[vmax(size) for size in x.shape].__getitem__)
-        x = apply(Reduce(Fn.ADD, longest), x)
+    (batch, groups, inputs), outputs, rank = image.shape[:3], result.shape[2], len(image.shape)
+    kept = [(groups, (1, 1)), (outputs, (1, 0)), (inputs, (2, 1)), *tap_axes(window, 3)]
+    patches = image_patches(image, window, 3, [*kept, (batch, (0, 1)), *pixel_axes(window, 3)])
+    spatial = range(3, rank)
+    walks = ((1, 1), (2, 1), (1, 0), *((axis, 0) for axis in spatial), (0, 1), *((axis, 1) for axis in spatial))
+    factors = apply(patches, image), apply(Patches(patches.shape, walks, (0,) * rank), result)
+    x = call(Fn.MUL, *(cast(factor, dtypes.arithmetic_type(image.dtype)) for factor in factors))
+    while len(x.shape) > rank:
+        lengths = [vmax(size) for size in x.shape[rank:]]
+        x = apply(Reduce(Fn.ADD, rank + lengths.index(max(lengths))), x)
     return x
