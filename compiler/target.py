@@ -120,7 +120,7 @@ class Target:
     """Attention with fewer scores is not fused, so that on a GPU the program may still be a megakernel."""
     attends_again: bool = True
     """Whether it also fuses attention whose scores have several users, each of which computes them again."""
-    max_outputs: int = 1
+    max_outputs: int = 5
     """The tensors that multi-output fusion may have one kernel store."""
     launch_pointers: int = 0
     """The buffers that a horizontally fused launch can take. With none, a launch makes one call."""

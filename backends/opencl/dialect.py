@@ -49,9 +49,8 @@ class OpenCL(Dialect):
 
     def target(self, precision: DType) -> Target:
         types = tuple(dtype for dtype in dtypes.ALL if self.has_double or dtype != dtypes.float64)
-        target = Target(
-            "this OpenCL device", precision, types, costs=replace(TYPICAL_COSTS, processors=self.processors)
-        )
+        costs = replace(TYPICAL_COSTS, processors=self.processors)
+        target = Target("this OpenCL device", precision, types, costs=costs)
         if self.is_serial or self.limits.shared_bytes >= ANY_GPU.shared_bytes:
             # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
             target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES, attends_again=False)

@@ -15,7 +15,7 @@ from tandem.compiler.ir.control import may_stop
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Axis
 from tandem.compiler.ir.primitives import Hint, Shape
-from tandem.compiler.ir.symbolic import Size, Symbol, substitute, symbols
+from tandem.compiler.ir.symbolic import Size, Symbol, product, substitute, symbols, vmax
 from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
@@ -26,6 +26,8 @@ _AxisMap: TypeAlias = dict[Symbol, Size]
 
 _MOST_SIBLINGS = 8
 """The earlier readers of a tensor that are tried, so that a tensor with very many takes linear time."""
+_SHORT_COLUMN, _THREADS = 128, 256
+"""One thread may reduce a column alone if that is no longer than this, or if each processor gets this many."""
 
 
 def fuse_multi_output(groups: Sequence[Group | Node], graph: Graph, target: Target) -> list[Group | Node]:
@@ -68,7 +70,7 @@ class _Merger:
         for j, earlier, axes in self._partners(later, i):
             if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
                 continue
-            if not (both := _merged(earlier, later, axes)) or not self._pays(earlier, both):
+            if not (both := _merged(earlier, later, axes)) or not self._pays(earlier, later, both):
                 continue
             kept, gone = (j, i) if ready <= j else (i, j)
             for node in {node for node, _ in (*self._reads[j], *self._reads[i])}:
@@ -116,19 +118,36 @@ class _Merger:
             if symbols(*index).issuperset(_all_axes(earlier))
         )
 
-    def _pays(self, earlier: Group, both: Group) -> bool:
+    def _pays(self, earlier: Group, later: Group, both: Group) -> bool:
         """Whether the kernel is worth having, on a device whose speed depends on coalescing and on short epilogues."""
         if self._target.costs.overlaps_epilogues:
             return True
         stored = [index for _, index in (both.value, *both.extras)]
         widest = [index for index in stored if symbols(*index).issuperset(_all_axes(both))]
-        innermost = {next((x for x in reversed(index) if x != 0), 0) for index in widest}
+        innermost = set(map(_innermost, widest))
         if len(innermost | ({both.anchor.column} - {None})) > 1:
             return False
         if not both.anchor.contraction:
-            return True
+            return not self._adds_a_slow_pass(earlier, later)
         # A matmul has few threads, and streams more large tensors slower than a pointwise kernel does.
         return not any(self._target.is_large(node.shape) for node, _ in set(both.reads) - set(earlier.reads))
+
+    def _adds_a_slow_pass(self, earlier: Group, later: Group) -> bool:
+        """Whether a column reduction would need a second pass, for which each thread takes a whole column alone."""
+        column, axes = earlier.anchor.column, _all_axes(earlier)
+        if column is None or len(_all_axes(later)) < len(axes) or vmax(column.extent) <= _SHORT_COLUMN:
+            return False
+        if vmax(product(axis.extent for axis in axes[:-1])) >= self._target.costs.processors * _THREADS:
+            return False
+        reduced = {node for node, index in (earlier.value, *earlier.extras) if column not in symbols(*index)}
+        strided = any(
+            column in symbols(*index) and column not in symbols(_innermost(index)) for _, index in _loads(earlier)
+        )
+        return strided and any(node in reduced for node, _ in later.reads)
+
+
+def _innermost(index: Shape) -> Size:
+    return next((position for position in reversed(index) if position != 0), 0)
 
 
 def _is_plain(group: Group) -> bool:

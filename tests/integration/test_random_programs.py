@@ -27,7 +27,9 @@ def test_in_fp32(device, seed):
     check(seed, device, 1e-4)
 
 
-@pytest.mark.parametrize("device", ["opencl_graph", "opencl_gpu_schedules", "cuda_graph", "sim"], indirect=True)
+@pytest.mark.parametrize(
+    "device", ["opencl_graph", "opencl_gpu_schedules", "interpreted_sm90", "cuda_graph", "sim"], indirect=True
+)
 @pytest.mark.parametrize("seed", seeds(8, 100))
 def test_under_other_cost_models(device, seed, monkeypatch, tmp_path):
     """With cheap launches and many processors, small tensors take the paths of large ones."""

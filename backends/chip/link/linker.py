@@ -74,7 +74,6 @@ def chip_target(options: Options) -> Target:
         attends_again=False,
         caches_loads=False,
         computes_indices=False,
-        max_outputs=5,
         convolves=True,
         pads=config.windows,
         turns_lhs=config.transposed_a,

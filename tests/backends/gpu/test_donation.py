@@ -168,7 +168,8 @@ def test_a_copy_that_another_thread_takes_during_a_step_never_changes(device, mo
         (lambda x, y, i: (x + y,), {(0, 0), (0, 1)}),
         (lambda x, y, i: (x.T + y,), {(0, 1)}),
         (lambda x, y, i: (x @ x + y,), {(0, 1)}),
-        (lambda x, y, i: (x + 1, x + 2), {(1, 0)}),
+        (lambda x, y, i: (x + 1, x + 2), {(0, 0), (1, 0)}),
+        (lambda x, y, i: (td.stored(x + 1), x + 2), {(1, 0)}),
         (lambda x, y, i: (x + 1, y[i]), set()),
     ],
 )
@@ -177,8 +178,25 @@ def test_which_inputs_can_be_overwritten(function, expected):
     assert set(donations(compile_graph(graph, Cuda().target(td.float32)).steps, 0)) == expected
 
 
+@on_gpus
+def test_a_kernel_overwrites_two_states_that_it_reads_for_both(device, rng):
+    a, b = rng.standard_normal((2, 1 << 19), np.float32)
+    x, y = td.asarray(a), td.asarray(b)
+
+    @td.jit(device=device)
+    def step():
+        total, difference = x + y, x - y
+        x.assign(total), y.assign(difference)
+
+    step()
+    buffers = x.stored().buffer, y.stored().buffer
+    step()
+    assert step.stats.launches == 1 and x.stored().buffer is buffers[0] and y.stored().buffer is buffers[1]
+    assert_close([x, y], [2 * a, 2 * b], 1e-6)
+
+
 def test_calls_in_one_launch_do_not_overwrite_what_they_share():
-    graph = td.jit(lambda x, y, z: (x * y, x * z)).graph(*np.ones((3, 1 << 19), np.float32))
+    graph = td.jit(lambda x, y, z: (td.stored(x * y), td.stored(x * z))).graph(*np.ones((3, 1 << 19), np.float32))
     manifest, _ = generate(graph, Cuda(), td.float32)
     assert (len(manifest.launches), set(manifest.donations)) == (1, {(0, 1), (1, 2)})
 

@@ -59,7 +59,9 @@ def test_a_training_step_whose_tensors_all_count_as_large(device, rng, monkeypat
 def test_a_large_step_moves_less_and_holds_less():
     graph, target = trainer(None).graph(np.zeros((64, 40, 16), np.float32)), Cuda().target(td.float32)
     costs = replace(target.costs, processors=1)  # Split-K spends traffic on parallelism, which is not in question.
-    plain, large = (compile_graph(graph, replace(target, costs=with_large(costs, size))) for size in (np.inf, 40_000))
+    plain, large = (
+        compile_graph(graph, replace(target, max_outputs=1, costs=with_large(costs, size))) for size in (np.inf, 40_000)
+    )
     moved = [sum(vmax(call.kernel.effort[0]) for call in program.calls) for program in (plain, large)]
     assert moved[1] < 0.9 * moved[0]
     assert large.costs.arena < 0.8 * plain.costs.arena

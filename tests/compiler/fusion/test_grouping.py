@@ -12,7 +12,7 @@ from tandem.compiler.pipeline import compile_graph, stages
 from tandem.compiler.target import CostModel, Target
 from tests.support import run
 
-TARGET = Target("test")
+TARGET = Target("test", max_outputs=1)
 
 
 def after(name, text, target=TARGET):

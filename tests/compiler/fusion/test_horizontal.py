@@ -88,5 +88,5 @@ def test_no_fusion_moves_work_before_a_check():
         output 'a' %same_kernel
         output 'b' %consumer
     """)
-    first, check, *_ = compile_graph(graph, replace(TARGET, max_outputs=5)).steps
+    first, check, *_ = compile_graph(graph, TARGET).steps
     assert (len(first.written), check.message) == (1, "x must be 0")

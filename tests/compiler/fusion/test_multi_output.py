@@ -13,7 +13,7 @@ from tandem.compiler.target import CostModel, Target
 from tests.support import assert_close
 
 pytestmark = pytest.mark.kernels
-TARGET = Target("test", max_outputs=5)
+TARGET = Target("test")
 
 
 def before_and_after(text):
@@ -116,3 +116,9 @@ def test_no_store_is_left_uncoalesced():
     assert count(lambda x: (y := x @ x, td.exp(y)), x) == 1
     assert count(lambda x: (y := x @ x, td.exp(y).T), x) == 2
     assert count(lambda x: (y := x.sum(0), x - y), x) == 2
+
+
+def test_a_long_column_reduction_gets_no_second_pass():
+    x, target = np.zeros((4000, 64), np.float32), replace(TARGET, costs=CostModel(processors=132))
+    assert count(lambda x: (x.min(0), x.max(0)), x, target=target) == 1
+    assert count(lambda x: (x.mean(0), x.var(0)), x, target=target) == 2

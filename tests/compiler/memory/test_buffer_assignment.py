@@ -10,7 +10,7 @@ from tandem.compiler.target import Target
 
 
 def without_kernels(text):
-    found = stages(parse_graph(text), Target("test"))
+    found = stages(parse_graph(text), Target("test", max_outputs=1))
     return {name: re.sub(r"k\d+ = .*\n(  .*\n)+", "", stage) for name, stage in found}
 
 

@@ -76,10 +76,9 @@ def test_hints_decide_what_is_stored():
         ["row"],
         ["map", "row"],
     ]
-    counts = [
-        len(families(lambda x, f=f: (td.sum(y := f(td.exp(x) + 1), 1), y * 2), x)) for f in (td.asarray, td.recomputed)
-    ]
-    assert counts == [3, 2]
+    for hint, count in ((td.asarray, 1), (td.recomputed, 2)):
+        f = td.jit(lambda x, hint=hint: (td.sum(y := hint(td.exp(x) + 1), 1), td.sum(y, 0)), device="cuda")
+        assert sum("= exp" in str(generated.kernel) for generated in f.workbench(x).kernels) == count
     first = td.jit(lambda x: td.sum(td.stored(x + 1, (1, 0)), 1), device="cuda").workbench(x).kernels[0].kernel
     assert first.loads[0].stride(first.columns) == 9
 
