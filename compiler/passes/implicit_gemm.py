@@ -22,6 +22,7 @@ from tandem.compiler.ir.primitives import (
     Constant,
     Elementwise,
     MatMul,
+    Permute,
     Reshape,
     Slice,
     Update,
@@ -198,7 +199,7 @@ def _type_needed(graph: Graph, node: Node) -> DType:
     while node not in graph.outputs and len(users := graph.users[node]) == 1:
         if isinstance(users[0].op, Cast) and users[0].dtype.itemsize < node.dtype.itemsize:
             return users[0].dtype
-        if not isinstance(users[0].op, Reshape):
+        if not isinstance(users[0].op, Reshape | Permute):
             break
         node = users[0]
     return node.dtype

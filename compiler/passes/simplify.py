@@ -8,6 +8,7 @@ Those in `STRICT` apply only when the user does not.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -258,6 +259,20 @@ def merge_casts(node: Node) -> Node | None:
         if dtypes.holds(middle.dtype, source.dtype):
             return apply(node.op, source)
     return None
+
+
+@rule
+def cancel_casts_around_views(node: Node) -> Node | None:
+    """A widened tensor that is only rearranged and then narrowed again, as a cotangent often is, needs neither cast."""
+    if type(node.op) is not Cast:
+        return None
+    views = [node.inputs[0]]
+    while isinstance(views[-1].op, Reshape | Permute):
+        views.append(views[-1].inputs[0])
+    wide = views.pop()
+    if type(wide.op) is not Cast or wide.inputs[0].dtype != node.dtype or not dtypes.holds(wide.dtype, node.dtype):
+        return None
+    return reduce(lambda x, view: apply(view.op, x), reversed(views), wide.inputs[0])
 
 
 @rule

@@ -71,3 +71,12 @@ def test_only_a_large_matrix_of_bytes_stays_unfolded(shape, dtype, rng):
     codes = rng.integers(100, size=shape, dtype=np.int8)
     graph = td.jit(lambda x: x * td.astype(td.asarray(codes), td.float32)).graph(np.ones(shape, np.float32))
     assert [node.dtype for node in simplify(graph).nodes if isinstance(node.op, Constant)] == [dtype]
+
+
+def test_casts_cancel_across_views_only_if_the_first_is_exact():
+    def there_and_back(x, through):
+        return td.astype(td.reshape(td.astype(x, through), (3, 2)).T, x.dtype)
+
+    x = np.ones(6, td.bfloat16)
+    graphs = (td.jit(lambda x, dtype=dtype: there_and_back(x, dtype)).graph(x) for dtype in (td.float32, td.float16))
+    assert [str(simplify(graph)).count("Cast") for graph in graphs] == [0, 2]
