@@ -43,7 +43,9 @@ from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.overflow import with_overflow_checks
 from tandem.compiler.passes.precision import in_precision
+from tandem.compiler.passes.prologues import fuse_prologues
 from tandem.compiler.passes.raise_composites import raise_composites
+from tandem.compiler.passes.scans import lower_scans
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.passes.split_k import split_reductions
 from tandem.compiler.target import Target
@@ -200,6 +202,8 @@ GRAPH_PASSES = (
     GraphPass("windows", with_windows_in_place, applies=lambda target: target.convolves),
     GraphPass("orders", propagate_layouts),
     GraphPass("parts", split_reductions),
+    GraphPass("scans", lower_scans, applies=lambda target: target.scans),
+    GraphPass("prologues", fuse_prologues, applies=lambda target: target.prologues),
     GraphPass("copies", legalize),
 )
 KERNEL_PASSES = (

@@ -135,6 +135,10 @@ class Target:
     least_windows: int = field(default=0, kw_only=True)
     """A smaller im2col buffer is stored, so that on a GPU the program may still be a megakernel."""
 
+    prologues: bool = field(default=False, kw_only=True)
+    """Whether a matmul can compute its operands as it reads them."""
+    scans: bool = field(default=False, kw_only=True)
+    """Whether it has scan kernels. Otherwise a scan is decomposed."""
     turns_lhs: bool = True
     """Whether a matmul reads its lhs either way round. Otherwise that must be contiguous along K."""
 

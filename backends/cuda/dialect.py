@@ -8,7 +8,7 @@ from tandem.backends.cuda import schedules
 from tandem.backends.cuda.matrix_instructions import instructions
 from tandem.backends.cuda.renderer import CudaRenderer
 from tandem.backends.cuda.warp_specialization import specialize_warps, use_tma
-from tandem.backends.gpu.dialect import Candidate, Dialect, device_code
+from tandem.backends.gpu.dialect import Candidate, Dialect, device_code, tile_target
 from tandem.backends.gpu.megakernel.machine import GpuModel, SyncScope
 from tandem.backends.gpu.schedules import (
     ATTENTION_TYPES,
@@ -66,7 +66,7 @@ class Cuda(Dialect):
         target = Target("cuda", precision, aligned_operands=aligned, head_width=schedules.HEAD_WIDTH, costs=costs)
         if not self.tf32:  # Flash attention has no tf32 dot, and separate matmuls on tensor cores are quicker.
             target = replace(target, attention_types=ATTENTION_TYPES)
-        return on_gpu(replace(target, launch_pointers=self.most_pointers))
+        return on_gpu(replace(tile_target(target), launch_pointers=self.most_pointers))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if isinstance(kernel, AttentionKernel):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 
 from tandem.backends.gpu.megakernel.machine import GpuModel
@@ -47,7 +47,8 @@ class Dialect(ABC):
         return self
 
     @abstractmethod
-    def target(self, precision: DType) -> Target: ...
+    def target(self, precision: DType) -> Target:
+        """Returns what the compiler must know of the device. It starts from `tile_target`."""
 
     @abstractmethod
     def candidates(self, kernel: Kernel) -> list[Candidate]: ...
@@ -115,6 +116,11 @@ class Dialect(ABC):
         declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
         entry = self.entry(name, schedule, function.shared_bytes, declared, passed)
         return f"// {schedule}\n{function.source}\n{entry}", function
+
+
+def tile_target(target: Target) -> Target:
+    """Returns the target with what every device gains from the tile IR."""
+    return replace(target, prologues=True, scans=True)
 
 
 def device_code(*names: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tandem.compiler.ir.kernel import Access, Axis, ConvolutionKernel, Kernel, MatmulKernel, new_axis
 from tandem.compiler.ir.symbolic import Size, Symbol, product, substitute, symbols, total
+from tandem.compiler.ir.views import unravelled
 
 CHANNELS = 8
 """A window is made of runs of so many elements, each of which lies wholly inside the image or outside."""
@@ -51,6 +52,4 @@ def is_strided(kernel: Kernel, access: Access) -> bool:
 
 
 def _unravelled(flat: Axis, axes: Sequence[Axis]) -> dict[Symbol, Size]:
-    """Without remainders, so that the divisions cancel wherever the axes are walked as one."""
-    passed = [0, *(flat // product(x.extent for x in axes[i + 1 :]) for i in range(len(axes)))]
-    return {axis: passed[i + 1] - passed[i] * axis.extent for i, axis in enumerate(axes)}
+    return dict(zip(axes, unravelled(flat, tuple(axis.extent for axis in axes)), strict=True))

@@ -6,7 +6,7 @@ from tandem.backends.gpu.dialect import Candidate
 from tandem.backends.gpu.implicit_gemm import CHANNELS
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScatterKernel
+from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScanKernel, ScatterKernel
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, vmax, vmin
 from tandem.compiler.target import Target
 from tandem.compiler.tile.builder import Schedule
@@ -15,6 +15,7 @@ from tandem.compiler.tile.builders.gemm import SimtGemm
 from tandem.compiler.tile.builders.gemv import gemv_schedule
 from tandem.compiler.tile.builders.pointwise import Pointwise, TiledTranspose, transposed_axis
 from tandem.compiler.tile.builders.reduction import ColumnReduce, RowReduce, has_one_pass
+from tandem.compiler.tile.builders.scan import RowScan
 from tandem.compiler.tile.builders.scatter import CompactingScatter, OrderedScatter
 
 LARGE = 1 << 19
@@ -47,6 +48,8 @@ def gpu_candidates(kernel: Kernel, machine: GpuModel | None = None) -> list[Cand
         return _simt_gemms(kernel, machine.processors if machine else 32)
     if isinstance(kernel, AttentionKernel):
         return [Candidate(SIMT_ATTENTIONS[0])]
+    if isinstance(kernel, ScanKernel):
+        return [Candidate(_row_scan(kernel, 2 * _THREADS))]
     length = kernel.columns.extent
     if isinstance(kernel, ScatterKernel):
         if vmax(kernel.rows.extent) >= 4 * _THREADS and vmax(length) >= _THREADS // 4:
@@ -74,6 +77,17 @@ def gpu_candidates(kernel: Kernel, machine: GpuModel | None = None) -> list[Cand
         if vmax(length) <= longest:
             return candidates
     return [*candidates, Candidate(RowReduce(width, 256, 1), len(_ROW_CLASSES), exact=True)]
+
+
+def _row_scan(kernel: ScanKernel, threads: int) -> RowScan:
+    length = max(kernel.prefix[1].segment or vmax(kernel.columns.extent), 1)
+    if not _runs(kernel) and vmax(kernel.rows.extent) > 1:
+        rows = min(_power_of_two(vmax(kernel.rows.extent)), _THREADS // 4, threads)
+        lanes = min(_power_of_two(-(-length // 8)), threads // rows)
+        return RowScan(min(length, 8), lanes, threads // lanes, strips=1, by_columns=True)
+    width = min(_power_of_two(length), 8)
+    lanes = min(_power_of_two(-(-length // width)), threads)
+    return RowScan(width, lanes, threads // lanes, strips=1)
 
 
 def _column_reduce(kernel: ReductionKernel) -> ColumnReduce | None:
@@ -104,6 +118,8 @@ def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, near: fro
         return gemv_schedule(kernel, blocks, warps, latency, shuffles=machine.shuffles)
     if isinstance(kernel, ScatterKernel):
         return OrderedScatter(machine.warp, 1, _classes(kernel, warps * blocks))
+    if isinstance(kernel, ScanKernel):
+        return _row_scan(kernel, machine.threads)
     rows = -(-max(vmax(product(axis.extent for axis in kernel.axes[:-1])), 1) // blocks)
     width, folds = _width(kernel), isinstance(kernel, ReductionKernel)
     while width > 1 and len(kernel.body) > 8 and rows * length <= width // 2 * machine.threads and not folds:

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScatterKernel
+from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScanKernel, ScatterKernel
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.builders.attention import PackedAttention
 from tandem.compiler.tile.builders.gemm import PackedGemm
 from tandem.compiler.tile.builders.pointwise import Pointwise, RowWise
 from tandem.compiler.tile.builders.reduction import RowReduce
+from tandem.compiler.tile.builders.scan import RowScan
 from tandem.compiler.tile.builders.scatter import OrderedScatter
 
 _TILE_ELEMENTS = 4096
@@ -27,6 +28,8 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
         return OrderedScatter(lanes=1, strips=256, classes=1)
     length = max(vmax(kernel.columns.extent), 1)
     rounds = max(_TILE_ELEMENTS // length, 1)
+    if isinstance(kernel, ScanKernel):
+        return RowScan(width=min(length, 16), lanes=1, rows=1, rounds=rounds, strips=min(-(-length // 16), 16))
     if isinstance(kernel, ReductionKernel):
         return RowReduce(width=1, lanes=1, rows=1, rounds=rounds, strips=length if length <= _TILE_ELEMENTS else 0)
     return Pointwise(width=1, lanes=1, rows=1, rounds=rounds, strips=min(length, _TILE_ELEMENTS))

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass, replace
 
-from tandem.backends.gpu.dialect import Candidate, Dialect, device_code
+from tandem.backends.gpu.dialect import Candidate, Dialect, device_code, tile_target
 from tandem.backends.gpu.limits import WARP, BlockLimits
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.backends.gpu.schedules import ATTENTION_TYPES, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
@@ -54,7 +54,7 @@ class OpenCL(Dialect):
         if self.is_serial or self.limits.shared_bytes >= ANY_GPU.shared_bytes:
             # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
             target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES, attends_again=False)
-        return target if self.is_serial else on_gpu(target)
+        return tile_target(target if self.is_serial else on_gpu(target))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:
         if self.is_serial:

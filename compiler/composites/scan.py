@@ -23,6 +23,7 @@ from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Concat, Reduce, Shape, TensorType
 from tandem.compiler.ir.symbolic import positive_part, product, vmax
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
+from tandem.compiler.target import Target
 from tandem.errors import ProgramError
 
 _BLOCK = 16
@@ -46,6 +47,9 @@ class Scan(Composite):
 
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         return other_axes(shapes, self.axis)
+
+    def is_native(self, node: Node, target: Target) -> bool:
+        return target.scans and vmax(node.shape[self.axis]) > 1
 
     def decompose(self, *inputs: Node) -> Node:
         (x,) = inputs

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from tandem.compiler.fusion.duplication import duplicated_producers
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.block_scan import BlockScan
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.control import Result
 from tandem.compiler.ir.flash_attention import Attend, Scores, Summary
@@ -74,6 +75,8 @@ class Anchor:
     """The axis of the keys, if the contraction is flash attention."""
     scores: int = 0
     """The QKᵀ matmuls that flash attention computes."""
+    scans: bool = False
+    """Whether the group is built around a scan along the column, and so takes in no reduction."""
 
 
 @dataclass(eq=False)
@@ -133,6 +136,9 @@ class Group:
             case Reduce(_, axis):
                 assert self.anchor.column is not None
                 return [(node.inputs[0], (*index[:axis], self.anchor.column, *index[axis:]))]
+            case BlockScan(_, axis, segment):
+                carries = [(x, replace_axis(index, axis, index[axis] // segment)) for x in node.inputs[1:]]
+                return [(node.inputs[0], index), *carries]
             case View() as view if (inner := view.source_index(index, node.inputs[0].shape)) is not None:
                 return [(node.inputs[0], inner)]
         return []
@@ -234,7 +240,11 @@ def _sums_in_indices(gathers: Set[Node]) -> set[Node]:
             return node.inputs[1:]
         return node.inputs if isinstance(node.op, Elementwise | Cast | View | Hint) else ()
 
-    return {node for node in post_order(gathers, operands) if isinstance(node.op, Reduce | Summary | Contraction)}
+    return {
+        node
+        for node in post_order(gathers, operands)
+        if isinstance(node.op, Reduce | Summary | Contraction | BlockScan)
+    }
 
 
 def _epilogues(graph: Graph) -> set[Node]:
@@ -289,15 +299,19 @@ def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) ->
 def _anchor_with(node: Node, group: Group, index: Shape) -> Anchor | None:
     """The anchor that the group has once it computes this element, or None if no kernel can do both."""
     anchor = group.anchor
-    if not isinstance(node.op, Reduce | Summary | Contraction):
+    if not isinstance(node.op, Reduce | Summary | Contraction | BlockScan):
         return None if isinstance(node.op, Input | Constant | Concat | Overwrite | Result) else anchor
     if isinstance(node.op, Scores) and anchor.key in index[-2:]:
         return replace(anchor, scores=anchor.scores + 1) if anchor.scores < _MOST_SCORES else None
     positions = [(position, size) for position, size in zip(index, node.shape, strict=True) if size != 1]
     own = [axis for axis, size in positions if isinstance(axis, Axis) and axis.extent == size and axis in group.axes]
-    if anchor.contraction or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
+    if anchor.contraction or anchor.scans or isinstance(group.output.op, Scatter) or len(set(own)) < len(positions):
         return None
     others = [axis for axis in group.axes if axis not in own]
+    if isinstance(node.op, BlockScan):
+        along = index[node.op.axis]
+        fits = not others and anchor.column is None
+        return replace(anchor, column=along, scans=True) if fits and isinstance(along, Axis) else None
     if isinstance(node.op, Contraction | Summary):
         if others or anchor.column is not None:
             return None

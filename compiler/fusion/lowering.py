@@ -8,11 +8,12 @@ import numpy as np
 
 from tandem.compiler.fusion.grouping import Element, Group
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.block_scan import BlockScan
 from tandem.compiler.ir.buffer_layout import Layouts, flatten, narrow_constant
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.flash_attention import Attend, Scores, SplitLogSumExp, Summary
-from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.im2col import Convolve, Patches
 from tandem.compiler.ir.kernel import (
     Access,
@@ -30,8 +31,10 @@ from tandem.compiler.ir.kernel import (
     Load,
     MatmulKernel,
     PointwiseKernel,
+    Prefix,
     Reduction,
     ReductionKernel,
+    ScanKernel,
     ScatterKernel,
     Score,
     Value,
@@ -44,6 +47,7 @@ from tandem.compiler.ir.primitives import (
     Copy,
     Elementwise,
     Gather,
+    Input,
     Iota,
     Reduce,
     Reshape,
@@ -52,7 +56,10 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
-from tandem.compiler.ir.symbolic import Size, Symbol, coefficient, product, substitute, vmin
+from tandem.compiler.ir.prologue import FusedMatMul
+from tandem.compiler.ir.storage_types import rounds_operands
+from tandem.compiler.ir.symbolic import Quotient, Size, Symbol, coefficient, product, substitute, symbols, terms, vmin
+from tandem.compiler.ir.views import base_of, divided_index
 from tandem.compiler.target import Target
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -97,7 +104,8 @@ class _Builder:
         extras: list[tuple[int, Access]] = []
         for node, index in group.elements:
             if (node, index) in group.computed:
-                self.values[node, index] = self.compute(node, index)
+                operands = tuple(self.values[element] for element in group.operands_of((node, index)))
+                self.values[node, index] = self.compute(node, index, operands)
             else:
                 self.values[node, index] = self.load(node, flatten(index, self.layouts[node].shape))
             if (node, index) in group.extras:
@@ -120,7 +128,8 @@ class _Builder:
         if group.anchor.column is None:
             return _padded(_merged(kernel))
         axes = (*(axis for axis in group.axes if axis != group.anchor.column), group.anchor.column)
-        return _padded(_merged(ReductionKernel(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
+        family = ScanKernel if group.anchor.scans else ReductionKernel
+        return _padded(_merged(family(kernel.slots, axes, body, store, extras=kernel.extras), fixed=1))
 
     def scatter_index(self, op: Scatter) -> IndirectIndex:
         output = self.group.output
@@ -141,23 +150,56 @@ class _Builder:
         if isinstance(node.op, Convolve):
             return self.convolution(epilogue, node, node.op, index)
         assert isinstance(node.op, Contraction)
-        a, b = node.inputs
         *batch, row, column = index
-        depth = new_axis("depth", a.shape[-1])
+        prologues = node.op.prologues if isinstance(node.op, FusedMatMul) else (None, None)
+        depth = new_axis("depth", (prologues[0].outputs if prologues[0] else node.inputs)[0].shape[-1])
         k = 0 if depth.extent == 1 else depth
-        lhs = self.access(*self.layouts.locate(a, (*batch, row, k)))
-        rhs = self.access(*self.layouts.locate(b, (*batch, k, column)))
+        lhs, of_lhs = self.operand(node, 0, prologues[0], (*batch, row, k))
+        rhs, of_rhs = self.operand(node, 1, prologues[1], (*batch, k, column))
         outer = [axis for axis in self.group.axes if axis not in (row, column)]
-        if row == 0 and outer and rhs.stride(outer[-1]) == 0 and lhs.stride(depth) == 1:
+        rhs_forms = [*rhs.forms, *(x.access.offset for x in of_rhs if isinstance(x, Load))]
+        if row == 0 and outer and outer[-1] not in symbols(*rhs_forms) and lhs.stride(depth) == 1:
             row = outer.pop()  # A batch of single rows against one matrix is one matmul.
         rows, columns, store = _axis(row, "row"), _axis(column, "column"), epilogue.store
         fields = self.slot_types, (*outer, rows, columns), epilogue.body, store, depth, lhs, rhs
-        kernel = _merged(MatmulKernel(*fields, extras=epilogue.extras, full_precision=node.op.full_precision), 1)
+        kernel = MatmulKernel(
+            *fields, extras=epilogue.extras, full_precision=node.op.full_precision, prologues=(of_lhs, of_rhs)
+        )
+        kernel = _merged(kernel, 1)
         swappable = self.target.turns_lhs or rhs.is_contiguous(depth)
         if store.is_contiguous(columns) or not store.is_contiguous(rows) or not swappable:
             return kernel
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
-        return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs)
+        return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs, prologues=kernel.prologues[::-1])
+
+    def operand(
+        self, matmul: Node, side: int, prologue: Graph | None, index: Shape
+    ) -> tuple[Access, tuple[Value, ...]]:
+        """Returns the access of a matmul's operand, and the values of its prologue unless that is one load."""
+        if prologue is None:
+            return self.access(*self.layouts.locate(matmul.inputs[side], index)), ()
+        inner, given = (
+            _Builder(self.group, self.layouts, self.target),
+            dict(zip(prologue.inputs, matmul.inputs, strict=True)),
+        )
+        inner.slots = self.slots
+
+        def value(node: Node, index: Shape) -> int:
+            match node.op:
+                case Input():
+                    return inner.load(*self.layouts.locate(given[node], index))
+                case Patches() as op:
+                    return inner.padded(node.over(given), op, index)
+                case View():
+                    return value(node.inputs[0], divided_index(node, index))
+            return inner.compute(node, index, tuple(value(source, index) for source in node.inputs))
+
+        (operand,) = prologue.outputs
+        rounds = operand.dtype == dtypes.float32 and rounds_operands(matmul)
+        result = inner.convert(value(operand, index), self.target.precision if rounds else operand.dtype)
+        values, slot = tuple(inner.body[: result + 1]), self.slots[base_of(matmul.inputs[side])]
+        access = next(x.access for x in values if isinstance(x, Load) and x.access.slot == slot)
+        return access, values if len(values) > 1 else ()
 
     def convolution(self, epilogue: Kernel, node: Node, op: Convolve, index: Shape) -> Kernel:
         (image, weights), (*places, column) = node.inputs, index
@@ -218,9 +260,8 @@ class _Builder:
     def slot_types(self) -> tuple[DType, ...]:
         return tuple(self.layouts[node].dtype for node in self.slots)
 
-    def compute(self, node: Node, index: Shape) -> int:
+    def compute(self, node: Node, index: Shape, operands: tuple[int, ...]) -> int:
         dtype = self.target.storage_dtype(node.dtype)
-        operands = tuple(self.values[element] for element in self.group.operands_of((node, index)))
         match node.op:
             case Constant(array):
                 return self.add(Literal(dtype, narrow_constant(array, dtype).tobytes()))
@@ -240,6 +281,9 @@ class _Builder:
                 return self.add(self.score(node, index, dtype))
             case Reduce(fn):
                 return self.add(Reduction(dtype, fn, operands[0]))
+            case BlockScan(fn, _, segment):
+                scanned = self.add(Prefix(dtype, fn, operands[0], segment))
+                return self.add(Apply(dtype, fn, (operands[1], scanned))) if segment else scanned
             case Contraction():
                 return self.add(Accumulator(dtype))
             case Patches() as op:
@@ -294,12 +338,17 @@ def _merged(kernel: AnyKernel, fixed: int = 0) -> AnyKernel:
     """Joins neighbouring axes that every access walks as one. The last `fixed` axes stay as they are."""
     for i in reversed(range(len(kernel.axes) - fixed - 1)):
         outer, inner = kernel.axes[i : i + 2]
-        if inner.extent != 1 and all(
-            coefficient(form, outer) == coefficient(form, inner) * inner.extent for form in kernel.linear_forms
-        ):
+        if inner.extent != 1 and all(_walks_as_one(form, outer, inner) for form in kernel.linear_forms):
             both = new_axis(inner.name, outer.extent * inner.extent)
             kernel = _substituted(kernel, {outer: 0, inner: both}, (*kernel.axes[:i], both, *kernel.axes[i + 2 :]))
     return kernel
+
+
+def _walks_as_one(form: Size, outer: Axis, inner: Axis) -> bool:
+    divided = (atom for monomial, _ in terms(form) for atom in monomial if isinstance(atom, Quotient))
+    return coefficient(form, outer) == coefficient(form, inner) * inner.extent and symbols(*divided).isdisjoint(
+        (outer, inner)
+    )
 
 
 def _padded(kernel: AnyKernel) -> AnyKernel:

@@ -151,8 +151,8 @@ def _innermost(index: Shape) -> Size:
 
 
 def _is_plain(group: Group) -> bool:
-    """Whether it writes a whole tensor, and is no attention."""
-    return group.value[0] is group.output and group.anchor.key is None
+    """Whether it writes a whole tensor, and is neither attention nor a scan."""
+    return group.value[0] is group.output and group.anchor.key is None and not group.anchor.scans
 
 
 def _loads(group: Group) -> list[Element]:

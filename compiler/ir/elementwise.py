@@ -141,7 +141,7 @@ MEANINGS = {
     Fn.RELAXED: Meaning(2, _REAL, lambda accurate, quick: accurate),
 }
 
-REDUCTIONS = {Fn.ADD: np.add, Fn.MAX: np.maximum, Fn.MIN: np.minimum}
+REDUCTIONS = {Fn.ADD: np.add, Fn.MUL: np.multiply, Fn.MAX: np.maximum, Fn.MIN: np.minimum}
 
 
 def identity(fn: Fn, dtype: DType) -> Array:
@@ -149,4 +149,4 @@ def identity(fn: Fn, dtype: DType) -> Array:
     if dtype == bool_:
         return np.array(fn is Fn.MIN)
     low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.array({Fn.ADD: 0, Fn.MAX: low, Fn.MIN: high}[fn], dtype)
+    return np.array({Fn.ADD: 0, Fn.MUL: 1, Fn.MAX: low, Fn.MIN: high}[fn], dtype)

@@ -122,6 +122,16 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Prefix:
+    """The inclusive scan of a value along the columns. With a `segment`, it starts again at each multiple of that."""
+
+    dtype: DType
+    fn: Fn
+    operand: int
+    segment: int = 0
+
+
+@dataclass(frozen=True)
 class Accumulator:
     """The result of a matmul kernel's main loop, on which its epilogue works."""
 
@@ -155,18 +165,27 @@ class Attended:
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
 
 
-Value: TypeAlias = Literal | AffineIndex | Load | Convert | Apply | Reduction | Accumulator | Score | Attended
+Value: TypeAlias = Literal | AffineIndex | Load | Convert | Apply | Reduction | Prefix | Accumulator | Score | Attended
 
 
 def operands(value: Value) -> tuple[int, ...]:
     match value:
         case Apply():
             return value.operands
-        case Convert() | Reduction() | Attended():
+        case Convert() | Reduction() | Prefix() | Attended():
             return (value.operand,)
         case Load(access=Access(lookup=IndirectIndex(index))):
             return (index,)
     return ()
+
+
+def _map_forms(values: Iterable[Value], change: Callable[[Size], Size]) -> tuple[Value, ...]:
+    def changed(value: Value) -> Value:
+        if isinstance(value, Load):
+            return replace(value, access=value.access.map_offset(change))
+        return replace(value, value=change(value.value)) if isinstance(value, AffineIndex) else value
+
+    return tuple(map(changed, values))
 
 
 @dataclass(frozen=True)
@@ -297,13 +316,8 @@ class Kernel:
         return [*(form for access in self.accesses for form in access.forms), *positions]
 
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
-        def changed(value: Value) -> Value:
-            if isinstance(value, Load):
-                return replace(value, access=value.access.map_offset(change))
-            return replace(value, value=change(value.value)) if isinstance(value, AffineIndex) else value
-
         extras = tuple((value, access.map_offset(change)) for value, access in self.extras)
-        return replace(self, body=tuple(map(changed, self.body)), store=self.store.map_offset(change), extras=extras)
+        return replace(self, body=_map_forms(self.body, change), store=self.store.map_offset(change), extras=extras)
 
     @property
     def sizes(self) -> list[Size]:
@@ -339,6 +353,8 @@ class Kernel:
                     axes |= frozenset(self.axes).intersection(symbols(*forms))
                 case Reduction():
                     axes -= {self.columns}
+                case Prefix():
+                    axes |= {self.columns}
                 case Accumulator() | Score() | Attended():
                     axes = frozenset(self.axes)
             result.append(axes)
@@ -400,6 +416,17 @@ class ReductionKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class ScanKernel(Kernel):
+    """A kernel of one scan along the columns, with elementwise work before and after it."""
+
+    family = "scan"
+
+    @property
+    def prefix(self) -> tuple[int, Prefix]:
+        return next((i, value) for i, value in enumerate(self.body) if isinstance(value, Prefix))
+
+
+@dataclass(frozen=True)
 class MatmulKernel(Kernel):
     """A GEMM whose M, N and K are its rows, its columns and `depth`. The body is the epilogue of its `Accumulator`.
 
@@ -414,10 +441,13 @@ class MatmulKernel(Kernel):
     rhs: Access
     full_precision: bool = field(default=False, kw_only=True, repr=False)
     """Whether its operands must not be rounded, as tf32 and the chip's array would."""
+    prologues: tuple[tuple[Value, ...], tuple[Value, ...]] = field(default=((), ()), kw_only=True)
+    """For a computed operand, the values that end with it. `lhs` or `rhs` is then the largest of their loads."""
 
     @property
     def matrices(self) -> list[Access]:
-        return [self.lhs, self.rhs]
+        loads = (x.access for values in self.prologues for x in values if isinstance(x, Load))
+        return [self.lhs, self.rhs, *(x for x in loads if x not in (self.lhs, self.rhs))]
 
     @property
     def macs(self) -> Size:
@@ -425,7 +455,7 @@ class MatmulKernel(Kernel):
 
     @property
     def operand_type(self) -> DType:
-        return self.slots[self.lhs.slot]
+        return self.prologues[0][-1].dtype if self.prologues[0] else self.slots[self.lhs.slot]
 
     @property
     def is_skinny(self) -> bool:
@@ -441,9 +471,9 @@ class MatmulKernel(Kernel):
         return (*self.axes, self.depth)
 
     def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
-        return replace(
-            super().map_linear_forms(change), lhs=self.lhs.map_offset(change), rhs=self.rhs.map_offset(change)
-        )
+        lhs, rhs = self.lhs.map_offset(change), self.rhs.map_offset(change)
+        prologues = _map_forms(self.prologues[0], change), _map_forms(self.prologues[1], change)
+        return replace(super().map_linear_forms(change), lhs=lhs, rhs=rhs, prologues=prologues)
 
 
 @dataclass(frozen=True)

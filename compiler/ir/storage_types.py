@@ -5,6 +5,7 @@ from collections.abc import Iterable, Set
 import numpy as np
 
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.block_scan import BlockScan
 from tandem.compiler.ir.control import Result
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
@@ -29,7 +30,7 @@ def narrowed(graph: Graph, target: Target) -> set[Node]:
     """The tensors that a 16-bit precision applies to."""
     if target.precision == dtypes.float32:
         return set()
-    operands = {base_of(x) for node in graph.nodes if rounds_operands(node) for x in node.inputs}
+    operands = {base_of(x) for node in graph.nodes if rounds_operands(node) for x in node.inputs[:2]}
     return (_weights_and_activations(graph, operands) - _extremes(graph, target) | operands) - _sensitive(graph)
 
 
@@ -101,7 +102,7 @@ def _weights_and_activations(graph: Graph, operands: set[Node]) -> set[Node]:
                 narrows = is_data(node, data)
         if narrows:
             data.add(node)
-        if isinstance(node.op, Reduce | Summary) or (
+        if isinstance(node.op, Reduce | Summary | BlockScan) or (
             sums.intersection(node.inputs) and not isinstance(node.op, Broadcast | Contraction)
         ):
             sums.add(node)

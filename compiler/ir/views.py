@@ -1,8 +1,8 @@
 """Analyses of chains of views and of in-place updates."""
 
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Broadcast, Reshape, Update, View
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.primitives import Broadcast, Reshape, Shape, Update, View
+from tandem.compiler.ir.symbolic import Size, product
 
 _MOST_UPDATES = 8
 
@@ -10,6 +10,28 @@ _MOST_UPDATES = 8
 def merges_axes(node: Node) -> bool:
     """Whether a node is a reshape that only a dense source can serve without division."""
     return isinstance(node.op, Reshape) and node.op.source_index((0,) * len(node.shape), node.inputs[0].shape) is None
+
+
+def unravelled(flat: Size, shape: Shape) -> Shape:
+    """Splits a row-major position. It takes no remainders, so the divisions cancel wherever axes are walked as one."""
+    passed = [0, *(flat // product(shape[i + 1 :]) for i in range(len(shape)))]
+    return tuple(passed[i + 1] - passed[i] * size for i, size in enumerate(shape))
+
+
+def divided_index(view: Node, index: Shape) -> Shape:
+    """Returns the index in a view's source, even if that takes division."""
+    assert isinstance(view.op, View)
+    source = view.inputs[0].shape
+    if (plain := view.op.source_index(index, source)) is not None:
+        return plain
+    ends = {product(source[:i]): i for i in range(len(source) + 1)}
+    result: Shape = ()
+    flat: Size = 0
+    for axis, (position, size) in enumerate(zip(index, view.shape, strict=True)):
+        flat = flat * size + position
+        if (end := ends.get(product(view.shape[: axis + 1]), 0)) > len(result):
+            result, flat = (*result, *unravelled(flat, source[len(result) : end])), 0
+    return result
 
 
 def before_batching(operand: Node) -> Node:

@@ -20,6 +20,7 @@ from tandem.compiler.ir.primitives import (
     Permute,
     Reshape,
 )
+from tandem.compiler.ir.prologue import FusedMatMul
 from tandem.compiler.ir.storage_types import rounds_operands
 from tandem.compiler.ir.symbolic import is_multiple, product, symbols, vmax, vmin
 from tandem.compiler.ir.unbacked import unbacked
@@ -53,7 +54,7 @@ def with_readable_operands(graph: Graph, target: Target) -> Graph:
             inputs = list(new[node].inputs)
             for side in (side for side in (0, 1) if not _is_readable(node, side, layouts, target)):
                 with layer(node.layer):
-                    inputs[side] = copied(inputs[side], k_major=side == 1 and _needs_k_major(node, target))
+                    inputs[side] = copied(inputs[side], k_major=side == 1 and _needs_k_major(node, side, target))
                 new[node] = replace(node, inputs=tuple(inputs))
     return graph.renewed(new)
 
@@ -63,7 +64,7 @@ def _with_narrow_bases(graph: Graph, target: Target) -> Graph:
     if target.precision == dtypes.float32:
         return graph
     layouts, copies = Layouts(graph, target), dict[Node, Node]()
-    wide = {x for node in graph.nodes if rounds_operands(node) for x in map(base_of, node.inputs)}
+    wide = {x for node in graph.nodes if rounds_operands(node) for x in map(base_of, node.inputs[:2])}
     wide = {x for x in wide if layouts[x].dtype == dtypes.float32 and target.is_large(x.shape)}
 
     def rounded(view: Node, base: Node) -> Node:
@@ -75,7 +76,7 @@ def _with_narrow_bases(graph: Graph, target: Target) -> Graph:
     for node in graph.nodes:
         new[node] = node.over(new)
         if rounds_operands(node):
-            whole = [x for x in node.inputs if base_of(x) in wide and _size(base_of(x)) <= _size(x)]
+            whole = [x for x in node.inputs[:2] if base_of(x) in wide and _size(base_of(x)) <= _size(x)]
             inputs = (rounded(x, base_of(x)) if x in whole else new[x] for x in node.inputs)
             new[node] = replace(node, inputs=tuple(inputs))
     return graph.renewed(new)
@@ -124,16 +125,16 @@ def _separate_outputs(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
-def _needs_k_major(node: Node, target: Target) -> bool:
-    """Whether both operands of a matmul must be contiguous along K."""
-    dtype, skinny = node.inputs[1].dtype, min(map(vmax, node.shape[-2:])) <= SKINNY
+def _needs_k_major(node: Node, side: int, target: Target) -> bool:
+    """Whether an operand of a matmul must be contiguous along K."""
+    dtype, skinny = node.inputs[side].dtype, min(map(vmax, node.shape[-2:])) <= SKINNY
     untransposable = dtype in dtypes.FLOAT8 or (dtype.itemsize != 2 and not skinny)
     return isinstance(node.op, Scores) or (dtype in target.aligned_operands and untransposable)
 
 
 def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> bool:
     """Whether the target can read a matmul's operand where it lies."""
-    if isinstance(node.op, Attend) and side == 0:
+    if (isinstance(node.op, Attend) and side == 0) or (isinstance(node.op, FusedMatMul) and node.op.prologues[side]):
         return True
     operand = node.inputs[side]
     axes = [new_axis(f"i{i}", size) for i, size in enumerate(operand.shape)]
@@ -144,8 +145,8 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
     access = Access(0, offset)
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
     runs = axes[-2:]
-    if isinstance(node.op, Attend) or _needs_k_major(node, target):
-        features, positions = runs if _needs_k_major(node, target) and side == 1 else runs[::-1]
+    if isinstance(node.op, Attend) or _needs_k_major(node, side, target):
+        features, positions = runs if _needs_k_major(node, side, target) and side == 1 else runs[::-1]
         forward = all(vmin(access.stride(axis)) >= 0 for axis in axes) and (
             access.stride(positions) != 0 or positions.extent == 1
         )

@@ -31,9 +31,10 @@ def _is_local(b: Builder, x: Dimension) -> bool:
 def convert(b: Builder, tile: Tile, old: Sequence[Layout], new: Sequence[Layout]) -> Tile:
     """Gives axes of a tile other layouts, through shared memory. Its other dimensions stay."""
     others = without(tile.dimensions, [x for layout in old for x in layout])[::-1]
-    buffer = b.allocate("exchange", tile.dtype, capacity(others), *map(capacity, old))
-    b.store(Address(buffer, tuple(map(coordinate, (others, *old)))), tile)
-    return b.load(Address(buffer, tuple(map(coordinate, (others, *new)))))
+    before, after = ((*(x for layout in reversed(axes) for x in layout), *others) for axes in (old, new))
+    buffer = b.allocate("exchange", tile.dtype, capacity(before))
+    b.store(Address(buffer, (coordinate(before),)), tile)
+    return b.load(Address(buffer, (coordinate(after),)))
 
 
 def reduce(b: Builder, fn: Fn, tile: Tile, over: Layout) -> Tile:

@@ -4,7 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from tandem.compiler.ir.kernel import Access, Axis, Kernel, MatmulKernel, ReductionKernel, ScatterKernel, new_axis
+from tandem.compiler.ir.kernel import (
+    Access,
+    Axis,
+    Kernel,
+    MatmulKernel,
+    ReductionKernel,
+    ScanKernel,
+    ScatterKernel,
+    new_axis,
+)
 from tandem.compiler.ir.symbolic import (
     Dim,
     Quotient,
@@ -73,7 +82,7 @@ class Work:
     def _free_axes(self) -> list[tuple[int, Axis]]:
         """Returns the parallel axes, which may be partitioned."""
         kernel = self.kernel
-        bound = kernel.columns if isinstance(kernel, ReductionKernel) else None
+        bound = kernel.columns if isinstance(kernel, ReductionKernel | ScanKernel) else None
         axes = () if isinstance(kernel, ScatterKernel) else kernel.axes
         return [(i, axis) for i, axis in enumerate(axes) if axis != bound and vmax(axis.extent) > 1]
 

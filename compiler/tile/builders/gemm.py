@@ -12,7 +12,7 @@ from tandem.compiler.tile import dots, ir
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
 from tandem.compiler.tile.dots import WARP, WARPGROUP, Matrix, Side
-from tandem.compiler.tile.ir import Address, Layout, MatrixInstruction, Tile, in_registers
+from tandem.compiler.tile.ir import Layout, MatrixInstruction, Tile, in_registers
 from tandem.errors import ConfigError
 
 Operand: TypeAlias = Literal["lhs", "rhs"]
@@ -28,7 +28,7 @@ def operand(kernel: MatmulKernel, name: Operand) -> tuple[Access, Axis]:
 
 def operand_values(b: Builder, name: Operand) -> tuple[Value, ...]:
     assert isinstance(b.kernel, MatmulKernel)
-    return dots.plain(b, operand(b.kernel, name)[0])
+    return b.kernel.prologues[name == "rhs"] or dots.plain(b, operand(b.kernel, name)[0])
 
 
 def contiguous_axis(kernel: MatmulKernel, name: Operand) -> Axis:
@@ -288,7 +288,13 @@ class PackedGemm(Gemm):
                 b, operand_values(b, "rhs"), body.binding, sides, contiguous_axis(kernel, "rhs"), dtype, 1
             )
             k, depths = b.serial("k", step * self.depth, kernel.depth.extent, self.depth)
-            lhs: Address = body.at({kernel.rows: rows, kernel.depth: depths}).locate(kernel.lhs)[0]
+            lhs = body.at({kernel.rows: rows, kernel.depth: depths}).locate(kernel.lhs)[0]
+            if kernel.prologues[0]:
+                sides = Side(kernel.rows, row, self.rows), sides[0]
+                packed = dots.stage(
+                    b, kernel.prologues[0], body.binding, sides, contiguous_axis(kernel, "lhs"), dtype, 1
+                )
+                lhs = Matrix(packed, k_major=True).at(m, k)
             instruction = dots.microkernel(dtype, self.block_rows, self.columns, self.lanes)
             b.emit(ir.Dot(result, lhs, Matrix(panel, k_major=False).at(n, k), m, n, k, instruction))
         dots.epilogue(body, b, kernel.product, result, (rows, Span.of(n, column, kernel.columns.extent)))

@@ -37,6 +37,11 @@ class RowWise:
     def threads(self) -> int:
         return self.lanes * self.rows
 
+    @property
+    def row_stride(self) -> int:
+        """The distance between the threads of neighbouring rows."""
+        return self.lanes
+
     def row_groups(self, kernel: Kernel) -> Size:
         return ceil_div(_row_count(kernel), self.rows * self.rounds)
 
@@ -44,7 +49,7 @@ class RowWise:
     def each_row(self, b: Builder, group: Size) -> Iterator[Body]:
         """Yields the body with every axis but the columns bound."""
         count, first = _row_count(b.kernel), group * self.rows * self.rounds
-        rows = b.layout("i", (self.rows, self.lanes))
+        rows = b.layout("i", (self.rows, self.row_stride))
         rounds = self.rounds if rows or self.rounds == 1 else minimum(count - first, self.rounds)
         with b.loop("round", rounds) as turn:
             wanted = first + turn * self.rows + coordinate(rows)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.kernel import Access, Kernel, Reduction, ReductionKernel, operands
 from tandem.compiler.ir.symbolic import Size, ceil_div, is_multiple, product, vmax
@@ -11,7 +12,7 @@ from tandem.compiler.tile import collectives
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
 from tandem.compiler.tile.builders.pointwise import RowWise
-from tandem.compiler.tile.ir import Layout, Tile, Unroll, capacity, dimensions_of, in_registers, without
+from tandem.compiler.tile.ir import Layout, Mask, Tile, Unroll, capacity, dimensions_of, in_registers, without
 
 _Stores: TypeAlias = list[tuple[int, Access]]
 _BATCH = 8
@@ -22,17 +23,17 @@ _SERIAL_BATCH = 2048
 """Elements of a long row that a CPU core takes at once. They stay in its first-level cache."""
 
 
-class _Accumulator:
-    """Each thread's running part of a reduction. A long sum of floats is compensated, as Kahan's is."""
+class Accumulator:
+    """A thread's running part of a reduction of so many `terms`. A long sum of floats is Kahan-compensated."""
 
-    def __init__(self, b: Builder, reduction: Reduction, over: Layout, terms: Size) -> None:
-        self._b, self._fn, self._identity = b, reduction.fn, identity(reduction.fn, reduction.dtype)
-        self._partial = b.mutable("partial", self._identity, reduction.dtype, over)
-        self._total = b.mutable("total", 0, reduction.dtype, over) if reduction.drifts(terms) else None
+    def __init__(self, b: Builder, fn: Fn, dtype: DType, over: Layout, terms: Size) -> None:
+        self._b, self._fn, self._identity = b, fn, identity(fn, dtype)
+        self._partial = b.mutable("partial", self._identity, dtype, over)
+        self._total = b.mutable("total", 0, dtype, over) if Reduction(dtype, fn, 0).drifts(terms) else None
 
-    def add(self, tile: Tile, span: Span, over: Layout) -> None:
+    def add(self, tile: Tile, valid: Mask = (), over: Layout = ()) -> None:
         b = self._b
-        part = collectives.reduce(b, self._fn, b.where(span.valid, tile, self._identity), over)
+        part = collectives.reduce(b, self._fn, b.where(valid, tile, self._identity), over)
         partial = b.map(self._fn, self._partial, part)
         if self._total:  # What the total cannot absorb stays in the partial sum.
             total = b.map(Fn.ADD, self._total, partial)
@@ -86,10 +87,10 @@ class RowReduce(RowWise):
         kernel, threads = b.kernel, without(lanes, in_registers(lanes))
         over = dimensions_of(tuple(span.position for span in row.binding.values()), threads)
         terms = ceil_div(kernel.columns.extent, self.lanes)
-        accumulators = {i: _Accumulator(b, x, over, terms) for i, x in _reductions(kernel, group)}
+        accumulators = {i: Accumulator(b, x.fn, x.dtype, over, terms) for i, x in _reductions(kernel, group)}
         for layout, span in self._blocks(b, lanes, _BATCH):
             for (i, _), tile in zip(*_operands(row.at({kernel.columns: span}), kernel, group), strict=True):
-                accumulators[i].add(tile, span, in_registers(layout))
+                accumulators[i].add(tile, span.valid, in_registers(layout))
         for i, x in _reductions(kernel, group):
             row.tiles[i] = collectives.reduce(b, x.fn, accumulators[i].result(), threads)
 
@@ -152,12 +153,12 @@ class ColumnReduce:
         row = outer.at({kernel.rows: Span.of(rows, first * results, kernel.rows.extent)})
         _hoist(row, kernel, _needed_by(kernel, group))
         terms = ceil_div(length, self.along)
-        accumulators = {i: _Accumulator(b, x, (*lanes, *rows), terms) for i, x in _reductions(kernel, group)}
+        accumulators = {i: Accumulator(b, x.fn, x.dtype, (*lanes, *rows), terms) for i, x in _reductions(kernel, group)}
         with b.loop("block", ceil_div(length, step)) as block:
             span = Span.of((*lanes, *strips), block * step, length)
             elements = row.at({kernel.columns: span})
             for (i, _), tile in zip(*_operands(elements, kernel, group), strict=True):
-                accumulators[i].add(tile, span, strips)
+                accumulators[i].add(tile, span.valid, strips)
             elements.store(of_elements)
         parts, (_, spread) = b.layout("part", (self.along, REGISTERS)), b.blocked(1, results, 1, self.threads)
         row = outer.at({kernel.rows: Span.of(spread, first * results, kernel.rows.extent)})

@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import tandem as td
 from tandem.backends import get_backend
+from tandem.compiler.ir.elementwise import Fn
+from tandem.functions.scans import running_extremes
 from tests.support import assert_close, relative_l2
 
 RENDERED = ["opencl_graph", "opencl_gpu_schedules", "emulated_graph", "cuda_graph"]
@@ -87,3 +90,50 @@ def test_persistent_matmuls_with_dynamic_sizes(device, alternate, cluster, rows,
     for m, k in ((531, 130), (1, 1)):
         a, b = (rng.integers(-3, 4, shape) for shape in [(m, k), (k, 200)])
         np.testing.assert_array_equal(f(a.astype(td.float16), b.astype(td.float16)), a @ b)
+
+
+@everywhere
+@pytest.mark.parametrize(("shape", "axis"), [((3, 40_001), 1), ((1100, 37), 0), ((5, 7, 3), 1), ((70, 301), 1)])
+def test_scans_take_at_most_three_kernels(device, shape, axis, rng):
+    x, n = rng.standard_normal(shape, np.float32), rng.integers(-99, 99, shape)
+    f = td.jit(lambda x: td.cumsum(x, axis) + 1, device=device)
+    np.testing.assert_allclose(f(np.abs(x)), np.cumsum(np.abs(np.float64(x)), axis) + 1, rtol=1e-6)
+    assert f.stats.launches <= 3
+    found = td.jit(lambda n: running_extremes(Fn.MAX, n - 100, axis)[0], device=device)(n)
+    np.testing.assert_array_equal(found, np.maximum.accumulate(n - 100, axis))
+
+
+@pytest.mark.parametrize("device", [*TENSOR_CORES, "opencl_graph", "opencl_gpu_schedules"], indirect=True)
+@pytest.mark.parametrize(("rows", "groups"), [(1, 1), (3, 4), (70, 1), (70, 4)])
+def test_int8_weights_are_dequantised_inside_the_matmul(device, rows, groups, rng):
+    codes, x = rng.integers(-9, 9, (75, 160), np.int8), rng.integers(-3, 4, (rows, 160)).astype(td.bfloat16)
+    scales = np.float32(2) ** rng.integers(-2, 2, (75, groups, 1)).astype(np.float32)
+
+    def function(x, codes):
+        weights = ((codes.reshape(75, groups, -1).astype(td.float32) - 3) * scales).reshape(75, 160).astype(x.dtype)
+        return td.matmul(x, weights.T, dtype=td.float32), td.matmul(weights, x.T, dtype=td.float32)
+
+    f, expected = (
+        td.jit(function, device=device),
+        np.float64(x) @ ((codes.reshape(75, groups, -1) - 3) * scales).reshape(75, 160).T,
+    )
+    for found, wanted in zip(f(x, codes), (expected, expected.T), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+    assert (f.stats.launches, f.stats.arena_bytes) == (2, 0)
+
+
+@pytest.mark.parametrize("device", [*TENSOR_CORES, "opencl_gpu_schedules"], indirect=True)
+@pytest.mark.parametrize(("stride", "groups", "size"), [(1, 1, 9), (2, 1, 150), (1, 2, 9)])
+def test_a_weight_gradient_reads_its_im2col_operand_in_place(device, stride, groups, size, rng):
+    x, weights = (
+        rng.integers(-2, 3, shape).astype(np.float32) for shape in [(2, 32, size, 61), (40, 32 // groups, 3, 3)]
+    )
+
+    def loss(functional, x, weights):
+        return (functional.conv2d(x, weights, None, stride, 1, 1, groups)[:, :, ::2] * 3).sum()
+
+    spy, theirs = Spy(), torch.tensor(weights, requires_grad=True)
+    f = td.jit(td.grad(lambda w, x: loss(td.nn.functional, x, w)), device=device, dtype="bf16", schedules=spy)
+    loss(torch.nn.functional, torch.tensor(x), theirs).backward()
+    np.testing.assert_allclose(f(weights, x), theirs.grad, rtol=2**-8)
+    assert size < 100 or f.stats.arena_bytes < x.nbytes
