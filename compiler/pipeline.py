@@ -48,6 +48,7 @@ from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.scans import lower_scans
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.passes.split_k import split_reductions
+from tandem.compiler.passes.weight_only import with_weight_only_gemv
 from tandem.compiler.target import Target
 
 
@@ -196,6 +197,7 @@ PROGRAM_PASSES = (
 GRAPH_PASSES = (
     GraphPass("simplified", lambda graph, target: simplify(graph, target.precision)),
     GraphPass("checked", with_overflow_checks, applies=lambda target: target.legalized_types),
+    GraphPass("weight-only", with_weight_only_gemv, applies=lambda target: not target.caches_loads),
     GraphPass("precise", with_accurate_matmuls, applies=lambda target: target.shared_exponents),
     GraphPass("siblings", fuse_horizontal_gemms),
     GraphPass("attention", fuse_attention),

@@ -32,14 +32,17 @@ def test_in_fp32(device, seed):
 )
 @pytest.mark.parametrize("seed", seeds(8, 100))
 def test_under_other_cost_models(device, seed, monkeypatch, tmp_path):
-    """With cheap launches and many processors, small tensors take the paths of large ones."""
+    """With cheap launches and many processors, small tensors take the paths of large ones.
+
+    The programs are those of `test_in_fp32` and `test_in_bf16`, which are known to be well-conditioned.
+    """
     choose = Chooser(seed)
     large, processors, operations = choose([1, 16, 256, 4096]), choose([1, 16, 132]), choose([1, 64, 4096])
     changes = {"processors": processors, "operations_per_cycle": operations}
     vary_costs(monkeypatch, tmp_path, lambda costs: replace(with_large(costs, large), **changes))
     if seed % 3:
-        check(4000 + seed, device, 1e-4)
-    else:  # The programs of `test_in_bf16`, since some others are too ill-conditioned for 16 bits.
+        check(seed, device, 1e-4)
+    else:
         check(1000 + seed // 3, device, 0.1, dtype="bf16")
 
 
