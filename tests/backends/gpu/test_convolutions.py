@@ -178,3 +178,19 @@ def test_a_convolution_of_small_groups_is_one_kernel(width, stride, inputs, chan
 def test_pooling_is_one_kernel(pool, width, monkeypatch):
     monkeypatch.undo()
     assert len(program_of(lambda x: pool(x, width, 2, width // 2), tensor(64, 64, 56, 56)).calls) == 1
+
+
+def test_a_convolution_and_its_gradients_store_no_im2col_buffer(monkeypatch):
+    def layer(x, weights, cotangent):
+        def total(arrays):
+            y = functional.conv2d(*arrays, padding=1)
+            return td.sum(y * cotangent), y
+
+        (_, y), gradients = td.value_and_grad(total, has_aux=True)([x, weights])
+        return y, *gradients
+
+    monkeypatch.undo()
+    x = tensor(64, 64, 56, 56)
+    program = program_of(layer, x, tensor(64, 64, 3, 3), x)
+    assert max(place.nbytes for call in program.calls for place in call.places) <= x.nbytes
+    assert program.costs.arena <= 3 * x.nbytes

@@ -73,3 +73,14 @@ def test_dequantised_weights_stay_bytes(user, tmp_path, rng):
     assert len(program.weights) < 1.05 * codes.nbytes
     assert user == "MatMul" or program.costs.arena == 0
     assert_close(td.load(path, device="sim")(x)["y"], x @ weights if user == "MatMul" else weights[x], 1e-5)
+
+
+def test_the_chip_reads_each_weight_of_a_gemv_as_one_byte(tmp_path, rng):
+    codes, x = rng.integers(-127, 128, (576, 256), np.int8), rng.standard_normal((1, 576), np.float32)
+    nodes = [
+        helper.make_node("DequantizeLinear", ["codes", "scale"], ["w"]),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    model = td.load(saved(tmp_path, nodes, x, {"codes": codes, "scale": np.float32(0.5)}), device="sim", dtype="bf16")
+    assert_close(model(x)["y"], x @ (codes / 2), 1e-2)
+    assert model.stats.dram_read_bytes < 1.25 * codes.nbytes
