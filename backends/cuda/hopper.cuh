@@ -102,9 +102,9 @@ INLINE void tma_copy(u32 to, const TensorMap& map, u32 full, Coordinates at, u32
 }
 
 // Describes the swizzled operand that starts `offset` bytes into a buffer. LEADING is the leading dimension's bytes.
-template <u64 LEADING>
+template <u32 LEADING>
 INLINE u64 matrix_descriptor(u32 buffer, u32 offset) {
-  return (1ull << 62 | 1024ull / 16 << 32 | LEADING / 16 << 16) + buffer % (1 << 18) / 16 + offset / 16;
+  return 1ull << 62 | 1024ull / 16 << 32 | (u32)((LEADING / 16 << 16) + buffer % (1 << 18) / 16 + offset / 16);
 }
 
 // A wgmma runs behind the compiler's back, so it is told that these registers change here.

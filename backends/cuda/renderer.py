@@ -47,6 +47,10 @@ class CudaRenderer(Renderer):
             self.line("APPROXIMATE_FUNCTIONS;")
         super().prologue()
 
+    def thread_digit(self, x: ir.Dimension) -> str:
+        """The compiler knows that a warp has one `consumer`, and keeps what follows from it in uniform registers."""
+        return hopper.CONSUMER if self._is_specialized and x.stride == WARPGROUP else super().thread_digit(x)
+
     def offset(self, address: Address, at: Indices = LOOPED) -> str:
         buffer = self.program.buffers[address.buffer]
         if not buffer.swizzled:

@@ -140,7 +140,7 @@ def _tma_copy(program: Program, load: ir.Load, store: ir.Store) -> TmaCopy | Non
     if not (found := describe(ir.slot_of(load.address.buffer), size, offset, inner, outer, unit)):
         return None
     coordinates = (inner.position - store.address.index[1], outer.position - store.address.index[0], *found[1])
-    multicast = not any(x.name.startswith(ir.RANK) for x in symbols(*coordinates))
+    multicast = not any(isinstance(x, Variable) and x.name == ir.RANK for x in symbols(*coordinates))
     return TmaCopy(store.address.buffer, found[0], coordinates, multicast)
 
 

@@ -143,9 +143,12 @@ class Renderer:
         """Defines, before what is rendered inside, the digits of `thread` that it uses."""
         start, outer, self._thread_digits = len(self.lines), self._thread_digits, {}
         yield
-        digits = (f"const {self.index} {name} = {_digit(x)};" for name, x in self._thread_digits.items())
+        digits = (f"const {self.index} {name} = {self.thread_digit(x)};" for name, x in sorted(self._thread_digits.items()))
         self.lines[start:start] = ("  " * self._indent + line for line in digits)
         self._thread_digits = outer
+
+    def thread_digit(self, x: Dimension) -> str:
+        return f"(u32)thread{f' / {x.stride}' if x.stride > 1 else ''} % {x.capacity}"
 
     @contextmanager
     def each(self, dimensions: Layout) -> Iterator[None]:
@@ -257,6 +260,7 @@ class Renderer:
         extents = f"[{capacity(registers)}]" if (registers := in_registers(tile.dimensions)) else ""
         self.line(f"{TYPE_NAMES[tile.dtype]} {tile.name}{extents}{' ALIGNED' if extents and self._is_serial else ''};")
         self._declared.add(tile.name)
+        self._scalars.pop(tile.name, None)  # A pipeline renders its producer twice.
 
     def render(self, block: Block) -> None:
         groups, read_later = self._groups(block), [set[str]()]
@@ -458,8 +462,3 @@ def _is_elementwise(op: Op) -> bool:
 def _span(op: Op) -> Layout:
     """Returns the dimensions along which an elementwise operation runs."""
     return op.result.dimensions if isinstance(op, ir.Definition) else dimensions_of(tuple(op.parts))
-
-
-def _digit(x: Dimension) -> str:
-    shifted = "(u32)thread" if x.stride == 1 else f"(u32)thread / {x.stride}"
-    return f"{shifted} % {x.capacity}"

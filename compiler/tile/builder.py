@@ -171,6 +171,12 @@ class Builder:
         tile = self.emit(ir.Index(self.new_tile(self.index_type, value, name=name), value))
         return self.variable(tile, vmax(value) + 1 if extent is None else extent)
 
+    def cluster_rank(self, size: int) -> Size:
+        """Returns the block's position in its cluster. Only what depends on it can differ within the cluster."""
+        if size == 1:
+            return 0
+        return self.variable(self.emit(ir.Index(Tile(ir.RANK, self.index_type), self.tile % size)), size)
+
     def unravel(self, flat: Size, extents: dict[str, Size]) -> list[Size]:
         """Splits a row-major position into a named index for each extent."""
         indices: list[Size] = []

@@ -469,7 +469,7 @@ class Pipeline(Definition):
 TILE = "tile"
 """The name of the scalar that numbers a launch's blocks."""
 RANK = "rank"
-"""The stem of the name of the scalar that numbers a cluster's blocks."""
+"""The name of the scalar that numbers a cluster's blocks."""
 
 
 @dataclass(frozen=True)

@@ -454,7 +454,9 @@ class _Attention:
         factor = b.map(Fn.EXP, b.map(Fn.SUB, peak, shift))
         b.assign(peak, highest)
         weights = b.map(Fn.EXP, b.map(Fn.SUB, logits, shift))
-        part = collectives.reduce(b, Fn.ADD, weights, in_registers(keys))
+        part = weights
+        for step in (in_registers(keys)[1:], in_registers(keys)[:1]):  # Two short chains of additions for one long one.
+            part = collectives.reduce(b, Fn.ADD, part, step)
         b.assign(total, b.map(Fn.ADD, b.map(Fn.MUL, total, factor), part))
         if result:
             b.assign(result, b.map(Fn.MUL, result, factor))

@@ -225,7 +225,7 @@ class WarpSpecializedGemm(Gemm):
         kernel, grid, height = b.kernel, self.grid(b.kernel), self.rows * self.cluster
         assert isinstance(kernel, MatmulKernel)
         b.threads, b.approximate = WARPGROUP * self.consumers, self.instruction.operands in dtypes.FLOATS
-        first, rank = b.unravel(b.tile, {"cluster": self._clusters(kernel), ir.RANK: self.cluster})
+        first, rank = b.let("cluster", b.tile // self.cluster), b.cluster_rank(self.cluster)
         iterations, group = b.let("iterations", self.iterations(kernel)), max(_GROUP_ROWS // height, 1)
         with b.persistent_loop(iterations, first, b.let("clusters", self._clusters(kernel))) as iteration:
             batch, flat = b.unravel(iteration, {"batch": grid["batch"], "flat": grid["m"] * grid["n"]})
