@@ -6,7 +6,7 @@ from tandem.backends.gpu.expressions import TYPE_NAMES, applied, literal
 from tandem.backends.gpu.renderer import LOOPED, Indices, Renderer, zeros
 from tandem.backends.gpu.tensor_maps import BOX_BYTES, BOX_ROWS
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.elementwise import identity
+from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.symbolic import Quotient, symbols, terms
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.dots import WARPGROUP
@@ -75,6 +75,8 @@ class CudaRenderer(Renderer):
                 self._scan_lanes(op)
             case ir.Shuffle():
                 self._shuffle(op)
+            case ir.ReduceScatter():
+                self._reduce_scatter(op)
             case ir.AsyncCopy():
                 self._async_copy(op)
             case ir.CommitCopies():
@@ -134,6 +136,15 @@ class CudaRenderer(Renderer):
             results = ", ".join(self.element(op.result, {new.name: i}) for i in "01")
             operands = ", ".join(self.element(op.operand, {register.name: i}) for i in "01")
             self.line(f"transpose_pair({results}, {operands}, {lane.stride}, thread);")
+
+    def _reduce_scatter(self, op: ir.ReduceScatter) -> None:
+        self.declare(op.result)
+        with self.each(op.result.dimensions):
+            low, high = (self.element(op.operand, {x.name: i for x in op.moved}) for i in "01")
+            upper = f"thread & {op.lane.stride}"
+            kept, sent = (f"({upper} ? {high} : {low})", f"{upper} ? {low} : {high}") if op.moved else (low, low)
+            total = applied(Fn.ADD, op.result.dtype, [kept, f"__shfl_xor_sync(~0u, {sent}, {op.lane.stride})"])
+            self.line(f"{self.element(op.result)} = {total};")
 
     # Copies.
 

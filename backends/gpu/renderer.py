@@ -143,7 +143,9 @@ class Renderer:
         """Defines, before what is rendered inside, the digits of `thread` that it uses."""
         start, outer, self._thread_digits = len(self.lines), self._thread_digits, {}
         yield
-        digits = (f"const {self.index} {name} = {self.thread_digit(x)};" for name, x in sorted(self._thread_digits.items()))
+        digits = (
+            f"const {self.index} {name} = {self.thread_digit(x)};" for name, x in sorted(self._thread_digits.items())
+        )
         self.lines[start:start] = ("  " * self._indent + line for line in digits)
         self._thread_digits = outer
 

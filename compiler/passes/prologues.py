@@ -61,8 +61,16 @@ def _prologue(operand: Node, matmul: Node, target: Target) -> list[Node]:
             or (computes and _elements(node) == _elements(top))
         )
 
-    chain = post_order([operand], lambda node: [x for x in node.inputs if is_inside(x)]) if is_inside(top) else []
-    operations, leaves = sum(isinstance(node.op, Elementwise | Cast) for node in chain), _leaves(chain)
+    operations = 0
+
+    def sources(node: Node) -> list[Node]:
+        """The walk ends once the chain is too long, or each matmul would walk a whole residual stream."""
+        nonlocal operations
+        operations += isinstance(node.op, Elementwise | Cast)
+        return [x for x in node.inputs if is_inside(x)] if operations <= _MOST_OPERATIONS else []
+
+    chain = post_order([operand], sources) if is_inside(top) else []
+    leaves = _leaves(chain)
     is_narrower = sum(_elements(x) * x.dtype.itemsize for x in leaves) < _elements(top) * itemsize
     is_whole = any(_elements(x) >= _elements(top) for x in leaves)
     return chain if is_whole and is_narrower and 0 < operations <= _MOST_OPERATIONS else []

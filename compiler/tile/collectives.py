@@ -1,6 +1,7 @@
 """Reductions, scans and layout conversions across a block: by shuffles within a warp, and through shared memory."""
 
 from collections.abc import Sequence
+from itertools import pairwise, zip_longest
 
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.tile import ir
@@ -70,8 +71,9 @@ def reduce_scatter(b: Builder, tile: Tile, lanes: Layout, axes: Sequence[Layout]
     """
     spare = [x for layout in axes for x in reversed(layout) if not x.stride]
     moved: dict[Dimension, Dimension] = {}
-    for lane, register in zip(reversed(lanes), spare, strict=False):
-        tile, new = b.shuffle(tile, lane, register)
-        tile = b.map(Fn.ADD, *(b.extract(tile, (new[lane],), (half,)) for half in range(2)))
-        moved |= new
-    return reduce(b, Fn.ADD, tile, without(lanes, moved)), [tuple(moved.get(x, x) for x in layout) for layout in axes]
+    for lane, register in zip_longest(reversed(lanes), spare[: len(lanes)]):
+        pair = () if register is None else (register, b.dimension("lane", 2, lane.stride))
+        result = b.new_tile(tile.dtype, without(tile.dimensions, (lane, *pair[:1])), pair[1:])
+        tile = b.emit(ir.ReduceScatter(result, tile, lane, pair))
+        moved.update(pairwise(pair))
+    return tile, [tuple(moved.get(x, x) for x in layout) for layout in axes]

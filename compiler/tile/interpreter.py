@@ -207,6 +207,10 @@ class Interpreter:
                 whole = dimensions_of(operand, old)
                 array = np.broadcast_to(self.tile(operand, whole), self._shape(whole))
                 return array.transpose([whole.index(old[new.index(x)] if x in new else x) for x in over])
+            case ir.ReduceScatter(_, operand, lane, moved):
+                rest = [x for x in operand.dimensions if x != lane]
+                summed = self.tile(operand, operand.dimensions).sum(operand.dimensions.index(lane))
+                return np.asarray(summed).transpose([rest.index(moved[0] if x in moved else x) for x in over])
             case ir.Reduce(result, fn, operand, dimensions):
                 whole = dimensions_of(operand, dimensions)
                 array = np.broadcast_to(self.tile(operand, whole), self._shape(whole))

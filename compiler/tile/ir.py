@@ -333,6 +333,16 @@ class Shuffle(Definition):
 
 
 @dataclass(frozen=True)
+class ReduceScatter(Definition):
+    """Sums over a lane dimension of 2. Each of the two lanes keeps one index of a register dimension, or both all."""
+
+    operand: Tile
+    lane: Dimension
+    moved: tuple[Dimension, ...]
+    """That register dimension and the lane dimension that stands for it in the result, or nothing."""
+
+
+@dataclass(frozen=True)
 class Dot(Definition):
     """Adds the sum over `k` of `lhs * rhs` to the result, or sets the result to it.
 
