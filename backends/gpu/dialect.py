@@ -16,6 +16,7 @@ from tandem.compiler.target import Target
 from tandem.compiler.tile.builder import Schedule, build
 from tandem.compiler.tile.ir import Program
 from tandem.compiler.tile.passes import PORTABLE_PASSES, TilePass
+from tandem.compiler.tile.verifier import verified
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ class Dialect(ABC):
 
     def tile_program(self, kernel: Kernel, schedule: Schedule, in_shared: frozenset[int] = frozenset()) -> Program:
         """Builds a kernel's tile program, and runs the passes on it."""
-        program = build(kernel, schedule, self.warp, in_shared)
+        program = verified(build(kernel, schedule, self.warp, in_shared))
         for tile_pass in self.tile_passes(schedule):
-            program = tile_pass(program)
+            program = verified(tile_pass(program))
         return program
 
     def tile_function(

@@ -493,6 +493,11 @@ class Program:
     approximate: bool = field(default=False, kw_only=True)
     """Whether exp, tanh and erf may be off by 3e-5, which is far below the rounding of its matmul's operands."""
 
+    def __str__(self) -> str:
+        from tandem.compiler.tile.printer import format_program
+
+        return format_program(self)
+
     @property
     def shared_bytes(self) -> int:
         return max(
