@@ -160,7 +160,7 @@ class _Verifier:
                 _same_type(result.dtype, value.dtype)
             case ir.Where(result, _, then, otherwise):
                 _same_type(result.dtype, then.dtype, otherwise.dtype)
-            case ir.Assign() | ir.Extract() | ir.Reduce() | ir.Scan() | ir.Shuffle():
+            case ir.Assign() | ir.Extract() | ir.Reduce() | ir.ReduceScatter() | ir.Scan() | ir.Shuffle():
                 _same_type(op.result.dtype, op.operand.dtype)
             case ir.CheckIndex(result, operand):
                 assert operand.dtype in dtypes.INTEGERS, f"{operand.name} is no integer"
@@ -202,6 +202,13 @@ def _check_dimensions(op: ir.Definition, used: dict[str, Dimension]) -> None:
             assert lane.stride == new_lane.stride != 0, "its lane dimensions must lie on the same threads"
             assert register.stride == new_register.stride == 0, "its other dimensions must lie in registers"
             assert all(x.extent == 2 for x in (*op.old, *op.new)), "its dimensions must have an extent of 2"
+        case ir.ReduceScatter(lane=lane, moved=moved):
+            removed = (lane, *moved[:1])
+            assert lane.stride, f"{lane.name} must lie across threads"
+            assert [x.stride for x in moved] in ([], [0, lane.stride]), (
+                f"it must move a register dimension to {lane.name}"
+            )
+            assert all(x.extent == 2 for x in (lane, *moved)), "its dimensions must have an extent of 2"
         case ir.Dot():
             removed = op.k
             assert op.instruction or ir.in_registers(removed) == removed, "its K lies across threads"
@@ -228,4 +235,4 @@ def _is_collective(op: Op) -> bool:
             return op.along.stride != 0
         case ir.Dot():
             return op.instruction is not None
-    return isinstance(op, ir.Barrier | ir.Shuffle | ir.Pipeline)
+    return isinstance(op, ir.Barrier | ir.Shuffle | ir.ReduceScatter | ir.Pipeline)

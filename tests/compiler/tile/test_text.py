@@ -67,7 +67,7 @@ def test_every_builders_program_is_read_back_after_every_pass(name, monkeypatch)
             assert str(parsed) == text
             assert structure(parsed) == structure(program)
         ours, theirs = (dialect.renderer(kernel, x).function("k") for x in (program, parsed))
-        assert sorted(ours.source.split("\n")) == sorted(theirs.source.split("\n"))
+        assert ours == theirs
 
 
 def test_a_small_kernel_reads_well():

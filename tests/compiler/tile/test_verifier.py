@@ -50,6 +50,7 @@ FAULTS = {
     "y: float32[lane, e] = Reduce(ADD, x, over=[e])": "it keeps e",
     "y: float32[e] = Extract(x, dimensions=[lane], indices=[0])": "indexes a dimension across threads",
     "y: float32[bit, f] = Shuffle(x, old=[lane, e], new=[f, bit])": "an extent of 2",
+    "y: float32[f] = ReduceScatter(x, lane=lane, moved=[e, f])": "must move a register dimension to lane",
     "y: float32[e, lane] = Map(NEG, [x])": "out of order",
     "y: float32[lane, quad] = Load(p0[lane + quad])": "lane and quad lie on the same threads",
     "Store(p0[quad], x)": "lane and quad lie on the same threads",
