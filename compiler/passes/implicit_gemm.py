@@ -38,6 +38,8 @@ from tandem.compiler.target import Target
 
 _LEAST_CHANNELS = 8
 """An image with fewer channels is padded in memory, so that a whole row of a window is contiguous."""
+_MOST_DMA_TERMS = 49
+"""The most taps times input channels of a stencil on a device without a cache, where each is a transfer of its own."""
 _MOST_DIRECT_CHANNELS = 4
 """The most input channels in a group for which a grouped convolution is a stencil."""
 
@@ -101,7 +103,7 @@ def _forward(op: Conv, image: Node, weights: Node, *, target: Target) -> Node:
     groups, _, inputs = weights.shape[:3]
     if groups == 1 and isinstance(inputs, int) and (inputs > 1 or _rows_are_runs(op, target)):
         return _implicit_gemm(op, image, weights, target)
-    is_short = prod(widths(op.window)) * vmax(inputs) <= stencils.MOST_UNROLLED_TAPS
+    is_short = prod(widths(op.window)) * vmax(inputs) <= _MOST_DMA_TERMS
     if _is_stencil(groups, inputs) and (target.caches_loads or is_short):
         return stencils.direct_conv(op.window, image, weights, target)
     if not target.caches_loads:

@@ -34,12 +34,16 @@ from tandem.compiler.ir.primitives import (
     Shape,
     Slice,
     Update,
+    View,
+    replace_axis,
 )
-from tandem.compiler.ir.symbolic import product
+from tandem.compiler.ir.symbolic import product, vmax
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.target import Target
 
+_LEAST_REUSE = 64
+"""A stencil's operand counts as weights if the result has at least so many times its elements."""
 _MOST_RECOMPUTED = 4
 """The longest chain of elementwise steps that a reduction takes over from the tensor that it reads."""
 
@@ -54,7 +58,7 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
         orders = _Propagation(graph)
         orders.spread_from([*gemms, *(node.inputs[0] for node in gemms)])
         orders.spread_from(x for x in graph.inputs if len(x.shape) >= 4)
-        graph = simplify(_reordered(graph, orders.of), target.precision)
+        graph = simplify(_with_stencil_weights_transposed(_reordered(graph, orders.of)), target.precision)
         graph = _with_images_stored(_with_statistics_fused(graph, target))
     return _with_results_transposed(graph, target)
 
@@ -145,7 +149,8 @@ def _source_axes(node: Node) -> Sequence[int | None]:
         case Reduce(_, reduced):
             return [axis for axis in range(len(source)) if axis != reduced]
         case Patches(_, walks):
-            return [axis for axis, _ in walks]
+            walked = {axis for axis, step in walks if step != 0}  # An axis of step 0 goes beside the one that it names.
+            return [axis if axis in walked else None for axis, _ in walks]
         case Gather(axis):
             return [*range(axis), *[axis] * len(node.inputs[1].shape), *range(axis + 1, len(source))]
     return range(rank)
@@ -276,6 +281,37 @@ def _gather_in_order(node: Node, op: Gather, order: Order) -> Node:
     result = apply(replace(op, axis=table_axes.index(op.axis)), _transposed(table, table_axes), indices)
     axes = [axis for source in table_axes for axis, own in enumerate(sources) if own == source]
     return _transposed(result, _inverse(axes))
+
+
+def _with_stencil_weights_transposed(graph: Graph) -> Graph:
+    """Copies a stencil's weights into the stencil's own order where that lets it load them as vectors."""
+
+    @cache
+    def copied(x: Node, inner: Order) -> Node:
+        axes = (*(axis for axis in range(len(x.shape)) if axis not in inner), *inner)
+        return _transposed(apply(Hint(stored=True), _transposed(x, axes)), _inverse(axes))
+
+    def rewritten(node: Node) -> Node:
+        if not isinstance(node.op, Patches) or not (axes := _long_axes(node.shape)):
+            return node
+        (x,), walks = node.inputs, [node.op.walks[axis] for axis in axes]
+        is_reused = vmax(product(node.shape)) >= _LEAST_REUSE * vmax(product(x.shape))
+        if not is_reused or walks[-1][1] == 0 or _is_innermost(x, walks[-1][0]):
+            return node
+        inner = dict.fromkeys(axis for axis, step in reversed(walks) if step != 0)
+        return apply(node.op, copied(x, tuple(reversed(inner))))
+
+    return graph.rewrite(rewritten)
+
+
+def _is_innermost(x: Node, axis: int) -> bool:
+    """Whether an axis of a view runs along the innermost axis of the tensor that it reads."""
+    indices = [(0,) * len(x.shape), replace_axis((0,) * len(x.shape), axis, 1)]
+    while isinstance(view := x.op, View) and not merges_axes(x):
+        (x,) = x.inputs
+        indices = [view.source_index(index, x.shape) or () for index in indices]
+    moved = [i for i, (first, second) in enumerate(zip(*indices, strict=True)) if first != second]
+    return moved in ([], list(_long_axes(x.shape)[-1:]))
 
 
 def _with_statistics_fused(graph: Graph, target: Target) -> Graph:

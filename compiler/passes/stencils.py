@@ -32,10 +32,8 @@ from tandem.compiler.ir.primitives import Broadcast, Constant, Hint, Iota, Reduc
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, vmax
 from tandem.compiler.target import Target
 
-MOST_UNROLLED_TAPS = 49
-"""The largest window whose taps are all unrolled. A larger one has a reduction loop along its longest side."""
-_MOST_COMPARED_TAPS = 25
-"""The same limit for a stencil that also compares each tap, and so takes several operations for it."""
+MOST_UNROLLED_LOADS = 32
+"""A stencil with more loads than this has a reduction loop along its longest side, since they would spill registers."""
 
 Walk: TypeAlias = tuple[int, int]
 """The axis of a source that an axis of its patches moves along, and the step. A step of 0 broadcasts."""
@@ -80,13 +78,13 @@ def padded_in_memory(image: Node, patches: Patches) -> Source:
     return apply(Update(tuple(befores), (1,) * len(shape)), room, image), Patches(patches.shape, patches.walks, starts)
 
 
-def _taps(sources: Sequence[Source], rank: int, most: int, target: Target) -> list[list[Node]]:
+def _taps(sources: Sequence[Source], rank: int, target: Target) -> list[list[Node]]:
     """For each unrolled tap, its value in each source. A side with a loop is one more axis after the first `rank`."""
     if not target.pads:
         sources = [padded_in_memory(*source) for source in sources]
     sides = [int(size) for size in sources[0][1].shape[rank:]]
     kept = list(range(rank))
-    if prod(sides) > most:
+    if prod(sides) * len(sources) > MOST_UNROLLED_LOADS and target.caches_loads:
         longest = max(reversed(range(len(sides))), key=sides.__getitem__)
         kept.append(rank + longest)
         sides[longest] = 1
@@ -122,7 +120,7 @@ def _finished(result: Node, target: Target) -> Node:
 
 def lower_reduce_window(op: ReduceWindow, x: Node, target: Target) -> Node:
     source, rank = _pooled(x, op.window, identity(op.fn, x.dtype).item()), len(x.shape)
-    taps = _taps([source], rank, MOST_UNROLLED_TAPS, target)
+    taps = _taps([source], rank, target)
     return _finished(_reduced(op.fn, (value for (value,) in taps), rank), target)
 
 
@@ -131,7 +129,7 @@ def lower_arg_reduce_window(op: ArgReduceWindow, x: Node, target: Target) -> Nod
     numbers, own = _pooled(flat_positions(x.shape[len(leading) :]), op.window, NO_POSITION)
     own = replace(own, shape=(*leading, *own.shape), walks=((0, 0),) * len(leading) + own.walks)
     sources = [_pooled(x, op.window, identity(op.fn, x.dtype).item()), (numbers, own)]
-    taps = _taps(sources, rank, _MOST_COMPARED_TAPS, target)
+    taps = _taps(sources, rank, target)
     # In reverse order this is not the pooled value itself, which is stored and may be rounded on the way.
     extremes = _along_loop(_reduced(op.fn, (value for value, _ in reversed(taps)), rank), taps[0][0].shape)
     found = (positions_if_extreme(value, extremes, position) for value, position in taps)
@@ -154,11 +152,11 @@ def lower_scatter_window(op: ScatterWindow, inputs: Sequence[Node], target: Targ
     rank, patches = first + len(block_axes), image_patches(inputs[0], tuple(covering), first, axes)
     sources = [(x, patches) for x in inputs]
     if len(inputs) > 1:
-        own, taps = _block_positions(op, blocks), _taps(sources, rank, _MOST_COMPARED_TAPS, target)
+        own, taps = _block_positions(op, blocks), _taps(sources, rank, target)
         own = _along_loop(reshaped(own, *[1] * first, *own.shape), taps[0][0].shape)
         terms = (call(Fn.SELECT, call(Fn.EQ, position, own), value, 0) for value, position in taps)
     else:
-        taps = _taps([*sources, _coverage(op.window, patches, first)], rank, _MOST_COMPARED_TAPS, target)
+        taps = _taps([*sources, _coverage(op.window, patches, first)], rank, target)
         terms = (call(Fn.SELECT, covers, value, 0) for value, covers in taps)
     x = _reduced(Fn.ADD, terms, rank)
     x = reshaped(x, *leading, *(count * dim.stride for count, dim in zip(blocks, op.window, strict=True)))
@@ -195,9 +193,10 @@ def direct_conv(window: WindowDims, image: Node, weights: Node, target: Target) 
     (batch, groups, inputs), outputs, rank = image.shape[:3], weights.shape[1], len(image.shape)
     axes = [(batch, (0, 1)), (groups, (1, 1)), (outputs, (1, 0)), *pixel_axes(window, 3), (inputs, (2, 1))]
     patches = image_patches(image, window, 3, [*axes, *tap_axes(window, 3)])
-    walks = ((0, 0), (0, 1), (1, 1), *[(0, 0)] * len(window), *((axis, 1) for axis in range(2, rank)))
+    repeated = (2, 0)  # It names an axis that the result lacks, so the weights have no say in the result's layout.
+    walks = (repeated, (0, 1), (1, 1), *[repeated] * len(window), *((axis, 1) for axis in range(2, rank)))
     sources = [(image, patches), (weights, Patches(patches.shape, walks, (0,) * rank))]
-    taps = _taps(sources, rank, MOST_UNROLLED_TAPS, target)
+    taps = _taps(sources, rank, target)
     return _finished(_reduced(Fn.ADD, (call(Fn.MUL, *tap) for tap in taps), rank), target)
 
 

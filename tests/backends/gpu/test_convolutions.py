@@ -169,8 +169,9 @@ def test_a_convolution_of_small_groups_is_one_kernel(width, stride, inputs, chan
 
     monkeypatch.undo()
     x = tensor(64, 56, 56, 64) if channels_last else tensor(64, 64, 56, 56)
-    program = program_of(layer, x, tensor(64, inputs, width, width), tensor(64))
-    assert (len(program.calls), program.costs.arena) == (1, 0)
+    program = program_of(layer, x, weights := tensor(64, inputs, width, width), tensor(64))
+    assert len(program.calls) == (2 if channels_last else 1)  # In NHWC, the weights are transposed first.
+    assert program.costs.arena <= 2 * weights.nbytes
 
 
 @pytest.mark.parametrize("width", [2, 3, 7, 13])
