@@ -1,9 +1,9 @@
 """The backend of `torch.compile`. PyTorch hands it a forward graph, and for training a backward one."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,11 +17,12 @@ from tandem import functions as F
 from tandem import random
 from tandem.backends import backend_for_gpu, get_backend
 from tandem.backends.gpu.runtime import Device
-from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored
+from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Input, TensorType
 from tandem.compiler.ir.shape_guards import Solution, shape_guards
 from tandem.compiler.ir.symbolic import substitute
+from tandem.compiler.ir.unbacked import unbacked
 from tandem.errors import CompileError, ConfigError, ModelError, ProgramError
 from tandem.frontend.closed_trace import ClosedTrace
 from tandem.frontend.tensor import Tensor
@@ -131,6 +132,13 @@ class _Variant:
     trace: ClosedTrace
     executable: Executable
 
+    @cached_property
+    def needs_tensors(self) -> bool:
+        """Whether a call has state, host transfers or results of data-dependent sizes, which the trace sees to."""
+        traced = self.trace.traced
+        is_padded = any(unbacked(*node.shape) for node in traced.results.values())
+        return bool(traced.captured or traced.recording.channels or is_padded)
+
 
 class _Compiled:
     """One graph of PyTorch's. It is compiled at its first call, and again for sizes outside the ranges so far."""
@@ -189,16 +197,20 @@ class _Compiled:
                 given[node] = laid_out_as(given[node], given[self._aliased[node]])
         return list(fx.node.map_arg(self._outputs, given.__getitem__))
 
-    def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Tensor]:
-        """Runs a compiled graph. Its random numbers are Tandem's, from a seed that PyTorch draws."""
-        seeded = random.seeded(int(torch.randint(2**62, ()))) if variant.trace.traced.captured else nullcontext()
-        with seeded, self._exchange.running(variant.executable):
-            results, stats = variant.trace.run(
-                variant.executable, self._device.name, arrays, arrays, self._variants.compiles
-            )
+    def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Stored]:
+        """Runs a compiled graph. Its only state is the generator of random numbers, whose seed PyTorch draws."""
+        trace, executable, compiles = variant.trace, variant.executable, self._variants.compiles
+        with self._exchange.running(executable):
+            if variant.needs_tensors:
+                with random.seeded(int(torch.randint(2**62, ()))) if trace.traced.captured else nullcontext():
+                    tensors, stats = trace.run(executable, self._device.name, arrays, arrays, compiles)
+                results = [x.stored() for x in tensors]
+            else:  # Wrapping hundreds of results as tensors would take longer than the kernels do.
+                with runner.locating_index_errors(trace.graph):
+                    results, stats = runner.call(executable, arrays, compiles)
         if self._report:
             self._report(stats)
-        return list(results)
+        return results
 
     def _stored(self, node: fx.Node, value: Any) -> Stored:
         """Passes a tensor to the device with its axes in their order in memory, so that it needs no copy."""
@@ -207,7 +219,7 @@ class _Compiled:
         axes = self._permutations.get(node)
         return self._exchange.given(value.permute(axes[0]) if axes else value)
 
-    def _result(self, node: fx.Node, values: Values, results: Any) -> Any:
+    def _result(self, node: fx.Node, values: Values, results: Iterator[Stored]) -> Any:
         """Takes the next result.
 
         A tensor has the order in memory that PyTorch gives it, since later code may count on that.
@@ -215,8 +227,8 @@ class _Compiled:
         if (place := self._places.get(node)) is None:
             if _is_size(node, values):
                 return as_size(node.meta["val"], values)
-            return None if node.meta.get("val") is None else next(results).item()
-        tensor, axes = self._exchange.taken(next(results).stored()).to(place), self._permutations.get(node)
+            return None if node.meta.get("val") is None else to_host(next(results)).item()
+        tensor, axes = self._exchange.taken(next(results)).to(place), self._permutations.get(node)
         return tensor.permute(axes[1]) if axes else tensor
 
     def _compile(self, values: Values) -> _Variant:

@@ -113,16 +113,34 @@ def _in_memory(x: Tensor, sizes: Any, strides: Any, offset: Any, order: Any, sta
     return td.flatten(td.permute_dims(x, order)), places
 
 
+def _dense_order(x: Tensor, sizes: Any, strides: Any, offset: Any, _: Any, start: Size) -> list[int] | None:
+    """The order of a strided view's axes in memory, if it has each element of x once and so needs no lookup."""
+    rest = [axis for axis, size in enumerate(sizes) if size != 1]
+    order: list[int] = []
+    span: Size = 1
+    while (axis := next((axis for axis in rest if strides[axis] == span), None)) is not None:
+        order.insert(0, axis)
+        rest.remove(axis)
+        span *= sizes[axis]
+    if rest or offset != start or span != product(x.node.shape):
+        return None
+    return [*(axis for axis in range(len(sizes)) if axis not in order), *order]
+
+
 @operator("as_strided")
 def _strided(out: TensorType, x: Tensor, *layout: Any) -> Tensor:
-    return td.take(*_in_memory(x, *layout))
+    if (order := _dense_order(x, *layout)) is None:
+        return td.take(*_in_memory(x, *layout))
+    in_memory = td.reshape(td.permute_dims(x, layout[-2]), [layout[0][axis] for axis in order])
+    return td.permute_dims(in_memory, inverse_order(order))
 
 
 @operator("as_strided_scatter")
 def _strided_scatter(out: TensorType, x: Tensor, part: Tensor, *layout: Any) -> Tensor:
     order = layout[-2]
-    changed = td.reshape(td.updated(*_in_memory(x, *layout), part), [x.shape[axis] for axis in order])
-    return td.permute_dims(changed, inverse_order(order))
+    dense = _dense_order(x, *layout)
+    changed = td.updated(*_in_memory(x, *layout), part) if dense is None else td.permute_dims(part, dense)
+    return td.permute_dims(td.reshape(changed, [x.shape[axis] for axis in order]), inverse_order(order))
 
 
 @operator("masked_scatter")

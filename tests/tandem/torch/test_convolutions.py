@@ -56,3 +56,13 @@ def test_a_training_step(memory_format, graphs, monkeypatch):
     assert (2, 11, 9, 6) in [node.shape for node in graphs[1].inputs]
     assert (2, 6, 11, 9) not in [node.shape for node in graphs[1].inputs]
     assert not any(copied)
+
+
+def test_global_pooling_of_channels_last_needs_no_lookup(graphs):
+    """PyTorch gives its result new strides with `as_strided`. A lookup would check indices, and so stall the host."""
+    x = torch.randn(2, 6, 5, 3).to(memory_format=torch.channels_last).requires_grad_()
+    pool = nn.AdaptiveAvgPool2d(1)
+    results = [torch.compile(pool, backend="tandem", options={"device": "numpy"})(x), pool(x)]
+    assert_close(*(y.detach() for y in results), 1e-6)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results), 1e-6)
+    assert not {"Gather", "Scatter"} & {type(node.op).__name__ for graph in graphs for node in graph.nodes}
