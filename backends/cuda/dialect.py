@@ -90,7 +90,7 @@ class Cuda(Dialect):
             case MultistageGemm():
                 others = defaults
             case _:
-                others = gpu_alternatives(kernel)
+                others = gpu_alternatives(kernel, self.machine)
         return [schedule for schedule in others if self._fits(schedule, kernel)]
 
     def _fits(self, schedule: Schedule, kernel: Kernel) -> bool:

@@ -132,10 +132,10 @@ INLINE double exp_double(double a) { return exp(a > 709 ? a - 1 : a) * (a > 709 
 #define REDUCE_RUN(T, combine, result, run, count) {                              \
     T parts_[32];                                                                 \
     int done_ = 0;                                                                \
-    VECTORIZE for (int e = 0; e < 32; ++e) parts_[e] = result;                    \
+    UNROLL for (int e = 0; e < 32; ++e) parts_[e] = result;                    \
     for (; done_ + 32 <= (count); done_ += 32)                                    \
-      VECTORIZE for (int e = 0; e < 32; ++e) parts_[e] = combine(parts_[e], (run)[done_ + e]); \
-    VECTORIZE for (int e = 0; e < 8; ++e)                                         \
+      UNROLL for (int e = 0; e < 32; ++e) parts_[e] = combine(parts_[e], (run)[done_ + e]); \
+    UNROLL for (int e = 0; e < 8; ++e)                                         \
       parts_[e] = combine(combine(parts_[e], parts_[e + 8]), combine(parts_[e + 16], parts_[e + 24])); \
     for (; done_ < (count); ++done_) result = combine(result, (run)[done_]);      \
     for (int e = 0; e < 8; ++e) result = combine(result, parts_[e]);              \

@@ -1,4 +1,4 @@
-"""A convolution as one matrix product, with a row for each place of each image and all of a window as its depth."""
+"""Implicit GEMM: a convolution as one matmul, whose M is the pixels of all images and whose K is the window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from tandem.compiler.ir.symbolic import Size, Symbol, product, substitute, symbo
 from tandem.compiler.ir.views import unravelled
 
 CHANNELS = 8
-"""A window is made of runs of so many elements, each of which lies wholly inside the image or outside."""
+"""Channels are padded to a multiple of this, so that a vector lies wholly inside the image or outside it."""
 
 
 @dataclass(frozen=True)
-class GatheringKernel(MatmulKernel):
-    """Its lhs has bounds, or divides the row and the depth. Each of its forms is a sum of a part for either."""
+class ImplicitGemmKernel(MatmulKernel):
+    """A matmul whose lhs is an im2col view: its access has bounds, or divides M and K."""
 
     run: Size
-    """Elements of the depth that are neighbours in the lhs."""
+    """The number of consecutive positions along K that are neighbours in memory."""
 
     family = "convolution"
 
@@ -26,13 +26,13 @@ class GatheringKernel(MatmulKernel):
 
     @property
     def effort(self) -> tuple[Size, Size]:
-        """Windows overlap, so a row counts for one run."""
+        """The bytes and the operations. Windows overlap, so each row of the lhs counts as one run."""
         moved, operations = super().effort
         return moved - self.rows.extent * (self.depth.extent - self.run) * self.operand_type.itemsize, operations
 
 
 def flattened(kernel: Kernel) -> Kernel:
-    """Where the windows are single places that lie one after another, that is a plain product, but for its epilogue."""
+    """Joins a convolution's pixel axes into M and its window into K. A 1 × 1 convolution becomes a plain matmul."""
     if not isinstance(kernel, ConvolutionKernel):
         return kernel
     row, depth = new_axis("row", product(axis.extent for axis in kernel.axes[:-1])), kernel.depth
@@ -42,11 +42,13 @@ def flattened(kernel: Kernel) -> Kernel:
     plain = MatmulKernel(*fields, extras=flat.extras, full_precision=kernel.full_precision)
     if is_strided(plain, plain.lhs):
         return plain
-    return GatheringKernel(*fields, kernel.window[-1].extent, extras=flat.extras, full_precision=kernel.full_precision)
+    return ImplicitGemmKernel(
+        *fields, kernel.window[-1].extent, extras=flat.extras, full_precision=kernel.full_precision
+    )
 
 
 def is_strided(kernel: Kernel, access: Access) -> bool:
-    """Whether a start and a stride for each axis say all of it."""
+    """Whether an access is a start and a stride for each axis, with no bounds and no division."""
     rest = access.offset - total(axis * access.stride(axis) for axis in kernel.all_axes)
     return not access.bounds and symbols(rest).isdisjoint(kernel.all_axes)
 

@@ -8,12 +8,14 @@ from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.builders.attention import PackedAttention
 from tandem.compiler.tile.builders.gemm import PackedGemm
 from tandem.compiler.tile.builders.pointwise import Pointwise, RowWise
-from tandem.compiler.tile.builders.reduction import RowReduce
+from tandem.compiler.tile.builders.reduction import ColumnReduce, RowReduce, column_itemsizes
 from tandem.compiler.tile.builders.scan import RowScan
 from tandem.compiler.tile.builders.scatter import OrderedScatter
 
 _TILE_ELEMENTS = 4096
 """Enough work to hide the cost of starting a tile, and few enough for a row to stay in the first-level cache."""
+_LEAST_COLUMNS, _MOST_COLUMNS = 8, 256
+"""The results that a column reduction takes at once, from one vector to what keeps several cores busy."""
 _VECTOR_BYTES = 32
 """PoCL reports 64 on AVX-512 processors for which it still compiles to sixteen 32-byte registers."""
 
@@ -30,6 +32,8 @@ def cpu_schedule(kernel: Kernel) -> Schedule:
     rounds = max(_TILE_ELEMENTS // length, 1)
     if isinstance(kernel, ScanKernel):
         return RowScan(width=min(length, 16), lanes=1, rows=1, rounds=rounds, strips=min(-(-length // 16), 16))
+    if isinstance(kernel, ReductionKernel) and vmax(kernel.rows.extent) >= _LEAST_COLUMNS and column_itemsizes(kernel):
+        return ColumnReduce(width=min(vmax(kernel.rows.extent), _MOST_COLUMNS), across=1, along=1)
     if isinstance(kernel, ReductionKernel):
         return RowReduce(width=1, lanes=1, rows=1, rounds=rounds, strips=length if length <= _TILE_ELEMENTS else 0)
     return Pointwise(width=1, lanes=1, rows=1, rounds=rounds, strips=min(length, _TILE_ELEMENTS))

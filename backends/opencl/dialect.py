@@ -66,7 +66,7 @@ class OpenCL(Dialect):
         if self.is_serial:
             return cpu_alternatives(kernel)
         limits = replace(self.limits, threads=self.default_limits.threads)
-        return [schedule for schedule in gpu_alternatives(kernel) if limits.allow(schedule, kernel)]
+        return [schedule for schedule in gpu_alternatives(kernel, self.machine) if limits.allow(schedule, kernel)]
 
     @property
     def machine(self) -> GpuModel:

@@ -168,10 +168,16 @@ class ColumnReduce:
         row.store(of_rows)
 
 
-def has_one_pass(kernel: ReductionKernel) -> bool:
-    """Whether nothing that varies along the columns depends on a reduction, as a column reduction requires."""
+def column_itemsizes(kernel: ReductionKernel) -> list[int]:
+    """Returns the size of an element for each load that a column reduction would make contiguous.
+
+    It returns none if anything that varies along the columns depends on a reduction, since that takes a second pass.
+    """
     needed = kernel.needed(i for i, _ in _split_stores(kernel)[1])
-    return len(kernel.passes) == 1 and not any(isinstance(kernel.body[i], Reduction) for i in needed)
+    if len(kernel.passes) > 1 or any(isinstance(kernel.body[i], Reduction) for i in needed):
+        return []
+    loads = (x for x in kernel.loads if x.stride(kernel.rows) == 1 and x.stride(kernel.columns) != 0)
+    return [kernel.slots[x.slot].itemsize for x in loads]
 
 
 def _split_stores(kernel: Kernel) -> tuple[_Stores, _Stores]:

@@ -19,7 +19,7 @@ MMA, WGMMA = (Cuda().instructions(kind)[td.float16] for kind in ("mma", "wgmma")
 
 @pytest.fixture(autouse=True)
 def however_small(monkeypatch):
-    monkeypatch.setattr("tandem.backends.gpu.schedules.LARGE", 0)
+    monkeypatch.setattr("tandem.backends.gpu.schedules._LEAST_IM2COL", 0)
 
 
 def in_float64(network, *arrays):
