@@ -118,8 +118,8 @@ class Target:
     costs: CostModel = CostModel()
     least_scores: int = 1 << 18
     """Attention with fewer scores is not fused, so that on a GPU the program may still be a megakernel."""
-    attends_again: bool = True
-    """Whether it also fuses attention whose scores have several users, each of which computes them again."""
+    attention_gradient_types: tuple[DType, ...] = ()
+    """The types for which it also fuses attention whose scores have several users, which each compute them again."""
     max_outputs: int = 5
     """The tensors that multi-output fusion may have one kernel store."""
     launch_pointers: int = 0

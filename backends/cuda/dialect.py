@@ -64,6 +64,8 @@ class Cuda(Dialect):
         aligned = tuple(self.instructions("mma") | self.instructions("wgmma"))
         costs = replace(H100_COSTS, processors=self.processors)
         target = Target("cuda", precision, aligned_operands=aligned, head_width=schedules.HEAD_WIDTH, costs=costs)
+        # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
+        target = replace(target, attention_gradient_types=tuple(x for x in aligned if x.itemsize == 2))
         if not self.tf32:  # Flash attention has no tf32 dot, and separate matmuls on tensor cores are quicker.
             target = replace(target, attention_types=ATTENTION_TYPES)
         return on_gpu(replace(tile_target(target), launch_pointers=self.most_pointers))

@@ -52,7 +52,7 @@ class HopperInterpreter(Interpreter):
         filled = self._positions
         for consumer in range(2 // op.consumers):
             self._positions = Counter()
-            self.block(op.consumer, {hopper.CONSUMER: consumer})
+            self.block(op.consumer, {ir.CONSUMER: consumer})
         for ring, count in filled.items():
             assert sorted(self._released[ring]) == list(range(count)), f"not every stage of {ring} is released once"
 

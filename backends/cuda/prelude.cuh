@@ -43,6 +43,9 @@ INLINE bf16 to_bf16(float x) {
 #endif
 }
 
+// The conversion instruction runs at an eighth of the rate of these two additions.
+INLINE float from_small_integer(i32 x) { return bits_to_float(0x4b400000 + x) - 12582912.0f; }
+
 INLINE float from_fp16(fp16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));

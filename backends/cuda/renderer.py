@@ -49,7 +49,7 @@ class CudaRenderer(Renderer):
 
     def thread_digit(self, x: ir.Dimension) -> str:
         """The compiler knows that a warp has one `consumer`, and keeps what follows from it in uniform registers."""
-        return hopper.CONSUMER if self._is_specialized and x.stride == WARPGROUP else super().thread_digit(x)
+        return ir.CONSUMER if self._is_specialized and x.stride == WARPGROUP else super().thread_digit(x)
 
     def offset(self, address: Address, at: Indices = LOOPED) -> str:
         buffer = self.program.buffers[address.buffer]
@@ -101,7 +101,7 @@ class CudaRenderer(Renderer):
             case hopper.WaitWgmma(pending):
                 self.line(f"wgmma_wait<{pending}>();")
             case hopper.PingPong(waits):
-                self.line(f"{'await' if waits else 'pass'}_turn({hopper.CONSUMER});")
+                self.line(f"{'await' if waits else 'pass'}_turn({ir.CONSUMER});")
             case _:
                 super().render_op(op)
 
@@ -172,9 +172,9 @@ class CudaRenderer(Renderer):
             self.line(f"StageRing<{ring.stages}, {op.cluster}> {ring.name}({arguments});")
             start += 2 * ring.stages
         registers = _TMA_REGISTERS if op.only_tma else _COPYING_REGISTERS
-        self.line(f"const int {hopper.CONSUMER} = __shfl_sync(~0u, thread / {WARPGROUP}, 0) - 1;")
+        self.line(f"const int {ir.CONSUMER} = __shfl_sync(~0u, thread / {WARPGROUP}, 0) - 1;")
         self.line(f"sync_cluster<{op.cluster}>();")
-        with self.scope(f"if ({hopper.CONSUMER} < 0)"):
+        with self.scope(f"if ({ir.CONSUMER} < 0)"):
             self.line(f"become_producer<{registers}>();")
             with self.scope("if (thread == 0)" if op.only_tma else ""), self.thread_scope():
                 self.render(op.producer)
@@ -183,7 +183,7 @@ class CudaRenderer(Renderer):
         with self.scope("else"):
             self.line(f"become_consumer<{registers}>();")
             own = f"threadIdx.x % {WARPGROUP}"
-            self.line(f"thread = {f'{own} + {hopper.CONSUMER} * {WARPGROUP}' if op.consumers > 1 else own};")
+            self.line(f"thread = {f'{own} + {ir.CONSUMER} * {WARPGROUP}' if op.consumers > 1 else own};")
             with self.thread_scope():
                 self.render(op.consumer)
         if op.cluster > 1:

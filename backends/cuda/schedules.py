@@ -126,14 +126,16 @@ def other_specialized_gemms(instruction: MatrixInstruction, processors: int) -> 
 
 
 def _feeds_wgmma(kernel: MatmulKernel, name: Operand) -> bool:
-    """Whether TMA can read an operand, or else the producer's threads must: for an im2col operand or a prologue."""
+    """Whether TMA can read an operand, or else it is an im2col view, which the producer's threads copy.
+
+    One warpgroup is too few for a prologue, so such a matmul runs on `mma.sync`, where all threads share the work.
+    """
     (access, wide), inner = operand(kernel, name), contiguous_axis(kernel, name)
     outer, size = wide if inner == kernel.depth else kernel.depth, kernel.operand_type.itemsize
-    if inner != kernel.depth and size != 2:
+    if kernel.prologues[name == "rhs"] or (inner != kernel.depth and size != 2):
         return False
     edges = Less(inner, inner.extent), Less(outer, outer.extent)
-    computed = bool(kernel.prologues[name == "rhs"]) or not is_strided(kernel, access)
-    return computed or bool(describe(access.slot, size, access.offset, *edges, outer))
+    return not is_strided(kernel, access) or bool(describe(access.slot, size, access.offset, *edges, outer))
 
 
 def specialized_attentions(instruction: MatrixInstruction, processors: int) -> list[WarpSpecializedAttention]:

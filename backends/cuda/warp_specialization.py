@@ -31,8 +31,6 @@ from tandem.compiler.tile.ir import (
 from tandem.compiler.tile.passes.pipelining import replace_copies
 
 MBARRIERS = "mbarriers"
-CONSUMER = "consumer"
-"""The name of the scalar that tells the two consumers apart."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,7 @@ def _arrivals(pipeline: ir.Pipeline) -> list[Action]:
 class _Splitter:
     def __init__(self, program: Program) -> None:
         self._program, self._ping_pong = program, program.threads == WARPGROUP
-        self._which = Variable(CONSUMER, 2, Tile(CONSUMER, program.index_type), max=1)
+        self._which = Variable(ir.CONSUMER, 2, Tile(ir.CONSUMER, program.index_type), max=1)
 
     def _steps(self, pipeline: ir.Pipeline, start: Action, body: list[Op]) -> ir.Loop:
         ring, stage = _ring(pipeline), Tile(f"{pipeline.result.name}_stage", self._program.index_type)

@@ -69,7 +69,10 @@ def converted(text: str, source: DType, target: DType) -> str:
     if target == dtypes.bool_:
         return f"{text} != 0"
     if target in _NARROW_FLOATS:
-        return f"to_{TYPE_NAMES[target]}({text})"
+        is_small = source in dtypes.INTEGERS and source.itemsize <= 2
+        return f"to_{TYPE_NAMES[target]}({converted(text, source, dtypes.float32) if is_small else text})"
+    if source in dtypes.INTEGERS and source.itemsize <= 2 and target == dtypes.float32:
+        return f"from_small_integer({text})"
     if source in dtypes.FLOATS and target in dtypes.INTEGERS:
         text = f"saturate_{TYPE_NAMES[dtypes.arithmetic_type(target)]}({text})"
     return f"({TYPE_NAMES[target]}){text}"

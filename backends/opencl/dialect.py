@@ -52,8 +52,7 @@ class OpenCL(Dialect):
         costs = replace(TYPICAL_COSTS, processors=self.processors)
         target = Target("this OpenCL device", precision, types, costs=costs)
         if self.is_serial or self.limits.shared_bytes >= ANY_GPU.shared_bytes:
-            # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
-            target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES, attends_again=False)
+            target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES)
         return tile_target(target if self.is_serial else on_gpu(target))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:

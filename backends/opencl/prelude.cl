@@ -41,6 +41,8 @@ INLINE bf16 to_bf16(float x) {
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+INLINE float from_small_integer(i32 x) { return x; }
+
 INLINE float from_fp16(fp16 x) { return vload_half(0, (const __private half*)&x); }
 
 INLINE fp16 to_fp16(float x) {

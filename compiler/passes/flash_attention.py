@@ -87,7 +87,8 @@ def _fusible_scores(graph: Graph, target: Target) -> set[Node]:
     """The nodes of the score regions to fuse. Where two regions share a matmul, one with a softmax comes first."""
     fused: set[Node] = set()
     for region in sorted(_score_regions(graph, target), key=_has_softmax, reverse=True):
-        supported = target.attends_again or _is_forward_only(region, graph)
+        types = {_stored_type(x.inputs[0], target) for x in region if isinstance(x.op, MatMul)}
+        supported = types.issubset(target.attention_gradient_types) or _is_forward_only(region, graph)
         if supported and _is_attention(region, graph) and _is_fusible(region, fused, graph, target):
             fused.update(region)
     return fused
@@ -154,9 +155,12 @@ def _is_recomputable(node: Node) -> bool:
 
 def _fits_head(operand: Node, head_dim: Size, target: Target) -> bool:
     """Whether the target's kernel takes a matmul operand of this type and head dimension."""
-    stored = target.precision if operand.dtype == dtypes.float32 else operand.dtype
     fits = isinstance(head_dim, int) and 1 < head_dim <= target.head_width
-    return fits and stored in target.attention_types
+    return fits and _stored_type(operand, target) in target.attention_types
+
+
+def _stored_type(operand: Node, target: Target) -> dtypes.DType:
+    return target.precision if operand.dtype == dtypes.float32 else operand.dtype
 
 
 def _continues_region(node: Node) -> bool:

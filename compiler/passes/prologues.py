@@ -3,25 +3,28 @@
 So int8 weights are dequantised inside the matmul, and an im2col matrix, as of a weight gradient, is never stored.
 """
 
+import math
+
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.graph import Graph, Node, apply, post_order
 from tandem.compiler.ir.im2col import Patches
-from tandem.compiler.ir.primitives import Cast, Copy, Elementwise, Input, MatMul, View
+from tandem.compiler.ir.primitives import Cast, Copy, Elementwise, Input, Known, MatMul, Shape, View
 from tandem.compiler.ir.prologue import FusedMatMul
 from tandem.compiler.ir.storage_types import rounds_operands
 from tandem.compiler.ir.symbolic import product, vmax
-from tandem.compiler.target import Target
+from tandem.compiler.ir.views import before_batching
+from tandem.compiler.target import Target, pays
 
 _MOST_OPERATIONS = 12
-"""Every tile of the result repeats a prologue, so a longer one is better stored."""
+"""The longest prologue that is considered."""
 
 
 def fuse_prologues(graph: Graph, target: Target) -> Graph:
     def fused(node: Node) -> Node:
         if not isinstance(node.op, MatMul):
             return node
-        chains = [_prologue(operand, node, target) for operand in node.inputs]
+        chains = [_prologue(node, side, target) for side in (0, 1)]
         if not any(chains):
             return node
         firsts = [
@@ -42,8 +45,9 @@ def _leaves(chain: list[Node]) -> list[Node]:
     return list(dict.fromkeys(x for node in chain for x in node.inputs if x not in chain))
 
 
-def _prologue(operand: Node, matmul: Node, target: Target) -> list[Node]:
+def _prologue(matmul: Node, side: int, target: Target) -> list[Node]:
     """Returns the nodes that the matmul should compute to have an operand, inputs first. They may be none."""
+    operand = matmul.inputs[side]
     views = post_order([operand], lambda node: node.inputs if isinstance(node.op, View) else ())
     if isinstance((top := views[0]).op, Patches):
         return views if target.pads else []
@@ -71,9 +75,24 @@ def _prologue(operand: Node, matmul: Node, target: Target) -> list[Node]:
 
     chain = post_order([operand], sources) if is_inside(top) else []
     leaves = _leaves(chain)
-    is_narrower = sum(_elements(x) * x.dtype.itemsize for x in leaves) < _elements(top) * itemsize
+    read, written = sum(_elements(x) * x.dtype.itemsize for x in leaves), _elements(top) * itemsize
     is_whole = any(_elements(x) >= _elements(top) for x in leaves)
-    return chain if is_whole and is_narrower and 0 < operations <= _MOST_OPERATIONS else []
+    if not is_whole or read >= written or not 0 < operations <= _MOST_OPERATIONS:
+        return []
+    costs, others = target.costs, product(_others(matmul, side))
+
+    def fused(known: Known) -> float:
+        """Each tile along the result's other axis repeats the prologue."""
+        repeats = math.ceil(max(known(others), 1) / max(costs.matmul_tile))
+        return repeats * operations * _elements(top) / costs.operations_per_cycle
+
+    return chain if pays(lambda _: costs.streaming_cycles(2 * written), fused, [others]) else []
+
+
+def _others(matmul: Node, side: int) -> Shape:
+    """Returns the sizes of the result that an operand does not vary along."""
+    operand = before_batching(matmul.inputs[side])
+    return matmul.shape[-2 if side else -1], *matmul.shape[: len(matmul.shape) - len(operand.shape)]
 
 
 def _as_graph(chain: list[Node], inputs: list[Node]) -> Graph:

@@ -478,6 +478,8 @@ class Pipeline(Definition):
 
 TILE = "tile"
 """The name of the scalar that numbers a launch's blocks."""
+CONSUMER = "consumer"
+"""The name of the scalar that tells the two consumers of a warp-specialised program apart."""
 RANK = "rank"
 """The name of the scalar that numbers a cluster's blocks."""
 

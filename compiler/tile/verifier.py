@@ -21,7 +21,7 @@ from tandem.compiler.tile.ir import (
     dimensions_of,
 )
 
-_GIVEN = (ir.TILE, "consumer")
+_GIVEN = (ir.TILE, ir.CONSUMER)
 """The scalars that no operation defines: the block's number, and after warp specialisation the consumer's."""
 _CHANGES = (ir.Assign, ir.Dot)
 """The operations whose result may exist already."""

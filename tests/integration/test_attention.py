@@ -119,13 +119,6 @@ def test_float32_is_one_kernel_on_any_device(device, case, rng):
     assert f.stats.launches == 1
 
 
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_gradients_in_float32(device, rng):
-    given, options = arrays("window", rng, td.float32), CASES["window"][0]
-    results = td.jit(with_gradients(options), device=device)(*given)
-    assert max(map(relative_l2, results, expected(options, *given))) < 2e-6
-
-
 @pytest.mark.parametrize("device", ["opencl_graph", "cuda", "cuda_mma"], indirect=True)
 def test_one_compilation_serves_any_length_with_a_mask_from_data(device, rng):
     def attend(x, kept):

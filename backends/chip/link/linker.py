@@ -71,7 +71,6 @@ def chip_target(options: Options) -> Target:
         head_width=widest_head(config),
         costs=_cost_model(config),
         least_scores=0,
-        attends_again=False,
         caches_loads=False,
         computes_indices=False,
         convolves=True,

@@ -8,6 +8,8 @@ import torch
 
 import tandem as td
 from tandem.backends import get_backend
+from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.module import program_for
 from tandem.compiler.ir.elementwise import Fn
 from tandem.functions.scans import running_extremes
 from tests.support import assert_close, relative_l2
@@ -137,3 +139,12 @@ def test_a_weight_gradient_reads_its_im2col_operand_in_place(device, stride, gro
     loss(torch.nn.functional, torch.tensor(x), theirs).backward()
     np.testing.assert_allclose(f(weights, x), theirs.grad, rtol=2**-8)
     assert size < 100 or f.stats.arena_bytes < x.nbytes
+
+
+def test_a_prologue_that_very_many_tiles_would_repeat_is_stored():
+    def kernels(rows):
+        f = td.jit(lambda x, codes, scales: x @ (codes.astype(td.float32) * scales).astype(td.bfloat16))
+        given = np.zeros((rows, 2048), td.bfloat16), np.zeros((2048, 2048), np.int8), np.zeros(2048, np.float32)
+        return len(program_for(f.graph(*given), Cuda(), td.float32, "graph").calls)
+
+    assert [kernels(rows) for rows in (1, 512, 8192)] == [1, 1, 2]
