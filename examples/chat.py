@@ -15,7 +15,7 @@ import tandem as td
 
 
 class Step(torch.nn.Module):
-    """From new tokens and the keys and values of all before, to the likeliest next token and the longer cache."""
+    """Takes new tokens and the key-value cache, and returns the likeliest next token and the longer cache."""
 
     def __init__(self, model):
         super().__init__()
@@ -46,7 +46,7 @@ class Conversation:
         self.room = min(dim.max for dim in step.signature.dims)
 
     def extend(self, text):
-        """Yields each token that follows the text, and its cycles. What the cache has of the text is not read again."""
+        """Yields each token that follows the text, and its cycles. A prefix that is cached is not prefilled again."""
         kept = next(i for i, token in enumerate(text) if i + 1 == len(text) or self.known[i : i + 1] != [token])
         self.known, self.cache, fresh = text[:kept], np.asarray(self.cache)[..., :kept, :], text[kept:]
         while len(self.known) + len(fresh) <= self.room:

@@ -37,7 +37,7 @@ class GPT2(nn.Module):
         self.h, self.ln_f = nn.ModuleList(Block(n_embd, n_head) for _ in range(n_layer)), nn.LayerNorm(n_embd)
 
     def decoder(self, batch, length):
-        """What `td.generate` takes, with empty caches of this length."""
+        """Returns the model function for `td.generate`, with empty key-value caches of this length."""
         width, dtype = self.wte.weight.shape[1], self.wte.weight.dtype
         caches = [nn.KeyValueCache(batch, block.heads, length, width // block.heads, dtype) for block in self.h]
 
@@ -51,7 +51,7 @@ class GPT2(nn.Module):
 
 
 def pretrained(name):
-    """The checkpoint holds each layer's matrices as [in, out], and `nn.Linear` as [out, in]."""
+    """Loads a checkpoint. It holds each layer's matrices as [in, out], and `nn.Linear` as [out, in]."""
     model = GPT2(**json.loads(locate(f"hf:{name}/config.json").read_bytes()))
     saved = {
         key.removeprefix("transformer."): x for key, x in load_file(locate(f"hf:{name}/model.safetensors")).items()
@@ -61,7 +61,7 @@ def pretrained(name):
 
 
 def writer(model, count, device=None, mode=None, **sampling):
-    """A compiled function from a prompt of any length that fits to the whole text."""
+    """Returns a compiled function that takes a prompt of any length that fits, and gives the whole text."""
 
     def write(prompt):
         return td.generate(model.decoder(1, prompt.shape[1] + count), prompt, count, **sampling)

@@ -17,7 +17,7 @@ LINES = sorted({line.strip().encode()[:LONGEST] for text in topics.values() for 
 
 
 def collate(lines):
-    """Inputs and targets as [time, line], and the lengths. A newline stands before each line."""
+    """Returns inputs and targets as [time, line], and the lengths. A newline stands before each line."""
     lengths = np.array([len(line) for line in lines])
     inputs, targets = np.zeros((2, lengths.max(), len(lines)), np.int64) + np.array([0, PADDING])[:, None, None]
     for i, line in enumerate(lines):

@@ -70,7 +70,7 @@ def train(device=None, steps=400, checkpoint=None):
 
 
 def write(model, prompt, device=None):
-    """Fills the context, one character after another, in one call."""
+    """Samples characters one after another until the context is full, in one call."""
 
     def extend(i, text):
         text[len(prompt) + i] = td.random.categorical(2 * model(text[None, : len(prompt) + i])[0, -1])
