@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from tandem.compiler.composites.axes import (
     broadcast,
     flipped,
@@ -15,12 +17,12 @@ from tandem.compiler.composites.axes import (
     repeated,
     scatter_along_axis,
 )
-from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import call, cast, reshaped
+from tandem.compiler.ir.builders import call, reshaped
 from tandem.compiler.ir.composite import Composite, SharedAxis, other_axes
+from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.elementwise import NUMBERS, Fn
 from tandem.compiler.ir.graph import Node, apply
-from tandem.compiler.ir.primitives import Concat, Reduce, Shape, TensorType
+from tandem.compiler.ir.primitives import Concat, Reduce, Shape, TensorType, replace_axis
 from tandem.compiler.ir.symbolic import positive_part, product, vmax
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
 from tandem.compiler.target import Target
@@ -100,7 +102,7 @@ def scan_vjp(op: Scan, node: Node, cotangent: Node) -> Gradients:
     if op.fn is Fn.ADD:
         return (_reverse_sum(cotangent, op.axis),)
     if op.fn is Fn.MUL:
-        return (_product_gradient(op, node, cotangent),)
+        return (_product_gradient(x, node, cotangent, op.axis),)
     return (scatter_along_axis(cotangent, running_extreme_positions(x, node, op.axis), op.axis, x.shape[op.axis]),)
 
 
@@ -108,13 +110,25 @@ def _reverse_sum(x: Node, axis: int) -> Node:
     return flipped(apply(Scan(Fn.ADD, axis), flipped(x, axis)), axis)
 
 
-def _product_gradient(op: Scan, node: Node, cotangent: Node) -> Node:
-    """Each later product is divided by the factor. A row's first zero takes them from a scan in which it is 1."""
-    (x,) = node.inputs
-    zero = call(Fn.EQ, x, 0)
-    first_zero = call(Fn.AND, zero, call(Fn.EQ, apply(Scan(Fn.ADD, op.axis), cast(zero, dtypes.int32)), 1))
-    at_zero, elsewhere = (
-        _reverse_sum(call(Fn.SCALE, cotangent, products), op.axis)
-        for products in (apply(op, call(Fn.SELECT, first_zero, 1, x)), node)
-    )
-    return call(Fn.SELECT, first_zero, at_zero, call(Fn.SCALE, elsewhere, call(Fn.DIV, 1, call(Fn.SELECT, zero, 1, x))))
+def _product_gradient(x: Node, products: Node, cotangent: Node, axis: int) -> Node:
+    """The gradient at i is the product before i times s[i], where s[i] = cotangent[i] + x[i + 1] * s[i + 1].
+
+    It divides by nothing, so it is the same polynomial at zeros as elsewhere, and its own derivatives are right too.
+    """
+
+    def composed(earlier: Node, later: Node) -> Node:
+        """Each is a pair (a, b) along the first axis, which stands for the function a * s + b."""
+        (a, b), (c, d) = ((narrow(pair, 0, 0, 1), narrow(pair, 0, 1, 1)) for pair in (earlier, later))
+        return apply(Concat(0), call(Fn.MUL, a, c), call(Fn.ADD, call(Fn.SCALE, b, c), d))
+
+    steps = (_after_a_one(flipped(x, axis), axis), flipped(cotangent, axis))
+    pairs = apply(Concat(0), *(reshaped(part, 1, *x.shape) for part in steps))
+    sums = reshaped(narrow(hillis_steele_scan(composed, pairs, axis + 1), 0, 1, 1), *x.shape)
+    return call(Fn.SCALE, flipped(sums, axis), _after_a_one(products, axis))
+
+
+def _after_a_one(x: Node, axis: int) -> Node:
+    """The node shifted by one place along an axis, with a 1 in front."""
+    rest = positive_part(x.shape[axis] - 1)
+    one = filled(np.array(1, x.dtype), replace_axis(x.shape, axis, x.shape[axis] - rest))
+    return apply(Concat(axis), one, narrow(x, axis, 0, rest))

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -36,3 +38,25 @@ def test_a_long_running_sum_does_not_drift(device):
 def test_the_gradient_of_a_running_sum_is_a_scan():
     gradient = td.jit(td.grad(lambda x: td.sum(td.cumsum(x) ** 2)), device="numpy")
     assert str(gradient.graph(np.ones(100, np.float32))).count("Scan(") == 2
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_every_derivative_of_a_running_product_is_right_among_zeros(order, rng):
+    x, weights, *directions = rng.uniform(0.5, 1.5, (2 + order, 4, 7))
+    x[1, 3], x[2, [1, 4]], x[3, [0, 2, 6]] = 0, 0, 0
+    given = torch.tensor(x, requires_grad=True)
+    written_out = torch.stack([math.prod(given[:, j] for j in range(i + 1)) for i in range(7)], 1)
+    ours, theirs = (lambda x: td.sum(td.cumprod(x, 1) * weights)), (written_out * torch.tensor(weights)).sum()
+    for direction in directions:
+        gradient, (expected,) = td.grad(ours), torch.autograd.grad(theirs, given, create_graph=True)
+        ours, theirs = (lambda x, g=gradient, d=direction: td.sum(g(x) * d)), (expected * torch.tensor(direction)).sum()
+    assert_close(run("numpy", gradient, x), expected.detach(), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [td.float32, td.bfloat16], ids=str)
+def test_the_gradient_of_a_running_product_takes_any_length(dtype, rng):
+    f = td.jit(td.grad(lambda x: td.sum(td.cumprod(x, 0))), device="numpy", dims={"x": {0: td.Dim("n", max=9)}})
+    for length in (0, 1, 5):
+        given = torch.tensor(rng.choice([0, 0.5, 1, 2], (length, 3)), requires_grad=True)
+        (expected,) = torch.autograd.grad(given.cumprod(0).sum(), given)
+        np.testing.assert_array_equal(np.float64(f(given.detach().numpy().astype(dtype))), expected)
