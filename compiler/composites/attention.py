@@ -24,7 +24,7 @@ class Attention(Composite):
     against the scores. Keys and values have a length of 1 along the batch axes over which queries share them, so
     grouped queries are `[batch, group, head, ...]` against `[batch, group, 1, ...]`.
 
-    The gradient is that of the decomposition: matmuls around the same `Softmax`, which the flash attention pass fuses.
+    Its gradient rule is `attention_vjp`, in transforms/vjp.py.
     """
 
     score_mod: Graph
@@ -66,11 +66,15 @@ class Attention(Composite):
 
     def decompose(self, *inputs: Node) -> Node:
         query, key, value, *operands = inputs
-        key, value = (_for_each_query_head(x, query.shape[:-2]) for x in (key, value))
+        key, value = (for_each_query_head(x, query.shape[:-2]) for x in (key, value))
+        return apply(MatMul(), self.weights(apply(MatMul(), query, transposed(key)), *operands), value)
+
+    def weights(self, scores: Node, *operands: Node) -> Node:
+        """Builds what multiplies the values, from `query @ key.T` and the operands of the two scalar functions."""
         count = len(self.score_mod.inputs) - 1
-        logits = scalar_functions.evaluate(self.score_mod, apply(MatMul(), query, transposed(key)), *operands[:count])
-        weights = apply(Softmax(len(logits.shape) - 1, self.safe), logits)
-        return apply(MatMul(), scalar_functions.evaluate(self.weight_mod, weights, *operands[count:]), value)
+        logits = scalar_functions.evaluate(self.score_mod, scores, *operands[:count])
+        probabilities = apply(Softmax(len(logits.shape) - 1, self.safe), logits)
+        return scalar_functions.evaluate(self.weight_mod, probabilities, *operands[count:])
 
 
 def as_attention(scores: Node, softmax: Node, result: Node) -> Node:
@@ -94,7 +98,7 @@ def _unbroadcast(operand: Node) -> Node:
     return reshaped(shared, *(1 for _ in operand.shape[len(shared.shape) :]), *shared.shape)
 
 
-def _for_each_query_head(x: Node, batch: Shape) -> Node:
+def for_each_query_head(x: Node, batch: Shape) -> Node:
     """Broadcasts shared keys or values over the queries' batch."""
     if x.shape[:-2] == batch:
         return x

@@ -1,4 +1,4 @@
-"""Reverse-mode automatic differentiation (VJP): the backward sweep over a graph, and the gradients of control flow.
+"""Reverse-mode automatic differentiation (VJP): the backward sweep over a graph, and the gradients of regions.
 
 The gradient of a region is another region, which rematerialises the first from its inputs and then goes backward. No
 residuals are therefore kept, apart from what a loop carries from step to step.
@@ -6,22 +6,24 @@ residuals are therefore kept, apart from what a loop carries from step to step.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+from tandem.compiler.composites.attention import Attention, for_each_query_head
 from tandem.compiler.composites.rewriting import decompose_nodes
 from tandem.compiler.composites.softmax_patterns import raise_softmax
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import call, cast, reshaped, zeros
+from tandem.compiler.ir.builders import call, cast, reshaped, transposed, zeros
 from tandem.compiler.ir.composite import Composite, MultiComposite
 from tandem.compiler.ir.control import DEVICE_SCALAR, CustomVJP, Infeed, Loop, ReadSize, RegionOp, Result, results_of
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, topological
-from tandem.compiler.ir.primitives import Input, MultiResult, Slice, TensorType, Update, require
+from tandem.compiler.ir.primitives import Input, MatMul, MultiResult, Slice, TensorType, Update, require
 from tandem.compiler.ir.symbolic import maximum
 from tandem.compiler.ir.unbacked import Unbacked
-from tandem.compiler.ir.vjp_registry import RULES, Gradients
+from tandem.compiler.ir.vjp_registry import RULES, Gradients, vjp
 from tandem.compiler.transforms.vjp_rules import summed
 from tandem.errors import ProgramError
 
@@ -135,6 +137,32 @@ def _custom_gradients(node: Node, cotangents: Gradients) -> Gradients:
     given = [cast(cotangent or _no_gradient(x), x.dtype) for cotangent, x in zip(cotangents, results, strict=True)]
     gradients = zip(node.op.rule(given, results, operands), operands, strict=True)
     return [None] * len(results) + [part and cast(part, _gradient_type(x).dtype) for part, x in gradients]
+
+
+@vjp(Attention)
+def attention_vjp(op: Attention, node: Node, cotangent: Node) -> Gradients:
+    """Recomputes the weights W, and gives dV = Wᵀ dO, dQ = dS K and dK = dSᵀ Q.
+
+    dS is dO Vᵀ, taken back through `weight_mod`, the softmax and `score_mod`. Those functions are regions, so the rule
+    needs the backward sweep. The flash attention pass fuses the matmuls with the softmax.
+    """
+    query, key, value, *operands = node.inputs
+    shared = partial(for_each_query_head, batch=query.shape[:-2])
+    keys, values, d_result = shared(key), shared(value), cast(cotangent, value.dtype)
+    scores = apply(MatMul(), query, transposed(keys))
+    d_weights = apply(MatMul(), d_result, transposed(values))
+    d_values = apply(MatMul(), transposed(op.weights(scores, *operands)), d_result)
+    d_scores, *d_operands = _pulled_back(op.weights, d_weights, scores, *operands)
+    d_scores = cast(d_scores, query.dtype)
+    d_query, d_keys = apply(MatMul(), d_scores, keys), transposed(apply(MatMul(), transposed(query), d_scores))
+    return d_query, *_pulled_back(shared, d_keys, key), *_pulled_back(shared, d_values, value), *d_operands
+
+
+def _pulled_back(function: Callable[..., Node], cotangent: Node, *operands: Node) -> Sequence[Node]:
+    """The gradients of the operands of `function(*operands)`, which is rematerialised."""
+    inputs, seed = [_placeholder(x.type) for x in operands], _placeholder(cotangent.type)
+    _, gradients = differentiate(Graph.region(inputs, [function(*inputs)]), [seed], inputs)
+    return Graph.region((*inputs, seed), gradients).inlined((*operands, cotangent)).outputs
 
 
 def _region_gradients(node: Node, op: RegionOp, active: Sequence[bool], cotangents: Gradients) -> Gradients:

@@ -57,3 +57,24 @@ def test_a_score_function_keeps_its_gradient(name, rng):
     expected = torch.autograd.grad(((score(torch, q @ k.mT).softmax(-1) @ v) ** 2).sum(), inputs)
     for ours, theirs in zip(td.grad(lambda *x: td.sum(attend(*x) ** 2), (0, 1, 2))(*given), expected, strict=True):
         assert_close(ours, theirs, 1e-10)
+
+
+def test_a_gradient_leaves_the_operator_whole_and_has_a_gradient_of_its_own(rng):
+    def loss(*x):
+        return td.sum(grouped(*x) ** 2)
+
+    def penalty(*x):
+        return sum(td.sum(part**2) for part in td.grad(loss, everything)(*x))
+
+    given, everything = [np.float64(x) for x in arrays(rng)], (0, 1, 2, 3)
+    assert sum(isinstance(x.op, Attention) for x in td.jit(td.grad(loss)).graph(*given).nodes) == 1
+    q, k, v, bias = inputs = [torch.tensor(x, requires_grad=True) for x in given]
+    scores = q @ k.repeat_interleave(2, 1).mT / 5**0.5 + bias
+    result = scores.masked_fill(~torch.ones(7, 9, dtype=torch.bool).tril(), -torch.inf).softmax(
+        -1
+    ) @ v.repeat_interleave(2, 1)
+    first = torch.autograd.grad((result**2).sum(), inputs, create_graph=True)
+    second = torch.autograd.grad(sum((part**2).sum() for part in first), inputs)
+    for function, expected in ((loss, first), (penalty, second)):
+        for ours, theirs in zip(td.grad(function, everything)(*given), expected, strict=True):
+            assert_close(ours, theirs.detach(), 1e-10)
