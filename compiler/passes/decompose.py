@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tandem.compiler.composites.attention import Attention
+from tandem.compiler.composites.rewriting import decompose_nodes
 from tandem.compiler.ir.composite import Composite, Decomposable, MultiComposite
 from tandem.compiler.ir.control import RegionOp, Result
 from tandem.compiler.ir.graph import Graph, Node, layer, topological
+from tandem.compiler.ir.primitives import MatMul
 from tandem.compiler.target import Target
 
 
@@ -16,7 +19,22 @@ def decompose_unsupported(graph: Graph, target: Target) -> Graph:
 
 def decompose_for_sharding(graph: Graph) -> Graph:
     """Decomposes the composites whose primitives can be split in more ways than they can."""
-    return decompose(graph, lambda op, node: op.shards_whole(node))
+    return decompose(_with_shared_scores(graph), lambda op, node: op.shards_whole(node))
+
+
+def _with_shared_scores(graph: Graph) -> Graph:
+    """Decomposes each attention whose query a matmul reads too, as its gradient's does.
+
+    Simplification can then merge the two softmaxes. Once they are sharded, each may have its own copy of the keys.
+    """
+
+    def in_regions(node: Node) -> Node:
+        return replace(node, op=node.op.map_regions(_with_shared_scores)) if isinstance(node.op, RegionOp) else node
+
+    graph = graph.rewrite(in_regions)
+    queries = {node.inputs[0] for node in graph.nodes if isinstance(node.op, MatMul)}
+    shared = {node for node in graph.nodes if isinstance(node.op, Attention) and node.inputs[0] in queries}
+    return decompose_nodes(graph, shared) if shared else graph
 
 
 def decompose(

@@ -4,6 +4,7 @@ import torch
 
 import tandem as td
 from tandem.compiler.composites.attention import Attention
+from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.ir.parser import parse_graph
 from tandem.compiler.ir.primitives import MatMul
 from tandem.compiler.sharding import partition
@@ -78,3 +79,12 @@ def test_a_gradient_leaves_the_operator_whole_and_has_a_gradient_of_its_own(rng)
     for function, expected in ((loss, first), (penalty, second)):
         for ours, theirs in zip(td.grad(function, everything)(*given), expected, strict=True):
             assert_close(ours, theirs.detach(), 1e-10)
+
+
+def test_a_sharded_training_step_computes_its_softmax_once(rng):
+    def loss(q, k, v):
+        return td.sum(scaled_dot_product_attention(td.shard(q, 2, "x"), k, v) ** 2)
+
+    graph = td.jit(td.value_and_grad(loss, (0, 1, 2))).graph(*rng.standard_normal((3, 2, 4, 8, 5), np.float32))
+    for part in partition(graph, Grid((("x", 2),)), td.float32, 3, {}).graphs:
+        assert sum(isinstance(x.op, Attention | Softmax) for x in part.nodes) == 1
