@@ -1,15 +1,17 @@
 """Serialises frozen dataclasses as JSON for the cache. They are read back by their annotations, without pickle."""
 
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tandem.compiler.ir.dtypes import as_dtype
+from tandem.compiler.ir.dtypes import DType, as_dtype
 from tandem.compiler.ir.steps import ControlFlow, Step
 from tandem.compiler.ir.symbolic import Dim, Expr, Size, Symbol, parse, show, symbols
+from tandem.support.records import from_json
 
 Record = TypeVar("Record")
 
@@ -34,20 +36,12 @@ def encode(record: object) -> dict[str, Any]:
 
 def decode(kind: type[Record], data: dict[str, Any]) -> Record:
     dims = {key: Dim(name, min=low, max=high) for key, (name, low, high) in data["dims"].items()}
-    read_size, hints = cache(lambda text: parse(text, dims)), cache(get_type_hints)
+    read_size = cache(lambda text: parse(str(text), dims))
     steps = {step.__name__: step for step in (*Step.__subclasses__(), *ControlFlow.__subclasses__())}
 
-    def read(kind: Any, value: Any) -> Any:
-        if kind in (Size, Dim):
-            return read_size(str(value))
-        if kind is Step:
-            kind = steps[value["step"]]
-        if is_dataclass(kind) and isinstance(kind, type):
-            return kind(**{name: read(hint, value[name]) for name, hint in hints(kind).items()})
-        if get_origin(kind) is tuple:
-            return tuple(read(get_args(kind)[0], item) for item in value)
-        if get_origin(kind) is np.dtype:
-            return as_dtype(value)
-        return kind[value] if issubclass(kind, Enum) else value
+    def read_step(value: dict[str, Any]) -> Any:
+        return from_json(steps[value["step"]], {name: x for name, x in value.items() if name != "step"}, readers)
 
-    return read(kind, data["record"])  # type: ignore[no-any-return]
+    readers: dict[Any, Callable[[Any], Any]] = {Size: read_size, Dim: read_size, DType: as_dtype, Step: read_step}
+    record: Record = from_json(kind, data["record"], readers)
+    return record

@@ -14,8 +14,8 @@ from typing import Any
 from tandem.errors import ConfigError, FileError
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import WORD_BYTES
-from tandem.isa.records import from_json
 from tandem.support.files import read_container, write_container
+from tandem.support.records import from_json
 
 FORMAT_VERSION = 4
 PROGRAM_REGISTER, WEIGHTS_REGISTER, WORKSPACE_REGISTER, FIRST_DIM_REGISTER = 1, 2, 3, 4

@@ -130,14 +130,14 @@ class Cuda(Dialect):
 
     @property
     def machine(self) -> GpuModel:
-        """Its times were measured on an H100."""
+        """The model of the GPU, whose times were measured on an H100."""
         cluster = 16 if self.architecture in (90, 100) and self.processors > 100 else 8
-        clusters = [SyncScope("cluster", cluster, 800)] * (self.architecture >= 90)
+        clusters = [SyncScope("cluster", cluster, 800)] if self.architecture >= 90 else []
         return GpuModel(
             self.processors,
             most_buffers=4000 if self.architecture >= 70 else 500,
             launch=1800,
-            steering=8000,
+            branch_cost=8000,
             shuffles=True,
             shared_bytes=self.shared_limit - schedules.STAGE_SCRATCH,
             scopes=(*clusters, SyncScope("grid", self.processors, 1900)),
@@ -162,7 +162,7 @@ class Cuda(Dialect):
         return device_code("cuda/prelude.cuh", "gpu/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh")
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        """Not restricted, since a load through the read-only cache could then start before the last kernel ends."""
+        """The pointer is not restricted, or a load through the read-only cache could precede the last kernel's end."""
         return f"{pointer} {name}", name
 
     def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
@@ -174,6 +174,6 @@ class Cuda(Dialect):
             f'extern "C" __global__ void {bounds}{cluster}\n'
             f"{name}({parameters}) {{\n"
             "  extern __shared__ __align__(128) char shared[];\n"
-            "  follow_last_kernel();\n"
+            "  wait_for_previous_kernel();\n"
             f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
         )

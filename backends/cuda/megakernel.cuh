@@ -1,4 +1,4 @@
-// What a single kernel is written in. `state` holds the fault record, then where the kernel stopped, then the words below.
+// The macros and functions of a megakernel. `state` holds the fault record, then where the kernel stopped, then the words below.
 
 #define VERDICT 5
 #define ARRIVALS 6
@@ -9,7 +9,7 @@
 #undef RESTRICT
 #define RESTRICT
 
-#define SINGLE_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#define MEGAKERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #define STAGE static __device__ __noinline__
 #define LONE_STAGE INLINE
 #define ONE_TILE(tiles) __builtin_assume(worker < tiles); const i32 tile = worker;
@@ -18,7 +18,7 @@
 #define WORKER(first) ((warp - first) % (THREADS / WARP))
 #define END_PHASE() __syncthreads()
 
-// The shuffle tells the compiler that a warp never parts over its number.
+// The shuffle tells the compiler that a warp has one number, so branches on it do not diverge.
 #define BEGIN(nbytes)                                                                \
   extern __shared__ __align__(128) char shared[];                                    \
   const u32 block = BLOCKS > 1 ? blockIdx.x : 0;                                     \
@@ -65,7 +65,7 @@ struct Barrier {
 #endif
 };
 
-// What the first thread of block 0 says, for every thread of the scope.
+// Broadcasts the verdict of the first thread of block 0 to every thread of the scope.
 #define AS_BLOCK_ZERO(says) agree(barrier, state, block == 0 && THREAD == 0 && (says))
 
 INLINE bool agree(Barrier& barrier, volatile i64* state, bool says) {
@@ -91,14 +91,14 @@ INLINE bool must_pause(volatile i64* state) {
   return state[0] || (WATCHDOG && nanoseconds() - state[LAUNCHED] >= TIME_SLICE_NS);
 }
 
-// By the whole block. Every buffer starts and ends on a boundary of 16 bytes.
+// The whole block copies. Every buffer starts and ends on a boundary of 16 bytes.
 STAGE void move(char* to, const char* from, i64 nbytes) {
   UNROLL_SOME for (int i = THREAD; i < (int)((nbytes + 15) >> 4); i += THREADS) ((uint4*)to)[i] = ((const uint4*)from)[i];
 }
 #define BRING move
 #define TAKE move
 
-// Each block asks the second-level cache for its part.
+// L2 prefetch: each block asks for its part.
 #define FETCH(address, nbytes) fetch(address, nbytes, block)
 
 INLINE void fetch(const char* address, u32 nbytes, u32 block) {
@@ -115,7 +115,7 @@ struct Ring {
   char spare[96];
 };
 
-// The next slot of a ring, for the whole block. None after a fault, or if the host is too long about it.
+// Waits for the next slot of a ring buffer. It gives null after a fault, or if the host takes too long.
 STAGE char* await_slot(char* address, int slots, i64 slot_bytes, volatile i64* state) {
   volatile Ring* ring = (Ring*)address;
   const u64 moved = ring->moved;

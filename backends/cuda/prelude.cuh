@@ -1,4 +1,4 @@
-// What generated kernels are written in, for CUDA. It needs no header.
+// The types, macros and functions that generated CUDA kernels use. It needs no header.
 
 typedef signed char i8;
 typedef short i16;
@@ -82,7 +82,7 @@ EXTREME(min)
 #endif
 
 // Programmatic dependent launch: a kernel may be started while the one before it ends, and waits for that here.
-INLINE void follow_last_kernel() {
+INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -12,12 +12,14 @@ from tandem.compiler.tile.builders.reduction import ColumnReduce
 from tandem.compiler.tile.builders.scatter import OrderedScatter
 from tandem.errors import CompileError
 
-WARP = 32
-"""The fewest threads that every GPU schedule can make do with."""
 _REGISTERS = 64
 """The most elements of a row that one thread keeps. Longer rows are streamed."""
-_SMALLER_TILES = tuple(
-    SimtGemm(*shape) for shape in ((64, 64, 16), (32, 64, 16), (32, 32, 16), (32, 32, 8), (16, 32, 8))
+_SMALLER_GEMMS = (
+    SimtGemm(rows=64, columns=64, depth=16),
+    SimtGemm(rows=32, columns=64, depth=16),
+    SimtGemm(rows=32, columns=32, depth=16),
+    SimtGemm(rows=32, columns=32, depth=8),
+    SimtGemm(rows=16, columns=32, depth=8),
 )
 
 
@@ -30,7 +32,7 @@ class BlockLimits:
         return schedule.threads <= self.threads and schedule.shared_bytes(kernel) <= self.shared_bytes
 
     def fitted(self, schedule: Schedule, kernel: Kernel) -> Schedule:
-        """The schedule itself if it fits, and otherwise a smaller one that is right for the same sizes."""
+        """Returns the schedule itself if it fits, and otherwise a smaller one that is right for the same sizes."""
         while not self.allow(schedule, kernel):
             if (smaller := _smaller(schedule, kernel)) is None:
                 raise CompileError(f"no schedule of a {kernel.family} kernel fits this device, which allows {self}")
@@ -60,5 +62,5 @@ def _smaller(schedule: Schedule, kernel: Kernel) -> Schedule | None:
         case SimtAttention() if schedule in SIMT_ATTENTIONS[:-1]:
             return SIMT_ATTENTIONS[SIMT_ATTENTIONS.index(schedule) + 1]
         case SimtGemm(rows=rows, columns=columns, depth=depth):
-            return next((x for x in _SMALLER_TILES if x.rows * x.columns * x.depth < rows * columns * depth), None)
+            return next((x for x in _SMALLER_GEMMS if x.rows * x.columns * x.depth < rows * columns * depth), None)
     return None

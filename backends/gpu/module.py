@@ -12,10 +12,10 @@ from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.backends.gpu.expressions import label
 from tandem.backends.gpu.implicit_gemm import flattened, is_strided
 from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
-from tandem.backends.gpu.megakernel.costs import CostModel
+from tandem.backends.gpu.megakernel.costs import StageCosts
+from tandem.backends.gpu.megakernel.renderer import MegakernelRenderer
 from tandem.backends.gpu.megakernel.ring_buffers import Ring
-from tandem.backends.gpu.megakernel.scheduler import best_timetable, timetable_that_pays
-from tandem.backends.gpu.megakernel.source import Source
+from tandem.backends.gpu.megakernel.scheduler import best_schedule, schedule_that_pays
 from tandem.backends.gpu.tensor_maps import TensorMap
 from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
@@ -130,7 +130,7 @@ class GpuProgram:
 
     program: Program
     manifest: Manifest
-    megakernel: Source | None
+    megakernel: MegakernelRenderer | None
 
     @cached_property
     def calls(self) -> dict[int, KernelCall]:
@@ -188,7 +188,7 @@ def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:
     machine = dialect.machine
     if any(map(_needs_own_launch, {call.kernel for call in program.calls})):
         return False
-    separate = CostModel(machine).as_separate_kernels(ControlFlowGraph(program.steps))
+    separate = StageCosts(machine).as_separate_kernels(ControlFlowGraph(program.steps))
     return separate.working <= _MOST_WORK * separate.waiting
 
 
@@ -196,7 +196,9 @@ def _needs_own_launch(kernel: Kernel) -> bool:
     return isinstance(kernel, AttentionKernel) or not all(is_strided(kernel, access) for access in kernel.accesses)
 
 
-def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False) -> Source | None:
+def megakernel_source(
+    program: Program, dialect: Dialect, mode: Mode, *, timed: bool = False
+) -> MegakernelRenderer | None:
     """The program as a megakernel, or None if it is to run as separate kernels."""
     machine = dialect.machine
     if any(map(_needs_own_launch, {call.kernel for call in program.calls})):
@@ -210,16 +212,16 @@ def megakernel_source(program: Program, dialect: Dialect, mode: Mode, *, timed: 
         )
     if mode == "graph" or ports > machine.most_buffers:
         return None
-    timetable = (best_timetable if mode == "single" else timetable_that_pays)(ControlFlowGraph(program.steps), machine)
+    timetable = (best_schedule if mode == "single" else schedule_that_pays)(ControlFlowGraph(program.steps), machine)
     if not timetable:
         return None
-    source, largest = Source(timetable, signature, dialect, timed=timed), dialect.largest_buffer
+    source, largest = MegakernelRenderer(timetable, signature, dialect, timed=timed), dialect.largest_buffer
     if mode == "auto" and largest and max(len(program.weights), vmax(source.arena_bytes)) > largest:
         return None  # It takes the weights and the arena as one buffer each.
     return source
 
 
-def as_megakernel(program: Program, dialect: Dialect, source: Source) -> Manifest:
+def as_megakernel(program: Program, dialect: Dialect, source: MegakernelRenderer) -> Manifest:
     signature, text = program.signature, source.text(dialect.megakernel_prelude())
     variant = Variant(source.name, text, source.machine.threads, source.shared_bytes, source.scope.blocks, 0)
     function = Function(

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from tandem.backends.gpu.dialect import Dialect
-from tandem.backends.gpu.megakernel.source import Source
+from tandem.backends.gpu.megakernel.renderer import MegakernelRenderer
 from tandem.backends.gpu.module import GpuProgram, Module, compile_for_gpu
 from tandem.backends.gpu.plan import STATE_WORDS, Batch
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram
@@ -105,7 +105,7 @@ class TimedKernels(Timed):
 class TimedMegakernel(Timed):
     """A megakernel whose warps clock themselves. A stage takes as long as its slowest, and a barrier as the last."""
 
-    def __init__(self, device: Device, compiled: GpuProgram, source: Source) -> None:
+    def __init__(self, device: Device, compiled: GpuProgram, source: MegakernelRenderer) -> None:
         machine, scope = source.machine, source.scope
         self._timers, self._blocks = source.timers, scope.blocks
         self._zeros = np.zeros((len(self._timers), 3 + scope.blocks * machine.threads // machine.warp), np.int64)

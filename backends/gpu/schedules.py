@@ -47,7 +47,7 @@ def on_gpu(target: Target) -> Target:
 def gpu_candidates(kernel: Kernel, machine: GpuModel) -> list[Candidate]:
     match kernel:
         case MatmulKernel() if kernel.is_skinny:
-            latency, shuffles = machine.far_latency, machine.shuffles
+            latency, shuffles = machine.global_latency, machine.shuffles
             return [Candidate(gemv_schedule(kernel, machine.processors, _GEMV_WARPS, latency, shuffles=shuffles))]
         case MatmulKernel():
             return _simt_gemms(kernel, machine.processors)
@@ -128,7 +128,7 @@ def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, near: fro
     """Returns the schedule of a megakernel's stage, which spreads its work as thinly as it can over a few blocks."""
     warps, length = machine.threads // machine.warp, max(vmax(kernel.columns.extent), 1)
     if isinstance(kernel, MatmulKernel):
-        latency = machine.near_latency if near >= {kernel.lhs.slot, kernel.rhs.slot} else machine.far_latency
+        latency = machine.shared_latency if near >= {kernel.lhs.slot, kernel.rhs.slot} else machine.global_latency
         return gemv_schedule(kernel, blocks, warps, latency, shuffles=machine.shuffles)
     if isinstance(kernel, ScatterKernel):
         return OrderedScatter(machine.warp, 1, _partitions(kernel, warps * blocks))

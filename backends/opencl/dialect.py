@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 
 from tandem.backends.gpu.dialect import Candidate, Dialect, device_code, tile_target
-from tandem.backends.gpu.limits import WARP, BlockLimits
+from tandem.backends.gpu.limits import BlockLimits
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.backends.gpu.schedules import ATTENTION_TYPES, gpu_alternatives, gpu_candidates, gpu_stage_schedule, on_gpu
 from tandem.backends.opencl.cpu import cpu_alternatives, cpu_schedule
@@ -13,6 +13,7 @@ from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.target import CostModel, Target
 from tandem.compiler.tile.builder import Schedule
+from tandem.compiler.tile.dots import WARP
 
 ANY_GPU = BlockLimits(threads=256, shared_bytes=32 << 10)
 """AMD's largest work-group, and the local memory that OpenCL 1.2 promises."""
@@ -21,7 +22,7 @@ TYPICAL_COSTS = CostModel(launch_cycles=16384, bytes_per_cycle=256, operations_p
 _HEAD_WIDTH = 256
 """The largest head dimension for which some schedule of flash attention fits that local memory."""
 _SCRATCH_BYTES = 2 << 10
-"""The local memory that a single kernel keeps for its stages' reductions."""
+"""The local memory that a megakernel keeps for its stages' reductions."""
 _LEAST_LOCAL_BYTES = 8 << 10
 """The smallest GPU matmul needs this much, in float64."""
 
@@ -69,13 +70,12 @@ class OpenCL(Dialect):
 
     @property
     def machine(self) -> GpuModel:
-        buffers = self.argument_bytes // 8 - 4
+        gpu = GpuModel(self.processors, most_buffers=self.argument_bytes // 8 - 4, launch=10_000, branch_cost=30_000)
         if self.is_serial:
-            core = GpuModel(self.processors, buffers, 40_000, 100_000, threads=1, warp=1, lanes=16, far_rate=16)
-            return replace(core, near_latency=2, far_latency=4)
+            core = replace(gpu, launch=40_000, branch_cost=100_000, threads=1, warp=1, lanes=16)
+            return replace(core, global_bandwidth=16, shared_latency=2, global_latency=4)
         threads, local_bytes = astuple(self.default_limits)
-        threads = 1 << threads.bit_length() - 1
-        return GpuModel(self.processors, buffers, 10_000, 30_000, threads, shared_bytes=local_bytes - _SCRATCH_BYTES)
+        return replace(gpu, threads=1 << threads.bit_length() - 1, shared_bytes=local_bytes - _SCRATCH_BYTES)
 
     def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
         return cpu_schedule(kernel) if self.is_serial else gpu_stage_schedule(kernel, self.machine, blocks, near)
@@ -84,7 +84,8 @@ class OpenCL(Dialect):
         return device_code("opencl/megakernel.cl")
 
     def prelude(self) -> str:
-        return device_code("opencl/prelude.cl", *["opencl/cpu.cl"] * self.is_serial, "gpu/common.h")
+        functions = ["opencl/cpu.cl"] if self.is_serial else []
+        return device_code("opencl/prelude.cl", *functions, "gpu/common.h")
 
     def buffer(self, pointer: str, name: str) -> tuple[str, str]:
         return f"GLOBAL char* {name}, i64 {name}_offset", f"({pointer})({name} + {name}_offset)"

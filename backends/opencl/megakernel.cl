@@ -1,6 +1,6 @@
-// What a single kernel is written in. It is one work-group, which the host reaches only while it is paused.
+// The macros and functions of a megakernel. It is one work-group, which the host reaches only while it is paused.
 
-#define SINGLE_KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
+#define MEGAKERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
 #define WORKER(first) ((THREAD / WARP - first) % (THREADS / WARP))
 #define SHOULD_PAUSE() true
 

@@ -1,4 +1,4 @@
-// What generated kernels are written in, for OpenCL C 1.2.
+// The types, macros and functions that generated kernels use, in OpenCL C 1.2.
 
 typedef char i8;
 typedef short i16;

@@ -1,4 +1,4 @@
-"""What the positions alone say of a block of attention's weights: that all are masked, or that none is."""
+"""Block masks: finds from positions alone the blocks of attention's weights that are fully masked, or not at all."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,38 +11,38 @@ from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.kernel import AffineIndex, Apply, Axis, Convert, Kernel, Literal, operands
 from tandem.compiler.ir.symbolic import Size, coefficient, maximum, minimum, substitute, symbols, vmax, vmin
 
-Span: TypeAlias = tuple[Size, Size]
-"""The least and the greatest of an integer over a block."""
+Interval: TypeAlias = tuple[Size, Size]
+"""The least and the greatest value of an integer over a block."""
 
 
 @dataclass(frozen=True)
-class Gate:
-    """A condition on positions. Wherever it is not `passes`, the weight counts for nothing."""
+class BlockMask:
+    """A condition on positions. Wherever its value is not `passes`, the weight is masked."""
 
     value: int
     passes: bool
-    margin: Span
-    """Of a number that is at least 0 where it is `passes`."""
+    margin: Interval
+    """The range over a block of a number that is at least 0 exactly where the condition is `passes`."""
 
 
-def gates(kernel: Kernel, block: Mapping[Axis, Span], nothing: float) -> list[Gate]:
-    """The outermost such conditions of a kernel whose result is a weight. `nothing` is a masked weight."""
+def block_masks(kernel: Kernel, block: Mapping[Axis, Interval], nothing: float) -> list[BlockMask]:
+    """Returns the outermost block masks of a kernel whose result is a weight. `nothing` is a masked weight."""
     spans, found, covered = _spans(kernel, block), [], set[int]()
     for i in reversed(spans):
         if kernel.body[i].dtype == dtypes.bool_ and i not in covered and kernel.columns in kernel.varies[i]:
             for passes in (True, False):
                 if _result_given(kernel, i, not passes) == nothing:
-                    found.append(Gate(i, passes, spans[i] if passes else _inverted(spans[i])))
+                    found.append(BlockMask(i, passes, spans[i] if passes else _inverted(spans[i])))
                     covered.update(kernel.needed([i]))
                     break
     return found
 
 
-def _spans(kernel: Kernel, block: Mapping[Axis, Span]) -> dict[int, Span]:
-    """Of the integers that cannot wrap. A condition stands as a number that is at least 0 where it holds."""
-    spans: dict[int, Span] = {}
+def _spans(kernel: Kernel, block: Mapping[Axis, Interval]) -> dict[int, Interval]:
+    """Returns the range of each integer that cannot wrap. A condition is a number that is at least 0 if true."""
+    spans: dict[int, Interval] = {}
     for i, value in enumerate(kernel.body):
-        span: Span | None = None
+        span: Interval | None = None
         given = [spans[x] for x in operands(value) if x in spans]
         kinds = {kernel.body[x].dtype == dtypes.bool_ for x in operands(value)}
         match value if value.dtype not in dtypes.FLOATS and len(given) == len(operands(value)) else None:
@@ -60,7 +60,7 @@ def _spans(kernel: Kernel, block: Mapping[Axis, Span]) -> dict[int, Span]:
     return spans
 
 
-def _of_form(form: Size, block: Mapping[Axis, Span]) -> Span | None:
+def _of_form(form: Size, block: Mapping[Axis, Interval]) -> Interval | None:
     slopes = {axis: coefficient(form, axis) for axis in block if axis in symbols(form)}
     if any(vmin(slope) < 0 < vmax(slope) for slope in slopes.values()):
         return None
@@ -71,7 +71,7 @@ def _of_form(form: Size, block: Mapping[Axis, Span]) -> Span | None:
     return low, high
 
 
-def _of_arithmetic(fn: Fn, a: Span, b: Span = (0, 0), *_: Span) -> Span | None:
+def _of_arithmetic(fn: Fn, a: Interval, b: Interval = (0, 0), *_: Interval) -> Interval | None:
     gap = a[0] - b[1], a[1] - b[0]
     match fn:
         case Fn.ADD:
@@ -98,18 +98,18 @@ def _of_arithmetic(fn: Fn, a: Span, b: Span = (0, 0), *_: Span) -> Span | None:
     return None
 
 
-def _of_logic(fn: Fn, a: Span, b: Span = (0, 0), *_: Span) -> Span | None:
+def _of_logic(fn: Fn, a: Interval, b: Interval = (0, 0), *_: Interval) -> Interval | None:
     if fn is Fn.XOR and b == (0, 0):
         return _inverted(a)
     return _of_arithmetic(Fn.MIN if fn is Fn.AND else Fn.MAX, a, b) if fn in (Fn.AND, Fn.OR) else None
 
 
-def _inverted(span: Span) -> Span:
+def _inverted(span: Interval) -> Interval:
     return -1 - span[1], -1 - span[0]
 
 
 def _result_given(kernel: Kernel, gate: int, state: bool) -> float | None:
-    """The weight, if the condition settles it. Whatever else goes into it is taken to be finite."""
+    """Returns the weight, if the condition settles it. Whatever else goes into it is taken to be finite."""
     known: list[float | None] = []
     for i, value in enumerate(kernel.body):
         given, result = [known[x] for x in operands(value)], None

@@ -16,7 +16,7 @@ from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.flash_attention import fuse_attention
 from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.simplify import simplify
-from tandem.compiler.tile.block_masks import gates
+from tandem.compiler.tile.block_masks import block_masks
 from tandem.errors import ProgramError
 from tandem.nn.functional import scaled_dot_product_attention
 from tests.support import relative_l2
@@ -191,7 +191,7 @@ def test_what_is_said_of_a_block_holds_for_all_of_it(name):
     )
     (kernel,) = fused_kernels(program_for(f.graph(x), Cuda(), td.float32, "auto"))
     row, key, weighing = new_axis("row0", 1280), new_axis("key0", 1280), kernel.weighing
-    (gate,) = gates(weighing, {kernel.rows: (row, row + 31), weighing.columns: (key, key + 15)}, -np.inf)
+    (gate,) = block_masks(weighing, {kernel.rows: (row, row + 31), weighing.columns: (key, key + 15)}, -np.inf)
     seen = np.broadcast_to(MASKS[name](0, 1, *np.ogrid[:1280, :1280]), (1280, 1280)).reshape(40, 32, 80, 16)
     points = [{row: 32 * i, key: 16 * j, kernel.axes[0]: 1} for i, j in np.ndindex(40, 80)]
     low, high = (np.reshape([evaluate(end, point) >= 0 for point in points], (40, 80)) for end in gate.margin)

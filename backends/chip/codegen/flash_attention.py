@@ -35,7 +35,7 @@ from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.kernel import Access, AttentionKernel, Kernel
 from tandem.compiler.ir.symbolic import Size, maximum, minimum, round_up, substitute, vmax, vmin
-from tandem.compiler.tile.block_masks import gates
+from tandem.compiler.tile.block_masks import block_masks
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format, Lane, Reduction
 
@@ -44,7 +44,7 @@ class Unfused(Exception):
     """The chip cannot run some attention as one kernel: it does not fit, or is more than one softmax of one matmul."""
 
 
-def widest_head(config: ChipConfig) -> int:
+def max_head_size(config: ChipConfig) -> int:
     """Returns the largest head dimension that flash attention takes. Beyond it, the scores are materialised."""
     return min(config.bank_bytes // 4 // config.array // 2, 256)
 
@@ -67,7 +67,7 @@ def _key_blocks(weighing: Kernel, queries: TileAxis, keys: TileAxis, blocks: Loo
     """Skips the fully masked blocks. If all are, it visits the first, which gives the result of a masked row."""
     key = keys.axis
     spans = {x.axis: (x.axis, x.axis + x.count - 1) for x in (queries, keys)}
-    masks = gates(weighing, spans, -math.inf) if vmax(key.extent) > keys.step else []
+    masks = block_masks(weighing, spans, -math.inf) if vmax(key.extent) > keys.step else []
     if not masks:
         return _KeyBlocks(past_first=key, is_last=key + keys.count + 1 - key.extent)
     unmasked = minimum(*(mask.margin[1] for mask in masks)) + 1

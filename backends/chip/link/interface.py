@@ -16,12 +16,12 @@ from tandem.errors import FileError, ProgramError, printable
 from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, TiledBuffer
 from tandem.isa.encoding import REGISTERS
 
-STAND_INS: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dtypes.float32}
+STORAGE_TYPES: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dtypes.float32}
 
 
-def held_type(port: Port) -> DType:
+def storage_type(port: Port) -> DType:
     """Returns the type in which the chip stores a port."""
-    return STAND_INS.get(port.dtype, port.dtype)
+    return STORAGE_TYPES.get(port.dtype, port.dtype)
 
 
 def as_float32(port: Port) -> Port:
@@ -29,8 +29,8 @@ def as_float32(port: Port) -> Port:
     return replace(port, dtype=dtypes.float32) if port.dtype == dtypes.float64 else port
 
 
-def held_bytes(port: Port) -> Size:
-    return port.elements * held_type(port).itemsize
+def storage_bytes(port: Port) -> Size:
+    return port.elements * storage_type(port).itemsize
 
 
 def by_register(dims: Sequence[Dim]) -> dict[str, Symbol]:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tandem.backends.chip.codegen.emit import Emitter
-from tandem.backends.chip.codegen.flash_attention import Unfused, widest_head
+from tandem.backends.chip.codegen.flash_attention import Unfused, max_head_size
 from tandem.backends.chip.codegen.instruction_selection import FORMATS
 from tandem.backends.chip.codegen.ir import TooLarge, Variable
 from tandem.backends.chip.codegen.subroutines import subroutine
-from tandem.backends.chip.link.interface import STAND_INS, as_float32, describe, held_bytes
+from tandem.backends.chip.link.interface import STORAGE_TYPES, as_float32, describe, storage_bytes
 from tandem.backends.chip.link.main_program import MainProgram
 from tandem.backends.chip.link.overlays import Code, lay_out
 from tandem.backends.protocol import Options
@@ -62,13 +62,13 @@ def chip_target(options: Options) -> Target:
         "the chip",
         options.precision,
         types=tuple(FORMATS),
-        legalized_types=STAND_INS,
+        legalized_types=STORAGE_TYPES,
         rounds_float64=options.rounds_float64,
         matrix_types=tuple(dtype for dtype in FORMATS if dtype != dtypes.int32),
         alignment=abi.ALIGNMENT,
         row_alignment=config.bus_bytes,
         shared_exponents=not options.tf32,
-        head_width=widest_head(config),
+        head_width=max_head_size(config),
         costs=_cost_model(config),
         least_scores=0,
         caches_loads=False,
@@ -130,7 +130,7 @@ def _cost_model(config: ChipConfig) -> CostModel:
 def _link(program: Program, subroutines: _Subroutines, options: Options) -> Binary:
     signature, config = program.signature, options.chip
     ports = (*signature.inputs, *signature.outputs)
-    offsets: list[Size] = [0, *accumulate(round_up(held_bytes(port), abi.ALIGNMENT) for port in ports)]
+    offsets: list[Size] = [0, *accumulate(round_up(storage_bytes(port), abi.ALIGNMENT) for port in ports)]
     asks = any(isinstance(step, HostTransfer | Fail) for step in walk(program.steps))
     offsets.append(offsets[-1] + abi.ALIGNMENT * asks)  # The mailbox, and then the arena.
     workspace = offsets[-1] + program.costs.arena

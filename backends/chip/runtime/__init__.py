@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tandem.backends.cache import cached
-from tandem.backends.chip.link.interface import Interface, held_bytes, held_type
+from tandem.backends.chip.link.interface import Interface, storage_bytes, storage_type
 from tandem.backends.chip.link.linker import compile_binary
 from tandem.backends.chip.runtime.profiling import profile_of, sections_of
 from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
@@ -167,12 +167,12 @@ class ChipProgram:
 
     def _read(self, memory: Memory, port: Port, offset: Size, sizes: Sizes) -> Array:
         data = memory.read(*self._buffer(port, offset, sizes))
-        return np.frombuffer(data, held_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype)
+        return np.frombuffer(data, storage_type(port)).reshape(port.shape_at(sizes)).astype(port.dtype)
 
     def _buffer(self, port: Port, offset: Size, sizes: Sizes) -> tuple[int, int]:
         """Returns the address and the length of a port's buffer."""
         start, length, workspace = map(
-            partial(evaluate, values=sizes), (offset, held_bytes(port), self.interface.workspace)
+            partial(evaluate, values=sizes), (offset, storage_bytes(port), self.interface.workspace)
         )
         if min(start, *port.shape_at(sizes), 0) < 0 or start + length > workspace:
             raise FileError(f"the binary puts {port.name!r} outside its workspace of {workspace} bytes")
@@ -214,16 +214,16 @@ def blaming_indices() -> Iterator[None]:
 
 
 def _to_storage_type(port: Port, array: Array) -> Array:
-    if (misfit := dtypes.first_misfit(array, held_type(port))) is not None:
+    if (misfit := dtypes.first_misfit(array, storage_type(port))) is not None:
         raise InputError(
-            f"the chip holds {port.dtype} as {held_type(port)}, and {misfit} in input {port.name!r} does not fit"
+            f"the chip holds {port.dtype} as {storage_type(port)}, and {misfit} in input {port.name!r} does not fit"
         )
     if port.dtype == dtypes.float64 and (misfit := dtypes.first_lost_in_float32(array)) is not None:
         raise InputError(
             f"the chip holds float64 as float32, and {misfit} in input {port.name!r} does not fit; "
             "to have it rounded, cast it or give a dtype"
         )
-    return dtypes.convert(array, held_type(port))
+    return dtypes.convert(array, storage_type(port))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
 from tandem.backends.gpu.megakernel.machine import GpuModel
-from tandem.backends.gpu.megakernel.partition import WHOLE, Cut, Work
+from tandem.backends.gpu.megakernel.partition import WHOLE, Work, WorkPartition
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.kernel import Apply, MatmulKernel, ReductionKernel, ScatterKernel
@@ -35,26 +35,26 @@ class Cost(NamedTuple):
         return self.waiting + self.working
 
 
-class CostModel:
+class StageCosts:
     def __init__(self, machine: GpuModel) -> None:
         self.machine = machine
         self.of, self._counts = cache(self._of), cache(self._count)
 
-    def _of(self, work: Work | None, cut: Cut = WHOLE, shared: Container[int] = ()) -> Cost:
+    def _of(self, work: Work | None, cut: WorkPartition = WHOLE, shared: Container[int] = ()) -> Cost:
         """Returns a stage's cost on each of its blocks, when the slots in `shared` lie in shared memory."""
         if work is None:
-            return Cost(self.machine.near_latency, 0)
+            return Cost(self.machine.shared_latency, 0)
         kernel, machine, (instructions, *_) = work.kernel, self.machine, self._counts(work)
         reads_global = any(access.slot not in shared for access in kernel.accesses[1:])
-        load = machine.far_latency if reads_global else machine.near_latency
+        load = machine.global_latency if reads_global else machine.shared_latency
         reductions = len(kernel.passes) if isinstance(kernel, ReductionKernel) else isinstance(kernel, MatmulKernel)
         loads = 1 + bool(kernel.indirect_indices)
         if isinstance(kernel, ScatterKernel):
             loads += vmax(kernel.rows.extent)
-        waiting = (3 + 5 * reductions) * machine.near_latency + 4 * instructions + loads * load
+        waiting = (3 + 5 * reductions) * machine.shared_latency + 4 * instructions + loads * load
         return Cost(waiting, _OCCUPANCY_PENALTY * self._working(work, cut, shared, machine.lanes))
 
-    def _working(self, work: Work, cut: Cut, shared: Container[int], matrix_lanes: int) -> float:
+    def _working(self, work: Work, cut: WorkPartition, shared: Container[int], matrix_lanes: int) -> float:
         """Returns the roofline time of one block's part: the greater of its arithmetic and its memory traffic."""
         machine, (instructions, extents, accesses) = self.machine, self._counts(work)
         extents = [vmax(cut.each) if i == cut.axis else extent for i, extent in enumerate(extents)]
@@ -64,9 +64,9 @@ class CostModel:
         computing = math.prod(extents[: len(work.kernel.axes)]) * instructions / machine.lanes
         if isinstance(work.kernel, MatmulKernel):
             computing += math.prod(extents) / matrix_lanes
-        global_rate = min(machine.far_rate, machine.total_rate / cut.blocks)
+        global_rate = min(machine.global_bandwidth, machine.total_bandwidth / cut.blocks)
         moving = sum(
-            math.prod(extents[i] for i in axes) * size / (machine.near_rate if slot in shared else global_rate)
+            math.prod(extents[i] for i in axes) * size / (machine.shared_bandwidth if slot in shared else global_rate)
             for slot, size, axes in accesses
         )
         if isinstance(work.kernel, MatmulKernel):
@@ -93,7 +93,7 @@ class CostModel:
         machine, waiting, working = self.machine, 0.0, 0.0
         for basic_block in cfg:
             if basic_block.word or basic_block.exchange:
-                waiting += basic_block.turns * machine.steering
+                waiting += basic_block.turns * machine.branch_cost
             for stage in basic_block.stages:
                 alone = self._as_own_kernel(stage.work) if stage.work else self.of(None)
                 waiting += basic_block.turns * (machine.launch + alone.waiting)
@@ -107,7 +107,7 @@ class CostModel:
             if machine.matrix_lanes and kernel.operand_type in (dtypes.bfloat16, dtypes.float16):
                 lanes = machine.matrix_lanes
             else:
-                chain = -(-vmax(kernel.depth.extent) // 16) * 3 * machine.far_latency
-        cuts = (Cut(machine.processors), *work.widest_cuts(machine.processors))
+                chain = -(-vmax(kernel.depth.extent) // 16) * 3 * machine.global_latency
+        cuts = (WorkPartition(machine.processors), *work.widest_cuts(machine.processors))
         working = min(self._working(work, cut, (), lanes) for cut in cuts)
         return Cost(self.of(work).waiting + max(chain - working, 0), working)

@@ -19,7 +19,7 @@ BLOCK = SyncScope("block", blocks=1, barrier=0)
 
 @dataclass(frozen=True)
 class GpuModel:
-    """The sizes, latencies and bandwidths of a GPU. Near memory is a block's shared memory, and far memory global."""
+    """The sizes, latencies and bandwidths of a GPU."""
 
     processors: int
     """The number of SMs, or compute units."""
@@ -27,7 +27,7 @@ class GpuModel:
     """A kernel can take at most this many buffers as arguments."""
     launch: int
     """Launching a stage as a kernel of its own costs this much."""
-    steering: int
+    branch_cost: int
     """A branch or a loop iteration between separate kernels costs this much."""
     threads: int = 256
     """A block has this many threads."""
@@ -42,12 +42,12 @@ class GpuModel:
     """One SM does this many operations a cycle."""
     matrix_lanes: int = 0
     """One SM's tensor cores do this many 16-bit multiply-accumulates a cycle. 0 means that it has none."""
-    near_latency: int = 30
-    far_latency: int = 300
-    near_rate: int = 128
-    far_rate: int = 48
+    shared_latency: int = 30
+    global_latency: int = 300
+    shared_bandwidth: int = 128
+    global_bandwidth: int = 48
     """These two bandwidths are in bytes a cycle, for one SM."""
-    total_rate: int = 2000
+    total_bandwidth: int = 2000
     """All SMs together move this many bytes a cycle to or from global memory."""
     cache_bytes: int = 0
     """The size of the L2 cache, if it takes prefetch requests."""

@@ -20,7 +20,7 @@ ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
-class Home:
+class SharedAllocation:
     """An allocation in the shared memory of some blocks."""
 
     offset: int
@@ -48,13 +48,15 @@ class BufferPlacement:
         self._epochs: list[int] = []
         """This gives the epoch of each phase. In a scope of one block, every phase is an epoch."""
         self.live_ranges = self._live_ranges(order)
-        self.homes = self._allocate_shared(room)
-        self.shared_bytes = max((home.offset + home.nbytes for home in self.homes.values()), default=0)
-        self.fits = all(buffer in self.homes for buffer in self.live_ranges if placement.is_replicated(buffer))
+        self.shared_allocations = self._allocate_shared(room)
+        self.shared_bytes = max((home.offset + home.nbytes for home in self.shared_allocations.values()), default=0)
+        self.fits = all(
+            buffer in self.shared_allocations for buffer in self.live_ranges if placement.is_replicated(buffer)
+        )
 
     def near(self, stage: Stage) -> frozenset[int]:
         """Returns the slots of a stage that lie in shared memory."""
-        return frozenset(slot for slot, buffer in enumerate(stage.buffers) if buffer in self.homes)
+        return frozenset(slot for slot, buffer in enumerate(stage.buffers) if buffer in self.shared_allocations)
 
     @cached_property
     def arena(self) -> tuple[dict[Buffer, Size], Packing]:
@@ -62,7 +64,7 @@ class BufferPlacement:
         in_arena = {
             x: live
             for x, live in self.live_ranges.items()
-            if x.place.space is MemorySpace.ARENA and x not in self.homes
+            if x.place.space is MemorySpace.ARENA and x not in self.shared_allocations
         }
         epochs = self._epochs
         packing = pack(
@@ -98,12 +100,12 @@ class BufferPlacement:
                 live.first = 0
             if buffer.place.space is MemorySpace.OUTPUT:
                 live.last = len(self._epochs) - 1
-            for first, last in self._placement.segments.loops:
+            for first, last in self._placement.cfg.loops:
                 if live.first < spans[first][0] <= live.last:
                     live.last = max(live.last, spans[last][1])
         return live_ranges
 
-    def _allocate_shared(self, room: int) -> dict[Buffer, Home]:
+    def _allocate_shared(self, room: int) -> dict[Buffer, SharedAllocation]:
         """Allocates first-fit: replicated buffers first, then those that save the most cycles for each byte."""
         candidates = {
             x: candidate
@@ -112,11 +114,11 @@ class BufferPlacement:
         }
         benefit = {x: self._saving(x, candidate.nbytes) / candidate.nbytes for x, candidate in candidates.items()}
         benefit |= {x: np.inf for x in candidates if self._placement.is_replicated(x)}
-        homes: dict[Buffer, Home] = {}
+        shared_allocations: dict[Buffer, SharedAllocation] = {}
         taken = np.zeros((6, len(candidates)), np.int64)
         for buffer in sorted((x for x in candidates if benefit[x] > 0), key=lambda x: -benefit[x]):
             candidate, live = candidates[buffer], self.live_ranges[buffer]
-            firsts, lasts, starts, stops, lows, highs = taken[:, : len(homes)]
+            firsts, lasts, starts, stops, lows, highs = taken[:, : len(shared_allocations)]
             overlapping = (
                 (firsts <= live.last)
                 & (lasts >= live.first)
@@ -126,32 +128,41 @@ class BufferPlacement:
             floors = np.append(0, np.sort(highs[overlapping]))
             offset = int(floors[np.argmax(np.append(np.sort(lows[overlapping]), np.inf) - floors >= candidate.nbytes)])
             if (end := offset + candidate.nbytes) <= room:
-                taken[:, len(homes)] = live.first, live.last, candidate.blocks.start, candidate.blocks.stop, offset, end
-                homes[buffer] = Home(offset, candidate.nbytes, candidate.blocks, candidate.slab)
-        return homes
+                taken[:, len(shared_allocations)] = (
+                    live.first,
+                    live.last,
+                    candidate.blocks.start,
+                    candidate.blocks.stop,
+                    offset,
+                    end,
+                )
+                shared_allocations[buffer] = SharedAllocation(
+                    offset, candidate.nbytes, candidate.blocks, candidate.slab
+                )
+        return shared_allocations
 
-    def _candidate(self, buffer: Buffer, live: _LiveRange) -> Home | None:
+    def _candidate(self, buffer: Buffer, live: _LiveRange) -> SharedAllocation | None:
         """Returns the allocation that a buffer could have, at offset 0, or None if it must stay in global memory."""
         placement, whole = self._placement, max(int(round_up(buffer.most_bytes, _VECTOR)), _VECTOR)
         if buffer.exchanged:
             return None
         if placement.is_replicated(buffer) or buffer.steers:
-            return Home(0, whole, range(placement.scope.blocks), None)
+            return SharedAllocation(0, whole, range(placement.scope.blocks), None)
         ranges: dict[range, set[Size | None]] = defaultdict(set)
         for stage, _ in live.uses:
-            share = placement.shares[stage]
+            share = placement.assignments[stage]
             ownership = stage.work and stage.work.ownership(share.cut, stage.slots[buffer])
             ranges[placement.blocks(share)].add(ownership.nbytes if ownership and ownership.once else None)
         blocks = range(min(x.start for x in ranges), max(x.stop for x in ranges))
         slab, *others = set().union(*ranges.values())
         sliced = len(ranges) == 1 and not others
         if sliced and slab is not None and is_multiple(slab, _VECTOR) and not unbacked(slab):
-            return Home(0, max(vmax(slab), _VECTOR), blocks, slab)
-        return Home(0, whole, blocks, None) if len(blocks) == 1 or buffer.is_given else None
+            return SharedAllocation(0, max(vmax(slab), _VECTOR), blocks, slab)
+        return SharedAllocation(0, whole, blocks, None) if len(blocks) == 1 or buffer.is_given else None
 
     def _saving(self, buffer: Buffer, nbytes: int) -> float:
         """Estimates the cycles that shared memory saves. A buffer from outside the arena must be copied once."""
         machine, live = self._placement.costs.machine, self.live_ranges[buffer]
-        each = machine.far_latency - machine.near_latency + nbytes / machine.far_rate
+        each = machine.global_latency - machine.shared_latency + nbytes / machine.global_bandwidth
         uses = sum(trips for _, trips in live.uses) + buffer.steers
         return each * (uses - 2 * (buffer.place.space is not MemorySpace.ARENA))

@@ -42,7 +42,7 @@ def _defer(basic_block: BasicBlock, placement: StagePlacement, epochs: dict[Stag
     loads = np.zeros((count, placement.scope.blocks))
     own: dict[Stage, np.typing.NDArray[np.float64]] = {}
     for stage in basic_block.stages:
-        share = placement.shares[stage]
+        share = placement.assignments[stage]
         blocks, cost = placement.blocks(share), placement.costs.of(stage.work, share.cut)
         own[stage] = np.zeros(placement.scope.blocks)
         own[stage][blocks.start : blocks.stop] = round(cost.total)

@@ -37,7 +37,7 @@ PART = "part#"
 """The dimension of this name is a block's index among those that run a kernel."""
 
 
-class Cut(NamedTuple):
+class WorkPartition(NamedTuple):
     """A work partition: each of `blocks` takes `each` indices of an axis. With no axis, tiles go round-robin.
 
     `each` contains no data-dependent size, so that it means the same throughout a run.
@@ -48,7 +48,7 @@ class Cut(NamedTuple):
     each: Size = 0
 
 
-WHOLE = Cut()
+WHOLE = WorkPartition()
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Assignment:
 
     first: int = 0
     """The blocks are consecutive, from this one."""
-    cut: Cut = WHOLE
+    cut: WorkPartition = WHOLE
     replicated: bool = False
     """Whether every block does all the work, into a private copy of the output."""
 
@@ -86,14 +86,16 @@ class Work:
         axes = () if isinstance(kernel, ScatterKernel) else kernel.axes
         return [(i, axis) for i, axis in enumerate(axes) if axis != bound and vmax(axis.extent) > 1]
 
-    def _widest_cuts(self, blocks: int) -> list[Cut]:
+    def _widest_cuts(self, blocks: int) -> list[WorkPartition]:
         """Returns the partition of each parallel axis over as many blocks as possible, outermost axis first."""
         cuts = []
         for i, axis in self._free_axes:
             granularity = self._granularity(axis)
             most = min(blocks, -(-vmax(axis.extent) // granularity))
             each = round_up(ceil_div(upper_bound(axis.extent), most), granularity)
-            cuts.append(Cut(-(-vmax(axis.extent) // each) if isinstance(each, int) and each else most, i, each))
+            cuts.append(
+                WorkPartition(-(-vmax(axis.extent) // each) if isinstance(each, int) and each else most, i, each)
+            )
         return [cut for cut in cuts if cut.blocks > 1]
 
     def _granularity(self, axis: Axis) -> int:
@@ -105,12 +107,12 @@ class Work:
             return 8
         return 2 if axis == kernel.columns else 1
 
-    def _matching_cuts(self, slot: int, count: int, ownership: Ownership) -> list[Cut]:
+    def _matching_cuts(self, slot: int, count: int, ownership: Ownership) -> list[WorkPartition]:
         """Returns the partitions that might give a slot this ownership."""
         access = next((access for access in self.kernel.accesses if access.slot == slot), None)
         strides = [(i, axis, access.stride(axis)) for i, axis in self._free_axes] if access else []
         cuts = [
-            (axis, Cut(count, i, each))
+            (axis, WorkPartition(count, i, each))
             for i, axis, stride in strides
             if (each := exact_quotient(ownership.nbytes, stride * self.kernel.slots[slot].itemsize)) is not None
         ]
@@ -120,7 +122,7 @@ class Work:
             if not unbacked(cut.each) and vmin(cut.each) >= 0 and _is_at_most(axis.extent, cut.each * count)
         ]
 
-    def _narrowed(self, cut: Cut) -> Kernel:
+    def _narrowed(self, cut: WorkPartition) -> Kernel:
         """Returns the kernel that one block runs."""
         if cut.axis is None:
             return self.kernel
@@ -132,7 +134,7 @@ class Work:
         )
         return replace(self.kernel.map_linear_forms(lambda x: substitute(x, {axis: start + own})), axes=tuple(axes))
 
-    def _ownership(self, cut: Cut, slots: tuple[int, ...]) -> Ownership | None:
+    def _ownership(self, cut: WorkPartition, slots: tuple[int, ...]) -> Ownership | None:
         """Returns who owns the buffer in these slots under a partition, or None if two blocks may touch one byte."""
         if cut.axis is None or max(slots) >= len(self.kernel.slots):
             return None
@@ -141,7 +143,7 @@ class Work:
         }
         return found.pop() if len(found) == 1 else None
 
-    def _access_ownership(self, cut: Cut, which: int, access: Access) -> Ownership | None:
+    def _access_ownership(self, cut: WorkPartition, which: int, access: Access) -> Ownership | None:
         axis = self.kernel.axes[which]
         stride = access.stride(axis)
         if access.lookup or stride == 0 or vmin(stride) < 0:

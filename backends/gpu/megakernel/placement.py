@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, Buffer, ControlFlowGraph, Stage
-from tandem.backends.gpu.megakernel.costs import CostModel
+from tandem.backends.gpu.megakernel.costs import StageCosts
 from tandem.backends.gpu.megakernel.machine import SyncScope
-from tandem.backends.gpu.megakernel.partition import Assignment, Cut
+from tandem.backends.gpu.megakernel.partition import Assignment, WorkPartition
 
 REPLICATED = Assignment(replicated=True)
 _SCALAR_BYTES, _REPLICATED_BYTES = 16, 16 << 10
@@ -18,20 +18,20 @@ class StagePlacement:
     A buffer that every block computes is *replicated*: each has its own copy, and reads it without a wide barrier.
     """
 
-    def __init__(self, segments: ControlFlowGraph, scope: SyncScope, costs: CostModel) -> None:
-        self.segments, self.scope, self.costs = segments, scope, costs
-        self.shares: dict[Stage, Assignment] = {}
+    def __init__(self, cfg: ControlFlowGraph, scope: SyncScope, costs: StageCosts) -> None:
+        self.cfg, self.scope, self.costs = cfg, scope, costs
+        self.assignments: dict[Stage, Assignment] = {}
         if scope.blocks == 1:
-            self.shares = dict.fromkeys(segments.stages, Assignment())
+            self.assignments = dict.fromkeys(cfg.stages, Assignment())
             return
-        self.shares = {stage: REPLICATED for stage in segments.stages if not stage.work}
-        for buffer in segments.buffers:
+        self.assignments = {stage: REPLICATED for stage in cfg.stages if not stage.work}
+        for buffer in cfg.buffers:
             is_scalar = all(x.most_bytes <= _SCALAR_BYTES for stage in buffer.writers for x in stage.slots)
             if buffer.steers or (is_scalar and not buffer.exchanged):
-                self.shares |= dict.fromkeys(buffer.writers, REPLICATED)
+                self.assignments |= dict.fromkeys(buffer.writers, REPLICATED)
 
     def is_replicated(self, buffer: Buffer) -> bool:
-        return bool(buffer.writers) and self.shares.get(buffer.writers[0]) is REPLICATED
+        return bool(buffer.writers) and self.assignments.get(buffer.writers[0]) is REPLICATED
 
     def blocks(self, share: Assignment) -> range:
         return range(self.scope.blocks) if share.replicated else range(share.first, share.first + share.cut.blocks)
@@ -45,7 +45,7 @@ class StagePlacement:
 
     def owners(self, stage: Stage, buffer: Buffer) -> Hashable:
         """Returns a key that is equal for stages that give each byte to the same block, or None if bytes are shared."""
-        share = self.shares[stage]
+        share = self.assignments[stage]
         if share.replicated or not stage.work:
             return None if share.replicated else share.first
         if share.cut.blocks == 1:
@@ -54,44 +54,46 @@ class StagePlacement:
         return ownership and (share.first, share.cut.blocks, ownership.nbytes)
 
 
-def resident_bytes(segments: ControlFlowGraph) -> dict[Buffer, int]:
+def resident_bytes(cfg: ControlFlowGraph) -> dict[Buffer, int]:
     """Returns the size of each buffer that is live into the busiest basic block, such as a weight, in order of use."""
-    busiest = max(segments, key=lambda basic_block: basic_block.turns * len(basic_block.stages))
+    busiest = max(cfg, key=lambda basic_block: basic_block.turns * len(basic_block.stages))
     own, stages = set(busiest.stages), [stage for stage in busiest.stages if stage.work]
     return {x: x.most_bytes for stage in stages for x in stage.slots if x.is_given or not own.issuperset(x.writers)}
 
 
-def pipelined(segments: ControlFlowGraph, scope: SyncScope, costs: CostModel) -> StagePlacement:
+def pipelined(cfg: ControlFlowGraph, scope: SyncScope, costs: StageCosts) -> StagePlacement:
     """Places stages as a pipeline: each block holds some weights, and runs the stages that use or follow them."""
-    placement, resident = StagePlacement(segments, scope, costs), resident_bytes(segments)
+    placement, resident = StagePlacement(cfg, scope, costs), resident_bytes(cfg)
     bytes_per_block, held = sum(resident.values()) / scope.blocks, 0
-    homes: dict[Buffer, int] = {}
+    shared_allocations: dict[Buffer, int] = {}
     for buffer, size in resident.items():
-        homes[buffer] = min(int((held + size / 2) / bytes_per_block), scope.blocks - 1)
+        shared_allocations[buffer] = min(int((held + size / 2) / bytes_per_block), scope.blocks - 1)
         held += size
-    shares, numbers = placement.shares, {stage: i for i, stage in enumerate(segments.stages)}
+    assignments, numbers = placement.assignments, {stage: i for i, stage in enumerate(cfg.stages)}
 
     def follow(stage: Stage, neighbours: list[tuple[Stage, Buffer | None]]) -> None:
-        placed = [x for x, _ in neighbours if not shares.get(x, REPLICATED).replicated]
+        placed = [x for x, _ in neighbours if not assignments.get(x, REPLICATED).replicated]
         if placed:
-            shares[stage] = shares[min(placed, key=lambda x: abs(numbers[x] - numbers[stage]))]
+            assignments[stage] = assignments[min(placed, key=lambda x: abs(numbers[x] - numbers[stage]))]
 
-    for stage in (stage for stage in numbers if stage not in shares):
-        if weights := [x for x in stage.slots if x in homes and not placement.is_replicated(x)]:
-            shares[stage] = Assignment(homes[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))])
+    for stage in (stage for stage in numbers if stage not in assignments):
+        if weights := [x for x in stage.slots if x in shared_allocations and not placement.is_replicated(x)]:
+            assignments[stage] = Assignment(
+                shared_allocations[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))]
+            )
         else:
             follow(stage, stage.needs)
-    for stage in (stage for stage in reversed(numbers) if stage not in shares):
+    for stage in (stage for stage in reversed(numbers) if stage not in assignments):
         follow(stage, stage.needed_by)
-        shares.setdefault(stage, Assignment())
+        assignments.setdefault(stage, Assignment())
     return placement
 
 
-def partitioned(segments: ControlFlowGraph, scope: SyncScope, costs: CostModel, *, replicating: bool) -> StagePlacement:
+def partitioned(cfg: ControlFlowGraph, scope: SyncScope, costs: StageCosts, *, replicating: bool) -> StagePlacement:
     """Partitions each stage in turn so that it finishes soonest. A second pass knows what the later stages chose."""
-    placement = StagePlacement(segments, scope, costs)
-    fixed = set(placement.shares)
-    for basic_block in segments:
+    placement = StagePlacement(cfg, scope, costs)
+    fixed = set(placement.assignments)
+    for basic_block in cfg:
         for _ in range(2):
             _ListScheduler(placement, replicating).run(basic_block, fixed)
     return placement
@@ -108,20 +110,24 @@ class _ListScheduler:
         self.lengths: dict[int, float] = defaultdict(float)
 
     def run(self, basic_block: BasicBlock, fixed: set[Stage]) -> None:
-        shares = self.placement.shares
+        assignments = self.placement.assignments
         for stage in basic_block.stages:
             ready = max((self.ends[earlier][0] for earlier, _ in stage.needs), default=0)
-            options = [shares[stage]] if stage in fixed else list(dict.fromkeys(self._options(stage, ready)))
+            options = [assignments[stage]] if stage in fixed else list(dict.fromkeys(self._options(stage, ready)))
             trials = [(self._trial(stage, share, ready), share) for share in options]
             (_, epoch, end), share = min(trials, key=lambda trial: trial[0][0])
-            shares[stage], self.ends[stage], self.lengths[epoch] = share, (epoch, end), max(self.lengths[epoch], end)
+            assignments[stage], self.ends[stage], self.lengths[epoch] = (
+                share,
+                (epoch, end),
+                max(self.lengths[epoch], end),
+            )
             working = self.placement.costs.of(stage.work, share.cut).working
             for block in self.placement.blocks(share):
                 self.loads[epoch][block] += working
 
     def _options(self, stage: Stage, ready: int) -> Iterator[Assignment]:
         """Yields the candidate assignments of a stage, in order of preference."""
-        work, output, shares = stage.work, stage.buffers[0], self.placement.shares
+        work, output, assignments = stage.work, stage.buffers[0], self.placement.assignments
         assert work
         if (
             self.replicating
@@ -131,32 +137,32 @@ class _ListScheduler:
         ):
             yield REPLICATED
         for other, buffer in (*stage.needs, *stage.needed_by):
-            if buffer and other.work and (share := shares.get(other)) and not share.replicated:
+            if buffer and other.work and (share := assignments.get(other)) and not share.replicated:
                 if share.cut.blocks == 1:
                     yield share
                 elif ownership := other.work.ownership(share.cut, other.slots[buffer]):
                     cuts = work.matching_cuts(stage.slots[buffer][0], share.cut.blocks, ownership)
                     yield from (Assignment(share.first, cut) for cut in cuts)
-        cuts = [*work.widest_cuts(self.scope.blocks), Cut()]
+        cuts = [*work.widest_cuts(self.scope.blocks), WorkPartition()]
         for cut in cuts:
             firsts = range(0, self.scope.blocks - cut.blocks + 1, cut.blocks)
             yield Assignment(min(firsts, key=self.loads[ready].__getitem__), cut)
         costs = self.placement.costs
-        round_robin = costs.of(work, Cut(self.scope.blocks)).working
+        round_robin = costs.of(work, WorkPartition(self.scope.blocks)).working
         if min(costs.of(work, cut).working for cut in cuts) > 1.5 * round_robin + self.scope.barrier:
-            yield Assignment(0, Cut(self.scope.blocks))
+            yield Assignment(0, WorkPartition(self.scope.blocks))
 
     def _trial(self, stage: Stage, share: Assignment, ready: int) -> tuple[float, int, float]:
         """Returns an assignment's score, lower being better, with the epoch and the time at which it would end."""
         placement, barrier = self.placement, self.scope.barrier
-        placement.shares[stage] = share
+        placement.assignments[stage] = share
         epoch = max((self.ends[x][0] + placement.crosses(x, stage, cause) for x, cause in stage.needs), default=0)
         blocks = placement.blocks(share)
         waits = [self.ends[x][1] for x, _ in stage.needs if self.ends[x][0] == epoch]
         start = max([*waits, *self.loads[epoch][blocks.start : blocks.stop]])
         end = start + placement.costs.of(stage.work, share.cut).total
         splits_from_user = any(
-            placement.crosses(stage, later, cause) if later in placement.shares else not share.replicated
+            placement.crosses(stage, later, cause) if later in placement.assignments else not share.replicated
             for later, cause in stage.needed_by
         )
         # One remote producer forces the barrier, but each counts, since the others may yet be moved.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, Buffer
-from tandem.backends.gpu.megakernel.scheduler import Timetable
+from tandem.backends.gpu.megakernel.scheduler import MegakernelSchedule
 from tandem.compiler.ir.kernel import MatmulKernel
 from tandem.compiler.ir.symbolic import Size, minimum, vmax
 
@@ -12,7 +12,7 @@ _AHEAD = 1
 _LEAST_BYTES = 32 << 10
 
 
-def early_fetches(timetable: Timetable, basic_block: BasicBlock) -> dict[int, list[tuple[Buffer, Size]]]:
+def l2_prefetches(timetable: MegakernelSchedule, basic_block: BasicBlock) -> dict[int, list[tuple[Buffer, Size]]]:
     """Returns the matrices to prefetch at the barrier that opens each epoch, with how many of their first bytes.
 
     Only matrices that outlive the basic block are prefetched, and none if L2 can keep them all.
@@ -25,7 +25,7 @@ def early_fetches(timetable: Timetable, basic_block: BasicBlock) -> dict[int, li
                 for buffer in (stage.buffers[access.slot] for access in (kernel.lhs, kernel.rhs)):
                     is_resident = buffer.is_given or not own.issuperset(buffer.writers)
                     mostly_read = 2 * vmax(kernel.effort[0]) >= buffer.most_bytes >= _LEAST_BYTES
-                    if is_resident and mostly_read and buffer not in timetable.memory.homes:
+                    if is_resident and mostly_read and buffer not in timetable.memory.shared_allocations:
                         wanted[number][buffer] = None
     fetches: dict[int, list[tuple[Buffer, Size]]] = defaultdict(list)
     if len(epochs) > 1 and 0 < cache < 2 * sum(x.most_bytes for x in set().union(*wanted.values())):

@@ -16,7 +16,7 @@ from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.kernel import Access, AttentionKernel, Axis, Convert, Kernel
 from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product, round_up, substitute
 from tandem.compiler.tile import collectives, dots, ir
-from tandem.compiler.tile.block_masks import Gate, gates
+from tandem.compiler.tile.block_masks import BlockMask, block_masks
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
 from tandem.compiler.tile.dots import WARP, WARPGROUP, Matrix, Side
@@ -356,7 +356,7 @@ class _Attention:
     @classmethod
     def is_masked(cls, kernel: Kernel) -> bool:
         assert isinstance(kernel, AttentionKernel)
-        return bool(gates(kernel.weighing, {}, cls._nothing(kernel)))
+        return bool(block_masks(kernel.weighing, {}, cls._nothing(kernel)))
 
     def build(self) -> None:
         schedule, b, kernel, attended = self.schedule, self.b, self.kernel, self.attended
@@ -408,10 +408,10 @@ class _Attention:
                 buffers[_identity(operand)] = self.schedule.stage(self.b, self.body, operand, positions)
         return [buffers[_identity(operand)] for operand in operands]
 
-    def _block_masks(self, origin: Size) -> list[Gate]:
+    def _block_masks(self, origin: Size) -> list[BlockMask]:
         weighing, schedule = self.kernel.weighing, self.schedule
         rows, keys = (self.first, self.first + schedule.rows - 1), (origin, origin + schedule.keys - 1)
-        return gates(weighing, {self.kernel.rows: rows, weighing.columns: keys}, self.nothing)
+        return block_masks(weighing, {self.kernel.rows: rows, weighing.columns: keys}, self.nothing)
 
     def _prefetch(self, origin: Size) -> None:
         """What is read for each key is asked for a step ahead, since a warp would wait for it alone."""
@@ -424,7 +424,7 @@ class _Attention:
                 ).locate(access)
                 b.ops.append(ir.Prefetch(address, (*mask, *valid), level=1))
 
-    def _weights(self, scores: dict[int, Tile], keys: Layout, span: Span, origin: Size, masks: list[Gate]) -> Tile:
+    def _weights(self, scores: dict[int, Tile], keys: Layout, span: Span, origin: Size, masks: list[BlockMask]) -> Tile:
         """Applies the score function. A block that no mask touches takes a path that tests none."""
         b, kernel, attended = self.b, self.kernel, self.attended
         last = kernel.body[attended.operand]
@@ -432,7 +432,7 @@ class _Attention:
         target = last.operand if rounded and isinstance(last, Convert) else attended.operand
         weights = b.mutable("weights", 0, _FLOAT, self.rows, keys)
 
-        def evaluate(span: Span, settled: list[Gate]) -> None:
+        def evaluate(span: Span, settled: list[BlockMask]) -> None:
             body = self.body.at({kernel.rows: self.row_span, kernel.key: span, kernel.columns: Span(0)})
             body.tiles |= scores | {gate.value: b.constant(gate.passes, dtypes.bool_) for gate in settled}
             b.assign(weights, b.where(span.valid, b.cast(body.evaluate(target)[0], _FLOAT), self.nothing))

@@ -52,3 +52,30 @@ def test_offsets_widen_when_a_range_needs_it():
 
     assert "_tile(i32 tile" in source(100)
     assert "_tile(i64 tile" in source(16385)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "instruction"),
+    [
+        (90, td.int8, "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8"),
+        (80, td.int8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"),
+        (89, td.float8_e4m3fn, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),
+        (120, td.float8_e5m2, "mma.sync.aligned.m16n8k32.row.col.f32.e5m2.e5m2.f32"),
+    ],
+)
+def test_each_row_of_the_table_reaches_the_tensor_cores(architecture, dtype, instruction):
+    x = np.zeros((100, 300), dtype)
+    graph = td.jit(lambda a, b: td.matmul(a, b.T, dtype=td.int32 if dtype == td.int8 else td.float32)).graph(x, x)
+    assert instruction in compiled(graph, Cuda(architecture, shared_limit=99 << 10), td.float32)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 120])
+def test_attention_written_by_hand_is_one_kernel(architecture):
+    def attend(q, k, v):
+        scores = q @ k.mT / 8
+        weights = td.exp(scores - td.max(scores, -1, keepdims=True))
+        return weights / td.sum(weights, -1, keepdims=True) @ v
+
+    graph = td.jit(attend).graph(*[np.zeros((2, 4, 500, 64), td.float16)] * 3)
+    dialect = Cuda(architecture, shared_limit=(227 if architecture == 90 else 64) << 10)
+    assert compiled(graph, dialect, td.float32).count("__global__") == 1

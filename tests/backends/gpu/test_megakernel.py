@@ -55,7 +55,7 @@ def planned(function, *shapes, dialect=Cuda(), mode="auto", precision=td.float32
 
 
 def body(manifest):
-    return manifest.source.partition("SINGLE_KERNEL whole")[2]
+    return manifest.source.partition("MEGAKERNEL megakernel")[2]
 
 
 @pytest.mark.parametrize(

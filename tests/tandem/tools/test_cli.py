@@ -236,7 +236,7 @@ def test_profile(tandem):
 
 def test_sources_of_a_single_kernel(tandem):
     tandem("compile m.onnx --device cuda --mode single -o out")
-    assert "SINGLE_KERNEL whole" in Path("out/kernels.cu").read_text(encoding="utf-8")
+    assert "MEGAKERNEL megakernel" in Path("out/kernels.cu").read_text(encoding="utf-8")
 
 
 def test_inspect_and_tune(tandem):

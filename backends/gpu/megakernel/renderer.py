@@ -1,7 +1,7 @@
-"""Writes a timetable as one kernel: a function for each distinct stage, and a loop that goes from segment to segment.
+"""Renders a megakernel's schedule as C: a function for each distinct stage, and a loop over the basic blocks.
 
-All of the kernel's state is in memory but for the number of its next segment. So it can pause between any two, and be
-started again there.
+A stage is a tile program, which the tile renderer writes. All the kernel's state is in memory, apart from the number of
+its next basic block. So it can pause between any two, and be launched again there.
 """
 
 from collections import Counter, defaultdict
@@ -12,12 +12,12 @@ from typing import TypeAlias
 from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.expressions import label, sized
 from tandem.backends.gpu.megakernel.basic_blocks import BasicBlock, Buffer, Stage
-from tandem.backends.gpu.megakernel.memory import ALIGNMENT, Home
+from tandem.backends.gpu.megakernel.memory import ALIGNMENT, SharedAllocation
 from tandem.backends.gpu.megakernel.order import Phase
-from tandem.backends.gpu.megakernel.partition import PART, Cut, Work
-from tandem.backends.gpu.megakernel.prefetch import early_fetches
+from tandem.backends.gpu.megakernel.partition import PART, Work, WorkPartition
+from tandem.backends.gpu.megakernel.prefetch import l2_prefetches
 from tandem.backends.gpu.megakernel.ring_buffers import channel_of, item_offsets, make_rings
-from tandem.backends.gpu.megakernel.scheduler import Timetable
+from tandem.backends.gpu.megakernel.scheduler import MegakernelSchedule
 from tandem.backends.gpu.renderer import size_names
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Signature
@@ -26,10 +26,10 @@ from tandem.compiler.ir.symbolic import Size, Symbol, round_up, vmax
 from tandem.compiler.ir.unbacked import upper_bound
 from tandem.compiler.tile.ir import argument
 
-_Key: TypeAlias = tuple[Work, Cut, frozenset[int]]
+_Key: TypeAlias = tuple[Work, WorkPartition, frozenset[int]]
 
 _SLICE = 1 << 25
-"""Cycles, by estimate, after which a loop looks whether the host wants it to stop."""
+"""The estimated cycles after which a loop checks whether the host wants it to stop."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class _Function:
     kernel: Kernel
     parameters: dict[str, str]
     workers: int
-    """Groups of threads in a block, each of which takes whole tiles."""
+    """The groups of threads in a block, each of which takes whole tiles."""
     busy: int
-    """How many of them ever have one."""
+    """The number of workers that ever have a tile."""
     scratch: int
     source: str
 
@@ -48,25 +48,25 @@ class _Function:
 @dataclass(frozen=True)
 class Timer:
     call: KernelCall | None
-    """None for a barrier."""
+    """The stage that is timed, or None for a barrier."""
     blocks: range
     warps: int
-    """Of its first block, that count its runs."""
+    """The warps of its first block, which count its runs."""
     phase: int
-    """Equal for stages that run side by side."""
+    """Stages that run side by side have the same phase."""
 
 
-class Source:
-    name = "whole"
+class MegakernelRenderer:
+    name = "megakernel"
 
-    def __init__(self, timetable: Timetable, signature: Signature, dialect: Dialect, *, timed: bool) -> None:
-        """If `timed`, each stage and each wide barrier is clocked."""
-        self._timetable, self._signature, self._dialect, self._timed = timetable, signature, dialect, timed
-        self._placement, self._memory = timetable.placement, timetable.memory
-        self.machine, self._segments = timetable.placement.costs.machine, list(timetable.segments)
+    def __init__(self, schedule: MegakernelSchedule, signature: Signature, dialect: Dialect, *, timed: bool) -> None:
+        """If `timed`, each stage and each barrier between blocks is clocked."""
+        self._schedule, self._signature, self._dialect, self._timed = schedule, signature, dialect, timed
+        self._placement, self._memory = schedule.placement, schedule.memory
+        self.machine, self._basic_blocks = schedule.placement.costs.machine, list(schedule.cfg)
         self._dims: dict[Symbol, str] = {dim: f"n{i}" for i, dim in enumerate(signature.dims)}
-        uses = Counter(self._key(stage) for stage in timetable.segments.stages if stage.work)
-        names = {self._key(x): x.step.layers for x in timetable.segments.stages[::-1] if isinstance(x.step, KernelCall)}
+        uses = Counter(self._key(stage) for stage in schedule.cfg.stages if stage.work)
+        names = {self._key(x): x.step.layers for x in schedule.cfg.stages[::-1] if isinstance(x.step, KernelCall)}
         self._functions = {
             key: self._function(f"s{i}{label(names[key])}", key, shared=count > 1)
             for i, (key, count) in enumerate(uses.items())
@@ -75,14 +75,14 @@ class Source:
         self.shared_bytes = self._scratch + self._memory.shared_bytes
         self._offsets, packing = self._memory.arena
         self.exchanges = [
-            replace(x.exchange, places=tuple(map(self._place, x.items))) for x in self._segments if x.exchange
+            replace(x.exchange, places=tuple(map(self._place, x.items))) for x in self._basic_blocks if x.exchange
         ]
         self.rings = make_rings(self.exchanges) if self.machine.attended else ()
-        self.scope, self.loops = timetable.scope, bool(timetable.segments.loops)
-        self.may_fault = any(not x.work or x.work.kernel.indirect_indices for x in timetable.segments.stages)
+        self.scope, self.loops = schedule.scope, bool(schedule.cfg.loops)
+        self.may_fault = any(not x.work or x.work.kernel.indirect_indices for x in schedule.cfg.stages)
         self._resumes = bool(self.exchanges) or (self.loops and (self.machine.watchdog or not self.machine.attended))
         self._saved_at, self.peaks = packing.size, packing.peaks
-        saved = round_up(self.shared_bytes, ALIGNMENT) * timetable.scope.blocks * self._resumes
+        saved = round_up(self.shared_bytes, ALIGNMENT) * schedule.scope.blocks * self._resumes
         self.arena_bytes = packing.size + saved
         self.messages: dict[str, int] = {}
         self.timers: list[Timer] = []
@@ -90,7 +90,7 @@ class Source:
         self._lines = list(self._kernel())
 
     def text(self, prelude: str) -> str:
-        scope, machine = self._timetable.scope, self.machine
+        scope, machine = self._schedule.scope, self.machine
         settings = {"THREADS": machine.threads, "WARP": machine.warp, "BLOCKS": scope.blocks}
         settings["WATCHDOG"] = int(machine.watchdog)
         defines = [f"#define {key} {value}" for key, value in settings.items()]
@@ -100,13 +100,13 @@ class Source:
     def _key(self, stage: Stage) -> _Key:
         assert stage.work
         slots = range(len(stage.work.kernel.slots))
-        return stage.work, self._placement.shares[stage].cut, self._memory.near(stage).intersection(slots)
+        return stage.work, self._placement.assignments[stage].cut, self._memory.near(stage).intersection(slots)
 
     def _function(self, name: str, key: _Key, *, shared: bool) -> _Function:
-        work, cut, near = key
+        work, cut, in_shared = key
         kernel, dealt = work.narrowed(cut), cut.blocks if cut.axis is None else 1
-        schedule = self._dialect.stage_schedule(kernel, dealt, near)
-        tile = self._dialect.tile_function(name, kernel, schedule, near, guarded=False)
+        schedule = self._dialect.stage_schedule(kernel, dealt, in_shared)
+        tile = self._dialect.tile_function(name, kernel, schedule, in_shared, guarded=False)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
         parameters = ", ".join(f"{kind} {name}" for name, kind in tile.parameters.items())
@@ -131,63 +131,80 @@ class Source:
         )
 
     def _kernel(self) -> Iterator[str]:
-        signature, homes = self._signature, self._memory.homes
+        signature, shared_allocations = self._signature, self._memory.shared_allocations
         parameters = ["GLOBAL char* weights", "GLOBAL char* arena", "GLOBAL i64* state"]
         parameters += [f"GLOBAL char* input{i}" for i in range(len(signature.inputs))]
         parameters += [f"GLOBAL char* output{i}" for i in range(len(signature.outputs))]
         parameters += ["char* rings"] * self.machine.attended + [f"i64 {x}" for x in ("start", *self._dims.values())]
-        yield f"SINGLE_KERNEL {self.name}({', '.join(parameters)}) {{"
+        yield f"MEGAKERNEL {self.name}({', '.join(parameters)}) {{"
         saved = f"arena + {self._size(self._saved_at)} + block * {round_up(self.shared_bytes, ALIGNMENT)}"
         resumes = self._resumes and self.shared_bytes > 0
-        body = [f"BEGIN({max(self.shared_bytes, 16)});", "int segment = start, exchange = -1;", "bool failed = false;"]
-        body += _when("segment == 0", [self._move(x, home) for x, home in homes.items() if x.is_given])
-        body += _when("segment > 0", [f"BRING(shared, {saved}, {self.shared_bytes});"] * resumes)
+        body = [
+            f"BEGIN({max(self.shared_bytes, 16)});",
+            "int basic_block = start, exchange = -1;",
+            "bool failed = false;",
+        ]
+        body += _when(
+            "basic_block == 0",
+            [self._move(x, allocation) for x, allocation in shared_allocations.items() if x.is_given],
+        )
+        body += _when("basic_block > 0", [f"BRING(shared, {saved}, {self.shared_bytes});"] * resumes)
         body += ["END_PHASE();", *self._loop()]
-        outputs = [self._move(x, home) for x, home in homes.items() if x.place.space is MemorySpace.OUTPUT]
-        body += _when("segment < 0", outputs)
-        body += _when("segment > 0", [f"TAKE({saved}, shared, {self.shared_bytes});"] * resumes)
-        body += _when("block == 0 && THREAD == 0", ["state[3] = segment;", "state[4] = exchange;"])
+        outputs = [
+            self._move(x, allocation)
+            for x, allocation in shared_allocations.items()
+            if x.place.space is MemorySpace.OUTPUT
+        ]
+        body += _when("basic_block < 0", outputs)
+        body += _when("basic_block > 0", [f"TAKE({saved}, shared, {self.shared_bytes});"] * resumes)
+        body += _when("block == 0 && THREAD == 0", ["state[3] = basic_block;", "state[4] = exchange;"])
         yield from (*_indented(body), "}")
 
     def _loop(self) -> list[str]:
-        if len(self._segments) == 1:
-            return [*self._segment(self._segments[0]), "END_PHASE();"]
+        if len(self._basic_blocks) == 1:
+            return [*self._basic_block(self._basic_blocks[0]), "END_PHASE();"]
         cases = [
-            line for x in self._segments for line in (f"case {x.number}:", *_indented([*self._segment(x), "break;"]))
+            line
+            for x in self._basic_blocks
+            for line in (f"case {x.number}:", *_indented([*self._basic_block(x), "break;"]))
         ]
         body = [
-            *_braced("switch (segment)", cases),
+            *_braced("switch (basic_block)", cases),
             "END_PHASE();",
-            "if (segment < 0 || exchange >= 0 || failed) break;",
+            "if (basic_block < 0 || exchange >= 0 || failed) break;",
         ]
         body += _when(f"spent >= {_SLICE}", ["spent = 0;", "if (SHOULD_PAUSE()) break;"])
         return _braced("for (int spent = 0;;)", body)
 
-    def _segment(self, segment: BasicBlock) -> Iterator[str]:
-        epochs, fetches = self._timetable.order[segment], early_fetches(self._timetable, segment)
+    def _basic_block(self, basic_block: BasicBlock) -> Iterator[str]:
+        epochs, prefetches = self._schedule.order[basic_block], l2_prefetches(self._schedule, basic_block)
         for number, epoch in enumerate(epochs):
             if number:
-                early = [f"FETCH({self._far(x)}, {self._size(upper_bound(nbytes))});" for x, nbytes in fetches[number]]
+                early = [
+                    f"FETCH({self._global_address(x)}, {self._size(upper_bound(nbytes))});"
+                    for x, nbytes in prefetches[number]
+                ]
                 self._phases += 1
                 yield from self._clocked(None, ["ARRIVE();", *early, "AWAIT();"])
             for i, phase in enumerate(epoch):
                 yield from ["END_PHASE();"] * (i > 0)
                 yield from self._phase(phase)
-        if epochs[-1] and (segment.word or segment.exchange):
+        if epochs[-1] and (basic_block.word or basic_block.exchange):
             yield "END_PHASE();"
-        if segment.exchange:
-            yield from self._exchange(segment)
-        if segment.loops:
+        if basic_block.exchange:
+            yield from self._exchange(basic_block)
+        if basic_block.loops:
             turn = sum(
-                self._timetable.cycles_of(x) for x in self._segments[segment.targets[0].number : segment.number + 1]
+                self._schedule.cycles_of(x)
+                for x in self._basic_blocks[basic_block.targets[0].number : basic_block.number + 1]
             )
             yield from [f"spent += {min(round(turn), _SLICE)};"] * (turn > 0)
-        yield f"segment = {self._successor(segment)};"
+        yield f"basic_block = {self._successor(basic_block)};"
 
-    def _successor(self, segment: BasicBlock) -> str:
-        *others, last = [str(target.number) for target in segment.targets] or ["-1"]
-        word = segment.word and self._word(segment.word)
-        tests = [f"{word} > 0"] if segment.loops else [f"{word} == {i}" for i in range(len(others))]
+    def _successor(self, basic_block: BasicBlock) -> str:
+        *others, last = [str(target.number) for target in basic_block.targets] or ["-1"]
+        word = basic_block.word and self._scalar(basic_block.word)
+        tests = [f"{word} > 0"] if basic_block.loops else [f"{word} == {i}" for i in range(len(others))]
         return "".join(f"{test} ? {target} : " for test, target in zip(tests, others, strict=True)) + last
 
     def _phase(self, phase: Phase) -> Iterator[str]:
@@ -197,9 +214,9 @@ class Source:
         for stage in phase:
             if isinstance(stage.step, Fail):
                 number = self.messages.setdefault(stage.step.message, len(self.messages))
-                yield f"if ({self._word(stage.buffers[0])}) failed = fail(state, {number});"
+                yield f"if ({self._scalar(stage.buffers[0])}) failed = fail(state, {number});"
                 continue
-            share, function = self._placement.shares[stage], self._functions[self._key(stage)]
+            share, function = self._placement.assignments[stage], self._functions[self._key(stage)]
             blocks, start = self._placement.blocks(share), free[share.first]
             worker = "0" if function.workers == 1 else f"WORKER({start})"
             free[share.first] = (start + function.busy * (function.workers > 1)) % (
@@ -225,7 +242,9 @@ class Source:
     def _names(self, stage: Stage) -> dict[Symbol, str]:
         assert stage.work
         kernel = stage.work.kernel
-        return self._dims | dict(zip(kernel.unbacked, map(self._word, stage.buffers[len(kernel.slots) :]), strict=True))
+        return self._dims | dict(
+            zip(kernel.unbacked, map(self._scalar, stage.buffers[len(kernel.slots) :]), strict=True)
+        )
 
     def _clocked(self, stage: Stage | None, statements: list[str]) -> list[str]:
         if not self._timed:
@@ -233,63 +252,82 @@ class Source:
         counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self.machine.threads // self.machine.warp
         call = stage.step if stage and isinstance(stage.step, KernelCall) else None
         if stage and call:
-            function, blocks = self._functions[self._key(stage)], self._placement.blocks(self._placement.shares[stage])
+            function, blocks = (
+                self._functions[self._key(stage)],
+                self._placement.blocks(self._placement.assignments[stage]),
+            )
             counts = [sized(size, self._names(stage), "i64") for size in call.kernel.effort]
             warps = max(warps * function.busy // function.workers, 1)
         self.timers.append(Timer(call, blocks, warps, self._phases))
         arguments = [len(self.timers) - 1, blocks.start, *(f"(i64)1 * {x}" for x in counts), " ".join(statements)]
         return [f"CLOCKED({', '.join(map(str, arguments))})"]
 
-    def _exchange(self, segment: BasicBlock) -> Iterator[str]:
-        exchange, number = segment.exchange, sum(bool(x.exchange) for x in self._segments[: segment.number])
+    def _exchange(self, basic_block: BasicBlock) -> Iterator[str]:
+        exchange, number = basic_block.exchange, sum(bool(x.exchange) for x in self._basic_blocks[: basic_block.number])
         assert exchange
         if not (ring := next((ring for ring in self.rings if ring.channel == channel_of(exchange)), None)):
             yield f"exchange = {number};"
             return
         moves, address = [], f"rings + {self._size(ring.offset)}"
-        for buffer, offset in zip(segment.items, item_offsets(exchange), strict=False):
-            ends = [self._far(buffer), f"slot + {self._size(offset)}"][:: 1 if exchange.feeds else -1]
+        for buffer, offset in zip(basic_block.items, item_offsets(exchange), strict=False):
+            ends = [self._global_address(buffer), f"slot + {self._size(offset)}"][:: 1 if exchange.feeds else -1]
             moves.append(f"move({', '.join(ends)}, {self._size(buffer.place.nbytes)});")
         slot = f"block == 0 && !failed ? await_slot({address}, {ring.slots}, {self._size(ring.slot_bytes)}, state) : 0"
         body = [f"char* const slot = {slot};", *_when("slot", [*moves, f"pass_slot({address}, slot, {number});"])]
         yield from _braced("", [*body, f"if (AS_BLOCK_ZERO(!slot)) exchange = {number};"])
 
-    def _move(self, buffer: Buffer, home: Home) -> str:
-        """Between its home and the buffer that the host has."""
-        near, far, nbytes, blocks = self._near(home), self._far(buffer), self._size(buffer.place.nbytes), home.blocks
-        if home.slab is not None:
-            before = f"{_part(blocks)} * (i64){self._size(home.slab)}"
-            far, nbytes = f"{far} + {before}", f"min_i64({nbytes} - {before}, {self._size(home.slab)})"
+    def _move(self, buffer: Buffer, allocation: SharedAllocation) -> str:
+        """Returns a copy between a buffer's place in shared memory and the host's buffer."""
+        in_shared, in_global, nbytes, blocks = (
+            self._shared_address(allocation),
+            self._global_address(buffer),
+            self._size(buffer.place.nbytes),
+            allocation.blocks,
+        )
+        if allocation.slab is not None:
+            before = f"{_part(blocks)} * (i64){self._size(allocation.slab)}"
+            in_global, nbytes = (
+                f"{in_global} + {before}",
+                f"min_i64({nbytes} - {before}, {self._size(allocation.slab)})",
+            )
         elif not buffer.is_given:
             blocks = blocks[:1]
-        call = f"BRING({near}, {far}, {nbytes});" if buffer.is_given else f"TAKE({far}, {near}, {nbytes});"
+        call = (
+            f"BRING({in_shared}, {in_global}, {nbytes});"
+            if buffer.is_given
+            else f"TAKE({in_global}, {in_shared}, {nbytes});"
+        )
         return "".join(f"if ({condition}) " for condition in self._among(blocks)) + call
 
     def _among(self, blocks: range) -> list[str]:
-        if len(blocks) == self._timetable.scope.blocks:
+        if len(blocks) == self._schedule.scope.blocks:
             return []
         return [f"block == {blocks.start}" if len(blocks) == 1 else f"{_part(blocks)} < {len(blocks)}"]
 
     def _address(self, buffer: Buffer) -> str:
-        if not (home := self._memory.homes.get(buffer)):
-            return self._far(buffer)
-        before = "" if home.slab is None else f" - (i32){_part(home.blocks)} * {self._size(home.slab)}"
-        return self._near(home) + before
+        if not (allocation := self._memory.shared_allocations.get(buffer)):
+            return self._global_address(buffer)
+        before = (
+            "" if allocation.slab is None else f" - (i32){_part(allocation.blocks)} * {self._size(allocation.slab)}"
+        )
+        return self._shared_address(allocation) + before
 
-    def _near(self, home: Home) -> str:
-        return f"shared + {self._scratch + home.offset}"
+    def _shared_address(self, allocation: SharedAllocation) -> str:
+        return f"shared + {self._scratch + allocation.offset}"
 
     def _place(self, buffer: Buffer) -> BufferSlice:
         return replace(buffer.place, offset=self._offsets.get(buffer, buffer.place.offset))
 
-    def _far(self, buffer: Buffer) -> str:
+    def _global_address(self, buffer: Buffer) -> str:
         place = self._place(buffer)
         if place.space in (MemorySpace.INPUT, MemorySpace.OUTPUT):
             return f"{place.space.name.lower()}{place.index}"
         return f"{place.space.name.lower()} + {self._size(place.offset)}"
 
-    def _word(self, buffer: Buffer) -> str:
-        return f"(*({'SHARED' if buffer in self._memory.homes else 'GLOBAL'} i32*)({self._address(buffer)}))"
+    def _scalar(self, buffer: Buffer) -> str:
+        return (
+            f"(*({'SHARED' if buffer in self._memory.shared_allocations else 'GLOBAL'} i32*)({self._address(buffer)}))"
+        )
 
     def _size(self, size: Size) -> str:
         return sized(size, self._dims, "i64")

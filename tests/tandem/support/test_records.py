@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import pytest
 
-from tandem.isa.records import from_json
+from tandem.support.records import from_json
 
 
 class Colour(Enum):
