@@ -29,5 +29,5 @@ class Options:
     def for_a_part(self) -> "Options":
         """Returns the options for one GPU of a mesh, which needs separate kernels around its sends and receives."""
         if self.mode == "single":
-            raise ConfigError("a megakernel cannot send to another device; choose the mode auto or graph")
+            raise ConfigError("a single kernel (megakernel) cannot send to another device; choose auto or graph")
         return replace(self, mode="graph")
