@@ -11,12 +11,12 @@ import numpy as np
 from tandem import random
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Dim
+from tandem.compiler.ir.symint import unwrap
 from tandem.errors import InputError
 from tandem.frontend.channels import Channels
 from tandem.frontend.streams import END, Feeder, Prefetcher, as_arrays
 from tandem.runtime.pytree import Path, flatten, name_of, unflatten
 from tandem.runtime.runner import host_array
-from tandem.runtime.symint import unwrap
 from tandem.support.transactions import Change, Transaction, check_readable, commit
 
 __all__ = ["DataLoader", "TensorDataset", "default_collate"]

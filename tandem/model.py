@@ -15,6 +15,7 @@ from tandem.backends.chip.runtime.verilated import Waveform
 from tandem.backends.mesh.compiling import compile_on_mesh, first_device
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import Executable, Stats, Stored
+from tandem.compiler.ir import symint
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.symbolic import Dim
@@ -22,7 +23,7 @@ from tandem.errors import ConfigError, FileError, InputError
 from tandem.frontend.tensor import Tensor
 from tandem.isa.binary import Binary, LinkedBinary, load_any
 from tandem.isa.config import ChipConfig
-from tandem.runtime import runner, symint
+from tandem.runtime import runner
 from tandem.runtime.pytree import unwrap_leaves
 from tandem.support import progress
 from tandem.support.files import check_destinations

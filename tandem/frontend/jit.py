@@ -10,7 +10,7 @@ from tandem.backends import get_backend
 from tandem.backends.mesh.compiling import compile_on_mesh, first_device
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import Backend, Executable, Stats, Stored
-from tandem.compiler.ir import dtypes
+from tandem.compiler.ir import dtypes, symint
 from tandem.compiler.ir.graph import Graph, Node, layer, topological
 from tandem.compiler.ir.primitives import Input, TensorType, require
 from tandem.compiler.ir.symbolic import Dim, Size
@@ -21,7 +21,7 @@ from tandem.frontend.hoisting import Constants, hoist_changed
 from tandem.frontend.regions import Traced, is_operand, trace
 from tandem.frontend.scope import open_scope
 from tandem.frontend.tensor import Tensor, is_tracing
-from tandem.runtime import runner, symint
+from tandem.runtime import runner
 from tandem.runtime.guards import Guards
 from tandem.runtime.pytree import Path, constants, flatten, hashable, name_of, unflatten, unwrap_leaves
 from tandem.runtime.workbench import Workbench

@@ -17,7 +17,7 @@ from tandem.compiler.ir.control import results_of
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Input, MultiResult, require
 from tandem.compiler.ir.symbolic import Symbol
-from tandem.runtime.context import active_scope
+from tandem.support.context import active_scope
 
 if TYPE_CHECKING:
     from tandem.frontend.tensor import Tensor

@@ -5,10 +5,10 @@ from typing import Any
 
 from tandem.backends.protocol import Stored
 from tandem.compiler.ir.signature import Port
+from tandem.compiler.ir.symint import unwrap
 from tandem.errors import InputError
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.runtime.runner import fit, host_array
-from tandem.runtime.symint import unwrap
 from tandem.support.transactions import STATE_LOCK, Change, Transaction, commit
 
 

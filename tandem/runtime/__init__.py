@@ -1,1 +1,1 @@
-"""What a call of a compiled program needs on the host: pytrees, symbolic integers, guards and the program cache."""
+"""What a call of a compiled program needs on the host: pytrees, guards and the program cache."""

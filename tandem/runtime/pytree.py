@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tandem.compiler.ir.symbolic import Expr, Question
+from tandem.compiler.ir.symint import SymInt, unwrap
 from tandem.errors import InputError
-from tandem.runtime.symint import SymInt, unwrap
 
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys and positions that lead to a leaf."""

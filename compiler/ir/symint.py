@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from tandem.compiler.ir import symbolic
 from tandem.compiler.ir.symbolic import Expr, Size
-from tandem.runtime.context import active_scope
+from tandem.support.context import active_scope
 
 T = TypeVar("T")
 

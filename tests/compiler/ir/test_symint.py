@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tandem.compiler.ir.symbolic import Question, evaluate
+from tandem.compiler.ir.symint import Dim, SymInt, unwrap, with_symints, wrap
 from tandem.errors import ProgramError
 from tandem.frontend.tensor import tracing
-from tandem.runtime.symint import Dim, SymInt, unwrap, with_symints, wrap
 
 N, M = Dim("n", min=1, max=9), Dim("m", min=2, max=5)
 OPERATORS = ["add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"]
