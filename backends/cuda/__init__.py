@@ -1,1 +1,1 @@
-"""CUDA: kernels compiled by NVRTC, launched through PyCUDA and replayed as CUDA graphs."""
+"""CUDA: kernels that NVRTC compiles and that are replayed as CUDA graphs, through PyCUDA and cuda-bindings."""

@@ -24,7 +24,8 @@ from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel
 from tandem.compiler.ir.symbolic import Size, Symbol, is_multiple, substitute
 from tandem.compiler.target import CostModel, Target
 from tandem.compiler.tile.builder import Schedule
-from tandem.compiler.tile.builders.attention import FlashAttention, MmaAttention, WarpSpecializedAttention
+from tandem.compiler.tile.builders.attention import MmaAttention, WarpSpecializedAttention
+from tandem.compiler.tile.builders.flash_attention import FlashAttention
 from tandem.compiler.tile.builders.gemm import MultistageGemm, WarpSpecializedGemm
 from tandem.compiler.tile.dots import WARP
 from tandem.compiler.tile.ir import MatrixInstruction

@@ -1,1 +1,1 @@
-"""The C-style renderer and runtime that OpenCL and CUDA share."""
+"""What CUDA and OpenCL share: the schedules, the C renderer, the driver, the runtime and the megakernel."""

@@ -1,147 +1,19 @@
-"""Flash attention: a tile keeps some rows of queries, and the keys stream past them under an online softmax.
-
-The algorithm is written once, in `FlashAttention`. Each subclass gives it the layouts and the dots of one kind of
-hardware.
-"""
+"""The schedules of flash attention: on `mma.sync`, on `wgmma`, with multiply-adds, and on a CPU."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
-from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.elementwise import Fn, identity
-from tandem.compiler.ir.kernel import Access, AttentionKernel, Axis, Convert, Kernel
-from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product, round_up, substitute
-from tandem.compiler.tile import collectives, dots, ir
-from tandem.compiler.tile.block_masks import BlockMask, block_masks
-from tandem.compiler.tile.body import Body, unravelled
+from tandem.compiler.ir.kernel import Kernel
+from tandem.compiler.ir.symbolic import Size, minimum, round_up
+from tandem.compiler.tile import dots
+from tandem.compiler.tile.body import Body
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
+from tandem.compiler.tile.builders.flash_attention import FLOAT, FlashAttention, Operand, has_block_mask
 from tandem.compiler.tile.dots import WARP, WARPGROUP, Matrix, Side
-from tandem.compiler.tile.ir import Address, Layout, Less, MatrixInstruction, Tile, coordinate, in_registers, without
+from tandem.compiler.tile.ir import Address, Layout, Less, MatrixInstruction, Tile, coordinate
 from tandem.errors import ConfigError
-
-_Operand: TypeAlias = tuple[Access, Axis]
-"""Queries, keys or values, and the axis of their features."""
-_FLOAT = dtypes.float32
-
-
-def _operands(kernel: Kernel) -> tuple[list[_Operand], list[_Operand]]:
-    """Returns the operands that run along the rows, and those that run along the keys."""
-    assert isinstance(kernel, AttentionKernel)
-    scores, values = kernel.scores.values(), kernel.attended[1].values
-    of_keys = [(score.of_key, score.depth) for score in scores]
-    return [(score.of_row, score.depth) for score in scores], [
-        *of_keys,
-        (values, kernel.columns),
-    ] if values else of_keys
-
-
-def _identity(operand: _Operand) -> tuple[object, ...]:
-    """Returns what is equal for two operands that are one matrix, as a gradient's keys and values are."""
-    access, features = operand
-    return access.slot, substitute(access.offset, {features: 0}), access.stride(features), features.extent
-
-
-@dataclass(frozen=True)
-class FlashAttention(ABC):
-    keys: int
-    """Keys in one step."""
-    stages: int
-    """Steps that shared memory holds."""
-    rows: int = field(kw_only=True)
-    """Queries in a tile."""
-
-    row_stages = 1
-
-    @property
-    @abstractmethod
-    def threads(self) -> int: ...
-
-    @abstractmethod
-    def shared_bytes(self, kernel: Kernel) -> int: ...
-
-    @abstractmethod
-    def padded(self, features: Size) -> int:
-        """Returns the length of a row of features in its buffer."""
-
-    @abstractmethod
-    def row_layout(self, b: Builder) -> Layout: ...
-
-    @abstractmethod
-    def column_layout(self, b: Builder, size: int) -> Layout:
-        """Returns the layout of the keys of a tile of scores, or of the features of a tile of results."""
-
-    def staged_bytes(self, kernel: Kernel, padding: int = 0) -> int:
-        def row_bytes(operands: list[_Operand]) -> int:
-            distinct = {_identity(x): x for x in operands}.values()
-            return sum((self.padded(f.extent) + padding) * kernel.slots[x.slot].itemsize for x, f in distinct)
-
-        of_rows, of_keys = map(row_bytes, _operands(kernel))
-        return self.row_stages * self.rows * of_rows + self.stages * self.keys * of_keys
-
-    def iterations(self, kernel: Kernel) -> Size:
-        return product(axis.extent for axis in kernel.axes[:-2]) * ceil_div(kernel.rows.extent, self.rows)
-
-    def tiles(self, kernel: Kernel) -> Size:
-        return self.iterations(kernel)
-
-    def build(self, b: Builder) -> None:
-        kernel = b.kernel
-        assert isinstance(kernel, AttentionKernel)
-        batches, down = product(axis.extent for axis in kernel.axes[:-2]), ceil_div(kernel.rows.extent, self.rows)
-        with self.each_tile(b) as tile:
-            batch, which = b.unravel(tile, {"batch": batches, "which": down})
-            # Early and late rows alternate, so that two neighbours have the mean of the work under a causal mask.
-            half = b.let("half", which // 2)
-            first = b.let("m", half + (which - 2 * half) * (down - 1 - 2 * half), down) * self.rows
-            _Attention(self, b, Body(b, unravelled(b, batch, kernel.axes[:-2])), first).build()
-
-    @contextmanager
-    def each_tile(self, b: Builder) -> Iterator[Size]:
-        yield b.tile
-
-    def key_layout(self, b: Builder, origin: Size, length: Size) -> tuple[Layout, Span]:
-        return (layout := self.column_layout(b, self.keys)), Span.of(layout, origin, length)
-
-    def feature_layout(self, b: Builder, length: Size) -> tuple[Layout, Span]:
-        return (layout := self.column_layout(b, self.padded(length))), Span.of(layout, 0, length)
-
-    def stage(self, b: Builder, body: Body, operand: _Operand, positions: Side) -> str:
-        """Copies a block of an operand to a buffer of positions by features."""
-        access, features = operand
-        sides = positions, Side(features, 0, self.padded(features.extent), zeroed=True)
-        dtype, threads = b.kernel.slots[access.slot], min(self.threads, self.producers)
-        return dots.stage(b, dots.plain(b, access), body.binding, sides, features, dtype, threads)
-
-    @property
-    def producers(self) -> int:
-        return self.threads
-
-    def scores(
-        self, b: Builder, result: Tile, queries: str, keys: str, rows: Layout, columns: Layout, depth: Size
-    ) -> None:
-        """Sets a tile to Q Kᵀ."""
-        instruction = self.dot_instruction
-        layouts = rows, columns, dots.depth_layout(b, int(depth), instruction)
-        dots.dot(b, result, Matrix(queries, True), Matrix(keys, True), layouts, instruction, accumulates=False)
-
-    @property
-    def dot_instruction(self) -> MatrixInstruction | None:
-        return None
-
-    @abstractmethod
-    def weigh(
-        self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
-    ) -> None:
-        """Adds P V to the accumulators. The layouts are those of the rows, the features and the keys."""
-
-    def finish(
-        self, body: Body, b: Builder, value: int, tile: Tile, layouts: tuple[Layout, Layout], spans: tuple[Span, Span]
-    ) -> None:
-        dots.epilogue(body, b, value, tile, spans)
 
 
 @dataclass(frozen=True)
@@ -222,9 +94,7 @@ class WarpSpecializedAttention(MmaAttention):
     def each_tile(self, b: Builder) -> Iterator[Size]:
         """Under a block mask, a block takes tiles in pairs of an early one and a late one."""
         b.threads, count = 2 * WARPGROUP, b.let("tiles", self.iterations(b.kernel))
-        together = (
-            b.let("together", 1 + minimum(count // (self.blocks + 1), 1)) if _Attention.is_masked(b.kernel) else 1
-        )
+        together = b.let("together", 1 + minimum(count // (self.blocks + 1), 1)) if has_block_mask(b.kernel) else 1
         with (
             b.persistent_loop(count, b.tile * together, self.blocks * together) as first,
             b.loop("of_pair", together) as i,
@@ -252,7 +122,7 @@ class SimtAttention(FlashAttention):
         return self.rows // self.own_rows * self.lanes
 
     def shared_bytes(self, kernel: Kernel) -> int:
-        return self.staged_bytes(kernel, padding=8) + self.rows * (max(self.keys, self.lanes) + 4) * _FLOAT.itemsize
+        return self.staged_bytes(kernel, padding=8) + self.rows * (max(self.keys, self.lanes) + 4) * FLOAT.itemsize
 
     def padded(self, features: Size) -> int:
         return int(round_up(features, math.lcm(self.lanes, 8)))
@@ -272,7 +142,7 @@ class SimtAttention(FlashAttention):
     def weigh(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
-        (rows, features, keys), buffer = layouts, b.allocate("weights", _FLOAT, self.rows, self.keys)
+        (rows, features, keys), buffer = layouts, b.allocate("weights", FLOAT, self.rows, self.keys)
         b.store(Address(buffer, (coordinate(rows), coordinate(keys))), weights)
         layouts = rows, features, dots.depth_layout(b, self.keys, None)
         dots.dot(b, result, Matrix(buffer, k_major=True), Matrix(values, k_major=False), layouts, None)
@@ -297,7 +167,7 @@ class PackedAttention(FlashAttention):
 
     @property
     def _microkernel(self) -> MatrixInstruction:
-        return dots.microkernel(_FLOAT, self.block_rows, 2 * self.lanes, self.lanes)
+        return dots.microkernel(FLOAT, self.block_rows, 2 * self.lanes, self.lanes)
 
     def shared_bytes(self, kernel: Kernel) -> int:
         return 0
@@ -314,13 +184,12 @@ class PackedAttention(FlashAttention):
     def key_layout(self, b: Builder, origin: Size, length: Size) -> tuple[Layout, Span]:
         return b.serial("j", origin, length, self.keys)
 
-    def stage(self, b: Builder, body: Body, operand: _Operand, positions: Side) -> str:
+    def stage(self, b: Builder, body: Body, operand: Operand, positions: Side) -> str:
         """Packs the queries as features by positions, and the keys and values as they are."""
         (access, features), are_queries = operand, positions.axis == b.kernel.rows
-        sides = replace(positions, zeroed=are_queries), Side(features, 0, int(features.extent))
-        return dots.stage(
-            b, dots.plain(b, access), body.binding, (sides[1], sides[0]) if are_queries else sides, features, _FLOAT, 1
-        )
+        along, across = replace(positions, zeroed=are_queries), Side(features, 0, int(features.extent))
+        sides = (across, along) if are_queries else (along, across)
+        return dots.stage(b, dots.plain(b, access), body.binding, sides, features, FLOAT, 1)
 
     def scores(
         self, b: Builder, result: Tile, queries: str, keys: str, rows: Layout, columns: Layout, depth: Size
@@ -331,146 +200,6 @@ class PackedAttention(FlashAttention):
     def weigh(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
-        (rows, features, keys), buffer = layouts, b.allocate("weights", _FLOAT, self.keys, self.rows)
+        (rows, features, keys), buffer = layouts, b.allocate("weights", FLOAT, self.keys, self.rows)
         b.store(Address(buffer, (coordinate(keys), coordinate(rows))), weights)
         dots.dot(b, result, Matrix(values, False), Matrix(buffer, False), (features, rows, keys), self._microkernel)
-
-
-class _Attention:
-    """Emits one tile of flash attention."""
-
-    def __init__(self, schedule: FlashAttention, b: Builder, body: Body, first: Size) -> None:
-        assert isinstance(b.kernel, AttentionKernel)
-        self.schedule, self.b, self.kernel, self.body, self.first = schedule, b, b.kernel, body, first
-        self.result, self.attended = b.kernel.attended
-        self.rows = schedule.row_layout(b)
-        self.row_span = Span.of(self.rows, first, b.kernel.rows.extent)
-        self.nothing = self._nothing(b.kernel)
-
-    @staticmethod
-    def _nothing(kernel: AttentionKernel) -> float:
-        """Returns the weight of a masked key."""
-        attended = kernel.attended[1]
-        return -math.inf if attended.softmax else float(identity(attended.fn, _FLOAT))
-
-    @classmethod
-    def is_masked(cls, kernel: Kernel) -> bool:
-        assert isinstance(kernel, AttentionKernel)
-        return bool(block_masks(kernel.weighing, {}, cls._nothing(kernel)))
-
-    def build(self) -> None:
-        schedule, b, kernel, attended = self.schedule, self.b, self.kernel, self.attended
-        of_rows, of_keys = _operands(kernel)
-        with b.pipeline("queries", 1, schedule.row_stages) as outer:
-            queries = self._stage(of_rows, Side(kernel.rows, self.first, schedule.rows))
-            outer.consume()
-            features, feature_span = schedule.feature_layout(b, kernel.columns.extent)
-            result = b.mutable("accumulators", 0, _FLOAT, self.rows, features) if attended.values else None
-            before = len(b.ops)
-            with b.pipeline("step", ceil_div(kernel.key.extent, schedule.keys), schedule.stages) as inner:
-                origin = inner.step * schedule.keys
-                masks = self._block_masks(origin)
-                inner.condition = tuple(Less(-1, self.body.size(gate.margin[1])) for gate in masks)
-                buffers = self._stage(of_keys, Side(kernel.key, origin, schedule.keys, zeroed=True))
-                inner.consume()
-                keys, span = schedule.key_layout(b, origin, kernel.key.extent)
-                lanes = without(keys, in_registers(keys))
-                with b.block() as start:
-                    peak = b.mutable("peak", -math.inf, _FLOAT, self.rows)
-                    total = b.mutable("total", 0 if attended.softmax else self.nothing, _FLOAT, self.rows, lanes)
-                self._prefetch(origin)
-                scores = {i: b.new_tile(_FLOAT, self.rows, keys, name="scores") for i in kernel.scores}
-                for (i, score), query, key in zip(kernel.scores.items(), queries, buffers, strict=False):
-                    schedule.scores(b, scores[i], query, key, self.rows, keys, score.depth.extent)
-                weights = self._weights(scores, keys, span, origin, masks)
-                if attended.softmax:
-                    weights = self._online_softmax(weights, keys, peak, total, result)
-                elif not result:
-                    part = collectives.reduce(b, attended.fn, weights, in_registers(keys))
-                    b.assign(total, b.map(attended.fn, total, part))
-                if result:
-                    schedule.weigh(b, result, weights, buffers[-1], (self.rows, features, keys))
-            b.ops[before:before] = start
-            if attended.softmax or not result:
-                total = collectives.reduce(b, attended.fn, total, lanes)
-            if attended.softmax and attended.safe:
-                total = b.map(Fn.MAX, total, 1)
-            if result:
-                result = b.map(Fn.MUL, result, b.map(Fn.DIV, 1, total)) if attended.softmax else result
-                schedule.finish(self.body, b, self.result, result, (self.rows, features), (self.row_span, feature_span))
-            else:
-                self._store_statistic(peak, total)
-
-    def _stage(self, operands: list[_Operand], positions: Side) -> list[str]:
-        buffers: dict[tuple[object, ...], str] = {}
-        for operand in operands:
-            if _identity(operand) not in buffers:
-                buffers[_identity(operand)] = self.schedule.stage(self.b, self.body, operand, positions)
-        return [buffers[_identity(operand)] for operand in operands]
-
-    def _block_masks(self, origin: Size) -> list[BlockMask]:
-        weighing, schedule = self.kernel.weighing, self.schedule
-        rows, keys = (self.first, self.first + schedule.rows - 1), (origin, origin + schedule.keys - 1)
-        return block_masks(weighing, {self.kernel.rows: rows, weighing.columns: keys}, self.nothing)
-
-    def _prefetch(self, origin: Size) -> None:
-        """What is read for each key is asked for a step ahead, since a warp would wait for it alone."""
-        b, kernel, count = self.b, self.kernel, self.schedule.keys
-        for access in kernel.loads if self.schedule.dot_instruction and count >= WARP else ():
-            if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
-                ahead = origin + count + b.dimension("lane", WARP, 1) * (count // WARP)
-                address, mask, valid = self.body.at(
-                    {kernel.key: Span(ahead, (Less(ahead, kernel.key.extent),))}
-                ).locate(access)
-                b.ops.append(ir.Prefetch(address, (*mask, *valid), level=1))
-
-    def _weights(self, scores: dict[int, Tile], keys: Layout, span: Span, origin: Size, masks: list[BlockMask]) -> Tile:
-        """Applies the score function. A block that no mask touches takes a path that tests none."""
-        b, kernel, attended = self.b, self.kernel, self.attended
-        last = kernel.body[attended.operand]
-        rounded = isinstance(last, Convert) and attended.values and not attended.softmax  # The dot rounds it anyway.
-        target = last.operand if rounded and isinstance(last, Convert) else attended.operand
-        weights = b.mutable("weights", 0, _FLOAT, self.rows, keys)
-
-        def evaluate(span: Span, settled: list[BlockMask]) -> None:
-            body = self.body.at({kernel.rows: self.row_span, kernel.key: span, kernel.columns: Span(0)})
-            body.tiles |= scores | {gate.value: b.constant(gate.passes, dtypes.bool_) for gate in settled}
-            b.assign(weights, b.where(span.valid, b.cast(body.evaluate(target)[0], _FLOAT), self.nothing))
-
-        whole = [Less(origin + self.schedule.keys - 1, kernel.key.extent)] if span.valid else []
-        with b.block() as unmasked:
-            evaluate(Span(span.position), masks)
-        with b.block() as masked:
-            evaluate(span, [])
-        untouched = (*(Less(-1, self.body.size(gate.margin[0])) for gate in masks), *whole)
-        b.ops.append(ir.When(untouched, tuple(unmasked), tuple(masked)))
-        return weights
-
-    def _online_softmax(self, logits: Tile, keys: Layout, peak: Tile, total: Tile, result: Tile | None) -> Tile:
-        """Returns the weights under the running maximum, and rescales what earlier steps have accumulated."""
-        b = self.b
-        highest = b.map(Fn.MAX, peak, collectives.reduce(b, Fn.MAX, logits, keys))
-        shift = self._shift(highest)
-        factor = b.map(Fn.EXP, b.map(Fn.SUB, peak, shift))
-        b.assign(peak, highest)
-        weights = b.map(Fn.EXP, b.map(Fn.SUB, logits, shift))
-        part = weights
-        for step in (in_registers(keys)[1:], in_registers(keys)[:1]):  # Two short chains of additions for one long one.
-            part = collectives.reduce(b, Fn.ADD, part, step)
-        b.assign(total, b.map(Fn.ADD, b.map(Fn.MUL, total, factor), part))
-        if result:
-            b.assign(result, b.map(Fn.MUL, result, factor))
-        return weights
-
-    def _shift(self, peak: Tile) -> Tile:
-        return self.b.map(Fn.SELECT, self.b.map(Fn.EQ, peak, -math.inf), 0, peak)
-
-    def _store_statistic(self, peak: Tile, total: Tile) -> None:
-        """Stores a reduction of the weights, or their log-sum-exp: as one number, or as its two terms."""
-        b, kernel = self.b, self.kernel
-        terms = [total]
-        if self.attended.softmax:
-            terms = [self._shift(peak), b.map(Fn.LOG, total)]
-            terms = terms if kernel.columns.extent == 2 else [b.map(Fn.ADD, *terms)]
-        for column, term in enumerate(terms):
-            dots.epilogue(self.body, b, self.result, term, (self.row_span, Span(column)))

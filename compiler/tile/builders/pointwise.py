@@ -74,6 +74,8 @@ class RowWise:
 class Pointwise(RowWise):
     """A tile is a few rows, or a segment of each. Longer rows are cut into several tiles."""
 
+    strips: int = 1
+
     def __post_init__(self) -> None:
         require_multiples(self, width=1, lanes=1, rows=1, rounds=1, strips=1)
 
