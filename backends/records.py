@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import numpy as np
 
@@ -39,9 +39,13 @@ def decode(kind: type[Record], data: dict[str, Any]) -> Record:
     read_size = cache(lambda text: parse(str(text), dims))
     steps = {step.__name__: step for step in (*Step.__subclasses__(), *ControlFlow.__subclasses__())}
 
+    hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
     def read_step(value: dict[str, Any]) -> Any:
-        return from_json(steps[value["step"]], {name: x for name, x in value.items() if name != "step"}, readers)
+        step = steps[value["step"]]
+        return step(**{name: from_json(hints(step)[name], x, readers) for name, x in value.items() if name != "step"})
 
     readers: dict[Any, Callable[[Any], Any]] = {Size: read_size, Dim: read_size, DType: as_dtype, Step: read_step}
+    readers |= dict.fromkeys(steps.values(), read_step)  # A step has its tag also where a field names its exact class.
     record: Record = from_json(kind, data["record"], readers)
     return record
