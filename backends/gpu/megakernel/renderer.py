@@ -109,8 +109,11 @@ class MegakernelRenderer:
         tile = self._dialect.tile_function(name, kernel, schedule, in_shared, guarded=False)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
-        parameters = ", ".join(f"{kind} {name}" for name, kind in tile.parameters.items())
-        call = f"{name}_tile(tile, THREAD % {schedule.threads}, shared, {', '.join(tile.parameters)});"
+        # A buffer in shared memory is passed as its offset. A pointer would cost each call a read of a special register.
+        offsets = {argument(slot) for slot in in_shared}
+        parameters = ", ".join(f"{'i32' if x in offsets else kind} {x}" for x, kind in tile.parameters.items())
+        arguments = (_cast(kind, f"shared + {x}") if x in offsets else x for x, kind in tile.parameters.items())
+        call = f"{name}_tile(tile, THREAD % {schedule.threads}, shared, {', '.join(arguments)});"
         count = sized(tiles, size_names(kernel), tile.index_type)
         once = isinstance(tiles, int) and 0 < tiles <= workers and dealt == 1
         opening = f"ONE_TILE({tiles})" if once else f"EACH_TILE({tile.index_type}, {count}, {workers * dealt})"
@@ -231,9 +234,11 @@ class MegakernelRenderer:
 
     def _arguments(self, stage: Stage, function: _Function, blocks: range) -> Iterator[str]:
         names, kernel = self._names(stage), function.kernel
-        for slot in range(len(kernel.slots)):
-            pointer = function.parameters[argument(slot)].removesuffix(" RESTRICT")
-            yield f"({pointer})({self._address(stage.buffers[slot])})"
+        for slot, buffer in enumerate(stage.buffers[: len(kernel.slots)]):
+            if allocation := self._memory.shared_allocations.get(buffer):
+                yield self._shared_offset(allocation)
+            else:
+                yield _cast(function.parameters[argument(slot)], self._global_address(buffer))
         yield from (names[size] for size in kernel.unbacked)
         if kernel.indirect_indices:
             yield "state"
@@ -279,7 +284,7 @@ class MegakernelRenderer:
     def _move(self, buffer: Buffer, allocation: SharedAllocation) -> str:
         """Returns a copy between a buffer's place in shared memory and the host's buffer."""
         in_shared, in_global, nbytes, blocks = (
-            self._shared_address(allocation),
+            f"shared + {self._scratch + allocation.offset}",
             self._global_address(buffer),
             self._size(buffer.place.nbytes),
             allocation.blocks,
@@ -304,16 +309,10 @@ class MegakernelRenderer:
             return []
         return [f"block == {blocks.start}" if len(blocks) == 1 else f"{_part(blocks)} < {len(blocks)}"]
 
-    def _address(self, buffer: Buffer) -> str:
-        if not (allocation := self._memory.shared_allocations.get(buffer)):
-            return self._global_address(buffer)
-        before = (
-            "" if allocation.slab is None else f" - (i32){_part(allocation.blocks)} * {self._size(allocation.slab)}"
-        )
-        return self._shared_address(allocation) + before
-
-    def _shared_address(self, allocation: SharedAllocation) -> str:
-        return f"shared + {self._scratch + allocation.offset}"
+    def _shared_offset(self, allocation: SharedAllocation) -> str:
+        """Returns where the whole buffer would start, of which a block may hold only its own slab."""
+        start, slab = self._scratch + allocation.offset, allocation.slab
+        return str(start) if slab is None else f"{start} - (i32){_part(allocation.blocks)} * {self._size(slab)}"
 
     def _place(self, buffer: Buffer) -> BufferSlice:
         return replace(buffer.place, offset=self._offsets.get(buffer, buffer.place.offset))
@@ -325,12 +324,16 @@ class MegakernelRenderer:
         return f"{place.space.name.lower()} + {self._size(place.offset)}"
 
     def _scalar(self, buffer: Buffer) -> str:
-        return (
-            f"(*({'SHARED' if buffer in self._memory.shared_allocations else 'GLOBAL'} i32*)({self._address(buffer)}))"
-        )
+        if allocation := self._memory.shared_allocations.get(buffer):
+            return f"(*(SHARED i32*)(shared + {self._shared_offset(allocation)}))"
+        return f"(*(GLOBAL i32*)({self._global_address(buffer)}))"
 
     def _size(self, size: Size) -> str:
         return sized(size, self._dims, "i64")
+
+
+def _cast(parameter_type: str, address: str) -> str:
+    return f"({parameter_type.removesuffix(' RESTRICT')})({address})"
 
 
 def _part(blocks: range) -> str:
