@@ -1,7 +1,7 @@
 """Software pipelining: runs each pipeline's producer some steps ahead of its consumer, through a ring of buffers.
 
-A producer's loads are issued before the consumer runs. An asynchronous copy then lands by itself. Any other operand
-waits in registers, and is converted and stored after the consumer.
+An asynchronous copy lands by itself. With two stages it is issued before the consumer runs, and with more after it. Any
+other operand is loaded before the consumer, waits in registers, and is converted and stored after it.
 """
 
 from collections import Counter
@@ -70,12 +70,15 @@ class _Pipeliner:
                 ),
             )
             return (ir.Loop(self._turn, 0, pipeline.count, 1, Unroll.NONE, step),)
-        issue, finish = self._split()
-        prologue = (*self._enter(0), *issue, *finish, *self._commit)
-        step = (*self._wait(ahead - 1), *barrier, *self._enter(ahead), *issue, *self._commit, consume, *finish)
+        loads, copies, finish = self._split()
+        prologue = (*self._enter(0), *loads, *copies, *finish)
+        middle = (consume, *copies) if ahead > 1 else (*copies, consume)
+        # Loads stand before the barrier, or ptxas sinks them to their uses, and nothing hides their latency.
+        step = (*self._enter(ahead), *loads, *self._wait(ahead - 1), *barrier, *middle, *finish)
         return (
             ir.Loop(self._turn, 0, ahead, 1, Unroll.FULLY, prologue),
             ir.Loop(self._turn, 0, pipeline.count, 1, Unroll.NONE, step),
+            *self._wait(0),
         )
 
     @property
@@ -91,22 +94,25 @@ class _Pipeliner:
         step = Variable(self._turn.name, 1 << 30, self._turn, max=1 << 30) + ahead
         return ir.Index(pipeline.result, step), ir.UseStage(tuple(pipeline.buffers), step % pipeline.stages)
 
-    def _split(self) -> tuple[Block, Block]:
-        """Returns the loads and what they need, and the rest. A step that will not be consumed loads nothing."""
+    def _split(self) -> tuple[Block, Block, Block]:
+        """Returns the loads with what they need, the asynchronous copies, and the rest.
+
+        A step that will not be consumed reads nothing.
+        """
         pipeline, needed = self._pipeline, set[str]()
         step = Variable(pipeline.result.name, 1 << 30, pipeline.result, max=1 << 30)
         wanted = (Less(step, pipeline.count), *pipeline.condition)
-        issue: list[Op] = []
-        finish: list[Op] = []
+        loads, copies, finish = list[Op](), list[Op](), list[Op]()
         for op in reversed(pipeline.produce):
             if isinstance(op, ir.AsyncCopy):
-                issue.append(ir.When(wanted, (op,)))
+                # A mask, unlike a branch, lets ptxas place a late copy among the consumer's last instructions.
+                copies.append(replace(op, mask=(*wanted, *op.mask)) if pipeline.stages > 2 else ir.When(wanted, (op,)))
             elif isinstance(op, ir.Load | ir.CheckIndex):
-                issue.append(replace(op, valid=(*wanted, *op.valid)))
+                loads.append(replace(op, valid=(*wanted, *op.valid)))
             elif isinstance(op, ir.Definition) and op.result.name in needed:
-                issue.append(op)
+                loads.append(op)
             else:
                 finish.append(op)
                 continue
             needed |= op.reads
-        return tuple(reversed(issue)), tuple(reversed(finish))
+        return tuple(reversed(loads)), (*reversed(copies), *self._commit), tuple(reversed(finish))

@@ -64,10 +64,10 @@ step_turn: int32 = Loop(stop=1, unroll=FULLY):
   x: float32[i, e] = Load(p1[e + i*4 + step*32], valid=[step_ < n])
   Store(row[e + i*4], x)
 step_turn = Loop(stop=n):
-  Barrier()
   step = Index(step_turn + 1)
   UseStage(['row'], stage=step_turn + 1 - ((step_turn + 1) // 2)*2)
   x = Load(p1[e + i*4 + step*32], valid=[step_ < n])
+  Barrier()
   When():
     step = Index(step_turn)
     UseStage(['row'], stage=step_turn - (step_turn // 2)*2)
@@ -86,23 +86,22 @@ def test_asynchronous_copies_run_two_steps_ahead_in_three_stages():
 step_turn: int32 = Loop(stop=2, unroll=FULLY):
   step: int32 < n = Index(step_turn)
   UseStage(['row'], stage=step_turn - (step_turn // 3)*3)
-  When([step_ < n]):
-    AsyncCopy(row[e + i*4], p1[e + i*4 + step*32], vector=Vector(layout=[e], aligned=True))
+  AsyncCopy(row[e + i*4], p1[e + i*4 + step*32], [step_ < n], vector=Vector(layout=[e], aligned=True))
   CommitCopies()
 step_turn = Loop(stop=n):
-  WaitCopies(pending=1)
-  Barrier()
   step = Index(step_turn + 2)
   UseStage(['row'], stage=step_turn + 2 - ((step_turn + 2) // 3)*3)
-  When([step_ < n]):
-    AsyncCopy(row[e + i*4], p1[e + i*4 + step*32], vector=Vector(layout=[e], aligned=True))
-  CommitCopies()
+  WaitCopies(pending=1)
+  Barrier()
   When():
     step = Index(step_turn)
     UseStage(['row'], stage=step_turn - (step_turn // 3)*3)
     When():
       y: float32[i, e] = Load(row[31 - e - i*4])
-      Store(p0[e*8 + i + step*32], y)""",
+      Store(p0[e*8 + i + step*32], y)
+  AsyncCopy(row[e + i*4], p1[e + i*4 + step*32], [step_ < n], vector=Vector(layout=[e], aligned=True))
+  CommitCopies()
+WaitCopies(pending=0)""",
     )
 
 
