@@ -27,7 +27,8 @@ from tandem.compiler.ir.dtypes import uint8 as uint8
 from tandem.compiler.ir.dtypes import uint16 as uint16
 from tandem.compiler.ir.dtypes import uint32 as uint32
 from tandem.compiler.ir.dtypes import uint64 as uint64
-from tandem.compiler.ir.symbolic import Dim as Dim
+from tandem.compiler.ir.symint import Dim as Dim
+from tandem.compiler.ir.symint import SymInt as SymInt
 from tandem.errors import TandemError as TandemError
 from tandem.frontend.autodiff import *  # noqa: F403
 from tandem.frontend.control_flow import *  # noqa: F403

@@ -11,7 +11,7 @@ import numpy as np
 from tandem import random
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Dim
-from tandem.compiler.ir.symint import unwrap
+from tandem.compiler.ir.symint import unwrap, wrap
 from tandem.errors import InputError
 from tandem.frontend.channels import Channels
 from tandem.frontend.streams import END, Feeder, Prefetcher, as_arrays
@@ -77,7 +77,7 @@ class DataLoader(Feeder):
         self.dataset, self.batch_size, self.shuffle, self.drop_last = dataset, batch_size, shuffle, drop_last
         self.collate_fn, self.repeat = collate_fn, repeat
         self.seed = int(random.host_generator().integers(2**63)) if seed is None and shuffle else seed or 0
-        self.batch = Dim("batch", min=batch_size if drop_last else 1, max=batch_size)
+        self.batch = wrap(Dim("batch", min=batch_size if drop_last else 1, max=batch_size))
         self._served, self._resumed = 0, False
         self._end_pending = False
         """Whether a program has taken an epoch's last batch, and has not yet read the end of the epoch."""

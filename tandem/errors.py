@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import filterfalse, takewhile
+from itertools import takewhile
 from pathlib import PurePath
 from types import FrameType
 from typing import TypeVar
@@ -53,14 +53,6 @@ def user_place() -> str:
 def printable(text: str) -> str:
     """Escapes control characters, so that a model's names cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def called_from_traced_code() -> bool:
-    """Whether the caller's caller is a user's function that Tandem is running."""
-    if _is_ours(caller := sys._getframe(2)):
-        return False
-    ours = map(_is_ours, filterfalse(_is_library, _outward(caller)))
-    return not next(ours, True) and any(ours)
 
 
 def cause_of(error: BaseException | None, kind: type[Cause]) -> Cause | None:

@@ -10,6 +10,7 @@ from tandem import random
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, vmin
+from tandem.compiler.ir.symint import unwrap, wrap
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.control_flow import for_loop, while_loop
 from tandem.frontend.sorting import topk
@@ -48,7 +49,7 @@ def sample(
     top = F.max(scores, -1, keepdims=True)
     below = F.where(F.isfinite(top), (scores - top) / temperature, -math.inf)
     scores = F.where((scores == top) | F.isnan(scores), 0, below)
-    if top_k is not None and top_k <= min(_FEW_TOKENS, vmin(scores.shape[-1])):
+    if top_k is not None and top_k <= min(_FEW_TOKENS, vmin(scores.raw_shape[-1])):
         scores = F.where(scores >= topk(scores, top_k)[0][..., -1:], scores, -math.inf)
     elif top_k is not None:
         scores = _likeliest(scores, F.ones_like(scores), top_k)
@@ -71,7 +72,7 @@ def _likeliest(scores: Tensor, weights: Tensor, needed: float) -> Tensor:
         enough = F.sum(F.where(scores >= threshold + step, weights, 0), -1, keepdims=True) >= needed
         return F.where(enough, threshold + step, threshold), step / 2
 
-    lowest = F.full((*scores.shape[:-1], 1), -_SPAN, scores.dtype)
+    lowest = F.full((*scores.raw_shape[:-1], 1), -_SPAN, scores.dtype)
     threshold, _ = for_loop(_BISECTIONS, bisect, (lowest, F.asarray(_SPAN / 2, scores.dtype)))
     return F.where(scores >= threshold, scores, -math.inf)
 
@@ -94,13 +95,14 @@ def generate(
     `nn.KeyValueCache` does. A row that has drawn a token of `stop` repeats it until all have. `report` is called with
     each new column of tokens as the program runs.
     """
+    count = unwrap(count)
     _check_constants(count=count, stop=stop)
     prompt, count = F.asarray(prompt), as_size(count)
     stops = [] if stop is None else list(map(as_size, stop if isinstance(stop, Iterable) else [stop]))
-    require(not prompt.ndim or prompt.shape[-1] != 0, _EMPTY)
+    require(not prompt.ndim or prompt.raw_shape[-1] != 0, _EMPTY)
     valid = prompt.ndim == 2 and prompt.dtype in dtypes.INTEGERS
     require(valid, f"a prompt is integers of shape [batch, length], not {prompt.type}")
-    batch, length = prompt.shape
+    batch, length = prompt.raw_shape
     require(vmin(length) >= 1, f"{_EMPTY}; give its td.Dim a min of 1")
     require(vmin(count) >= 0, f"count must not be negative, and is {count}")
     prompt = prompt if prompt.dtype == dtypes.int32 else F.astype(prompt, dtypes.int64)
@@ -118,8 +120,8 @@ def generate(
     def extend(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         known, stopped = state
         last = measure(known - 1, length + count - 2)
-        logits = model(latest := F.narrow(tokens, 1, last, 1), last)
-        fits = isinstance(logits, Tensor) and logits.shape[:-1] == latest.shape
+        logits = model(latest := F.narrow(tokens, 1, last, 1), wrap(last))
+        fits = isinstance(logits, Tensor) and logits.raw_shape[:-1] == latest.raw_shape
         require(fits, f"for tokens {latest.type} the model must give logits [{batch}, 1, vocabulary], not {logits!r}")
         drawn = F.astype(sample(logits[:, 0], temperature, top_k, top_p), tokens.dtype)
         drawn = F.where(stopped, latest[:, 0], drawn) if stops else drawn

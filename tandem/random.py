@@ -15,6 +15,7 @@ from tandem.backends.protocol import Stored
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, product, vmax
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.state import assign_all, copies
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.creation import TensorLike, as_shape
@@ -132,22 +133,26 @@ def _shape(shape: Sizes | None, *parameters: TensorLike) -> tuple[Size, ...]:
 
 def uniform(shape: Sizes | None = None, low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
     """Draws floats uniformly from `low` up to `high`."""
+    shape = unwrap(shape)
     return F.astype(_fraction(_random_bits(_shape(shape, low, high))[0]) * (high - low) + low, dtype)
 
 
 def normal(shape: Sizes | None = None, mean: TensorLike = 0.0, std: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
     """Draws from a normal distribution, by the Box-Muller transform."""
+    shape = unwrap(shape)
     a, b = _random_bits(_shape(shape, mean, std))
     return F.astype(F.sqrt(-2 * F.log(_open_fraction(a))) * F.cos(2 * math.pi * _fraction(b)) * std + mean, dtype)
 
 
 def exponential(shape: Sizes | None = None, scale: TensorLike = 1.0, dtype: Any = "fp32") -> Tensor:
     """Draws from an exponential distribution with mean `scale`."""
+    shape = unwrap(shape)
     return F.astype(-F.log(_open_fraction(_random_bits(_shape(shape, scale))[0])) * scale, dtype)
 
 
 def bernoulli(shape: Sizes | None = None, p: TensorLike = 0.5) -> Tensor:
     """Draws booleans, each true with probability p."""
+    shape = unwrap(shape)
     return F.less(_fraction(_random_bits(_shape(shape, p))[0]), p)
 
 
@@ -158,6 +163,7 @@ def integers(
 
     No value is favoured by more than 1 in 2**31.
     """
+    shape = unwrap(shape)
     if isinstance(low, int) and isinstance(high, int):
         require(0 < high - low < 2**31, f"integers needs 0 < high - low < 2**31, not {low} to {high}")
     span = F.astype(F.asarray(high) - low, dtypes.int32)

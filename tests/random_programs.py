@@ -11,6 +11,7 @@ import numpy as np
 
 import tandem as td
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.pipeline import Compilation
 from tandem.frontend.regions import trace
 from tests.support import Chooser
@@ -127,7 +128,7 @@ class RandomProgram:
             except (td.TandemError, IndexError):
                 continue
             result = step(td, values[i], values[j])
-            if vmax(result.size) <= MOST_ELEMENTS and result.ndim <= 5:
+            if vmax(unwrap(result.size)) <= MOST_ELEMENTS and result.ndim <= 5:
                 self.steps.append((step, i, j))
                 values.append(result)
         return values[-1], values[-3], values[-6]

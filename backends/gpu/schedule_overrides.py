@@ -11,6 +11,7 @@ from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.symbolic import Size, Symbol, evaluate, positive_part, total, vmax
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import upper_bound
 from tandem.compiler.tile.builder import Builder, Schedule, require_multiples
 from tandem.compiler.tile.ir import Buffer, Memory, Verbatim
@@ -31,6 +32,7 @@ class Handwritten:
     """Bytes at `shared`."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "blocks", unwrap(self.blocks))
         require_multiples(self, threads=1)
         if vmax(self.blocks) < 0 or self.scratch < 0:
             raise ConfigError(f"{self} has a negative count")

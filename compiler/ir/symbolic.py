@@ -17,7 +17,7 @@ from functools import cache, cached_property, lru_cache, reduce
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
-from tandem.errors import ProgramError, called_from_traced_code
+from tandem.errors import ProgramError
 
 T = TypeVar("T")
 
@@ -63,18 +63,10 @@ class Expr:
     __ge__ = _binary(lambda a, b: _compared(a - b, f"{a} >= {b}"))
 
     def __eq__(self, other: object) -> bool:
-        """To the compiler, whether the two are one form. To a traced function, whether their values are equal."""
-        if self is other or (isinstance(other, Expr) and self._hash == other._hash and self._form == other._form):
-            return True
-        if isinstance(other, int | Expr) and called_from_traced_code():
-            return values_equal(self, other)
-        return False if isinstance(other, int | Expr) else NotImplemented
-
-    def __ne__(self, other: object) -> bool:
-        if isinstance(other, int | Expr) and called_from_traced_code():
-            return values_differ(self, other)
-        equal = Expr.__eq__(self, other)
-        return equal if equal is NotImplemented else not equal
+        """Whether the two have one form. `values_equal` compares their values."""
+        if isinstance(other, Expr):
+            return self is other or (self._hash == other._hash and self._form == other._form)
+        return False if isinstance(other, int) else NotImplemented
 
     def __bool__(self) -> bool:
         return bool(self > 0 or self < 0)

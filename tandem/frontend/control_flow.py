@@ -11,6 +11,7 @@ from tandem.compiler.ir.control import DEVICE_SCALAR, Call, Loop, Match, ReadSiz
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Shape, require
 from tandem.compiler.ir.symbolic import Size, positive_part, vmax
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import Unbacked, is_never_negative, unbacked
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.dependencies import Dependencies
@@ -196,6 +197,7 @@ def while_loop(
     cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any, max_steps: Size | None = None
 ) -> Any:
     """Runs `state = body(state)` while `cond(state)`. A gradient needs `max_steps`, and to exceed that is an error."""
+    max_steps = unwrap(max_steps)
     most = None if max_steps is None else _bound(max_steps, "max_steps")
 
     def steps_left(state: Any, left: TensorLike) -> Tensor:
@@ -219,6 +221,7 @@ def _as_tensors(state: Any) -> Any:
 @staged
 def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, max_steps: Size | None = None) -> Any:
     """Runs `state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
+    max_steps = unwrap(max_steps)
     require(callable(body), "for_loop takes (count, body, state), and counts from 0")
 
     def plain_loop(total: Tensor, most: Size | None) -> Any:

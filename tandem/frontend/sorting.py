@@ -17,7 +17,7 @@ __all__ = ["argsort", "sort", "topk"]
 
 
 def _ordered(op: Sort | TopK, x: Tensor) -> tuple[Tensor, Tensor]:
-    if vmax(length := x.shape[op.axis]) > LONGEST:
+    if vmax(length := x.raw_shape[op.axis]) > LONGEST:
         check(F.asarray(length) > LONGEST, f"a sort takes at most {LONGEST} elements along its axis")
     values, places = build_all(op, in_arithmetic_type(x))
     return F.astype(values, x.dtype), places
@@ -42,7 +42,7 @@ def sort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
 def topk(x: TensorLike, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The k largest or smallest values in order, and their positions."""
     x, k = F.asarray(x), as_size(k)
-    length = x.shape[axis := as_axis(axis, x.ndim)]
+    length = x.raw_shape[axis := as_axis(axis, x.ndim)]
     require(vmin(k) >= 0 and vmax(length - k) >= 0, f"an axis of {length} has no top {k}")
     if is_never_negative(length - k):
         return _ordered(TopK(axis, k, largest), x)

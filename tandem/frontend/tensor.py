@@ -22,6 +22,7 @@ from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node, topological
 from tandem.compiler.ir.primitives import Constant, Input, Shape, TensorType, require
 from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symint import wrap
 from tandem.errors import ProgramError, user_line
 from tandem.frontend.scope import Scope, current_scope, within
 from tandem.runtime import runner
@@ -217,8 +218,10 @@ class Tensor:
         return self._node.type
 
     @property
-    def shape(self) -> Shape:
-        return self._node.shape
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis: an int, or a `SymInt` if it is dynamic."""
+        shape: tuple[Any, ...] = wrap(self._node.shape)
+        return shape
 
     @property
     def raw_shape(self) -> Shape:
@@ -242,8 +245,9 @@ class Tensor:
         return len(self.raw_shape)
 
     @property
-    def size(self) -> Size:
-        return product(self.raw_shape)
+    def size(self) -> Any:
+        """The number of elements: an int, or a `SymInt` if it is dynamic."""
+        return wrap(self.raw_size)
 
     @property
     def raw_size(self) -> Size:

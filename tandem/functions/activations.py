@@ -125,8 +125,8 @@ def _normalized(kind: type[Softmax | LogSoftmax], x: TensorLike, axis: Axes) -> 
         return astype(build(kind(axes[0]), x), dtype)
     order = [i for i in range(x.ndim) if i not in axes] + sorted(axes)
     moved, kept = permute_dims(x, order), x.ndim - len(axes)
-    joined = build(kind(kept), reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:]))))
-    return astype(permute_dims(reshape(joined, moved.shape), [order.index(i) for i in range(x.ndim)]), dtype)
+    joined = build(kind(kept), reshape(moved, (*moved.raw_shape[:kept], product(moved.raw_shape[kept:]))))
+    return astype(permute_dims(reshape(joined, moved.raw_shape), [order.index(i) for i in range(x.ndim)]), dtype)
 
 
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:

@@ -11,6 +11,7 @@ from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import MEANINGS, Fn
 from tandem.compiler.ir.primitives import Elementwise, MatMul, replace_axis, require
 from tandem.compiler.ir.symbolic import Expr
+from tandem.compiler.ir.symint import SymInt
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, asarray, astype, build, ones_like
 from tandem.functions.custom import stop_gradient, with_gradient
@@ -72,7 +73,7 @@ __all__ = [
 
 def promoted(*values: TensorLike, real: bool = False) -> list[Tensor]:
     """Promotes values to tensors of one type. Python numbers and sizes are weakly typed, and adopt the tensors'."""
-    weak = [type(value) in (bool, int, float) or isinstance(value, Expr) for value in values]
+    weak = [type(value) in (bool, int, float) or isinstance(value, Expr | SymInt) for value in values]
     tensors = [asarray(value) for value in values]
     dtype = reduce(dtypes.promote, (x.dtype for x, w in zip(tensors, weak, strict=True) if not w), dtypes.bool_)
     for x in tensors:
@@ -436,17 +437,17 @@ def matmul(x: TensorLike, y: TensorLike, *, dtype: Any = None) -> Tensor:
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies matrices of one type, and leaves the result in the accumulators' type."""
-    inner = (*a.shape[-1:], *b.shape[-2:][:1])
+    inner = (*a.raw_shape[-1:], *b.raw_shape[-2:][:1])
     if len(inner) < 2 or inner[0] != inner[1]:
         message = f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal"
         require(len(inner) == 2, message)
         depth = common_size(inner, message)
-        a = with_shape(a, replace_axis(a.shape, a.ndim - 1, depth), message)
-        b = with_shape(b, replace_axis(b.shape, builtins.max(b.ndim - 2, 0), depth), message)
+        a = with_shape(a, replace_axis(a.raw_shape, a.ndim - 1, depth), message)
+        b = with_shape(b, replace_axis(b.raw_shape, builtins.max(b.ndim - 2, 0), depth), message)
     if a.ndim == 1:
         return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
     if b.ndim == 1:
         return squeeze(wide_matmul(a, expand_dims(b, 1)), -1)
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.raw_shape[:-2], b.raw_shape[:-2])
     operands = (astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b))
-    return build(MatMul(), *(broadcast_to(t, batch + t.shape[-2:]) for t in operands))
+    return build(MatMul(), *(broadcast_to(t, batch + t.raw_shape[-2:]) for t in operands))

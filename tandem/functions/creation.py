@@ -24,6 +24,7 @@ from tandem.compiler.ir.primitives import (
     require,
 )
 from tandem.compiler.ir.symbolic import Expr, Question, Size, ceil_div
+from tandem.compiler.ir.symint import SymInt, unwrap
 from tandem.compiler.ir.unbacked import clamped
 from tandem.frontend.scope import current_scope
 from tandem.frontend.tensor import Tensor
@@ -45,6 +46,8 @@ def build_all(op: MultiResult, *inputs: Tensor) -> list[Tensor]:
 
 
 def as_size(size: Any) -> Size:
+    if isinstance(size, SymInt):
+        size = size.expr
     require(isinstance(size, Expr) or hasattr(size, "__index__"), f"a size must be an integer, not {size!r}")
     return size if isinstance(size, Expr) else operator.index(size)
 
@@ -55,6 +58,8 @@ def as_shape(shape: Size | Iterable[Size]) -> Shape:
 
 def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """Converts a value to a tensor. Arrays keep their type, Python floats become float32, and integers int64."""
+    if isinstance(value, SymInt):
+        value = value.expr
     if isinstance(value, Question):
         value = asarray(value.margin) >= 0
     if isinstance(value, Expr):
@@ -62,7 +67,7 @@ def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) 
     if isinstance(value, list | tuple) and _holds_tensors(value):
         parts = [asarray(part, dtype) for part in value]
         kind = reduce(dtypes.promote, (part.dtype for part in parts))
-        value = build(Concat(0), *(build(Reshape((1, *part.shape)), astype(part, kind)) for part in parts))
+        value = build(Concat(0), *(build(Reshape((1, *unwrap(part.shape))), astype(part, kind)) for part in parts))
     if isinstance(value, Tensor) and device is None:
         return value if dtype is None else astype(value, dtype)
     array = host_array(value, "the value")
@@ -80,7 +85,11 @@ def asarray(value: TensorLike, dtype: Any = None, *, device: str | None = None) 
 
 
 def _holds_tensors(value: Any) -> bool:
-    return any(map(_holds_tensors, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor | Expr)
+    return (
+        any(map(_holds_tensors, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, Tensor | Expr | SymInt)
+    )
 
 
 def astype(x: TensorLike, dtype: Any) -> Tensor:
@@ -102,7 +111,7 @@ def ones(shape: Size | Iterable[Size], dtype: Any = dtypes.float32) -> Tensor:
 
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
     x = asarray(x)
-    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+    return full(x.raw_shape, fill_value, x.dtype if dtype is None else dtype)
 
 
 def zeros_like(x: TensorLike, dtype: Any = None) -> Tensor:
@@ -114,12 +123,14 @@ def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
 
 
 def eye(rows: Size, columns: Size | None = None, dtype: Any = dtypes.float32) -> Tensor:
+    rows, columns = unwrap(rows), unwrap(columns)
     return astype(
         build(Reshape((as_size(rows), 1)), arange(rows)) == arange(rows if columns is None else columns), dtype
     )
 
 
 def arange(start: Size | float, stop: Size | float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    start, stop = unwrap(start), unwrap(stop)
     if stop is None:
         start, stop = 0, start
     require(step != 0, "arange needs a step that is not 0")

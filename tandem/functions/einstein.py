@@ -35,7 +35,7 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     wanted = _labels(right, len(right.replace("...", "")) + dots * ("..." in right))
     require(len(set(wanted)) == len(wanted) and set(wanted) <= set(every), f"{equation!r} has an impossible result")
     sizes = {
-        label: _common([n for x, own in terms for n, at in zip(x.shape, own, strict=True) if at == label])
+        label: _common([n for x, own in terms for n, at in zip(x.raw_shape, own, strict=True) if at == label])
         for label in every
     }
     terms = [_without_repeats(broadcast_to(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
@@ -83,7 +83,7 @@ def _arranged(term: Term, groups: Sequence[Labels]) -> Tensor:
     """Permutes and reshapes a tensor so that each group of labels is one axis."""
     x, labels = term
     moved = permute_dims(x, [labels.index(label) for group in groups for label in group])
-    return reshape(moved, [product(x.shape[labels.index(label)] for label in group) for group in groups])
+    return reshape(moved, [product(x.raw_shape[labels.index(label)] for label in group) for group in groups])
 
 
 def _contracted(a: Term, b: Term, kept: Labels) -> Term:
@@ -91,6 +91,6 @@ def _contracted(a: Term, b: Term, kept: Labels) -> Term:
     rows, columns = [x for x in a[1] if x not in b[1]], [x for x in b[1] if x not in a[1]]
     apart = [[label] for label in batch]
     left, right = _arranged(a, [*apart, rows, depth]), _arranged(b, [*apart, depth, columns])
-    sizes = dict(zip([*a[1], *b[1]], a[0].shape + b[0].shape, strict=True))
+    sizes = dict(zip([*a[1], *b[1]], a[0].raw_shape + b[0].raw_shape, strict=True))
     labels = [*batch, *rows, *columns]
     return reshape(matmul(left, right) if depth else left * right, [sizes[label] for label in labels]), labels

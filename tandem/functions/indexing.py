@@ -9,6 +9,7 @@ import numpy as np
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Gather, Scatter, Shape, Slice, Update, replace_axis, require
 from tandem.compiler.ir.symbolic import Expr, Size, ceil_div, maximum, minimum, product
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import clamped, is_never_negative, unbacked
 from tandem.errors import ProgramError, user_line
 from tandem.frontend.scope import current_scope
@@ -32,7 +33,7 @@ def _as_indices(indices: TensorLike) -> Tensor:
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     x = asarray(x)
     if axis is None:
-        x, axis = reshape(x, x.size), 0
+        x, axis = reshape(x, x.raw_size), 0
     return build(Gather(as_axis(axis, x.ndim), user_line()), x, _as_indices(indices))
 
 
@@ -82,11 +83,11 @@ def _window(window: slice, size: Size) -> _Window:
 
 
 def _cut(x: Tensor, axis: int, window: _Window) -> Tensor:
-    return x if window == (0, 1, x.shape[axis]) else build(Slice(axis, *window), x)
+    return x if window == (0, 1, x.raw_shape[axis]) else build(Slice(axis, *window), x)
 
 
 def slice_axis(x: Tensor, axis: int, window: slice) -> Tensor:
-    return _cut(x, axis, _window(window, x.shape[axis]))
+    return _cut(x, axis, _window(window, x.raw_shape[axis]))
 
 
 def _sure_start(position: Any, length: Size, size: Size) -> Size | None:
@@ -106,10 +107,10 @@ def narrow(x: TensorLike, axis: int, start: TensorLike, length: Size) -> Tensor:
     """Takes `length` elements from `start`. Unlike a slice it is never cut short, so its shape is always known."""
     x = asarray(x)
     axis, length = as_axis(axis, x.ndim), as_size(length)
-    if (first := _sure_start(start, length, x.shape[axis])) is not None:
+    if (first := _sure_start(start, length, x.raw_shape[axis])) is not None:
         return build(Slice(axis, first, 1, length), x)
     start = astype(_as_indices(start), dtypes.int64)
-    return take(x, where(start < 0, start + x.shape[axis], start) + arange(length), axis)
+    return take(x, where(start < 0, start + x.raw_shape[axis], start) + arange(length), axis)
 
 
 def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
@@ -119,10 +120,12 @@ def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
     if (scope := current_scope()) is None:
         return tuple(map(asarray, np.nonzero(x.numpy())))
     if (key := ("nonzero", recipe(x.node))) not in scope.memo:
-        flat = reshape(astype(x, dtypes.bool_), x.size)
-        packed = updated(zeros(x.size + 1, dtypes.int64), where(flat, cumsum(flat) - 1, x.size), arange(x.size))
-        scope.memo[key] = packed[: measure(flat.sum(), x.size)]
-    return tuple(scope.memo[key] // product(x.shape[i + 1 :]) % size for i, size in enumerate(x.shape))
+        flat = reshape(astype(x, dtypes.bool_), x.raw_size)
+        packed = updated(
+            zeros(x.raw_size + 1, dtypes.int64), where(flat, cumsum(flat) - 1, x.raw_size), arange(x.raw_size)
+        )
+        scope.memo[key] = packed[: measure(flat.sum(), x.raw_size)]
+    return tuple(scope.memo[key] // product(x.raw_shape[i + 1 :]) % size for i, size in enumerate(x.raw_shape))
 
 
 @dataclass
@@ -173,7 +176,7 @@ class _Key:
             for pick, size in list(zip(self.picks.values(), sizes, strict=True))[1:]:
                 indices = indices * size + checked(pick, size)
         return (
-            reshape(table, (*table.shape[:axis], product(sizes), *table.shape[axis + len(sizes) :])),
+            reshape(table, (*table.raw_shape[:axis], product(sizes), *table.raw_shape[axis + len(sizes) :])),
             indices,
             axis,
             order,
@@ -213,8 +216,9 @@ def _is_mask(item: Any) -> TypeGuard[Tensor]:
 
 def index(x: TensorLike, key: Any) -> Tensor:
     """Returns `x[key]`, as in NumPy."""
+    key = unwrap(key)
     x = asarray(x)
-    parsed = _Key.of(key, x.shape)
+    parsed = _Key.of(key, x.raw_shape)
     region = parsed.region(x)
     if not parsed.picks:
         return region.copy()
@@ -227,37 +231,38 @@ def index(x: TensorLike, key: Any) -> Tensor:
 
 def updated(x: TensorLike, key: Any, value: TensorLike, *, add: bool = False) -> Tensor:
     """Returns a copy of x after `x[key] = value`, in which the last write wins, or after `numpy.add.at`."""
+    key = unwrap(key)
     x = asarray(x)
     if add and x.dtype != (wide := dtypes.int32 if x.dtype == dtypes.bool_ else dtypes.arithmetic_type(x.dtype)):
         return astype(updated(astype(x, wide), key, asarray(value, x.dtype), add=True), x.dtype)
     value, mask = asarray(value, x.dtype), _as_item(key) if not isinstance(key, tuple) else None
-    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim] and value.size == 1:
+    if _is_mask(mask) and mask.raw_shape == x.raw_shape[: mask.ndim] and value.raw_size == 1:
         value = reshape(value, ())
-        return where(reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), x + value if add else value, x)
-    parsed = _Key.of(key, x.shape)
+        return where(reshape(mask, mask.raw_shape + (1,) * (x.ndim - mask.ndim)), x + value if add else value, x)
+    parsed = _Key.of(key, x.raw_shape)
     region = parsed.region(x)
     if parsed.picks:
         table, indices, axis, order = parsed.merged(region)
-        values = _fitted(value, replace_axis(table.shape, axis, *indices.shape))
-        values = reshape(values, replace_axis(table.shape, axis, indices.size))
-        table = build(Scatter(axis, add, user_line()), table, reshape(indices, indices.size), values)
-        region = permute_dims(reshape(table, [region.shape[i] for i in order]), np.argsort(order))
+        values = _fitted(value, replace_axis(table.raw_shape, axis, *indices.raw_shape))
+        values = reshape(values, replace_axis(table.raw_shape, axis, indices.raw_size))
+        table = build(Scatter(axis, add, user_line()), table, reshape(indices, indices.raw_size), values)
+        region = permute_dims(reshape(table, [region.raw_shape[i] for i in order]), np.argsort(order))
     else:
-        region = region + _fitted(value, region.shape) if add else _fitted(value, region.shape)
+        region = region + _fitted(value, region.raw_shape) if add else _fitted(value, region.raw_shape)
     starts, steps, lengths = zip(*parsed.windows, strict=True) if x.ndim else ((), (), ())
     return build(Update(starts, steps), x, reshape(region, lengths))
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
     """Broadcasts a value that is assigned, which may have more leading axes of size 1."""
-    while value.ndim > len(shape) and value.shape[0] == 1:
-        value = reshape(value, value.shape[1:])
+    while value.ndim > len(shape) and value.raw_shape[0] == 1:
+        value = reshape(value, value.raw_shape[1:])
     return broadcast_to(value, shape)
 
 
 def along(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
     """Builds the index that pairs each of the indices with its own position on the other axes."""
-    ramps = [reshape(arange(n), (n,) + (1,) * (indices.ndim - 1 - i)) for i, n in enumerate(indices.shape)]
+    ramps = [reshape(arange(n), (n,) + (1,) * (indices.ndim - 1 - i)) for i, n in enumerate(indices.raw_shape)]
     return (*ramps[:axis], indices, *ramps[axis + 1 :])
 
 
@@ -270,8 +275,12 @@ def _elementwise_indices(x: Tensor, indices: TensorLike, axis: int) -> tuple[Ten
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
     x = asarray(x)
     indices, axis = _elementwise_indices(x, indices, axis)
-    shape = [n if i == axis or m == 1 else m for i, (m, n) in enumerate(zip(x.shape, indices.shape, strict=True))]
-    return gather(broadcast_to(x, replace_axis(tuple(shape), axis, x.shape[axis])), axis, broadcast_to(indices, shape))
+    shape = [
+        n if i == axis or m == 1 else m for i, (m, n) in enumerate(zip(x.raw_shape, indices.raw_shape, strict=True))
+    ]
+    return gather(
+        broadcast_to(x, replace_axis(tuple(shape), axis, x.raw_shape[axis])), axis, broadcast_to(indices, shape)
+    )
 
 
 def gather(x: TensorLike, axis: int, indices: TensorLike) -> Tensor:
@@ -286,7 +295,7 @@ def scatter(x: TensorLike, axis: int, indices: TensorLike, values: TensorLike, *
     indices, axis = _elementwise_indices(x, indices, axis)
     if values.ndim == indices.ndim:
         values = values[
-            tuple(slice(None if m in (1, n) else n) for m, n in zip(values.shape, indices.shape, strict=True))
+            tuple(slice(None if m in (1, n) else n) for m, n in zip(values.raw_shape, indices.raw_shape, strict=True))
         ]
     return updated(x, along(indices, axis), values, add=add)
 

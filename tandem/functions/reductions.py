@@ -26,11 +26,11 @@ def _reduce(fn: Fn, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 def _with_axes(result: Tensor, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     """Gives a reduction of x a length of 1 along the reduced axes, if `keepdims` is set."""
-    return reshape(result, [1 if i in axes else size for i, size in enumerate(x.shape)]) if keepdims else result
+    return reshape(result, [1 if i in axes else size for i, size in enumerate(x.raw_shape)]) if keepdims else result
 
 
 def _count(x: Tensor, axis: Axes) -> Size:
-    return product(x.shape[i] for i in as_axes(axis, x.ndim))
+    return product(x.raw_shape[i] for i in as_axes(axis, x.ndim))
 
 
 def sum(x: TensorLike, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -98,12 +98,12 @@ def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def extreme_with_index(fn: Fn, x: Tensor, axis: int | None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
     """Returns the maximum or the minimum, and the first position that holds it, from one variadic reduction."""
     if axis is None:
-        extreme, first = extreme_with_index(fn, reshape(x, (x.size,)), 0)
+        extreme, first = extreme_with_index(fn, reshape(x, (x.raw_size,)), 0)
     else:
-        length = x.shape[axis := as_axis(axis, x.ndim)]
+        length = x.raw_shape[axis := as_axis(axis, x.ndim)]
         require(length != 0, "an empty axis has no largest or smallest element")
         op = VariadicReduce(ArgExtreme(fn, length), (axis,))
-        extreme, first = build_all(op, in_arithmetic_type(x), Tensor(positions(x.shape, axis)))
+        extreme, first = build_all(op, in_arithmetic_type(x), Tensor(positions(x.raw_shape, axis)))
         if vmin(length) == 0:
             first = where(asarray(length) > 0, first, 0)
     axes = as_axes(axis, x.ndim)

@@ -32,7 +32,7 @@ def _widened(x: TensorLike, dtype: Any) -> tuple[Tensor, Any]:
 def _scan(fn: Fn, x: TensorLike, axis: int | None, dtype: Any) -> Tensor:
     wide, dtype = _widened(x, dtype)
     if axis is None:
-        wide, axis = reshape(wide, wide.size), 0
+        wide, axis = reshape(wide, wide.raw_size), 0
     return astype(build(Scan(fn, as_axis(axis, wide.ndim)), wide), dtype)
 
 
@@ -70,12 +70,12 @@ def prod(
     wide, dtype = _widened(x, dtype)
     axes = as_axes(axis, wide.ndim)
     kept = [i for i in range(wide.ndim) if i not in axes]
-    outer = tuple(wide.shape[i] for i in kept)
-    rest = reshape(permute_dims(wide, [*kept, *axes]), (*outer, product(wide.shape[i] for i in axes)))
-    while rest.shape[-1] != 1:
+    outer = tuple(wide.raw_shape[i] for i in kept)
+    rest = reshape(permute_dims(wide, [*kept, *axes]), (*outer, product(wide.raw_shape[i] for i in axes)))
+    while rest.raw_shape[-1] != 1:
         blocks = Tensor(in_blocks(rest.node, _PRODUCT_BLOCK, 1))
         factors = (build(Slice(rest.ndim, i, 1, 1), blocks) for i in range(_PRODUCT_BLOCK))
-        rest = reshape(reduce(multiply, factors), replace_axis(blocks.shape, rest.ndim))
+        rest = reshape(reduce(multiply, factors), replace_axis(blocks.raw_shape, rest.ndim))
     return astype(
-        reshape(rest, [1 if i in axes else n for i, n in enumerate(wide.shape)] if keepdims else outer), dtype
+        reshape(rest, [1 if i in axes else n for i, n in enumerate(wide.raw_shape)] if keepdims else outer), dtype
     )

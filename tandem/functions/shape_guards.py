@@ -60,11 +60,11 @@ def with_shape(x: Tensor, shape: Shape, message: str) -> Tensor:
 
     A kernel may be scheduled before the guard, so it cuts or pads: no access strays even where the sizes differ.
     """
-    if x.shape == shape:
+    if x.raw_shape == shape:
         return x
     require(x.ndim == len(shape), message)
-    for axis, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+    for axis, (size, wanted) in enumerate(zip(x.raw_shape, shape, strict=True)):
         guard_equal(size, wanted, message)
         if not is_never_negative(wanted - size):
             x = build(Slice(axis, 0, 1, wanted if is_never_negative(size - wanted) else minimum(size, wanted)), x)
-    return x if x.shape == shape else build(Update.along(0, x.ndim, 0), zeros(shape, x.dtype), x)
+    return x if x.raw_shape == shape else build(Update.along(0, x.ndim, 0), zeros(shape, x.dtype), x)

@@ -45,7 +45,7 @@ class Index(Tensor):
 
 def lifted(x: Tensor) -> Size | None:
     """Returns an integer tensor as a symbolic size, if it was made from sizes and constants alone."""
-    return _lifted(x.node, _DEPTH) if x.shape == () else None
+    return _lifted(x.node, _DEPTH) if x.raw_shape == () else None
 
 
 def _lifted(node: Node, depth: int) -> Size | None:

@@ -9,6 +9,7 @@ from tandem.compiler.ir.primitives import Input, TensorType
 from tandem.compiler.ir.shape_guards import ShapeGuard, Solution, caps_a_dim, guess, shape_guards, solve
 from tandem.compiler.ir.signature import size_name
 from tandem.compiler.ir.symbolic import Dim, Size, substitute, symbols, total, vmin
+from tandem.compiler.ir.symint import unwrap
 from tandem.errors import ConfigError, ModelError, TandemError
 from tandem.frontend.padding import Padding
 from tandem.frontend.regions import Traced, trace
@@ -75,7 +76,7 @@ def check_shape(shape: Sequence[Size], what: str) -> None:
 
 def check_results(results: Any) -> None:
     for tensor in flatten(results, lambda x: isinstance(x, Tensor))[0].values():
-        check_shape(tensor.shape, "its result")
+        check_shape(unwrap(tensor.shape), "its result")
 
 
 @contextmanager

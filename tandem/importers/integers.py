@@ -14,7 +14,7 @@ from tandem.functions.shapes import as_axes
 def integer_mean(x: Tensor, axes: Any, *, keepdims: bool) -> Tensor:
     """The mean, rounded toward zero. Quotients and remainders are summed apart, since the plain sum could overflow."""
     x = x if x.dtype == dtypes.uint64 else F.astype(x, dtypes.int64)
-    count = product(x.shape[axis] for axis in as_axes(axes, x.ndim))
+    count = product(x.raw_shape[axis] for axis in as_axes(axes, x.ndim))
     wholes, rests = (F.sum(part, axes, keepdims=keepdims) for part in (x // count, x % count))
     floor = wholes + rests // count
     return F.where((floor < 0) & (rests % count != 0), floor + 1, floor)

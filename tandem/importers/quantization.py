@@ -35,7 +35,7 @@ class Quantized:
 
     def varies(self, axis: int) -> bool:
         """Whether the scale or the zero point differs along an axis, which is counted from the end."""
-        return any(x.ndim >= -axis and x.shape[axis] != 1 for x in (self.scale, self.zero))
+        return any(x.ndim >= -axis and x.raw_shape[axis] != 1 for x in (self.scale, self.zero))
 
 
 def quantize(x: Tensor, scale: TensorLike, zero: TensorLike, dtype: DType) -> Tensor:
@@ -60,7 +60,7 @@ def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tens
         return F.squeeze(integer_matmul(a, a_zero, b[:, None], b_zero), -1)
     (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
     rows, columns = (F.sum(x, axis, dtype=dtypes.int32, keepdims=True) for x, axis in ((a, -1), (b, -2)))
-    return wide_matmul(a, b) - rows * b_zero - a_zero * (columns - b_zero * a.shape[-1])
+    return wide_matmul(a, b) - rows * b_zero - a_zero * (columns - b_zero * a.raw_shape[-1])
 
 
 def integer_convolution(x: Quantized, weight: Quantized, windows: Sequence[Windows], groups: int) -> Tensor:
@@ -71,22 +71,22 @@ def integer_convolution(x: Quantized, weight: Quantized, windows: Sequence[Windo
     _require_bytes(x.codes, weight.codes)
     (image, zero), (weights, weight_zero) = _signed(x.codes, x.zero), _signed(weight.codes, F.flatten(weight.zero))
     margins, unpadded = [], []
-    for along, size in zip(windows, image.shape[2:], strict=True):
+    for along, size in zip(windows, image.raw_shape[2:], strict=True):
         dim = along.dim
         assert dim is not None, "a convolution's windows are strided"
         margins.append((dim.padding, positive_part(dim.span - dim.padding - size)))
         unpadded.append(replace(along, spacing=(0, dim.stride)))
     image = F.pad(image, [(0, 0), (0, 0), *margins], F.astype(zero, dtypes.int8))  # The padding stands for 0.
     sums = wide_convolve(image, weights, unpadded, groups)
-    window_sums = wide_convolve(image, F.ones((groups, *weights.shape[1:]), dtypes.int8), unpadded, groups)
+    window_sums = wide_convolve(image, F.ones((groups, *weights.raw_shape[1:]), dtypes.int8), unpadded, groups)
     column = (-1, *[1] * len(windows))
     weight_sums = F.reshape(F.sum(F.flatten(weights, 1), 1, dtype=dtypes.int32), column)
     weight_zero = F.reshape(weight_zero, column) if weight_zero.ndim else weight_zero
-    by_group = F.broadcast_to(F.expand_dims(window_sums, 2), split_groups(sums, 1, groups).shape)
+    by_group = F.broadcast_to(F.expand_dims(window_sums, 2), split_groups(sums, 1, groups).raw_shape)
     return (
         sums
-        - F.reshape(by_group, sums.shape) * weight_zero
-        - zero * (weight_sums - weight_zero * product(weights.shape[1:]))
+        - F.reshape(by_group, sums.raw_shape) * weight_zero
+        - zero * (weight_sums - weight_zero * product(weights.raw_shape[1:]))
     )
 
 

@@ -35,20 +35,20 @@ def padded(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str = "constant
     x = _cut(x, cuts)
     for axis, (before, after) in enumerate(added):
         if (before, after) != (0, 0):
-            x = F.take(x, SOURCES[mode](F.arange(-before, x.shape[axis] + after), x.shape[axis]), axis)
+            x = F.take(x, SOURCES[mode](F.arange(-before, x.raw_shape[axis] + after), x.raw_shape[axis]), axis)
     return x
 
 
 def _cut(x: Tensor, cuts: Sequence[tuple[Size, Size]]) -> Tensor:
     for axis, (before, after) in enumerate(cuts):
-        x = x if (before, after) == (0, 0) else F.narrow(x, axis, before, x.shape[axis] - before - after)
+        x = x if (before, after) == (0, 0) else F.narrow(x, axis, before, x.raw_shape[axis] - before - after)
     return x
 
 
 def scattered_mean(x: Tensor, key: Any, values: Tensor, *, with_own: bool = True) -> Tensor:
     """Each element that the key names becomes the mean of its values, which for integers is rounded down."""
     wide = F.astype(x, dtypes.arithmetic_type(x.dtype))
-    counts = F.updated(F.full(x.shape, int(with_own), wide.dtype), key, 1, add=True)
+    counts = F.updated(F.full(x.raw_shape, int(with_own), wide.dtype), key, 1, add=True)
     sums = F.updated(wide if with_own else F.zeros_like(wide), key, values, add=True)
     return F.astype(F.where(counts == 0, wide, sums / counts if x.dtype in dtypes.FLOATS else sums // counts), x.dtype)
 
@@ -57,11 +57,11 @@ def scattered(x: Tensor, key: Any, values: Tensor, combine: Callable[[Tensor, Te
     """A copy of x in which `combine` takes each of the values into `x[key]`. With None they replace it."""
     if combine in (None, F.add):
         return F.updated(x, key, values, add=combine is not None)
-    places, flat = F.reshape(F.arange(x.size), x.shape)[key], F.flatten(x)
-    places, values = F.flatten(places), F.flatten(F.broadcast_to(values, places.shape))
+    places, flat = F.reshape(F.arange(x.raw_size), x.raw_shape)[key], F.flatten(x)
+    places, values = F.flatten(places), F.flatten(F.broadcast_to(values, places.raw_shape))
     order = argsort(places)
     places, values = places[order], values[order]
-    for bit in range(max(vmax(places.size) - 1, 0).bit_length()):  # The last of each run ends with all of the run.
-        earlier = F.maximum(shifted := F.arange(places.size) - (1 << bit), 0)
+    for bit in range(max(vmax(places.raw_size) - 1, 0).bit_length()):  # The last of each run ends with all of the run.
+        earlier = F.maximum(shifted := F.arange(places.raw_size) - (1 << bit), 0)
         values = F.where((shifted >= 0) & (places[earlier] == places), combine(values[earlier], values), values)
-    return F.reshape(F.updated(flat, places, combine(flat[places], values)), x.shape)
+    return F.reshape(F.updated(flat, places, combine(flat[places], values)), x.raw_shape)

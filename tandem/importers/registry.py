@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symint import with_symints
 from tandem.errors import ModelError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,7 +24,7 @@ def register_operator(name: str) -> Callable[[Function], Function]:
     require(isinstance(name, str), "register_operator takes the operator's name, and gives a decorator")
 
     def register(function: Function) -> Function:
-        REGISTERED[name] = function
+        REGISTERED[name] = with_symints(function)
         return function
 
     return register

@@ -57,8 +57,8 @@ def grid_sample(x: Tensor, grid: Tensor, kernel: Filter | None, padding: str, *,
     With no filter it takes the nearest.
     """
     require(padding in ("zeros", "border", "reflection"), f"there is no padding mode {padding!r}")
-    (x, dtype), (batch, channels, *sizes) = widened(x), x.shape
-    fits = grid.shape[0] == batch and grid.shape[-1] == len(sizes) <= 3
+    (x, dtype), (batch, channels, *sizes) = widened(x), x.raw_shape
+    fits = grid.raw_shape[0] == batch and grid.raw_shape[-1] == len(sizes) <= 3
     require(fits, f"the grid {grid.type} does not fit {x.type}")
     table = F.reshape(F.moveaxis(x, 1, -1), (batch * product(sizes), channels))
     images = F.reshape(F.arange(batch), (batch,) + (1,) * (grid.ndim - 2))

@@ -9,7 +9,7 @@ from tandem.functions.arithmetic import widened
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return F.reshape(values, values.shape + (1,) * (x.ndim - 2))
+    return F.reshape(values, values.raw_shape + (1,) * (x.ndim - 2))
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -19,11 +19,11 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def grouped(x: Tensor, groups: Size) -> Tensor:
-    return F.reshape(x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
+    return F.reshape(x, (x.raw_shape[0], groups, x.raw_shape[1] // groups * product(x.raw_shape[2:])))
 
 
 def group_norm(x: Tensor, groups: Size, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     wide, dtype = widened(x)
-    y = F.reshape(F.layer_norm(grouped(wide, groups), eps=eps), x.shape)
+    y = F.reshape(F.layer_norm(grouped(wide, groups), eps=eps), x.raw_shape)
     y = y if weight is None else y * per_channel(weight, x)
     return F.astype(y if bias is None else y + per_channel(bias, x), dtype)

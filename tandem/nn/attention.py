@@ -10,6 +10,7 @@ from tandem.compiler.composites.attention import as_attention
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Broadcast, Reshape, require
 from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import clamped, is_never_negative
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.tensor import Tensor, is_tracing
@@ -45,11 +46,11 @@ def attention_and_weights(
     """
     query, key = promoted(query, key)
     scores = wide_matmul(query, key.mT)
-    logits = scores * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+    logits = scores * (1 / math.sqrt(int(query.raw_shape[-1])) if scale is None else scale)
     if score_mod:
-        logits = F.broadcast_to(score_mod(logits), logits.shape)
+        logits = F.broadcast_to(score_mod(logits), logits.raw_shape)
     if is_causal:
-        masks = [*masks, F.tril(F.ones(logits.shape[-2:], dtypes.bool_))]
+        masks = [*masks, F.tril(F.ones(logits.raw_shape[-2:], dtypes.bool_))]
     for mask in masks:
         require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
         logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
@@ -85,13 +86,17 @@ def scaled_dot_product_attention(
     masks = [] if attn_mask is None else [F.asarray(attn_mask)]
     needs_heads = enable_gqa or score or mask
     require(not needs_heads or query.ndim == key.ndim == value.ndim == 4, _FOUR_AXES)
-    places = _positions(*query.shape[:-1], key.shape[-2]) if score or mask else []
+    places = _positions(*query.raw_shape[:-1], key.raw_shape[-2]) if score or mask else []
     if mask:
         masks.append(F.asarray(mask(*places)))
     score_mod = (lambda scores: F.asarray(score(scores, *places))) if score else None
-    if not score and query.ndim == key.ndim == value.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
+    if (
+        not score
+        and query.ndim == key.ndim == value.ndim == 4
+        and query.raw_shape[1] == key.raw_shape[1] == value.raw_shape[1]
+    ):
         fewer = _unrepeated(key), _unrepeated(value)
-        if fewer[0].shape[1] == fewer[1].shape[1] != key.shape[1]:
+        if fewer[0].raw_shape[1] == fewer[1].raw_shape[1] != key.raw_shape[1]:
             (key, value), enable_gqa = fewer, True
     options: Any = {"is_causal": is_causal, "scale": scale, "weight_mod": partial(dropout, p=dropout_p)}
     if enable_gqa:
@@ -109,14 +114,14 @@ def grouped_query_attention(
     **options: Any,
 ) -> Tensor:
     """Attention in which each head of keys serves a group of query heads. `options` are `attention_and_weights`'s."""
-    if query.shape[1] == key.shape[1]:
+    if query.raw_shape[1] == key.raw_shape[1]:
         return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
-    heads, groups = int(query.shape[1]), int(key.shape[1])
+    heads, groups = int(query.raw_shape[1]), int(key.raw_shape[1])
     require(groups > 0 and heads % groups == 0, f"{groups} heads of keys cannot serve {heads} of queries")
     query, key, value = (_in_groups(x, groups) for x in (query, key, value))
     if score_mod:  # It may close over tensors that have an axis of all the heads, so the keys are repeated.
         query, key, value = (
-            F.flatten(F.broadcast_to(x, (*query.shape[:3], *x.shape[3:])), 1, 2) for x in (query, key, value)
+            F.flatten(F.broadcast_to(x, (*query.raw_shape[:3], *x.raw_shape[3:])), 1, 2) for x in (query, key, value)
         )
         return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
     result, _ = attention_and_weights(query, key, value, [_in_groups(x, groups) for x in masks], **options)
@@ -131,9 +136,11 @@ def _unrepeated(x: Tensor) -> Tensor:
         or not isinstance((wide := x.node.inputs[0]).op, Broadcast)
     ):
         return x
-    (batch, _, *rest), source = x.shape, Tensor(wide.inputs[0])
-    repeats = source.ndim == 5 and source.shape == (batch, wide.shape[1], 1, *rest) and isinstance(x.shape[1], int)
-    return F.squeeze(source, 2) if repeats and wide.shape[-2:] == x.shape[-2:] and wide.shape[0] == batch else x
+    (batch, _, *rest), source = x.raw_shape, Tensor(wide.inputs[0])
+    repeats = (
+        source.ndim == 5 and source.raw_shape == (batch, wide.shape[1], 1, *rest) and isinstance(x.raw_shape[1], int)
+    )
+    return F.squeeze(source, 2) if repeats and wide.shape[-2:] == x.raw_shape[-2:] and wide.shape[0] == batch else x
 
 
 def _positions(*sizes: Size) -> list[Tensor]:
@@ -145,14 +152,15 @@ def _in_groups(x: Tensor, groups: int) -> Tensor:
     """Splits the axis of heads into groups, and heads within a group."""
     if x.ndim < 3:
         return x
-    heads = x.shape[-3]
-    return F.reshape(x, (*x.shape[:-3], *((1, 1) if heads == 1 else (groups, heads // groups)), *x.shape[-2:]))
+    heads = x.raw_shape[-3]
+    return F.reshape(x, (*x.raw_shape[:-3], *((1, 1) if heads == 1 else (groups, heads // groups)), *x.raw_shape[-2:]))
 
 
 class KeyValueCache:
     """The keys and values of one attention layer, for up to `length` positions. It stays on the device."""
 
     def __init__(self, batch: Size, heads: int, length: Size, width: int, dtype: Any = dtypes.float32) -> None:
+        batch, length = unwrap(batch), unwrap(length)
         self.keys, self.values = (F.zeros((batch, heads, length, width), dtype) for _ in range(2))
 
     @staged
@@ -161,9 +169,12 @@ class KeyValueCache:
 
         Each query attends to them up to its own position, and the work follows how many there are.
         """
-        (batch, heads, room, width), count = self.keys.shape, key.shape[-2] if key.ndim > 1 else 1
+        (batch, heads, room, width), count = self.keys.raw_shape, key.raw_shape[-2] if key.ndim > 1 else 1
         wanted = batch, heads, count, width
-        require(key.shape == value.shape == wanted, f"this cache takes {list(wanted)}, not {key.type} and {value.type}")
+        require(
+            key.raw_shape == value.raw_shape == wanted,
+            f"this cache takes {list(wanted)}, not {key.type} and {value.type}",
+        )
         given = F.asarray(start)
         start = lifted(given) if isinstance(start, Tensor) else as_size(start)
         if start is None or not (is_never_negative(start) and is_never_negative(room - start - count)):
@@ -218,7 +229,7 @@ class MultiheadAttention(Module):
         masks = []
         if attn_mask is not None:
             mask = F.asarray(attn_mask)
-            masks.append(mask if mask.ndim == 2 else F.reshape(mask, (*q.shape[:-1], k.shape[-2])))
+            masks.append(mask if mask.ndim == 2 else F.reshape(mask, (*q.raw_shape[:-1], k.raw_shape[-2])))
         if key_padding_mask is not None:
             masks.append(F.expand_dims(key_padding_mask, (-3, -2)))
         allowed = [~mask if mask.dtype == dtypes.bool_ else mask for mask in masks]
@@ -240,5 +251,5 @@ class MultiheadAttention(Module):
     def _heads(self, x: Tensor) -> Tensor:
         """Splits the features into heads, giving [batch, head, position, feature]."""
         require(x.ndim in (2, 3), f"attention takes a sequence of vectors or a batch of them, not {x.type}")
-        split = F.reshape(x, (*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads))
+        split = F.reshape(x, (*x.raw_shape[:-1], self.num_heads, self.embed_dim // self.num_heads))
         return F.moveaxis(split, self._time_axis(x.ndim), -2)

@@ -27,10 +27,10 @@ def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, tran
     weight = F.asarray(weight)
     x = as_operand(x, weight)
     require(weight.ndim == axes + 2, f"a {axes}-D convolution needs a weight with {axes + 2} axes, not {weight.type}")
-    require(groups > 0 and weight.shape[0] % groups == 0, f"{groups} groups do not divide the weight {weight.type}")
-    channels = weight.shape[0] if transposed else weight.shape[1] * groups
+    require(groups > 0 and weight.raw_shape[0] % groups == 0, f"{groups} groups do not divide the weight {weight.type}")
+    channels = weight.raw_shape[0] if transposed else weight.raw_shape[1] * groups
     require(
-        x.ndim - axes in (1, 2) and x.shape[-axes - 1] == channels,
+        x.ndim - axes in (1, 2) and x.raw_shape[-axes - 1] == channels,
         f"this convolution takes [batch, {channels}, {_SPACES.get(axes, '...')}], not {x.type}",
     )
     x, weight = promoted(x, weight)
@@ -52,7 +52,7 @@ def _convolve(
     groups: int = 1,
 ) -> Tensor:
     x, weight = _operands(axes, x, weight, groups, transposed=False)
-    widths = [int(size) for size in weight.shape[2:]]
+    widths = [int(size) for size in weight.raw_shape[2:]]
     steps, gaps = per_axis(stride, axes, "stride"), per_axis(dilation, axes, "dilation")
     if isinstance(padding, str):
         require(padding in ("same", "valid"), f"padding is 'same', 'valid' or a number, not {padding!r}")
@@ -61,7 +61,9 @@ def _convolve(
     else:
         totals = [2 * width for width in per_axis(padding, axes, "padding", 0)]
     margins = [(total // 2, total - total // 2) for total in totals]
-    return convolve(x, weight, bias, list(map(Windows.strided, x.shape[-axes:], widths, steps, margins, gaps)), groups)
+    return convolve(
+        x, weight, bias, list(map(Windows.strided, x.raw_shape[-axes:], widths, steps, margins, gaps)), groups
+    )
 
 
 def convolve(x: Tensor, weight: Tensor, bias: TensorLike, windows: Sequence[Windows], groups: int) -> Tensor:
@@ -82,14 +84,14 @@ def _in_groups(op: Convolution, x: Tensor, weight: Tensor, groups: int) -> Tenso
     """Applies an operator to tensors whose groups lie along their channels. `x` need not have a batch axis."""
     if x.dtype == dtypes.bool_:
         x, weight = F.astype(x, dtypes.int8), F.astype(weight, dtypes.int8)
-    batch = x.shape[: -len(op.window) - 1]
+    batch = x.raw_shape[: -len(op.window) - 1]
     y = build(op, split_groups(x if batch else x[None], 1, groups), split_groups(weight, 0, groups))
-    return F.reshape(y, (*batch, groups * y.shape[2], *y.shape[3:]))
+    return F.reshape(y, (*batch, groups * y.raw_shape[2], *y.raw_shape[3:]))
 
 
 def split_groups(x: Tensor, axis: int, groups: int) -> Tensor:
     """Replaces an axis of channels by two: the group, and the channel within it."""
-    return F.reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+    return F.reshape(x, (*x.raw_shape[:axis], groups, x.raw_shape[axis] // groups, *x.raw_shape[axis + 1 :]))
 
 
 def _convolve_transposed(
@@ -124,7 +126,7 @@ def convolve_transposed(
     x, weight = _operands(axes := len(steps), x, weight, groups, transposed=True)
     window, sizes = [], []
     for count, width, step, gap, (before, after) in zip(
-        x.shape[-axes:], weight.shape[2:], steps, gaps, cuts, strict=True
+        x.raw_shape[-axes:], weight.raw_shape[2:], steps, gaps, cuts, strict=True
     ):
         window.append(dim := WindowDim(int(width), count, stride=step, dilation=gap, padding=before))
         require(vmax(dim.span) > before + after, f"a padding of {before} leaves nothing of an axis of {dim.span}")

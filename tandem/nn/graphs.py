@@ -2,6 +2,7 @@
 
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.nn import init
@@ -31,10 +32,10 @@ class GCNConv(Module):
     def forward(self, x: TensorLike, edge_index: TensorLike, edge_weight: TensorLike = None) -> Tensor:
         """`edge_index` has a row of sources and a row of targets. A node that has a self-loop gets no second one."""
         features, edges = self.lin(x), F.asarray(edge_index)
-        fits = features.ndim == edges.ndim == 2 and edges.shape[0] == 2
+        fits = features.ndim == edges.ndim == 2 and edges.raw_shape[0] == 2
         require(fits, f"a graph is [nodes, features] and [2, edges], not {F.asarray(x).type} and {edges.type}")
-        (sources, targets), nodes, dtype = F.unstack(edges), features.shape[0], features.dtype
-        weights = F.full(sources.shape, 1 if edge_weight is None else edge_weight, dtype)
+        (sources, targets), nodes, dtype = F.unstack(edges), unwrap(features.shape)[0], features.dtype
+        weights = F.full(sources.raw_shape, 1 if edge_weight is None else edge_weight, dtype)
         loops = F.full(nodes, self.add_self_loops, dtype)
         if self.add_self_loops:
             loops = F.updated(F.pad(loops, (0, 1)), F.where(sources == targets, sources, nodes), weights)[:-1]

@@ -26,7 +26,7 @@ def fan_in_uniform(fan_in: int, *shape: int) -> Parameter:
 
 
 def _shape(x: Tensor) -> list[int]:
-    return [int(size) for size in x.shape]
+    return [int(size) for size in x.raw_shape]
 
 
 def _given(x: AnyTensor, values: Array) -> AnyTensor:

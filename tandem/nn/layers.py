@@ -6,6 +6,7 @@ from tandem import functions as F
 from tandem import random
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.functions.indexing import checked
@@ -29,7 +30,7 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor
     weight = F.asarray(weight)
     x = as_operand(x, weight)
     x = with_shape(
-        x, x.shape[:-1] + weight.shape[-1:], f"a linear layer with weight {weight.type} cannot take {x.type}"
+        x, x.raw_shape[:-1] + weight.raw_shape[-1:], f"a linear layer with weight {weight.type} cannot take {x.type}"
     )
     y = F.matmul(x, weight.T)
     return y if bias is None else y + bias
@@ -50,7 +51,7 @@ def embedding(indices: TensorLike, weight: TensorLike, padding_idx: int | None =
     rows = F.take(weight, indices, 0)
     if padding_idx is None:
         return rows
-    is_padding = F.asarray(indices) == padding_idx % F.asarray(weight).shape[0]
+    is_padding = F.asarray(indices) == padding_idx % F.asarray(weight).raw_shape[0]
     return F.where(is_padding[..., None], F.stop_gradient(rows), rows)
 
 
@@ -69,6 +70,7 @@ class Embedding(Module):
 
 
 def one_hot(indices: TensorLike, num_classes: int) -> Tensor:
+    num_classes = unwrap(num_classes)
     return F.astype(checked(indices, num_classes)[..., None] == F.arange(num_classes), dtypes.int64)
 
 
@@ -77,7 +79,7 @@ def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     if not training or p == 0:
         return F.asarray(x)
     x = F.asarray(x)
-    return F.where(random.bernoulli(x.shape, 1 - p), x * (1 / (1 - p) if p < 1 else 0.0), 0)
+    return F.where(random.bernoulli(x.raw_shape, 1 - p), x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
 class Dropout(Module):
@@ -90,6 +92,7 @@ class Dropout(Module):
 
 def pad(x: TensorLike, pad: Sequence[int], *, value: float = 0) -> Tensor:
     """Pads a tensor. The widths come in pairs, from the last axis back, and a negative width crops."""
+    pad = unwrap(pad)
     x = F.asarray(x)
     require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim, f"cannot pad {x.type} by {list(pad)}")
     pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]

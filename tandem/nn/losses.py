@@ -28,7 +28,7 @@ def _paired(x: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
     x, _ = widened(x)
     target = F.astype(target, x.dtype)
     message = f"a loss needs an input and a target of one shape, not {x.type} and {target.type}"
-    return x, with_shape(target, x.shape, message)
+    return x, with_shape(target, x.raw_shape, message)
 
 
 def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
@@ -43,7 +43,7 @@ def kl_div(x: TensorLike, target: TensorLike, *, reduction: str = "mean", log_ta
     """The Kullback-Leibler divergence, of log-probabilities. 'batchmean' divides the sum by the batch size."""
     x, target = _paired(x, target)
     losses = F.exp(target) * (target - x) if log_target else F.where(target == 0, 0, target * (F.log(target) - x))
-    return F.sum(losses) / (x.shape or (1,))[0] if reduction == "batchmean" else _reduced(losses, reduction)
+    return F.sum(losses) / (x.raw_shape or (1,))[0] if reduction == "batchmean" else _reduced(losses, reduction)
 
 
 def binary_cross_entropy(
@@ -84,8 +84,11 @@ def _class_axis(x: Tensor) -> int:
 
 def _per_class(values: TensorLike, x: Tensor) -> Tensor:
     axis, values = _class_axis(x), as_operand(values, x)
-    require(values.shape == x.shape[axis : axis + 1], f"{x.shape[axis]} classes cannot have the weights {values.type}")
-    return F.reshape(values, values.shape + (1,) * (x.ndim - 1 - axis))
+    require(
+        values.raw_shape == x.raw_shape[axis : axis + 1],
+        f"{x.shape[axis]} classes cannot have the weights {values.type}",
+    )
+    return F.reshape(values, values.raw_shape + (1,) * (x.ndim - 1 - axis))
 
 
 @staged
@@ -94,8 +97,8 @@ def _log_loss(
 ) -> Tensor:
     """The loss of class numbers. It picks a class by comparing, so that it needs no gather, nor a scatter back."""
     axis, target = _class_axis(x), F.asarray(target)
-    classes = x.shape[axis]
-    shape = replace_axis(x.shape, axis)
+    classes = x.raw_shape[axis]
+    shape = replace_axis(x.raw_shape, axis)
     message = (
         f"{x.type} has its classes in axis {axis}, so its target is integers of shape {list(shape)}, not {target.type}"
     )
@@ -133,7 +136,7 @@ def cross_entropy(
     x = F.log_softmax(x, axis := _class_axis(x))
     if target.dtype not in dtypes.FLOATS or target.ndim != x.ndim:
         return _log_loss(x, target, weight, ignore_index, reduction, label_smoothing)
-    target = _paired(x, target)[1] * (1 - label_smoothing) + label_smoothing / F.asarray(x.shape[axis], x.dtype)
+    target = _paired(x, target)[1] * (1 - label_smoothing) + label_smoothing / F.asarray(x.raw_shape[axis], x.dtype)
     return _reduced(-F.sum(scaled(target if weight is None else target * _per_class(weight, x), x), axis), reduction)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import maximum, product, vmin
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.closed_trace import staged
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
@@ -33,7 +34,7 @@ def batch_norm(
     x, dtype = widened(x)
     axes, column = [0, *range(2, x.ndim)], (-1,) + (1,) * (x.ndim - 2)
     if training or running_mean is None or running_var is None:
-        count = product(x.shape[axis] for axis in axes)
+        count = product(x.raw_shape[axis] for axis in axes)
         require(count != 1, f"batch normalisation needs more than one value a channel to train, not {x.type}")
         mean = F.mean(x, axes)
         variance = F.mean(F.square(x - F.reshape(mean, column)), axes)
@@ -70,7 +71,7 @@ class BatchNorm1d(Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         x, batches = _as_input(x, self.weight), self.num_batches_tracked
-        fits = x.ndim in self.ranks and x.shape[1] == self.num_features
+        fits = x.ndim in self.ranks and x.raw_shape[1] == self.num_features
         require(fits, f"a {type(self).__name__} of {self.num_features} channels cannot take {x.type}")
         share: TensorLike = self.momentum
         if self.training and batches is not None:
@@ -90,7 +91,7 @@ def _as_input(x: TensorLike, weight: TensorLike) -> Tensor:
 
 def _last_axes(x: Tensor, normalized_shape: int | Sequence[int]) -> range:
     shape = as_shape(normalized_shape)
-    require(x.shape[-len(shape) :] == shape, f"a norm over {list(shape)} cannot take {x.type}")
+    require(x.raw_shape[-len(shape) :] == shape, f"a norm over {list(shape)} cannot take {x.type}")
     return range(-len(shape), 0)
 
 
@@ -101,6 +102,7 @@ def layer_norm(
     bias: TensorLike = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    normalized_shape = unwrap(normalized_shape)
     x = _as_input(x, weight)
     return F.layer_norm(x, weight, bias, axis=_last_axes(x, normalized_shape), eps=eps)
 
@@ -109,6 +111,7 @@ def rms_norm(
     x: TensorLike, normalized_shape: int | Sequence[int], weight: TensorLike = None, eps: float | None = None
 ) -> Tensor:
     """Root-mean-square norm. By default `eps` is the machine epsilon of the type that it computes in."""
+    normalized_shape = unwrap(normalized_shape)
     x, dtype = widened(_as_input(x, weight))
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     y = x * F.rsqrt(F.mean(F.square(x), _last_axes(x, normalized_shape), keepdims=True) + eps)

@@ -38,7 +38,7 @@ def pool(x: TensorLike, windows: Sequence[Windows], reduction: Literal["max", "m
 def sliding(x: Tensor, windows: Sequence[Windows]) -> WindowDims | None:
     """The windows for `ReduceWindow`. None if they are irregular, or are the one window of a plain reduction."""
     is_global = all(
-        (w.count, w.width, w.dilation) == (1, n, 1) for w, n in zip(windows, x.shape[-len(windows) :], strict=True)
+        (w.count, w.width, w.dilation) == (1, n, 1) for w, n in zip(windows, x.raw_shape[-len(windows) :], strict=True)
     )
     return None if is_global else window_dims(windows)
 
@@ -60,7 +60,7 @@ def _window_maxima(x: Tensor, windows: Sequence[Windows]) -> Tensor:
     values, axis = patches(x, windows, identity(Fn.MAX, x.dtype)), -len(windows) - 1
 
     def gradient(cotangent: Tensor, _: Tensor, values: Tensor) -> Tensor:
-        taps = F.reshape(F.arange(values.shape[axis]), (values.shape[axis],) + (1,) * len(windows))
+        taps = F.reshape(F.arange(values.raw_shape[axis]), (values.raw_shape[axis],) + (1,) * len(windows))
         return F.where(taps == F.argmax(values, axis, keepdims=True), F.expand_dims(cotangent, axis), 0)
 
     return with_gradient(F.max(values, axis), gradient, values)
@@ -70,7 +70,7 @@ def window_argmax(x: Tensor, windows: Sequence[Windows]) -> Tensor:
     """Where in its image, counted row by row, each window first has its maximum or a NaN."""
     if window := sliding(x, windows):
         return F.astype(build(ArgReduceWindow(window, Fn.MAX), _as_number(x)), dtypes.int64)
-    image, axis = x.shape[-len(windows) :], -len(windows) - 1
+    image, axis = x.raw_shape[-len(windows) :], -len(windows) - 1
     values = patches(x, windows, identity(Fn.MAX, x.dtype))
     positions = patches(F.reshape(F.arange(product(image)), image), windows, NO_POSITION)
     found = (values == F.max(values, axis, keepdims=True)) | F.isnan(values)
@@ -79,7 +79,7 @@ def window_argmax(x: Tensor, windows: Sequence[Windows]) -> Tensor:
 
 def window_sizes(x: Tensor, windows: Sequence[Windows], *, padded: bool) -> Tensor:
     """The number of elements in each window, with its padding or without."""
-    sizes = [None] * len(windows) if padded else x.shape[-len(windows) :]
+    sizes = [None] * len(windows) if padded else x.raw_shape[-len(windows) :]
     elements = F.ones((), "int64")
     for i, (along, size) in enumerate(zip(windows, sizes, strict=True)):
         elements = elements * along.lengths(size)[(..., *[None] * i, slice(None), *[None] * (len(windows) - 1 - i))]
@@ -87,7 +87,7 @@ def window_sizes(x: Tensor, windows: Sequence[Windows], *, padded: bool) -> Tens
 
 
 def _sizes(x: TensorLike, axes: int) -> tuple[Size, ...]:
-    shape = F.asarray(x).shape
+    shape = F.asarray(x).raw_shape
     require(len(shape) - axes in (1, 2), f"{axes}-D pooling takes [batch, channels] and {axes} more, not {list(shape)}")
     return shape[-axes:]
 
@@ -154,7 +154,7 @@ def fractional_max_pool2d(
         require(len(ratios) == 2 and all(0 < r < 1 for r in ratios), f"output_ratio is between 0 and 1, not {ratios}")
         shares = (Fraction(ratio).limit_denominator(1000) for ratio in ratios)
         counts = [size * share.numerator // share.denominator for size, share in zip(sizes, shares, strict=True)]
-    shape = (*x.shape[:-2], 2)
+    shape = (*x.raw_shape[:-2], 2)
     samples = random.uniform(shape) if _random_samples is None else F.reshape(_random_samples, shape)
     widths = per_axis(kernel_size, 2, "kernel_size")
     return pool(x, list(map(Windows.fractional, sizes, widths, counts, F.unstack(samples, axis=-1)[::-1])), "max")

@@ -42,7 +42,7 @@ class _Recurrence(Module):
         if given is None:
             return (F.zeros(shape, like.dtype),) * self.parts
         state = tuple(as_operand(x, like) for x in (given if self.parts > 1 else [given]))
-        fits = [x.shape for x in state] == [shape] * self.parts
+        fits = [x.raw_shape for x in state] == [shape] * self.parts
         require(fits, f"the state must be {self.parts} of shape {list(shape)}, not {[x.type for x in state]}")
         return state
 
@@ -75,7 +75,7 @@ class _Cell(_Recurrence):
 
     def forward(self, x: TensorLike, hx: Any = None) -> Any:
         from_input = self._project(x, "ih")
-        state = self._first_state(hx, (*from_input.shape[:-1], self.hidden_size), from_input)
+        state = self._first_state(hx, (*from_input.raw_shape[:-1], self.hidden_size), from_input)
         return self._returned(self.step(from_input, self._project(state[0], "hh"), state))
 
 
@@ -114,12 +114,13 @@ class _Network(_Recurrence):
         if lengths is not None:
             lengths = F.asarray(lengths)
             require(
-                lengths.shape == x.shape[1:-1], f"lengths must have shape {list(x.shape[1:-1])}, not {lengths.type}"
+                lengths.raw_shape == x.raw_shape[1:-1],
+                f"lengths must have shape {list(x.shape[1:-1])}, not {lengths.type}",
             )
-            alive = F.reshape(F.arange(x.shape[0]), (x.shape[0],) + (1,) * (x.ndim - 1)) < lengths[..., None]
+            alive = F.reshape(F.arange(x.raw_shape[0]), (x.raw_shape[0],) + (1,) * (x.ndim - 1)) < lengths[..., None]
             x = F.where(alive, x, 0)
         runs = self.num_layers * (1 + self.bidirectional)
-        firsts = self._first_state(hx, (runs, *x.shape[1:-1], self.hidden_size), self._project(x, "ih_l0"))
+        firsts = self._first_state(hx, (runs, *x.raw_shape[1:-1], self.hidden_size), self._project(x, "ih_l0"))
         lasts: list[State] = []
         for i in range(self.num_layers):
             x, outputs = dropout(x, self.dropout, self.training and i > 0), []

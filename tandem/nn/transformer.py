@@ -8,6 +8,7 @@ from typing import Any
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 from tandem.nn import init
@@ -184,4 +185,5 @@ class Transformer(Module):
 
     @staticmethod
     def generate_square_subsequent_mask(sz: Size) -> Tensor:
+        sz = unwrap(sz)
         return F.triu(F.full((sz, sz), -math.inf), 1)

@@ -13,6 +13,7 @@ from tandem.compiler.composites.window import WindowDim, WindowDims, unfolded
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.primitives import replace_axis, require
 from tandem.compiler.ir.symbolic import Size, ceil_div, exact_quotient, maximum, minimum, positive_part, product, vmax
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
 
@@ -43,6 +44,7 @@ class Windows:
     def strided(
         size: Size, width: int, step: int, padding: tuple[Size, Size], dilation: int = 1, ceil_mode: bool = False
     ) -> Windows:
+        size, width, padding = unwrap(size), unwrap(width), unwrap(padding)
         before, after = padding
         slack = size + before + after - dilation * (width - 1) - 1
         count = minimum(ceil_div(slack, step) + 1, ceil_div(size + before, step)) if ceil_mode else slack // step + 1
@@ -53,6 +55,7 @@ class Windows:
     @staticmethod
     def adaptive(size: Size, count: Size) -> Windows:
         """Windows that cover the axis, and are as even as they can be."""
+        size, count = unwrap(size), unwrap(count)
         numbers, width = F.arange(count), exact_quotient(size, count)
         starts, ends = numbers * size // count, ((numbers + 1) * size + (count - 1)) // count
         if width is not None:
@@ -62,6 +65,7 @@ class Windows:
     @staticmethod
     def fractional(size: Size, width: int, count: Size, samples: Tensor) -> Windows:
         """Windows spread from one end of the axis to the other, in a way that a sample from [0, 1) picks."""
+        size, width, count = unwrap(size), unwrap(width), unwrap(count)
         require(vmax(size - width - count + 1) >= 0, f"{count} windows of {width} do not fit an axis of {size}")
         numbers, samples = F.arange(count), samples[..., None]
         step = F.asarray(size - width, samples.dtype) / maximum(count - 1, 1)
@@ -91,17 +95,17 @@ class Windows:
             return Tensor(unfolded(x.node, axis, self.dim, fill))
         if self.spacing is None:
             return self._looked_up(x, axis, fill, (1,) * (x.ndim - 1 - axis))
-        return F.swapaxes(F.reshape(x, replace_axis(x.shape, axis, self.count, self.width)), axis, axis + 1)
+        return F.swapaxes(F.reshape(x, replace_axis(x.raw_shape, axis, self.count, self.width)), axis, axis + 1)
 
     def _looked_up(self, x: Tensor, axis: int, fill: Array | float, later: tuple[int, ...]) -> Tensor:
         positions = self.positions
-        places, leading = F.minimum(positions, x.shape[axis] - 1), positions.shape[:-2]
+        places, leading = F.minimum(positions, x.raw_shape[axis] - 1), positions.raw_shape[:-2]
         leading += (1,) * (axis - len(leading))
         if positions.ndim == 2:
             found = F.take(x, places, axis)
         else:
             found = F.take_along_axis(x, F.reshape(places, (*leading, self.width * self.count, *later)), axis)
-            found = F.reshape(found, replace_axis(x.shape, axis, self.width, self.count))
+            found = F.reshape(found, replace_axis(x.raw_shape, axis, self.width, self.count))
         return F.where(F.reshape(positions < self.ends, (*leading, self.width, self.count, *later)), found, fill)
 
 
@@ -117,4 +121,4 @@ def patches(x: Tensor, windows: Sequence[Windows], fill: Array | float = 0) -> T
     for axis, along in reversed(list(enumerate(windows, first))):
         x = along.take(x, axis, fill)
     x = F.permute_dims(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
-    return F.reshape(x, (*x.shape[:first], product(w.width for w in windows), *(w.count for w in windows)))
+    return F.reshape(x, (*x.raw_shape[:first], product(w.width for w in windows), *(w.count for w in windows)))

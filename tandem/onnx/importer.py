@@ -231,7 +231,7 @@ def _defined(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
 def _type_of(value: Value) -> onnx.TypeProto:
     if not isinstance(value, Tensor):
         return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    shape = [size if isinstance(size, int) else str(size) for size in value.raw_shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 

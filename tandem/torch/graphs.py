@@ -14,6 +14,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.primitives import TensorType, require
 from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend import control_flow
 from tandem.frontend.tensor import Tensor
 from tandem.functions.shape_guards import with_shape
@@ -166,13 +167,13 @@ def _fitted(result: Any, expected: Any, symbols: dict[Any, Size]) -> Any:
         return None if expected is None else result
     result = F.zeros(_type_of(expected, symbols).shape) if result is UNREAD else result
     require(isinstance(result, Tensor), "its function gives no tensor for this result")
-    for ours, theirs in zip(result.shape, map(expression, expected.shape), strict=False):
+    for ours, theirs in zip(unwrap(result.shape), map(expression, expected.shape), strict=False):
         if getattr(theirs, "is_Symbol", False):
             symbols.setdefault(theirs, ours)
     wanted = _type_of(expected, symbols)
-    if result.shape != wanted.shape:
+    if unwrap(result.shape) != wanted.shape:
         message = f"it gives the shape {list(result.shape)}, and PyTorch has {list(wanted.shape)}"
         require(result.ndim == len(wanted.shape), message)
-        sizes = zip(result.shape, wanted.shape, strict=True)
+        sizes = zip(unwrap(result.shape), wanted.shape, strict=True)
         result = with_shape(result, tuple(ours if theirs is None else theirs for ours, theirs in sizes), message)
     return F.astype(result, wanted.dtype)

@@ -10,6 +10,7 @@ from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import positive_part, vmin
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend import control_flow
 from tandem.frontend.scope import open_scope, within
 from tandem.frontend.tensor import Tensor
@@ -43,7 +44,7 @@ def _loop(node: OnnxNode, count: Tensor | None = None, condition: Tensor | None 
         again = td.reshape(True if condition is None else again, ())
         may_stop.append(node.known(again) != [True])
         with within(outer):
-            stacks[:] = [td.zeros((room, *y.shape), y.dtype) for y in results[carried:]]
+            stacks[:] = [td.zeros((room, *unwrap(y.shape)), y.dtype) for y in results[carried:]]
         for stack, y in zip(stacks, results[carried:], strict=True):
             stack[i] = y
         return again, tuple(results[:carried])

@@ -52,8 +52,8 @@ def _one_hot(node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor) -> 
 @operator("ReverseSequence")
 def _reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
     time = node.get("time_axis", 0)
-    steps = td.arange((x := td.swapaxes(x, 0, time)).shape[0])[:, None]
-    return td.swapaxes(x[td.where(steps < lengths, lengths - 1 - steps, steps), td.arange(x.shape[1])], 0, time)
+    steps = td.arange((x := td.swapaxes(x, 0, time)).raw_shape[0])[:, None]
+    return td.swapaxes(x[td.where(steps < lengths, lengths - 1 - steps, steps), td.arange(x.raw_shape[1])], 0, time)
 
 
 def _scatter(node: OnnxNode, x: Tensor, key: tuple[Tensor, ...], updates: Tensor) -> Tensor:
@@ -76,6 +76,6 @@ def _scatter_nd(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> 
 def _tensor_scatter(node: OnnxNode, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = node.get("axis", -2)
     cache, update = (td.moveaxis(x, axis, 1) for x in (cache, update))
-    places = td.arange(update.shape[1]) + (0 if starts is None else starts[:, None])
-    places = places % cache.shape[1] if node.get("mode") == "circular" else places
-    return td.moveaxis(td.updated(cache, (td.arange(cache.shape[0])[:, None], places), update), 1, axis)
+    places = td.arange(update.raw_shape[1]) + (0 if starts is None else starts[:, None])
+    places = places % cache.raw_shape[1] if node.get("mode") == "circular" else places
+    return td.moveaxis(td.updated(cache, (td.arange(cache.raw_shape[0])[:, None], places), update), 1, axis)

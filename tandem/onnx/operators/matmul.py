@@ -17,12 +17,12 @@ from tandem.onnx.operators.networks import windows_of
 
 def _along_axis(node: OnnxNode, values: Tensor | None, x: Tensor) -> Tensor:
     """A scale or a zero point, which is one number, one for each index of an axis, or one for each block of it."""
-    if values is None or values.size == 1:
+    if values is None or values.raw_size == 1:
         return td.asarray(0) if values is None else td.reshape(values, ())
     axis = as_axis(node.get("axis", 1), x.ndim)
     if block := node.get("block_size"):
-        return td.take(values, td.arange(x.shape[axis]) // block, axis)
-    return td.reshape(values, values.shape + (1,) * (x.ndim - 1 - axis))
+        return td.take(values, td.arange(x.raw_shape[axis]) // block, axis)
+    return td.reshape(values, values.raw_shape + (1,) * (x.ndim - 1 - axis))
 
 
 @operator("QuantizeLinear")
@@ -58,9 +58,9 @@ def _operand(codes: Tensor, scale: TensorLike, zero: TensorLike, later: int = 0)
 
     def shaped(values: TensorLike) -> Tensor:
         x = td.asarray(0 if values is None else values)
-        if x.size == 1:
+        if x.raw_size == 1:
             return td.reshape(x, ())
-        return td.reshape(x, x.shape + (1,) * later) if x.ndim == 1 else x
+        return td.reshape(x, x.raw_shape + (1,) * later) if x.ndim == 1 else x
 
     return Quantized(codes, shaped(scale), shaped(zero))
 
@@ -71,7 +71,7 @@ def _multiplied(a: Quantized, b: Quantized) -> Quantized:
 
 
 def _convolved(node: OnnxNode, x: Quantized, weight: Quantized, bias: Tensor | None = None) -> Quantized:
-    windows, ones = windows_of(node, x.codes, weight.codes.shape[2:]), (1,) * (x.codes.ndim - 2)
+    windows, ones = windows_of(node, x.codes, weight.codes.raw_shape[2:]), (1,) * (x.codes.ndim - 2)
     sums = integer_convolution(x, weight, windows, node.get("group", 1))
     if bias is not None:
         sums = sums + spatial.per_channel(bias, sums)
@@ -117,7 +117,7 @@ def _codes(node: OnnxNode, x: Tensor, *, transposed: bool = False) -> Quantized 
     if not (maker := node.made_by("DequantizeLinear", x)) or maker[1][0].dtype.itemsize > 1:
         return None
     found = _quantized(maker[0], *maker[1])
-    parts = (td.reshape(y, (1,) * (2 - y.ndim) + y.shape).T for y in (found.codes, found.scale, found.zero))
+    parts = (td.reshape(y, (1,) * (2 - y.ndim) + y.raw_shape).T for y in (found.codes, found.scale, found.zero))
     return Quantized(*parts) if transposed else found
 
 
@@ -141,7 +141,7 @@ def _gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tens
 @operator("Conv")
 def _conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image, kernel = _codes(node, x), _codes(node, weight)
-    if image and kernel and image.scale.size == 1 and not any(map(kernel.varies, range(1 - x.ndim, 0))):
+    if image and kernel and image.scale.raw_size == 1 and not any(map(kernel.varies, range(1 - x.ndim, 0))):
         y = td.astype(_convolved(node, image, kernel).dequantize(), x.dtype)
         return y if bias is None else y + spatial.per_channel(bias, y)
-    return convolve(x, weight, bias, windows_of(node, x, weight.shape[2:]), node.get("group", 1))
+    return convolve(x, weight, bias, windows_of(node, x, weight.raw_shape[2:]), node.get("group", 1))

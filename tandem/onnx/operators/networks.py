@@ -8,6 +8,7 @@ from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.shapes import as_axis
@@ -33,7 +34,7 @@ def _halves(whole: Any, *, upper: bool) -> tuple[Any, Any]:
 def windows_of(node: OnnxNode, x: Tensor, widths: Sequence[Size]) -> list[Windows]:
     require(x.ndim == len(widths) + 2, f"a window of {list(widths)} does not fit {x.type}")
     found, rule = [], node.get("auto_pad", "NOTSET")
-    for size, width, step, gap, pads in zip(x.shape[2:], widths, *_geometry(node, len(widths)), strict=True):
+    for size, width, step, gap, pads in zip(x.raw_shape[2:], widths, *_geometry(node, len(widths)), strict=True):
         if rule.startswith("SAME"):
             pads = _halves(
                 positive_part((ceil_div(size, step) - 1) * step + (width - 1) * gap + 1 - size), upper="UPPER" in rule
@@ -50,7 +51,7 @@ def _conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | No
         _geometry(node, axes),
         per_axis(node.get("output_padding", 0), axes, "output_padding", 0),
     )
-    for i, (size, width) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+    for i, (size, width) in enumerate(zip(x.raw_shape[2:], weight.raw_shape[2:], strict=True)):
         if wanted or rule.startswith("SAME"):
             whole = (size - 1) * steps[i] + (width - 1) * gaps[i] + 1 + extras[i]
             surplus = int(whole - (wanted[i - axes] if wanted else size * steps[i]))
@@ -70,11 +71,11 @@ def _average_pool(node: OnnxNode, x: Tensor) -> Tensor:
 
 @operator("MaxPool")
 def _max_pool(node: OnnxNode, x: Tensor) -> list[Tensor]:
-    windows, image = windows_of(node, x, node.get("kernel_shape")), x.shape[2:]
+    windows, image = windows_of(node, x, node.get("kernel_shape")), x.raw_shape[2:]
     places = window_argmax(x, windows)
     if node.get("storage_order"):
         places = td.take(td.reshape(td.arange(product(image)), image[::-1]).T, places)
-    firsts = td.reshape(td.arange(product(x.shape[:2])) * product(image), x.shape[:2] + (1,) * len(image))
+    firsts = td.reshape(td.arange(product(x.raw_shape[:2])) * product(image), x.raw_shape[:2] + (1,) * len(image))
     return [pool(x, windows, "max"), firsts + places]
 
 
@@ -99,7 +100,7 @@ _TABLE: dict[str, Operator] = {
     "GlobalLpPool": lambda node, x: _norm(x, node.get("p", 2), range(2, x.ndim), keepdims=True),
     "GlobalMaxPool": lambda node, x: td.max(x, range(2, x.ndim), keepdims=True),
     "InstanceNormalization": lambda node, x, *affine: spatial.group_norm(
-        x, x.shape[1], affine[0], affine[1], node.get("epsilon", 1e-5)
+        x, unwrap(x.shape)[1], affine[0], affine[1], node.get("epsilon", 1e-5)
     ),
 }
 OPERATORS.update(_TABLE)
@@ -124,6 +125,6 @@ def _layer_normalization(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor 
 @operator("LRN")
 def _lrn(node: OnnxNode, x: Tensor) -> Tensor:
     width, (x, dtype) = node.get("size"), widened(x)
-    near = Windows.strided(x.shape[1], width, 1, _halves(width - 1, upper=True)).take(td.square(x), 1, 0)
+    near = Windows.strided(x.raw_shape[1], width, 1, _halves(width - 1, upper=True)).take(td.square(x), 1, 0)
     base = node.get("bias", 1.0) + node.get("alpha", 1e-4) / width * td.sum(near, 1)
     return td.astype(x / base ** node.get("beta", 0.75), dtype)

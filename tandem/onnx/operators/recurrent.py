@@ -91,12 +91,12 @@ def _run(step: Callable[..., Any], inputs: Tensor, first: Any, alive: Tensor | N
 def _recurrence(step: Callable[..., Any], parts: int, *defaults: bytes) -> Operator:
     def run(node: OnnxNode, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None) -> list[Tensor]:
         biases, lengths, *firsts, peepholes = (*optional, *[None] * 5)[: 3 + parts]
-        directions, swapped = int(w.shape[0]), node.get("layout", 0)
+        directions, swapped = int(w.raw_shape[0]), node.get("layout", 0)
         x, functions = td.swapaxes(x, 0, swapped), list(_activations(node, list(defaults) * directions))
-        alive = None if lengths is None else (td.arange(x.shape[0])[:, None] < lengths)[..., None]
-        blank, results = td.zeros((x.shape[1], r.shape[2]), x.dtype), []
+        alive = None if lengths is None else (td.arange(x.raw_shape[0])[:, None] < lengths)[..., None]
+        blank, results = td.zeros((x.raw_shape[1], r.raw_shape[2]), x.dtype), []
         for i in range(directions):
-            input_bias, bias = td.split(td.zeros(2 * w.shape[1], x.dtype) if biases is None else biases[i], 2)
+            input_bias, bias = td.split(td.zeros(2 * w.raw_shape[1], x.dtype) if biases is None else biases[i], 2)
             cell = _Cell(node, r[i], bias, None if peepholes is None else peepholes[i], functions[i * len(defaults) :])
             first = tuple(blank if given is None else td.swapaxes(given, 0, swapped)[i] for given in firsts)
             reverse = bool(i) or node.get("direction") == "reverse"

@@ -32,7 +32,7 @@ def _arg_reduction(function: Callable[..., Tensor]) -> Operator:
     def run(node: OnnxNode, x: Tensor) -> Tensor:
         axis, keepdims = as_axis(node.get("axis", 0), x.ndim), bool(node.get("keepdims", 1))
         if node.get("select_last_index"):
-            return -function(td.flip(x, axis), axis, keepdims=keepdims) + (x.shape[axis] - 1)
+            return -function(td.flip(x, axis), axis, keepdims=keepdims) + (x.raw_shape[axis] - 1)
         return function(x, axis, keepdims=keepdims)
 
     return run
@@ -66,8 +66,8 @@ def _softmax(x: Tensor, axes: Any) -> Tensor:
 
     That leaves out a sum that might then overflow, and scores that are large enough for flash attention.
     """
-    length = vmax(product(x.shape[i] for i in as_axes(axes, x.ndim)))
-    if x.dtype != dtypes.float16 or length > np.finfo(x.dtype).max.item() or fills_tiles(x.shape):
+    length = vmax(product(x.raw_shape[i] for i in as_axes(axes, x.ndim)))
+    if x.dtype != dtypes.float16 or length > np.finfo(x.dtype).max.item() or fills_tiles(x.raw_shape):
         return td.softmax(x, axes)
     weights = td.exp(x - td.where(td.isinf(top := td.max(x, axes, keepdims=True)), 0, top))
     return weights / td.maximum(td.sum(weights, axes, keepdims=True), 1)
@@ -78,7 +78,7 @@ def _log(node: OnnxNode, x: Tensor) -> Tensor:
     """Imports `Log`. That of a sum of exponentials is computed from their arguments, so that it cannot overflow."""
     if (summed := node.made_by("ReduceSum", x)) and (raised := node.made_by("Exp", summed[1][0])):
         log_sum = _reduction(lambda x, axes, keepdims: td.add(*_log_of_sum(x, axes)))
-        return td.astype(td.reshape(log_sum(summed[0], widened(*raised[1])[0], *summed[1][1:]), x.shape), x.dtype)
+        return td.astype(td.reshape(log_sum(summed[0], widened(*raised[1])[0], *summed[1][1:]), x.raw_shape), x.dtype)
     return td.log(x)
 
 
@@ -97,8 +97,10 @@ def _running(function: Callable[[Tensor, int], Tensor], start: float) -> Operato
 def _hardmax(x: Tensor, axes: int | range) -> Tensor:
     first, *_, last = as_axes(axes, x.ndim) * 2
     merged = td.flatten(x, first, last)
-    places = td.reshape(td.arange(merged.shape[first]), merged.shape[first : first + 1] + (1,) * (x.ndim - 1 - last))
-    return td.reshape(td.astype(places == td.argmax(merged, first, keepdims=True), x.dtype), x.shape)
+    places = td.reshape(
+        td.arange(merged.raw_shape[first]), merged.raw_shape[first : first + 1] + (1,) * (x.ndim - 1 - last)
+    )
+    return td.reshape(td.astype(places == td.argmax(merged, first, keepdims=True), x.dtype), x.raw_shape)
 
 
 def _sum_of(function: Callable[[Tensor], Tensor], then: Callable[[Tensor], Tensor] = td.asarray) -> Operator:
@@ -126,7 +128,7 @@ def _log_sum_exp(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
     peak = td.max(x, axes, keepdims=True)
     gaps = td.astype(peak - x, dtypes.float32)
     rest = td.logsumexp(td.where(gaps < 0, -math.inf, -gaps), axes, keepdims=keepdims)  # A negative gap has wrapped.
-    peak = td.reshape(peak, rest.shape)
+    peak = td.reshape(peak, rest.raw_shape)
     floor = peak + td.astype(rest, x.dtype)
     return td.where((floor < 0) & (td.floor(rest) != rest), floor + 1, floor)
 

@@ -42,7 +42,7 @@ def _targets(
     node: OnnxNode, old: Sequence[Size], scales: Tensor | None, sizes: Tensor | None
 ) -> list[tuple[Size, Ratio]]:
     """For each axis, its new length and its scale."""
-    if sizes is None or sizes.size == 0:
+    if sizes is None or sizes.raw_size == 0:
         ratios = [Ratio.near(float(x)) for x in (node.get("scales") if scales is None else node.sizes(scales))]
         require(all(x.numerator > 0 for x in ratios), "its scales must be positive")
         return [(size * x.numerator // x.denominator, x) for size, x in zip(old, ratios, strict=True)]
@@ -68,9 +68,9 @@ def _resize(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
     corners = [Ratio.near(float(x)) for x in node.sizes(roi)] if crops and roi is not None else []
     x = x if kind == "nearest" else widened(x)[0]
     for i, (axis, (count, scale)) in enumerate(
-        zip(axes, _targets(node, [x.shape[i] for i in axes], scales, sizes), strict=True)
+        zip(axes, _targets(node, [x.raw_shape[i] for i in axes], scales, sizes), strict=True)
     ):
-        if (size := x.shape[axis]) == count and scale == Ratio(1) and not crops:
+        if (size := x.raw_shape[axis]) == count and scale == Ratio(1) and not crops:
             continue
         check_shape([count], "its result")
         points = _points(mode, size, count, scale, corners[i :: len(axes)])

@@ -34,7 +34,7 @@ def _erase(node: OnnxNode, items: tuple[Tensor, ...], position: Tensor | None = 
 def _split_to_sequence(node: OnnxNode, x: Tensor, split: Tensor | None = None) -> Value:
     axis, lengths = as_axis(node.get("axis", 0), x.ndim), [1] if split is None else node.sizes(split)
     if split is None or split.ndim == 0:
-        check_nodes(count := int(ceil_div(x.shape[axis], lengths[0])), 0)
+        check_nodes(count := int(ceil_div(x.raw_shape[axis], lengths[0])), 0)
         lengths *= count
     parts = (slice_axis(x, axis, slice(*ends)) for ends in pairwise([0, *accumulate(lengths)]))
     return tuple(td.squeeze(part, axis) if split is None and not node.get("keepdims", 1) else part for part in parts)

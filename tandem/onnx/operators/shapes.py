@@ -11,6 +11,7 @@ from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import replace_axis, require
 from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product, total
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import clamped, is_never_negative
 from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import slice_axis
@@ -21,7 +22,7 @@ from tandem.onnx.node import OPERATORS, OnnxNode, Operator, constant, element_ty
 
 _TABLE: dict[str, Operator] = {
     "Concat": lambda node, *parts: td.concat(parts, node.get("axis")),
-    "Expand": lambda node, x, shape: td.broadcast_to(x, broadcast_shapes(x.shape, tuple(node.sizes(shape)))),
+    "Expand": lambda node, x, shape: td.broadcast_to(x, broadcast_shapes(unwrap(x.shape), tuple(node.sizes(shape)))),
     "Identity": lambda node, x: x,
     "Size": lambda node, x: td.asarray(x.size),
     "Squeeze": lambda node, x, axes=None: td.squeeze(x, node.ints("axes", axes)),
@@ -49,7 +50,7 @@ def _constant_of_shape(node: OnnxNode, shape: Tensor) -> Tensor:
 
 @operator("EyeLike")
 def _eye_like(node: OnnxNode, x: Tensor) -> Tensor:
-    (rows, columns), kind = x.shape, node.get("dtype")
+    (rows, columns), kind = x.raw_shape, node.get("dtype")
     diagonal = td.arange(columns) - td.arange(rows)[:, None] == node.get("k", 0)
     return td.astype(diagonal, element_type(kind, "its result") if kind else x.dtype)
 
@@ -57,7 +58,7 @@ def _eye_like(node: OnnxNode, x: Tensor) -> Tensor:
 @operator("Flatten")
 def _flatten(node: OnnxNode, x: Tensor) -> Tensor:
     axis = node.get("axis", 1)
-    return td.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+    return td.reshape(x, (product(x.raw_shape[:axis]), product(x.raw_shape[axis:])))
 
 
 @operator("Pad")
@@ -66,7 +67,7 @@ def _pad(
 ) -> Tensor:
     sizes, listed = node.get("pads") if pads is None else node.sizes(pads), as_axes(node.ints("", axes), x.ndim)
     widths = dict(zip(listed, zip(sizes[: len(listed)], sizes[len(listed) :], strict=True), strict=True))
-    fill = node.get("value", 0) if value is None or value.size == 0 else td.reshape(value, ())
+    fill = node.get("value", 0) if value is None or value.raw_size == 0 else td.reshape(value, ())
     return padded(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], node.get("mode", "constant"), fill)
 
 
@@ -86,12 +87,14 @@ def _range(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tenso
 @operator("Reshape")
 def _reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
     sizes, copies = node.sizes(shape), not node.get("allowzero")
-    return td.reshape(x, [x.shape[i] if size == 0 and copies and i < x.ndim else size for i, size in enumerate(sizes)])
+    return td.reshape(
+        x, [x.raw_shape[i] if size == 0 and copies and i < x.ndim else size for i, size in enumerate(sizes)]
+    )
 
 
 @operator("Shape")
 def _shape(node: OnnxNode, x: Tensor) -> Tensor:
-    sizes = x.shape[node.get("start") : node.get("end")]
+    sizes = x.raw_shape[node.get("start") : node.get("end")]
     return td.stack(sizes) if sizes else td.zeros(0, dtypes.int64)
 
 
@@ -125,17 +128,17 @@ def _slice(
     require(len(set(map(len, columns))) == 1, "its starts, ends, axes and steps must have one length")
     for axis, first, last, step in zip(*columns, strict=True):
         axis = as_axis(axis, x.ndim)
-        x = slice_axis(x, axis, slice(_clamped_start(first, x.shape[axis]) if step < 0 else first, last, step))
+        x = slice_axis(x, axis, slice(_clamped_start(first, x.raw_shape[axis]) if step < 0 else first, last, step))
     return x
 
 
 @operator("Split")
 def _split(node: OnnxNode, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
     axis, count = as_axis(node.get("axis", 0), x.ndim), len(node.proto.output)
-    size = x.shape[axis]
+    size = x.raw_shape[axis]
     if lengths := (node.get("split") if split is None else node.sizes(split)):
         message = f"its parts {lengths} do not add up to {size}"
-        x = with_shape(x, replace_axis(x.shape, axis, total(lengths)), message)
+        x = with_shape(x, replace_axis(x.raw_shape, axis, total(lengths)), message)
         cuts = [0, *accumulate(lengths)]
     else:
         cuts = [minimum(ceil_div(size, count) * i, size) for i in range(count + 1)]

@@ -36,7 +36,7 @@ def _attention_backward(out: TensorType, cotangent: Tensor, *arguments: Any) -> 
 def _multi_head(out: TensorType, *arguments: Any) -> list[Tensor]:
     *inputs, width, heads, weight, bias, out_weight, out_bias, mask, _, averaged, mask_type = arguments
     projected = map(linear, inputs, td.split(weight, 3), td.split(bias, 3))
-    query, key, value = (td.swapaxes(td.reshape(x, (*x.shape[:2], heads, width // heads)), 1, 2) for x in projected)
+    query, key, value = (td.swapaxes(td.reshape(x, (*x.raw_shape[:2], heads, width // heads)), 1, 2) for x in projected)
     masks = [] if mask is None else [(mask[:, None, None] if mask_type == _BY_KEY else mask) == 0]
     result, weights = attention_and_weights(query, key, value, masks, is_causal=False)
     attended = linear(td.flatten(td.swapaxes(result, 1, 2), 2), out_weight, out_bias)

@@ -10,6 +10,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.primitives import TensorType, require
 from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import is_never_negative
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
@@ -64,10 +65,10 @@ def _scatter(
     out: TensorType, x: Tensor, axis: int, indices: Tensor, values: Any, rule: str | None = None, with_own: bool = True
 ) -> Tensor:
     x, indices, values = _vector(x), _vector(indices), td.asarray(values, x.dtype)
-    if indices.size == 0:
+    if indices.raw_size == 0:
         return td.reshape(x, out.shape)
     key = along(indices, as_axis(axis, x.ndim))
-    for i, size in enumerate(indices.shape if values.ndim else ()):
+    for i, size in enumerate(indices.raw_shape if values.ndim else ()):
         values = td.narrow(values, i, 0, size)
     if rule == "mean":
         return td.reshape(scattered_mean(x, key, values, with_own=with_own), out.shape)
@@ -81,7 +82,7 @@ def _scatter(
 @operator("index_reduce")
 def _index_reduce(out: TensorType, x: Tensor, axis: int, indices: Tensor, values: Tensor, *rule: Any) -> Tensor:
     later = max(x.ndim, 1) - 1 - as_axis(axis, max(x.ndim, 1))
-    indices = td.broadcast_to(td.reshape(indices, (indices.size,) + (1,) * later), values.shape or (1,))
+    indices = td.broadcast_to(td.reshape(indices, (indices.raw_size,) + (1,) * later), values.raw_shape or (1,))
     return _scatter(out, x, axis, indices, values, *rule)
 
 
@@ -140,7 +141,7 @@ def _strided_scatter(out: TensorType, x: Tensor, part: Tensor, *layout: Any) -> 
     order = layout[-2]
     dense = _dense_order(x, *layout)
     changed = td.updated(*_in_memory(x, *layout), part) if dense is None else td.permute_dims(part, dense)
-    return td.permute_dims(td.reshape(changed, [x.shape[axis] for axis in order]), inverse_order(order))
+    return td.permute_dims(td.reshape(changed, [x.raw_shape[axis] for axis in order]), inverse_order(order))
 
 
 @operator("masked_scatter")
@@ -152,14 +153,14 @@ def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) ->
 
 @operator("masked_scatter_backward")
 def _masked_scatter_backward(out: TensorType, cotangent: Tensor, mask: Tensor, _: Any) -> Tensor:
-    mask = td.flatten(td.broadcast_to(mask, cotangent.shape))
+    mask = td.flatten(td.broadcast_to(mask, cotangent.raw_shape))
     room = td.zeros(product(out.shape) + 1, out.dtype)
     return td.reshape(td.updated(room, td.where(mask, td.cumsum(mask), 0), td.flatten(cotangent))[1:], out.shape)
 
 
 def _bags(indices: Tensor, offsets: Tensor, count: Size, padding: int) -> Tensor:
     """The bag of each index. One more bag takes those that are left out."""
-    return td.where(indices == padding, count, _groups(offsets, indices.size) - 1)
+    return td.where(indices == padding, count, _groups(offsets, indices.raw_size) - 1)
 
 
 @operator("_embedding_bag", "_embedding_bag_forward_only")
@@ -171,7 +172,7 @@ def _embedding_bag(out: TensorType, table: Tensor, indices: Tensor, offsets: Ten
     if mode == _MAXIMUM:
         result = scattered(td.updated(room, bags, -math.inf), bags, rows, td.maximum)
         holders = td.where(rows == result[bags], indices[:, None], -1)
-        holders = scattered(td.full(room.shape, -1, holders.dtype), bags, holders, td.maximum)
+        holders = scattered(td.full(room.raw_shape, -1, holders.dtype), bags, holders, td.maximum)
         return [result[:-1], UNREAD, UNREAD, holders[:-1]]
     result = scattered_mean(room, bags, rows, with_own=False) if mode else td.updated(room, bags, rows, add=True)
     return [result[:-1], UNREAD, UNREAD, UNREAD]
@@ -181,7 +182,7 @@ def _embedding_bag(out: TensorType, table: Tensor, indices: Tensor, offsets: Ten
 def _embedding_bag_backward(out: TensorType, cotangent: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     _, _, holders, _, by_frequency, mode, sparse, weights, padding = rest
     require(not (by_frequency or sparse), "a gradient that is sparse, or scaled by frequency, is not supported")
-    table, count = td.zeros(out.shape, out.dtype), cotangent.shape[0]
+    table, count = td.zeros(out.shape, out.dtype), cotangent.raw_shape[0]
     if mode == _MAXIMUM:
         return td.scatter_add(table, 0, td.maximum(holders, 0), td.where(holders < 0, 0, cotangent))
     bags = _bags(indices, offsets, count, padding)
@@ -194,7 +195,7 @@ def _embedding_bag_backward(out: TensorType, cotangent: Tensor, indices: Tensor,
 @operator("_embedding_bag_per_sample_weights_backward")
 def _sample_weights_backward(out: TensorType, cotangent: Tensor, table: Tensor, *rest: Any) -> Tensor:
     indices, offsets, _, _, padding = rest
-    bags = _bags(indices, offsets, cotangent.shape[0], padding)
+    bags = _bags(indices, offsets, cotangent.raw_shape[0], padding)
     return td.sum(td.pad(cotangent, [(0, 1), (0, 0)])[bags] * table[indices], 1)
 
 
@@ -202,14 +203,14 @@ _TABLE: dict[str, Operator] = {
     "embedding": lambda out, table, indices, *_: td.take(table, _from_zero(indices), 0),
     "gather": lambda out, x, axis, indices, *_: (
         td.reshape(td.gather(_vector(x), axis, _vector(_from_zero(indices))), out.shape)
-        if indices.size != 0
+        if unwrap(indices.size) != 0
         else td.zeros(out.shape)
     ),
     "index_select": lambda out, x, axis, indices: td.reshape(td.take(_vector(x), _vector(indices), axis), out.shape),
     "masked_select": lambda out, x, mask: getitem(*map(td.flatten, td.broadcast_arrays(x, mask))),
     "nonzero": lambda out, x: td.stack(td.nonzero(_vector(x)), 1)[:, : x.ndim],
     "put": lambda out, x, indices, values, adds: td.reshape(
-        td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), x.shape
+        td.updated(td.flatten(x), td.flatten(indices), td.flatten(values), add=adds), unwrap(x.shape)
     ),
     "scatter_add": lambda out, *operands: OPERATORS["scatter"](out, *operands, "sum"),
     "searchsorted": lambda out, edges, x, _, right, side, order: _searched(

@@ -12,6 +12,7 @@ from tandem.compiler.composites.window import WindowDim
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import TensorType
 from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.autodiff import grad
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import truncated_quotient
@@ -40,8 +41,8 @@ def _convolution(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None
     if transposed:
         cuts = [(pad, pad - extra) for pad, extra in zip(pads, extras, strict=True)]
         return convolve_transposed(x, weight, bias, steps, cuts, gaps, groups)
-    margins, widths = zip(pads, pads, strict=True), map(int, weight.shape[2:])
-    return convolve(x, weight, bias, list(map(Windows.strided, x.shape[2:], widths, steps, margins, gaps)), groups)
+    margins, widths = zip(pads, pads, strict=True), map(int, weight.raw_shape[2:])
+    return convolve(x, weight, bias, list(map(Windows.strided, x.raw_shape[2:], widths, steps, margins, gaps)), groups)
 
 
 @operator("convolution_backward")
@@ -53,16 +54,16 @@ def _convolution_backward(
     image, result = (split_groups(y, 1, groups) for y in ((cotangent, x) if transposed else (x, cotangent)))
     geometry = (per_axis(y, weight.ndim - 2, "its geometry", 0) for y in (strides, dilation, padding))
     window, weights = (
-        tuple(map(WindowDim, map(int, weight.shape[2:]), result.shape[3:], *geometry)),
+        tuple(map(WindowDim, map(int, weight.raw_shape[2:]), result.raw_shape[3:], *geometry)),
         split_groups(weight, 0, groups),
     )
     if transposed:
         data_gradient = build(Conv(window), image, weights)
     else:
-        data_gradient = build(ConvTranspose(window, image.shape[3:]), result, weights)
+        data_gradient = build(ConvTranspose(window, image.raw_shape[3:]), result, weights)
     return [
-        td.reshape(data_gradient, (x.shape[0], x.shape[1], *data_gradient.shape[3:])),
-        td.reshape(build(ConvWeightGradient(window), image, result), weight.shape),
+        td.reshape(data_gradient, (x.raw_shape[0], x.raw_shape[1], *data_gradient.raw_shape[3:])),
+        td.reshape(build(ConvWeightGradient(window), image, result), weight.raw_shape),
         td.sum(cotangent, [0, *range(2, cotangent.ndim)]),
     ]
 
@@ -73,13 +74,18 @@ def _windows(axes: int, x: Tensor, size: Any, stride: Any, padding: Any, dilatio
     )
     return list(
         map(
-            partial(Windows.strided, ceil_mode=ceil), x.shape[-axes:], widths, steps, zip(pads, pads, strict=True), gaps
+            partial(Windows.strided, ceil_mode=ceil),
+            x.raw_shape[-axes:],
+            widths,
+            steps,
+            zip(pads, pads, strict=True),
+            gaps,
         )
     )
 
 
 def _adaptive(x: Tensor, counts: Sequence[Size]) -> list[Windows]:
-    return list(map(Windows.adaptive, x.shape[-len(counts) :], counts))
+    return list(map(Windows.adaptive, x.raw_shape[-len(counts) :], counts))
 
 
 def _maxima(x: Tensor, windows: Sequence[Windows]) -> list[Tensor]:
@@ -100,9 +106,9 @@ def _average(
 
 def _max_pool_gradient(cotangent: Tensor, x: Tensor, positions: Tensor, windows: Sequence[Windows]) -> Tensor:
     if window := sliding(x, windows):
-        return build(ScatterWindow(window, x.shape[-len(window) :]), cotangent, td.astype(positions, dtypes.int32))
+        return build(ScatterWindow(window, x.raw_shape[-len(window) :]), cotangent, td.astype(positions, dtypes.int32))
     images, positions, cotangent = (td.flatten(y, -len(windows)) for y in (td.zeros_like(x), positions, cotangent))
-    return td.reshape(td.scatter_add(images, -1, positions, cotangent), x.shape)
+    return td.reshape(td.scatter_add(images, -1, positions, cotangent), x.raw_shape)
 
 
 def _pooling(axes: int) -> dict[str, Operator]:
@@ -112,11 +118,11 @@ def _pooling(axes: int) -> dict[str, Operator]:
     return {
         f"_adaptive_avg_pool{axes}d": lambda out, x, counts: adaptive_mean(x, out.shape[-axes:]),
         f"_adaptive_avg_pool{axes}d_backward": lambda out, g, x: pulled_back(
-            lambda x: adaptive_mean(x, g.shape[-axes:]), g, x
+            lambda x: adaptive_mean(x, unwrap(g.shape)[-axes:]), g, x
         ),
         f"adaptive_max_pool{axes}d": lambda out, x, counts: _maxima(x, _adaptive(x, out.shape[-axes:])),
         f"adaptive_max_pool{axes}d_backward": lambda out, g, x, positions: _max_pool_gradient(
-            g, x, positions, _adaptive(x, g.shape[-axes:])
+            g, x, positions, _adaptive(x, unwrap(g.shape)[-axes:])
         ),
         f"avg_pool{axes}d": lambda out, x, *geometry: _average(axes, x, *geometry),
         f"avg_pool{axes}d_backward": lambda out, g, x, *geometry: pulled_back(

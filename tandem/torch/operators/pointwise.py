@@ -102,7 +102,7 @@ OPERATORS.update({f"prims::{name}": OPERATORS[name] for name in _SAME_IN_PRIMS.s
 def _dropout(out: TensorType, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
     if train is False:
         return [x, td.ones_like(x, dtypes.bool_)]
-    kept = random.bernoulli(x.shape, 1 - p)
+    kept = random.bernoulli(x.raw_shape, 1 - p)
     return [td.where(kept, x * (1 / (1 - p) if p < 1 else 0.0), 0), kept]
 
 

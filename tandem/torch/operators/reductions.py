@@ -65,7 +65,7 @@ def _ranked(x: Tensor, axis: int, rank: Size) -> list[Tensor]:
 
 def _median(x: Tensor, axis: int) -> list[Tensor]:
     """Returns the median and its position. That is the lower of two in the middle, or the first NaN."""
-    (values, places), spoilt = _ranked(x, axis, (x.shape[axis] - 1) // 2), td.any(td.isnan(x), axis, keepdims=True)
+    (values, places), spoilt = _ranked(x, axis, (x.raw_shape[axis] - 1) // 2), td.any(td.isnan(x), axis, keepdims=True)
     return [
         td.where(spoilt, td.max(x, axis, keepdims=True), values),
         td.where(spoilt, td.argmax(x, axis, keepdims=True), places),
@@ -73,7 +73,7 @@ def _median(x: Tensor, axis: int) -> list[Tensor]:
 
 
 def _pair_distances(out: TensorType, x: Tensor, p: float) -> Tensor:
-    return _distances(x, x, p)[tuple(np.triu_indices(int(x.shape[0]), 1))]
+    return _distances(x, x, p)[tuple(np.triu_indices(int(x.raw_shape[0]), 1))]
 
 
 def _trilinear(out: TensorType, *arguments: Any) -> Tensor:

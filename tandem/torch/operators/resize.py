@@ -28,7 +28,7 @@ _DECOMPOSING_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
 def _resized(x: Tensor, kind: str, counts: Sequence[Size], corners: bool, scales: Sequence[float | None]) -> Tensor:
     for axis, (count, scale) in enumerate(zip(counts, scales, strict=True), 2):
-        size = x.shape[axis]
+        size = x.raw_shape[axis]
         step = Ratio.near(scale).inverse if scale else Ratio(size) * Ratio(count).inverse
         if kind.startswith("nearest"):
             x = sampling.nearest(x, axis, Points(step * Ratio(int("exact" in kind), 2), step, count), "floor")

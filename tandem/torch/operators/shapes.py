@@ -8,6 +8,7 @@ from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Iota, Slice, TensorType, Update
 from tandem.compiler.ir.symbolic import Expr, Size, minimum, positive_part
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, build
 from tandem.functions.indexing import slice_axis
@@ -30,13 +31,13 @@ def _slice(out: TensorType, x: Tensor, axis: int, start: Any, end: Any, step: Si
         return slice_axis(x, axis, slice(start, end, step))
     if isinstance(start, Tensor):
         return td.take(x, start + td.arange(length) * step, axis)
-    return build(Slice(axis, _start(start, x.shape[axis]) if length != 0 else 0, int(step), length), x)
+    return build(Slice(axis, _start(start, x.raw_shape[axis]) if length != 0 else 0, int(step), length), x)
 
 
 @operator("slice_scatter")
 def _slice_scatter(out: TensorType, x: Tensor, part: Tensor, axis: int, start: Any, end: Any, step: Size) -> Tensor:
     axis = as_axis(axis, x.ndim)
-    return build(Update.along(axis, x.ndim, _start(start, x.shape[axis]), int(step)), x, td.astype(part, x.dtype))
+    return build(Update.along(axis, x.ndim, _start(start, x.raw_shape[axis]), int(step)), x, td.astype(part, x.dtype))
 
 
 @operator("split_with_sizes")
@@ -60,7 +61,7 @@ def _diagonal(out: TensorType, x: Tensor, offset: int, first: int, second: int) 
 
 @operator("diagonal_scatter")
 def _diagonal_scatter(out: TensorType, x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Tensor:
-    axes, places = [as_axis(first, x.ndim), as_axis(second, x.ndim)], td.arange(part.shape[-1])
+    axes, places = [as_axis(first, x.ndim), as_axis(second, x.ndim)], td.arange(part.raw_shape[-1])
     order = [*(i for i in range(x.ndim) if i not in axes), *axes]
     x = td.updated(td.permute_dims(x, order), (..., places + max(-offset, 0), places + max(offset, 0)), part)
     return td.permute_dims(x, inverse_order(order))
@@ -69,7 +70,7 @@ def _diagonal_scatter(out: TensorType, x: Tensor, part: Tensor, offset: int, fir
 @operator("unfold")
 def _unfold(out: TensorType, x: Tensor, axis: int, width: int, step: int) -> Tensor:
     axis = as_axis(axis, (x := x if x.ndim else x[None]).ndim)
-    windows = Windows.strided(x.shape[axis], width, step, (0, 0)).take(x, axis, 0)
+    windows = Windows.strided(x.raw_shape[axis], width, step, (0, 0)).take(x, axis, 0)
     return td.reshape(td.moveaxis(windows, axis, -1), out.shape)
 
 
@@ -147,7 +148,7 @@ _TABLE: dict[str, Operator] = {
     "scalar_tensor": lambda out, value, *_: td.asarray(value, out.dtype),
     "select.int": lambda out, x, axis, position: x[_at(x, axis, position)],
     "select_scatter": lambda out, x, part, axis, position: td.updated(x, _at(x, axis, position), part),
-    "sym_size": lambda out, x, axis: x.shape[axis],
+    "sym_size": lambda out, x, axis: unwrap(x.shape)[axis],
     **{f"reflection_pad{axes}d": _padding("reflect") for axes in (1, 2, 3)},
     **{f"replication_pad{axes}d": _padding("edge") for axes in (1, 2, 3)},
 }

@@ -12,6 +12,7 @@ from torch._C import DispatchKey
 
 from tandem import functions as td
 from tandem.compiler.ir.primitives import TensorType
+from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.nn.attention import grouped_query_attention
 from tandem.torch.operators.networks import pulled_back
@@ -70,7 +71,7 @@ def _result_like(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_
 
 
 def _gradients_like(cotangent: torch.Tensor, count: int, *arguments: Any) -> list[torch.Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:count]]
+    return [x.new_empty(unwrap(x.shape)) for x in arguments[:count]]
 
 
 def _save_arguments(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -94,7 +95,7 @@ def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, *opti
     mask, kept, gain, causal, scale = options
 
     def dropout(weights: Tensor) -> Tensor:
-        return weights if kept is None else td.where(td.reshape(kept, weights.shape), weights * gain, 0)
+        return weights if kept is None else td.where(td.reshape(kept, weights.raw_shape), weights * gain, 0)
 
     masks = [] if mask is None else [mask]
     return grouped_query_attention(query, key, value, masks, is_causal=causal, scale=scale, weight_mod=dropout)

@@ -116,6 +116,6 @@ def test_a_deeply_nested_size_needs_few_registers():
             size = positive_part(size + level % 3 - n // (level + 2))
         return size
 
-    f = td.jit(lambda x: x + nested(x.shape[0]), device="sim", dims={"x": {0: td.Dim("n", max=99)}})
+    f = td.jit(lambda x: x + nested(x.raw_shape[0]), device="sim", dims={"x": {0: td.Dim("n", max=99)}})
     for n in (1, 7, 99):
         np.testing.assert_array_equal(f(np.zeros(n, np.int32)), np.full(n, nested(n)))

@@ -16,6 +16,7 @@ from torch.utils._sympy.functions import FloorDiv, Mod
 import tandem as td
 from tandem.backends import get_backend
 from tandem.compiler.ir.primitives import Input, TensorType
+from tandem.compiler.ir.symint import unwrap
 from tandem.importers.building import model_graph
 from tandem.model import Model
 from tandem.runtime.runner import make_options
@@ -163,10 +164,10 @@ S, T = sympy.symbols("s t", integer=True, positive=True)
 )
 def test_a_guard_of_the_tracing_is_checked_at_every_size(guard):
     def function(_, x):
-        check_traced(guard, dict(zip((S, T), x.shape, strict=True)))
+        check_traced(guard, dict(zip((S, T), x.raw_shape, strict=True)))
         return [x]
 
-    dims = td.Dim("a", min=2, max=20), td.Dim("b", min=2, max=6)
+    dims = unwrap(td.Dim("a", min=2, max=20)), unwrap(td.Dim("b", min=2, max=6))
     graph = model_graph(function, dims, [Input("x", TensorType(td.float32, dims))], ["y"], declared="ab")
     checked = Model(get_backend("numpy").compile(graph, make_options(None, None)), "numpy")
     for s, t in np.ndindex(19, 5):
