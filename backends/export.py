@@ -55,7 +55,7 @@ def export_sources(graph: Graph, dialect: Dialect, precision: DType, folder: Pat
 
 def export_parts(graph: Graph, grid: Grid, dialect: Dialect, options: Options, folder: Path) -> list[Path]:
     """Writes a folder of sources for each device of a mesh, and how the inputs and outputs are sharded."""
-    options = options.for_a_part()
+    options = options.for_mesh()
     parts = partition(graph, grid, options.precision, len(graph.inputs), {})
     written = [
         x

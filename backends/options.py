@@ -26,7 +26,7 @@ class Options:
     rounds_float64: bool = False
     """Whether the chip may round float64 inputs that float32 cannot hold. A user who gives a dtype accepts that."""
 
-    def for_a_part(self) -> "Options":
+    def for_mesh(self) -> "Options":
         """Returns the options for one GPU of a mesh, which needs separate kernels around its sends and receives."""
         if self.mode == "single":
             raise ConfigError("a single kernel (megakernel) cannot send to another device; choose auto or graph")

@@ -41,22 +41,22 @@ class DeviceArray:
         return id(self)
 
 
-Stored: TypeAlias = Array | DeviceArray
+AnyArray: TypeAlias = Array | DeviceArray
 """An array on the host or on a device."""
 Donation: TypeAlias = tuple[int, int]
 """The position of an output, and that of the input whose buffer it is written into."""
 
 
-def to_host(array: Stored) -> Array:
+def to_host(array: AnyArray) -> Array:
     return array.numpy() if isinstance(array, DeviceArray) else array
 
 
-def share(array: Stored) -> Stored:
+def share(array: AnyArray) -> AnyArray:
     """Returns the array for another owner. Nothing writes to a host array, so its owners are not counted."""
     return array.share() if isinstance(array, DeviceArray) else array
 
 
-def identity(array: Stored) -> int:
+def identity(array: AnyArray) -> int:
     """Returns a number that is equal for two living arrays only if they are the same memory."""
     return array.identity if isinstance(array, DeviceArray) else id(array)
 
@@ -64,7 +64,7 @@ def identity(array: Stored) -> int:
 class Host:
     """The host's side of a running program: infeed, outfeed and a mesh's messages. This base class serves none."""
 
-    def feed(self, channel: int) -> Sequence[Array]:
+    def infeed(self, channel: int) -> Sequence[Array]:
         """Takes the next item of an infeed channel, as dense arrays of the channel's types."""
         raise InputError("the program reads a feeder, so it runs only as the function that it was compiled from")
 
@@ -80,17 +80,17 @@ class Host:
 
     def skip(self, channel: int) -> None:
         """Takes the next item of an infeed channel, which the program already has from `peek`."""
-        self.feed(channel)
+        self.infeed(channel)
 
-    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
+    def outfeed(self, channel: int, arrays: Sequence[Array]) -> None:
         """Delivers arrays from an outfeed channel. The host may keep them."""
         raise InputError("the program has a receiver, so it runs only as the function that it was compiled from")
 
-    def send(self, link: int, payload: Stored) -> None:
+    def send(self, link: int, payload: AnyArray) -> None:
         """Starts to send bytes to another device of a mesh. The host may keep the array."""
         raise NotImplementedError
 
-    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, link: int, size: int) -> Callable[[], AnyArray]:
         """Posts a receive of `size` bytes over a link, and returns a function that waits for them."""
         raise NotImplementedError
 
@@ -109,8 +109,8 @@ class Executable(Protocol):
         """The outputs that can be written into an input's buffer, each with such an input."""
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = ..., donate: Collection[Donation] = ...
-    ) -> tuple[list[Stored], Stats]:
+        self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = ..., donate: Collection[Donation] = ...
+    ) -> tuple[list[AnyArray], Stats]:
         """Runs the program on inputs that fit its signature. The caller owns the outputs.
 
         `donate` picks from `donations`, with no output or input twice, and gives up those inputs' buffers. They are
@@ -138,5 +138,5 @@ class Backend(Protocol):
     def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> Executable:
         """Compiles a graph. With `profile`, the statistics of each run include a profile."""
 
-    def place(self, array: Array) -> Stored:
+    def place(self, array: Array) -> AnyArray:
         """Copies an array to where programs on this device read it fastest."""

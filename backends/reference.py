@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tandem.backends.protocol import NO_HOST, Donation, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, AnyArray, Donation, Host, Options, Stats, to_host
 from tandem.compiler.ir import control, dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node
@@ -33,8 +33,8 @@ class Interpreter:
         self._last_users = cache(_last_users)
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
-    ) -> tuple[list[Stored], Stats]:
+        self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[AnyArray], Stats]:
         with np.errstate(all="ignore"):
             outputs = self._outputs(self.graph, list(map(to_host, inputs)), sizes, host)
         return [np.array(output, order="C") for output in outputs], Stats()
@@ -67,9 +67,9 @@ class Interpreter:
                     raise RunError(message)
                 return None
             case control.Infeed(channel):
-                return host.feed(channel)
+                return host.infeed(channel)
             case control.Outfeed(channel):
-                return host.receive(channel, [np.array(operand) for operand in operands])
+                return host.outfeed(channel, [np.array(operand) for operand in operands])
             case control.Send(link):
                 return host.send(link, np.array(operands[0], order="C").reshape(-1).view(np.uint8))
             case control.Recv(link, kind):
@@ -96,5 +96,5 @@ class NumpyBackend:
     def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> Interpreter:
         return Interpreter(*in_precision(decompose(graph), options.precision))
 
-    def place(self, array: Array) -> Stored:
+    def place(self, array: Array) -> AnyArray:
         return array.copy()

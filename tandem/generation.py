@@ -11,7 +11,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, vmin
 from tandem.compiler.ir.symint import unwrap, wrap
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.control_flow import for_loop, while_loop
 from tandem.frontend.sorting import topk
 from tandem.frontend.streams import Receiver
@@ -31,7 +31,7 @@ _SPAN = 128.0
 """A logit this far below the largest has a probability that float32 cannot tell from zero."""
 
 
-@staged
+@implicit_jit
 def sample(
     logits: TensorLike, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None
 ) -> Tensor:
@@ -77,7 +77,7 @@ def _likeliest(scores: Tensor, weights: Tensor, needed: float) -> Tensor:
     return F.where(scores >= threshold, scores, -math.inf)
 
 
-@staged
+@implicit_jit
 def generate(
     model: Callable[[Tensor, Size], Tensor],
     prompt: TensorLike,

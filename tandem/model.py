@@ -14,7 +14,7 @@ from tandem.backends.chip.runtime.linked import LinkedProgram, linked_config
 from tandem.backends.chip.runtime.verilated import Waveform
 from tandem.backends.mesh.compiling import compile_on_mesh, first_device
 from tandem.backends.mesh.mesh import Mesh
-from tandem.backends.protocol import Executable, Stats, Stored
+from tandem.backends.protocol import AnyArray, Executable, Stats
 from tandem.compiler.ir import symint
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Signature
@@ -60,7 +60,7 @@ class Model:
         self.stats = replace(stats, compiles=self.stats.compiles)
         return self.stats
 
-    def _arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Stored]:
+    def _arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[AnyArray]:
         names = [port.name for port in self.signature.inputs]
         if any(isinstance(x, Mapping) for x in args):
             raise InputError("the model takes its inputs one by one; pass a dict as **inputs")
@@ -73,7 +73,7 @@ class Model:
             unknown = [f"there is no input {name!r}" for name in given if name not in names]
             raise InputError(f"{'; '.join(missing + unknown)}. The model takes {names}")
         return [
-            value.stored() if isinstance(value := given[name], Tensor) else runner.host_array(value, f"input {name!r}")
+            value.realize() if isinstance(value := given[name], Tensor) else runner.host_array(value, f"input {name!r}")
             for name in names
         ]
 
@@ -136,7 +136,7 @@ def load(
         model = Model(executable, backend.name)
     if cycle_limit is not None:
         program = model._on_chip("have a cycle limit")
-        (program.crew if isinstance(program, LinkedProgram) else program).cycle_limit = cycle_limit
+        (program.group if isinstance(program, LinkedProgram) else program).cycle_limit = cycle_limit
     if waveform is not None:
         if isinstance(program := model._on_chip("write a waveform"), LinkedProgram):
             raise ConfigError("a waveform is of one chip, and this model has several")
@@ -165,8 +165,8 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
     if isinstance(binary := load_any(path), LinkedBinary):
         linked = LinkedProgram.of(binary, backend)
         if chip is not None:
-            binary.chips[0].config.require_same(linked_config(ChipConfig.of(chip), linked.crew.grid), str(path))
-        linked.crew.profiles = profile
+            binary.chips[0].config.require_same(linked_config(ChipConfig.of(chip), linked.group.grid), str(path))
+        linked.group.profiles = profile
         return Model(linked, backend.name, compiles=0)
     if chip is not None:
         binary.config.require_same(ChipConfig.of(chip), str(path))

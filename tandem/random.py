@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tandem import functions as F
-from tandem.backends.protocol import Stored
+from tandem.backends.protocol import AnyArray
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, product, vmax
@@ -31,7 +31,7 @@ _PARITY = 0x1BD11BDA
 class _State(Tensor):
     """A tensor of the random state, which follows the work from device to device and never decides where it runs."""
 
-    def change_to(self, array: Stored, device: str | None) -> Change:
+    def change_to(self, array: AnyArray, device: str | None) -> Change:
         return super().change_to(array, None)
 
 
@@ -55,7 +55,7 @@ def seeded(number: int) -> Iterator[None]:
     transaction, start = Transaction([_key, _draws]), _start(number)
     with transaction.lock:
         transaction.begin()
-        before = [x.change_to(x.stored(), None) for x in (_key, _draws)]
+        before = [x.change_to(x.realize(), None) for x in (_key, _draws)]
         try:
             commit([_key.change_to(start["key"], None), _draws.change_to(start["draws"], None)])
             yield

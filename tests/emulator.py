@@ -61,7 +61,7 @@ class Emulator(Device):
     @contextmanager
     def active(self):
         for rings in list(self.open_rings):
-            rings.make_way()
+            rings.request_pause()
         yield
 
     def build(self, manifest):
@@ -97,7 +97,7 @@ class Emulator(Device):
 
         return run
 
-    def load_single(self, module):
+    def load_megakernel(self, module):
         launch, (variant,) = self._open(module), module.manifest.variants
         kernel = object.__new__(MegakernelLauncher)
         kernel._device, kernel._step = self, module.manifest.single

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from tandem.backends.cuda.launches import KernelLauncher
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.gpu.module import Manifest
-from tandem.backends.gpu.plan import FAULT, Batch, Bound
+from tandem.backends.gpu.plan import FAULT, Batch, BoundStep
 from tandem.backends.gpu.runtime import Buffer
 from tandem.compiler.ir.steps import Fail, While
 
@@ -59,7 +59,7 @@ class GraphLauncher:
         if len(self._graphs) > _GRAPHS_KEPT:
             self._graphs.popitem(last=False)
 
-    def _launch(self, step: Bound, addresses: Sequence[int], before: Bound | None) -> None:
+    def _launch(self, step: BoundStep, addresses: Sequence[int], before: BoundStep | None) -> None:
         if step.variant:
             self._kernels[step.variant.name](
                 step, addresses, dependent=self._dependent_launch and bool(before and before.variant)
@@ -68,7 +68,7 @@ class GraphLauncher:
             assert isinstance(step.step, Fail)
             self._launch_control("check", step.number, step, addresses)
 
-    def _launch_control(self, name: str, number: int, step: Bound, addresses: Sequence[int]) -> None:
+    def _launch_control(self, name: str, number: int, step: BoundStep, addresses: Sequence[int]) -> None:
         """Launches one of the one-thread kernels that read a condition and set a conditional node or a fault."""
         word = addresses[step.buffers[0][0]] + step.buffers[0][1]
         self._control_kernel(name).prepared_async_call((1, 1), (1, 1, 1), self._stream, number, word, addresses[FAULT])
@@ -99,7 +99,7 @@ class GraphLauncher:
             checked(driver.cuGraphDestroy(root))
 
     def _conditional(
-        self, graph: Any, step: Bound, addresses: Sequence[int]
+        self, graph: Any, step: BoundStep, addresses: Sequence[int]
     ) -> list[tuple[Any, Sequence[Batch], Callable[[], None]]]:
         """Adds a conditional node to the capture.
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.gpu.module import Function, Variant
-from tandem.backends.gpu.plan import Bound
+from tandem.backends.gpu.plan import BoundStep
 from tandem.backends.gpu.tensor_maps import BOX_BYTES, BOX_ROWS, TensorMap
 from tandem.compiler.ir.dtypes import Array
 
@@ -42,7 +42,7 @@ class KernelLauncher:
         sizes = [*[_MAP_BYTES] * len(variant.maps), *buffers, *[8] * (function.checks_indices + len(function.dims))]
         self._offsets = np.array([0, *accumulate(sizes)], np.int64)
 
-    def __call__(self, step: Bound, addresses: Sequence[int], *, dependent: bool) -> None:
+    def __call__(self, step: BoundStep, addresses: Sequence[int], *, dependent: bool) -> None:
         """Launches the kernel. If `dependent`, its blocks may start while the previous kernel's are ending."""
         pointers = [addresses[which] + offset for which, offset in step.buffers]
         words = np.array([*pointers, *step.dims], np.int64)

@@ -11,7 +11,7 @@ from tandem.backends.cuda.launches import configured
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.ring_buffers import Rings
 from tandem.backends.gpu.module import Megakernel
-from tandem.backends.gpu.plan import FAULT, Bound
+from tandem.backends.gpu.plan import FAULT, BoundStep
 from tandem.backends.gpu.runtime import Buffer
 from tandem.backends.protocol import Host
 from tandem.compiler.ir.dtypes import Array
@@ -50,7 +50,7 @@ class MegakernelLauncher:
             scope.id, scope.value.cooperative = _LAUNCH.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, step.scope == "grid"
         config.attrs, config.numAttrs = [scope], 1
 
-    def __call__(self, bound: Bound, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
+    def __call__(self, bound: BoundStep, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
         with self._rings(sizes, host) as rings:
             with self._device.active():
                 self._launch([*map(int, buffers), rings.address if rings else 0, resume_at, *bound.dims])

@@ -52,7 +52,7 @@ class Rings:
     def nbytes(step: Megakernel, sizes: Sizes) -> int:
         return evaluate(step.rings[-1].end, sizes)
 
-    def make_way(self) -> None:
+    def request_pause(self) -> None:
         """Makes the kernel pause at its next host transfer."""
         for end in self._ends:
             end.words[_TIMEOUT] = 0
@@ -79,7 +79,7 @@ class Rings:
                 end.done, busy = end.done + 1, True
                 end.words[_ALLOWED] = end.done + len(end.slots)
                 number = int(slot[:4].view(np.int32)[0])
-                self._host.receive(self._exchanges[number].channel, self._arrays(slot, number))
+                self._host.outfeed(self._exchanges[number].channel, self._arrays(slot, number))
         return busy
 
     def consume(self) -> None:
@@ -95,7 +95,7 @@ class Rings:
             return False
         if (given := self._host.peek(end.channel, count - end.done, wait)) is None:
             if wait:
-                self.make_way()
+                self.request_pause()
             return False
         slot = end.slots[count % len(end.slots)]
         for target, array in zip(self._arrays(slot, self._numbers[end.channel]), given, strict=True):

@@ -25,7 +25,7 @@ from tandem.backends.gpu.dialect import device_code
 from tandem.backends.gpu.module import Manifest, Module
 from tandem.backends.gpu.plan import Batch
 from tandem.backends.gpu.runtime import Buffer, Device, Launcher, MegakernelStarter
-from tandem.backends.protocol import Stored
+from tandem.backends.protocol import AnyArray
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.errors import DeviceError, OutOfMemoryError, UnsupportedDeviceError
 from tandem.profiles.parts import Roof
@@ -82,7 +82,7 @@ class CudaDevice(Device):
             device.get_attribute(cuda.device_attribute.L2_CACHE_SIZE),
             watchdog=bool(device.get_attribute(cuda.device_attribute.KERNEL_EXEC_TIMEOUT)),
         )
-        self.steers = cuda.get_driver_version() >= _SWITCH_NODES
+        self.has_control_flow = cuda.get_driver_version() >= _SWITCH_NODES
         self._context, self._lock = device.retain_primary_context(), RLock()
         self.open_rings: set[Rings] = set()
         with self.active():
@@ -101,7 +101,7 @@ class CudaDevice(Device):
     def active(self) -> Iterator[None]:
         with self._lock, self.current():  # A capture must see no other thread's work on the stream.
             for rings in list(self.open_rings):  # Their kernel may be waiting for the very code that is here.
-                rings.make_way()
+                rings.request_pause()
             yield
 
     @contextmanager
@@ -171,7 +171,7 @@ class CudaDevice(Device):
             checked(driver.cuMemcpyDtoDAsync(int(copy), int(buffer) + offset, size, self.stream.handle))
             return PeerBuffer(self, copy, size, self.stream.handle)
 
-    def unpack(self, payload: Stored, buffer: Buffer, offset: int) -> None:
+    def unpack(self, payload: AnyArray, buffer: Buffer, offset: int) -> None:
         if not isinstance(payload, PeerBuffer):
             return super().unpack(payload, buffer, offset)
         with self.active():
@@ -190,7 +190,7 @@ class CudaDevice(Device):
 
         return nccl.identity(self)
 
-    def load_single(self, module: Module) -> MegakernelStarter:
+    def load_megakernel(self, module: Module) -> MegakernelStarter:
         (variant,), step = module.manifest.variants, module.manifest.single
         assert step
         kernel = checked(driver.cuModuleGetFunction(self._modules(*module.binaries), variant.name.encode()))

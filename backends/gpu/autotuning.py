@@ -11,10 +11,10 @@ import numpy as np
 
 from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.backends.gpu.module import GpuProgram, Module, as_kernels
-from tandem.backends.gpu.plan import Batch, Bound, make_plan
+from tandem.backends.gpu.plan import Batch, BoundStep, make_plan
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram, Launcher
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import Stored
+from tandem.backends.protocol import AnyArray
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.kernel import Kernel
@@ -48,7 +48,7 @@ class Tuned:
 
 
 def tune(
-    device: Device, dialect: Dialect, compiled: GpuProgram, inputs: Sequence[Stored], sizes: Sizes, seconds: float
+    device: Device, dialect: Dialect, compiled: GpuProgram, inputs: Sequence[AnyArray], sizes: Sizes, seconds: float
 ) -> list[Tuned]:
     """One run finds the time of each kernel. In a second, each has that share of the seconds that are left.
 
@@ -64,10 +64,10 @@ class _Tuner(DeviceProgram):
         super().__init__(device, module)
         self._dialect, self._calls, self._program = dialect, compiled.calls, compiled.program
         self._sizes, self._deadline, self._default = sizes, deadline, self.launch
-        self.steers, self._choices = False, ScheduleOverrides(dialect, device.description)
+        self.has_control_flow, self._choices = False, ScheduleOverrides(dialect, device.description)
         self._runs, self._times, self._found = Counter[Kernel](), dict[Kernel, float](), list[Tuned]()
 
-    def tuned(self, inputs: Sequence[Stored]) -> list[Tuned]:
+    def tuned(self, inputs: Sequence[AnyArray]) -> list[Tuned]:
         for visit in (self._time, self._search):
             self.launch = partial(self._each, visit)
             self.run(inputs, self._sizes)
@@ -118,9 +118,9 @@ class _Tuner(DeviceProgram):
             self._choices.remember(kernel, self._sizes, winner)
         return Tuned(bound.variant.name.rpartition("_")[0], self._runs[kernel], default, best, winner, tried, wrong)
 
-    def _built(self, call: KernelCall, bound: Bound, schedule: Schedule) -> tuple[Launcher, Batch]:
+    def _built(self, call: KernelCall, bound: BoundStep, schedule: Schedule) -> tuple[Launcher, Batch]:
         alone = as_kernels(replace(self._program, steps=(call,)), self._dialect, lambda *_: [Candidate(schedule)])
-        (batch,) = make_plan(alone, self._sizes, steers=False).batches
+        (batch,) = make_plan(alone, self._sizes, has_control_flow=False).batches
         batch = replace(batch, steps=tuple(replace(step, buffers=bound.buffers) for step in batch.steps))
         return self.device.load(Module(alone, b"", self.device.build(alone))), batch
 
@@ -128,7 +128,9 @@ class _Tuner(DeviceProgram):
 class _Outputs:
     """A launch's outputs. Every trial starts those that it does not read from NaN, which shows what is not written."""
 
-    def __init__(self, device: Device, call: KernelCall, bound: Bound, buffers: Sequence[Buffer], sizes: Sizes) -> None:
+    def __init__(
+        self, device: Device, call: KernelCall, bound: BoundStep, buffers: Sequence[Buffer], sizes: Sizes
+    ) -> None:
         self._device, self._buffers = device, buffers
         slots, read = call.kernel.slots, {place.buffer for place in call.read}
         positions = [i for i in range(len(slots) * len(call.calls)) if i % len(slots) < len(call.kernel.stores)]

@@ -51,7 +51,7 @@ state.
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundStep:
     """A step whose sizes and buffer offsets have been evaluated."""
 
     step: Step
@@ -69,7 +69,7 @@ class Bound:
 class Batch:
     """Consecutive steps that are launched together, on CUDA as one CUDA graph."""
 
-    steps: tuple[Bound, ...]
+    steps: tuple[BoundStep, ...]
     on_device: bool
     """False for a batch of one step that the host carries out."""
 
@@ -107,13 +107,13 @@ def make_plan(
     manifest: Manifest,
     sizes: Sizes,
     *,
-    steers: bool,
+    has_control_flow: bool,
     weights: Sequence[range] = (range(0),),
     largest: int | None = None,
 ) -> Plan:
     """Evaluates a module's steps at these sizes.
 
-    `steers` is true if the device runs branches, loops and checks itself.
+    `has_control_flow` is true if the device runs branches, loops and checks itself.
     `weights` has the byte range of each buffer of weights, and `largest` limits the size of the arena's buffers.
     """
     signature, known = manifest.signature, cache(lambda size: evaluate(size, sizes))
@@ -134,7 +134,7 @@ def make_plan(
         which, start = parts[bisect_right(parts, offset, key=itemgetter(1)) - 1]
         return which, offset - start
 
-    def bind(step: Step) -> Iterator[Bound]:
+    def bind(step: Step) -> Iterator[BoundStep]:
         buffers = tuple(map(locate, step.places))
         match step:
             case Launch():
@@ -146,24 +146,24 @@ def make_plan(
                     if function.checks_indices:
                         buffers += ((FAULT, 0),)
                     dims, maps = tuple(sizes[x] for x in function.dims), tuple(x.at(known) for x in variant.maps)
-                    yield Bound(step, buffers, tiles, variant, dims, maps=maps)
+                    yield BoundStep(step, buffers, tiles, variant, dims, maps=maps)
             case Megakernel():
                 messages.update({message: i for i, message in enumerate(step.messages)})
                 (variant,) = manifest.variants
                 dims = tuple(sizes[dim] for dim in signature.dims)
-                yield Bound(step, buffers, known(variant.tiles), variant, dims, (batches(step.exchanges),))
+                yield BoundStep(step, buffers, known(variant.tiles), variant, dims, (batches(step.exchanges),))
             case ControlFlow(_, bodies):
                 iterations = known(step.count) if isinstance(step, While) else 0
-                yield Bound(step, buffers, iterations, bodies=tuple(map(batches, bodies)))
+                yield BoundStep(step, buffers, iterations, bodies=tuple(map(batches, bodies)))
             case Message((place,)):
-                yield Bound(step, buffers, known(place.nbytes))
+                yield BoundStep(step, buffers, known(place.nbytes))
             case Fail():
-                yield Bound(step, buffers, messages.setdefault(step.message, len(messages)))
+                yield BoundStep(step, buffers, messages.setdefault(step.message, len(messages)))
             case _:
-                yield Bound(step, buffers)
+                yield BoundStep(step, buffers)
 
-    def on_device(bound: Bound) -> bool:
-        if steers:
+    def on_device(bound: BoundStep) -> bool:
+        if has_control_flow:
             return not any(isinstance(step, HostTransfer | Message | Wait | Megakernel) for step in walk([bound.step]))
         return isinstance(bound.step, Launch)
 

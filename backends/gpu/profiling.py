@@ -13,7 +13,7 @@ from tandem.backends.gpu.module import GpuProgram, Module, compile_for_gpu
 from tandem.backends.gpu.plan import STATE_WORDS, Batch
 from tandem.backends.gpu.runtime import Buffer, Device, DeviceProgram
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import NO_HOST, Donation, Host, Options, Stats, Stored
+from tandem.backends.protocol import NO_HOST, AnyArray, Donation, Host, Options, Stats
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Sizes
@@ -36,11 +36,11 @@ class Timed(DeviceProgram, ABC):
         with device.active():
             module = Module(manifest, compiled.program.weights, device.build(manifest))
         super().__init__(device, module, STATE_WORDS + clock_words)
-        self.steers = False
+        self.has_control_flow = False
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
-    ) -> tuple[list[Stored], Stats]:
+        self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[AnyArray], Stats]:
         with self._lock:
             self._sizes = sizes
             self._reset()
@@ -143,4 +143,4 @@ def compile_timed(device: Device, graph: Graph, options: Options) -> Timed:
         return TimedKernels(device, compiled)
 
     with progress.task(f"Compiling for {device.name}"):
-        return device.fitting(options, compile_with)
+        return device.compile_within_limits(options, compile_with)

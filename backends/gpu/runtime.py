@@ -17,9 +17,9 @@ from tandem.backends.cache import cached
 from tandem.backends.gpu.allocations import split_space
 from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.module import Launch, Manifest, Megakernel, Module, generate
-from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, Bound, Plan, make_plan
+from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, BoundStep, Plan, make_plan
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import NO_HOST, DeviceArray, Donation, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, AnyArray, DeviceArray, Donation, Host, Options, Stats, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
@@ -34,11 +34,11 @@ Buffer: TypeAlias = Any
 """The driver's handle to an allocation. Dropping it frees the memory once the queue has passed its last use."""
 Launcher: TypeAlias = Callable[[Batch, Sequence[Buffer]], None]
 """Launches a batch of steps, given all the buffers of a call."""
-MegakernelStarter: TypeAlias = Callable[[Bound, Sequence[Buffer], int, Sizes, Host], None]
+MegakernelStarter: TypeAlias = Callable[[BoundStep, Sequence[Buffer], int, Sizes, Host], None]
 """Starts a megakernel at one of its basic blocks. It locks the device only while it needs it."""
-Kind: TypeAlias = tuple[DType, tuple[int, ...]]
+ArrayType: TypeAlias = tuple[DType, tuple[int, ...]]
 """The dtype and the shape of an array."""
-Allocator: TypeAlias = Callable[[Sequence[Kind]], list["DeviceBuffer"]]
+Allocator: TypeAlias = Callable[[Sequence[ArrayType]], list["DeviceBuffer"]]
 Compiled = TypeVar("Compiled", bound="DeviceProgram")
 
 _COUNTED_BYTES = 2 << 20
@@ -57,7 +57,7 @@ class Device(ABC):
     description: str
     dialect: Dialect
     can_profile = has_device_arrays = True
-    steers = False
+    has_control_flow = False
     """Whether branches, loops and checks run on the device. Otherwise the host reads their conditions back."""
     hertz = 0.0
     """The frequency of the clock that kernels can read, or 0 if there is none."""
@@ -77,7 +77,7 @@ class Device(ABC):
     def load(self, module: Module) -> Launcher:
         """Loads a module of separate kernels."""
 
-    def load_single(self, module: Module) -> MegakernelStarter:
+    def load_megakernel(self, module: Module) -> MegakernelStarter:
         """Loads a module that is one megakernel."""
         raise DeviceError(f"{self.name} cannot run a megakernel")
 
@@ -108,12 +108,12 @@ class Device(ABC):
             self.read(buffer, data.view(np.uint8))
         yield
 
-    def pack(self, buffer: Buffer, offset: int, size: int) -> Stored:
+    def pack(self, buffer: Buffer, offset: int, size: int) -> AnyArray:
         """Copies some bytes of a buffer into a message for another device of a mesh, outside `active`."""
         with self.active():
             return self.download(buffer, dtypes.uint8, (size,), offset)
 
-    def unpack(self, payload: Stored, buffer: Buffer, offset: int) -> None:
+    def unpack(self, payload: AnyArray, buffer: Buffer, offset: int) -> None:
         """Copies a message from another device of a mesh into a buffer, outside `active`."""
         array = to_host(payload)
         with self.active():
@@ -124,9 +124,9 @@ class Device(ABC):
             from tandem.backends.gpu.profiling import compile_timed  # It subclasses this module's DeviceProgram.
 
             return compile_timed(self, graph, options)
-        return self.fitting(options, partial(self._compile, graph, options))
+        return self.compile_within_limits(options, partial(self._compile, graph, options))
 
-    def fitting(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
+    def compile_within_limits(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
         """Compiles with this device's dialect.
 
         A subclass may try again with lower limits if the driver refuses a kernel.
@@ -216,7 +216,7 @@ class DeviceProgram:
         self.may_fault = any(function.checks_indices for function in self.manifest.functions) or any(
             isinstance(step, Fail) for step in walk(self.manifest.launches)
         )
-        self.steers, self._lock = device.steers, threading.RLock()
+        self.has_control_flow, self._lock = device.has_control_flow, threading.RLock()
         self.new_outputs: Allocator = lambda types: list(starmap(device.empty, types))
         """Allocates a call's outputs, as the last step before the launches. PyTorch's allocator can replace it."""
         self.weight_bytes, self.donations = len(module.weights), frozenset(module.manifest.donations)
@@ -228,15 +228,15 @@ class DeviceProgram:
         """The weights move to the device at the first run, when the graph that held them has been freed."""
         with device.active():
             if self.manifest.single:
-                self.start = device.load_single(module)
+                self.start = device.load_megakernel(module)
             else:
                 self.launch = device.load(module)
             self.state = device.upload(np.zeros(state_words, np.int64))
         self._arena: dict[int, DeviceBuffer] = {}
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
-    ) -> tuple[list[Stored], Stats]:
+        self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = NO_HOST, donate: Collection[Donation] = ()
+    ) -> tuple[list[AnyArray], Stats]:
         device, plan = self.device, self.plan(tuple(sizes[dim] for dim in self.signature.dims))
         with self._lock:
             with device.active():
@@ -269,7 +269,7 @@ class DeviceProgram:
                 self._arena[i] = self.device.empty(dtypes.uint8, (len(part),))
         return [self._arena[i].buffer for i in range(len(plan.arena))]
 
-    def _on_device(self, array: Stored) -> DeviceBuffer:
+    def _on_device(self, array: AnyArray) -> DeviceBuffer:
         if isinstance(array, DeviceBuffer) and array.device is self.device:
             return array
         return DeviceBuffer(self.device, self.device.upload(to_host(array)), array.dtype, array.shape)
@@ -282,7 +282,13 @@ class DeviceProgram:
 
     def _plan(self, values: tuple[int, ...]) -> Plan:
         sizes: Sizes = dict(zip(self.signature.dims, values, strict=True))
-        return make_plan(self.manifest, sizes, steers=self.steers, weights=self._weight_parts, largest=self._largest)
+        return make_plan(
+            self.manifest,
+            sizes,
+            has_control_flow=self.has_control_flow,
+            weights=self._weight_parts,
+            largest=self._largest,
+        )
 
 
 class _Execution:
@@ -291,7 +297,7 @@ class _Execution:
     def __init__(self, program: DeviceProgram, buffers: Sequence[Buffer], plan: Plan, host: Host) -> None:
         self.program, self.device, self.buffers, self.plan, self.host = program, program.device, buffers, plan, host
         self.launches = 0
-        self._receives: deque[tuple[tuple[int, int], Callable[[], Stored]]] = deque()
+        self._receives: deque[tuple[tuple[int, int], Callable[[], AnyArray]]] = deque()
 
     def batches(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -322,7 +328,7 @@ class _Execution:
             case [2, number, _]:
                 raise RunError(self.plan.messages[number])
 
-    def _run_on_host(self, bound: Bound) -> None:
+    def _run_on_host(self, bound: BoundStep) -> None:
         match step := bound.step:
             case Megakernel():
                 self._run_megakernel(bound, step)
@@ -339,14 +345,14 @@ class _Execution:
             case Fail(_, message) if self._read_scalar(bound):
                 raise RunError(message)
             case HostTransfer(feeds=True):
-                for (which, offset), array in zip(bound.buffers, self.host.feed(step.channel), strict=True):
+                for (which, offset), array in zip(bound.buffers, self.host.infeed(step.channel), strict=True):
                     with self.device.active():
                         self.device.fill(self.buffers[which], array, offset)
             case HostTransfer():
                 self.check()
                 items = zip(bound.buffers, step.ports, strict=True)
                 arrays = [self._read(where, port.dtype, port.shape_at(self.plan.sizes)) for where, port in items]
-                self.host.receive(step.channel, arrays)
+                self.host.outfeed(step.channel, arrays)
             case Message(sends=True):
                 ((which, offset),) = bound.buffers
                 self.host.send(step.link, self.device.pack(self.buffers[which], offset, bound.number))
@@ -359,7 +365,7 @@ class _Execution:
             case _:
                 assert not isinstance(step, Launch)
 
-    def _run_megakernel(self, bound: Bound, step: Megakernel) -> None:
+    def _run_megakernel(self, bound: BoundStep, step: Megakernel) -> None:
         """Launches a megakernel, and again each time it pauses for a host transfer or to let the host stop it."""
         resume_at = 0
         while resume_at >= 0:
@@ -373,7 +379,7 @@ class _Execution:
             if transfer >= 0:
                 self._run_on_host(*bound.bodies[0][transfer].steps)
 
-    def _read_scalar(self, bound: Bound) -> int:
+    def _read_scalar(self, bound: BoundStep) -> int:
         """Waits for the device, and reads the condition of a branch, a loop or a check."""
         self.check()
         return int(self._read(bound.buffers[0], dtypes.int32, ()))

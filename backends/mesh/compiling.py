@@ -10,7 +10,7 @@ from tandem.backends.chip.runtime.linked import LinkedChips, LinkedProgram
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.mesh.program import MeshProgram
 from tandem.backends.mesh.threads import ThreadedGroup
-from tandem.backends.protocol import Backend, Options, Stored
+from tandem.backends.protocol import AnyArray, Backend, Options
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.sharding import partition
@@ -49,7 +49,7 @@ def compile_on_mesh(
     if chip and job:
         raise ConfigError("the chips of a mesh are all simulated in one process, without MPI")
     if not chip:
-        options = options.for_a_part()
+        options = options.for_mesh()
     backends = [_backend(names, grid.size, rank, first_local + i) for i, rank in enumerate(ranks)]
     with progress.task(f"Splitting the model over {grid}"):
         parts = partition(graph, grid, options.precision, len(graph.inputs) if arguments is None else arguments, state)
@@ -77,7 +77,7 @@ class OnMesh:
     def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> MeshProgram:
         return compile_on_mesh(graph, self.mesh, self.name, options, profile=profile)
 
-    def place(self, array: Array) -> Stored:
+    def place(self, array: Array) -> AnyArray:
         return array.copy()
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from tandem.backends.mesh.program import Pieces, together
+from tandem.backends.mesh.program import ShardsByRank, combined_stats
 from tandem.backends.mesh.transport import Transport
-from tandem.backends.protocol import Backend, Executable, Host, Stats, Stored, to_host
+from tandem.backends.protocol import AnyArray, Backend, Executable, Host, Stats, to_host
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.sharding.grid import Grid
@@ -29,20 +29,20 @@ class ThreadedGroup:
         self.transports: dict[tuple[int, int, bool], Transport] = {}
         self._lock = threading.Lock()
 
-    def place(self, rank: int, array: Array) -> Stored:
+    def place(self, rank: int, array: Array) -> AnyArray:
         return self.programs[rank][0].place(array)
 
-    def fetch(self, rank: int, piece: Stored | None) -> Array:
+    def fetch(self, rank: int, piece: AnyArray | None) -> Array:
         array = None if piece is None else to_host(piece)
         if self.job:
             return self.job.broadcast(array, rank // len(self.ranks))
         assert array is not None
         return array
 
-    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
+    def run(self, inputs: ShardsByRank, sizes: Sizes, host: Host, digest: int) -> tuple[ShardsByRank, Stats]:
         mailboxes = _Mailboxes(self)
 
-        def work(rank: int) -> tuple[list[Stored], Stats]:
+        def work(rank: int) -> tuple[list[AnyArray], Stats]:
             executable, end = self.programs[rank][1], _RankHost(mailboxes, rank, host)
             try:
                 outputs, stats = executable.run(inputs[rank], sizes, end)
@@ -60,7 +60,7 @@ class ThreadedGroup:
                 outputs, shards = zip(*pool.map(work, self.ranks), strict=True)
             except BaseException as error:
                 raise mailboxes.close(error) from None
-        return dict(zip(self.ranks, outputs, strict=True)), together(shards)
+        return dict(zip(self.ranks, outputs, strict=True)), combined_stats(shards)
 
 
 class _Mailboxes:
@@ -68,7 +68,7 @@ class _Mailboxes:
 
     def __init__(self, group: ThreadedGroup) -> None:
         self._group, self._grid, links = group, group.grid, range(group.grid.links)
-        self._boxes = {(rank, link): SimpleQueue[Stored | None]() for rank in group.ranks for link in links}
+        self._boxes = {(rank, link): SimpleQueue[AnyArray | None]() for rank in group.ranks for link in links}
         self._errors: list[BaseException] = []
 
     def close(self, error: BaseException) -> BaseException:
@@ -81,18 +81,18 @@ class _Mailboxes:
         if self._errors:
             raise InterruptedError
 
-    def send(self, rank: int, link: int, payload: Stored) -> None:
+    def send(self, rank: int, link: int, payload: AnyArray) -> None:
         self.check()
         if (address := (self._grid.neighbour(rank, link), link ^ 1)) in self._boxes:
             self._boxes[address].put(payload)
         else:
             self._transport(rank, link, sends=True).send(payload)
 
-    def expect(self, rank: int, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, rank: int, link: int, size: int) -> Callable[[], AnyArray]:
         if (self._grid.neighbour(rank, link), link ^ 1) not in self._boxes:
             return self._transport(rank, link, sends=False).expect(size, self.check)
 
-        def arrival() -> Stored:
+        def arrival() -> AnyArray:
             if (payload := self._boxes[rank, link].get()) is None:
                 raise InterruptedError
             return payload
@@ -116,15 +116,15 @@ class _RankHost(Host):
     def __init__(self, mailboxes: _Mailboxes, rank: int, host: Host) -> None:
         self._mailboxes, self._rank, self._host, self.sent = mailboxes, rank, host, 0
 
-    def feed(self, channel: int) -> Sequence[Array]:
-        return self._host.feed(channel)
+    def infeed(self, channel: int) -> Sequence[Array]:
+        return self._host.infeed(channel)
 
-    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
-        self._host.receive(channel, arrays)
+    def outfeed(self, channel: int, arrays: Sequence[Array]) -> None:
+        self._host.outfeed(channel, arrays)
 
-    def send(self, link: int, payload: Stored) -> None:
+    def send(self, link: int, payload: AnyArray) -> None:
         self.sent += payload.shape[0]
         self._mailboxes.send(self._rank, link, payload)
 
-    def expect(self, link: int, size: int) -> Callable[[], Stored]:
+    def expect(self, link: int, size: int) -> Callable[[], AnyArray]:
         return self._mailboxes.expect(self._rank, link, size)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from tandem.backends.protocol import Backend, Stored, to_host
+from tandem.backends.protocol import AnyArray, Backend, to_host
 
 if TYPE_CHECKING:
     from tandem.backends.cuda.nccl import Connection
@@ -54,7 +54,7 @@ class Transport:
         else:
             self._job.send(to_host(payload), self._process, self._tag)
 
-    def expect(self, size: int, check: Callable[[], None]) -> Callable[[], Stored]:
+    def expect(self, size: int, check: Callable[[], None]) -> Callable[[], AnyArray]:
         if not self._connection:
             return self._job.expect(size, self._process, self._tag, check)
         payload, end = self._connection.receive(size)

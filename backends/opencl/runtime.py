@@ -15,7 +15,7 @@ import pyopencl as cl
 from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.limits import BlockLimits
 from tandem.backends.gpu.module import Manifest, Module, Variant
-from tandem.backends.gpu.plan import Batch, Bound
+from tandem.backends.gpu.plan import Batch, BoundStep
 from tandem.backends.gpu.runtime import Buffer, Compiled, Device, Launcher, MegakernelStarter
 from tandem.backends.opencl.dialect import ANY_GPU, OpenCL
 from tandem.backends.opencl.memory import Memory
@@ -114,7 +114,7 @@ class OpenCLDevice(Device):
         except cl.Error as error:
             raise DeviceError(f"{self.name} failed: {error}") from error
 
-    def fitting(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
+    def compile_within_limits(self, options: Options, compile_with: Callable[[Dialect], Compiled]) -> Compiled:
         """Compiles, and again with lower limits if a kernel is too large.
 
         A driver allows fewer threads to a kernel that needs many registers, and says so only once it is built.
@@ -149,12 +149,12 @@ class OpenCLDevice(Device):
             _check_block(variant, used, replace(self._limits, threads=threads))
         return kernel
 
-    def load_single(self, module: Module) -> MegakernelStarter:
+    def load_megakernel(self, module: Module) -> MegakernelStarter:
         (function,), (variant,) = module.manifest.functions, module.manifest.variants
         kernel, threads = self._kernel(self._program(module), variant), (variant.threads,)
         kernel.set_scalar_arg_dtypes([None] * (function.slots + 1) + [np.int64] * (1 + len(function.dims)))
 
-        def start(bound: Bound, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
+        def start(bound: BoundStep, buffers: Sequence[Buffer], resume_at: int, sizes: Sizes, host: Host) -> None:
             with self.active():
                 kernel(self._queue, threads, threads, *buffers, resume_at, *bound.dims)
                 self._queue.flush()

@@ -12,7 +12,7 @@ from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.transforms.vjp import differentiate
 from tandem.errors import ProgramError
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.dependencies import Watched, depend_on
 from tandem.frontend.regions import is_operand, placeholders, trace
 from tandem.frontend.scope import open_scope
@@ -34,7 +34,7 @@ def value_and_grad(
     """
 
     @functools.wraps(function)
-    @staged
+    @implicit_jit
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         numbers = [argnums] if isinstance(argnums, int) else list(argnums)
         require(
@@ -112,7 +112,7 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)
-    @staged
+    @implicit_jit
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
@@ -135,7 +135,7 @@ class custom_gradient(Watched):
         self._rule = rule
         return rule
 
-    @staged
+    @implicit_jit
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         (bound := inspect.signature(self._function).bind(*args, **kwargs)).apply_defaults()
         require(not bound.kwargs, "a function with a custom gradient cannot have keyword-only parameters")

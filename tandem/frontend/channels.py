@@ -77,7 +77,7 @@ class Channels(Host):
             if kind is not KeyboardInterrupt:
                 self.poll()
 
-    def feed(self, channel: int) -> Sequence[Array]:
+    def infeed(self, channel: int) -> Sequence[Array]:
         self.poll()
         arrays: Sequence[Array] = self.ends[channel]()
         return arrays
@@ -89,7 +89,7 @@ class Channels(Host):
     def skip(self, channel: int) -> None:
         cast(InfeedSource, self.ends[channel]).skip()
 
-    def receive(self, channel: int, arrays: Sequence[Array]) -> None:
+    def outfeed(self, channel: int, arrays: Sequence[Array]) -> None:
         self._worker = self._worker or ThreadPoolExecutor(1, "tandem-receiver")
         self._pending.append(self._worker.submit(self._deliver, channel, arrays))
         self.poll()

@@ -6,7 +6,7 @@ from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar
 
 from tandem.backends import get_backend
-from tandem.backends.protocol import Backend, Donation, Executable, Stats, Stored, to_host
+from tandem.backends.protocol import AnyArray, Backend, Donation, Executable, Stats, to_host
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Input
 from tandem.compiler.ir.symbolic import Dim, vmax
@@ -53,7 +53,7 @@ class ClosedTrace:
         executable: Executable,
         device: str,
         arguments: Sequence[Any],
-        arrays: Sequence[Stored],
+        arrays: Sequence[AnyArray],
         compiles: int,
         *,
         on_mesh: bool = False,
@@ -65,7 +65,7 @@ class ClosedTrace:
         host, backend = Channels(traced.recording.channels), get_backend(device)
         donations = [(output, i) for output, i in executable.donations if self.state.get(output) == i >= len(arrays)]
 
-        def call() -> tuple[list[Stored], Stats]:
+        def call() -> tuple[list[AnyArray], Stats]:
             inputs, donate = self._inputs(backend, arguments, arrays, donations, on_mesh)
             with runner.locating_index_errors(self.graph), host:
                 outputs, stats = runner.call(executable, inputs, compiles, host, donate)
@@ -90,20 +90,20 @@ class ClosedTrace:
         self,
         backend: Backend,
         arguments: Sequence[Any],
-        arrays: Sequence[Stored],
+        arrays: Sequence[AnyArray],
         donations: Iterable[Donation],
         on_mesh: bool,
-    ) -> tuple[list[Stored], list[Donation]]:
+    ) -> tuple[list[AnyArray], list[Donation]]:
         """Returns the arrays of the arguments and the captured tensors, all as they are at one moment.
 
         It also returns those of the donations whose buffers have no other owner.
         """
         captured, given = list(self.traced.captured), zip(arguments, arrays, strict=True)
         with STATE_LOCK:
-            inputs = [x.stored(backend.name) if isinstance(x, Tensor) else array for x, array in given]
+            inputs = [x.realize(backend.name) if isinstance(x, Tensor) else array for x, array in given]
             donate = [(output, i) for output, i in donations if captured[i - len(arrays)].can_donate()]
             # A mesh takes its weights as shards, so none moves whole to one device.
-            inputs += [x.stored(backend.name) if on_mesh else x.resident(backend) for x in captured]
+            inputs += [x.realize(backend.name) if on_mesh else x.resident(backend) for x in captured]
         return inputs, donate
 
 
@@ -121,7 +121,7 @@ def _check_closed(graph: Graph) -> None:
             raise ProgramError(f"dimension {size.name!r} is not an axis of any argument; name it in jit's dims")
 
 
-def staged(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def implicit_jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Decorates a function with an implicit jit.
 
     Outside a trace, each call is traced and run at once as one program, on the device of its largest tensor.

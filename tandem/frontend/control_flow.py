@@ -13,7 +13,7 @@ from tandem.compiler.ir.primitives import Shape, require
 from tandem.compiler.ir.symbolic import Size, positive_part, vmax
 from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import Unbacked, is_never_negative, unbacked
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.dependencies import Dependencies
 from tandem.frontend.regions import Traced, is_operand, placeholders, trace
 from tandem.frontend.scope import open_scope, within
@@ -62,13 +62,13 @@ def _traced_on(function: Callable[..., Any], tensors: Sequence[Tensor], structur
     return traced
 
 
-@staged
+@implicit_jit
 def cond(pred: TensorLike, then: Callable[..., Any], otherwise: Callable[..., Any], *args: Any) -> Any:
     """Returns `then(*args)` if `pred` is true, and otherwise `otherwise(*args)`. Only that arm runs."""
     return _branch(astype(_scalar(pred, "a condition"), dtypes.bool_), [otherwise, then], args)
 
 
-@staged
+@implicit_jit
 def match(index: TensorLike, arms: Sequence[Callable[..., Any]], *args: Any) -> Any:
     """Returns `arms[index](*args)`. Only that arm runs."""
     require(len(arms) > 0, "match needs at least one arm")
@@ -192,7 +192,7 @@ def _bound(steps: Size, what: str) -> Size:
     return steps
 
 
-@staged
+@implicit_jit
 def while_loop(
     cond: Callable[[Any], TensorLike], body: Callable[[Any], Any], state: Any, max_steps: Size | None = None
 ) -> Any:
@@ -218,7 +218,7 @@ def _as_tensors(state: Any) -> Any:
     return unflatten(structure, list(map(asarray, leaves.values())))
 
 
-@staged
+@implicit_jit
 def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, max_steps: Size | None = None) -> Any:
     """Runs `state = body(i, state)` for each i below `count`. If that is a tensor, a gradient needs `max_steps`."""
     max_steps = unwrap(max_steps)
@@ -249,7 +249,7 @@ def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, 
     return repeat(asarray(steps, DEVICE_SCALAR.dtype), counted_step, state, steps, counted=True)[1]
 
 
-@staged
+@implicit_jit
 def scan(
     body: Callable[[Any, Any], tuple[Any, Any]],
     state: Any,
@@ -292,7 +292,7 @@ def function(python_function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(python_function)
-    @staged
+    @implicit_jit
     def call(*args: Any, **kwargs: Any) -> Any:
         scope, (tensors, structure) = open_scope(), _operands((args, kwargs), is_operand)
         key = (python_function, hashable(structure), tuple(x.type for x in tensors), scope.depth)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, overload
 from tandem.backends import get_backend
 from tandem.backends.mesh.compiling import compile_on_mesh, first_device
 from tandem.backends.mesh.mesh import Mesh
-from tandem.backends.protocol import Backend, Executable, Stats, Stored
+from tandem.backends.protocol import AnyArray, Backend, Executable, Stats
 from tandem.compiler.ir import dtypes, symint
 from tandem.compiler.ir.graph import Graph, Node, layer, topological
 from tandem.compiler.ir.primitives import Input, TensorType, require
@@ -41,7 +41,7 @@ class _Arguments:
     structure: dict[str, Any]
     leaves: list[Any]
     inputs: tuple[Input, ...]
-    arrays: list[Stored]
+    arrays: list[AnyArray]
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Jitted:
         """Returns the graph that a call with these arguments would compile."""
         return self._trace(self._split(args, kwargs, self._device)).graph
 
-    def inputs(self, *args: Any, **kwargs: Any) -> list[Stored]:
+    def inputs(self, *args: Any, **kwargs: Any) -> list[AnyArray]:
         """Returns that graph's inputs: the arrays among the arguments, then the tensors that it closes over."""
         return self._inputs(given := self._split(args, kwargs, self._device), self._trace(given))
 
@@ -172,8 +172,8 @@ class Jitted:
         closed = self._trace(given := self._split(args, kwargs, self._device))
         return Workbench(closed.graph, self._device, self._options, self._inputs(given, closed))
 
-    def _inputs(self, given: _Arguments, closed: ClosedTrace) -> list[Stored]:
-        return [*given.arrays, *(tensor.stored(self._device) for tensor in closed.traced.captured)]
+    def _inputs(self, given: _Arguments, closed: ClosedTrace) -> list[AnyArray]:
+        return [*given.arrays, *(tensor.realize(self._device) for tensor in closed.traced.captured)]
 
     def _split(self, args: Any, kwargs: Any, device: str | None) -> _Arguments:
         """Takes the arrays out of a call's arguments."""
@@ -183,10 +183,10 @@ class Jitted:
             raise InputError(f"the call does not fit the function's parameters: {error}") from error
         leaves, structure = flatten(bound.arguments, is_operand)
         inputs: list[Input] = []
-        arrays: list[Stored] = []
+        arrays: list[AnyArray] = []
         for path, value in zip(map(name_of, leaves), leaves.values(), strict=True):
             array = (
-                value.stored(device) if isinstance(value, Tensor) else runner.host_array(value, f"argument {path!r}")
+                value.realize(device) if isinstance(value, Tensor) else runner.host_array(value, f"argument {path!r}")
             )
             plain = not hasattr(value, "dtype") or self._options.precision != dtypes.float32
             dtype = dtypes.float32 if array.dtype == dtypes.float64 and plain else array.dtype

@@ -6,7 +6,7 @@ from tandem.compiler.composites.sorting_algorithms import LONGEST
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import Size, minimum, vmax, vmin
 from tandem.compiler.ir.unbacked import is_never_negative
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike, as_size, build_all
 from tandem.functions.reductions import in_arithmetic_type
@@ -23,7 +23,7 @@ def _ordered(op: Sort | TopK, x: Tensor) -> tuple[Tensor, Tensor]:
     return F.astype(values, x.dtype), places
 
 
-@staged
+@implicit_jit
 def sort_with_indices(x: TensorLike, axis: int = -1, *, descending: bool = False) -> tuple[Tensor, Tensor]:
     """The values in order, and their positions."""
     x = F.asarray(x)
@@ -38,7 +38,7 @@ def sort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
     return sort_with_indices(x, axis, descending=descending)[0]
 
 
-@staged
+@implicit_jit
 def topk(x: TensorLike, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The k largest or smallest values in order, and their positions."""
     x, k = F.asarray(x), as_size(k)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tandem.backends.protocol import Stored
+from tandem.backends.protocol import AnyArray
 from tandem.compiler.ir.signature import Port
 from tandem.compiler.ir.symint import unwrap
 from tandem.errors import InputError
@@ -34,14 +34,14 @@ def assign_all(
     if strict:
         problems += [f"{name!r} is missing" for name in tensors if name not in values]
         problems += [f"there is no {name!r}" for name in values if name not in tensors]
-    arrays: dict[Tensor, Stored] = {}
+    arrays: dict[Tensor, AnyArray] = {}
     for name in (name for name in tensors if name in values):
         tensor, value = tensors[name], values[name]
         value = value if isinstance(value, Tensor) else host_array(value, repr(name)).copy()
         if unwrap(value.shape) != tensor.raw_shape:
             problems.append(f"{name!r} has shape {list(value.shape)}, not {list(tensor.shape)}")
         elif not is_tracing():
-            array = value.stored() if isinstance(value, Tensor) else value
+            array = value.realize() if isinstance(value, Tensor) else value
             arrays[tensor] = fit(array, Port(name, tensor.dtype, tensor.raw_shape))
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""

@@ -20,7 +20,7 @@ from tandem.compiler.ir.signature import Port, Signature
 from tandem.compiler.ir.symbolic import Dim, Size, vmax
 from tandem.errors import InputError, RunError, user_line
 from tandem.frontend.channels import Channels, InfeedSource
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.control_flow import repeat
 from tandem.frontend.dependencies import ignore
 from tandem.frontend.padding import Padding
@@ -289,7 +289,7 @@ class _FeederSource(InfeedSource):
         self.feeder.take()
 
 
-@staged
+@implicit_jit
 def for_each(feeder: Feeder, body: Callable[[Any, Any], Any], state: Any = None) -> Any:
     """Runs `state = body(item, state)` for each item, until the feeder runs dry."""
     require(isinstance(feeder, Feeder), f"for_each takes a td.Feeder or a DataLoader, not a {type(feeder).__name__}")

@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from tandem.backends import get_backend
-from tandem.backends.protocol import Backend, DeviceArray, Stored, identity, share, to_host
+from tandem.backends.protocol import AnyArray, Backend, DeviceArray, identity, share, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node, topological
@@ -37,7 +37,7 @@ class Concrete(Node):
     both. So a tensor whose node is the only owner can donate the buffer.
     """
 
-    def __init__(self, array: Stored, device: str | None) -> None:
+    def __init__(self, array: AnyArray, device: str | None) -> None:
         kind = TensorType(array.dtype, array.shape)
         super().__init__(Input("held", kind), (), kind, "")
         self.array, self.device = share(array), device
@@ -102,7 +102,7 @@ def _outside_every_scope(node: Node, *, depend: bool) -> Node | None:
         if scope.parent is None and depend:
             with within(None):
                 for tensor in origins:
-                    tensor.stored()
+                    tensor.realize()
             scope.recording.values_read.update(origins)
         with within(scope := scope.parent):
             (node,) = graph.inlined(tensor.node for tensor in origins).outputs
@@ -165,7 +165,7 @@ def lost_write(line: str) -> ProgramError:
     )
 
 
-def absent(cure: str) -> Any:
+def unsupported_attribute(cure: str) -> Any:
     """Returns a property for one of PyTorch's attributes, which raises an error that says what to use instead."""
 
     def refuse(*_: object) -> None:
@@ -188,7 +188,7 @@ class Tensor:
         self._scope = current_scope()
 
     @staticmethod
-    def holding(array: Stored, device: str | None) -> Tensor:
+    def holding(array: AnyArray, device: str | None) -> Tensor:
         """Returns a tensor of an array that nothing else will write to, also during a trace."""
         tensor = Tensor(Concrete(array, device))
         tensor._scope = None
@@ -272,7 +272,7 @@ class Tensor:
     def mT(self) -> Tensor:
         return functions.matrix_transpose(self).as_view_of(self)
 
-    def stored(self, device: str | None = None) -> Stored:
+    def realize(self, device: str | None = None) -> AnyArray:
         """Returns the tensor's array, as a new owner. Pending work runs now, on `device` if it names none itself."""
         node = self.node
         if is_tracing() and (node := _outside_every_scope(node, depend=True)) is None:  # type: ignore[assignment]
@@ -290,23 +290,23 @@ class Tensor:
                 self._node = _shared(result)
         return result.array
 
-    def resident(self, backend: Backend) -> Stored:
+    def resident(self, backend: Backend) -> AnyArray:
         """Returns the array for a program on this device, to which a host array moves once. It needs STATE_LOCK."""
         node = self._node
         if not isinstance(node, Concrete):
-            return self.stored(backend.name)
+            return self.realize(backend.name)
         if node.may_move and backend.has_device_arrays:
             node.array = backend.place(to_host(node.array))
         return share(node.array)
 
-    def change_to(self, array: Stored, device: str | None) -> Change:
+    def change_to(self, array: AnyArray, device: str | None) -> Change:
         """Returns the change that gives the tensor this array, once it is committed."""
         return self, "_node", Concrete(array, device)
 
     def can_donate(self) -> bool:
         """Whether a call may overwrite the tensor's device buffer. The answer holds while STATE_LOCK is held.
 
-        The other owners that prevent it are copies, pending work, running calls and the results of `stored`. A host
+        The other owners that prevent it are copies, pending work, running calls and the results of `realize`. A host
         array is never overwritten, since a call donates its own copy on the device.
         """
         node = self._node
@@ -322,7 +322,7 @@ class Tensor:
         require(fits, f"cannot assign {given.type} to {self.type}")
         result = functions.broadcast_to(given, self.raw_shape).copy()
         if not is_tracing():
-            result.stored()
+            result.realize()
         self._write(lambda: result.node)
         return self
 
@@ -375,7 +375,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Returns a copy of the value on the host."""
-        array = self.stored()
+        array = self.realize()
         return array.copy() if isinstance(array, np.ndarray) else to_host(array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -471,11 +471,13 @@ class Tensor:
     prod, cumsum, flatten = _method("prod"), _method("cumsum"), _view_method("flatten")
     swapaxes, detach = _view_method("swapaxes"), _view_method("stop_gradient")
     any, all = _method("any"), _method("all")
-    backward = grad = absent(
+    backward = grad = unsupported_attribute(
         "gradients are values here: td.grad(f)(model, ...) gives them, and optimizer.step takes them"
     )
-    data = absent("a tensor has no `data`; change it with x.assign(value), and cut its gradient with x.detach()")
-    to = absent("a tensor has no `to`; use x.astype(dtype), or td.asarray(x, device=...)")
+    data = unsupported_attribute(
+        "a tensor has no `data`; change it with x.assign(value), and cut its gradient with x.detach()"
+    )
+    to = unsupported_attribute("a tensor has no `to`; use x.astype(dtype), or td.asarray(x, device=...)")
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)

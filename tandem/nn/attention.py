@@ -12,7 +12,7 @@ from tandem.compiler.ir.primitives import Broadcast, Reshape, require
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import clamped, is_never_negative
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.arithmetic import promoted, wide_matmul, widened
 from tandem.functions.creation import TensorLike, as_size
@@ -163,7 +163,7 @@ class KeyValueCache:
         batch, length = unwrap(batch), unwrap(length)
         self.keys, self.values = (F.zeros((batch, heads, length, width), dtype) for _ in range(2))
 
-    @staged
+    @implicit_jit
     def attend(self, query: Tensor, key: Tensor, value: Tensor, start: TensorLike) -> Tensor:
         """Keeps keys and values, which are [batch, head, position, feature], as those from position `start` on.
 

@@ -3,7 +3,7 @@
 from tandem import functions as F
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import replace_axis, require
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import scaled, widened
 from tandem.functions.creation import TensorLike
@@ -91,7 +91,7 @@ def _per_class(values: TensorLike, x: Tensor) -> Tensor:
     return F.reshape(values, values.raw_shape + (1,) * (x.ndim - 1 - axis))
 
 
-@staged
+@implicit_jit
 def _log_loss(
     x: Tensor, target: TensorLike, weight: TensorLike, ignore_index: int, reduction: str, smoothing: float = 0.0
 ) -> Tensor:

@@ -11,7 +11,7 @@ from tandem.compiler.ir.primitives import require
 from tandem.frontend.dependencies import Watched, depend_on
 from tandem.frontend.scope import current_scope
 from tandem.frontend.state import assign_all, copies
-from tandem.frontend.tensor import Parameter, Tensor, absent, is_tracing
+from tandem.frontend.tensor import Parameter, Tensor, is_tracing, unsupported_attribute
 from tandem.functions.creation import TensorLike
 
 __all__ = ["Buffer", "Module", "ModuleList", "Sequential"]
@@ -67,8 +67,8 @@ class Module(Watched):
         )
         super().__setattr__(name, value)
 
-    zero_grad = absent("gradients are values here, so there are none to clear")
-    to = absent("a module has no device and no type of its own; give them to td.jit")
+    zero_grad = unsupported_attribute("gradients are values here, so there are none to clear")
+    to = unsupported_attribute("a module has no device and no type of its own; give them to td.jit")
 
     def register_buffer(self, name: str, value: TensorLike, persistent: bool = True) -> None:
         setattr(self, name, None if value is None else Buffer(value, persistent))

@@ -8,7 +8,7 @@ from tandem import functions as F
 from tandem.compiler.ir.primitives import require
 from tandem.compiler.ir.symbolic import maximum, product, vmin
 from tandem.compiler.ir.symint import unwrap
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike, as_shape
@@ -19,7 +19,7 @@ from tandem.nn.module import Buffer, Module
 __all__ = ["BatchNorm1d", "BatchNorm2d", "LayerNorm", "RMSNorm"]
 
 
-@staged
+@implicit_jit
 def batch_norm(
     x: TensorLike,
     running_mean: Tensor | None,

@@ -5,7 +5,7 @@ from typing import Any
 
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Parameter, Tensor
 from tandem.functions.arithmetic import widened
 from tandem.runtime.pytree import flatten
@@ -18,7 +18,7 @@ def _tensors(gradients: Any) -> list[Tensor]:
     return list(dict.fromkeys(leaves))
 
 
-@staged
+@implicit_jit
 def clip_grad_norm_(gradients: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scales the gradients in place so that their joint norm is at most `max_norm`, and returns the old norm."""
     tensors = _tensors(gradients)
@@ -33,7 +33,7 @@ def clip_grad_norm_(gradients: Any, max_norm: float, norm_type: float = 2.0) -> 
     return norm
 
 
-@staged
+@implicit_jit
 def clip_grad_value_(gradients: Any, clip_value: float) -> None:
     for x in _tensors(gradients):
         x.assign(F.clip(x, -clip_value, clip_value))

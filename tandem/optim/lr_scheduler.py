@@ -9,7 +9,7 @@ import numpy as np
 
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.dependencies import Watched
 from tandem.frontend.state import assign_all
 from tandem.frontend.tensor import Tensor
@@ -28,12 +28,12 @@ class LRScheduler(Watched, ABC):
     @abstractmethod
     def rate(self, base: float, step: Tensor) -> TensorLike: ...
 
-    @staged
+    @implicit_jit
     def _set_rates(self) -> None:
         for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
             group["lr"] = self.rate(base, self.last_epoch)
 
-    @staged
+    @implicit_jit
     def step(self) -> None:
         self.last_epoch.assign(self.last_epoch + 1)
         self._set_rates()

@@ -11,10 +11,10 @@ from tandem import functions as F
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
 from tandem.errors import InputError
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.dependencies import Watched
 from tandem.frontend.state import assign_all
-from tandem.frontend.tensor import Parameter, Tensor, absent, is_tracing
+from tandem.frontend.tensor import Parameter, Tensor, is_tracing, unsupported_attribute
 from tandem.optim.rule import Rule
 from tandem.runtime.pytree import flatten
 from tandem.support.transactions import STATE_LOCK
@@ -75,7 +75,7 @@ class Optimizer(Watched, ABC):
     def _parameters(self) -> list[Parameter]:
         return [x for group in self.param_groups for x in group["params"]]
 
-    @staged
+    @implicit_jit
     def step(self, gradients: Any) -> None:
         """Takes a dict from parameters, as `td.grad` of a module gives, or a gradient for each parameter in order.
 
@@ -106,7 +106,7 @@ class Optimizer(Watched, ABC):
             keyed = dict(zip(self._parameters(), leaves.values(), strict=True))
         return {parameter: F.asarray(x) for parameter, x in keyed.items() if x is not None}
 
-    zero_grad = absent("gradients are values here, so there are none to clear")
+    zero_grad = unsupported_attribute("gradients are values here, so there are none to clear")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state in PyTorch's format, in which a parameter is named by its position."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from tandem import functions as F
 from tandem.compiler.ir.primitives import require
-from tandem.frontend.closed_trace import staged
+from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.control_flow import cond
 from tandem.frontend.dependencies import Watched
 from tandem.frontend.state import assign_all, copies
@@ -44,7 +44,7 @@ class GradScaler(Watched):
     def scale(self, loss: TensorLike) -> Tensor:
         return widened(loss)[0] * self._scale
 
-    @staged
+    @implicit_jit
     def step(self, optimizer: Optimizer, gradients: Any) -> Tensor:
         """Unscales the gradients, steps the optimizer if all are finite, and updates the scale.
 

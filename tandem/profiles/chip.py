@@ -54,7 +54,7 @@ class Bar(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tenant:
+class Allocation:
     """A tensor's allocation in the workspace, from the layer that stores it to the last that loads it."""
 
     layer: Layer
@@ -72,7 +72,7 @@ class ChipProfile(Report):
     layers: tuple[Layer, ...]
     """The layers that ran, in the program's order. Their cycles add up to the run's."""
     timeline: tuple[Bar, ...]
-    tenants: tuple[Tenant, ...]
+    allocations: tuple[Allocation, ...]
     """The allocations. Like the timeline, they may stop before the end of a long run."""
 
     @property
@@ -129,7 +129,7 @@ class ChipProfile(Report):
         if drawn < total.cycles:
             body.append(tag("p", f"The first {drawn:,} cycles."))
         body += [self.drawn_timeline(drawn), tag("p", "A unit's height is the share of the time in which it works.")]
-        if self.tenants:
+        if self.allocations:
             body += [tag("h2", "Memory"), tag("p", "Each tensor in the workspace, from its store to its last load.")]
             body.append(self._memory(drawn))
         if points := [
@@ -171,7 +171,7 @@ class ChipProfile(Report):
         return drawing.picture([*marks, *_cycle_ticks(cycles, bottom)], bottom + TRACK)
 
     def _memory(self, cycles: int) -> Element:
-        low, high = min(x.low for x in self.tenants), max(x.high for x in self.tenants)
+        low, high = min(x.low for x in self.allocations), max(x.high for x in self.allocations)
         across, up = (WIDTH - MARGIN) / cycles, _MAP_HEIGHT / (high - low)
         marks = [
             drawing.mark(
@@ -183,7 +183,7 @@ class ChipProfile(Report):
                 width=(x.end - x.start) * across,
                 height=(x.high - x.low) * up,
             )
-            for x in self.tenants
+            for x in self.allocations
         ]
         marks += (tag("text", f"{x >> 10:,}", x=MARGIN / 2, y=y) for x, y in ((high, 12), (low, _MAP_HEIGHT)))
         marks.append(tag("text", "KiB", x=MARGIN / 2, y=_MAP_HEIGHT / 2))

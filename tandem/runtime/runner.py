@@ -13,6 +13,7 @@ import numpy as np
 from tandem.backends.mesh.mesh import Mesh
 from tandem.backends.protocol import (
     NO_HOST,
+    AnyArray,
     Backend,
     DeviceArray,
     Donation,
@@ -21,7 +22,6 @@ from tandem.backends.protocol import (
     Mode,
     Options,
     Stats,
-    Stored,
     to_host,
 )
 from tandem.compiler.ir import dtypes
@@ -102,24 +102,24 @@ def host_array(value: Any, name: str) -> Array:
 
 def call(
     executable: Executable,
-    inputs: Sequence[Stored],
+    inputs: Sequence[AnyArray],
     compiles: int,
     host: Host = NO_HOST,
     donate: Collection[Donation] = (),
-) -> tuple[list[Stored], Stats]:
+) -> tuple[list[AnyArray], Stats]:
     """Runs an executable on arrays that are first converted to its signature."""
     with host_memory():
         outputs, stats = executable.run(*fitted(executable.signature, inputs), host, donate)
     return outputs, replace(stats, compiles=compiles)
 
 
-def fitted(signature: Signature, inputs: Sequence[Stored]) -> tuple[list[Stored], Sizes]:
+def fitted(signature: Signature, inputs: Sequence[AnyArray]) -> tuple[list[AnyArray], Sizes]:
     """Converts the inputs to a signature's types, and reads the dynamic sizes from their shapes."""
     sizes = signature.bind([array.shape for array in inputs])
     return [fit(*pair) for pair in zip(inputs, signature.inputs, strict=True)], sizes
 
 
-def trimmed(signature: Signature, outputs: Sequence[Stored]) -> dict[str, Stored]:
+def trimmed(signature: Signature, outputs: Sequence[AnyArray]) -> dict[str, AnyArray]:
     """Returns a model's outputs by name. Those with data-dependent sizes are cut to them."""
     named = {port.name: array for port, array in zip(signature.outputs, outputs, strict=True)}
     for port in signature.outputs:
@@ -178,7 +178,7 @@ def _indexing_sites(graph: Graph) -> Iterator[tuple[str, Size]]:
                 yield from _indexing_sites(region)
 
 
-def fit(array: Stored, port: Port) -> Stored:
+def fit(array: AnyArray, port: Port) -> AnyArray:
     """Converts an array to an input's dtype, or raises if a value does not fit."""
     if isinstance(array, DeviceArray) and array.dtype == port.dtype:
         return array

@@ -3,23 +3,24 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tandem.backends import get_backend
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.export import dialect_for
 from tandem.backends.gpu.autotuning import Tuned, tune
-from tandem.backends.gpu.dialect import Dialect
+from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.backends.gpu.module import Choose, GpuProgram, Launch, compile_for_gpu, target_for
 from tandem.backends.gpu.runtime import Device
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
-from tandem.backends.protocol import Options, Stored
+from tandem.backends.protocol import AnyArray, Options
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.steps import KernelCall, walk
 from tandem.compiler.pipeline import passes, stages
+from tandem.compiler.tile.builder import Schedule
 from tandem.errors import ConfigError
 from tandem.runtime import runner
 
@@ -34,6 +35,7 @@ class Generated:
     schedules: tuple[str, ...]
     source: str
     dialect: Dialect
+    _chosen: tuple[Schedule, ...] = field(repr=False)
 
     @property
     def family(self) -> str:
@@ -42,6 +44,11 @@ class Generated:
     def __str__(self) -> str:
         shape = "×".join(str(axis.extent) for axis in self.kernel.all_axes)
         return "\n    ".join([f"{self.name}: {self.family} {shape}, called {self.calls}×", *self.schedules])
+
+    @property
+    def tiles(self) -> str:
+        """The tile program of each schedule after the tile passes, which is what its source is rendered from."""
+        return "\n\n".join(f"# {x}\n{self.dialect.tile_program(self.kernel, x)}" for x in self._chosen)
 
     @property
     def ptx(self) -> str:
@@ -55,7 +62,7 @@ class Generated:
 class Workbench:
     """A compilation in the mode `graph`. Only tuning needs the device: without one, cuda stands for an H100."""
 
-    def __init__(self, graph: Graph, device: str | None, options: Options, inputs: Sequence[Stored] = ()) -> None:
+    def __init__(self, graph: Graph, device: str | None, options: Options, inputs: Sequence[AnyArray] = ()) -> None:
         self._graph, self._options, self._inputs = graph, options, inputs
         self._device = device or os.environ.get("TANDEM_DEVICE") or get_backend(None).name
         if not self._device.startswith(("cuda", "opencl")):
@@ -79,7 +86,15 @@ class Workbench:
     @property
     def kernels(self) -> list[Generated]:
         """The kernels, in the order that they first run."""
-        compiled = self._compile(ScheduleOverrides(self._dialect, self.description, self._options.schedules))
+        overrides = ScheduleOverrides(self._dialect, self.description, self._options.schedules)
+        offered: dict[tuple[Kernel, str], Schedule] = {}
+
+        def choose(kernel: Kernel, defaults: list[Candidate]) -> list[Candidate]:
+            candidates = overrides(kernel, defaults)
+            offered.update({(kernel, str(x.schedule)): x.schedule for x in candidates})
+            return candidates
+
+        compiled = self._compile(choose)
         calls: dict[int, list[KernelCall]] = defaultdict(list)
         for launch in walk(compiled.manifest.launches):
             if isinstance(launch, Launch):
@@ -92,6 +107,7 @@ class Workbench:
                 schedules=tuple(variant.schedule for variant in function.variants),
                 source="".join(variant.source for variant in function.variants),
                 dialect=self._dialect,
+                _chosen=tuple(offered[calls[number][0].kernel, variant.schedule] for variant in function.variants),
             )
             for number, function in enumerate(compiled.manifest.functions)
         ]

@@ -17,7 +17,7 @@ from tandem import functions as F
 from tandem import random
 from tandem.backends import backend_for_gpu, get_backend
 from tandem.backends.gpu.runtime import Device
-from tandem.backends.protocol import Backend, Executable, Options, Stats, Stored, to_host
+from tandem.backends.protocol import AnyArray, Backend, Executable, Options, Stats, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Input, TensorType
 from tandem.compiler.ir.shape_guards import Solution, shape_guards
@@ -197,14 +197,14 @@ class _Compiled:
                 given[node] = laid_out_as(given[node], given[self._aliased[node]])
         return list(fx.node.map_arg(self._outputs, given.__getitem__))
 
-    def _run(self, variant: _Variant, arrays: Sequence[Stored]) -> list[Stored]:
+    def _run(self, variant: _Variant, arrays: Sequence[AnyArray]) -> list[AnyArray]:
         """Runs a compiled graph. Its only state is the generator of random numbers, whose seed PyTorch draws."""
         trace, executable, compiles = variant.trace, variant.executable, self._variants.compiles
         with self._exchange.running(executable):
             if variant.needs_tensors:
                 with random.seeded(int(torch.randint(2**62, ()))) if trace.traced.captured else nullcontext():
                     tensors, stats = trace.run(executable, self._device.name, arrays, arrays, compiles)
-                results = [x.stored() for x in tensors]
+                results = [x.realize() for x in tensors]
             else:  # Wrapping hundreds of results as tensors would take longer than the kernels do.
                 with runner.locating_index_errors(trace.graph):
                     results, stats = runner.call(executable, arrays, compiles)
@@ -212,14 +212,14 @@ class _Compiled:
             self._report(stats)
         return results
 
-    def _stored(self, node: fx.Node, value: Any) -> Stored:
+    def _stored(self, node: fx.Node, value: Any) -> AnyArray:
         """Passes a tensor to the device with its axes in their order in memory, so that it needs no copy."""
         if not isinstance(value, torch.Tensor):
             return runner.host_array(value, "a number")
         axes = self._permutations.get(node)
         return self._exchange.given(value.permute(axes[0]) if axes else value)
 
-    def _result(self, node: fx.Node, values: Values, results: Iterator[Stored]) -> Any:
+    def _result(self, node: fx.Node, values: Values, results: Iterator[AnyArray]) -> Any:
         """Takes the next result.
 
         A tensor has the order in memory that PyTorch gives it, since later code may count on that.

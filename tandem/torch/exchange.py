@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tandem.backends.gpu.runtime import DeviceBuffer, DeviceProgram, Kind
-from tandem.backends.protocol import Backend, Executable, Stored, to_host
+from tandem.backends.gpu.runtime import ArrayType, DeviceBuffer, DeviceProgram
+from tandem.backends.protocol import AnyArray, Backend, Executable, to_host
 from tandem.torch.values import TORCH_TYPES, element_type, to_array, to_tensor
 
 _ALIGNMENT = 16
@@ -24,13 +24,13 @@ def exchange_with(device: Backend, place: torch.device | None) -> "Exchange":
 class Exchange:
     """Passes tensors through the host's memory."""
 
-    def given(self, tensor: torch.Tensor) -> Stored:
+    def given(self, tensor: torch.Tensor) -> AnyArray:
         return to_array(tensor)
 
     def running(self, executable: Executable) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def taken(self, array: Stored) -> torch.Tensor:
+    def taken(self, array: AnyArray) -> torch.Tensor:
         """Wraps a result for PyTorch. A host array is copied, since it may be a view of an input or of a constant."""
         return to_tensor(np.array(array) if isinstance(array, np.ndarray) else to_host(array))
 
@@ -46,7 +46,7 @@ class SharedGpu(Exchange):
         self._device, self._place = device, place
         self._stream = torch.cuda.ExternalStream(device.stream.handle, place)  # type: ignore[no-untyped-call]
 
-    def given(self, tensor: torch.Tensor) -> Stored:
+    def given(self, tensor: torch.Tensor) -> AnyArray:
         if tensor.device != self._place:
             return super().given(tensor)
         dense = tensor.contiguous()
@@ -62,11 +62,11 @@ class SharedGpu(Exchange):
             with self._device.active():
                 torch.cuda.current_stream(self._place).wait_stream(self._stream)
 
-    def taken(self, array: Stored) -> torch.Tensor:
+    def taken(self, array: AnyArray) -> torch.Tensor:
         tensor: torch.Tensor = array.buffer.tensor if isinstance(array, DeviceBuffer) else super().taken(array)
         return tensor
 
-    def _new_outputs(self, kinds: Sequence[Kind]) -> list[DeviceBuffer]:
+    def _new_outputs(self, kinds: Sequence[ArrayType]) -> list[DeviceBuffer]:
         """Allocates the outputs and then waits, since PyTorch hands out memory that queued work may be using."""
         tensors = [torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place) for dtype, shape in kinds]
         self._stream.wait_stream(torch.cuda.current_stream(self._place))

@@ -12,7 +12,7 @@ from tandem.backends.cache import cached
 from tandem.backends.chip.link.interface import Interface, storage_bytes, storage_type
 from tandem.backends.chip.link.linker import compile_binary
 from tandem.backends.chip.runtime.profiling import profile_of, sections_of
-from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.backends.protocol import NO_HOST, AnyArray, Host, Options, Stats, to_host
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Graph
@@ -80,17 +80,17 @@ class ChipProgram:
         return chip
 
     def run(
-        self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST, donate: Collection[tuple[int, int]] = ()
-    ) -> tuple[list[Stored], Stats]:
+        self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = NO_HOST, donate: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[AnyArray], Stats]:
         with self._lock:
             stats = self._measured(self.prepare(inputs, sizes, host), sizes, computes=True)
             return self.outputs(sizes), stats
 
-    def outputs(self, sizes: Sizes) -> list[Stored]:
+    def outputs(self, sizes: Sizes) -> list[AnyArray]:
         ports = zip(self.signature.outputs, self.interface.output_offsets, strict=True)
         return [self._read(self.chip, *port, sizes) for port in ports]
 
-    def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
+    def time(self, inputs: Sequence[AnyArray], sizes: Sizes) -> Stats:
         """Returns the statistics of `run`, computing only the values that addresses and branches depend on."""
         with self._lock:
             return self._measured(self.prepare(inputs, sizes), sizes, computes=False)
@@ -133,7 +133,7 @@ class ChipProgram:
         finally:
             machine.breakpoints, machine.observer, machine.on_settle = {}, None, None
 
-    def prepare(self, inputs: Sequence[Stored], sizes: Sizes, host: Host = NO_HOST) -> Launch:
+    def prepare(self, inputs: Sequence[AnyArray], sizes: Sizes, host: Host = NO_HOST) -> Launch:
         """Writes the inputs to the chip's memory, and returns the launch."""
         workspace = evaluate(self.interface.workspace, sizes)
         if workspace < 0 or self.workspace + workspace > abi.ADDRESS_SPACE:
@@ -155,10 +155,10 @@ class ChipProgram:
             raise FileError(f"the program makes request {number}, which its binary does not declare")
         request, buffers = self.binary.requests[number - 1], self.interface.requests[number - 1]
         if request.kind == "feed":
-            for buffer, array in zip(buffers, host.feed(int(request.subject)), strict=True):
+            for buffer, array in zip(buffers, host.infeed(int(request.subject)), strict=True):
                 self._write(memory, *buffer, sizes, array)
         elif request.kind == "receive":
-            host.receive(int(request.subject), [self._read(memory, *buffer, sizes) for buffer in buffers])
+            host.outfeed(int(request.subject), [self._read(memory, *buffer, sizes) for buffer in buffers])
         else:
             raise RunError(request.subject)
 
@@ -240,5 +240,5 @@ class ChipBackend:
         program.profiles = profile
         return program
 
-    def place(self, array: Array) -> Stored:
+    def place(self, array: Array) -> AnyArray:
         return array.copy()

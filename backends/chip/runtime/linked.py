@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from tandem.backends.chip.link.linked_interface import linked_binary, ports_of
 from tandem.backends.chip.runtime import ChipBackend, ChipProgram, blaming_indices
-from tandem.backends.mesh.program import MeshProgram, Pieces, together
-from tandem.backends.protocol import NO_HOST, Host, Options, Stats, Stored, to_host
+from tandem.backends.mesh.program import MeshProgram, ShardsByRank, combined_stats
+from tandem.backends.protocol import NO_HOST, AnyArray, Host, Options, Stats, to_host
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Sizes
@@ -30,7 +30,7 @@ def linked_config(config: ChipConfig, grid: Grid) -> ChipConfig:
 
 
 class LinkedChips:
-    """The chips of a mesh, as a `Crew`. They are opened at the first run, and again after a run that fails."""
+    """The chips of a mesh, as a `DeviceGroup`. They are opened at the first run, and again after a run that fails."""
 
     home = "the host"
 
@@ -63,23 +63,23 @@ class LinkedChips:
     def programs(self) -> list[ChipProgram]:
         return self._opened[1]
 
-    def place(self, rank: int, array: Array) -> Stored:
+    def place(self, rank: int, array: Array) -> AnyArray:
         return array
 
-    def fetch(self, rank: int, piece: Stored | None) -> Array:
+    def fetch(self, rank: int, piece: AnyArray | None) -> Array:
         assert piece is not None
         return to_host(piece)
 
-    def run(self, inputs: Pieces, sizes: Sizes, host: Host, digest: int) -> tuple[Pieces, Stats]:
+    def run(self, inputs: ShardsByRank, sizes: Sizes, host: Host, digest: int) -> tuple[ShardsByRank, Stats]:
         with self._lock:
             stats = self._measured(inputs, sizes, host, computes=True)
             return {rank: program.outputs(sizes) for rank, program in enumerate(self.programs)}, stats
 
-    def time(self, inputs: Pieces, sizes: Sizes, host: Host) -> Stats:
+    def time(self, inputs: ShardsByRank, sizes: Sizes, host: Host) -> Stats:
         with self._lock:
             return self._measured(inputs, sizes, host, computes=False)
 
-    def _measured(self, inputs: Pieces, sizes: Sizes, host: Host, *, computes: bool) -> Stats:
+    def _measured(self, inputs: ShardsByRank, sizes: Sizes, host: Host, *, computes: bool) -> Stats:
         linked, programs = self._opened
         for program in programs:
             program.cycle_limit, program.profiles = self.cycle_limit, self.profiles
@@ -112,7 +112,7 @@ class LinkedChips:
         config, cycles, macs = self.binaries[0].config, max(x.cycles or 0 for x in shards), total("macs")
         profiles = tuple(x.profile for x in shards if isinstance(x.profile, ChipProfile))
         return replace(
-            together(shards),
+            combined_stats(shards),
             cycles=cycles,
             macs=macs,
             utilization=macs and macs / (cycles * len(shards) * config.array**2),
@@ -126,7 +126,7 @@ class LinkedChips:
 class LinkedProgram(MeshProgram):
     """A mesh program on linked chips, which has a binary and timing-only runs as a `ChipProgram` does."""
 
-    crew: LinkedChips
+    group: LinkedChips
 
     @staticmethod
     def of(binary: LinkedBinary, backend: ChipBackend) -> "LinkedProgram":
@@ -134,8 +134,8 @@ class LinkedProgram(MeshProgram):
 
     @property
     def binary(self) -> LinkedBinary:
-        return linked_binary(self.crew.grid, self.crew.binaries, self.ports)
+        return linked_binary(self.group.grid, self.group.binaries, self.ports)
 
-    def time(self, inputs: Sequence[Stored], sizes: Sizes) -> Stats:
-        pieces, held = self.spread(inputs, sizes)
-        return self.with_weights(self.crew.time(pieces, sizes, NO_HOST), held)
+    def time(self, inputs: Sequence[AnyArray], sizes: Sizes) -> Stats:
+        pieces, held = self.shard_inputs(inputs, sizes)
+        return self.with_weights(self.group.time(pieces, sizes, NO_HOST), held)

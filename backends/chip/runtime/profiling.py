@@ -7,7 +7,7 @@ from math import prod
 
 from tandem.isa.binary import CONTROL, KERNEL_NOTE, Binary, Section
 from tandem.isa.registers import causes_of
-from tandem.profiles.chip import Bar, ChipProfile, Layer, Tenant
+from tandem.profiles.chip import Allocation, Bar, ChipProfile, Layer
 from tandem.sim.recorder import Recorder, Visit
 
 _MATMULS = ("contraction", "convolution")
@@ -56,16 +56,19 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
             track = x.instruction.opcode.name.lower()
             bars.append(Bar(track, f"{track} on link {x.instruction.port}", layer, x.start, x.retire or x.start))
     config, ran = binary.config, tuple(layer for layer in layers.values() if layer.runs)
-    timeline, tenants = tuple(bar for bar in bars if bar.start < bar.end), tuple(_buffer_lifetimes(visits, workspace))
-    return ChipProfile(f"chip {config}", config.array**2, config.bus_bytes, ran, timeline, tenants)
+    timeline, allocations = (
+        tuple(bar for bar in bars if bar.start < bar.end),
+        tuple(_buffer_lifetimes(visits, workspace)),
+    )
+    return ChipProfile(f"chip {config}", config.array**2, config.bus_bytes, ran, timeline, allocations)
 
 
-def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> Iterator[Tenant]:
+def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> Iterator[Allocation]:
     """Infers buffers from DRAM accesses: what a layer stores lives until the last load from it.
 
     Overlapping stores that nothing has read yet count as one buffer.
     """
-    alive: dict[Tenant, int | None] = {}
+    alive: dict[Allocation, int | None] = {}
     for layer, visit in visits:
         for tenant in alive:
             if any(tenant.low <= address - workspace < tenant.high for address in visit.reads):
@@ -73,7 +76,7 @@ def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> 
         if not visit.writes:
             continue
         lows, highs = zip(*visit.writes, strict=True)
-        new = Tenant(layer, visit.start, visit.end, min(lows) - workspace, max(highs) - workspace)
+        new = Allocation(layer, visit.start, visit.end, min(lows) - workspace, max(highs) - workspace)
         for old in [x for x in alive if x.low < new.high and new.low < x.high]:
             if (end := alive.pop(old)) is None:
                 new = replace(new, start=old.start, low=min(old.low, new.low), high=max(old.high, new.high))

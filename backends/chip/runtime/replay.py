@@ -10,7 +10,7 @@ import numpy as np
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.runtime.lockstep import first_divergence
 from tandem.backends.chip.runtime.profiling import layers_of
-from tandem.backends.protocol import Stored
+from tandem.backends.protocol import AnyArray
 from tandem.compiler.ir.signature import Sizes
 from tandem.errors import ConfigError
 from tandem.isa.binary import ALIGNMENT, Binary, Section
@@ -76,7 +76,7 @@ class _Reached(Exception):
     pass
 
 
-def snapshot_of(program: ChipProgram, inputs: Sequence[Stored], sizes: Sizes, section: Section) -> Snapshot:
+def snapshot_of(program: ChipProgram, inputs: Sequence[AnyArray], sizes: Sizes, section: Section) -> Snapshot:
     """Simulates the program until just before the layer first runs, and takes the snapshot there."""
 
     def stop() -> None:

@@ -109,7 +109,7 @@ class MegakernelRenderer:
         tile = self._dialect.tile_function(name, kernel, schedule, in_shared, guarded=False)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
-        # A buffer in shared memory is passed as its offset. A pointer would cost each call a read of a special register.
+        # A buffer in shared memory is passed as its offset. A pointer costs each call a special-register read.
         offsets = {argument(slot) for slot in in_shared}
         parameters = ", ".join(f"{'i32' if x in offsets else kind} {x}" for x, kind in tile.parameters.items())
         arguments = (_cast(kind, f"shared + {x}") if x in offsets else x for x, kind in tile.parameters.items())

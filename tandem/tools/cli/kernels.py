@@ -24,10 +24,11 @@ def inspect(
     after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the program after this pass.")] = None,
     kernel: Annotated[int | None, typer.Option(min=0, metavar="N", help="Print the source of kernel kN.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="With --kernel, its PTX instead.")] = False,
+    tiles: Annotated[bool, typer.Option("--tiles", help="With --kernel, its tile program instead.")] = False,
 ) -> None:
     """List a model's kernels and their schedules, or print it after a pass, or one kernel. It needs no GPU."""
-    if (after and kernel is not None) or (ptx and kernel is None):
-        raise ConfigError("give --after, or --kernel with or without --ptx")
+    if (after and kernel is not None) or ((ptx or tiles) and kernel is None) or (ptx and tiles):
+        raise ConfigError("give --after, or --kernel with at most one of --ptx and --tiles")
     options = make_options(dtype, None)
     bench = Workbench(import_graph(uncompiled(model, "inspect"), parse_ranges(dim)), device, options)
     if after is not None:
@@ -37,7 +38,8 @@ def inspect(
     elif kernel is None:
         print(f"For {bench.description}:", *bench.kernels, sep="\n")
     elif kernel < len(kernels := bench.kernels):
-        print(kernels[kernel].ptx if ptx else kernels[kernel].source)
+        chosen = kernels[kernel]
+        print(chosen.ptx if ptx else chosen.tiles if tiles else chosen.source)
     else:
         raise ConfigError(f"there is no kernel {kernel}; the model has {len(kernels)}, from 0")
 

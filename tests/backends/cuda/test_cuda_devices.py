@@ -118,7 +118,7 @@ def test_pinned_input_may_change_once_the_call_returns(device):
 
 @pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
 def test_the_host_takes_branches_for_a_driver_without_switch_nodes(device, monkeypatch):
-    monkeypatch.setattr(get_backend(device), "steers", False)
+    monkeypatch.setattr(get_backend(device), "has_control_flow", False)
 
     def collatz(n):
         return td.cond(n % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, n)

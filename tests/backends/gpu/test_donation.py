@@ -28,8 +28,8 @@ OWNERS = {
     "pending": lambda x: x * 1,
     "view": lambda x: x[:],
     "assigned": lambda x: td.zeros(x.shape).assign(x),
-    "exported": lambda x: x.stored(),
-    "rewrapped": lambda x: td.Tensor.holding(x.stored(), None),
+    "exported": lambda x: x.realize(),
+    "rewrapped": lambda x: td.Tensor.holding(x.realize(), None),
 }
 
 
@@ -49,7 +49,7 @@ def test_weights_stay_in_their_buffer(device):
     buffers = []
     for rows in ([1, 7, 7], [7, 0, 4098], [1, 2, 3]):
         step(np.array(rows)), reference(np.array(rows))
-        buffers.append(ours.stored().buffer)
+        buffers.append(ours.realize().buffer)
     assert buffers[0] is buffers[1] is buffers[2]
     assert_close(ours, theirs, 1e-6)
 
@@ -71,22 +71,22 @@ def test_whoever_shares_the_old_value_keeps_it(device, share, rng):
 def test_donation_resumes_once_the_other_owners_are_gone(device, rng):
     table, step = trainer(device, rng)
     step(np.array([1, 2]))
-    buffer = table.stored().buffer
+    buffer = table.realize().buffer
     for share in OWNERS.values():
         shared = share(table)
         assert not table.can_donate()
         del shared
         step(np.array([1, 2]))
-        assert table.stored().buffer is buffer
+        assert table.realize().buffer is buffer
 
 
 @on_gpus
 def test_python_references_are_not_owners(device, rng):
     table, step = trainer(device, rng)
     step(np.array([1, 2]))
-    buffer, seen_by_a_debugger = table.stored().buffer, dict(vars(table))
+    buffer, seen_by_a_debugger = table.realize().buffer, dict(vars(table))
     step(np.array([1, 2]))
-    assert seen_by_a_debugger and table.stored().buffer is buffer
+    assert seen_by_a_debugger and table.realize().buffer is buffer
 
 
 @on_gpus
@@ -189,9 +189,9 @@ def test_a_kernel_overwrites_two_states_that_it_reads_for_both(device, rng):
         x.assign(total), y.assign(difference)
 
     step()
-    buffers = x.stored().buffer, y.stored().buffer
+    buffers = x.realize().buffer, y.realize().buffer
     step()
-    assert step.stats.launches == 1 and x.stored().buffer is buffers[0] and y.stored().buffer is buffers[1]
+    assert step.stats.launches == 1 and x.realize().buffer is buffers[0] and y.realize().buffer is buffers[1]
     assert_close([x, y], [2 * a, 2 * b], 1e-6)
 
 

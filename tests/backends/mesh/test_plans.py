@@ -48,7 +48,7 @@ def test_plans_combine(axes):
 def test_copies_stay_together_in_bf16(plan):
     training = Training("sim", td.Mesh(**{plan: 2}), 1, dtype="bf16")
     assert_close(training.results()[0], alone(1)[0], 0.05)
-    for array in (x.stored() for x in training.model.parameters()):
+    for array in (x.realize() for x in training.model.parameters()):
         if not isinstance(array.tiling, int) and array.tiling.split is None:
             assert_close(*array.pieces, 1e-5)
 
@@ -113,9 +113,9 @@ def test_weights_are_shared_out(plan, count):
 def test_state_stays_in_pieces_between_calls(monkeypatch):
     training = Training("numpy", td.Mesh(tensor=2), 1)
     training.step(*batch(0))
-    monkeypatch.setattr(type(training.model.head.weight.stored()), "numpy", None)
+    monkeypatch.setattr(type(training.model.head.weight.realize()), "numpy", None)
     training.step(*batch(1))
-    assert [x.shape for x in training.model.head.weight.stored().pieces] == [(106, 21), (105, 21)]
+    assert [x.shape for x in training.model.head.weight.realize().pieces] == [(106, 21), (105, 21)]
 
 
 @pytest.mark.parametrize("plan", PLANS)

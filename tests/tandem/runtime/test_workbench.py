@@ -31,6 +31,7 @@ def test_graphs_sources_and_ptx_need_no_gpu():
     (product,) = (x for x in bench.kernels if x.family == "contraction")
     assert "contraction 256×256×256" in str(product)
     assert "__global__" in product.source and "mma" in product.ptx
+    assert "instruction=wgmma" in product.tiles and product.tiles.count("Program(") == len(product.schedules)
     with pytest.raises(ConfigError, match="choose cuda or opencl"):
         td.jit(td.exp, device="sim").workbench(1.0)
 

@@ -243,6 +243,7 @@ def test_inspect_and_tune(tandem):
     assert "k1_linear: contraction" in tandem("inspect m.onnx --device cuda")
     assert "MatMul" in tandem("inspect m.onnx --device cuda --after simplified")
     assert ".entry k2_softmax" in tandem("inspect m.onnx --device cuda --kernel 2 --ptx")
+    assert "Reduce(MAX" in tandem("inspect m.onnx --device cuda --kernel 2 --tiles")
     assert "choose from traced, raised" in tandem("inspect m.onnx --device cuda --after all", fails=True)
     assert "there is no kernel 9" in tandem("inspect m.onnx --device opencl --kernel 9", fails=True)
     assert "now take" in tandem("tune m.onnx --device opencl --input in.npz --seconds 2")
