@@ -1,7 +1,10 @@
 """Affine quantisation, in which the integer `code` stands for the real number `(code - zero_point) * scale`.
 
-As with elementwise operators, the three operands have one shape, and broadcasts are nodes of their own. An integer
-result carries no gradient, so only `Dequantize` has a rule.
+As with elementwise operators, the three operands have one shape, and broadcasts are nodes of their own.
+
+Only `Dequantize` has a gradient rule, for its scale. Gradients flow only through floats, and the other two
+give integers, so no cotangent ever arrives for a rule of theirs to pass on. PyTorch's fake quantisation can have a
+straight-through estimator because its result is a float; its `quantize_per_tensor` has no gradient either.
 """
 
 from collections.abc import Iterator, Sequence
