@@ -26,7 +26,7 @@ def _scaled_matmul(node: Node, dtype: DType) -> Node:
         return node
     a, b = node.inputs
     weights = before_batching(b)
-    if any(size != 1 for size in weights.shape[:-2]):
+    if len(weights.shape) > 2:  # Even a batch of one, or a decomposed convolution would differ from a native one.
         return node
     (a, row_scales), (columns, column_scales) = _scaled_rows(a, dtype), _scaled_rows(transposed(weights), dtype)
     result = apply(node.op, a, apply(Broadcast(b.shape), transposed(columns)))
