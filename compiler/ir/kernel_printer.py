@@ -22,6 +22,7 @@ from tandem.compiler.ir.kernel import (
     Kernel,
     Literal,
     Load,
+    MatmulKernel,
     Reduction,
     Value,
 )
@@ -34,9 +35,13 @@ def format_kernel(kernel: Kernel) -> str:
     slots = ", ".join(f"p{slot}: {dtype}" for slot, dtype in enumerate(kernel.slots))
     lines = [f"{kernel.family} ({slots}) over {', '.join(map(_parameter, kernel.axes))}"]
     for field in fields(kernel)[len(fields(Kernel)) :]:
-        if (value := getattr(kernel, field.name)) != field.default:
+        if (value := getattr(kernel, field.name)) != field.default and field.name != "prologues":
             lines.append(f"{field.name}: {_parameter(value)}")
-    lines += [f"%{i}: {value.dtype} = {_value(value)}" for i, value in enumerate(kernel.body)]
+    if isinstance(kernel, MatmulKernel):
+        for side, prologue in zip(("lhs", "rhs"), kernel.prologues, strict=True):
+            if prologue:
+                lines += [f"{side} prologue:", *(f"  {line}" for line in _definitions(prologue))]
+    lines += _definitions(kernel.body)
     lines += [f"store {_parameter(access)} = %{value}" for value, access in kernel.stores]
     return "\n  ".join(lines)
 
@@ -67,6 +72,10 @@ def format_place(place: BufferSlice) -> str:
     if place.space in (MemorySpace.INPUT, MemorySpace.OUTPUT):
         return f"{place.space.name.lower()}{place.index}"
     return f"{place.space.name.lower()}[{place.offset}:{place.offset + place.nbytes}]"
+
+
+def _definitions(values: Sequence[Value]) -> list[str]:
+    return [f"%{i}: {value.dtype} = {_value(value)}" for i, value in enumerate(values)]
 
 
 def _value(value: Value) -> str:

@@ -41,6 +41,11 @@ def _elements(node: Node) -> int:
     return vmax(product(node.shape))
 
 
+def _widens(node: Node) -> bool:
+    """Whether a node is a lossless cast, which is not worth a kernel of its own however small its tensor is."""
+    return type(node.op) is Cast and dtypes.holds(node.dtype, node.inputs[0].dtype)
+
+
 def _leaves(chain: list[Node]) -> list[Node]:
     return list(dict.fromkeys(x for node in chain for x in node.inputs if x not in chain))
 
@@ -62,6 +67,7 @@ def _prologue(matmul: Node, side: int, target: Target) -> list[Node]:
         return (
             isinstance(node.op, View)
             or uniform_value(node) is not None
+            or _widens(node)
             or (computes and _elements(node) == _elements(top))
         )
 
@@ -70,7 +76,8 @@ def _prologue(matmul: Node, side: int, target: Target) -> list[Node]:
     def sources(node: Node) -> list[Node]:
         """The walk ends once the chain is too long, or each matmul would walk a whole residual stream."""
         nonlocal operations
-        operations += isinstance(node.op, Elementwise | Cast)
+        is_free = _widens(node) and _elements(node) < _elements(top)
+        operations += isinstance(node.op, Elementwise | Cast) and not is_free
         return [x for x in node.inputs if is_inside(x)] if operations <= _MOST_OPERATIONS else []
 
     chain = post_order([operand], sources) if is_inside(top) else []
