@@ -8,24 +8,18 @@ from tandem.compiler.composites.axes import broadcast, is_nan, reduce_axes, size
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, reshaped
 from tandem.compiler.ir.composite import MultiComposite, SharedAxis
-from tandem.compiler.ir.constants import filled, uniform_value
+from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.control import results_of
 from tandem.compiler.ir.elementwise import NUMBERS, Fn
-from tandem.compiler.ir.graph import Node, apply
-from tandem.compiler.ir.primitives import Shape, TensorType, Window
-from tandem.compiler.ir.symbolic import Size, product, vmax
+from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import Shape, TensorType
+from tandem.compiler.ir.symbolic import Size, product
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
-from tandem.compiler.target import Target
 from tandem.errors import ProgramError
-
-_LEAST_PART, _LEAST_PARTS = 2048, 4
-"""A split reduction has at least so many elements in a part, and so many parts. Less is not worth a second kernel."""
-_VECTOR = 8
-"""Parts start at multiples of this many elements, so that their loads are vectorised."""
 
 
 class Combiner(ABC):
-    """An associative and commutative function that merges two tuples of numbers into one."""
+    """A way to merge any number of tuples of numbers, in any order, into one."""
 
     @property
     def sizes(self) -> Shape:
@@ -40,10 +34,6 @@ class Combiner(ABC):
 
     @abstractmethod
     def gradients(self, node: Node, axes: tuple[int, ...], cotangents: Gradients) -> Gradients: ...
-
-    @abstractmethod
-    def of_parts(self, length: Size, *, overlap: bool) -> "Combiner | None":
-        """The combiner for the results of parts of this length, or None if parts that overlap would spoil them."""
 
 
 @dataclass(frozen=True)
@@ -77,16 +67,10 @@ class ArgExtreme(Combiner):
         chosen = call(Fn.EQ, indices, unreduced(results_of(node)[1], indices.shape, axes))
         return cotangent and call(Fn.SELECT, chosen, unreduced(cotangent, indices.shape, axes), 0), None
 
-    def of_parts(self, length: Size, *, overlap: bool) -> Combiner:
-        return self
-
 
 @dataclass(frozen=True)
 class Moments(Combiner):
-    """Merges pairs (mean, sum of squared deviations from it), as the parallel form of Welford's algorithm does."""
-
-    samples: int = 1
-    """Each pair of the operands sums up this many samples. A single sample is its own mean, and has no deviation."""
+    """Merges pairs (sample, sum of squares) into the mean, and the total of those sums and the squared deviations."""
 
     def accepts(self, operands: Sequence[TensorType]) -> bool:
         means, squares = operands
@@ -98,7 +82,7 @@ class Moments(Combiner):
         total = reduce_axes(Fn.ADD, means, axes)
         mean = call(Fn.DIV, reshaped(total, *kept), _count(means, axes, kept))
         deviations = call(Fn.SUB, means, broadcast(mean, means.shape))
-        terms = call(Fn.MUL, call(Fn.MUL, deviations, deviations), self.samples)
+        terms = call(Fn.MUL, deviations, deviations)
         if uniform_value(squares) != 0:
             terms = call(Fn.ADD, terms, squares)
         return reshaped(mean, *total.shape), reduce_axes(Fn.ADD, terms, axes)
@@ -109,11 +93,8 @@ class Moments(Combiner):
         if not of_squares:
             return total, None
         deviations = call(Fn.SUB, means, unreduced(results_of(node)[0], means.shape, axes))
-        part = call(Fn.SCALE, unreduced(call(Fn.MUL, of_squares, 2 * self.samples), means.shape, axes), deviations)
+        part = call(Fn.SCALE, unreduced(call(Fn.MUL, of_squares, 2), means.shape, axes), deviations)
         return call(Fn.ADD, total, part) if total else part, unreduced(of_squares, means.shape, axes)
-
-    def of_parts(self, length: Size, *, overlap: bool) -> Combiner | None:
-        return Moments(self.samples * length) if isinstance(length, int) and not overlap else None
 
 
 def _count(x: Node, axes: tuple[int, ...], shape: Shape) -> Node:
@@ -153,34 +134,6 @@ class VariadicReduce(MultiComposite):
 
     def decompose(self, *inputs: Node) -> Sequence[Node]:
         return self.combiner.reduce(self.axes, *inputs)
-
-    def lower(self, target: Target, *inputs: Node) -> Sequence[Node]:
-        """Splits a few long rows into parts that run side by side, and merges the parts' tuples.
-
-        The operands are then read from memory once, where splitting each reduction by itself would read them for each.
-        """
-        shape = inputs[0].shape
-        axis = len(shape) - len(self.axes)
-        if not self.axes or self.axes[0] != axis:
-            return self.decompose(*inputs)
-        length, rows = product(shape[axis:]), max(vmax(product(shape[:axis])), 1)
-        parts = min(target.costs.processors // rows, vmax(length) // _LEAST_PART)
-        if parts < _LEAST_PARTS:
-            return self.decompose(*inputs)
-        parts = 1 << parts.bit_length() - 1  # A power of two most often divides the length.
-        step = length // (parts * _VECTOR) * _VECTOR
-        window = Window(axis, parts, step, length - (parts - 1) * step, 1)  # Each overlaps the next by the remainder.
-        if not (merging := self.combiner.of_parts(step, overlap=window.count != step)):
-            return self.decompose(*inputs)
-        split = (_in_parts(x, window, length) for x in inputs)
-        return merging.reduce((axis,), *self.combiner.reduce((axis + 1,), *split))
-
-
-def _in_parts(x: Node, window: Window, length: Size) -> Node:
-    outer = x.shape[: window.axis]
-    if (value := uniform_value(x)) is not None:
-        return filled(value, (*outer, window.size, window.count))
-    return apply(window, reshaped(x, *outer, length))
 
 
 @vjp(VariadicReduce)

@@ -16,6 +16,7 @@ from tandem.compiler.ir.primitives import (
     Overwrite,
     View,
 )
+from tandem.compiler.ir.symbolic import product
 from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
@@ -26,7 +27,7 @@ def duplicated_producers(graph: Graph, target: Target) -> dict[Node, int]:
     """The nodes that fusion may duplicate, each with the most copies that it may make."""
     hints = (node for node in graph.nodes if node.op == Hint(stored=False))
     hinted = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
-    cheap = () if target.costs.overlaps_epilogues else _cheap(graph, target)
+    cheap = () if target.costs.overlaps_epilogues else (*_cheap(graph, target), *_sizes(graph))
     return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(hinted, len(graph.nodes))
 
 
@@ -48,6 +49,12 @@ def _cheap(graph: Graph, target: Target) -> set[Node]:
         if node in found or isinstance(node.op, View) or (cheap and len(graph.users[node]) == 1):
             sources[node], steps[node] = read, done
     return found
+
+
+def _sizes(graph: Graph) -> list[Node]:
+    """The dynamic sizes that are cast to floats, as the count that a mean divides by is."""
+    casts = (node for node in graph.nodes if isinstance(node.op, Cast) and product(node.shape) == 1)
+    return [node for node in casts if isinstance(base_of(node.inputs[0]).op, Iota)]
 
 
 def _stored_anyway(graph: Graph) -> set[Node]:

@@ -70,7 +70,7 @@ class _Merger:
         for j, earlier, axes in self._partners(later, i):
             if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
                 continue
-            if not (both := _merged(earlier, later, axes)) or not self._pays(earlier, later, both):
+            if not (both := _merged(earlier, later, axes, self._target)) or not self._pays(earlier, later, both):
                 continue
             kept, gone = (j, i) if ready <= j else (i, j)
             for node in {node for node, _ in (*self._reads[j], *self._reads[i])}:
@@ -113,7 +113,8 @@ class _Merger:
             return False
         shared = {(base_of(node), node.shape, index) for node, index in (_moved(x, axes) for x in _loads(later))}
         return any(
-            (base_of(node), node.shape, index) in shared or (node in partial and later.anchor.column is not None)
+            (base_of(node), node.shape, index) in shared
+            or (base_of(node) in partial and later.anchor.column is not None)
             for node, index in _loads(earlier)
             if symbols(*index).issuperset(_all_axes(earlier))
         )
@@ -133,9 +134,9 @@ class _Merger:
         return not any(self._target.is_large(node.shape) for node, _ in set(both.reads) - set(earlier.reads))
 
     def _adds_a_slow_pass(self, earlier: Group, later: Group) -> bool:
-        """Whether a column reduction would need a second pass, for which each thread takes a whole column alone."""
+        """Whether a column reduction would then store whole columns, for which each thread takes a column alone."""
         column, axes = earlier.anchor.column, _all_axes(earlier)
-        if column is None or len(_all_axes(later)) < len(axes) or vmax(column.extent) <= _SHORT_COLUMN:
+        if column is None or len(later.axes) < len(axes) or vmax(column.extent) <= _SHORT_COLUMN:
             return False
         if vmax(product(axis.extent for axis in axes[:-1])) >= self._target.costs.processors * _THREADS:
             return False
@@ -170,7 +171,7 @@ def _moved(element: Element, axes: Mapping[Symbol, Size]) -> Element:
     return element[0], tuple(substitute(position, axes) for position in element[1])
 
 
-def _merged(earlier: Group, later: Group, axes: _AxisMap) -> Group | None:
+def _merged(earlier: Group, later: Group, axes: _AxisMap, target: Target) -> Group | None:
     """The group that does the work of both, over the earlier one's axes, if it keeps within their limits."""
     limits = earlier.limits.within(later.limits)
     operations = earlier.operations + later.operations
@@ -178,9 +179,15 @@ def _merged(earlier: Group, later: Group, axes: _AxisMap) -> Group | None:
         return None
     if earlier.anchor != Anchor() and any(node in later.inlined for node, _ in later.computed):
         return None  # An index may then depend on the reduction or the matmul.
-    if len(earlier.outputs) >= limits.outputs or operations > limits.operations:
-        return None
     anchor, value = earlier.anchor, _moved(later.value, axes)
+    counted = stored = [index for _, index in (value, earlier.value, *earlier.extras)]
+    if anchor.column is not None and target.caches_loads:
+        # One number for each row costs little to store, so there may be as many as the next kernel can read.
+        counted = [index for index in stored if anchor.column in symbols(*index)]
+    if len(counted) > limits.outputs or len(stored) > max(limits.operands, limits.outputs):
+        return None
+    if operations > limits.operations:
+        return None
     if anchor.column is None and later.anchor.column is not None:
         column = axes[later.anchor.column]
         assert isinstance(column, Axis)

@@ -116,6 +116,7 @@ class ColumnReduce:
     """For a reduction whose results are neighbours in memory, as a bias's gradient and batch norm's statistics are.
 
     Each thread accumulates a vector of results, and the threads that share those combine them in shared memory.
+    A reduction that needs another's result, as a variance needs the mean, reads the columns again.
     """
 
     width: int
@@ -144,37 +145,44 @@ class ColumnReduce:
     def build(self, b: Builder) -> None:
         kernel, results, step = b.kernel, self.across * self.width, self.along * _COLUMN_BATCH
         assert isinstance(kernel, ReductionKernel)
-        (group,), (of_rows, of_elements), length = kernel.passes, _split_stores(kernel), kernel.columns.extent
+        passes, (of_rows, of_elements), length = kernel.passes, _split_stores(kernel), kernel.columns.extent
         batches = product(x.extent for x in kernel.axes[:-2])
         batch, first = b.unravel(b.tile, {"batch": batches, "group": self._groups(kernel)})
         outer = Body(b, unravelled(b, batch, kernel.axes[:-2]))
         lanes, strips = b.layout("j", (self.along, self.across)), b.layout("strip", (_COLUMN_BATCH, REGISTERS))
         rows = b.layout("i", (self.width, REGISTERS), (self.across, 1))
         row = outer.at({kernel.rows: Span.of(rows, first * results, kernel.rows.extent)})
-        _hoist(row, kernel, _needed_by(kernel, group))
-        terms = ceil_div(length, self.along)
-        accumulators = {i: Accumulator(b, x.fn, x.dtype, (*lanes, *rows), terms) for i, x in _reductions(kernel, group)}
-        with b.loop("block", ceil_div(length, step)) as block:
-            span = Span.of((*lanes, *strips), block * step, length)
-            elements = row.at({kernel.columns: span})
-            for (i, _), tile in zip(*_operands(elements, kernel, group), strict=True):
-                accumulators[i].add(tile, span.valid, strips)
-            elements.store(of_elements)
         parts, (_, spread) = b.layout("part", (self.along, REGISTERS)), b.blocked(1, results, 1, self.threads)
+        terms, totals = ceil_div(length, self.along), dict[int, Tile]()
+        for number, group in enumerate(passes):
+            _hoist(row, kernel, _needed_by(kernel, group))
+            reductions = _reductions(kernel, group)
+            accumulators = {i: Accumulator(b, x.fn, x.dtype, (*lanes, *rows), terms) for i, x in reductions}
+            with b.loop("block", ceil_div(length, step)) as block:
+                span = Span.of((*lanes, *strips), block * step, length)
+                elements = row.at({kernel.columns: span})
+                for (i, _), tile in zip(*_operands(elements, kernel, group), strict=True):
+                    accumulators[i].add(tile, span.valid, strips)
+                if group is passes[-1]:  # An output may lie over an input that every pass reads.
+                    elements.store(of_elements)
+            needed_later = _needed_by(kernel, [i for later in passes[number + 1 :] for i in later])
+            for i, x in reductions:
+                gathered = collectives.convert(b, accumulators[i].result(), [lanes, rows], [parts, spread])
+                totals[i] = collectives.reduce(b, x.fn, gathered, parts)
+                if i in needed_later:
+                    row.tiles[i] = collectives.convert(b, totals[i], [spread], [rows])
         row = outer.at({kernel.rows: Span.of(spread, first * results, kernel.rows.extent)})
-        for i, x in _reductions(kernel, group):
-            gathered = collectives.convert(b, accumulators[i].result(), [lanes, rows], [parts, spread])
-            row.tiles[i] = collectives.reduce(b, x.fn, gathered, parts)
+        row.tiles |= totals
         row.store(of_rows)
 
 
 def column_itemsizes(kernel: ReductionKernel) -> list[int]:
     """Returns the size of an element for each load that a column reduction would make contiguous.
 
-    It returns none if anything that varies along the columns depends on a reduction, since that takes a second pass.
+    It returns none if the kernel stores anything that varies along the columns and depends on a reduction.
     """
     needed = kernel.needed(i for i, _ in _split_stores(kernel)[1])
-    if len(kernel.passes) > 1 or any(isinstance(kernel.body[i], Reduction) for i in needed):
+    if any(isinstance(kernel.body[i], Reduction) for i in needed):
         return []
     loads = (x for x in kernel.loads if x.stride(kernel.rows) == 1 and x.stride(kernel.columns) != 0)
     return [kernel.slots[x.slot].itemsize for x in loads]

@@ -118,7 +118,8 @@ def test_no_store_is_left_uncoalesced():
     assert count(lambda x: (y := x.sum(0), x - y), x) == 2
 
 
-def test_a_long_column_reduction_gets_no_second_pass():
+def test_a_long_column_reduction_takes_more_statistics_but_stores_no_columns():
     x, target = np.zeros((4000, 64), np.float32), replace(TARGET, costs=CostModel(processors=132))
     assert count(lambda x: (x.min(0), x.max(0)), x, target=target) == 1
-    assert count(lambda x: (x.mean(0), x.var(0)), x, target=target) == 2
+    assert count(lambda x: (x.mean(0), x.var(0)), x, target=target) == 1
+    assert count(lambda x: (s := x.std(0), x / s), x, target=target) == 2
