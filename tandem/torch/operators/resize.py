@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace
 
 from tandem import functions as td
 from tandem.compiler.composites.resize import LINEAR, Points, Ratio, cubic
@@ -76,6 +77,8 @@ def keeping_resize_whole() -> Iterator[None]:
         for op, kernels in saved.items():
             op.py_kernels = kernels
             op._dispatch_cache.clear()
+        # PyTorch may have listed its composite operators meanwhile, and would export with that list for ever after.
+        _collect_all_valid_cia_ops_for_aten_namespace.cache_clear()
 
 
 def _by_output_size(op: Any, decomposition: Callable[..., Any], x: torch.Tensor, size: Any, *options: Any) -> Any:

@@ -17,6 +17,7 @@ from tandem.errors import ConfigError, FileError, ModelError
 from tandem.model import import_graph
 from tandem.runtime.runner import make_options
 from tandem.tools.verify import Comparison
+from tandem.torch.operators.resize import keeping_resize_whole
 from tests.support import assert_close
 
 
@@ -160,3 +161,13 @@ def test_a_squeeze_that_would_remove_a_dynamic_axis():
     assert (by_axis(np.ones((2, 4)))["output"].tolist(), whole(np.ones((1, 4)))["output"].item()) == ([2] * 4, 4)
     with pytest.raises(td.TandemError, match="squeeze would remove"):
         by_axis(np.ones((1, 4)))
+
+
+def test_pytorch_still_decomposes_a_resize_after_we_kept_it_whole():
+    x = torch.randn(1, 2, 3, 3)
+    program = export(nn.Upsample(scale_factor=2), (x,))
+    torch._export.utils._collect_all_valid_cia_ops_for_aten_namespace.cache_clear()
+    with keeping_resize_whole():
+        torch.export.default_decompositions()
+    table = {torch.ops.aten._upsample_nearest_exact1d.default: lambda *args: NotImplemented}
+    assert torch.equal(program.run_decompositions(table).module()(x), program.module()(x))
