@@ -74,7 +74,7 @@ def test_the_layers_add_up_to_the_run(room, rng, monkeypatch):
         busy[bar.track] += bar.end - bar.start
     whole = busy == Counter(layers=stats.cycles, **stats.busy_cycles)
     assert whole == (room > 40) == ("The first" not in profile.page())
-    for a, b in combinations(profile.tenants, 2):
+    for a, b in combinations(profile.allocations, 2):
         assert min(a.high, b.high) <= max(a.low, b.low) or a.end <= b.end
 
 
