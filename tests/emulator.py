@@ -1,4 +1,4 @@
-"""A stand-in for an NVIDIA GPU without tensor cores, so that single kernels of many blocks are tested without one."""
+"""A stand-in for an NVIDIA GPU without tensor cores, so that megakernels of many blocks are tested without one."""
 
 import ctypes
 import re
@@ -100,7 +100,7 @@ class Emulator(Device):
     def load_megakernel(self, module):
         launch, (variant,) = self._open(module), module.manifest.variants
         kernel = object.__new__(MegakernelLauncher)
-        kernel._device, kernel._step = self, module.manifest.single
+        kernel._device, kernel._step = self, module.manifest.megakernel
 
         def start(arguments):
             launch(variant, variant.tiles, arguments)

@@ -3,16 +3,16 @@
 
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
 
-extern "C" __global__ void choose(unsigned long long handle, const int* word, const long long* fault) {
-  cudaGraphSetConditional(handle, fault[0] ? ~0u : *word);
+extern "C" __global__ void choose(unsigned long long handle, const int* condition, const long long* fault) {
+  cudaGraphSetConditional(handle, fault[0] ? ~0u : *condition);
 }
 
-extern "C" __global__ void go_on(unsigned long long handle, const int* word, const long long* fault) {
-  cudaGraphSetConditional(handle, !fault[0] && *word > 0);
+extern "C" __global__ void go_on(unsigned long long handle, const int* condition, const long long* fault) {
+  cudaGraphSetConditional(handle, !fault[0] && *condition > 0);
 }
 
-extern "C" __global__ void check(unsigned long long number, const int* word, long long* fault) {
-  if (*word && !fault[0]) {
+extern "C" __global__ void check(unsigned long long number, const int* condition, long long* fault) {
+  if (*condition && !fault[0]) {
     fault[0] = 2;
     fault[1] = number;
   }

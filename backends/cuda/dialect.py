@@ -144,17 +144,17 @@ class Cuda(Dialect):
             scopes=(*clusters, SyncScope("grid", self.processors, 1900)),
             matrix_lanes=900 if self.instructions("mma") else 0,
             cache_bytes=self.cache_bytes,
-            attended=True,
+            host_can_reach=True,
             watchdog=self.watchdog,
         )
 
-    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+    def stage_schedule(self, kernel: Kernel, blocks: int, in_shared: frozenset[int]) -> Schedule:
         if isinstance(kernel, MatmulKernel) and (mma := self._instruction("mma", kernel)):
             origin: dict[Symbol, Size] = dict.fromkeys(kernel.all_axes, 0)
             operands = kernel.lhs, kernel.rhs
-            if all(x.slot not in near and is_multiple(substitute(x.offset, origin), 8) for x in operands):
+            if all(x.slot not in in_shared and is_multiple(substitute(x.offset, origin), 8) for x in operands):
                 return schedules.stage_gemm(mma)
-        return gpu_stage_schedule(kernel, self.machine, blocks, near)
+        return gpu_stage_schedule(kernel, self.machine, blocks, in_shared)
 
     def megakernel_prelude(self) -> str:
         return device_code("cuda/megakernel.cuh")

@@ -70,8 +70,10 @@ class GraphLauncher:
 
     def _launch_control(self, name: str, number: int, step: BoundStep, addresses: Sequence[int]) -> None:
         """Launches one of the one-thread kernels that read a condition and set a conditional node or a fault."""
-        word = addresses[step.buffers[0][0]] + step.buffers[0][1]
-        self._control_kernel(name).prepared_async_call((1, 1), (1, 1, 1), self._stream, number, word, addresses[FAULT])
+        condition = addresses[step.buffers[0][0]] + step.buffers[0][1]
+        self._control_kernel(name).prepared_async_call(
+            (1, 1), (1, 1, 1), self._stream, number, condition, addresses[FAULT]
+        )
 
     def _instantiate(self, batch: Batch, addresses: Sequence[int]) -> "_Graph":
         """Captures a batch as a CUDA graph.

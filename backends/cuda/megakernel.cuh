@@ -95,13 +95,12 @@ INLINE bool must_pause(volatile i64* state) {
 STAGE void move(char* to, const char* from, i64 nbytes) {
   UNROLL_SOME for (int i = THREAD; i < (int)((nbytes + 15) >> 4); i += THREADS) ((uint4*)to)[i] = ((const uint4*)from)[i];
 }
-#define BRING move
-#define TAKE move
+#define COPY move
 
 // L2 prefetch: each block asks for its part.
-#define FETCH(address, nbytes) fetch(address, nbytes, block)
+#define PREFETCH(address, nbytes) prefetch_part(address, nbytes, block)
 
-INLINE void fetch(const char* address, u32 nbytes, u32 block) {
+INLINE void prefetch_part(const char* address, u32 nbytes, u32 block) {
   const u32 part = nbytes / BLOCKS / 16 * 16;
 #if __CUDA_ARCH__ >= 900
   if (THREAD == WARP && part) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + block * part), "r"(part));
@@ -131,10 +130,10 @@ STAGE char* await_slot(char* address, int slots, i64 slot_bytes, volatile i64* s
   return __syncthreads_or(ready) ? address + sizeof(Ring) + moved % slots * slot_bytes : 0;
 }
 
-STAGE void pass_slot(char* address, char* slot, int exchange) {
+STAGE void pass_slot(char* address, char* slot, int transfer) {
   __syncthreads();
   if (THREAD == 0) {
-    *(int*)slot = exchange;
+    *(int*)slot = transfer;
     __threadfence_system();
     ((volatile Ring*)address)->moved += 1;
   }

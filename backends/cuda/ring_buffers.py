@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tandem.backends.gpu.megakernel.ring_buffers import HEADER, RECEIVED, Ring, channel_of, item_offsets
+from tandem.backends.gpu.megakernel.ring_buffers import HEADER, OUTFEED_CHANNEL, Ring, channel_of, item_offsets
 from tandem.backends.gpu.module import Megakernel
 from tandem.backends.protocol import Host
 from tandem.compiler.ir.dtypes import Array
@@ -24,7 +24,7 @@ class _HostEnd:
         self.channel, self.slots = ring.channel, memory[start + HEADER : end].reshape(ring.slots, -1)
         self.words = memory[start : start + HEADER].data.cast("Q")
         self.words[_MOVED] = self.words[_ASKED] = self.done = 0
-        self.words[_ALLOWED] = ring.slots if ring.channel == RECEIVED else 0
+        self.words[_ALLOWED] = ring.slots if ring.channel == OUTFEED_CHANNEL else 0
         self.words[_TIMEOUT] = _TIMEOUT_NS
 
 
@@ -37,16 +37,16 @@ class Rings:
     def __init__(self, step: Megakernel, memory: Array, sizes: Sizes, host: Host) -> None:
         self.address, self._host = memory.ctypes.data, host
         self._ends = [_HostEnd(ring, memory, sizes) for ring in step.rings]
-        self._feeding = [end for end in self._ends if end.channel != RECEIVED]
-        self._exchanges = step.exchanges
+        self._feeding = [end for end in self._ends if end.channel != OUTFEED_CHANNEL]
+        self._transfers = step.transfers
         self._layouts = [
             [
                 (evaluate(offset, sizes), port.dtype, port.shape_at(sizes))
-                for offset, port in zip(item_offsets(exchange), exchange.ports, strict=False)
+                for offset, port in zip(item_offsets(transfer), transfer.ports, strict=False)
             ]
-            for exchange in step.exchanges
+            for transfer in step.transfers
         ]
-        self._numbers = {channel_of(exchange): i for i, exchange in enumerate(step.exchanges)}
+        self._numbers = {channel_of(transfer): i for i, transfer in enumerate(step.transfers)}
 
     @staticmethod
     def nbytes(step: Megakernel, sizes: Sizes) -> int:
@@ -73,13 +73,13 @@ class Rings:
     def drain(self) -> bool:
         """Delivers what is in the outfeed ring, and returns whether there was anything."""
         busy = False
-        for end in (end for end in self._ends if end.channel == RECEIVED):
+        for end in (end for end in self._ends if end.channel == OUTFEED_CHANNEL):
             for _ in range(end.words[_MOVED] - end.done):
                 slot = end.slots[end.done % len(end.slots)].copy()
                 end.done, busy = end.done + 1, True
                 end.words[_ALLOWED] = end.done + len(end.slots)
                 number = int(slot[:4].view(np.int32)[0])
-                self._host.outfeed(self._exchanges[number].channel, self._arrays(slot, number))
+                self._host.outfeed(self._transfers[number].channel, self._arrays(slot, number))
         return busy
 
     def consume(self) -> None:

@@ -191,7 +191,7 @@ class CudaDevice(Device):
         return nccl.identity(self)
 
     def load_megakernel(self, module: Module) -> MegakernelStarter:
-        (variant,), step = module.manifest.variants, module.manifest.single
+        (variant,), step = module.manifest.variants, module.manifest.megakernel
         assert step
         kernel = checked(driver.cuModuleGetFunction(self._modules(*module.binaries), variant.name.encode()))
         return MegakernelLauncher(self, kernel, step, int(variant.tiles), variant.threads, variant.shared_bytes)

@@ -84,7 +84,7 @@ class Dialect(ABC):
         """What the scheduler of a megakernel knows of the device."""
 
     @abstractmethod
-    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
+    def stage_schedule(self, kernel: Kernel, blocks: int, in_shared: frozenset[int]) -> Schedule:
         """Returns the schedule of a megakernel's stage. Its tiles take one warp each, or the whole of a block."""
 
     @abstractmethod

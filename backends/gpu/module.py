@@ -77,7 +77,7 @@ class Megakernel(Step):
 
     scope: str
     loops: bool
-    exchanges: tuple[HostTransfer, ...]
+    transfers: tuple[HostTransfer, ...]
     """The host transfers, of which it names one when it pauses for the host."""
     rings: tuple[Ring, ...]
     messages: tuple[str, ...]
@@ -94,7 +94,7 @@ class Manifest:
     """For buffer donation, the outputs that may be written over an input, each with that input."""
 
     @property
-    def single(self) -> Megakernel | None:
+    def megakernel(self) -> Megakernel | None:
         return next((step for step in self.launches if isinstance(step, Megakernel)), None)
 
     @property
@@ -207,15 +207,15 @@ def megakernel_source(
     ports = len(signature.inputs) + len(signature.outputs) + len(signature.dims)
     if mode == "single" and ports > machine.most_buffers:
         raise CompileError(
-            f"a single kernel on this device takes at most {machine.most_buffers} tensors, not {ports}; "
+            f"a megakernel on this device takes at most {machine.most_buffers} tensors, not {ports}; "
             "leave the mode at auto"
         )
     if mode == "graph" or ports > machine.most_buffers:
         return None
-    timetable = (best_schedule if mode == "single" else schedule_that_pays)(ControlFlowGraph(program.steps), machine)
-    if not timetable:
+    schedule = (best_schedule if mode == "single" else schedule_that_pays)(ControlFlowGraph(program.steps), machine)
+    if not schedule:
         return None
-    source, largest = MegakernelRenderer(timetable, signature, dialect, timed=timed), dialect.largest_buffer
+    source, largest = MegakernelRenderer(schedule, signature, dialect, timed=timed), dialect.largest_buffer
     if mode == "auto" and largest and max(len(program.weights), vmax(source.arena_bytes)) > largest:
         return None  # It takes the weights and the arena as one buffer each.
     return source
@@ -228,7 +228,7 @@ def as_megakernel(program: Program, dialect: Dialect, source: MegakernelRenderer
         (variant,), 2 + len(signature.inputs) + len(signature.outputs), source.may_fault, signature.dims
     )
     step = Megakernel(
-        (), source.scope.name, source.loops, tuple(source.exchanges), source.rings, tuple(source.messages)
+        (), source.scope.name, source.loops, tuple(source.transfers), source.rings, tuple(source.messages)
     )
     costs = replace(program.costs, arena=source.arena_bytes, peaks=source.peaks)
     return Manifest(signature, costs, dialect.prelude(), (function,), (step,))

@@ -151,7 +151,7 @@ def make_plan(
                 messages.update({message: i for i, message in enumerate(step.messages)})
                 (variant,) = manifest.variants
                 dims = tuple(sizes[dim] for dim in signature.dims)
-                yield BoundStep(step, buffers, known(variant.tiles), variant, dims, (batches(step.exchanges),))
+                yield BoundStep(step, buffers, known(variant.tiles), variant, dims, (batches(step.transfers),))
             case ControlFlow(_, bodies):
                 iterations = known(step.count) if isinstance(step, While) else 0
                 yield BoundStep(step, buffers, iterations, bodies=tuple(map(batches, bodies)))

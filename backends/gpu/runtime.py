@@ -227,7 +227,7 @@ class DeviceProgram:
         self._weights: bytes | list[Buffer] = module.weights
         """The weights move to the device at the first run, when the graph that held them has been freed."""
         with device.active():
-            if self.manifest.single:
+            if self.manifest.megakernel:
                 self.start = device.load_megakernel(module)
             else:
                 self.launch = device.load(module)
@@ -371,7 +371,7 @@ class _Execution:
         while resume_at >= 0:
             self.program.start(bound, self.buffers, resume_at, self.plan.sizes, self.host)
             self.launches += 1
-            if not (step.loops or step.exchanges):
+            if not (step.loops or step.transfers):
                 return
             *fault, resume_at, transfer = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
             self.host.poll()

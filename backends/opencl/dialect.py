@@ -77,8 +77,8 @@ class OpenCL(Dialect):
         threads, local_bytes = astuple(self.default_limits)
         return replace(gpu, threads=1 << threads.bit_length() - 1, shared_bytes=local_bytes - _SCRATCH_BYTES)
 
-    def stage_schedule(self, kernel: Kernel, blocks: int, near: frozenset[int]) -> Schedule:
-        return cpu_schedule(kernel) if self.is_serial else gpu_stage_schedule(kernel, self.machine, blocks, near)
+    def stage_schedule(self, kernel: Kernel, blocks: int, in_shared: frozenset[int]) -> Schedule:
+        return cpu_schedule(kernel) if self.is_serial else gpu_stage_schedule(kernel, self.machine, blocks, in_shared)
 
     def megakernel_prelude(self) -> str:
         return device_code("opencl/megakernel.cl")

@@ -4,7 +4,7 @@
 #define WORKER(first) ((THREAD / WARP - first) % (THREADS / WARP))
 #define SHOULD_PAUSE() true
 
-// Every work-item takes every turn. PoCL miscompiles a loop that some leave early, if another loop is inside it.
+// Every work-item runs every iteration. PoCL miscompiles a loop that some leave early, if another loop is inside it.
 #define ONE_TILE(tiles) const i32 tile = worker;
 #define EACH_TILE(T, tiles, step) for (T first = 0, tile = worker; first < tiles; first += step, tile += step) if (tile < tiles)
 
@@ -24,5 +24,4 @@
   SHARED char* const shared = (SHARED char*)memory; \
   const u32 block = 0
 
-#define BRING(to, from, nbytes) for (int i = THREAD; i < (nbytes); i += THREADS) (to)[i] = (from)[i]
-#define TAKE BRING
+#define COPY(to, from, nbytes) for (int i = THREAD; i < (nbytes); i += THREADS) (to)[i] = (from)[i]

@@ -70,9 +70,9 @@ def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> 
     """
     alive: dict[Allocation, int | None] = {}
     for layer, visit in visits:
-        for tenant in alive:
-            if any(tenant.low <= address - workspace < tenant.high for address in visit.reads):
-                alive[tenant] = visit.end
+        for allocation in alive:
+            if any(allocation.low <= address - workspace < allocation.high for address in visit.reads):
+                alive[allocation] = visit.end
         if not visit.writes:
             continue
         lows, highs = zip(*visit.writes, strict=True)
@@ -83,4 +83,4 @@ def _buffer_lifetimes(visits: Sequence[tuple[Layer, Visit]], workspace: int) -> 
             else:
                 yield replace(old, end=end)
         alive[new] = None
-    yield from (replace(tenant, end=end or visits[-1][1].end) for tenant, end in alive.items())
+    yield from (replace(allocation, end=end or visits[-1][1].end) for allocation, end in alive.items())

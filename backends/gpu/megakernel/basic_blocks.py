@@ -19,11 +19,14 @@ _USUAL_TRIP_COUNT = 64
 
 @dataclass(eq=False)
 class Buffer:
+    """A buffer of the program, with the stages that write it."""
+
     place: BufferSlice
     writers: list[Stage] = field(default_factory=list)
-    steers: bool = False
+    is_condition: bool = False
     """Whether it is a device scalar that control flow depends on, which every thread block must see alike."""
-    exchanged: bool = False
+    is_transferred: bool = False
+    """Whether a host transfer reads or writes it, so that it must lie in global memory."""
 
     @cached_property
     def most_bytes(self) -> int:
@@ -31,6 +34,7 @@ class Buffer:
 
     @property
     def is_given(self) -> bool:
+        """Whether it has its contents before the kernel starts, as an input or a weight does."""
         return self.place.space in (MemorySpace.INPUT, MemorySpace.WEIGHTS)
 
 
@@ -57,18 +61,21 @@ class Stage:
 
 @dataclass(eq=False)
 class BasicBlock:
+    """A straight run of stages, which ends with a branch, a host transfer or a jump."""
+
     number: int
-    turns: float
-    """How often it is expected to run."""
+    frequency: float
+    """The number of times that it is expected to run."""
     stages: list[Stage] = field(default_factory=list)
     targets: tuple[BasicBlock, ...] = ()
-    """Its successor, or with a `word` those that that chooses among. The last basic block has none."""
-    word: Buffer | None = None
+    """Its successor, or the successors that its `condition` chooses among. The last basic block has none."""
+    condition: Buffer | None = None
+    """The device scalar that its branch tests."""
     loops: bool = False
-    """Whether a positive word chooses the first target, and any other the second."""
-    exchange: HostTransfer | None = None
+    """Whether a positive condition chooses the first target, and any other the second."""
+    transfer: HostTransfer | None = None
     """The host transfer that follows the stages, if there is one."""
-    items: tuple[Buffer, ...] = ()
+    transferred: tuple[Buffer, ...] = ()
     """The buffers that the host transfer moves."""
 
 
@@ -94,7 +101,7 @@ class ControlFlowGraph:
     def buffers(self) -> list[Buffer]:
         return list(self._buffers.values())
 
-    def _add(self, steps: Sequence[Step], turns: float) -> None:
+    def _add(self, steps: Sequence[Step], frequency: float) -> None:
         for step in steps:
             head = self._blocks[-1]
             match step:
@@ -102,29 +109,29 @@ class ControlFlowGraph:
                     for call in step.calls:
                         self._call(call)
                 case Fail():
-                    head.stages.append(Stage(step, (self._word(step),), None))
+                    head.stages.append(Stage(step, (self._condition(step),), None))
                 case While(_, (body,), count):
-                    first, last = self._body(body, turns * (_USUAL_TRIP_COUNT if count == -1 else vmax(count)))
+                    first, last = self._body(body, frequency * (_USUAL_TRIP_COUNT if count == -1 else vmax(count)))
                     self.loops.append((first, last))
-                    after = self._open(turns)
+                    after = self._open(frequency)
                     for end in (head, last):
-                        end.word, end.loops, end.targets = self._word(step), True, (first, after)
+                        end.condition, end.loops, end.targets = self._condition(step), True, (first, after)
                 case Switch(_, bodies):
-                    arms = [self._body(body, turns / len(bodies)) for body in bodies]
-                    head.word, head.targets = self._word(step), tuple(first for first, _ in arms)
-                    after = self._open(turns)
+                    arms = [self._body(body, frequency / len(bodies)) for body in bodies]
+                    head.condition, head.targets = self._condition(step), tuple(first for first, _ in arms)
+                    after = self._open(frequency)
                     for _, last in arms:
                         last.targets = (after,)
                 case HostTransfer():
-                    self._exchange(step, turns)
+                    self._transfer(step, frequency)
 
-    def _open(self, turns: float) -> BasicBlock:
-        self._blocks.append(BasicBlock(len(self._blocks), turns))
+    def _open(self, frequency: float) -> BasicBlock:
+        self._blocks.append(BasicBlock(len(self._blocks), frequency))
         return self._blocks[-1]
 
-    def _body(self, steps: Sequence[Step], turns: float) -> tuple[BasicBlock, BasicBlock]:
-        first = self._open(turns)
-        self._add(steps, turns)
+    def _body(self, steps: Sequence[Step], frequency: float) -> tuple[BasicBlock, BasicBlock]:
+        first = self._open(frequency)
+        self._add(steps, frequency)
         return first, self._blocks[-1]
 
     def _call(self, call: KernelCall) -> None:
@@ -133,8 +140,11 @@ class ControlFlowGraph:
         stage.buffers[0].writers.append(stage)
         self._blocks[-1].stages.append(stage)
 
-    def _exchange(self, step: HostTransfer, turns: float) -> None:
-        """A device scalar passes through a buffer of its own, since the host cannot reach each thread block's copy."""
+    def _transfer(self, step: HostTransfer, frequency: float) -> None:
+        """Ends the current basic block with an infeed or an outfeed.
+
+        A device scalar passes through a buffer of its own, since the host cannot reach each thread block's copy.
+        """
         head, copy = self._blocks[-1], copy_kernel(dtypes.int32, 1)
         relays = [
             (place, BufferSlice(MemorySpace.ARENA, nbytes=4, tenant=(-1, head.number, i)))
@@ -142,28 +152,32 @@ class ControlFlowGraph:
             else (place, place)
             for i, (place, port) in enumerate(zip(step.places, step.ports, strict=True))
         ]
-        head.exchange, head.items = step, tuple(self._buffer(relay) for _, relay in relays)
-        words = [(place, relay) for place, relay in relays if relay is not place]
-        for item in head.items:
-            item.exchanged = True
+        head.transfer, head.transferred = step, tuple(self._buffer(relay) for _, relay in relays)
+        scalars = [(place, relay) for place, relay in relays if relay is not place]
+        for buffer in head.transferred:
+            buffer.is_transferred = True
         if not step.feeds:
-            for word, relay in words:
-                self._call(KernelCall((relay, word), copy, ()))
-        head.targets = (self._open(turns),)
+            for scalar, relay in scalars:
+                self._call(KernelCall((relay, scalar), copy, ()))
+        head.targets = (self._open(frequency),)
         if step.feeds:
-            for word, relay in words:
-                self._call(KernelCall((word, relay), copy, ()))
+            for scalar, relay in scalars:
+                self._call(KernelCall((scalar, relay), copy, ()))
 
-    def _word(self, step: Step) -> Buffer:
-        (word := self._buffer(step.places[0])).steers = True
-        return word
+    def _condition(self, step: Step) -> Buffer:
+        condition = self._buffer(step.places[0])
+        condition.is_condition = True
+        return condition
 
     def _buffer(self, place: BufferSlice) -> Buffer:
         return self._buffers.setdefault(place.tenant or (place, place.nbytes), Buffer(place))
 
 
 def _link(stages: Sequence[Stage]) -> None:
-    """A check also comes before whatever else can fail after it, since that failure may be its consequence."""
+    """Records which stages of a basic block must wait for which.
+
+    A check also comes before whatever else can fail after it, since that failure may be its consequence.
+    """
     dependencies = Dependencies((stage.buffers, [stage.output] if stage.output else []) for stage in stages)
     check = None
     for stage, hazards in zip(stages, dependencies.hazards, strict=True):

@@ -40,7 +40,7 @@ class StageCosts:
         self.machine = machine
         self.of, self._counts = cache(self._of), cache(self._count)
 
-    def _of(self, work: Work | None, cut: WorkPartition = WHOLE, shared: Container[int] = ()) -> Cost:
+    def _of(self, work: Work | None, partition: WorkPartition = WHOLE, shared: Container[int] = ()) -> Cost:
         """Returns a stage's cost on each of its blocks, when the slots in `shared` lie in shared memory."""
         if work is None:
             return Cost(self.machine.shared_latency, 0)
@@ -52,19 +52,19 @@ class StageCosts:
         if isinstance(kernel, ScatterKernel):
             loads += vmax(kernel.rows.extent)
         waiting = (3 + 5 * reductions) * machine.shared_latency + 4 * instructions + loads * load
-        return Cost(waiting, _OCCUPANCY_PENALTY * self._working(work, cut, shared, machine.lanes))
+        return Cost(waiting, _OCCUPANCY_PENALTY * self._working(work, partition, shared, machine.lanes))
 
-    def _working(self, work: Work, cut: WorkPartition, shared: Container[int], matrix_lanes: int) -> float:
+    def _working(self, work: Work, partition: WorkPartition, shared: Container[int], matrix_lanes: int) -> float:
         """Returns the roofline time of one block's part: the greater of its arithmetic and its memory traffic."""
         machine, (instructions, extents, accesses) = self.machine, self._counts(work)
-        extents = [vmax(cut.each) if i == cut.axis else extent for i, extent in enumerate(extents)]
-        parts = cut.blocks if cut.axis is None else 1
+        extents = [vmax(partition.each) if i == partition.axis else extent for i, extent in enumerate(extents)]
+        parts = partition.blocks if partition.axis is None else 1
         if isinstance(work.kernel, ReductionKernel):
             parts = max(min(parts, math.prod(extents[:-1])), 1)
         computing = math.prod(extents[: len(work.kernel.axes)]) * instructions / machine.lanes
         if isinstance(work.kernel, MatmulKernel):
             computing += math.prod(extents) / matrix_lanes
-        global_rate = min(machine.global_bandwidth, machine.total_bandwidth / cut.blocks)
+        global_rate = min(machine.global_bandwidth, machine.total_bandwidth / partition.blocks)
         moving = sum(
             math.prod(extents[i] for i in axes) * size / (machine.shared_bandwidth if slot in shared else global_rate)
             for slot, size, axes in accesses
@@ -92,12 +92,12 @@ class StageCosts:
         """Returns the cost of the whole program with a launch for each stage."""
         machine, waiting, working = self.machine, 0.0, 0.0
         for basic_block in cfg:
-            if basic_block.word or basic_block.exchange:
-                waiting += basic_block.turns * machine.branch_cost
+            if basic_block.condition or basic_block.transfer:
+                waiting += basic_block.frequency * machine.branch_cost
             for stage in basic_block.stages:
                 alone = self._as_own_kernel(stage.work) if stage.work else self.of(None)
-                waiting += basic_block.turns * (machine.launch + alone.waiting)
-                working += basic_block.turns * alone.working
+                waiting += basic_block.frequency * (machine.launch + alone.waiting)
+                working += basic_block.frequency * alone.working
         return Cost(waiting, working)
 
     def _as_own_kernel(self, work: Work) -> Cost:
@@ -108,6 +108,6 @@ class StageCosts:
                 lanes = machine.matrix_lanes
             else:
                 chain = -(-vmax(kernel.depth.extent) // 16) * 3 * machine.global_latency
-        cuts = (WorkPartition(machine.processors), *work.widest_cuts(machine.processors))
-        working = min(self._working(work, cut, (), lanes) for cut in cuts)
+        partitions = (WorkPartition(machine.processors), *work.widest_partitions(machine.processors))
+        working = min(self._working(work, partition, (), lanes) for partition in partitions)
         return Cost(self.of(work).waiting + max(chain - working, 0), working)

@@ -51,7 +51,7 @@ class GpuModel:
     """All SMs together move this many bytes a cycle to or from global memory."""
     cache_bytes: int = 0
     """The size of the L2 cache, if it takes prefetch requests."""
-    attended: bool = False
+    host_can_reach: bool = False
     """Whether the host can reach a running kernel through pinned memory. Otherwise the kernel pauses for it."""
     watchdog: bool = False
     """Whether the driver kills a kernel that runs for seconds, as on a GPU that drives a display."""

@@ -49,12 +49,12 @@ class BufferPlacement:
         """This gives the epoch of each phase. In a scope of one block, every phase is an epoch."""
         self.live_ranges = self._live_ranges(order)
         self.shared_allocations = self._allocate_shared(room)
-        self.shared_bytes = max((home.offset + home.nbytes for home in self.shared_allocations.values()), default=0)
+        self.shared_bytes = max((x.offset + x.nbytes for x in self.shared_allocations.values()), default=0)
         self.fits = all(
             buffer in self.shared_allocations for buffer in self.live_ranges if placement.is_replicated(buffer)
         )
 
-    def near(self, stage: Stage) -> frozenset[int]:
+    def shared_slots(self, stage: Stage) -> frozenset[int]:
         """Returns the slots of a stage that lie in shared memory."""
         return frozenset(slot for slot, buffer in enumerate(stage.buffers) if buffer in self.shared_allocations)
 
@@ -89,9 +89,9 @@ class BufferPlacement:
                 for phase in phases:
                     for stage in phase:
                         for buffer in stage.slots:
-                            touch(buffer).uses.append((stage, basic_block.turns))
+                            touch(buffer).uses.append((stage, basic_block.frequency))
                     self._epochs.append(epoch := epoch + alone)
-            for buffer in (*basic_block.items, *filter(None, [basic_block.word])):
+            for buffer in (*basic_block.transferred, *filter(None, [basic_block.condition])):
                 touch(buffer)
             self._epochs.append(epoch := epoch + alone)
             spans[basic_block] = start, len(self._epochs) - 1
@@ -144,15 +144,15 @@ class BufferPlacement:
     def _candidate(self, buffer: Buffer, live: _LiveRange) -> SharedAllocation | None:
         """Returns the allocation that a buffer could have, at offset 0, or None if it must stay in global memory."""
         placement, whole = self._placement, max(int(round_up(buffer.most_bytes, _VECTOR)), _VECTOR)
-        if buffer.exchanged:
+        if buffer.is_transferred:
             return None
-        if placement.is_replicated(buffer) or buffer.steers:
+        if placement.is_replicated(buffer) or buffer.is_condition:
             return SharedAllocation(0, whole, range(placement.scope.blocks), None)
         ranges: dict[range, set[Size | None]] = defaultdict(set)
         for stage, _ in live.uses:
-            share = placement.assignments[stage]
-            ownership = stage.work and stage.work.ownership(share.cut, stage.slots[buffer])
-            ranges[placement.blocks(share)].add(ownership.nbytes if ownership and ownership.once else None)
+            assignment = placement.assignments[stage]
+            ownership = stage.work and stage.work.ownership(assignment.partition, stage.slots[buffer])
+            ranges[placement.blocks(assignment)].add(ownership.nbytes if ownership and ownership.once else None)
         blocks = range(min(x.start for x in ranges), max(x.stop for x in ranges))
         slab, *others = set().union(*ranges.values())
         sliced = len(ranges) == 1 and not others
@@ -164,5 +164,7 @@ class BufferPlacement:
         """Estimates the cycles that shared memory saves. A buffer from outside the arena must be copied once."""
         machine, live = self._placement.costs.machine, self.live_ranges[buffer]
         each = machine.global_latency - machine.shared_latency + nbytes / machine.global_bandwidth
-        uses = sum(trips for _, trips in live.uses) + buffer.steers
-        return each * (uses - 2 * (buffer.place.space is not MemorySpace.ARENA))
+        uses = sum(trips for _, trips in live.uses) + buffer.is_condition
+        if buffer.place.space is not MemorySpace.ARENA:
+            uses -= 2
+        return each * uses

@@ -42,8 +42,8 @@ def _defer(basic_block: BasicBlock, placement: StagePlacement, epochs: dict[Stag
     loads = np.zeros((count, placement.scope.blocks))
     own: dict[Stage, np.typing.NDArray[np.float64]] = {}
     for stage in basic_block.stages:
-        share = placement.assignments[stage]
-        blocks, cost = placement.blocks(share), placement.costs.of(stage.work, share.cut)
+        assignment = placement.assignments[stage]
+        blocks, cost = placement.blocks(assignment), placement.costs.of(stage.work, assignment.partition)
         own[stage] = np.zeros(placement.scope.blocks)
         own[stage][blocks.start : blocks.stop] = round(cost.total)
         loads[epochs[stage]] += own[stage]

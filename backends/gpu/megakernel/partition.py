@@ -57,7 +57,7 @@ class Assignment:
 
     first: int = 0
     """The blocks are consecutive, from this one."""
-    cut: WorkPartition = WHOLE
+    partition: WorkPartition = WHOLE
     replicated: bool = False
     """Whether every block does all the work, into a private copy of the output."""
 
@@ -76,7 +76,8 @@ class Work:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.ownership, self.narrowed = cache(self._ownership), cache(self._narrowed)
-        self.matching_cuts, self.widest_cuts = cache(self._matching_cuts), cache(self._widest_cuts)
+        self.matching_partitions = cache(self._matching_partitions)
+        self.widest_partitions = cache(self._widest_partitions)
 
     @cached_property
     def _free_axes(self) -> list[tuple[int, Axis]]:
@@ -86,17 +87,17 @@ class Work:
         axes = () if isinstance(kernel, ScatterKernel) else kernel.axes
         return [(i, axis) for i, axis in enumerate(axes) if axis != bound and vmax(axis.extent) > 1]
 
-    def _widest_cuts(self, blocks: int) -> list[WorkPartition]:
+    def _widest_partitions(self, blocks: int) -> list[WorkPartition]:
         """Returns the partition of each parallel axis over as many blocks as possible, outermost axis first."""
-        cuts = []
+        partitions = []
         for i, axis in self._free_axes:
             granularity = self._granularity(axis)
             most = min(blocks, -(-vmax(axis.extent) // granularity))
             each = round_up(ceil_div(upper_bound(axis.extent), most), granularity)
-            cuts.append(
+            partitions.append(
                 WorkPartition(-(-vmax(axis.extent) // each) if isinstance(each, int) and each else most, i, each)
             )
-        return [cut for cut in cuts if cut.blocks > 1]
+        return [partition for partition in partitions if partition.blocks > 1]
 
     def _granularity(self, axis: Axis) -> int:
         """Returns the multiple at which an axis may be cut, so that vector loads and tensor cores stay aligned."""
@@ -107,50 +108,54 @@ class Work:
             return 8
         return 2 if axis == kernel.columns else 1
 
-    def _matching_cuts(self, slot: int, count: int, ownership: Ownership) -> list[WorkPartition]:
+    def _matching_partitions(self, slot: int, count: int, ownership: Ownership) -> list[WorkPartition]:
         """Returns the partitions that might give a slot this ownership."""
         access = next((access for access in self.kernel.accesses if access.slot == slot), None)
         strides = [(i, axis, access.stride(axis)) for i, axis in self._free_axes] if access else []
-        cuts = [
+        partitions = [
             (axis, WorkPartition(count, i, each))
             for i, axis, stride in strides
             if (each := exact_quotient(ownership.nbytes, stride * self.kernel.slots[slot].itemsize)) is not None
         ]
         return [
-            cut
-            for axis, cut in cuts
-            if not unbacked(cut.each) and vmin(cut.each) >= 0 and _is_at_most(axis.extent, cut.each * count)
+            partition
+            for axis, partition in partitions
+            if not unbacked(partition.each)
+            and vmin(partition.each) >= 0
+            and _is_at_most(axis.extent, partition.each * count)
         ]
 
-    def _narrowed(self, cut: WorkPartition) -> Kernel:
+    def _narrowed(self, partition: WorkPartition) -> Kernel:
         """Returns the kernel that one block runs."""
-        if cut.axis is None:
+        if partition.axis is None:
             return self.kernel
         axes = list(self.kernel.axes)
-        axis, start = axes[cut.axis], Dim(PART, max=cut.blocks - 1) * cut.each
-        even = axis.extent == cut.each * cut.blocks
-        own = axes[cut.axis] = new_axis(
-            axis.name, cut.each if even else minimum(cut.each, positive_part(axis.extent - start))
+        axis, start = axes[partition.axis], Dim(PART, max=partition.blocks - 1) * partition.each
+        even = axis.extent == partition.each * partition.blocks
+        own = axes[partition.axis] = new_axis(
+            axis.name, partition.each if even else minimum(partition.each, positive_part(axis.extent - start))
         )
         return replace(self.kernel.map_linear_forms(lambda x: substitute(x, {axis: start + own})), axes=tuple(axes))
 
-    def _ownership(self, cut: WorkPartition, slots: tuple[int, ...]) -> Ownership | None:
+    def _ownership(self, partition: WorkPartition, slots: tuple[int, ...]) -> Ownership | None:
         """Returns who owns the buffer in these slots under a partition, or None if two blocks may touch one byte."""
-        if cut.axis is None or max(slots) >= len(self.kernel.slots):
+        if partition.axis is None or max(slots) >= len(self.kernel.slots):
             return None
         found = {
-            self._access_ownership(cut, cut.axis, access) for access in self.kernel.accesses if access.slot in slots
+            self._access_ownership(partition, partition.axis, access)
+            for access in self.kernel.accesses
+            if access.slot in slots
         }
         return found.pop() if len(found) == 1 else None
 
-    def _access_ownership(self, cut: WorkPartition, which: int, access: Access) -> Ownership | None:
+    def _access_ownership(self, partition: WorkPartition, which: int, access: Access) -> Ownership | None:
         axis = self.kernel.axes[which]
         stride = access.stride(axis)
         if access.lookup or stride == 0 or vmin(stride) < 0:
             return None
-        slab, rest = cut.each * stride, access.offset - axis * stride
+        slab, rest = partition.each * stride, access.offset - axis * stride
         forms = [(rest, True)]
-        if isinstance(period := slab * cut.blocks, int) and period:
+        if isinstance(period := slab * partition.blocks, int) and period:
             forms.append((from_terms((m, c if m and c % period else c % period) for m, c in terms(rest)), False))
         for form, once in forms:
             if _is_at_most(0, self._extreme(form, -1)) and _is_at_most(self._extreme(form, 1) + 1, stride):

@@ -27,14 +27,16 @@ class StagePlacement:
         self.assignments = {stage: REPLICATED for stage in cfg.stages if not stage.work}
         for buffer in cfg.buffers:
             is_scalar = all(x.most_bytes <= _SCALAR_BYTES for stage in buffer.writers for x in stage.slots)
-            if buffer.steers or (is_scalar and not buffer.exchanged):
+            if buffer.is_condition or (is_scalar and not buffer.is_transferred):
                 self.assignments |= dict.fromkeys(buffer.writers, REPLICATED)
 
     def is_replicated(self, buffer: Buffer) -> bool:
         return bool(buffer.writers) and self.assignments.get(buffer.writers[0]) is REPLICATED
 
-    def blocks(self, share: Assignment) -> range:
-        return range(self.scope.blocks) if share.replicated else range(share.first, share.first + share.cut.blocks)
+    def blocks(self, assignment: Assignment) -> range:
+        if assignment.replicated:
+            return range(self.scope.blocks)
+        return range(assignment.first, assignment.first + assignment.partition.blocks)
 
     def crosses(self, earlier: Stage, later: Stage, buffer: Buffer | None) -> bool:
         """Tells whether one block may touch bytes of the buffer that another block touched."""
@@ -45,18 +47,18 @@ class StagePlacement:
 
     def owners(self, stage: Stage, buffer: Buffer) -> Hashable:
         """Returns a key that is equal for stages that give each byte to the same block, or None if bytes are shared."""
-        share = self.assignments[stage]
-        if share.replicated or not stage.work:
-            return None if share.replicated else share.first
-        if share.cut.blocks == 1:
-            return share.first
-        ownership = stage.work.ownership(share.cut, stage.slots[buffer])
-        return ownership and (share.first, share.cut.blocks, ownership.nbytes)
+        assignment = self.assignments[stage]
+        if assignment.replicated or not stage.work:
+            return None if assignment.replicated else assignment.first
+        if assignment.partition.blocks == 1:
+            return assignment.first
+        ownership = stage.work.ownership(assignment.partition, stage.slots[buffer])
+        return ownership and (assignment.first, assignment.partition.blocks, ownership.nbytes)
 
 
 def resident_bytes(cfg: ControlFlowGraph) -> dict[Buffer, int]:
     """Returns the size of each buffer that is live into the busiest basic block, such as a weight, in order of use."""
-    busiest = max(cfg, key=lambda basic_block: basic_block.turns * len(basic_block.stages))
+    busiest = max(cfg, key=lambda basic_block: basic_block.frequency * len(basic_block.stages))
     own, stages = set(busiest.stages), [stage for stage in busiest.stages if stage.work]
     return {x: x.most_bytes for stage in stages for x in stage.slots if x.is_given or not own.issuperset(x.writers)}
 
@@ -65,9 +67,9 @@ def pipelined(cfg: ControlFlowGraph, scope: SyncScope, costs: StageCosts) -> Sta
     """Places stages as a pipeline: each block holds some weights, and runs the stages that use or follow them."""
     placement, resident = StagePlacement(cfg, scope, costs), resident_bytes(cfg)
     bytes_per_block, held = sum(resident.values()) / scope.blocks, 0
-    shared_allocations: dict[Buffer, int] = {}
+    block_of: dict[Buffer, int] = {}
     for buffer, size in resident.items():
-        shared_allocations[buffer] = min(int((held + size / 2) / bytes_per_block), scope.blocks - 1)
+        block_of[buffer] = min(int((held + size / 2) / bytes_per_block), scope.blocks - 1)
         held += size
     assignments, numbers = placement.assignments, {stage: i for i, stage in enumerate(cfg.stages)}
 
@@ -77,10 +79,8 @@ def pipelined(cfg: ControlFlowGraph, scope: SyncScope, costs: StageCosts) -> Sta
             assignments[stage] = assignments[min(placed, key=lambda x: abs(numbers[x] - numbers[stage]))]
 
     for stage in (stage for stage in numbers if stage not in assignments):
-        if weights := [x for x in stage.slots if x in shared_allocations and not placement.is_replicated(x)]:
-            assignments[stage] = Assignment(
-                shared_allocations[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))]
-            )
+        if weights := [x for x in stage.slots if x in block_of and not placement.is_replicated(x)]:
+            assignments[stage] = Assignment(block_of[max(weights, key=lambda x: (bool(x.writers), x.most_bytes))])
         else:
             follow(stage, stage.needs)
     for stage in (stage for stage in reversed(numbers) if stage not in assignments):
@@ -114,15 +114,12 @@ class _ListScheduler:
         for stage in basic_block.stages:
             ready = max((self.ends[earlier][0] for earlier, _ in stage.needs), default=0)
             options = [assignments[stage]] if stage in fixed else list(dict.fromkeys(self._options(stage, ready)))
-            trials = [(self._trial(stage, share, ready), share) for share in options]
-            (_, epoch, end), share = min(trials, key=lambda trial: trial[0][0])
-            assignments[stage], self.ends[stage], self.lengths[epoch] = (
-                share,
-                (epoch, end),
-                max(self.lengths[epoch], end),
-            )
-            working = self.placement.costs.of(stage.work, share.cut).working
-            for block in self.placement.blocks(share):
+            trials = [(self._trial(stage, assignment, ready), assignment) for assignment in options]
+            (_, epoch, end), assignment = min(trials, key=lambda trial: trial[0][0])
+            assignments[stage], self.ends[stage] = assignment, (epoch, end)
+            self.lengths[epoch] = max(self.lengths[epoch], end)
+            working = self.placement.costs.of(stage.work, assignment.partition).working
+            for block in self.placement.blocks(assignment):
                 self.loads[epoch][block] += working
 
     def _options(self, stage: Stage, ready: int) -> Iterator[Assignment]:
@@ -133,36 +130,38 @@ class _ListScheduler:
             self.replicating
             and len(output.writers) == 1
             and output.most_bytes <= _REPLICATED_BYTES
-            and not output.exchanged
+            and not output.is_transferred
         ):
             yield REPLICATED
         for other, buffer in (*stage.needs, *stage.needed_by):
-            if buffer and other.work and (share := assignments.get(other)) and not share.replicated:
-                if share.cut.blocks == 1:
-                    yield share
-                elif ownership := other.work.ownership(share.cut, other.slots[buffer]):
-                    cuts = work.matching_cuts(stage.slots[buffer][0], share.cut.blocks, ownership)
-                    yield from (Assignment(share.first, cut) for cut in cuts)
-        cuts = [*work.widest_cuts(self.scope.blocks), WorkPartition()]
-        for cut in cuts:
-            firsts = range(0, self.scope.blocks - cut.blocks + 1, cut.blocks)
-            yield Assignment(min(firsts, key=self.loads[ready].__getitem__), cut)
+            if buffer and other.work and (assignment := assignments.get(other)) and not assignment.replicated:
+                if assignment.partition.blocks == 1:
+                    yield assignment
+                elif ownership := other.work.ownership(assignment.partition, other.slots[buffer]):
+                    partitions = work.matching_partitions(
+                        stage.slots[buffer][0], assignment.partition.blocks, ownership
+                    )
+                    yield from (Assignment(assignment.first, partition) for partition in partitions)
+        partitions = [*work.widest_partitions(self.scope.blocks), WorkPartition()]
+        for partition in partitions:
+            firsts = range(0, self.scope.blocks - partition.blocks + 1, partition.blocks)
+            yield Assignment(min(firsts, key=self.loads[ready].__getitem__), partition)
         costs = self.placement.costs
         round_robin = costs.of(work, WorkPartition(self.scope.blocks)).working
-        if min(costs.of(work, cut).working for cut in cuts) > 1.5 * round_robin + self.scope.barrier:
+        if min(costs.of(work, partition).working for partition in partitions) > 1.5 * round_robin + self.scope.barrier:
             yield Assignment(0, WorkPartition(self.scope.blocks))
 
-    def _trial(self, stage: Stage, share: Assignment, ready: int) -> tuple[float, int, float]:
+    def _trial(self, stage: Stage, assignment: Assignment, ready: int) -> tuple[float, int, float]:
         """Returns an assignment's score, lower being better, with the epoch and the time at which it would end."""
         placement, barrier = self.placement, self.scope.barrier
-        placement.assignments[stage] = share
+        placement.assignments[stage] = assignment
         epoch = max((self.ends[x][0] + placement.crosses(x, stage, cause) for x, cause in stage.needs), default=0)
-        blocks = placement.blocks(share)
+        blocks = placement.blocks(assignment)
         waits = [self.ends[x][1] for x, _ in stage.needs if self.ends[x][0] == epoch]
         start = max([*waits, *self.loads[epoch][blocks.start : blocks.stop]])
-        end = start + placement.costs.of(stage.work, share.cut).total
+        end = start + placement.costs.of(stage.work, assignment.partition).total
         splits_from_user = any(
-            placement.crosses(stage, later, cause) if later in placement.assignments else not share.replicated
+            placement.crosses(stage, later, cause) if later in placement.assignments else not assignment.replicated
             for later, cause in stage.needed_by
         )
         # One remote producer forces the barrier, but each counts, since the others may yet be moved.

@@ -12,12 +12,12 @@ _AHEAD = 1
 _LEAST_BYTES = 32 << 10
 
 
-def l2_prefetches(timetable: MegakernelSchedule, basic_block: BasicBlock) -> dict[int, list[tuple[Buffer, Size]]]:
+def l2_prefetches(schedule: MegakernelSchedule, basic_block: BasicBlock) -> dict[int, list[tuple[Buffer, Size]]]:
     """Returns the matrices to prefetch at the barrier that opens each epoch, with how many of their first bytes.
 
     Only matrices that outlive the basic block are prefetched, and none if L2 can keep them all.
     """
-    epochs, cache = timetable.order[basic_block], timetable.placement.costs.machine.cache_bytes
+    epochs, cache = schedule.order[basic_block], schedule.placement.costs.machine.cache_bytes
     own, wanted = set(basic_block.stages), defaultdict[int, dict[Buffer, None]](dict)
     for number, epoch in enumerate(epochs):
         for stage in (stage for phase in epoch for stage in phase):
@@ -25,7 +25,7 @@ def l2_prefetches(timetable: MegakernelSchedule, basic_block: BasicBlock) -> dic
                 for buffer in (stage.buffers[access.slot] for access in (kernel.lhs, kernel.rhs)):
                     is_resident = buffer.is_given or not own.issuperset(buffer.writers)
                     mostly_read = 2 * vmax(kernel.effort[0]) >= buffer.most_bytes >= _LEAST_BYTES
-                    if is_resident and mostly_read and buffer not in timetable.memory.shared_allocations:
+                    if is_resident and mostly_read and buffer not in schedule.memory.shared_allocations:
                         wanted[number][buffer] = None
     fetches: dict[int, list[tuple[Buffer, Size]]] = defaultdict(list)
     if len(epochs) > 1 and 0 < cache < 2 * sum(x.most_bytes for x in set().union(*wanted.values())):

@@ -68,21 +68,23 @@ class MegakernelRenderer:
         uses = Counter(self._key(stage) for stage in schedule.cfg.stages if stage.work)
         names = {self._key(x): x.step.layers for x in schedule.cfg.stages[::-1] if isinstance(x.step, KernelCall)}
         self._functions = {
-            key: self._function(f"s{i}{label(names[key])}", key, shared=count > 1)
+            key: self._function(f"s{i}{label(names[key])}", key, reused=count > 1)
             for i, (key, count) in enumerate(uses.items())
         }
         self._scratch = int(round_up(max((x.scratch for x in self._functions.values()), default=0), 128))
         self.shared_bytes = self._scratch + self._memory.shared_bytes
         self._offsets, packing = self._memory.arena
-        self.exchanges = [
-            replace(x.exchange, places=tuple(map(self._place, x.items))) for x in self._basic_blocks if x.exchange
+        self.transfers = [
+            replace(x.transfer, places=tuple(map(self._place, x.transferred))) for x in self._basic_blocks if x.transfer
         ]
-        self.rings = make_rings(self.exchanges) if self.machine.attended else ()
+        self.rings = make_rings(self.transfers) if self.machine.host_can_reach else ()
         self.scope, self.loops = schedule.scope, bool(schedule.cfg.loops)
         self.may_fault = any(not x.work or x.work.kernel.indirect_indices for x in schedule.cfg.stages)
-        self._resumes = bool(self.exchanges) or (self.loops and (self.machine.watchdog or not self.machine.attended))
+        self._resumes = bool(self.transfers) or (
+            self.loops and (self.machine.watchdog or not self.machine.host_can_reach)
+        )
         self._saved_at, self.peaks = packing.size, packing.peaks
-        saved = round_up(self.shared_bytes, ALIGNMENT) * schedule.scope.blocks * self._resumes
+        saved = round_up(self.shared_bytes, ALIGNMENT) * schedule.scope.blocks if self._resumes else 0
         self.arena_bytes = packing.size + saved
         self.messages: dict[str, int] = {}
         self.timers: list[Timer] = []
@@ -100,12 +102,16 @@ class MegakernelRenderer:
     def _key(self, stage: Stage) -> _Key:
         assert stage.work
         slots = range(len(stage.work.kernel.slots))
-        return stage.work, self._placement.assignments[stage].cut, self._memory.near(stage).intersection(slots)
+        return (
+            stage.work,
+            self._placement.assignments[stage].partition,
+            self._memory.shared_slots(stage).intersection(slots),
+        )
 
-    def _function(self, name: str, key: _Key, *, shared: bool) -> _Function:
-        work, cut, in_shared = key
-        kernel, dealt = work.narrowed(cut), cut.blocks if cut.axis is None else 1
-        schedule = self._dialect.stage_schedule(kernel, dealt, in_shared)
+    def _function(self, name: str, key: _Key, *, reused: bool) -> _Function:
+        work, partition, in_shared = key
+        kernel, round_robin_blocks = work.narrowed(partition), partition.blocks if partition.axis is None else 1
+        schedule = self._dialect.stage_schedule(kernel, round_robin_blocks, in_shared)
         tile = self._dialect.tile_function(name, kernel, schedule, in_shared, guarded=False)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
@@ -115,12 +121,15 @@ class MegakernelRenderer:
         arguments = (_cast(kind, f"shared + {x}") if x in offsets else x for x, kind in tile.parameters.items())
         call = f"{name}_tile(tile, THREAD % {schedule.threads}, shared, {', '.join(arguments)});"
         count = sized(tiles, size_names(kernel), tile.index_type)
-        once = isinstance(tiles, int) and 0 < tiles <= workers and dealt == 1
-        opening = f"ONE_TILE({tiles})" if once else f"EACH_TILE({tile.index_type}, {count}, {workers * dealt})"
+        once = isinstance(tiles, int) and 0 < tiles <= workers and round_robin_blocks == 1
+        opening = (
+            f"ONE_TILE({tiles})" if once else f"EACH_TILE({tile.index_type}, {count}, {workers * round_robin_blocks})"
+        )
+        body = [call, "BARRIER();"] if scratch else [call]
         lines = [
             f"// {schedule}\n{tile.source}",
-            f"{'STAGE' if shared else 'LONE_STAGE'} void {name}(u32 worker, SHARED char* shared,\n    {parameters}) {{",
-            *_indented(_braced(opening, [call, *["BARRIER();"] * bool(scratch)])),
+            f"{'STAGE' if reused else 'LONE_STAGE'} void {name}(u32 worker, SHARED char* shared,\n    {parameters}) {{",
+            *_indented(_braced(opening, body)),
             "}\n",
         ]
         return _Function(
@@ -128,7 +137,7 @@ class MegakernelRenderer:
             kernel,
             tile.parameters,
             workers,
-            workers if dealt > 1 else min(most, workers),
+            workers if round_robin_blocks > 1 else min(most, workers),
             scratch,
             "\n".join(lines),
         )
@@ -138,20 +147,23 @@ class MegakernelRenderer:
         parameters = ["GLOBAL char* weights", "GLOBAL char* arena", "GLOBAL i64* state"]
         parameters += [f"GLOBAL char* input{i}" for i in range(len(signature.inputs))]
         parameters += [f"GLOBAL char* output{i}" for i in range(len(signature.outputs))]
-        parameters += ["char* rings"] * self.machine.attended + [f"i64 {x}" for x in ("start", *self._dims.values())]
+        if self.machine.host_can_reach:
+            parameters.append("char* rings")
+        parameters += [f"i64 {x}" for x in ("start", *self._dims.values())]
         yield f"MEGAKERNEL {self.name}({', '.join(parameters)}) {{"
         saved = f"arena + {self._size(self._saved_at)} + block * {round_up(self.shared_bytes, ALIGNMENT)}"
         resumes = self._resumes and self.shared_bytes > 0
         body = [
             f"BEGIN({max(self.shared_bytes, 16)});",
-            "int basic_block = start, exchange = -1;",
+            "int basic_block = start, transfer = -1;",
             "bool failed = false;",
         ]
         body += _when(
             "basic_block == 0",
             [self._move(x, allocation) for x, allocation in shared_allocations.items() if x.is_given],
         )
-        body += _when("basic_block > 0", [f"BRING(shared, {saved}, {self.shared_bytes});"] * resumes)
+        if resumes:
+            body += _when("basic_block > 0", [f"COPY(shared, {saved}, {self.shared_bytes});"])
         body += ["END_PHASE();", *self._loop()]
         outputs = [
             self._move(x, allocation)
@@ -159,8 +171,9 @@ class MegakernelRenderer:
             if x.place.space is MemorySpace.OUTPUT
         ]
         body += _when("basic_block < 0", outputs)
-        body += _when("basic_block > 0", [f"TAKE({saved}, shared, {self.shared_bytes});"] * resumes)
-        body += _when("block == 0 && THREAD == 0", ["state[3] = basic_block;", "state[4] = exchange;"])
+        if resumes:
+            body += _when("basic_block > 0", [f"COPY({saved}, shared, {self.shared_bytes});"])
+        body += _when("block == 0 && THREAD == 0", ["state[3] = basic_block;", "state[4] = transfer;"])
         yield from (*_indented(body), "}")
 
     def _loop(self) -> list[str]:
@@ -174,7 +187,7 @@ class MegakernelRenderer:
         body = [
             *_braced("switch (basic_block)", cases),
             "END_PHASE();",
-            "if (basic_block < 0 || exchange >= 0 || failed) break;",
+            "if (basic_block < 0 || transfer >= 0 || failed) break;",
         ]
         body += _when(f"spent >= {_SLICE}", ["spent = 0;", "if (SHOULD_PAUSE()) break;"])
         return _braced("for (int spent = 0;;)", body)
@@ -184,30 +197,32 @@ class MegakernelRenderer:
         for number, epoch in enumerate(epochs):
             if number:
                 early = [
-                    f"FETCH({self._global_address(x)}, {self._size(upper_bound(nbytes))});"
+                    f"PREFETCH({self._global_address(x)}, {self._size(upper_bound(nbytes))});"
                     for x, nbytes in prefetches[number]
                 ]
                 self._phases += 1
                 yield from self._clocked(None, ["ARRIVE();", *early, "AWAIT();"])
             for i, phase in enumerate(epoch):
-                yield from ["END_PHASE();"] * (i > 0)
+                if i > 0:
+                    yield "END_PHASE();"
                 yield from self._phase(phase)
-        if epochs[-1] and (basic_block.word or basic_block.exchange):
+        if epochs[-1] and (basic_block.condition or basic_block.transfer):
             yield "END_PHASE();"
-        if basic_block.exchange:
-            yield from self._exchange(basic_block)
+        if basic_block.transfer:
+            yield from self._transfer(basic_block)
         if basic_block.loops:
-            turn = sum(
+            cycles = sum(
                 self._schedule.cycles_of(x)
                 for x in self._basic_blocks[basic_block.targets[0].number : basic_block.number + 1]
             )
-            yield from [f"spent += {min(round(turn), _SLICE)};"] * (turn > 0)
+            if cycles > 0:
+                yield f"spent += {min(round(cycles), _SLICE)};"
         yield f"basic_block = {self._successor(basic_block)};"
 
     def _successor(self, basic_block: BasicBlock) -> str:
         *others, last = [str(target.number) for target in basic_block.targets] or ["-1"]
-        word = basic_block.word and self._scalar(basic_block.word)
-        tests = [f"{word} > 0"] if basic_block.loops else [f"{word} == {i}" for i in range(len(others))]
+        condition = basic_block.condition and self._scalar(basic_block.condition)
+        tests = [f"{condition} > 0"] if basic_block.loops else [f"{condition} == {i}" for i in range(len(others))]
         return "".join(f"{test} ? {target} : " for test, target in zip(tests, others, strict=True)) + last
 
     def _phase(self, phase: Phase) -> Iterator[str]:
@@ -219,18 +234,20 @@ class MegakernelRenderer:
                 number = self.messages.setdefault(stage.step.message, len(self.messages))
                 yield f"if ({self._scalar(stage.buffers[0])}) failed = fail(state, {number});"
                 continue
-            share, function = self._placement.assignments[stage], self._functions[self._key(stage)]
-            blocks, start = self._placement.blocks(share), free[share.first]
+            assignment, function = self._placement.assignments[stage], self._functions[self._key(stage)]
+            blocks, start = self._placement.blocks(assignment), free[assignment.first]
             worker = "0" if function.workers == 1 else f"WORKER({start})"
-            free[share.first] = (start + function.busy * (function.workers > 1)) % (
-                self.machine.threads // self.machine.warp
-            )
-            conditions = [*self._among(blocks), *[f"{worker} < {function.busy}"] * (function.busy < function.workers)]
-            if share.cut.axis is None and share.cut.blocks > 1:
-                worker = f"{_part(blocks)} + {worker} * {share.cut.blocks}"
+            if function.workers > 1:
+                free[assignment.first] = (start + function.busy) % (self.machine.threads // self.machine.warp)
+            conditions = self._among(blocks)
+            if function.busy < function.workers:
+                conditions.append(f"{worker} < {function.busy}")
+            if assignment.partition.axis is None and assignment.partition.blocks > 1:
+                worker = f"{_part(blocks)} + {worker} * {assignment.partition.blocks}"
             call = f"{function.name}({worker}, shared, {', '.join(self._arguments(stage, function, blocks))});"
             (call,) = self._clocked(stage, [call])
-            yield from [f"if ({' && '.join(conditions)}) {call}" if conditions else call] * (function.busy > 0)
+            if function.busy > 0:
+                yield f"if ({' && '.join(conditions)}) {call}" if conditions else call
 
     def _arguments(self, stage: Stage, function: _Function, blocks: range) -> Iterator[str]:
         names, kernel = self._names(stage), function.kernel
@@ -257,51 +274,41 @@ class MegakernelRenderer:
         counts, blocks, warps = ["0", "0"], range(self.scope.blocks), self.machine.threads // self.machine.warp
         call = stage.step if stage and isinstance(stage.step, KernelCall) else None
         if stage and call:
-            function, blocks = (
-                self._functions[self._key(stage)],
-                self._placement.blocks(self._placement.assignments[stage]),
-            )
+            function = self._functions[self._key(stage)]
+            blocks = self._placement.blocks(self._placement.assignments[stage])
             counts = [sized(size, self._names(stage), "i64") for size in call.kernel.effort]
             warps = max(warps * function.busy // function.workers, 1)
         self.timers.append(Timer(call, blocks, warps, self._phases))
         arguments = [len(self.timers) - 1, blocks.start, *(f"(i64)1 * {x}" for x in counts), " ".join(statements)]
         return [f"CLOCKED({', '.join(map(str, arguments))})"]
 
-    def _exchange(self, basic_block: BasicBlock) -> Iterator[str]:
-        exchange, number = basic_block.exchange, sum(bool(x.exchange) for x in self._basic_blocks[: basic_block.number])
-        assert exchange
-        if not (ring := next((ring for ring in self.rings if ring.channel == channel_of(exchange)), None)):
-            yield f"exchange = {number};"
+    def _transfer(self, basic_block: BasicBlock) -> Iterator[str]:
+        transfer, number = basic_block.transfer, sum(bool(x.transfer) for x in self._basic_blocks[: basic_block.number])
+        assert transfer
+        if not (ring := next((ring for ring in self.rings if ring.channel == channel_of(transfer)), None)):
+            yield f"transfer = {number};"
             return
         moves, address = [], f"rings + {self._size(ring.offset)}"
-        for buffer, offset in zip(basic_block.items, item_offsets(exchange), strict=False):
-            ends = [self._global_address(buffer), f"slot + {self._size(offset)}"][:: 1 if exchange.feeds else -1]
-            moves.append(f"move({', '.join(ends)}, {self._size(buffer.place.nbytes)});")
+        for buffer, offset in zip(basic_block.transferred, item_offsets(transfer), strict=False):
+            on_device, in_ring = self._global_address(buffer), f"slot + {self._size(offset)}"
+            target, source = (on_device, in_ring) if transfer.feeds else (in_ring, on_device)
+            moves.append(f"move({target}, {source}, {self._size(buffer.place.nbytes)});")
         slot = f"block == 0 && !failed ? await_slot({address}, {ring.slots}, {self._size(ring.slot_bytes)}, state) : 0"
         body = [f"char* const slot = {slot};", *_when("slot", [*moves, f"pass_slot({address}, slot, {number});"])]
-        yield from _braced("", [*body, f"if (AS_BLOCK_ZERO(!slot)) exchange = {number};"])
+        yield from _braced("", [*body, f"if (AS_BLOCK_ZERO(!slot)) transfer = {number};"])
 
     def _move(self, buffer: Buffer, allocation: SharedAllocation) -> str:
         """Returns a copy between a buffer's place in shared memory and the host's buffer."""
-        in_shared, in_global, nbytes, blocks = (
-            f"shared + {self._scratch + allocation.offset}",
-            self._global_address(buffer),
-            self._size(buffer.place.nbytes),
-            allocation.blocks,
-        )
+        in_shared, in_global = f"shared + {self._scratch + allocation.offset}", self._global_address(buffer)
+        nbytes, blocks = self._size(buffer.place.nbytes), allocation.blocks
         if allocation.slab is not None:
             before = f"{_part(blocks)} * (i64){self._size(allocation.slab)}"
-            in_global, nbytes = (
-                f"{in_global} + {before}",
-                f"min_i64({nbytes} - {before}, {self._size(allocation.slab)})",
-            )
+            in_global = f"{in_global} + {before}"
+            nbytes = f"min_i64({nbytes} - {before}, {self._size(allocation.slab)})"
         elif not buffer.is_given:
             blocks = blocks[:1]
-        call = (
-            f"BRING({in_shared}, {in_global}, {nbytes});"
-            if buffer.is_given
-            else f"TAKE({in_global}, {in_shared}, {nbytes});"
-        )
+        target, source = (in_shared, in_global) if buffer.is_given else (in_global, in_shared)
+        call = f"COPY({target}, {source}, {nbytes});"
         return "".join(f"if ({condition}) " for condition in self._among(blocks)) + call
 
     def _among(self, blocks: range) -> list[str]:

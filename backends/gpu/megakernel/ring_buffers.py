@@ -12,7 +12,7 @@ HEADER = 128
 
 They count the items that the kernel has moved, may move and has asked to move, and the nanoseconds that it will wait.
 """
-RECEIVED = -1
+OUTFEED_CHANNEL = -1
 """All outfeeds share the ring of this channel, so that they keep their order."""
 _MOST_SLOTS, _MOST_BYTES = 64, 16 << 20
 
@@ -29,23 +29,23 @@ class Ring:
         return self.offset + HEADER + self.slots * self.slot_bytes
 
 
-def channel_of(exchange: HostTransfer) -> int:
-    return exchange.channel if exchange.feeds else RECEIVED
+def channel_of(transfer: HostTransfer) -> int:
+    return transfer.channel if transfer.feeds else OUTFEED_CHANNEL
 
 
-def item_offsets(exchange: HostTransfer) -> list[Size]:
+def item_offsets(transfer: HostTransfer) -> list[Size]:
     """Returns the offset of each buffer in a slot, and then the slot's end.
 
     A slot starts with the transfer's number.
     """
-    return list(accumulate((round_up(place.nbytes, 16) for place in exchange.places), initial=16))
+    return list(accumulate((round_up(place.nbytes, 16) for place in transfer.places), initial=16))
 
 
-def make_rings(exchanges: Sequence[HostTransfer]) -> tuple[Ring, ...]:
+def make_rings(transfers: Sequence[HostTransfer]) -> tuple[Ring, ...]:
     """Lays out a ring for each channel. Items too large for two slots get none, and the kernel pauses for them."""
     rings: list[Ring] = []
-    for channel in dict.fromkeys(map(channel_of, exchanges)):
-        size = maximum(*(item_offsets(x)[-1] for x in exchanges if channel_of(x) == channel))
+    for channel in dict.fromkeys(map(channel_of, transfers)):
+        size = maximum(*(item_offsets(x)[-1] for x in transfers if channel_of(x) == channel))
         if (slots := min(_MOST_BYTES // vmax(size), _MOST_SLOTS)) >= 2:
             rings.append(Ring(channel, round_up(rings[-1].end, HEADER) if rings else 0, slots, size))
     return tuple(rings)

@@ -29,11 +29,11 @@ class MegakernelSchedule:
     def cycles(self) -> float:
         if not self.memory.fits:
             return math.inf
-        return sum(basic_block.turns * self.cycles_of(basic_block) for basic_block in self.cfg)
+        return sum(basic_block.frequency * self.cycles_of(basic_block) for basic_block in self.cfg)
 
     @property
     def phases(self) -> float:
-        return sum(basic_block.turns * len(epoch) for basic_block, epochs in self.order.items() for epoch in epochs)
+        return sum(basic_block.frequency * len(epoch) for basic_block, epochs in self.order.items() for epoch in epochs)
 
     def cycles_of(self, basic_block: BasicBlock) -> float:
         epochs, latency = self.order[basic_block], self.placement.costs.machine.shared_latency
@@ -44,9 +44,9 @@ class MegakernelSchedule:
         """Returns each block's cycles in a phase. The latencies of concurrent stages overlap."""
         placement, waiting, working = self.placement, [0.0] * self.scope.blocks, [0.0] * self.scope.blocks
         for stage in phase:
-            share = placement.assignments[stage]
-            cost = placement.costs.of(stage.work, share.cut, self.memory.near(stage))
-            for block in placement.blocks(share):
+            assignment = placement.assignments[stage]
+            cost = placement.costs.of(stage.work, assignment.partition, self.memory.shared_slots(stage))
+            for block in placement.blocks(assignment):
                 waiting[block], working[block] = max(waiting[block], cost.waiting), working[block] + cost.working
         return [a + b for a, b in zip(waiting, working, strict=True)]
 
@@ -82,7 +82,7 @@ def schedule_that_pays(cfg: ControlFlowGraph, machine: GpuModel) -> MegakernelSc
     """Returns the best schedule, or None if separate kernels should be about as fast, or faster."""
     separate = StageCosts(machine).as_separate_kernels(cfg)
     if (
-        sum(basic_block.turns * len(basic_block.stages) for basic_block in cfg) < 3
+        sum(basic_block.frequency * len(basic_block.stages) for basic_block in cfg) < 3
         or separate.working > separate.waiting
     ):
         return None

@@ -80,7 +80,7 @@ def test_the_suite_can_insist_on_a_gpu():
 
 
 @pytest.mark.parametrize("device", ["emulated_grid", "cuda_single", "cuda_cluster", "cuda_grid"], indirect=True)
-def test_a_single_kernel_pauses_for_a_watchdog(device, monkeypatch, rng):
+def test_a_megakernel_pauses_for_a_watchdog(device, monkeypatch, rng):
     gpu, x = get_backend(device), rng.integers(0, 9, (40, 8)).astype(np.int32)
     monkeypatch.setattr(gpu, "dialect", replace(gpu.dialect, watchdog=True))
     f = td.jit(lambda x, n: td.for_loop(n, lambda i, x: td.concat([x[-1:], x[:-1]]) + 1, x), device=device)

@@ -140,8 +140,8 @@ def test_any_slice_of_the_channels_suits_the_tensor_cores(start, stop, rng):
     assert "wgmma" in generate(graph, Cuda(), td.bfloat16)[0].variants[-1].source
 
 
-def test_a_single_kernel_stores_its_windows(rng):
-    assert generate(block(rng), Cuda(), td.bfloat16, "single")[0].single
+def test_a_megakernel_stores_its_windows(rng):
+    assert generate(block(rng), Cuda(), td.bfloat16, "single")[0].megakernel
 
 
 @pytest.mark.parametrize("dialect", [Cuda(86, 84, 99 << 10), Cuda(), Cuda(tf32=True)], ids=repr)

@@ -18,7 +18,7 @@ from tandem.errors import CompileError, ConfigError
 from tests.emulator import Eager
 from tests.support import assert_close
 
-single_kernels = pytest.mark.parametrize(
+megakernels = pytest.mark.parametrize(
     "device",
     [
         "opencl_single",
@@ -47,7 +47,7 @@ def trainer(layers=1, width=64, steps=3000, dropout=0.0, optimizer=td.optim.SGD,
 
 
 def planned(function, *shapes, dialect=Cuda(), mode="auto", precision=td.float32, timed=False):  # noqa: B008
-    """The source of the single kernel and its manifest, or None for separate kernels."""
+    """The source of the megakernel and its manifest, or None for separate kernels."""
     graph = function.graph(*(np.zeros(shape, np.float32) for shape in shapes))
     program = Compilation(graph, dialect.target(precision)).program(fuses_launches=False)
     source = megakernel_source(program, dialect, mode, timed=timed)
@@ -97,8 +97,8 @@ def test_weights_that_no_cache_holds_are_fetched_before_the_barrier():
         return td.for_loop(100, step, x)
 
     large, small = (planned(td.jit(chain), (1, n), *[(n, n)] * 6, mode="single")[1] for n in (2048, 512))
-    assert "FETCH" not in body(small)
-    assert body(large).count("ARRIVE();\n        FETCH(") >= 5
+    assert "PREFETCH" not in body(small)
+    assert body(large).count("ARRIVE();\n        PREFETCH(") >= 5
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_the_cuda_source_compiles(dialect, precision, timed):
     assert compile_manifest(manifest, dialect.architecture)[0].startswith(b"\x7fELF")
 
 
-@single_kernels
+@megakernels
 def test_training_is_one_launch_with_the_same_bits_each_time(device, rng):
     x, options = rng.standard_normal((2, 3, 8), np.float32), {"width": 8, "steps": 3, "dropout": 0.2}
     expected = trainer(device="numpy", **options)(x)
@@ -127,7 +127,7 @@ def test_training_is_one_launch_with_the_same_bits_each_time(device, rng):
     assert f.stats.launches == 1 or device == "opencl"  # There a kernel pauses now and then, to be interrupted.
 
 
-@single_kernels
+@megakernels
 def test_every_size_of_a_range_is_covered(device, rng):
     f = td.jit(
         lambda x: td.sum(td.exp(td.concat([x, x]).reshape(-1)) * 2), device=device, dims={"x": {0: td.Dim("n", max=9)}}
@@ -160,7 +160,7 @@ def test_the_parts_of_a_long_sum_count_each_element_once(device, rng):
         assert_close(f(x[:, :n]), x[:, :n].sum(1, np.int32), 0)
 
 
-@single_kernels
+@megakernels
 def test_an_interrupt_ends_an_endless_loop_and_leaves_the_device_usable(device):
     f = td.jit(lambda x: td.while_loop(lambda x: x < 10, lambda x: x * 2, x), device=device)
     assert f(1.0).item() == 16
@@ -202,7 +202,7 @@ def test_tensor_cores_copy_from_whole_vectors():
     )
 
 
-@single_kernels
+@megakernels
 def test_a_receivers_error_ends_a_loop_that_reports_no_more(device):
     report = td.Receiver(lambda x: 1 // int(x))
     with pytest.raises(ZeroDivisionError):
