@@ -10,6 +10,7 @@ from tandem.backends.cuda.renderer import CudaRenderer
 from tandem.backends.cuda.warp_specialization import specialize_warps, use_tma
 from tandem.backends.gpu.dialect import Candidate, Dialect, device_code, tile_target
 from tandem.backends.gpu.megakernel.machine import GpuModel, SyncScope
+from tandem.backends.gpu.renderer import TileFunction
 from tandem.backends.gpu.schedules import (
     ATTENTION_TYPES,
     SIMT_ATTENTIONS,
@@ -162,19 +163,8 @@ class Cuda(Dialect):
     def prelude(self) -> str:
         return device_code("cuda/prelude.cuh", "gpu/common.h", "cuda/tensor_cores.cuh", "cuda/hopper.cuh")
 
-    def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        """The pointer is not restricted, or a load through the read-only cache could precede the last kernel's end."""
-        return f"{pointer} {name}", name
-
-    def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
-        if shared_bytes > self.shared_limit:
-            raise ConfigError(f"{schedule} needs {shared_bytes:,} bytes of shared memory, of {self.shared_limit:,}")
-        bounds = f"__launch_bounds__({schedule.threads}, {getattr(schedule, 'resident', 0)})"
-        cluster = f" __cluster_dims__({size})" if (size := getattr(schedule, "cluster", 1)) > 1 else ""
-        return (
-            f'extern "C" __global__ void {bounds}{cluster}\n'
-            f"{name}({parameters}) {{\n"
-            "  extern __shared__ __align__(128) char shared[];\n"
-            "  wait_for_previous_kernel();\n"
-            f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
-        )
+    def kernel_source(self, name: str, kernel: Kernel, schedule: Schedule, calls: int) -> tuple[str, TileFunction]:
+        source, function = super().kernel_source(name, kernel, schedule, calls)
+        if (needed := function.shared_bytes) > self.shared_limit:
+            raise ConfigError(f"{schedule} needs {needed:,} bytes of shared memory, of {self.shared_limit:,}")
+        return source, function

@@ -1,14 +1,17 @@
 """What CUDA adds to the C renderer: warp shuffles, asynchronous copies, tensor cores and warp specialisation."""
 
+from collections.abc import Sequence
+
 from tandem.backends.cuda import warp_specialization as hopper
 from tandem.backends.cuda.matrix_instructions import ACCUMULATOR_NAMES, OPERAND_NAMES
 from tandem.backends.gpu.expressions import TYPE_NAMES, applied, literal
-from tandem.backends.gpu.renderer import LOOPED, Indices, Renderer, zeros
+from tandem.backends.gpu.renderer import LOOPED, Argument, Indices, Renderer, zeros
 from tandem.backends.gpu.tensor_maps import BOX_BYTES, BOX_ROWS
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.symbolic import Quotient, symbols, terms
 from tandem.compiler.tile import ir
+from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.dots import WARPGROUP
 from tandem.compiler.tile.ir import (
     Address,
@@ -39,6 +42,29 @@ class CudaRenderer(Renderer):
     @property
     def shared_bytes(self) -> int:
         return self.program.shared_bytes + (_SWIZZLE_ALIGNMENT if self._is_specialized else 0)
+
+    def tensor_arguments(self, pointers: Sequence[str], calls: int) -> list[Argument]:
+        """Puts the TMA descriptors first. A horizontally fused launch has a table of pointers, a row for each call."""
+        maps = [(f"const __grid_constant__ TensorMap {name}", name) for name in self.maps.values()]
+        if calls == 1:
+            return maps + super().tensor_arguments(pointers, calls)
+        own = ", ".join(f"({pointer})all.buffers[blockIdx.y][{slot}]" for slot, pointer in enumerate(pointers))
+        return [*maps, (f"const __grid_constant__ Calls<{calls}, {len(pointers)}> all", own)]
+
+    def buffer_argument(self, pointer: str, name: str) -> Argument:
+        # The pointer is not restricted, or a load through the read-only cache could precede the last kernel's end.
+        return f"{pointer} {name}", name
+
+    def kernel_definition(self, name: str, schedule: Schedule, parameters: str, arguments: str) -> str:
+        bounds = f"__launch_bounds__({schedule.threads}, {getattr(schedule, 'resident', 0)})"
+        cluster = f" __cluster_dims__({size})" if (size := getattr(schedule, "cluster", 1)) > 1 else ""
+        return (
+            f'extern "C" __global__ void {bounds}{cluster}\n'
+            f"{name}({parameters}) {{\n"
+            "  extern __shared__ __align__(128) char shared[];\n"
+            "  wait_for_previous_kernel();\n"
+            f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
+        )
 
     def prologue(self) -> None:
         if self._is_specialized:

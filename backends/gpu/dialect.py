@@ -68,13 +68,6 @@ class Dialect(ABC):
             program = verified(tile_pass(program))
         return program
 
-    def tile_function(
-        self, name: str, kernel: Kernel, schedule: Schedule, in_shared: frozenset[int] = frozenset(), *, guarded: bool
-    ) -> TileFunction:
-        """With `guarded`, the function may be called with more tiles than there are."""
-        renderer = self.renderer(kernel, self.tile_program(kernel, schedule, in_shared))
-        return renderer.function(name, schedule.tiles(kernel) if guarded else None)
-
     @abstractmethod
     def prelude(self) -> str: ...
 
@@ -90,33 +83,11 @@ class Dialect(ABC):
     @abstractmethod
     def megakernel_prelude(self) -> str: ...
 
-    @abstractmethod
-    def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        """Returns how an entry point receives a buffer: its parameters, and the pointer that they give."""
-
-    @abstractmethod
-    def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
-        """Returns an entry point that calls `name_tile(tile, thread, shared, arguments)`, one tile to a block."""
-
     def kernel_source(self, name: str, kernel: Kernel, schedule: Schedule, calls: int) -> tuple[str, TileFunction]:
         """Returns the source of a launch that makes so many calls of a kernel, and its tile function."""
-        function = self.tile_function(name, kernel, schedule, guarded=bool(kernel.unbacked))
-        types = {name: kind.removesuffix(" RESTRICT") for name, kind in function.parameters.items()}
-        maps, slots = list(types)[: len(function.maps)], range(len(kernel.slots))
-        arguments = [(f"const __grid_constant__ TensorMap {x}", x) for x in maps]
-        if calls == 1:
-            arguments += [self.buffer(types[f"p{slot}"], f"p{slot}") for slot in slots]
-        else:
-            own = ", ".join(f"({types[f'p{slot}']})all.buffers[blockIdx.y][{slot}]" for slot in slots)
-            arguments.append((f"const __grid_constant__ Calls<{calls}, {len(slots)}> all", own))
-        scalars = (self.buffer("GLOBAL const i32*", f"m{i}") for i in range(len(kernel.unbacked)))
-        arguments += [(declared, f"*{pointer}") for declared, pointer in scalars]
-        if kernel.indirect_indices:
-            arguments.append(self.buffer("GLOBAL i64*", "fault"))
-        arguments += [(f"i64 n{i}", f"n{i}") for i in range(len(kernel.dims))]
-        declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
-        entry = self.entry(name, schedule, function.shared_bytes, declared, passed)
-        return f"// {schedule}\n{function.source}\n{entry}", function
+        renderer = self.renderer(kernel, self.tile_program(kernel, schedule))
+        function = renderer.function(name, schedule.tiles(kernel) if kernel.unbacked else None)
+        return f"// {schedule}\n{function.source}\n{renderer.entry_point(name, schedule, function, calls)}", function
 
 
 def tile_target(target: Target) -> Target:

@@ -4,6 +4,7 @@ A tile becomes an array over its register dimensions, and each of its other dime
 operations that follow each other share one loop nest, so only the tiles that outlive it are arrays at all.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.symbolic import Quotient, Size, Symbol, Term, from_terms, symbols, terms, total
 from tandem.compiler.tile import ir
+from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.ir import (
     Address,
     Block,
@@ -40,6 +42,8 @@ from tandem.compiler.tile.ir import (
 
 Indices: TypeAlias = Mapping[str, str]
 """C for some dimensions' indices, by their names, in place of their loop variables."""
+Argument: TypeAlias = tuple[str, str]
+"""C for some parameters of an entry point, and for what it then passes to its tile function."""
 LOOPED: Indices = MappingProxyType({})
 _UNROLL = {Unroll.NONE: "UNROLL_NONE", Unroll.PARTLY: "UNROLL_SOME", Unroll.FULLY: "UNROLL"}
 _ELEMENTWISE = (ir.Index, ir.Map, ir.Cast, ir.Where, ir.Assign, ir.CheckIndex, ir.Extract, ir.Prefetch)
@@ -64,7 +68,7 @@ def size_names(kernel: Kernel) -> dict[Symbol, str]:
     return dims | {size: f"m{i}" for i, size in enumerate(kernel.unbacked)}
 
 
-class Renderer:
+class Renderer(ABC):
     def __init__(self, kernel: Kernel, program: Program) -> None:
         self.kernel, self.program, self.index = kernel, program, TYPE_NAMES[program.index_type]
         self.lines: list[str] = []
@@ -80,22 +84,50 @@ class Renderer:
         self._counters: list[tuple[str, Layout]] = []
 
     def function(self, name: str, tiles: Size | None = None) -> TileFunction:
-        """With `tiles`, blocks beyond that count do nothing, as when a launch is sized for upper bounds."""
+        """Renders the program as a tile function.
+
+        With `tiles`, blocks beyond that count do nothing, as when a launch is sized for upper bounds.
+        """
         if tiles is not None:
             self.line(f"if (tile >= {self.size(tiles)}) return;")
         self.prologue()
         with self.thread_scope():
             self.render(self.program.body)
         if tiles is not None and self.shared_bytes:
-            self.line(
-                "BARRIER();"
-            )  # Without it PoCL takes every branch between the last one and the return for uniform.
+            # Without this barrier, PoCL takes every branch between the last one and the return for uniform.
+            self.line("BARRIER();")
         parameters = self._parameters()
         declared = ", ".join(f"{kind} {name}" for name, kind in parameters.items())
         heading = f"INLINE void {name}_tile({self.index} tile, int thread, SHARED char* shared,\n    {declared}) {{"
         helpers = (f"#ifndef HAS_{key}\n#define HAS_{key}\n{text}\n#endif\n" for key, text in self.helpers.items())
         source = "\n".join([*helpers, heading, *self.lines, "}\n"])
         return TileFunction(source, self.index, parameters, self.shared_bytes, tuple(self.maps))
+
+    def entry_point(self, name: str, schedule: Schedule, function: TileFunction, calls: int) -> str:
+        """Returns the kernel that a launch starts, which makes so many calls of a tile function, a tile to a block."""
+        kernel = self.kernel
+        pointers = [function.parameters[ir.argument(i)].removesuffix(" RESTRICT") for i in range(len(kernel.slots))]
+        arguments = self.tensor_arguments(pointers, calls)
+        scalars = (self.buffer_argument("GLOBAL const i32*", self._sizes[size]) for size in kernel.unbacked)
+        arguments += [(declared, f"*{pointer}") for declared, pointer in scalars]
+        if kernel.indirect_indices:
+            arguments.append(self.buffer_argument("GLOBAL i64*", "fault"))
+        arguments += [(f"i64 {self._sizes[dim]}", self._sizes[dim]) for dim in kernel.dims]
+        declared, passed = (", ".join(column) for column in zip(*arguments, strict=True))
+        return self.kernel_definition(name, schedule, declared, passed)
+
+    def tensor_arguments(self, pointers: Sequence[str], calls: int) -> list[Argument]:
+        """Returns how an entry point receives the kernel's slots, whose pointers have these types."""
+        assert calls == 1, "this language has no horizontally fused launches"
+        return [self.buffer_argument(pointer, ir.argument(slot)) for slot, pointer in enumerate(pointers)]
+
+    @abstractmethod
+    def buffer_argument(self, pointer: str, name: str) -> Argument:
+        """Returns how an entry point receives one buffer, as a pointer of this type."""
+
+    @abstractmethod
+    def kernel_definition(self, name: str, schedule: Schedule, parameters: str, arguments: str) -> str:
+        """Returns an entry point with these parameters that calls `name_tile(tile, thread, shared, arguments)`."""
 
     @property
     def shared_bytes(self) -> int:
@@ -105,10 +137,8 @@ class Renderer:
         kernel, parameters = self.kernel, dict.fromkeys(self.maps.values(), "const TensorMap&")
         restrict = "" if kernel.extras else " RESTRICT"  # A further output may lie over an input that it does not need.
         for slot in range(len(kernel.slots)):
-            buffer, const = (
-                self.program.buffers[name := ir.argument(slot)],
-                "const " if slot >= len(kernel.stores) else "",
-            )
+            buffer = self.program.buffers[name := ir.argument(slot)]
+            const = "const " if slot >= len(kernel.stores) else ""
             parameters[name] = f"{buffer.memory.name} {const}{TYPE_NAMES[buffer.dtype]}*{restrict}"
         parameters |= {self._sizes[size]: self.index for size in kernel.unbacked}
         if kernel.indirect_indices:
@@ -176,8 +206,8 @@ class Renderer:
         while done < len(registers):
             name, count = registers[done].name, 1
             text = at.get(name, name)
-            for counter, looped in self._counters if name not in at else ():
-                if name in (names := [x.name for x in looped]):
+            for counter, looped in self._counters:
+                if name not in at and name in (names := [x.name for x in looped]):
                     first = names.index(name)
                     pairs = zip(registers[done:], names[first:], strict=False)
                     count = len(list(takewhile(lambda pair: pair[0].name == pair[1] not in at, pairs)))

@@ -86,15 +86,3 @@ class OpenCL(Dialect):
     def prelude(self) -> str:
         functions = ["opencl/cpu.cl"] if self.is_serial else []
         return device_code("opencl/prelude.cl", *functions, "gpu/common.h")
-
-    def buffer(self, pointer: str, name: str) -> tuple[str, str]:
-        return f"GLOBAL char* {name}, i64 {name}_offset", f"({pointer})({name} + {name}_offset)"
-
-    def entry(self, name: str, schedule: Schedule, shared_bytes: int, parameters: str, arguments: str) -> str:
-        scratch = f"  __local ulong2 shared[{-(-shared_bytes // 16)}];\n" if shared_bytes else ""
-        thread = "get_local_id(0)" if schedule.threads > 1 else "0"
-        return (
-            f"__kernel __attribute__((reqd_work_group_size({schedule.threads}, 1, 1)))\n"
-            f"void {name}({parameters}) {{\n{scratch}"
-            f"  {name}_tile(get_group_id(0), {thread}, (SHARED char*){'shared' if scratch else 0}, {arguments});\n}}\n"
-        )

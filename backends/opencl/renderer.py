@@ -1,15 +1,28 @@
-"""What OpenCL adds to the C renderer: a CPU's matmul microkernel, on OpenCL's vector types."""
+"""What OpenCL adds to the C renderer: its entry points, and a CPU's matmul microkernel, on OpenCL's vector types."""
 
 from tandem.backends.gpu.expressions import TYPE_NAMES, converted
-from tandem.backends.gpu.renderer import Renderer
+from tandem.backends.gpu.renderer import Argument, Renderer
 from tandem.compiler.ir.symbolic import coefficient
 from tandem.compiler.tile import ir
+from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.ir import Address, MatrixInstruction, Memory, Op
 
 _SCALAR_NAMES = {"i32": "int", "i64": "long", "u32": "uint", "u64": "ulong"}
 
 
 class OpenCLRenderer(Renderer):
+    def buffer_argument(self, pointer: str, name: str) -> Argument:
+        return f"GLOBAL char* {name}, i64 {name}_offset", f"({pointer})({name} + {name}_offset)"
+
+    def kernel_definition(self, name: str, schedule: Schedule, parameters: str, arguments: str) -> str:
+        scratch = f"  __local ulong2 shared[{-(-self.shared_bytes // 16)}];\n" if self.shared_bytes else ""
+        thread = "get_local_id(0)" if schedule.threads > 1 else "0"
+        return (
+            f"__kernel __attribute__((reqd_work_group_size({schedule.threads}, 1, 1)))\n"
+            f"void {name}({parameters}) {{\n{scratch}"
+            f"  {name}_tile(get_group_id(0), {thread}, (SHARED char*){'shared' if scratch else 0}, {arguments});\n}}\n"
+        )
+
     def render_op(self, op: Op) -> None:
         match op:
             case ir.Dot(_, Address() as lhs, Address() as rhs, instruction=MatrixInstruction() as instruction):

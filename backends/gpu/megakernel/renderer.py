@@ -112,7 +112,7 @@ class MegakernelRenderer:
         work, partition, in_shared = key
         kernel, round_robin_blocks = work.narrowed(partition), partition.blocks if partition.axis is None else 1
         schedule = self._dialect.stage_schedule(kernel, round_robin_blocks, in_shared)
-        tile = self._dialect.tile_function(name, kernel, schedule, in_shared, guarded=False)
+        tile = self._dialect.renderer(kernel, self._dialect.tile_program(kernel, schedule, in_shared)).function(name)
         workers, tiles = self.machine.threads // schedule.threads, schedule.tiles(kernel)
         scratch, most = tile.shared_bytes, vmax(upper_bound(tiles))
         # A buffer in shared memory is passed as its offset. A pointer costs each call a special-register read.
