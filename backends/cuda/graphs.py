@@ -61,9 +61,8 @@ class GraphLauncher:
 
     def _launch(self, step: BoundStep, addresses: Sequence[int], before: BoundStep | None) -> None:
         if step.variant:
-            self._kernels[step.variant.name](
-                step, addresses, dependent=self._dependent_launch and bool(before and before.variant)
-            )
+            dependent = self._dependent_launch and step.variant.starts_early and bool(before and before.variant)
+            self._kernels[step.variant.name](step, addresses, dependent=dependent)
         else:
             assert isinstance(step.step, Fail)
             self._launch_control("check", step.number, step, addresses)

@@ -15,6 +15,7 @@ from tandem.errors import CompileError
 _REGISTERS = 64
 """The most elements of a row that one thread keeps. Longer rows are streamed."""
 _SMALLER_GEMMS = (
+    SimtGemm(rows=128, columns=128, depth=8, square=8, resident=2),
     SimtGemm(rows=64, columns=64, depth=16),
     SimtGemm(rows=32, columns=64, depth=16),
     SimtGemm(rows=32, columns=32, depth=16),

@@ -28,6 +28,7 @@ from tandem.compiler.ir.symbolic import Dim, Size, evaluate, sample_points, symb
 from tandem.compiler.ir.unbacked import upper_bound
 from tandem.compiler.pipeline import Compilation, Program
 from tandem.compiler.target import Target
+from tandem.compiler.tile.builders.gemm import SimtGemm
 from tandem.errors import CompileError
 from tandem.support.files import read_container, write_container
 
@@ -54,6 +55,9 @@ class Variant:
     """The calls that a horizontally fused launch makes, along the second axis of its grid."""
     schedule: str = ""
     """The schedule as text, for the workbench."""
+    starts_early: bool = True
+    """Whether programmatic dependent launch may start it while the previous kernel runs. Its blocks then crowd onto the
+    first SMs that come free, which costs a compute-bound kernel of small blocks more than the launch's latency."""
 
 
 @dataclass(frozen=True)
@@ -279,4 +283,5 @@ def _variant(kernel: Kernel, calls: int, name: str, candidate: Candidate, dialec
         function.maps,
         calls,
         str(schedule),
+        starts_early=not isinstance(schedule, SimtGemm),
     )

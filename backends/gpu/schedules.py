@@ -23,7 +23,7 @@ _LEAST_IM2COL = 1 << 19
 _THREADS = 128
 _ROW_BUCKETS = {32: 4, 128: 8, 512: 16, 1024: 32, 4096: 128, 8192: 256}
 """For the longest row of each size bucket, the most lanes that share one. Longer rows stream through 256 lanes."""
-_LARGE_SIMT_GEMM = SimtGemm(rows=128, columns=128, depth=8, square=8, resident=2)
+_LARGE_SIMT_GEMM = SimtGemm(rows=128, columns=128, depth=16, square=8, resident=2)
 _SMALL_SIMT_GEMM = SimtGemm(rows=64, columns=64, depth=16)
 _SIMT_MACS_PER_CYCLE = {_LARGE_SIMT_GEMM: 100, _SMALL_SIMT_GEMM: 64}
 """What each sustains on one SM of an H100."""
@@ -177,7 +177,7 @@ def gpu_alternatives(kernel: Kernel, machine: GpuModel) -> list[Schedule]:
         case SimtGemm() | Gemv() if all(kernel.slots[x.slot].itemsize <= 4 for x in kernel.matrices):
             return [
                 replace(_LARGE_SIMT_GEMM, stretch=2),
-                replace(_LARGE_SIMT_GEMM, depth=16),
+                replace(_LARGE_SIMT_GEMM, depth=8),
                 _LARGE_SIMT_GEMM,
                 replace(_LARGE_SIMT_GEMM, rows=64, resident=4),
                 _SMALL_SIMT_GEMM,
