@@ -1,7 +1,7 @@
 """The primitives. Each is a frozen record of its parameters, with its type rule and its meaning in NumPy."""
 
 import hashlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,7 +38,7 @@ def replace_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-class Primitive(ABC):
+class Primitive:  # As an ABC it would slow every `isinstance` of every pass. mypy checks its abstract methods.
     has_effect = False
     """Whether the node must run, once and in its turn, even if nothing uses it."""
 

@@ -31,7 +31,7 @@ def _binary(function: Callable[[Size, Size], T]) -> Callable[[Expr, Size], T]:
     def method(self: Expr, other: Any) -> T:
         if isinstance(other, float):
             int(self)  # Raises the error that names the cure.
-        if not isinstance(other, Expr | Integral):
+        if not isinstance(other, (Expr, int, Integral)):
             return NotImplemented  # type: ignore[no-any-return]
         return function(self, other if isinstance(other, Expr) else int(other))
 
@@ -185,7 +185,7 @@ def terms(size: Size) -> tuple[Term, ...]:
 def from_terms(summands: Iterable[Term]) -> Size:
     merged: dict[Monomial, int] = defaultdict(int)
     for monomial, factor in summands:
-        merged[tuple(sorted(monomial, key=lambda atom: atom.order))] += factor
+        merged[tuple(sorted(monomial, key=lambda atom: atom.order)) if len(monomial) > 1 else monomial] += factor
     kept = sorted(
         (term for term in merged.items() if term[1]), key=lambda term: (-len(term[0]), [a.order for a in term[0]])
     )

@@ -164,10 +164,9 @@ class Work:
 
     def _extreme(self, form: Size, sign: int) -> Size:
         """Returns the maximum of an affine form over the axes, or its minimum if `sign` is -1."""
-        for axis in self.kernel.all_axes:
-            slope = coefficient(form, axis)
-            form = substitute(form, {axis: 0}) + sign * positive_part(sign * slope) * (axis.extent - 1)
-        return form
+        axes = self.kernel.all_axes
+        reaches = (sign * positive_part(sign * coefficient(form, axis)) * (axis.extent - 1) for axis in axes)
+        return total([substitute(form, dict.fromkeys(axes, 0)), *reaches])
 
 
 def _is_at_most(size: Size, limit: Size) -> bool:
