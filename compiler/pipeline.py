@@ -4,7 +4,6 @@
 through `KERNEL_PASSES`, which fuse it into kernels, order those and plan their memory.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from tandem.compiler.fusion.printer import format_groups, format_tasks
 from tandem.compiler.fusion.tasks import Task, make_tasks
 from tandem.compiler.ir import control, dtypes
 from tandem.compiler.ir.buffer_layout import Layouts
-from tandem.compiler.ir.graph import Graph, Node, apply, verify
+from tandem.compiler.ir.graph import Graph, Node, apply, is_verifying, verify
 from tandem.compiler.ir.kernel import copy_kernel
 from tandem.compiler.ir.kernel_printer import format_steps
 from tandem.compiler.ir.primitives import Input
@@ -175,6 +174,8 @@ class _Region:
 
 @dataclass(frozen=True)
 class GraphPass:
+    """A pass from graph to graph, which runs for the targets that it `applies` to."""
+
     name: str
     run: Callable[[Graph, Target], Graph]
     applies: Callable[[Target], object] = lambda target: True
@@ -182,6 +183,8 @@ class GraphPass:
 
 @dataclass(frozen=True)
 class KernelPass:
+    """A pass from fusion onward, with the function that prints its result."""
+
     name: str
     run: Callable[[_Region], None]
     show: Callable[[_Region], str]
@@ -221,6 +224,7 @@ KERNEL_PASSES = (
 
 
 def compile_graph(graph: Graph, target: Target) -> Program:
+    """Runs every pass, and returns the program for a target."""
     return Compilation(graph, target).program()
 
 
@@ -246,7 +250,10 @@ class Compilation:
         self._regions: dict[str, Graph] = {}
 
     def program(self, *, fuses_launches: bool = True) -> Program:
-        """Without `fuses_launches` there is no multi-output or horizontal fusion, as a megakernel needs."""
+        """Fuses the graph into kernels, and plans their memory.
+
+        Without `fuses_launches` there is no multi-output or horizontal fusion, as a megakernel needs.
+        """
         target = _storing(self._target if fuses_launches else replace(self._target, max_outputs=1, launch_pointers=0))
         builder = _Builder(self, target)
         block = builder.block(self._legalized, looped=False)
@@ -286,12 +293,11 @@ class _Builder:
 
 
 def _run(table: Sequence[GraphPass], graph: Graph, target: Target) -> Generator[tuple[str, Graph], None, Graph]:
-    """Setting TANDEM_VERIFY, as the tests do, runs the verifier after each pass."""
-    verifies = os.environ.get("TANDEM_VERIFY", "0") not in ("", "0")
+    """Yields the name and the result of each pass that applies to the target, and returns the last graph."""
     for step in table:
         if step.applies(target):
             graph = step.run(graph, target)
-            if verifies:
+            if is_verifying():
                 verify(graph)
             yield step.name, graph
     return graph
@@ -305,7 +311,7 @@ def _run_on_region(region: _Region) -> Iterator[KernelPass]:
 
 
 def _last(graphs: Iterator[tuple[str, Graph]]) -> Graph:
-    """It keeps none of the others, whose constants may be large."""
+    """Returns the last graph, and keeps none of the others, whose constants may be large."""
     return deque(graphs, maxlen=1)[0][1]
 
 

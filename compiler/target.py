@@ -84,6 +84,8 @@ def pays(before: Callable[[Known], float], after: Callable[[Known], float], size
 
 @dataclass(frozen=True)
 class Target:
+    """What a device can do, which decides the passes that run and the kernels that they may form."""
+
     name: str
     precision: DType = dtypes.float32
     """The type that float32 weights and activations are stored in."""

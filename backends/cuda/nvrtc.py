@@ -57,7 +57,7 @@ def compile_manifest(manifest: Manifest, architecture: int) -> tuple[bytes, ...]
 def compile_source(source: str, architecture: int, *, ptx: bool = False) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"tandem.cu", 0, [], []))
     try:
-        name = f"sm_{architecture}{'a' * (architecture == 90)}"  # Only that variant has warpgroup products.
+        name = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # Only sm_90a has wgmma.
         options = [f"--gpu-architecture={name}".encode(), b"--std=c++17", b"--disable-warnings"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -86,7 +86,7 @@ def literal(value: Array) -> str:
         return f"({name}){int(value) if plain else hex(bits) + suffix}"
     if not np.isfinite(value):
         return f"bits_to_{name}({bits:#x}{suffix})"
-    text = str(value[()]) + "f" * (value.dtype == dtypes.float32)
+    text = str(value[()]) + ("f" if value.dtype == dtypes.float32 else "")
     return f"({text})" if text.startswith("-") else text
 
 

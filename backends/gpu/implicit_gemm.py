@@ -25,9 +25,9 @@ class ImplicitGemmKernel(MatmulKernel):
         return False
 
     @property
-    def effort(self) -> tuple[Size, Size]:
+    def bytes_and_operations(self) -> tuple[Size, Size]:
         """The bytes and the operations. Windows overlap, so each row of the lhs counts as one run."""
-        moved, operations = super().effort
+        moved, operations = super().bytes_and_operations
         return moved - self.rows.extent * (self.depth.extent - self.run) * self.operand_type.itemsize, operations
 
 

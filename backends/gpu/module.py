@@ -146,7 +146,7 @@ class GpuProgram:
 def compile_for_gpu(
     graph: Graph, dialect: Dialect, precision: DType, mode: Mode, choose: Choose | None = None, *, timed: bool = False
 ) -> GpuProgram:
-    """With `timed`, a megakernel clocks its stages."""
+    """Compiles a graph to separate kernels or to a megakernel. With `timed`, a megakernel clocks its stages."""
     compilation = Compilation(graph, target_for(dialect, precision, mode))
     program = _flattened(compilation.program(fuses_launches=mode != "single"))
     staged, source = program, None
@@ -170,7 +170,10 @@ def generate(
 
 
 def target_for(dialect: Dialect, precision: DType, mode: Mode) -> Target:
-    """A megakernel has no flash attention, which needs a launch of its own, and no access that is not strided."""
+    """Returns the dialect's target for a mode.
+
+    A megakernel has no flash attention, which needs a launch of its own, and no access that is not strided.
+    """
     target = dialect.target(precision)
     return replace(target, head_width=0, convolves=False, pads=False, prologues=False) if mode == "single" else target
 
@@ -226,6 +229,7 @@ def megakernel_source(
 
 
 def as_megakernel(program: Program, dialect: Dialect, source: MegakernelRenderer) -> Manifest:
+    """The manifest that runs a program as this megakernel."""
     signature, text = program.signature, source.text(dialect.megakernel_prelude())
     variant = Variant(source.name, text, source.machine.threads, source.shared_bytes, source.scope.blocks, 0)
     function = Function(
@@ -239,6 +243,7 @@ def as_megakernel(program: Program, dialect: Dialect, source: MegakernelRenderer
 
 
 def as_kernels(program: Program, dialect: Dialect, choose: Choose | None = None) -> Manifest:
+    """The manifest that runs a program as separate kernels, with the source of each."""
     numbers: dict[tuple[Kernel, int], int] = {}
     functions = []
 

@@ -91,7 +91,7 @@ class TimedKernels(Timed):
             self._totals[id(bound.step)] += [
                 seconds,
                 1,
-                *(len(call.calls) * evaluate(size, sizes) for size in kernel.effort),
+                *(len(call.calls) * evaluate(size, sizes) for size in kernel.bytes_and_operations),
             ]
 
     def _parts(self) -> Iterator[Part]:

@@ -124,7 +124,7 @@ def _tournament(values: Node, k: Size, sorter: Sorter) -> tuple[Node, Node]:
 
 
 def _group_size(rows: Size, length: Size, k: Size, sorter: Sorter) -> int | None:
-    """None if the row is better ordered as it is."""
+    """The elements in a group of top-k's tournament, or None if the row is better ordered as it is."""
     most = max(vmax(k), 1)
     if sorter.compares_all_pairs(rows, most * _GROUP):
         return _GROUP if vmax(length) > most * _GROUP else None

@@ -30,7 +30,10 @@ def cast(x: Node, dtype: DType) -> Node:
 
 
 def call(fn: Fn, *operands: Node | float) -> Node:
-    """A number takes the type of the last node."""
+    """Applies an elementwise function.
+
+    A number takes the type of the last node.
+    """
     like = next(x for x in reversed(operands) if isinstance(x, Node))
     nodes = (x if isinstance(x, Node) else filled(np.array(x, like.dtype), like.shape) for x in operands)
     return apply(Elementwise(fn), *nodes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from tandem.compiler.ir.dtypes import Array
-from tandem.compiler.ir.graph import Node, apply, topological
+from tandem.compiler.ir.graph import Node, apply, compute_node
 from tandem.compiler.ir.primitives import Input, Known, MultiResult, Primitive, Shape, TensorType
 from tandem.compiler.target import Target
 
@@ -45,10 +45,7 @@ class Composite(Decomposable):
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         values = {apply(Input("operand", TensorType(x.dtype, x.shape))): x for x in inputs}
-        result = self.decompose(*values)
-        for node in topological([result], values):
-            values[node] = node.op.compute([values[source] for source in node.inputs], known)
-        return values[result]
+        return compute_node(self.decompose(*values), values, known)
 
 
 class MultiComposite(Decomposable, MultiResult):

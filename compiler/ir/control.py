@@ -132,7 +132,7 @@ class ReadSize(Effect):
     symbol: Unbacked
 
     @property
-    def measures(self) -> tuple[Unbacked]:
+    def defined_sizes(self) -> tuple[Unbacked]:
         return (self.symbol,)
 
 

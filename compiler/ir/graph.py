@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.primitives import Input, Primitive, Shape, TensorType
+from tandem.compiler.ir.dtypes import Array, DType
+from tandem.compiler.ir.primitives import Input, Known, Primitive, Shape, TensorType
 from tandem.compiler.ir.symbolic import Symbol, symbols
 
 T = TypeVar("T")
@@ -84,6 +85,14 @@ def topological(roots: Iterable[Node], done: Container[Node] = ()) -> list[Node]
     return post_order(roots, lambda node: node.inputs, done)
 
 
+def compute_node(root: Node, given: Mapping[Node, Array], known: Known) -> Array:
+    """Evaluates a node on NumPy, from the values of some nodes that it is made from."""
+    values = dict(given)
+    for node in topological([root], given):
+        values[node] = node.op.compute([values[source] for source in node.inputs], known)
+    return values[root]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A closed function: every value in it comes from its inputs, and every size from its dims.
@@ -121,7 +130,8 @@ class Graph:
         return found
 
     @property
-    def measures(self) -> set[Symbol]:
+    def defined_sizes(self) -> set[Symbol]:
+        """The unbacked sizes that the graph itself reads from tensors."""
         return _sizes_read_by(self.effects)
 
     def rewrite(self, rule: Callable[[Node], Node], arguments: Iterable[Node] | None = None) -> Graph:
@@ -169,12 +179,17 @@ class Graph:
 
 
 def _sizes_read_by(effects: Iterable[Node]) -> set[Symbol]:
-    return {size for node in effects for size in node.op.measures}
+    return {size for node in effects for size in node.op.defined_sizes}
+
+
+def is_verifying() -> bool:
+    """Whether TANDEM_VERIFY asks for the verifiers to run after each pass, as it does in the tests."""
+    return os.environ.get("TANDEM_VERIFY", "0") not in ("", "0")
 
 
 def verify(graph: Graph) -> None:
     """Checks what every pass may assume. A failure is a bug in whatever built the graph."""
-    inputs, dims = set(graph.inputs), set(graph.dims) | graph.measures
+    inputs, dims = set(graph.inputs), set(graph.dims) | graph.defined_sizes
     assert [node for node in graph.nodes if node.op.has_effect] == list(graph.effects), "an effect is out of its turn"
     assert len(graph.outputs) == len(graph.output_names), "each output needs one name"
     assert len({dim.name for dim in dims}) == len(dims), "two dims share a name"

@@ -32,10 +32,18 @@ class Axis(Symbol):
     extent: Size
 
 
+def last_index(extent: Size, least: int = 0) -> int:
+    """The greatest value that an index below `extent` can have, and no less than `least`."""
+    return max(vmax(extent) - 1, least)
+
+
 @lru_cache(maxsize=1 << 12)
 def new_axis(name: str, extent: Size) -> Axis:
-    """Equal axes are mostly one object, which makes comparing index expressions quick."""
-    return Axis(name, extent, max=max(vmax(extent) - 1, 0))
+    """Makes an axis of this extent.
+
+    Equal axes are mostly one object, which makes comparing index expressions quick.
+    """
+    return Axis(name, extent, max=last_index(extent))
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class Access:
 
     @property
     def forms(self) -> list[Size]:
+        """The affine expressions of its offset and of its bounds."""
         return [self.offset, *(position for position, _ in self.bounds)]
 
 
@@ -190,6 +199,8 @@ def _map_forms(values: Iterable[Value], change: Callable[[Size], Size]) -> tuple
 
 @dataclass(frozen=True)
 class Kernel:
+    """The base of the kernel families: the value of one output element, and where it is stored."""
+
     slots: tuple[DType, ...]
     """The element type of each buffer. The outputs come first, and slot 0 is that of `store`."""
     axes: tuple[Axis, ...]
@@ -244,7 +255,7 @@ class Kernel:
         return [self.store, *(access for _, access in self.extras), *self.loads, *self.matrices]
 
     @property
-    def effort(self) -> tuple[Size, Size]:
+    def bytes_and_operations(self) -> tuple[Size, Size]:
         """The bytes that it must move, and its operations. A multiply-accumulate is two."""
 
         def spanned(axes: Iterable[Axis]) -> Size:
@@ -260,8 +271,8 @@ class Kernel:
             for i, x in enumerate(self.body)
             if isinstance(x, Apply | Reduction)
         ]
-        products = sum(isinstance(value, Accumulator) for value in self.body) * spanned(self.all_axes)
-        return moved, 2 * products + total(spanned(self.varies[i]) for i in computed)
+        matmuls = sum(isinstance(value, Accumulator) for value in self.body) * spanned(self.all_axes)
+        return moved, 2 * matmuls + total(spanned(self.varies[i]) for i in computed)
 
     @property
     def indirect_indices(self) -> list[IndirectIndex]:
@@ -401,11 +412,6 @@ class ReductionKernel(Kernel):
     family = "row"
 
     @property
-    def stores_columns(self) -> bool:
-        """Whether the output has an element for each column, and not only one for each row."""
-        return self.store.stride(self.columns) != 0
-
-    @property
     def passes(self) -> list[list[int]]:
         """The reductions, grouped so that each group takes one pass along the row."""
         depth: list[int] = []
@@ -507,8 +513,8 @@ class AttentionKernel(Kernel):
         return [*pairs, *filter(None, [self.attended[1].values])]
 
     @property
-    def weighing(self) -> PointwiseKernel:
-        """The score_mod: all that leads from the scores to the weights, as a kernel whose columns are the keys."""
+    def score_mod(self) -> PointwiseKernel:
+        """All that leads from the scores to the weights, as a kernel whose columns are the keys."""
         column = new_axis("column", self.key.extent)
         kernel = self.map_linear_forms(lambda form: substitute(form, {self.columns: 0, self.key: column}))
         return PointwiseKernel(
@@ -522,8 +528,8 @@ class AttentionKernel(Kernel):
         return depth * product(axis.extent for axis in (*self.axes[:-1], self.key))
 
     @property
-    def effort(self) -> tuple[Size, Size]:
-        return super().effort[0], 2 * self.macs
+    def bytes_and_operations(self) -> tuple[Size, Size]:
+        return super().bytes_and_operations[0], 2 * self.macs
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:

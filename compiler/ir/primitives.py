@@ -43,7 +43,7 @@ class Primitive:  # As an ABC it would slow every `isinstance` of every pass. my
     """Whether the node must run, once and in its turn, even if nothing uses it."""
 
     @property
-    def measures(self) -> tuple[Symbol, ...]:
+    def defined_sizes(self) -> tuple[Symbol, ...]:
         """The unbacked sizes that have a value from this node on."""
         return ()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tandem.compiler.ir.dtypes import Array
-from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.graph import Graph, compute_node
 from tandem.compiler.ir.primitives import Contraction, Known, MatMul, Shape, TensorType
 
 
@@ -28,8 +28,6 @@ class FusedMatMul(Contraction):
         operands = list(inputs[:2])
         for side, prologue in enumerate(self.prologues):
             if prologue:
-                values = dict(zip(prologue.inputs, inputs, strict=True))
-                for node in (node for node in prologue.nodes if node not in values):
-                    values[node] = node.op.compute([values[source] for source in node.inputs], known)
-                operands[side] = values[prologue.outputs[0]]
+                given = dict(zip(prologue.inputs, inputs, strict=True))
+                operands[side] = compute_node(prologue.outputs[0], given, known)
         return MatMul().compute(operands, known)

@@ -27,13 +27,13 @@ class BufferSlice:
     offset: Size = 0
     """The offset in bytes into the weights or the arena."""
     nbytes: Size = field(default=0, compare=False)
-    tenant: tuple[int, ...] = field(default=(), compare=False)
+    allocation: tuple[int, ...] = field(default=(), compare=False)
     """The allocation's id, which tells apart the buffers that use one part of the arena at different times."""
 
     @property
     def buffer(self) -> Hashable:
         """What the dependency analysis knows it by."""
-        return self, self.tenant
+        return self, self.allocation
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Storage:
 
 
 class BufferAssignment:
+    """The buffer of each tensor of some ordered tasks, with copies coalesced where that is safe."""
+
     def __init__(
         self,
         tasks: Sequence[Task],

@@ -14,7 +14,10 @@ _SENDS_KEPT = 4
 
 
 def with_waits(tasks: Sequence[Task]) -> Iterator[Task]:
-    """A wait reads the buffers of its messages, which are therefore left alone until then."""
+    """Yields the tasks, with a wait before each that needs a message.
+
+    A wait reads the buffers of its messages, which are therefore left alone until then.
+    """
     sent, coming = deque[Node](), deque[Node]()
 
     def wait(sends: int, receives: int, layer: str) -> Iterator[Task]:

@@ -53,13 +53,17 @@ class Block:
             if place.space in (MemorySpace.INPUT, MemorySpace.OUTPUT):
                 return (inputs if place.space is MemorySpace.INPUT else outputs)[place.index]
             if place.space is MemorySpace.ARENA:
-                return replace(place, offset=arena.offset + place.offset, tenant=arena.tenant + place.tenant)
+                return replace(
+                    place, offset=arena.offset + place.offset, allocation=arena.allocation + place.allocation
+                )
             return place
 
         return map_steps(self.steps, lambda step: replace(step, places=tuple(map(moved, step.places))))
 
 
 class StepEmitter:
+    """Turns the tasks of one graph into steps."""
+
     def __init__(
         self,
         plan: MemoryPlan,
@@ -122,9 +126,9 @@ class StepEmitter:
                 ports = tuple(Port(f"item {i}", x.dtype, x.shape) for i, x in enumerate(tensors))
                 return [HostTransfer(self._places(tensors), isinstance(node.op, control.Infeed), channel, ports)]
             case control.Send(link, steers):
-                return [Message(self._places(node.inputs), True, link, steers, node.layer)]
+                return [Message(self._places(node.inputs), sends=True, link=link, steers=steers, layer=node.layer)]
             case control.Recv(link):
-                return [Message(self._places(task.writes), False, link, False, node.layer)]
+                return [Message(self._places(task.writes), sends=False, link=link, steers=False, layer=node.layer)]
             case control.Await(sends, receives):
                 return [Wait((), sends, receives, node.layer)]
         return list(self._calls(task.kernels))
@@ -132,6 +136,8 @@ class StepEmitter:
     def _bodies(self, task: Task, operands: Sequence[Node]) -> tuple[tuple[Step, ...], ...]:
         arena, outputs = self._plan.arenas[task], self._places(task.writes)
         return tuple(
-            block.placed(self._places(operands, block.unbacked), outputs, replace(arena, tenant=(*arena.tenant, i)))
+            block.placed(
+                self._places(operands, block.unbacked), outputs, replace(arena, allocation=(*arena.allocation, i))
+            )
             for i, block in enumerate(self._regions[task])
         )

@@ -47,7 +47,10 @@ def plan_memory(
     layouts: Layouts,
     weights: Weights,
 ) -> MemoryPlan:
-    """`arenas` gives the bytes that a task's regions need, which are one more piece of the arena around them."""
+    """Packs the temporaries into the arena, and gives every buffer its place.
+
+    `arenas` gives the bytes that a task's regions need, which are one more piece of the arena around them.
+    """
 
     def most_bytes(node: Node) -> Size:
         return positive_part(upper_bound(layouts[node].nbytes))
@@ -74,7 +77,7 @@ def plan_memory(
     pieces |= {task: Piece(time, time, arenas[task]) for time, task in enumerate(tasks) if task in arenas}
     packing = pack(list(pieces.values()))
     parts = {
-        owner: BufferSlice(MemorySpace.ARENA, offset=offset, tenant=(i,))
+        owner: BufferSlice(MemorySpace.ARENA, offset=offset, allocation=(i,))
         for i, (owner, offset) in enumerate(zip(pieces, packing.offsets, strict=True))
     }
     places |= {storage: replace(parts[storage], nbytes=size) for storage, size in sizes.items()}

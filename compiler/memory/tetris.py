@@ -150,14 +150,18 @@ def _orders(pieces: Sequence[Piece], sizes: Array) -> Iterator[list[int]]:
         yield _by_height(lives, size, np.lexsort((starts, np.array([rank[kind] for kind in kinds]))))
 
 
+def first_fit(starts: Array, ends: Array, size: float) -> float:
+    """The lowest offset at which `size` bytes meet none of some ranges, which may overlap each other."""
+    floors = np.append(0, np.sort(ends))  # Where the nth lowest start is past n - 1 ends, nothing lies between.
+    return float(floors[np.argmax(np.append(np.sort(starts), np.inf) - floors >= size)])
+
+
 def _by_height(lives: Array, sizes: Array, order: Array) -> list[int]:
     """Puts each piece in the lowest gap that holds it, at one sample size, and lists the pieces from the bottom up."""
     firsts, lasts = lives[order].T.copy()
     sizes, bottoms = sizes[order], np.zeros(len(order))
     for i, size in enumerate(sizes):
         met = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]))
-        lows, highs = np.sort(bottoms[met]), np.sort(bottoms[met] + sizes[met])
-        floors = np.append(0, highs)  # Where the nth lowest start is past n - 1 ends, nothing lies between.
-        bottoms[i] = floors[np.argmax(np.append(lows, np.inf) - floors >= size)]
+        bottoms[i] = first_fit(bottoms[met], bottoms[met] + sizes[met], size)
     result: list[int] = order[np.lexsort((order, bottoms))].tolist()
     return result

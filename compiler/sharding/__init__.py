@@ -131,7 +131,7 @@ def _prepared(graph: Graph) -> Graph:
     graph = simplify(graph, annotated=True)
     for node in graph.nodes:
         new[node] = node.over(new)
-        if isinstance(op := node.op, Call) and not op.regions[0].measures:
+        if isinstance(op := node.op, Call) and not op.regions[0].defined_sizes:
             body = _prepared(op.regions[0]).inlined(new[node].inputs)
             inlined[node] = body.outputs
             effects += body.effects

@@ -111,7 +111,9 @@ def _matmul(op: MatMul, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
 @sharding_rule(Gather)
 def _gather(op: Gather, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
     _, table, indices = map(len, shapes)
-    yield from ((None if i == op.axis else i + (indices - 1) * (i > op.axis), i, None) for i in range(table))
+    yield from ((i, i, None) for i in range(op.axis))
+    yield None, op.axis, None
+    yield from ((i + indices - 1, i, None) for i in range(op.axis + 1, table))
     yield from ((op.axis + i, None, i) for i in range(indices))
 
 

@@ -25,13 +25,13 @@ class BlockMask:
     """The range over a block of a number that is at least 0 exactly where the condition is `passes`."""
 
 
-def block_masks(kernel: Kernel, block: Mapping[Axis, Interval], nothing: float) -> list[BlockMask]:
-    """Returns the outermost block masks of a kernel whose result is a weight. `nothing` is a masked weight."""
+def block_masks(kernel: Kernel, block: Mapping[Axis, Interval], masked: float) -> list[BlockMask]:
+    """Returns the outermost block masks of a kernel whose result is a weight. A masked weight equals `masked`."""
     spans, found, covered = _spans(kernel, block), [], set[int]()
     for i in reversed(spans):
         if kernel.body[i].dtype == dtypes.bool_ and i not in covered and kernel.columns in kernel.varies[i]:
             for passes in (True, False):
-                if _result_given(kernel, i, not passes) == nothing:
+                if _result_given(kernel, i, not passes) == masked:
                     found.append(BlockMask(i, passes, spans[i] if passes else _inverted(spans[i])))
                     covered.update(kernel.needed([i]))
                     break
@@ -108,13 +108,13 @@ def _inverted(span: Interval) -> Interval:
     return -1 - span[1], -1 - span[0]
 
 
-def _result_given(kernel: Kernel, gate: int, state: bool) -> float | None:
+def _result_given(kernel: Kernel, condition: int, state: bool) -> float | None:
     """Returns the weight, if the condition settles it. Whatever else goes into it is taken to be finite."""
     known: list[float | None] = []
     for i, value in enumerate(kernel.body):
         given, result = [known[x] for x in operands(value)], None
         match value:
-            case _ if i == gate:
+            case _ if i == condition:
                 result = float(state)
             case Literal():
                 result = float(value.value)

@@ -13,7 +13,7 @@ import numpy as np
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.elementwise import MEANINGS, Fn
-from tandem.compiler.ir.kernel import Kernel, Literal
+from tandem.compiler.ir.kernel import Kernel, Literal, last_index
 from tandem.compiler.ir.symbolic import (
     PositivePart,
     Quotient,
@@ -110,6 +110,8 @@ def build(kernel: Kernel, schedule: Schedule, warp: int = 1, in_shared: frozense
 
 
 class Builder:
+    """Collects the operations and the buffers of one kernel's tile program."""
+
     def __init__(self, kernel: Kernel, schedule: Schedule, warp: int, in_shared: frozenset[int]) -> None:
         self.kernel, self.threads, self.warp = kernel, schedule.threads, warp
         """`threads` are those that compute. Warp specialisation adds others, which only load."""
@@ -140,7 +142,7 @@ class Builder:
 
     def dimension(self, name: str, extent: Size, stride: int = REGISTERS, *, innermost: bool = False) -> Dimension:
         number = next(self._numbers) + (1000 if innermost else 0)
-        return Dimension(self._name(name), extent, stride, number, max=max(vmax(extent) - 1, 0))
+        return Dimension(self._name(name), extent, stride, number, max=last_index(extent))
 
     def layout(self, name: str, *digits: Digit) -> Layout:
         """Makes a dimension for each digit, the least significant first. Digits of extent 1 are left out."""
@@ -162,7 +164,7 @@ class Builder:
         return (dimension,), Span(origin + dimension)
 
     def variable(self, tile: Tile, extent: Size, least: int = 0) -> Variable:
-        return Variable(tile.name, extent, tile, min=least, max=max(vmax(extent) - 1, least))
+        return Variable(tile.name, extent, tile, min=least, max=last_index(extent, least))
 
     def let(self, name: str, value: Size, extent: Size | None = None) -> Size:
         """Names a size that is never negative. Wherever it is used unmasked, it is below `extent`."""
@@ -297,7 +299,7 @@ class Builder:
         return self.emit(ir.Load(replace(result, dimensions=dimensions_of(result, valid)), address, mask, valid))
 
     def store(self, address: Address, value: Tile, mask: Mask = (), threads: int = 0) -> None:
-        """Of the threads that hold copies of an element, only the first stores it."""
+        """Stores a tile. Of the threads that hold copies of an element, only the first stores it."""
         across = sorted((x for x in dimensions_of(address, value, mask) if x.stride), key=lambda x: x.stride)
         covered = 1
         for stride, extent in [*((x.stride, x.capacity) for x in across), (threads or self.threads, 1)]:

@@ -93,7 +93,10 @@ def stage(
 
 
 def _serial_side(b: Builder, side: Side) -> tuple[Layout, Span]:
-    """A CPU's dot reads whole vectors, so such a side is padded with zeros. It stops at the end of any other."""
+    """Lays one side of an operand out in a single thread.
+
+    A CPU's dot reads whole vectors, so such a side is padded with zeros. It stops at the end of any other.
+    """
     if not side.zeroed:
         return b.serial("k", side.origin, side.axis.extent, side.size)
     return (layout := b.layout("j", (side.size, REGISTERS))), Span.of(layout, side.origin, side.axis.extent)
@@ -142,7 +145,7 @@ def dot(
         tiles = []
         for matrix, wide in ((lhs, m), (rhs, n)):
             address, along = matrix.at(wide, inner), int(matrix.k_major)
-            index = tuple(x + step * capacity(inner) * (i == along) for i, x in enumerate(address.index))
+            index = tuple(x + step * capacity(inner) if i == along else x for i, x in enumerate(address.index))
             tiles.append(b.load(replace(address, index=index)))
         b.emit(ir.Dot(result, b.cast(tiles[0], result.dtype), b.cast(tiles[1], result.dtype), m, n, inner))
     return result

@@ -191,11 +191,8 @@ class Interpreter:
             case ir.Load(_, address, mask, valid):
                 return self._load(address, over, mask, valid)
             case ir.CheckIndex(_, operand, limit, valid):
-                index, wanted, end = (
-                    self.tile(operand, over).astype(np.int64),
-                    self.mask(valid, over),
-                    self.scalar(limit),
-                )
+                index = self.tile(operand, over).astype(np.int64)
+                wanted, end = self.mask(valid, over), self.scalar(limit)
                 if (strays := np.broadcast_to(index, wanted.shape)[wanted & ((index < -end) | (index >= end))]).size:
                     raise IndexRangeError(strays[0], end)
                 return np.where(wanted, np.where(index < 0, index + end, index), -1)

@@ -16,13 +16,13 @@ import numpy as np
 
 from tandem.compiler.ir import dtypes, symbolic
 from tandem.compiler.ir.graph import post_order
-from tandem.compiler.ir.kernel import Axis, Literal
+from tandem.compiler.ir.kernel import Axis, Literal, last_index
 from tandem.compiler.ir.printer import DTYPES
 from tandem.compiler.ir.symbolic import Dim, Expr, Size
 from tandem.compiler.ir.unbacked import Unbacked
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.ir import Address, Block, Buffer, Dimension, Less, Op, Program, Tile, Variable
-from tandem.compiler.tile.printer import argument_fields, body_fields, defaults, field_types, last_index
+from tandem.compiler.tile.printer import argument_fields, body_fields, defaults, field_types
 from tandem.errors import ProgramError
 
 _DECLARED = {kind.__name__: kind for kind in (Dim, Unbacked, Dimension, Variable, ir.MatrixInstruction)}
@@ -30,7 +30,7 @@ _DECLARED = {kind.__name__: kind for kind in (Dim, Unbacked, Dimension, Variable
 
 
 def parse_program(text: str) -> Program:
-    """Raises ProgramError for a wrong line. It does not run the verifier."""
+    """Parses a tile program, and raises ProgramError for a wrong line. It does not run the verifier."""
     return _Parser(text).program()
 
 

@@ -23,8 +23,8 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.kernel import Axis, Literal
-from tandem.compiler.ir.symbolic import Expr, Quotient, Size, Symbol, show, symbols, vmax
+from tandem.compiler.ir.kernel import Axis, Literal, last_index
+from tandem.compiler.ir.symbolic import Expr, Quotient, Size, Symbol, show, symbols
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.ir import Address, Block, Dimension, Less, MatrixInstruction, Op, Program, Tile, Variable
 
@@ -67,11 +67,6 @@ def defaults(kind: Any) -> dict[str, object]:
     masks = {name: () for name, hint in field_types(kind).items() if hint == ir.Mask}
     own = {field.name: field.default for field in argument_fields(kind) if field.default is not MISSING}
     return masks | own | _USUAL.get(kind, {})
-
-
-def last_index(extent: Size, least: int = 0) -> int:
-    """Returns the `max` of an axis whose text gives none."""
-    return max(vmax(extent) - 1, least)
 
 
 class _Printer:

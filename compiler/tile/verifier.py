@@ -1,12 +1,12 @@
 """The verifier of tile programs. It checks what every pass, the renderers and the interpreter may assume."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import MEANINGS, Fn
+from tandem.compiler.ir.graph import is_verifying
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.ir import (
     Address,
@@ -29,13 +29,16 @@ _CHANGES = (ir.Assign, ir.Dot)
 
 def verified(program: Program) -> Program:
     """Returns the program, after verifying it if TANDEM_VERIFY is set, as it is in the tests."""
-    if os.environ.get("TANDEM_VERIFY", "0") not in ("", "0"):
+    if is_verifying():
         verify(program)
     return program
 
 
 def verify(program: Program) -> None:
-    """Raises AssertionError, with the operation at fault. A failure is a bug in whatever built the program."""
+    """Checks a tile program, and raises AssertionError with the operation at fault.
+
+    A failure is a bug in whatever built the program.
+    """
     _Verifier(program).block(program.body, _Scope(set(_GIVEN)))
 
 
@@ -73,7 +76,10 @@ class _Verifier:
                 scope.staged.update(op.buffers)
 
     def _enter(self, op: Op, scope: _Scope) -> _Scope:
-        """A pipeline's producer and consumer run at different steps, so neither sees the other's tiles."""
+        """Returns the scope of an operation's bodies.
+
+        A pipeline's producer and consumer run at different steps, so neither sees the other's tiles.
+        """
         tiles = scope.tiles | ({op.result.name} if isinstance(op, ir.Definition) else set())
         staged = scope.staged | set(self._program.buffers if isinstance(op, ir.Pipeline) else ())
         return _Scope(tiles, staged, scope.is_uniform and not dimensions_of(tuple(op.parts)))

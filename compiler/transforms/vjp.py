@@ -223,7 +223,7 @@ def _recorded_loop(node: Node, op: Loop, active: Sequence[bool]) -> tuple[Node, 
     needed = set(reverse.nodes)
     saved = [x for x in carried if x in needed]
     stacks = [_placeholder(TensorType(x.dtype, (most, *x.shape))) for x in saved]
-    taken = {size.name for size in (*body.dims, *body.measures)}
+    taken = {size.name for size in (*body.dims, *body.defined_sizes)}
     step = Unbacked.up_to(next(name for i in count() if (name := f"turn#{i}") not in taken), most - 1)
     counter = _placeholder(DEVICE_SCALAR)
 

@@ -53,7 +53,7 @@ def _traced_on(function: Callable[..., Any], tensors: Sequence[Tensor], structur
         return function(*args, **kwargs)
 
     traced = trace(call, placeholders([x.type for x in tensors]), runs_once=False, **options)
-    inner = {size for node in traced.effects for size in node.op.measures}
+    inner = {size for node in traced.effects for size in node.op.defined_sizes}
     for node in traced.results.values():
         require(
             inner.isdisjoint(unbacked(*node.shape)),

@@ -32,7 +32,7 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     dots = len({label for label in every if isinstance(label, int)})
     if not arrow:
         right = "..." + "".join(sorted(x for x in every if isinstance(x, str) and every.count(x) == 1))
-    wanted = _labels(right, len(right.replace("...", "")) + dots * ("..." in right))
+    wanted = _labels(right, len(right.replace("...", "")) + (dots if "..." in right else 0))
     require(len(set(wanted)) == len(wanted) and set(wanted) <= set(every), f"{equation!r} has an impossible result")
     sizes = {
         label: _common([n for x, own in terms for n, at in zip(x.raw_shape, own, strict=True) if at == label])

@@ -37,7 +37,7 @@ def refuse_missing(uses: Iterable[tuple[str, str]]) -> None:
         missing[operator][repr(node)] = None
     rows = (
         f"\n  {name}: {', '.join([*nodes][:_NODES_SHOWN])}"
-        + f" and {len(nodes) - _NODES_SHOWN} more" * (len(nodes) > _NODES_SHOWN)
+        + (f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else "")
         for name, nodes in sorted(missing.items())
     )
     if missing:

@@ -145,7 +145,7 @@ class Module(Watched):
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}={x.type}" for name, x in self._own(Parameter))
         children = "".join(f"\n({name}): {child}" for name, child in self.named_children())
-        return f"{type(self).__name__}({tensors}{children}".replace("\n", "\n  ") + "\n" * bool(children) + ")"
+        return f"{type(self).__name__}({tensors}{children}".replace("\n", "\n  ") + ("\n)" if children else ")")
 
 
 def _once(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

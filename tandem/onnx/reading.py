@@ -92,7 +92,9 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in ("doc_string", "metadata_props"):
             continue
         value = getattr(message, field.name)
-        for item in value if isinstance(value, MutableSequence) else [value] * message.HasField(field.name):
+        if not isinstance(value, MutableSequence):
+            value = [value] if message.HasField(field.name) else []
+        for item in value:
             if isinstance(item, bytes):
                 raise ValueError(f"the name {item[:40]!r} is not text")
             if not isinstance(item, str):

@@ -212,8 +212,9 @@ class _Program:
         for spec in self._module["signature"]["output_specs"]:
             ((kind, content),) = spec.items()
             if kind == "user_output":
-                first, *rest = next(paths) or ["output"]
-                names.append(".".join(map(str, [*["output"] * isinstance(first, int), first, *rest])))
+                path = next(paths)
+                is_named = bool(path) and not isinstance(path[0], int)
+                names.append(".".join(map(str, path if is_named else ("output", *path))))
             else:
                 names.append(content.get("buffer_name") or content.get("parameter_name") or content["user_input_name"])
         return names
@@ -234,7 +235,7 @@ class _Program:
             module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
         check_operators(module, self._unknown)
         names = self._output_names()
-        names += [self._names[i] + ".changed" * (self._names[i] in names) for i in changed]
+        names += [f"{name}.changed" if (name := self._names[i]) in names else name for i in changed]
         stated = {
             content[key]
             for spec in self._module["signature"]["output_specs"]

@@ -190,11 +190,11 @@ def test_what_is_said_of_a_block_holds_for_all_of_it(name):
         np.zeros((1, 2, 1280, 8), td.float16),
     )
     (kernel,) = fused_kernels(program_for(f.graph(x), Cuda(), td.float32, "auto"))
-    row, key, weighing = new_axis("row0", 1280), new_axis("key0", 1280), kernel.weighing
-    (gate,) = block_masks(weighing, {kernel.rows: (row, row + 31), weighing.columns: (key, key + 15)}, -np.inf)
+    row, key, score_mod = new_axis("row0", 1280), new_axis("key0", 1280), kernel.score_mod
+    (mask,) = block_masks(score_mod, {kernel.rows: (row, row + 31), score_mod.columns: (key, key + 15)}, -np.inf)
     seen = np.broadcast_to(MASKS[name](0, 1, *np.ogrid[:1280, :1280]), (1280, 1280)).reshape(40, 32, 80, 16)
     points = [{row: 32 * i, key: 16 * j, kernel.axes[0]: 1} for i, j in np.ndindex(40, 80)]
-    low, high = (np.reshape([evaluate(end, point) >= 0 for point in points], (40, 80)) for end in gate.margin)
+    low, high = (np.reshape([evaluate(end, point) >= 0 for point in points], (40, 80)) for end in mask.margin)
     np.testing.assert_array_equal([low, high], [seen.all((1, 3)), seen.any((1, 3))])
 
 

@@ -63,11 +63,11 @@ class _KeyBlocks:
     """These statements find the first and the last block, before the loop."""
 
 
-def _key_blocks(weighing: Kernel, queries: TileAxis, keys: TileAxis, blocks: LoopRange) -> _KeyBlocks:
+def _key_blocks(score_mod: Kernel, queries: TileAxis, keys: TileAxis, blocks: LoopRange) -> _KeyBlocks:
     """Skips the fully masked blocks. If all are, it visits the first, which gives the result of a masked row."""
     key = keys.axis
     spans = {x.axis: (x.axis, x.axis + x.count - 1) for x in (queries, keys)}
-    masks = block_masks(weighing, spans, -math.inf) if vmax(key.extent) > keys.step else []
+    masks = block_masks(score_mod, spans, -math.inf) if vmax(key.extent) > keys.step else []
     if not masks:
         return _KeyBlocks(past_first=key, is_last=key + keys.count + 1 - key.extent)
     unmasked = minimum(*(mask.margin[1] for mask in masks)) + 1
@@ -84,7 +84,7 @@ def _key_blocks(weighing: Kernel, queries: TileAxis, keys: TileAxis, blocks: Loo
 
 def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, precision: DType) -> list[Statement]:
     """Generates flash attention with tiles of up to `capacity` 32-bit words."""
-    lanes, lets, weighing = config.array, list[Statement](), kernel.weighing
+    lanes, lets, score_mod = config.array, list[Statement](), kernel.score_mod
     output_index, attended = kernel.attended
     if len(kernel.scores) != 1 or not (attended.softmax and attended.values):
         raise Unfused
@@ -98,14 +98,14 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     block_keys = max(block_keys // lanes, 1) * lanes
     block_queries = max(min(most_queries, capacity // max(block_keys, head_size, value_size)) // lanes, 1) * lanes
     query_tiles = even_tiles(kernel.rows, block_queries, lanes, lets)
-    key_tiles = even_tiles(weighing.columns, block_keys, lanes, lets)
+    key_tiles = even_tiles(score_mod.columns, block_keys, lanes, lets)
     queries, key = replace(query_tiles, step=block_queries), key_tiles.axis
     may_be_empty = vmin(key.extent) == 0
     keys = TileAxis(key, block_keys, minimum(key_tiles.count, key.extent) if may_be_empty else key_tiles.count)
     head = TileAxis(score.depth, head_size, score.depth.extent)
     features = TileAxis(kernel.columns, value_size, kernel.columns.extent)
     key_range = replace(key_tiles.range, total=maximum(key.extent, 1))  # With no keys, the results are zeros.
-    blocks = _key_blocks(weighing, queries, keys, key_range)
+    blocks = _key_blocks(score_mod, queries, keys, key_range)
     is_first = 1 - blocks.past_first
 
     def operand(access: Access, first: TileAxis, second: TileAxis) -> tuple[Op, LoadedOperand]:
@@ -121,7 +121,7 @@ def tiled_attention(kernel: AttentionKernel, config: ChipConfig, capacity: int, 
     load_q, q = operand(score.of_row, queries, head)
     load_k, k = operand(score.of_key, head, keys)
     load_v, v = operand(attended.values, keys, features)
-    softmax = TileBody(weighing, TileGeometry(queries, keys, block_queries * block_keys, config, True), precision)
+    softmax = TileBody(score_mod, TileGeometry(queries, keys, block_queries * block_keys, config, True), precision)
     epilogue = TileBody(kernel, TileGeometry(queries, features, block_queries * value_size, config, True), precision)
     scores, output = (
         SramValue(x.geometry.tile(BroadcastKind.BOTH, Format.W32), BroadcastKind.BOTH) for x in (softmax, epilogue)

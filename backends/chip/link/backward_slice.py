@@ -7,7 +7,7 @@ from tandem.compiler.ir.steps import BufferSlice, ControlFlow, Fail, KernelCall,
 from tandem.compiler.memory.dependencies import step_dependencies
 
 
-def steering_buffers(steps: Sequence[Step]) -> set[Hashable]:
+def backward_slice(steps: Sequence[Step]) -> set[Hashable]:
     """The buffers that an address or a branch depends on."""
     calls = [step for step in walk(steps) if isinstance(step, KernelCall)]
     roots: list[BufferSlice] = []

@@ -139,7 +139,8 @@ def _link(program: Program, subroutines: _Subroutines, options: Options) -> Bina
     def address(place: BufferSlice) -> Size:
         if place.space in (MemorySpace.WEIGHTS, MemorySpace.ARENA):
             return (_WEIGHTS if place.space is MemorySpace.WEIGHTS else _ARENA) + place.offset
-        return _WORKSPACE + offsets[place.index + len(signature.inputs) * (place.space is MemorySpace.OUTPUT)]
+        first = len(signature.inputs) if place.space is MemorySpace.OUTPUT else 0
+        return _WORKSPACE + offsets[first + place.index]
 
     start = Emitter(config, subroutines.registers, {})
     start.compute(_WORKSPACE + offsets[-1], start.registers[_ARENA])

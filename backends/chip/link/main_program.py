@@ -6,7 +6,7 @@ from tandem.backends.chip.codegen.banks import BankAddress
 from tandem.backends.chip.codegen.emit import Emitter
 from tandem.backends.chip.codegen.ir import Let, Op, Scalar, SramTile, Statement, Use
 from tandem.backends.chip.codegen.transfers import LOAD_FENCE, UNORDERED, slot_address
-from tandem.backends.chip.link.backward_slice import steering_buffers, steers
+from tandem.backends.chip.link.backward_slice import backward_slice, steers
 from tandem.backends.chip.link.interface import size_text
 from tandem.backends.chip.link.overlays import Code, Jump, Label, Part
 from tandem.compiler.ir.kernel import Kernel, MatmulKernel
@@ -38,7 +38,7 @@ class MainProgram:
         address: Callable[[BufferSlice], Size],
         mailbox: Size,
     ) -> None:
-        self.dims, self.steering = program.signature.dims, steering_buffers(program.steps)
+        self.dims, self.backward_slice = program.signature.dims, backward_slice(program.steps)
         self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
         self.first_free = max(registers.values()) + 1
         self.requests: dict[HostTransfer | Fail, int] = {}
@@ -93,7 +93,7 @@ class MainProgram:
                 emitter.block(_peek(self.address(place), self.first_free + i))
         emitter.block(self._fences(call))
         shape = tuple(size_text(axis.extent, self.dims) for axis in call.kernel.all_axes)
-        section = Section(0, call.kernel.family, shape, steers(call, self.steering))
+        section = Section(0, call.kernel.family, shape, steers(call, self.backward_slice))
         return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
 
     def _fences(self, call: KernelCall) -> list[Statement]:

@@ -147,7 +147,7 @@ class ControlFlowGraph:
         """
         head, copy = self._blocks[-1], copy_kernel(dtypes.int32, 1)
         relays = [
-            (place, BufferSlice(MemorySpace.ARENA, nbytes=4, tenant=(-1, head.number, i)))
+            (place, BufferSlice(MemorySpace.ARENA, nbytes=4, allocation=(-1, head.number, i)))
             if port.dtype == dtypes.int32 and place.nbytes == 4
             else (place, place)
             for i, (place, port) in enumerate(zip(step.places, step.ports, strict=True))
@@ -170,7 +170,7 @@ class ControlFlowGraph:
         return condition
 
     def _buffer(self, place: BufferSlice) -> Buffer:
-        return self._buffers.setdefault(place.tenant or (place, place.nbytes), Buffer(place))
+        return self._buffers.setdefault(place.allocation or (place, place.nbytes), Buffer(place))
 
 
 def _link(stages: Sequence[Stage]) -> None:

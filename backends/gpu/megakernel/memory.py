@@ -13,7 +13,7 @@ from tandem.backends.gpu.megakernel.placement import StagePlacement
 from tandem.compiler.ir.steps import MemorySpace
 from tandem.compiler.ir.symbolic import Size, is_multiple, round_up, vmax
 from tandem.compiler.ir.unbacked import unbacked
-from tandem.compiler.memory.tetris import Packing, Piece, pack
+from tandem.compiler.memory.tetris import Packing, Piece, first_fit, pack
 
 _VECTOR = 16
 ALIGNMENT = 256
@@ -125,8 +125,7 @@ class BufferPlacement:
                 & (starts < candidate.blocks.stop)
                 & (stops > candidate.blocks.start)
             )
-            floors = np.append(0, np.sort(highs[overlapping]))
-            offset = int(floors[np.argmax(np.append(np.sort(lows[overlapping]), np.inf) - floors >= candidate.nbytes)])
+            offset = int(first_fit(lows[overlapping], highs[overlapping], candidate.nbytes))
             if (end := offset + candidate.nbytes) <= room:
                 taken[:, len(shared_allocations)] = (
                     live.first,

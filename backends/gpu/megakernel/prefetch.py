@@ -24,7 +24,7 @@ def l2_prefetches(schedule: MegakernelSchedule, basic_block: BasicBlock) -> dict
             if stage.work and isinstance(kernel := stage.work.kernel, MatmulKernel):
                 for buffer in (stage.buffers[access.slot] for access in (kernel.lhs, kernel.rhs)):
                     is_resident = buffer.is_given or not own.issuperset(buffer.writers)
-                    mostly_read = 2 * vmax(kernel.effort[0]) >= buffer.most_bytes >= _LEAST_BYTES
+                    mostly_read = 2 * vmax(kernel.bytes_and_operations[0]) >= buffer.most_bytes >= _LEAST_BYTES
                     if is_resident and mostly_read and buffer not in schedule.memory.shared_allocations:
                         wanted[number][buffer] = None
     fetches: dict[int, list[tuple[Buffer, Size]]] = defaultdict(list)

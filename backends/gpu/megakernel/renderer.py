@@ -276,7 +276,7 @@ class MegakernelRenderer:
         if stage and call:
             function = self._functions[self._key(stage)]
             blocks = self._placement.blocks(self._placement.assignments[stage])
-            counts = [sized(size, self._names(stage), "i64") for size in call.kernel.effort]
+            counts = [sized(size, self._names(stage), "i64") for size in call.kernel.bytes_and_operations]
             warps = max(warps * function.busy // function.workers, 1)
         self.timers.append(Timer(call, blocks, warps, self._phases))
         arguments = [len(self.timers) - 1, blocks.start, *(f"(i64)1 * {x}" for x in counts), " ".join(statements)]

@@ -46,7 +46,7 @@ class MmaAttention(FlashAttention):
     def column_layout(self, b: Builder, size: int) -> Layout:
         return dots.fragment_columns(b, size)
 
-    def weigh(
+    def accumulate_values(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
         dots.dot(b, result, weights, Matrix(values, k_major=False), layouts, self.instruction)
@@ -139,7 +139,7 @@ class SimtAttention(FlashAttention):
         layout = b.layout("j", (self.lanes, 1), (self.keys // self.lanes, REGISTERS))
         return layout, Span.of(layout, origin, length)
 
-    def weigh(
+    def accumulate_values(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
         (rows, features, keys), buffer = layouts, b.allocate("weights", FLOAT, self.rows, self.keys)
@@ -195,11 +195,13 @@ class PackedAttention(FlashAttention):
         self, b: Builder, result: Tile, queries: str, keys: str, rows: Layout, columns: Layout, depth: Size
     ) -> None:
         layouts = columns, rows, (b.dimension("k", depth),)
-        dots.dot(b, result, Matrix(keys, True), Matrix(queries, False), layouts, self._microkernel, accumulates=False)
+        lhs, rhs = Matrix(keys, k_major=True), Matrix(queries, k_major=False)
+        dots.dot(b, result, lhs, rhs, layouts, self._microkernel, accumulates=False)
 
-    def weigh(
+    def accumulate_values(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
         (rows, features, keys), buffer = layouts, b.allocate("weights", FLOAT, self.keys, self.rows)
         b.store(Address(buffer, (coordinate(keys), coordinate(rows))), weights)
-        dots.dot(b, result, Matrix(values, False), Matrix(buffer, False), (features, rows, keys), self._microkernel)
+        lhs, rhs = Matrix(values, k_major=False), Matrix(buffer, k_major=False)
+        dots.dot(b, result, lhs, rhs, (features, rows, keys), self._microkernel)

@@ -44,7 +44,7 @@ def _masked_weight(kernel: AttentionKernel) -> float:
 
 def has_block_mask(kernel: Kernel) -> bool:
     assert isinstance(kernel, AttentionKernel)
-    return bool(block_masks(kernel.weighing, {}, _masked_weight(kernel)))
+    return bool(block_masks(kernel.score_mod, {}, _masked_weight(kernel)))
 
 
 def _identity(operand: Operand) -> tuple[object, ...]:
@@ -55,6 +55,8 @@ def _identity(operand: Operand) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class FlashAttention(ABC):
+    """The base of flash attention's schedules, which builds the tile program from a subclass's layouts and dots."""
+
     keys: int
     """Keys in one step."""
     stages: int
@@ -134,14 +136,15 @@ class FlashAttention(ABC):
         """Sets a tile to Q Kᵀ."""
         instruction = self.dot_instruction
         layouts = rows, columns, dots.depth_layout(b, int(depth), instruction)
-        dots.dot(b, result, Matrix(queries, True), Matrix(keys, True), layouts, instruction, accumulates=False)
+        lhs, rhs = Matrix(queries, k_major=True), Matrix(keys, k_major=True)
+        dots.dot(b, result, lhs, rhs, layouts, instruction, accumulates=False)
 
     @property
     def dot_instruction(self) -> MatrixInstruction | None:
         return None
 
     @abstractmethod
-    def weigh(
+    def accumulate_values(
         self, b: Builder, result: Tile, weights: Tile, values: str, layouts: tuple[Layout, Layout, Layout]
     ) -> None:
         """Adds P V to the accumulators. The layouts are those of the rows, the features and the keys."""
@@ -175,7 +178,7 @@ class _Attention:
             with b.pipeline("step", ceil_div(kernel.key.extent, schedule.keys), schedule.stages) as inner:
                 origin = inner.step * schedule.keys
                 masks = self._block_masks(origin)
-                inner.condition = tuple(Less(-1, self.body.size(gate.margin[1])) for gate in masks)
+                inner.condition = tuple(Less(-1, self.body.size(mask.margin[1])) for mask in masks)
                 buffers = self._stage(of_keys, Side(kernel.key, origin, schedule.keys, zeroed=True))
                 inner.consume()
                 keys, span = schedule.key_layout(b, origin, kernel.key.extent)
@@ -194,7 +197,7 @@ class _Attention:
                     part = collectives.reduce(b, attended.fn, weights, in_registers(keys))
                     b.assign(total, b.map(attended.fn, total, part))
                 if result:
-                    schedule.weigh(b, result, weights, buffers[-1], (self.rows, features, keys))
+                    schedule.accumulate_values(b, result, weights, buffers[-1], (self.rows, features, keys))
             b.ops[before:before] = start
             if attended.softmax or not result:
                 total = collectives.reduce(b, attended.fn, total, lanes)
@@ -214,19 +217,20 @@ class _Attention:
         return [buffers[_identity(operand)] for operand in operands]
 
     def _block_masks(self, origin: Size) -> list[BlockMask]:
-        weighing, schedule = self.kernel.weighing, self.schedule
+        score_mod, schedule = self.kernel.score_mod, self.schedule
         rows, keys = (self.first, self.first + schedule.rows - 1), (origin, origin + schedule.keys - 1)
-        return block_masks(weighing, {self.kernel.rows: rows, weighing.columns: keys}, self.masked)
+        return block_masks(score_mod, {self.kernel.rows: rows, score_mod.columns: keys}, self.masked)
 
     def _prefetch(self, origin: Size) -> None:
-        """What is read for each key is asked for a step ahead, since a warp would wait for it alone."""
+        """Prefetches what the next step reads for each key, since a warp would otherwise wait for it alone."""
         b, kernel, count = self.b, self.kernel, self.schedule.keys
-        for access in kernel.loads if self.schedule.dot_instruction and count >= WARP else ():
+        if not self.schedule.dot_instruction or count < WARP:
+            return
+        for access in kernel.loads:
             if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
                 ahead = origin + count + b.dimension("lane", WARP, 1) * (count // WARP)
-                address, mask, valid = self.body.at(
-                    {kernel.key: Span(ahead, (Less(ahead, kernel.key.extent),))}
-                ).locate(access)
+                keys = Span(ahead, (Less(ahead, kernel.key.extent),))
+                address, mask, valid = self.body.at({kernel.key: keys}).locate(access)
                 b.ops.append(ir.Prefetch(address, (*mask, *valid), level=1))
 
     def _weights(self, scores: dict[int, Tile], keys: Layout, span: Span, origin: Size, masks: list[BlockMask]) -> Tile:
@@ -239,7 +243,7 @@ class _Attention:
 
         def evaluate(span: Span, settled: list[BlockMask]) -> None:
             body = self.body.at({kernel.rows: self.row_span, kernel.key: span, kernel.columns: Span(0)})
-            body.tiles |= scores | {gate.value: b.constant(gate.passes, dtypes.bool_) for gate in settled}
+            body.tiles |= scores | {mask.value: b.constant(mask.passes, dtypes.bool_) for mask in settled}
             b.assign(weights, b.where(span.valid, b.cast(body.evaluate(target)[0], FLOAT), self.masked))
 
         whole = [Less(origin + self.schedule.keys - 1, kernel.key.extent)] if span.valid else []
@@ -247,7 +251,7 @@ class _Attention:
             evaluate(Span(span.position), masks)
         with b.block() as masked:
             evaluate(span, [])
-        untouched = (*(Less(-1, self.body.size(gate.margin[0])) for gate in masks), *whole)
+        untouched = (*(Less(-1, self.body.size(mask.margin[0])) for mask in masks), *whole)
         b.ops.append(ir.When(untouched, tuple(unmasked), tuple(masked)))
         return weights
 

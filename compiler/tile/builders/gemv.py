@@ -19,7 +19,10 @@ from tandem.compiler.tile.dots import WARP
 
 @dataclass(frozen=True)
 class Gemv(Gemm):
-    """The lanes share out M, N and K. Those that differ in K add up their accumulators at the end."""
+    """A matrix-vector schedule, in which a tile is one warp.
+
+    The lanes share out M, N and K. Those that differ in K add up their accumulators at the end.
+    """
 
     depth: int
     """The K of one iteration."""

@@ -72,7 +72,10 @@ class RowWise:
 
 @dataclass(frozen=True)
 class Pointwise(RowWise):
-    """A tile is a few rows, or a segment of each. Longer rows are cut into several tiles."""
+    """The schedule of elementwise work along rows.
+
+    A tile is a few rows, or a segment of each. Longer rows are cut into several tiles.
+    """
 
     strips: int = 1
 
@@ -99,7 +102,10 @@ class Pointwise(RowWise):
 
 @dataclass(frozen=True)
 class TiledTranspose:
-    """Each thread holds a square, which it loads along one axis and stores along the other."""
+    """The schedule of elementwise work whose loads and stores are contiguous along different axes.
+
+    Each thread holds a square, which it loads along one axis and stores along the other.
+    """
 
     width: int
     """The side of that square."""

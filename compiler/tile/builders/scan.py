@@ -14,7 +14,10 @@ from tandem.compiler.tile.ir import Less, capacity, dimensions_of
 
 @dataclass(frozen=True)
 class RowScan(RowWise):
-    """A step takes `width * lanes * strips` elements of each of the tile's rows."""
+    """The schedule of a prefix scan along rows.
+
+    A step takes `width * lanes * strips` elements of each of the tile's rows.
+    """
 
     by_columns: bool = False
     """Whether neighbouring threads take neighbouring rows, as they should if those are neighbours in memory."""

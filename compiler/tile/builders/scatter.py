@@ -21,7 +21,10 @@ _BATCH = 8
 
 @dataclass(frozen=True)
 class OrderedScatter:
-    """A tile walks all the indices, and applies those of its partition to a segment of the columns."""
+    """The schedule of a scatter with few indices.
+
+    A tile walks all the indices, and applies those of its partition to a segment of the columns.
+    """
 
     lanes: int
     """Threads side by side along the columns."""
@@ -72,7 +75,9 @@ class OrderedScatter:
 
 @dataclass(frozen=True)
 class CompactingScatter(OrderedScatter):
-    """For many indices: each thread looks at one, and stream compaction lists the tile's own in their order.
+    """The schedule of a scatter with many indices.
+
+    Each thread looks at one index, and stream compaction lists the tile's own in their order.
 
     The listed rows are loaded in batches, and an element stays in a register while the index stays the same.
     """

@@ -18,7 +18,10 @@ class _Pending:
 
 
 def insert_barriers(program: Program) -> Program:
-    """Runs after allocation. A pipeline orders the accesses to its own buffers, and has a barrier in each step."""
+    """Inserts the barriers that shared memory needs.
+
+    It runs after allocation. A pipeline orders the accesses to its own buffers, and has a barrier in each step.
+    """
     shared = {name: x for name, x in program.buffers.items() if x.shape and x.memory is Memory.SHARED}
 
     def overlap(some: frozenset[str], others: frozenset[str]) -> bool:

@@ -12,7 +12,7 @@ _PADDING_BYTES = 16
 
 
 def swizzle(program: Program) -> Program:
-    """Tensor cores read swizzled matrices. The rows of other dots' operands are padded instead."""
+    """Swizzles the matrices that tensor cores read, and pads the rows of other matrices, against bank conflicts."""
     buffers = dict(program.buffers)
     for op in walk(program.body):
         if isinstance(op, ir.Dot) and op.instruction:
@@ -45,7 +45,10 @@ def allocate(program: Program) -> Program:
 
 
 def _lifetimes(body: Block) -> dict[str, tuple[int, int]]:
-    """A buffer lives through any loop that it is also used outside of, and a pipeline's through the pipeline."""
+    """Returns the first and the last operation at which each buffer is live.
+
+    A buffer lives through any loop that it is also used outside of, and a pipeline's through the pipeline.
+    """
     uses = Counter(name for op in walk(body) for name in _buffers(op))
     lives: dict[str, tuple[int, int]] = {}
     for time, op in enumerate(walk(body)):

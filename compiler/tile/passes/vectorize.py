@@ -12,6 +12,8 @@ _MOST_ELEMENTS = 16
 
 
 def vectorize(program: Program) -> Program:
+    """Marks each load and store with the widest vector that it can move."""
+
     def vectorized(op: Op) -> tuple[Op]:
         if isinstance(op, ir.Load | ir.Store):
             mask = (*op.mask, *op.valid) if isinstance(op, ir.Load) else op.mask

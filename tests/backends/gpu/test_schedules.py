@@ -62,7 +62,7 @@ def test_a_large_step_moves_less_and_holds_less():
     plain, large = (
         compile_graph(graph, replace(target, max_outputs=1, costs=with_large(costs, size))) for size in (np.inf, 40_000)
     )
-    moved = [sum(vmax(call.kernel.effort[0]) for call in program.calls) for program in (plain, large)]
+    moved = [sum(vmax(call.kernel.bytes_and_operations[0]) for call in program.calls) for program in (plain, large)]
     assert moved[1] < 0.9 * moved[0]
     assert large.costs.arena < 0.8 * plain.costs.arena
 

@@ -115,7 +115,7 @@ def test_top_k_of_a_vocabulary_is_no_sort():
     compiled = td.jit(lambda x: td.topk(x, 40), device="cuda")
     assert not any(isinstance(node.op, Loop) for node in decompose_unsupported(compiled.graph(x), GPU).nodes)
     program = program_for(compiled.graph(x), Cuda(), td.float32, "graph")
-    assert sum(call.kernel.effort[0] for call in program.calls) < 1.5 * x.nbytes
+    assert sum(call.kernel.bytes_and_operations[0] for call in program.calls) < 1.5 * x.nbytes
 
 
 def test_a_long_sort_is_a_few_kernels_for_each_bit_of_its_length():
