@@ -19,7 +19,7 @@ from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.indexing import slice_axis
-from tandem.functions.sizes import measure
+from tandem.functions.sizes import unbacked_size
 
 __all__ = ["generate", "sample"]
 
@@ -119,7 +119,7 @@ def generate(
 
     def extend(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         known, stopped = state
-        last = measure(known - 1, length + count - 2)
+        last = unbacked_size(known - 1, length + count - 2)
         logits = model(latest := F.narrow(tokens, 1, last, 1), wrap(last))
         fits = isinstance(logits, Tensor) and logits.raw_shape[:-1] == latest.raw_shape
         require(fits, f"for tokens {latest.type} the model must give logits [{batch}, 1, vocabulary], not {logits!r}")

@@ -218,7 +218,10 @@ class CudaRenderer(Renderer):
     # Tensor cores.
 
     def _mma(self, op: ir.Dot, instruction: MatrixInstruction) -> None:
-        """`ldmatrix` brings 16 rows or 16 columns at a time, which is one instruction's lhs or two's rhs."""
+        """Renders a dot as `mma.sync` instructions.
+
+        `ldmatrix` brings 16 rows or 16 columns at a time, which is one instruction's lhs or two's rhs.
+        """
         (m, more_m), (n, more_n), (k, more_k) = split(op.m, 16), split(op.n, 16), split(op.k, instruction.k)
         more_m, more_n = in_registers(more_m), in_registers(more_n)
         a, b = Tile("a", dtypes.uint32, more_m), Tile("b", dtypes.uint32, more_n)
@@ -242,7 +245,10 @@ class CudaRenderer(Renderer):
                 self.line(f"{self._mma_function(instruction)}({', '.join(sums)}, {fragments});")
 
     def _load_matrix(self, target: str, address: Address, wide: Layout, k: Layout, *, wide_first: bool) -> None:
-        """Each lane gives the address of one row of one of four matrices of 8 rows by 16 bytes."""
+        """Renders one `ldmatrix`.
+
+        Each lane gives the address of one row of one of four matrices of 8 rows by 16 bytes.
+        """
         k_major, row = k[0] in symbols(address.index[-1]), "(u32)thread % 8"
         across, deep = ("(u32)thread / 8 % 2", "(u32)thread / 16 % 2")[:: 1 if wide_first else -1]
         across, deep = f"{across} * 8", f"{deep} * {capacity(k) // 2}"

@@ -57,7 +57,7 @@ _WHOLE = _ANY_TYPE | {
 
 
 def applied(fn: Fn, dtype: DType, operands: list[str]) -> str:
-    """`dtype` is that of the last operand."""
+    """Returns C for an elementwise function, whose last operand has the type `dtype`."""
     return (_REAL if dtype in dtypes.FLOATS else _WHOLE)[fn].format(*operands, T=TYPE_NAMES[dtype])
 
 
@@ -91,7 +91,7 @@ def literal(value: Array) -> str:
 
 
 def sized(size: Size, names: Mapping[Symbol, str], index: str) -> str:
-    """An expression of the integer type `index` that is safe as an operand."""
+    """Returns C for a size, in the integer type `index`, in a form that is safe as an operand."""
 
     def spell(atom: Atom) -> str:
         match atom:

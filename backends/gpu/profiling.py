@@ -56,7 +56,7 @@ class Timed(DeviceProgram, ABC):
     def _parts(self) -> Iterator[Part]: ...
 
     def _part(self, call: KernelCall | None, blocks: range | None, start: float, seconds: float, *counts: int) -> Part:
-        """`counts` are its runs, bytes and operations."""
+        """Returns one row of the profile. `counts` are its runs, bytes and operations."""
         runs, nbytes, operations = counts
         kernel = call.kernel if call else None
         kind = kernel.family if kernel else "barrier"

@@ -89,7 +89,7 @@ class ScheduleOverrides:
         return self.winners.get(self._path(kernel, sizes).stem)
 
     def remember(self, kernel: Kernel, sizes: Mapping[Symbol, int], winner: Schedule | None) -> None:
-        """With None, the default won."""
+        """Saves the autotuner's winner for a kernel at these sizes. None means that the default won."""
         path = self._path(kernel, sizes)
         if winner is None:
             path.unlink(missing_ok=True)

@@ -24,7 +24,10 @@ class Decomposable(Primitive):
         """
 
     def shards_whole(self, node: Node) -> bool:
-        """If not, the node is decomposed before sharding, so that the axis that it reduces can be split too."""
+        """Whether the node stays one operator while the graph is sharded.
+
+        If not, it is decomposed first, so that the axis that it reduces can be split too.
+        """
         return True
 
     def is_native(self, node: Node, target: Target) -> bool:

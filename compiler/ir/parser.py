@@ -29,7 +29,10 @@ _OUTPUT = re.compile(rf"output ({_STRING}) (%\w+)")
 
 
 def parse_graph(text: str, constants: Iterable[Constant] = ()) -> Graph:
-    """`constants` supplies those that the text gives only by their digests. Raises ProgramError for a wrong line."""
+    """Parses a graph, and raises ProgramError for a wrong line.
+
+    `constants` supplies the constants that the text gives only by their digests.
+    """
     return _Parser(text, {constant.digest: constant for constant in constants}).graph()
 
 

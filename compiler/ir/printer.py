@@ -32,7 +32,10 @@ _MOST_ELEMENTS = 16
 
 
 def format_graph(graph: Graph, *, expand_regions: bool = True) -> str:
-    """Without `expand_regions` a region prints as its fingerprint, and the text does not parse."""
+    """Returns a graph as text.
+
+    Without `expand_regions` a region prints as its fingerprint, and the text does not parse.
+    """
     printer = _Printer(expand_regions)
     printer.declare(graph.dims, "dim")
     body = list(printer.lines(graph))
@@ -70,7 +73,10 @@ class _Printer:
         self._types: dict[TensorType, str] = {}
 
     def declare(self, new: Sequence[Symbol], kind: str) -> None:
-        """A symbol whose name cannot stand in an expression is given an alias."""
+        """Gives a symbol its name in the text.
+
+        A symbol whose name cannot stand in an expression is given an alias.
+        """
         for symbol in new:
             name = symbol.name
             if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name) or name in _RESERVED:

@@ -60,7 +60,7 @@ class BufferAssignment:
             self._reuse(replaced_input, output, self.of[output].first)
 
     def overwrite_operands(self, target: Target) -> None:
-        """A large tensor takes the buffer of an operand that dies as it is made, as a softmax's gradient can."""
+        """Gives a large tensor the buffer of an operand that dies as it is made, as a softmax's gradient allows."""
         for time, task in enumerate(self._tasks):
             plain = len(task.kernels) == 1 and not task.kernels[0].kernel.matrices and not task.overwrites
             if not plain or not target.is_large(task.node.shape):

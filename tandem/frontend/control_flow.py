@@ -22,7 +22,7 @@ from tandem.functions import asarray, astype, clip, reshape, where, zeros
 from tandem.functions.creation import TensorLike, as_size
 from tandem.functions.indexing import index as element
 from tandem.functions.shape_guards import common_size, may_be_equal, with_shape
-from tandem.functions.sizes import Index, check, lifted, measure
+from tandem.functions.sizes import Index, as_symbolic, check, unbacked_size
 from tandem.runtime.pytree import Path, constants, flatten, hashable, is_number, is_tensor, name_of, unflatten
 
 __all__ = ["cond", "for_loop", "function", "match", "scan", "while_loop"]
@@ -230,12 +230,12 @@ def for_loop(count: TensorLike, body: Callable[[Tensor, Any], Any], state: Any, 
         return repeat(total, step, state, most, counted=most is not None)[1]
 
     total = astype(_count(count, "a loop's count"), dtypes.int64)
-    steps = lifted(total) if isinstance(count, Tensor) or getattr(count, "shape", None) else as_size(count)
+    steps = as_symbolic(total) if isinstance(count, Tensor) or getattr(count, "shape", None) else as_size(count)
     if max_steps is not None:
         most = _bound(max_steps, "max_steps")
         if steps is None or not is_never_negative(most - steps):
             check(total > most, f"for_loop's count is over its max_steps of {most}")
-        steps = measure(total, most) if steps is None else steps
+        steps = unbacked_size(total, most) if steps is None else steps
     if steps is None:
         return plain_loop(astype(clip(total, 0, _MAX_STEPS), dtypes.int32), None)
     if (steps := _bound(steps, "a loop's count")) == 0:

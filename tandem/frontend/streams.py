@@ -27,7 +27,7 @@ from tandem.frontend.padding import Padding
 from tandem.frontend.scope import open_scope
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions import asarray
-from tandem.functions.sizes import check, measure
+from tandem.functions.sizes import check, unbacked_size
 from tandem.runtime import runner
 from tandem.runtime.pytree import Path, flatten, is_number, is_tensor, map_tree, name_of, unflatten, unwrap_leaves
 from tandem.support.transactions import Transaction, serving
@@ -215,7 +215,7 @@ class Feeder:
         """Returns what the device gets: whether there is an item, its sizes, and its padded arrays."""
         signature, paths, _ = self._layout
         buffers = [np.zeros(tuple(map(vmax, port.shape)), port.dtype) for port in signature.inputs]
-        words = [0] * (1 + len(signature.dims))
+        scalars = [0] * (1 + len(signature.dims))
         if item is not END:
             if (leaves := flatten(item)[0]).keys() != set(paths):
                 raise InputError(
@@ -228,8 +228,8 @@ class Feeder:
                 raise
             for buffer, path, port in zip(buffers, paths, signature.inputs, strict=True):
                 buffer[tuple(map(slice, leaves[path].shape))] = to_host(runner.fit(leaves[path], port))
-            words = [1, *(sizes[dim] for dim in signature.dims)]
-        return [*(np.array(word, np.int32) for word in words), *buffers]
+            scalars = [1, *(sizes[dim] for dim in signature.dims)]
+        return [*(np.array(scalar, np.int32) for scalar in scalars), *buffers]
 
     def read(self) -> list[Tensor]:
         """Adds an infeed to the trace, and returns the tensors of `_infeed_arrays`."""
@@ -241,8 +241,8 @@ class Feeder:
     def item(self, raw: Sequence[Tensor]) -> Any:
         """Rebuilds the item from the tensors that `read` gave, without the first."""
         signature, _, structure = self._layout
-        words = zip(signature.dims, raw, strict=False)
-        sizes: dict[Size, Size] = {dim: measure(word, dim.max, dim.min) for dim, word in words}
+        scalars = zip(signature.dims, raw, strict=False)
+        sizes: dict[Size, Size] = {dim: unbacked_size(scalar, dim.max, dim.min) for dim, scalar in scalars}
         buffers = zip(raw[len(sizes) :], signature.inputs, strict=True)
         return unflatten(structure, [x[tuple(slice(sizes.get(n)) for n in port.shape)] for x, port in buffers])
 

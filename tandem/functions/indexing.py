@@ -19,7 +19,7 @@ from tandem.functions.creation import TensorLike, arange, as_size, asarray, asty
 from tandem.functions.scans import cumsum
 from tandem.functions.shape_guards import with_shape
 from tandem.functions.shapes import as_axis, broadcast_arrays, broadcast_to, permute_dims, reshape
-from tandem.functions.sizes import lifted, measure, recipe
+from tandem.functions.sizes import as_symbolic, structural_key, unbacked_size
 
 __all__ = ["gather", "index", "narrow", "nonzero", "scatter", "scatter_add", "take", "take_along_axis", "updated"]
 
@@ -61,10 +61,10 @@ def _window(window: slice, size: Size) -> _Window:
             return default, True
         if isinstance(bound, Tensor) and current_scope():
             require(bound.dtype in dtypes.INTEGERS and not bound.ndim, f"a slice needs integers, not {bound.type}")
-            known = lifted(bound)
+            known = as_symbolic(bound)
             if known is None or not (is_never_negative(known) or is_never_negative(-1 - known)):
                 bound = astype(bound, dtypes.int64)
-                return measure(where(bound < 0, bound + size, bound) + shift, size) - shift, True
+                return unbacked_size(where(bound < 0, bound + size, bound) + shift, size) - shift, True
             bound = known
         bound = as_size(bound)
         bound = bound if is_never_negative(bound) or bound >= 0 else bound + size
@@ -92,7 +92,7 @@ def slice_axis(x: Tensor, axis: int, window: slice) -> Tensor:
 
 def _sure_start(position: Any, length: Size, size: Size) -> Size | None:
     """Returns a position as a size, if `length` elements from it are sure to exist, and otherwise None."""
-    known = lifted(position) if isinstance(position, Tensor) else as_size(position)
+    known = as_symbolic(position) if isinstance(position, Tensor) else as_size(position)
     if known is None:
         return None
     start = known + size if is_never_negative(-1 - known) else known
@@ -119,12 +119,12 @@ def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
     require(x.ndim > 0, "nonzero needs a tensor with at least one axis")
     if (scope := current_scope()) is None:
         return tuple(map(asarray, np.nonzero(x.numpy())))
-    if (key := ("nonzero", recipe(x.node))) not in scope.memo:
+    if (key := ("nonzero", structural_key(x.node))) not in scope.memo:
         flat = reshape(astype(x, dtypes.bool_), x.raw_size)
         packed = updated(
             zeros(x.raw_size + 1, dtypes.int64), where(flat, cumsum(flat) - 1, x.raw_size), arange(x.raw_size)
         )
-        scope.memo[key] = packed[: measure(flat.sum(), x.raw_size)]
+        scope.memo[key] = packed[: unbacked_size(flat.sum(), x.raw_size)]
     return tuple(scope.memo[key] // product(x.raw_shape[i + 1 :]) % size for i, size in enumerate(x.raw_shape))
 
 

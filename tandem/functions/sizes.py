@@ -43,12 +43,12 @@ class Index(Tensor):
         raise ProgramError("a loop's index cannot be assigned to")
 
 
-def lifted(x: Tensor) -> Size | None:
+def as_symbolic(x: Tensor) -> Size | None:
     """Returns an integer tensor as a symbolic size, if it was made from sizes and constants alone."""
-    return _lifted(x.node, _DEPTH) if x.raw_shape == () else None
+    return _as_symbolic(x.node, _DEPTH) if x.raw_shape == () else None
 
 
-def _lifted(node: Node, depth: int) -> Size | None:
+def _as_symbolic(node: Node, depth: int) -> Size | None:
     if node.dtype not in (dtypes.int32, dtypes.int64) or node.shape not in ((), (1,)) or not depth:
         return None
     match node.op:
@@ -57,19 +57,19 @@ def _lifted(node: Node, depth: int) -> Size | None:
         case Constant(array):
             return int(array.item())
         case Reshape() | Broadcast() | Cast():
-            size = _lifted(node.inputs[0], depth)
+            size = _as_symbolic(node.inputs[0], depth)
         case Elementwise(fn) if fn in ARITHMETIC:
-            operands = [_lifted(source, depth - 1) for source in node.inputs]
+            operands = [_as_symbolic(source, depth - 1) for source in node.inputs]
             size = None if None in operands else ARITHMETIC[fn](*operands)
         case _:
             return None
     return size if size is not None and max(map(abs, bounds(size))) < 2**31 else None
 
 
-def measure(x: Tensor, limit: Size, least: int = 0) -> Size:
+def unbacked_size(x: Tensor, limit: Size, least: int = 0) -> Size:
     """Reads an unbacked size from a tensor, clamped to a range. Equal computations give one symbol, so slices fit."""
     require(vmax(limit) < 2**31, f"a size that comes from a tensor must stay below 2**31, and this may reach {limit}")
-    scope, key = open_scope(), (recipe(x.node), limit, least)
+    scope, key = open_scope(), (structural_key(x.node), limit, least)
     if limit == least:
         return least
     if key not in scope.memo:
@@ -84,8 +84,8 @@ def check(failed: TensorLike, message: str) -> None:
     open_scope().perform(Check(message + user_line()), astype(failed, dtypes.int32).node)
 
 
-def recipe(node: Node, depth: int = _DEPTH) -> Hashable:
+def structural_key(node: Node, depth: int = _DEPTH) -> Hashable:
     """Returns a key that is equal for nodes that were made in the same way from the same nodes."""
     if not depth or isinstance(node.op, Input | MultiResult):
         return node
-    return node.op, tuple(recipe(source, depth - 1) for source in node.inputs)
+    return node.op, tuple(structural_key(source, depth - 1) for source in node.inputs)

@@ -16,7 +16,7 @@ from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.arithmetic import promoted, wide_matmul, widened
 from tandem.functions.creation import TensorLike, as_size
-from tandem.functions.sizes import check, lifted, measure
+from tandem.functions.sizes import as_symbolic, check, unbacked_size
 from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
 from tandem.nn.module import Module
@@ -176,10 +176,10 @@ class KeyValueCache:
             f"this cache takes {list(wanted)}, not {key.type} and {value.type}",
         )
         given = F.asarray(start)
-        start = lifted(given) if isinstance(start, Tensor) else as_size(start)
+        start = as_symbolic(given) if isinstance(start, Tensor) else as_size(start)
         if start is None or not (is_never_negative(start) and is_never_negative(room - start - count)):
             check((given < 0) | (given + count > room), f"a position is outside a cache of length {room}")
-            start = measure(given, clamped(room - count))
+            start = unbacked_size(given, clamped(room - count))
         end = start + count
         self.keys[:, :, start:end], self.values[:, :, start:end] = key, value
         mask = None if isinstance(count, int) and count == 1 else F.arange(end) <= F.arange(count)[:, None] + start

@@ -61,7 +61,9 @@ _VARIANTS_KEPT = 8
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    """`options` has `device`, `dtype`, `chip` and `mode` as `td.jit` does, and `report`, a function that is given the
+    """The `torch.compile` backend, which compiles an FX graph with Tandem.
+
+    `options` has `device`, `dtype`, `chip` and `mode` as `td.jit` does, and `report`, a function that is given the
     statistics of each graph that runs. PyTorch's own modes are for its own compiler, and change nothing.
     """
     given = dict(options or {})

@@ -129,7 +129,10 @@ def _exponent_and_significand(x: VectorExpr) -> tuple[VectorExpr, VectorExpr]:
 
 
 def log10(x: VectorExpr) -> VectorExpr:
-    """Only the last step rounds a large number, so that a power of ten gives an integer."""
+    """Returns the base-10 logarithm.
+
+    Only the last step rounds a large number, so that a power of ten gives an integer.
+    """
     (exponent, significand), (high, low) = _exponent_and_significand(x), _split(math.log10(2))
     result = op(L.FMA, exponent, high, op(L.FMA, op(L.LOG2, significand), high, op(L.FMUL, exponent, low)))
     rough = op(L.LOG2, x)

@@ -100,7 +100,10 @@ class _Subroutines:
         return words
 
     def fits(self, kernel: Kernel) -> bool:
-        """Where instruction RAM is overlaid, the main program takes an eighth of it."""
+        """Whether a kernel's code can be generated, and fits instruction RAM.
+
+        Where instruction RAM is overlaid, the main program takes an eighth of it.
+        """
         if any(vmax(size) > abi.ADDRESS_SPACE // 2 for size in kernel.sizes):
             return True  # No fallback makes a tensor smaller, and the linker has the error for that.
         words = self._generated(kernel)

@@ -226,7 +226,10 @@ class MegakernelRenderer:
         return "".join(f"{test} ? {target} : " for test, target in zip(tests, others, strict=True)) + last
 
     def _phase(self, phase: Phase) -> Iterator[str]:
-        """Each stage starts at the warp after those that the one before it keeps busy."""
+        """Yields the calls of a phase's stages.
+
+        Each stage starts at the warp after those that the one before it keeps busy.
+        """
         free: dict[int, int] = defaultdict(int)
         self._phases += 1
         for stage in phase:
