@@ -170,7 +170,11 @@ class Resize(Composite):
     def weighted(self, values: Node, weights: Node) -> Node:
         """Multiplies [..., taps, points, ...] by the taps' weights."""
         later = [1] * len(values.shape[self.axis + 2 :])
-        return call(Fn.MUL, values, broadcast(reshaped(weights, *weights.shape, *later), values.shape))
+        weights = broadcast(reshaped(weights, *weights.shape, *later), values.shape)
+        if self.stretch == Ratio(1) and not self.excludes_outside:
+            return call(Fn.MUL, values, weights)
+        # These filters have spare taps, through which an infinity or a NaN must not reach a point.
+        return call(Fn.SELECT, call(Fn.EQ, weights, 0), 0, call(Fn.MUL, values, weights))
 
 
 def _with_size(fn: Fn, x: Node, size: Size) -> Node:

@@ -47,7 +47,8 @@ class Windows:
         size, width, padding = unwrap(size), unwrap(width), unwrap(padding)
         before, after = padding
         slack = size + before + after - dilation * (width - 1) - 1
-        count = minimum(ceil_div(slack, step) + 1, ceil_div(size + before, step)) if ceil_mode else slack // step + 1
+        # In ceil mode the last window may overhang, but it does not start in the padding after the axis.
+        count = ceil_div(minimum(slack + step, size + before), step) if ceil_mode else slack // step + 1
         require(vmax(count) > 0, f"a window of {width} with dilation {dilation} does not fit an axis of {size}")
         starts = F.arange(count := positive_part(count)) * step - before
         return Windows(width, count, starts, size + after, dilation, (-before, step))

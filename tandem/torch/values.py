@@ -134,7 +134,11 @@ def _ratio(form: Any, symbols: Symbols) -> tuple[Size, Size]:
     if form.is_Symbol:
         return symbols[form], 1
     if form.is_Number and (ratio := Fraction(str(form) if form.is_Rational else float(form))).denominator <= 1 << 20:
-        return ratio.as_integer_ratio()  # With any other float, the rounding of a product could change its floor.
+        return ratio.as_integer_ratio()
+    if form.is_Number:  # The rounding of a product with this float could change its floor.
+        raise ProgramError(
+            f"a dynamic size cannot be scaled by {float(form)} exactly; give the size, or fix its dimension"
+        )
     parts = [_ratio(part, symbols) for part in form.args]
     wholes = [above for above, below in parts if below == 1]
     name = type(form).__name__

@@ -12,7 +12,7 @@ from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace
 
 from tandem import functions as td
 from tandem.compiler.composites.resize import LINEAR, Points, Ratio, cubic
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symbolic import Size, positive_part
 from tandem.frontend.tensor import Tensor
 from tandem.importers import sampling
 from tandem.torch.operators.networks import pulled_back
@@ -27,10 +27,19 @@ _NAMES = (
 _DECOMPOSING_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
+def _step(kind: str, size: Size, count: Size, scale: float) -> Ratio:
+    """Returns the distance between points. PyTorch's linear and antialiased modes copy an axis that keeps its size."""
+    step = Ratio.near(scale).inverse
+    if not (1 < scale < 2 and ("linear" in kind or "aa" in kind)):
+        return step
+    keeps_size = positive_part(1 + size - count)
+    return Ratio(step.numerator + keeps_size * (step.denominator - step.numerator), step.denominator)
+
+
 def _resized(x: Tensor, kind: str, counts: Sequence[Size], corners: bool, scales: Sequence[float | None]) -> Tensor:
     for axis, (count, scale) in enumerate(zip(counts, scales, strict=True), 2):
         size = x.raw_shape[axis]
-        step = Ratio.near(scale).inverse if scale else Ratio(size) * Ratio(count).inverse
+        step = _step(kind, size, count, scale) if scale else Ratio(size) * Ratio(count).inverse
         if kind.startswith("nearest"):
             x = sampling.nearest(x, axis, Points(step * Ratio(int("exact" in kind), 2), step, count), "floor")
             continue

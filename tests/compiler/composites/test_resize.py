@@ -43,7 +43,7 @@ def test_values_and_gradients(mode, antialias, kernel, counts, rng):
 
 @pytest.mark.parametrize(
     ("rounding", "expected"),
-    zip(ROUNDINGS, [[0, 0, 0, 0, 1], [0, 1, 1, 1, 1], [0, 0, 0, 1, 1], [0, 0, 1, 1, 1]], strict=True),
+    list(zip(ROUNDINGS, [[0, 0, 0, 0, 1], [0, 1, 1, 1, 1], [0, 0, 0, 1, 1], [0, 0, 1, 1, 1]], strict=True)),
 )
 def test_each_rounding_of_quarters(rounding, expected):
     points = Points(Ratio(0), Ratio(1, 4), 5)

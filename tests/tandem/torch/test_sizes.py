@@ -177,3 +177,33 @@ def test_a_guard_of_the_tracing_is_checked_at_every_size(guard):
         else:
             with pytest.raises(td.TandemError, match="the exported program needs"):
                 checked(x)
+
+
+def assert_agrees_at_widths(function, widths, *, spoil=lambda x: x):
+    layer = type("Layer", (nn.Module,), {"forward": lambda self, x: function(x)})()
+    sizes = ({3: Dim.DYNAMIC(min=min(widths), max=max(widths))},)
+    model = td.load(export(layer, (torch.randn(2, 3, 8, widths[0]),), dynamic_shapes=sizes), device="numpy")
+    for x in (spoil(torch.randn(2, 3, 8, width)) for width in widths):
+        np.testing.assert_allclose(model(x)["output"], function(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("mode", "antialias"), [("bilinear", False), ("bilinear", True), ("bicubic", True)])
+def test_a_scale_that_leaves_an_axis_its_size_copies_it(mode, antialias):
+    options = {"scale_factor": 1.0625, "mode": mode, "antialias": antialias}
+    assert_agrees_at_widths(lambda x: nn.functional.interpolate(x, **options), [9, 15, 16, 35])
+
+
+def test_an_infinity_reaches_only_the_points_whose_filter_covers_it():
+    def resized(x):
+        return nn.functional.interpolate(x, (5, 4), mode="bilinear", antialias=True)
+
+    assert_agrees_at_widths(resized, [13, 30], spoil=lambda x: x.index_fill(3, torch.tensor([2]), math.inf))
+
+
+def test_pooling_in_ceil_mode_takes_any_width():
+    assert_agrees_at_widths(lambda x: nn.functional.max_pool2d(x, 4, 2, 1, ceil_mode=True), [8, 9, 10, 11])
+
+
+def test_a_scale_that_rounds_is_refused_for_a_dynamic_size():
+    with pytest.raises(td.TandemError, match=r"cannot be scaled by 0\.7 exactly"):
+        assert_agrees_at_widths(lambda x: nn.functional.interpolate(x, scale_factor=0.7), [8, 11])
