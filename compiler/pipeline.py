@@ -23,7 +23,7 @@ from tandem.compiler.ir.kernel import copy_kernel
 from tandem.compiler.ir.kernel_printer import format_steps
 from tandem.compiler.ir.primitives import Input
 from tandem.compiler.ir.signature import Costs, Signature
-from tandem.compiler.ir.steps import KernelCall, Step, count_macs, walk
+from tandem.compiler.ir.steps import KernelCall, Step, count_macs, map_steps, walk
 from tandem.compiler.ir.symbolic import maximum, product
 from tandem.compiler.ir.unbacked import Unbacked, only_unbacked
 from tandem.compiler.memory.buffer_assignment import BufferAssignment
@@ -258,7 +258,11 @@ class Compilation:
         builder = _Builder(self, target)
         block = builder.block(self._legalized, looped=False)
         costs = Costs(block.packing.size, block.packing.peaks, count_macs(block.steps))
-        return Program(Signature.of(self._graph), block.steps, builder.weights.data.getvalue(), costs)
+        steps = map_steps(
+            block.steps,
+            lambda x: replace(x, kernel=target.rewrite_kernel(x.kernel)) if isinstance(x, KernelCall) else x,
+        )
+        return Program(Signature.of(self._graph), steps, builder.weights.data.getvalue(), costs)
 
     @cached_property
     def _legalized(self) -> Graph:

@@ -107,6 +107,8 @@ class Target:
     """Fusion stops adding to a kernel at this many operands, or at `max_operations`."""
     fits: Callable[[Kernel], bool] | None = field(default=None, compare=False, repr=False)
     """Whether the device has the registers and the on-chip memory for a kernel. None if it has for all."""
+    rewrite_kernel: Callable[[Kernel], Kernel] = field(default=lambda x: x, compare=False, repr=False, kw_only=True)
+    """Puts a finished kernel in the form that the device's generators take."""
     caches_loads: bool = True
     """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
     computes_indices: bool = True

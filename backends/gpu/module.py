@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tandem.backends.gpu.dialect import Candidate, Dialect
 from tandem.backends.gpu.expressions import label
-from tandem.backends.gpu.implicit_gemm import flattened, is_strided
+from tandem.backends.gpu.implicit_gemm import is_strided
 from tandem.backends.gpu.megakernel.basic_blocks import ControlFlowGraph
 from tandem.backends.gpu.megakernel.costs import StageCosts
 from tandem.backends.gpu.megakernel.renderer import MegakernelRenderer
@@ -148,11 +148,11 @@ def compile_for_gpu(
 ) -> GpuProgram:
     """Compiles a graph to separate kernels or to a megakernel. With `timed`, a megakernel clocks its stages."""
     compilation = Compilation(graph, target_for(dialect, precision, mode))
-    program = _flattened(compilation.program(fuses_launches=mode != "single"))
+    program = compilation.program(fuses_launches=mode != "single")
     staged, source = program, None
     if mode == "auto" and _may_suit_a_megakernel(program, dialect):
         if any(len(launch.written) > 1 for launch in program.launches):
-            staged = _flattened(compilation.program(fuses_launches=False))
+            staged = compilation.program(fuses_launches=False)
         source = megakernel_source(staged, dialect, mode, timed=timed)
     elif mode == "single":
         source = megakernel_source(staged, dialect, mode, timed=timed)
@@ -180,14 +180,7 @@ def target_for(dialect: Dialect, precision: DType, mode: Mode) -> Target:
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
     """The program before any source is generated. In the mode auto it is that of separate kernels."""
-    return _flattened(Compilation(graph, target_for(dialect, precision, mode)).program(fuses_launches=mode != "single"))
-
-
-def _flattened(program: Program) -> Program:
-    steps = map_steps(
-        program.steps, lambda x: replace(x, kernel=flattened(x.kernel)) if isinstance(x, KernelCall) else x
-    )
-    return replace(program, steps=steps)
+    return Compilation(graph, target_for(dialect, precision, mode)).program(fuses_launches=mode != "single")
 
 
 def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:

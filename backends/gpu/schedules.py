@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tandem.backends.gpu.dialect import Candidate
-from tandem.backends.gpu.implicit_gemm import CHANNELS
+from tandem.backends.gpu.implicit_gemm import CHANNELS, flattened
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScanKernel, ScatterKernel
@@ -41,7 +41,15 @@ SIMT_ATTENTIONS = (
 
 
 def on_gpu(target: Target) -> Target:
-    return replace(target, overwrites=True, convolves=True, pads=True, channels=CHANNELS, least_windows=_LEAST_IM2COL)
+    return replace(
+        target,
+        overwrites=True,
+        convolves=True,
+        pads=True,
+        channels=CHANNELS,
+        least_windows=_LEAST_IM2COL,
+        rewrite_kernel=flattened,
+    )
 
 
 def gpu_candidates(kernel: Kernel, machine: GpuModel) -> list[Candidate]:

@@ -8,7 +8,8 @@ import tandem as td
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.nvrtc import compile_manifest
 from tandem.backends.cuda.schedules import other_specialized_gemms
-from tandem.backends.gpu.module import generate, program_for
+from tandem.backends.gpu.module import as_kernels, generate, program_for
+from tandem.compiler.pipeline import compile_graph
 from tandem.compiler.tile.builders.gemm import MultistageGemm, WarpSpecializedGemm
 from tandem.nn import functional
 from tests.convolutions import Case, integers, random_convolution, random_pooling
@@ -195,3 +196,11 @@ def test_a_convolution_and_its_gradients_store_no_im2col_buffer(monkeypatch):
     program = program_of(layer, x, tensor(64, 64, 3, 3), x)
     assert max(place.nbytes for call in program.calls for place in call.places) <= x.nbytes
     assert program.costs.arena <= 3 * x.nbytes
+
+
+def test_the_pipeline_alone_gives_a_convolution_that_generators_take():
+    graph = td.jit(lambda x, w: functional.conv2d(x, w, padding=1)).graph(
+        np.ones((2, 8, 9, 9), np.float32), np.ones((32, 8, 3, 3), np.float32)
+    )
+    manifest = as_kernels(compile_graph(graph, Cuda().target(td.float32)), Cuda())
+    assert manifest.functions == generate(graph, Cuda(), td.float32)[0].functions
