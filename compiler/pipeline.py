@@ -37,7 +37,7 @@ from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
 from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.flash_attention import fuse_attention
 from tandem.compiler.passes.horizontal_gemm import fuse_horizontal_gemms
-from tandem.compiler.passes.implicit_gemm import with_windows_in_place
+from tandem.compiler.passes.implicit_gemm import lower_convolutions
 from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.overflow import with_overflow_checks
@@ -204,7 +204,7 @@ GRAPH_PASSES = (
     GraphPass("precise", with_accurate_matmuls, applies=lambda target: target.shared_exponents),
     GraphPass("siblings", fuse_horizontal_gemms),
     GraphPass("attention", fuse_attention),
-    GraphPass("windows", with_windows_in_place, applies=lambda target: target.convolves),
+    GraphPass("windows", lower_convolutions, applies=lambda target: target.convolves),
     GraphPass("orders", propagate_layouts),
     GraphPass("parts", split_reductions),
     GraphPass("scans", lower_scans, applies=lambda target: target.scans),

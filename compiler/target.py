@@ -115,7 +115,7 @@ class Target:
     """Whether a gather can take indices that its own kernel computes. Otherwise they must be in memory."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
-    head_width: int = 0
+    max_head_dim: int = 0
     """The largest head dimension that flash attention takes. Beyond it the scores are materialised."""
     attention_types: tuple[DType, ...] = field(default=(dtypes.bfloat16, dtypes.float16), kw_only=True)
     """The types of the operands that flash attention takes."""
@@ -143,7 +143,7 @@ class Target:
     """Whether a matmul can compute its operands as it reads them."""
     scans: bool = field(default=False, kw_only=True)
     """Whether it has scan kernels. Otherwise a scan is decomposed."""
-    turns_lhs: bool = True
+    transposes_lhs: bool = True
     """Whether a matmul reads its lhs either way round. Otherwise that must be contiguous along K."""
 
     def is_large(self, shape: Sequence[Size]) -> bool:

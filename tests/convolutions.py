@@ -9,7 +9,7 @@ import torch
 import tandem as td
 from tandem.backends.reference import Interpreter
 from tandem.compiler.passes.decompose import decompose_unsupported
-from tandem.compiler.passes.implicit_gemm import with_windows_in_place
+from tandem.compiler.passes.implicit_gemm import lower_convolutions
 from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.target import Target
@@ -76,7 +76,7 @@ def random_pooling(seed):
 
 def lowered(graph, target):
     """The graph after implicit GEMM and layout propagation."""
-    return propagate_layouts(with_windows_in_place(simplify(decompose_unsupported(graph, target)), target), target)
+    return propagate_layouts(lower_convolutions(simplify(decompose_unsupported(graph, target)), target), target)
 
 
 def interpreted(graph, *arrays):

@@ -65,7 +65,7 @@ class Cuda(Dialect):
     def target(self, precision: DType) -> Target:
         aligned = tuple(self.instructions("mma") | self.instructions("wgmma"))
         costs = replace(H100_COSTS, processors=self.processors)
-        target = Target("cuda", precision, aligned_operands=aligned, head_width=schedules.HEAD_WIDTH, costs=costs)
+        target = Target("cuda", precision, aligned_operands=aligned, max_head_dim=schedules.MAX_HEAD_DIM, costs=costs)
         # Without tensor cores, a gradient that computes the scores again is slower than one that stores them.
         target = replace(target, attention_gradient_types=tuple(x for x in aligned if x.itemsize == 2))
         if not self.tf32:  # Flash attention has no tf32 dot, and separate matmuls on tensor cores are quicker.

@@ -10,7 +10,7 @@ from tandem.compiler.tile.builders.attention import MmaAttention, WarpSpecialize
 from tandem.compiler.tile.builders.gemm import MultistageGemm, Operand, WarpSpecializedGemm, contiguous_axis, operand
 from tandem.compiler.tile.ir import Less, MatrixInstruction
 
-HEAD_WIDTH = 256
+MAX_HEAD_DIM = 256
 """The largest head dimension that flash attention takes. Beyond it the scores are materialised."""
 STAGE_SCRATCH = 32 << 10
 """The shared memory that a megakernel keeps for the tile programs of its stages."""

@@ -175,7 +175,7 @@ def target_for(dialect: Dialect, precision: DType, mode: Mode) -> Target:
     A megakernel has no flash attention, which needs a launch of its own, and no access that is not strided.
     """
     target = dialect.target(precision)
-    return replace(target, head_width=0, convolves=False, pads=False, prologues=False) if mode == "single" else target
+    return replace(target, max_head_dim=0, convolves=False, pads=False, prologues=False) if mode == "single" else target
 
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:

@@ -128,15 +128,15 @@ def _simt_gemms(kernel: MatmulKernel, processors: int) -> list[Candidate]:
         waves, rate = ceil_div(schedule.tiles(kernel), processors), _SIMT_MACS_PER_CYCLE[schedule]
         return (2 * waves + 1) * (kernel.depth.extent + 32) * (schedule.rows * schedule.columns // (2 * rate))
 
-    is_wide = kernel.body[kernel.product].dtype.itemsize > 4  # Then the large one's accumulators would spill.
+    is_wide = kernel.accumulator_type.itemsize > 4  # Then the large one's accumulators would spill.
     return [Candidate(x, cycles(x)) for x in ([_SMALL_SIMT_GEMM] if is_wide else _SIMT_MACS_PER_CYCLE)]
 
 
-def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, near: frozenset[int]) -> Schedule:
+def gpu_stage_schedule(kernel: Kernel, machine: GpuModel, blocks: int, in_shared: frozenset[int]) -> Schedule:
     """Returns the schedule of a megakernel's stage, which spreads its work as thinly as it can over a few blocks."""
     warps, length = machine.threads // machine.warp, max(vmax(kernel.columns.extent), 1)
     if isinstance(kernel, MatmulKernel):
-        latency = machine.shared_latency if near >= {kernel.lhs.slot, kernel.rhs.slot} else machine.global_latency
+        latency = machine.shared_latency if in_shared >= {kernel.lhs.slot, kernel.rhs.slot} else machine.global_latency
         return gemv_schedule(kernel, blocks, warps, latency, shuffles=machine.shuffles)
     if isinstance(kernel, ScatterKernel):
         return OrderedScatter(machine.warp, 1, _partitions(kernel, warps * blocks))

@@ -22,7 +22,7 @@ _VECTOR_BYTES = 32
 
 def cpu_schedule(kernel: Kernel) -> Schedule:
     if isinstance(kernel, MatmulKernel):
-        lanes = _VECTOR_BYTES // kernel.body[kernel.product].dtype.itemsize
+        lanes = _VECTOR_BYTES // kernel.accumulator_type.itemsize
         return PackedGemm(rows=384, columns=2 * lanes, depth=384, block_rows=6, lanes=lanes)
     if isinstance(kernel, AttentionKernel):
         return PackedAttention(keys=48, stages=1, rows=64, lanes=_VECTOR_BYTES // 4, block_rows=6)

@@ -19,7 +19,7 @@ ANY_GPU = BlockLimits(threads=256, shared_bytes=32 << 10)
 """AMD's largest work-group, and the local memory that OpenCL 1.2 promises."""
 TYPICAL_COSTS = CostModel(launch_cycles=16384, bytes_per_cycle=256, operations_per_cycle=512, macs_per_cycle=64)
 """OpenCL tells nothing of a device's speed, so these are estimates: a launch of about 10 µs, and 400 GB/s."""
-_HEAD_WIDTH = 256
+_MAX_HEAD_DIM = 256
 """The largest head dimension for which some schedule of flash attention fits that local memory."""
 _SCRATCH_BYTES = 2 << 10
 """The local memory that a megakernel keeps for its stages' reductions."""
@@ -53,7 +53,7 @@ class OpenCL(Dialect):
         costs = replace(TYPICAL_COSTS, processors=self.processors)
         target = Target("this OpenCL device", precision, types, costs=costs)
         if self.is_serial or self.limits.shared_bytes >= ANY_GPU.shared_bytes:
-            target = replace(target, head_width=_HEAD_WIDTH, attention_types=ATTENTION_TYPES)
+            target = replace(target, max_head_dim=_MAX_HEAD_DIM, attention_types=ATTENTION_TYPES)
         return tile_target(target if self.is_serial else on_gpu(target))
 
     def candidates(self, kernel: Kernel) -> list[Candidate]:

@@ -80,7 +80,7 @@ class Softmax(_Normalization):
     def is_native(self, node: Node, target: Target) -> bool:
         """A softmax that may be attention's waits for the flash attention pass, which fuses or decomposes it."""
         along_keys = self.axis == len(node.shape) - 1 and fills_tiles(node.shape)
-        return bool(target.head_width) and along_keys and node.dtype == dtypes.float32
+        return bool(target.max_head_dim) and along_keys and node.dtype == dtypes.float32
 
     def decompose(self, *inputs: Node) -> Node:
         exponentials = call(Fn.EXP, self._minus_maximum(*inputs))

@@ -100,7 +100,7 @@ class _Builder:
 
     def build(self) -> Kernel:
         group = self.group
-        lookup = self.scatter_index(group.output.op) if isinstance(group.output.op, Scatter) else None
+        indirect = self.scatter_index(group.output.op) if isinstance(group.output.op, Scatter) else None
         extras: list[tuple[int, Access]] = []
         for node, index in group.elements:
             if (node, index) in group.computed:
@@ -117,8 +117,8 @@ class _Builder:
         body = tuple(self.body[: result + 1])  # All that can follow the result is a widening that the store undid.
         if any(value > result for value, _ in extras):
             body = (*self.body, Convert(layout.dtype, result))
-        if lookup and isinstance(group.output.op, Scatter):
-            return self.scatter(group.output.op, lookup, body)
+        if indirect and isinstance(group.output.op, Scatter):
+            return self.scatter(group.output.op, indirect, body)
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.anchor.contraction and group.anchor.key is not None:
             return self.attention(body, store, group.anchor.key, *group.anchor.contraction)
@@ -136,9 +136,9 @@ class _Builder:
         which = self.index(output.inputs[1], (self.group.store_index[op.axis],), output.shape[op.axis])
         return IndirectIndex(which, product(output.shape[op.axis + 1 :]), output.shape[op.axis])
 
-    def scatter(self, op: Scatter, lookup: IndirectIndex, body: tuple[Value, ...]) -> Kernel:
+    def scatter(self, op: Scatter, indirect: IndirectIndex, body: tuple[Value, ...]) -> Kernel:
         group, row, dtype = self.group, self.group.store_index[op.axis], body[-1].dtype
-        store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), lookup)
+        store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), indirect)
         if op.adds:
             body += (Load(dtype, store), Apply(dtype, Fn.ADD, (len(body), len(body) - 1)))
         rows = _axis(row, "row")
@@ -166,7 +166,7 @@ class _Builder:
             *fields, extras=epilogue.extras, full_precision=node.op.full_precision, prologues=(of_lhs, of_rhs)
         )
         kernel = _merged(kernel, 1)
-        swappable = self.target.turns_lhs or rhs.is_contiguous(depth)
+        swappable = self.target.transposes_lhs or rhs.is_contiguous(depth)
         if store.is_contiguous(columns) or not store.is_contiguous(rows) or not swappable:
             return kernel
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
@@ -310,12 +310,12 @@ class _Builder:
         self.checks.append(((source, limit), spans and runs))
         return self.values[indices, at] if computed else self.load(*self.layouts.locate(indices, at))
 
-    def load(self, node: Node, offset: Size, lookup: IndirectIndex | None = None) -> int:
-        stored = self.add(Load(self.layouts[node].dtype, self.access(node, offset, lookup)))
+    def load(self, node: Node, offset: Size, indirect: IndirectIndex | None = None) -> int:
+        stored = self.add(Load(self.layouts[node].dtype, self.access(node, offset, indirect)))
         return self.convert(stored, self.target.storage_dtype(node.dtype))
 
-    def access(self, node: Node, offset: Size, lookup: IndirectIndex | None = None) -> Access:
-        return Access(self.slots.setdefault(node, len(self.slots)), offset, lookup)
+    def access(self, node: Node, offset: Size, indirect: IndirectIndex | None = None) -> Access:
+        return Access(self.slots.setdefault(node, len(self.slots)), offset, indirect)
 
     def convert(self, operand: int, dtype: DType) -> int:
         value = self.body[operand]

@@ -44,11 +44,12 @@ def _types(nodes: Sequence[Node]) -> list[TensorType]:
 
 @dataclass(frozen=True)
 class RegionOp(MultiResult):
-    """An operator that runs regions. Each takes all of the node's operands, apart from the first `steering`."""
+    """An operator that runs regions. Each takes all of the node's operands, apart from its `selectors`."""
 
     regions: tuple[Graph, ...]
 
-    steering = 0
+    selectors = 0
+    """The number of leading operands that choose which region runs."""
 
     @property
     def sizes(self) -> Shape:
@@ -63,7 +64,7 @@ class RegionOp(MultiResult):
         given = _types(self.regions[0].outputs)
         for region in self.regions:
             fits = (
-                list(inputs) == [DEVICE_SCALAR] * self.steering + _types(region.inputs)
+                list(inputs) == [DEVICE_SCALAR] * self.selectors + _types(region.inputs)
                 and _types(region.outputs) == given
             )
             require(fits, f"{type(self).__name__} cannot take {list(inputs)}")
@@ -82,7 +83,7 @@ class Call(RegionOp):
 class Match(RegionOp):
     """Runs the one region that its first operand numbers."""
 
-    steering = 1
+    selectors = 1
 
 
 @dataclass(frozen=True)

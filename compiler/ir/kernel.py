@@ -61,7 +61,7 @@ class Access:
 
     slot: int
     offset: Size
-    lookup: IndirectIndex | None = None
+    indirect: IndirectIndex | None = None
     bounds: tuple[tuple[Size, Size], ...] = field(default=(), repr=False)
     """The load's predicate: affine indices, each with its limit. Where one is outside [0, limit), it gives zero."""
 
@@ -183,7 +183,7 @@ def operands(value: Value) -> tuple[int, ...]:
             return value.operands
         case Convert() | Reduction() | Prefix() | Attended():
             return (value.operand,)
-        case Load(access=Access(lookup=IndirectIndex(index))):
+        case Load(access=Access(indirect=IndirectIndex(index))):
             return (index,)
     return ()
 
@@ -263,7 +263,7 @@ class Kernel:
 
         def walked(access: Access) -> Set[Axis]:
             along = {axis for axis in self.all_axes if access.stride(axis) != 0}
-            return along | self.varies[access.lookup.index] if access.lookup else along
+            return along | self.varies[access.indirect.index] if access.indirect else along
 
         moved = total(spanned(walked(access)) * self.slots[access.slot].itemsize for access in self.accesses)
         computed = [
@@ -276,7 +276,7 @@ class Kernel:
 
     @property
     def indirect_indices(self) -> list[IndirectIndex]:
-        return [access.lookup for access in (self.store, *self.loads) if access.lookup]
+        return [access.indirect for access in (self.store, *self.loads) if access.indirect]
 
     @property
     def changes_nothing(self) -> bool:
@@ -295,7 +295,7 @@ class Kernel:
         value, store = next(x for x in self.stores if x[1].slot == output)
         loads = {i: x.access for i, x in enumerate(self.body) if isinstance(x, Load) and x.access.slot in slots}
         if (
-            store.lookup
+            store.indirect
             or any(slot >= len(self.slots) for slot in slots)
             or any(x.slot in slots for x in self.matrices)
         ):
@@ -306,7 +306,7 @@ class Kernel:
             along_rows = any(access.stride(self.columns) != 0 for _, access in self.stores)
             if along_rows or len(self.passes) > 1:
                 return False
-        return all(x.offset == store.offset and not x.lookup and not x.bounds for x in loads.values())
+        return all(x.offset == store.offset and not x.indirect and not x.bounds for x in loads.values())
 
     def reading_in_place(self, slots: Set[int]) -> Self:
         """The kernel, given that these slots are all the output's buffer."""
@@ -339,8 +339,8 @@ class Kernel:
             *(limit for access in self.accesses for _, limit in access.bounds),
             *(
                 size
-                for lookup in self.indirect_indices
-                for size in (lookup.limit, lookup.stride, lookup.limit * lookup.stride)
+                for indirect in self.indirect_indices
+                for size in (indirect.limit, indirect.stride, indirect.limit * indirect.stride)
             ),
         ]
 
@@ -469,8 +469,13 @@ class MatmulKernel(Kernel):
         return min(vmax(self.rows.extent), vmax(self.columns.extent)) <= SKINNY
 
     @property
-    def product(self) -> int:
+    def accumulator(self) -> int:
+        """The position of its `Accumulator` in the body."""
         return next(i for i, value in enumerate(self.body) if isinstance(value, Accumulator))
+
+    @property
+    def accumulator_type(self) -> DType:
+        return self.body[self.accumulator].dtype
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:

@@ -99,9 +99,9 @@ def _parameter(value: Any) -> str:
     match value:
         case Axis():
             return f"{value.name} < {value.extent}"
-        case Access(slot, offset, lookup, bounds):
-            indirect = f" + (%{lookup.index} < {lookup.limit})*({lookup.stride})" if lookup else ""
-            return f"p{slot}[{offset}{indirect}]" + "".join(f" if 0 <= {x} < {limit}" for x, limit in bounds)
+        case Access(slot, offset, indirect, bounds):
+            term = f" + (%{indirect.index} < {indirect.limit})*({indirect.stride})" if indirect else ""
+            return f"p{slot}[{offset}{term}]" + "".join(f" if 0 <= {x} < {limit}" for x, limit in bounds)
         case Enum():
             return value.name.lower()
         case tuple():

@@ -51,7 +51,7 @@ _MODERATE = 4096
 
 def fuse_attention(graph: Graph, target: Target) -> Graph:
     """Fuses the score regions that the target can, and decomposes each `Softmax` outside them."""
-    if not target.head_width:
+    if not target.max_head_dim:
         return graph
     scores = _fusible_scores(graph, target)
     if scores and (shorter := _with_row_sums_from_output(graph, scores)) is not graph:
@@ -155,7 +155,7 @@ def _is_recomputable(node: Node) -> bool:
 
 def _fits_head(operand: Node, head_dim: Size, target: Target) -> bool:
     """Whether the target's kernel takes a matmul operand of this type and head dimension."""
-    fits = isinstance(head_dim, int) and 1 < head_dim <= target.head_width
+    fits = isinstance(head_dim, int) and 1 < head_dim <= target.max_head_dim
     return fits and _stored_type(operand, target) in target.attention_types
 
 

@@ -44,7 +44,7 @@ _MOST_DIRECT_CHANNELS = 4
 """The most input channels in a group for which a grouped convolution is a stencil."""
 
 
-def with_windows_in_place(graph: Graph, target: Target) -> Graph:
+def lower_convolutions(graph: Graph, target: Target) -> Graph:
     """Lowers the convolutions and the pooling that the target keeps whole."""
     if not any(isinstance(node.op, Convolution | Pooling) for node in graph.nodes):
         return graph

@@ -152,7 +152,7 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
         )
         # A TMA descriptor takes whole rows, one after another, from an offset that the host knows.
         runs = [features] if forward and not unbacked(offset) else []
-    elif side == 0 and (isinstance(node.op, Convolve) or not target.turns_lhs):
+    elif side == 0 and (isinstance(node.op, Convolve) or not target.transposes_lhs):
         runs = axes[-1:]
     return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
 

@@ -75,7 +75,7 @@ class _Marker:
                 angles += node.inputs
             elif isinstance(node.op, RegionOp):
                 for region in node.op.regions:
-                    inside, operands = self._angular(region, frozenset()), node.inputs[node.op.steering :]
+                    inside, operands = self._angular(region, frozenset()), node.inputs[node.op.selectors :]
                     angles += (x for x, parameter in zip(operands, region.inputs, strict=True) if parameter in inside)
 
         def sources(node: Node) -> list[Node]:

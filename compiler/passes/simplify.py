@@ -112,14 +112,14 @@ def _with_constants_inside(node: Node) -> Node:
     """Moves the constants that a loop or a branch reads into its regions, where they fold and have their layout."""
     if not isinstance(node.op, Loop | Match):
         return node
-    first, operands = node.op.carried if isinstance(node.op, Loop) else 0, node.inputs[node.op.steering :]
+    first, operands = node.op.carried if isinstance(node.op, Loop) else 0, node.inputs[node.op.selectors :]
     moved = {i for i, x in enumerate(operands) if i >= first and isinstance(base_of(x).op, Constant | Iota)}
 
     def inside(region: Graph) -> Graph:
         region = region.inlined(operands[i] if i in moved else x for i, x in enumerate(region.inputs))
         return Graph.region((x for i, x in enumerate(region.inputs) if i not in moved), region.outputs, region.effects)
 
-    kept = (x for i, x in enumerate(node.inputs, -node.op.steering) if i not in moved)
+    kept = (x for i, x in enumerate(node.inputs, -node.op.selectors) if i not in moved)
     return replace(node, op=node.op.map_regions(inside), inputs=tuple(kept)) if moved else node
 
 

@@ -151,7 +151,7 @@ def _with_own_regions(node: Node, op: RegionOp) -> Node:
     inputs = [apply(Input("operand", x.type)) for x in node.inputs]
 
     def own(region: Graph) -> Graph:
-        copy = _prepared(region).rewrite(replace, inputs[op.steering :])
+        copy = _prepared(region).rewrite(replace, inputs[op.selectors :])
         return Graph.region(inputs, copy.outputs, copy.effects)
 
-    return replace(node, op=op.map_regions(own), inputs=(*node.inputs[: op.steering], *node.inputs))
+    return replace(node, op=op.map_regions(own), inputs=(*node.inputs[: op.selectors], *node.inputs))

@@ -33,9 +33,9 @@ def per_device_graphs(graph: Graph, ranks: Ranks, *, all_affect_control: bool = 
                 case RegionOp(regions) as op:
                     parts = [per_device_graphs(region, ranks, all_affect_control=True) for region in regions]
                     for rank in parts[0]:
-                        operands = [new[x] for x in node.inputs[op.steering :] if ranks[x] == rank]
+                        operands = [new[x] for x in node.inputs[op.selectors :] if ranks[x] == rank]
                         own = replace(op, regions=tuple(part[rank] for part in parts))
-                        region_ops[node, rank] = add(apply(own, *operands[: op.steering], *operands), rank)
+                        region_ops[node, rank] = add(apply(own, *operands[: op.selectors], *operands), rank)
                 case Result(index) if isinstance(producer := node.inputs[0].op, RegionOp):
                     number = sum(ranks[x] == ranks[node] for x in producer.regions[0].outputs[:index])
                     new[node] = apply(Result(number, node.type), region_ops[node.inputs[0], ranks[node]])

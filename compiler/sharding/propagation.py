@@ -34,7 +34,7 @@ class Propagation:
         """
         for node in self.nodes:
             if isinstance(node.op, RegionOp):
-                operands = node.inputs[node.op.steering :]
+                operands = node.inputs[node.op.selectors :]
                 self.sources |= {x: (y,) for x, y in zip(node.op.regions[0].inputs, operands, strict=True)}
         self.users: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
         for node, sources in self.sources.items():

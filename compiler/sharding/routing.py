@@ -42,7 +42,7 @@ class Routes:
             return routed
         operand_ranks = [ranks[node]] * len(inputs)
         if isinstance(op, RegionOp):
-            operand_ranks = [ranks[x] for x in (*op.regions[0].inputs[: op.steering], *op.regions[0].inputs)]
+            operand_ranks = [ranks[x] for x in (*op.regions[0].inputs[: op.selectors], *op.regions[0].inputs)]
             ends = [ranks[x] for x in op.regions[0].outputs] if not isinstance(op, Loop) else operand_ranks
             op = op.map_regions(lambda x: Routes(x, ends[: len(x.outputs)], ranks, self._grid).graph)
             for rank in dict.fromkeys(operand_ranks):

@@ -99,7 +99,7 @@ class _Partitioner:
     def _region_op(self, node: Node, op: RegionOp) -> Node:
         """Partitions a loop or a branch. It stays one node, whose operands lie on all the ranks."""
         wanted = [(placement, self.count(placement)) for placement in self._result_placements(op)]
-        propagation, pairs = self._propagation, zip(node.inputs[op.steering :], op.regions[0].inputs, strict=True)
+        propagation, pairs = self._propagation, zip(node.inputs[op.selectors :], op.regions[0].inputs, strict=True)
         operands = [
             x
             for operand, own in pairs
@@ -114,7 +114,7 @@ class _Partitioner:
             return replace(graph, outputs=(*predicates, *graph.outputs[len(predicates) :]))
 
         op = op.map_regions(partitioned)
-        self.ranks[region_op := replace(node, op=op, inputs=(*operands[: op.steering], *operands))] = self._old[node]
+        self.ranks[region_op := replace(node, op=op, inputs=(*operands[: op.selectors], *operands))] = self._old[node]
         return region_op
 
     def _uniform(self, predicate: Node) -> list[Node]:

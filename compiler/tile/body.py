@@ -92,19 +92,19 @@ class Body:
             position = self.size(form)
             mask += [Less(-1, position), Less(position, limit)]
         valid = self.valid(symbols(*access.forms))
-        if access.lookup:
-            index = self.checked(access.lookup)
-            offset, valid = offset + index * access.lookup.stride, (*valid, Less(-1, index))
+        if access.indirect:
+            index = self.checked(access.indirect)
+            offset, valid = offset + index * access.indirect.stride, (*valid, Less(-1, index))
         return Address(ir.argument(access.slot), (offset,)), tuple(mask), valid
 
-    def checked(self, lookup: IndirectIndex) -> Variable:
+    def checked(self, indirect: IndirectIndex) -> Variable:
         """Returns an indirect index within its limit, or -1 where there is nothing to access."""
-        if (key := (lookup.index, lookup.limit)) not in self._checked:
-            b, (index,), valid = self._b, self.evaluate(lookup.index), self._valid.get(lookup.index, ())
+        if (key := (indirect.index, indirect.limit)) not in self._checked:
+            b, (index,), valid = self._b, self.evaluate(indirect.index), self._valid.get(indirect.index, ())
             result = b.emit(
-                ir.CheckIndex(b.new_tile(b.index_type, index, valid, name="at"), index, lookup.limit, valid)
+                ir.CheckIndex(b.new_tile(b.index_type, index, valid, name="at"), index, indirect.limit, valid)
             )
-            self._checked[key] = b.variable(result, lookup.limit, least=-1)
+            self._checked[key] = b.variable(result, indirect.limit, least=-1)
         return self._checked[key]
 
     def _emit(self, i: int) -> Tile:

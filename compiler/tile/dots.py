@@ -61,7 +61,7 @@ def read(b: Builder, values: Sequence[Value], binding: Binding, zeroed: ir.Mask)
     """Evaluates an operand, which is zero wherever the mask `zeroed` fails."""
     body = Body(b, binding, values)
     match values:
-        case [Load(_, access)] if not access.lookup:
+        case [Load(_, access)] if not access.indirect:
             address, mask, _ = body.locate(access)
             valid = tuple(x for x in body.valid(binding) if all(x is not y for y in zeroed))
             return b.load(address, (*zeroed, *mask), valid)

@@ -167,10 +167,10 @@ def _pulled_back(function: Callable[..., Node], cotangent: Node, *operands: Node
 
 def _region_gradients(node: Node, op: RegionOp, active: Sequence[bool], cotangents: Gradients) -> Gradients:
     given = tuple(i for i, cotangent in enumerate(cotangents) if cotangent)
-    wanted = tuple(i for i, is_active in enumerate(active[op.steering :]) if is_active)
+    wanted = tuple(i for i, is_active in enumerate(active[op.selectors :]) if is_active)
     reverse = op.map_regions(lambda region: _reversed(region, given, wanted))
     gradients = results_of(apply(reverse, *node.inputs, *filter(None, cotangents)))
-    return _at_positions(len(active), (op.steering + i for i in wanted), gradients)
+    return _at_positions(len(active), (op.selectors + i for i in wanted), gradients)
 
 
 _reversals: WeakKeyDictionary[Graph, dict[object, Graph]] = WeakKeyDictionary()

@@ -110,7 +110,7 @@ def plane_of(kernel: MatmulKernel, config: ChipConfig) -> Axis | None:
 
 def _epilogue(kernel: MatmulKernel, geometry: TileGeometry, accumulators: SramTile, precision: DType) -> list[Op]:
     body = TileBody(kernel, geometry, precision)
-    body.terms[kernel.product] = SramValue(accumulators, BroadcastKind.BOTH)
+    body.terms[kernel.accumulator] = SramValue(accumulators, BroadcastKind.BOTH)
     body.store_all()
     return [*body.front, *in_place(body.back, live_in={accumulators})]
 

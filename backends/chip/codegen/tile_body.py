@@ -120,7 +120,7 @@ class TileBody:
             case Load(dtype, access):
                 return self._load(
                     access,
-                    BroadcastKind.BOTH if access == self.kernel.store and access.lookup else self._kind(i),
+                    BroadcastKind.BOTH if access == self.kernel.store and access.indirect else self._kind(i),
                     FORMATS[dtype],
                 )
             case Reduction():
@@ -239,8 +239,8 @@ class TileBody:
         format, whole = FORMATS[self.kernel.slots[access.slot]], stores_whole_tile(self.kernel, access)
         kind = BroadcastKind.BOTH if whole else self._reduced_kind
         tile = self.tile_of(self.term(value), kind, format)
-        if access.lookup:
-            self.back += self._indexed(Opcode.STORE, tile, access, access.lookup, kind)
+        if access.indirect:
+            self.back += self._indexed(Opcode.STORE, tile, access, access.indirect, kind)
             return
         if transposed := self._is_transposed(access, kind):
             tile = self._transposed(tile, self.geometry.rows, self.geometry.columns)
@@ -248,8 +248,8 @@ class TileBody:
 
     def _load(self, access: Access, kind: BroadcastKind, format: Format) -> SramValue:
         tile = self.geometry.tile(kind, format)
-        if access.lookup:
-            self.front += self._indexed(Opcode.LOAD, tile, access, access.lookup, kind)
+        if access.indirect:
+            self.front += self._indexed(Opcode.LOAD, tile, access, access.indirect, kind)
             return SramValue(tile, kind)
         transposed = self._is_transposed(access, kind)
         self.front.append(self._transfer(Opcode.LOAD, tile, access, kind, transposed=transposed))
@@ -293,16 +293,16 @@ class TileBody:
         return with_padding_window(block, access, (down, columns.axis, None))
 
     def _indexed(
-        self, opcode: Opcode, tile: SramTile, access: Access, lookup: IndirectIndex, kind: BroadcastKind
+        self, opcode: Opcode, tile: SramTile, access: Access, indirect: IndirectIndex, kind: BroadcastKind
     ) -> list[Op]:
         """Returns a gather or a scatter: a load of the indices, and then the indexed transfer.
 
         An index serves one row of the transfer, so where a row is one element the indices fill a whole tile.
         """
-        source = self.kernel.body[lookup.index]
+        source = self.kernel.body[indirect.index]
         assert isinstance(source, Load)
         columns = self.geometry.along(kind)
-        by_row = access.is_contiguous(columns.axis) and columns.axis not in self.kernel.varies[lookup.index]
+        by_row = access.is_contiguous(columns.axis) and columns.axis not in self.kernel.varies[indirect.index]
         index_kind = BroadcastKind.ROWS if by_row else kind
         indices = self.geometry.tile(index_kind, Format.W32)
         if by_row and kind is not BroadcastKind.BOTH:
@@ -310,7 +310,7 @@ class TileBody:
         else:
             fetch = self._transfer(Opcode.LOAD, indices, source.access, index_kind)
         move = self._transfer(opcode, tile, access, kind, by_element=not by_row)
-        sticky = {Sticky.INDEX_STRIDE: lookup.stride * tile.format.size, Sticky.INDEX_LIMIT: lookup.limit}
+        sticky = {Sticky.INDEX_STRIDE: indirect.stride * tile.format.size, Sticky.INDEX_LIMIT: indirect.limit}
         if not by_row:
             sticky[Sticky.INDEX_PLANE] = columns.step
         fields = {**move.fields, "indices": Use(indices), "wait": opcode is Opcode.LOAD and access.slot == 0}

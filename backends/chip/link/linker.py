@@ -68,14 +68,14 @@ def chip_target(options: Options) -> Target:
         alignment=abi.ALIGNMENT,
         row_alignment=config.bus_bytes,
         shared_exponents=not options.tf32,
-        head_width=max_head_size(config),
+        max_head_dim=max_head_size(config),
         costs=_cost_model(config),
         least_scores=0,
         caches_loads=False,
         computes_indices=False,
         convolves=True,
         pads=config.windows,
-        turns_lhs=config.transposed_a,
+        transposes_lhs=config.transposed_a,
     )
 
 

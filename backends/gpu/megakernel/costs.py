@@ -81,7 +81,7 @@ class StageCosts:
             (
                 x.slot,
                 kernel.slots[x.slot].itemsize,
-                [i for i, axis in enumerate(axes) if x.lookup or x.stride(axis) != 0],
+                [i for i, axis in enumerate(axes) if x.indirect or x.stride(axis) != 0],
             )
             for x in kernel.accesses
         ]

@@ -151,7 +151,7 @@ class Work:
     def _access_ownership(self, partition: WorkPartition, which: int, access: Access) -> Ownership | None:
         axis = self.kernel.axes[which]
         stride = access.stride(axis)
-        if access.lookup or stride == 0 or vmin(stride) < 0:
+        if access.indirect or stride == 0 or vmin(stride) < 0:
             return None
         slab, rest = partition.each * stride, access.offset - axis * stride
         forms = [(rest, True)]

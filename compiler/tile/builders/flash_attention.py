@@ -227,7 +227,7 @@ class _Attention:
         if not self.schedule.dot_instruction or count < WARP:
             return
         for access in kernel.loads:
-            if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.lookup:
+            if access.stride(kernel.key) == 1 and access.stride(kernel.rows) == 0 and not access.indirect:
                 ahead = origin + count + b.dimension("lane", WARP, 1) * (count // WARP)
                 keys = Span(ahead, (Less(ahead, kernel.key.extent),))
                 address, mask, valid = self.body.at({kernel.key: keys}).locate(access)

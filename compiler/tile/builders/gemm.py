@@ -70,7 +70,7 @@ class Gemm:
         """Emits the pipeline along K, and returns the accumulators."""
         kernel = b.kernel
         assert isinstance(kernel, MatmulKernel)
-        result = b.mutable("accumulators", 0, kernel.body[kernel.product].dtype, *layouts)
+        result = b.mutable("accumulators", 0, kernel.accumulator_type, *layouts)
         dtype = instruction.operands if instruction else result.dtype
         if instruction and dtype != kernel.operand_type:
             raise ConfigError(f"{self} cannot multiply operands of {kernel.operand_type}")
@@ -97,7 +97,7 @@ def _spans(kernel: Kernel, layouts: tuple[Layout, Layout], origins: tuple[Size, 
 
 def _accumulator_type(kernel: Kernel) -> DType:
     assert isinstance(kernel, MatmulKernel)
-    return kernel.body[kernel.product].dtype
+    return kernel.accumulator_type
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class SimtGemm(Gemm):
         n = b.layout("j", vector, (8, 1), (warps_across, WARP), (wide // 4, REGISTERS))
         result = self.main_loop(b, body, (row, column), (m, n), self.depth, 2, None, self.threads)
         chunks = in_registers((*m[1:], *n[1:]))
-        dots.epilogue(body, b, b.kernel.product, result, _spans(b.kernel, (m, n), (row, column)), chunks)
+        dots.epilogue(body, b, b.kernel.accumulator, result, _spans(b.kernel, (m, n), (row, column)), chunks)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class MultistageGemm(Gemm):
         n = dots.fragment_columns(b, self.columns, self.warps_across)
         origins, layouts = (row, column), (m, n)
         result = self.main_loop(b, body, origins, layouts, self.depth, self.stages, self.instruction, self.threads)
-        dots.fragment_epilogue(body, b, b.kernel.product, result, layouts, _spans(b.kernel, layouts, origins))
+        dots.fragment_epilogue(body, b, b.kernel.accumulator, result, layouts, _spans(b.kernel, layouts, origins))
 
 
 @dataclass(frozen=True)
@@ -241,13 +241,13 @@ class WarpSpecializedGemm(Gemm):
             self._prefetch(b, body, origins)
             layouts = dots.fragment_rows(b, self.rows, 4 * self.consumers), dots.fragment_columns(b, self.columns)
             result = self.main_loop(b, body, origins, layouts, self.depth, self.stages, self.instruction, WARPGROUP)
-            dots.fragment_epilogue(body, b, kernel.product, result, layouts, _spans(kernel, layouts, origins))
+            dots.fragment_epilogue(body, b, kernel.accumulator, result, layouts, _spans(kernel, layouts, origins))
 
     def _prefetch(self, b: Builder, body: Body, origins: tuple[Size, Size]) -> None:
         """What the epilogue reads for each element is on its way to L2 while the tile is multiplied."""
         kernel = b.kernel
         for access in kernel.loads:
-            if access.stride(kernel.rows) != 0 and access.stride(kernel.columns) == 1 and not access.lookup:
+            if access.stride(kernel.rows) != 0 and access.stride(kernel.columns) == 1 and not access.indirect:
                 each = _CACHE_LINE // kernel.slots[access.slot].itemsize
                 rows, lines = b.blocked(self.rows, -(-self.columns // each), 1, b.threads)
                 column = origins[1] + each * ir.coordinate(lines)
@@ -297,4 +297,4 @@ class PackedGemm(Gemm):
                 lhs = Matrix(packed, k_major=True).at(m, k)
             instruction = dots.microkernel(dtype, self.block_rows, self.columns, self.lanes)
             b.emit(ir.Dot(result, lhs, Matrix(panel, k_major=False).at(n, k), m, n, k, instruction))
-        dots.epilogue(body, b, kernel.product, result, (rows, Span.of(n, column, kernel.columns.extent)))
+        dots.epilogue(body, b, kernel.accumulator, result, (rows, Span.of(n, column, kernel.columns.extent)))

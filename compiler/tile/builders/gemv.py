@@ -48,7 +48,7 @@ class Gemv(Gemm):
         m = b.layout("i", *_bits(self.own_rows, REGISTERS), (self.rows // self.own_rows, nearest * across))
         n = b.layout("j", *_bits(self.own_columns, REGISTERS), (across, nearest))
         steps, vector = b.layout("step", (self.steps, REGISTERS)), b.layout("k", (self.own_depth, REGISTERS))
-        result = b.mutable("accumulators", 0, kernel.body[kernel.product].dtype, m, n, lanes)
+        result = b.mutable("accumulators", 0, kernel.accumulator_type, m, n, lanes)
         with b.loop("block", ceil_div(kernel.depth.extent, self.depth)) as block:
             k = Span.of((*vector, *lanes, *steps), block * self.depth, kernel.depth.extent)
             sides: dict[Operand, Span] = {
@@ -68,7 +68,7 @@ class Gemv(Gemm):
             b.emit(ir.Dot(result, lhs, rhs, m, n, (*vector, *steps)))
         result, (m, n) = collectives.reduce_scatter(b, result, lanes, (m, n))
         spans = Span.of(m, row, kernel.rows.extent), Span.of(n, column, kernel.columns.extent)
-        dots.epilogue(body, b, kernel.product, result, spans)
+        dots.epilogue(body, b, kernel.accumulator, result, spans)
 
 
 def _bits(extent: int, stride: int) -> list[Digit]:

@@ -153,7 +153,7 @@ def transposed_axis(kernel: Kernel) -> Axis | None:
     """Returns the axis along which most of the accesses run that are strided along the columns, if both are long."""
 
     def crossing(axis: Axis) -> int:
-        plain = (x for x in kernel.accesses if not (x.lookup or x.bounds))
+        plain = (x for x in kernel.accesses if not (x.indirect or x.bounds))
         return sum(x.stride(axis) == 1 and x.stride(kernel.columns) not in (0, 1) for x in plain)
 
     long = [x for x in kernel.axes[:-1] if min(vmax(x.extent), vmax(kernel.columns.extent)) >= _LEAST_TRANSPOSED]

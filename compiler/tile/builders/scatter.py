@@ -66,10 +66,10 @@ class OrderedScatter:
 
     def build(self, b: Builder) -> None:
         kernel, (body, columns, partition) = b.kernel, self._start(b)
-        assert kernel.store.lookup
+        assert kernel.store.indirect
         with b.loop("row", kernel.rows.extent) as position:
             row = body.at({kernel.rows: Span(position)})
-            with b.when(*self._owns(row.checked(kernel.store.lookup), partition)):
+            with b.when(*self._owns(row.checked(kernel.store.indirect), partition)):
                 row.at({kernel.columns: columns}).store(kernel.stores)
 
 
@@ -87,18 +87,18 @@ class CompactingScatter(OrderedScatter):
 
     def build(self, b: Builder) -> None:
         kernel, (body, columns, partition) = b.kernel, self._start(b)
-        lookup, length = kernel.store.lookup, kernel.rows.extent
-        assert lookup and isinstance(kernel, ScatterKernel)
+        indirect, length = kernel.store.indirect, kernel.rows.extent
+        assert indirect and isinstance(kernel, ScatterKernel)
         old, new = operands(kernel.body[-1]) if kernel.accumulates else (None, kernel.result)
-        current = b.variable(b.mutable("current", -1, b.index_type), lookup.limit, least=-1)
+        current = b.variable(b.mutable("current", -1, b.index_type), indirect.limit, least=-1)
         held = b.mutable("held", 0, kernel.slots[0], columns.position)
-        offset = body.at({kernel.columns: columns}).size(kernel.store.offset) + current * lookup.stride
+        offset = body.at({kernel.columns: columns}).size(kernel.store.offset) + current * indirect.stride
         element, exists = Address(ir.argument(0), (offset,)), (*columns.valid, Less(-1, current))
         rows, targets = (b.allocate(name, b.index_type, self.lanes) for name in ("rows", "targets"))
         with b.loop("block", ceil_div(length, self.lanes)) as block:
             lanes = b.layout("i", *collectives.across_threads(b, self.lanes))
             span = Span.of(lanes, block * self.lanes, length)
-            index = body.at({kernel.rows: span}).checked(lookup)
+            index = body.at({kernel.rows: span}).checked(indirect)
             ours = (*span.valid, *self._owns(index, partition))
             ranks, total = collectives.scan(b, Fn.ADD, b.where(ours, b.constant(1, dtypes.int32), 0), lanes)
             place, listed = b.variable(ranks, self.lanes + 1) - 1, b.variable(total, self.lanes + 1)

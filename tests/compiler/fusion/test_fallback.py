@@ -88,7 +88,8 @@ def test_attention_that_does_not_fit_stores_its_scores():
         %6 = MatMul() %5 %1
         output 'y' %6
     """
-    before, after = before_and_after(text, lambda x: not isinstance(x, AttentionKernel), head_width=64, least_scores=0)
+    features = {"max_head_dim": 64, "least_scores": 0}
+    before, after = before_and_after(text, lambda kernel: not isinstance(kernel, AttentionKernel), **features)
     assert_expected_inline(
         before,
         """\

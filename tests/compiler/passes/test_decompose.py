@@ -87,7 +87,7 @@ def test_a_target_keeps_only_what_it_lowers():
     graph = parse_graph(SEVERAL)
     assert [type(op) for op in composites(graph)] == [Softmax, Softmax, LogSoftmax, Scan, VariadicReduce]
     assert composites(decompose_unsupported(graph, Target("plain"))) == []
-    assert composites(decompose_unsupported(graph, Target("with flash attention", head_width=64))) == [Softmax(1)]
+    assert composites(decompose_unsupported(graph, Target("with flash attention", max_head_dim=64))) == [Softmax(1)]
 
 
 def test_sharding_sees_the_reductions_of_any_softmax_but_attentions():

@@ -15,7 +15,7 @@ from tandem.compiler.target import Target
 from tandem.nn.functional import scaled_dot_product_attention
 from tests.support import relative_l2
 
-TARGET = Target("with flash attention", head_width=128, attention_gradient_types=(td.bfloat16,), least_scores=1)
+TARGET = Target("with flash attention", max_head_dim=128, attention_gradient_types=(td.bfloat16,), least_scores=1)
 FORWARD = """
     %q: bfloat16[64, 16] = Input('q')
     %k: bfloat16[16, 80] = Input('k')

@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 
 import tandem as td
 from tandem.compiler.ir.parser import parse_graph
-from tandem.compiler.passes.implicit_gemm import with_windows_in_place
+from tandem.compiler.passes.implicit_gemm import lower_convolutions
 from tests.convolutions import TARGETS, interpreted, lowered, random_convolution, random_pooling
 from tests.support import assert_close, seeds
 
@@ -27,7 +27,7 @@ def test_lowering_keeps_values_and_gradients(make, seed):
 def after(op, *types, target="gpu"):
     operands = "\n".join(f"%{i}: {kind} = Input('{i}')" for i, kind in enumerate(types))
     graph = parse_graph(f"{operands}\n%y = {op} {' '.join(f'%{i}' for i in range(len(types)))}\noutput 'y' %y")
-    return str(with_windows_in_place(graph, TARGETS[target]))
+    return str(lower_convolutions(graph, TARGETS[target]))
 
 
 def test_a_convolution_reads_its_image_with_the_channels_last():

@@ -58,7 +58,7 @@ def test_only_an_operand_that_the_target_cannot_read_is_copied():
 output 'y' %4""",
     )
     assert_expected_inline(
-        legalized(MATMUL, turns_lhs=False),
+        legalized(MATMUL, transposes_lhs=False),
         """\
 %0: bfloat16[24, 16] = Input('x')
 %1: bfloat16[24, 17] = Input('w')
