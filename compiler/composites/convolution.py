@@ -19,13 +19,12 @@ from tandem.compiler.composites.window import (
     col2im,
     counts,
     im2col,
-    permuted,
     reads_in_place,
     widths,
     window_sizes,
 )
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import cast, reshaped, transposed
+from tandem.compiler.ir.builders import cast, permuted, reshaped, transposed
 from tandem.compiler.ir.composite import Composite, SharedAxis
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Broadcast, Contraction, MatMul, Shape, TensorType

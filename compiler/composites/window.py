@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tandem.compiler.ir.builders import overlap_add, reshaped
+from tandem.compiler.ir.builders import overlap_add, permuted, reshaped
 from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Node, apply
-from tandem.compiler.ir.primitives import Permute, Shape, Slice, Update, Window, replace_axis
+from tandem.compiler.ir.primitives import Shape, Slice, Update, Window, replace_axis
 from tandem.compiler.ir.symbolic import Size, maximum, positive_part, vmax
 from tandem.compiler.target import Target
 
@@ -57,10 +57,6 @@ def counts(window: WindowDims) -> Shape:
 def window_sizes(window: WindowDims) -> Shape:
     """The sizes among the windows' parameters."""
     return *counts(window), *(dim.padding for dim in window)
-
-
-def permuted(x: Node, *axes: int) -> Node:
-    return apply(Permute(axes), x)
 
 
 def shifted(x: Node, axis: int, start: Size, length: Size, fill: Array | float = 0) -> Node:

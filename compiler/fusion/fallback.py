@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from tandem.compiler.composites.rewriting import replace_nodes
 from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.fusion.grouping import FusionLimits, Group
 from tandem.compiler.ir.builders import cast
 from tandem.compiler.ir.flash_attention import Attend, Scores
-from tandem.compiler.ir.graph import Graph, Node, apply, layer
+from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import MatMul
 from tandem.compiler.passes.legalize import with_readable_operands
 from tandem.compiler.target import Target
@@ -21,13 +22,7 @@ def materialize_attention(graph: Graph, misfits: Iterable[Group], target: Target
     fused = {node for group in misfits for node, _ in group.computed if isinstance(node.op, Attend | Scores)}
     if not any(isinstance(node.op, Attend) for node in fused):
         return graph
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        new[node] = node.over(new)
-        if node in fused:
-            with layer(node.layer):
-                new[node] = _as_matmul(new[node])
-    return with_readable_operands(graph.renewed(new), target)
+    return with_readable_operands(replace_nodes(graph, fused, _as_matmul), target)
 
 
 def _as_matmul(node: Node) -> Node:

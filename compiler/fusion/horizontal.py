@@ -31,7 +31,7 @@ def most_calls(kernel: Kernel, target: Target) -> int:
 def fuse_horizontally(
     tasks: Sequence[Task], predecessors: Sequence[Set[int]], graph: Graph, layouts: Layouts, target: Target
 ) -> list[Task]:
-    """Numbers the tasks that share a launch alike.
+    """Returns the tasks, with one `launch` number for all those that are to share a launch.
 
     It plays the tasks through, and holds back those that could share a launch until nothing else can run. The ones that
     are then ready are independent, and giving them one launch cannot make a cycle.

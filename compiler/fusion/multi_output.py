@@ -31,12 +31,18 @@ _SHORT_COLUMN, _THREADS = 128, 256
 
 
 def fuse_multi_output(groups: Sequence[Group | Node], graph: Graph, target: Target) -> list[Group | Node]:
-    """Each group in turn tries its producers, the latest first, and then its siblings."""
+    """Merges groups into multi-output kernels.
+
+    Each group in turn tries its producers, the latest first, and then its siblings.
+    """
     return _Merger(groups, graph, target).merged()
 
 
 class _Merger:
-    """Groups are known by their positions. A merged group takes the position of one of its two parts."""
+    """Merges the groups of one graph.
+
+    Groups are known by their positions. A merged group takes the position of one of its two parts.
+    """
 
     def __init__(self, groups: Sequence[Group | Node], graph: Graph, target: Target) -> None:
         self._outputs, self._target, self._groups = set(graph.outputs), target, dict(enumerate(groups))
@@ -65,7 +71,10 @@ class _Merger:
         return [self._groups[i] for i in sorted(self._groups)]
 
     def _merge(self, later: Group, i: int, barrier: int) -> None:
-        """The later group moves up to the earlier, or else that moves down, where nothing between them forbids it."""
+        """Merges a group with its first partner that is legal and pays.
+
+        The later group moves up to the earlier, or else that moves down, where nothing between them forbids it.
+        """
         ready = max([barrier, *(self._position(node) for node, _ in self._reads[i])])
         for j, earlier, axes in self._partners(later, i):
             if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
@@ -162,7 +171,7 @@ def _loads(group: Group) -> list[Element]:
 
 
 def _all_axes(group: Group) -> list[Axis]:
-    """Its axes, and last the one that it reduces."""
+    """A group's axes, and last the one that it reduces."""
     column = group.anchor.column
     return group.axes if column is None else [*(axis for axis in group.axes if axis != column), column]
 

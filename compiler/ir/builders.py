@@ -43,6 +43,10 @@ def reshaped(x: Node, *shape: Size) -> Node:
     return x if x.shape == shape else apply(Reshape(shape), x)
 
 
+def permuted(x: Node, *axes: int) -> Node:
+    return apply(Permute(axes), x)
+
+
 def transposed(x: Node) -> Node:
     rank = len(x.shape)
     return apply(Permute((*range(rank - 2), rank - 1, rank - 2)), x)

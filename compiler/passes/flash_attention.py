@@ -69,7 +69,10 @@ def _softmaxes(graph: Graph) -> set[Node]:
 
 
 def _score_regions(graph: Graph, target: Target) -> list[list[Node]]:
-    """Regions that meet, as those of the scores and of their gradient do, become one."""
+    """Finds the score regions of a graph.
+
+    Regions that meet, as those of the scores and of their gradient do, become one.
+    """
     regions: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         if _is_score_matmul(node, target):

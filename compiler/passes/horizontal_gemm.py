@@ -33,7 +33,10 @@ _ALIGNMENT = 8
 
 
 def fuse_horizontal_gemms(graph: Graph, target: Target) -> Graph:
-    """A bias or a cast that all the matmuls have is fused too. Other epilogues could not follow a slice."""
+    """Fuses the matmuls that share an lhs, where the cost model finds that it pays.
+
+    A bias or a cast that all the matmuls have is fused too. Other epilogues could not follow a slice.
+    """
     families: dict[tuple[object, ...], list[list[Node]]] = defaultdict(list)
     outputs = set(map(base_of, graph.outputs))
     for node in graph.nodes:
@@ -97,7 +100,10 @@ def _is_materialized(node: Node, graph: Graph, outputs: set[Node]) -> bool:
 
 
 def _pays(chains: Sequence[Sequence[Node]], graph: Graph, target: Target) -> bool:
-    """Constants are concatenated now. Other weights are copied in every run, unless they need rounding anyway."""
+    """Whether one fused matmul is faster than these, counting the copies of their weights.
+
+    Constants are concatenated now. Other weights are copied in every run, unless they need rounding anyway.
+    """
     first, costs = chains[0][0], target.costs
     lhs, widths = first.inputs[0], [chain[0].shape[-1] for chain in chains]
     rounded = lhs.dtype == dtypes.float32 and rounds_operands(first)

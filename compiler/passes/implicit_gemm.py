@@ -11,8 +11,8 @@ from math import gcd, prod
 
 from tandem.compiler.composites.convolution import Conv, Convolution, ConvTranspose, ConvWeightGradient
 from tandem.compiler.composites.reduce_window import ArgReduceWindow, Pooling, ReduceWindow, ScatterWindow
-from tandem.compiler.composites.window import WindowDim, counts, permuted, widths
-from tandem.compiler.ir.builders import cast, reshaped, transposed, zeros
+from tandem.compiler.composites.window import WindowDim, counts, widths
+from tandem.compiler.ir.builders import cast, permuted, reshaped, transposed, zeros
 from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order

@@ -12,6 +12,7 @@ from itertools import accumulate
 from operator import mul
 from typing import TypeAlias
 
+from tandem.compiler.composites.rewriting import replace_nodes
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import reshaped
 from tandem.compiler.ir.constants import uniform_value
@@ -315,7 +316,9 @@ def _is_innermost(x: Node, axis: int) -> bool:
 
 
 def _with_statistics_fused(graph: Graph, target: Target) -> Graph:
-    """A reduction over an image's pixels joins their axes, which only a stored tensor allows.
+    """Lets reductions over an image's pixels recompute their operands.
+
+    A reduction over an image's pixels joins their axes, which only a stored tensor allows.
 
     So that batch norm stores no widened or squared copy, the joining moves up to the tensors that are stored anyway.
     """
@@ -363,16 +366,10 @@ def _is_recomputable(node: Node, graph: Graph, steps: int) -> bool:
 
 
 def _with_images_stored(graph: Graph) -> Graph:
-    """An image that implicit GEMM reads through a transpose is stored that way once, for all of its readers."""
+    """Stores an image that implicit GEMM reads through a transpose in that order, once for all of its readers."""
     images = (node.inputs[0] for node in graph.nodes if isinstance(node.op, Convolve) or _is_im2col(node, graph))
     crossing = {x for x in images if isinstance(x.op, Permute) and x.op.axes[-1] != len(x.shape) - 1}
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        new[node] = node.over(new)
-        if node in crossing:
-            with layer(node.layer):
-                new[node] = apply(Hint(stored=True), new[node])
-    return graph.renewed(new)
+    return replace_nodes(graph, crossing, lambda node: apply(Hint(stored=True), node))
 
 
 def _with_results_transposed(graph: Graph, target: Target) -> Graph:

@@ -183,7 +183,7 @@ def _differs(a: Node, b: Node) -> Node:
 
 
 def _check(failed: Node, message: str) -> Node:
-    word = cast(failed, dtypes.int32)
+    flag = cast(failed, dtypes.int32)
     for axis in reversed(range(len(failed.shape))):
-        word = apply(Reduce(Fn.MAX, axis), word)
-    return apply(Check(message), call(Fn.MAX, word, 0))
+        flag = apply(Reduce(Fn.MAX, axis), flag)
+    return apply(Check(message), call(Fn.MAX, flag, 0))

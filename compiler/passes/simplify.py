@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import call
 from tandem.compiler.ir.constants import constant_array, filled, uniform_value
 from tandem.compiler.ir.control import CustomVJP, Loop, Match, Result
 from tandem.compiler.ir.dtypes import DType
@@ -136,10 +137,6 @@ def relaxed(function: Rule) -> Rule:
 def strict(function: Rule) -> Rule:
     STRICT.append(function)
     return function
-
-
-def _call(fn: Fn, *inputs: Node) -> Node:
-    return apply(Elementwise(fn), *inputs)
 
 
 @rule
@@ -301,7 +298,7 @@ def algebra(node: Node) -> Node | None:
     whole = node.dtype not in dtypes.FLOATS  # For floats, -0 + 0 is +0.
     match node.op.fn, values:
         case Fn.SCALE, [a, b] if a or (b is not None and np.isfinite(b)):
-            return _call(Fn.MUL, first, last)
+            return call(Fn.MUL, first, last)
         case Fn.MUL | Fn.DIV | Fn.FLOOR_DIV, [_, 1]:
             return first
         case Fn.MUL, [1, _]:
@@ -319,7 +316,7 @@ def algebra(node: Node) -> Node | None:
         case Fn.SELECT, [bool(condition), _, _]:
             return node.inputs[1] if condition else last
         case Fn.DIV, [_, float(divisor)] if abs(np.frexp(divisor)[0]) == 0.5 and 2.0**-100 < abs(divisor) < 2.0**100:
-            return _call(Fn.MUL, first, filled(np.array(1 / divisor, node.dtype), node.shape))
+            return call(Fn.MUL, first, filled(np.array(1 / divisor, node.dtype), node.shape))
     return None
 
 
@@ -354,7 +351,7 @@ def multiply_by_reciprocal(node: Node) -> Node | None:
     if product(divisor.shape) == product(node.shape):
         return None
     if divisor.op == Elementwise(Fn.SQRT):
-        inverse = _call(Fn.RSQRT, *divisor.inputs)
+        inverse = call(Fn.RSQRT, *divisor.inputs)
     else:
-        inverse = _call(Fn.DIV, filled(np.ones((), node.dtype), divisor.shape), divisor)
-    return _call(Fn.MUL, node.inputs[0], apply(Broadcast(node.shape), inverse))
+        inverse = call(Fn.DIV, filled(np.ones((), node.dtype), divisor.shape), divisor)
+    return call(Fn.MUL, node.inputs[0], apply(Broadcast(node.shape), inverse))

@@ -67,7 +67,7 @@ def _at_largest(size: Size) -> int:
 
 
 def _block_length(node: Node) -> int:
-    """It is long enough for the partial products to take little memory beside the operands."""
+    """The K of one block, which is so long that the partial products take little memory beside the operands."""
     return int(round_up(8 * min(map(vmax, node.shape[-2:])) + 1, _BLOCK))
 
 

@@ -137,7 +137,9 @@ def lower_arg_reduce_window(op: ArgReduceWindow, x: Node, target: Target) -> Nod
 
 
 def lower_scatter_window(op: ScatterWindow, inputs: Sequence[Node], target: Target) -> Node:
-    """Each element gathers from the windows that cover it, so nothing is scattered.
+    """Lowers the gradient of pooling to a stencil.
+
+    Each element gathers from the windows that cover it, so nothing is scattered.
 
     An axis is read as blocks of one stride. An element in block j is covered only by window j and a few before it.
     """

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import Access, Axis, Kernel, MatmulKernel, Value
 from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product
 from tandem.compiler.tile import dots, ir
@@ -95,11 +94,6 @@ def _spans(kernel: Kernel, layouts: tuple[Layout, Layout], origins: tuple[Size, 
     return Span.of(layouts[0], origins[0], kernel.rows.extent), Span.of(layouts[1], origins[1], kernel.columns.extent)
 
 
-def _accumulator_type(kernel: Kernel) -> DType:
-    assert isinstance(kernel, MatmulKernel)
-    return kernel.accumulator_type
-
-
 @dataclass(frozen=True)
 class SimtGemm(Gemm):
     """A double-buffered matmul of any type on any GPU, in which each thread keeps a block of accumulators.
@@ -126,7 +120,8 @@ class SimtGemm(Gemm):
         return self.rows * self.columns // (self.square**2 * self.stretch)
 
     def shared_bytes(self, kernel: Kernel) -> int:
-        return 2 * self.depth * (self.rows + self.columns + 8) * _accumulator_type(kernel).itemsize
+        assert isinstance(kernel, MatmulKernel)
+        return 2 * self.depth * (self.rows + self.columns + 8) * kernel.accumulator_type.itemsize
 
     def build(self, b: Builder) -> None:
         assert isinstance(b.kernel, MatmulKernel)
@@ -278,12 +273,14 @@ class PackedGemm(Gemm):
         return 0
 
     def build(self, b: Builder) -> None:
-        kernel, (body, row, column), dtype = b.kernel, self.place(b), _accumulator_type(b.kernel)
+        kernel, (body, row, column) = b.kernel, self.place(b)
         assert isinstance(kernel, MatmulKernel)
+        dtype = kernel.accumulator_type
         (m, rows), n = b.serial("i", row, kernel.rows.extent, self.rows), b.layout("j", (self.columns, REGISTERS))
         result = b.mutable("accumulators", 0, dtype, m, n)
         with b.loop("step", ceil_div(kernel.depth.extent, self.depth)) as step:
-            sides = Side(kernel.depth, step * self.depth, self.depth), Side(kernel.columns, column, self.columns, True)
+            across = Side(kernel.columns, column, self.columns, zeroed=True)
+            sides = Side(kernel.depth, step * self.depth, self.depth), across
             panel = dots.stage(
                 b, operand_values(b, "rhs"), body.binding, sides, contiguous_axis(kernel, "rhs"), dtype, 1
             )

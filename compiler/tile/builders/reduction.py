@@ -18,7 +18,7 @@ _Stores: TypeAlias = list[tuple[int, Access]]
 _BATCH = 8
 """Vectors of a long row that a thread loads at once, so that their latencies overlap."""
 _COLUMN_BATCH = 4
-"""The same for a column reduction."""
+"""Vectors that a thread of a column reduction loads at once."""
 _SERIAL_BATCH = 2048
 """Elements of a long row that a CPU core takes at once. They stay in its first-level cache."""
 
@@ -48,7 +48,9 @@ class Accumulator:
 
 @dataclass(frozen=True)
 class RowReduce(RowWise):
-    """A tile is a few whole rows.
+    """The schedule of reductions along rows that are contiguous in memory.
+
+    A tile is a few whole rows.
 
     With `strips`, a row must fit its threads' registers, and is read once. With 0 it may be of any length, and is
     streamed once for each pass.
@@ -79,8 +81,9 @@ class RowReduce(RowWise):
                 for group in kernel.passes:
                     self._stream_pass(b, row, lanes, group)
                     _hoist(row, kernel)
-                for _, span in self._blocks(b, lanes, 1) if of_elements else ():
-                    row.at({kernel.columns: span}).store(of_elements)
+                if of_elements:
+                    for _, span in self._blocks(b, lanes, 1):
+                        row.at({kernel.columns: span}).store(of_elements)
             row.store(of_rows)
 
     def _stream_pass(self, b: Builder, row: Body, lanes: Layout, group: Sequence[int]) -> None:
