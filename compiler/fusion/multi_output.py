@@ -190,7 +190,7 @@ def _merged(earlier: Group, later: Group, axes: _AxisMap, target: Target) -> Gro
         return None  # An index may then depend on the reduction or the matmul.
     anchor, value = earlier.anchor, _moved(later.value, axes)
     counted = stored = [index for _, index in (value, earlier.value, *earlier.extras)]
-    if anchor.column is not None and target.caches_loads:
+    if anchor.column is not None and target.caches_loads and limits.outputs > 1:
         # One number for each row costs little to store, so there may be as many as the next kernel can read.
         counted = [index for index in stored if anchor.column in symbols(*index)]
     if len(counted) > limits.outputs or len(stored) > max(limits.operands, limits.outputs):

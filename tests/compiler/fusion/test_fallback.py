@@ -60,7 +60,7 @@ def test_a_kernel_first_gives_up_its_further_outputs():
         output 'max' %1
         output 'min' %2
     """
-    before, after = before_and_after(text, lambda kernel: not kernel.extras, caches_loads=False)
+    before, after = before_and_after(text, lambda kernel: not kernel.extras)
     assert_expected_inline(
         before,
         """\
