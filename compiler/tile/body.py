@@ -123,6 +123,8 @@ class Body:
             case Apply(dtype, Fn.LT | Fn.LE as fn, (x, y)) if x in self._indices and y in self._indices:
                 less = Less(self._indices[x], self._indices[y] + (1 if fn is Fn.LE else 0))
                 return b.where((less,), b.constant(True, dtype), False)
+            case Convert(dtype, operand) if dtype in _INDEX_TYPES and operand in self._indices:
+                return self._index(i, self._indices[operand], dtype)
             case Convert(dtype, operand):
                 return b.cast(self.tiles[operand], dtype)
             case Apply(dtype, fn, indices):
