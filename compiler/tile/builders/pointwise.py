@@ -74,29 +74,27 @@ class RowWise:
 class Pointwise(RowWise):
     """The schedule of elementwise work along rows.
 
-    A tile is a few rows, or a segment of each. Longer rows are cut into several tiles.
+    A tile is a few rows, or a segment of each. Longer rows are cut into several tiles, or with no `strips` streamed.
     """
 
     strips: int = 1
-
-    def __post_init__(self) -> None:
-        require_multiples(self, width=1, lanes=1, rows=1, rounds=1, strips=1)
 
     def shared_bytes(self, kernel: Kernel) -> int:
         return 0
 
     def tiles(self, kernel: Kernel) -> Size:
-        return self.row_groups(kernel) * self._segments(kernel)
+        return self.row_groups(kernel) * (self._segments(kernel) if self.strips else 1)
 
     def _segments(self, kernel: Kernel) -> Size:
-        return ceil_div(kernel.columns.extent, self.width * self.lanes * self.strips)
+        return ceil_div(kernel.columns.extent, self.width * self.lanes * (self.strips or 1))
 
     def build(self, b: Builder) -> None:
-        kernel = b.kernel
-        group, segment = b.unravel(b.tile, {"group": self.row_groups(kernel), "segment": self._segments(kernel)})
-        with self.each_row(b, group) as row:
-            origin = segment * self.width * self.lanes * self.strips
-            _, columns = self.columns(b, self.lane_layout(b), origin, self.strips)
+        kernel, strips = b.kernel, self.strips or 1
+        apart, streamed = (self._segments(kernel), 1) if self.strips else (1, self._segments(kernel))
+        group, segment = b.unravel(b.tile, {"group": self.row_groups(kernel), "segment": apart})
+        with self.each_row(b, group) as row, b.loop("step", streamed) as step:
+            origin = (segment + step) * self.width * self.lanes * strips
+            _, columns = self.columns(b, self.lane_layout(b), origin, strips)
             row.at({kernel.columns: columns}).store(kernel.stores)
 
 

@@ -12,6 +12,7 @@ from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.gpu.module import generate
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.pipeline import compile_graph
+from tandem.compiler.tile.builders.pointwise import Pointwise
 from tests.random_programs import vary_costs, with_large
 from tests.support import assert_close, relative_l2, run
 
@@ -129,3 +130,11 @@ def test_tf32_is_taken_only_on_request(device, turned, rng):
     )
     assert exact < 1e-6 and rounded < 4e-4
     assert rounded > 1e-5 or get_backend(device).dialect.architecture != 90
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_a_pointwise_schedule_without_strips_streams_its_rows(rng, lanes):
+    x, y = rng.standard_normal((5, 203), np.float32), rng.standard_normal((5, 1), np.float32)
+    schedule = Pointwise(width=min(lanes, 4), lanes=lanes, rows=min(lanes, 2), strips=0)
+    f = td.jit(lambda x, y: x * y, device="opencl", mode="graph", schedules=lambda *_: schedule)
+    np.testing.assert_array_equal(f(x, y), x * y)
