@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tandem.backends import CHIPS, NUMBERED, get_backend, parse_device
+from tandem.backends.chip.link.linker import chip_target
 from tandem.backends.chip.runtime import ChipBackend, build_binary
 from tandem.backends.chip.runtime.linked import LinkedChips, LinkedProgram
 from tandem.backends.mesh.mesh import Mesh
@@ -52,7 +53,8 @@ def compile_on_mesh(
         options = options.for_mesh()
     backends = [_backend(names, grid.size, rank, first_local + i) for i, rank in enumerate(ranks)]
     with progress.task(f"Splitting the model over {grid}"):
-        parts = partition(graph, grid, options.precision, len(graph.inputs) if arguments is None else arguments, state)
+        given = len(graph.inputs) if arguments is None else arguments
+        parts = partition(graph, grid, options.precision, given, state, chip_target(options) if chip else None)
     ports, results = parts.ports, len(graph.outputs) - len(state)
     if chip:
         chips = LinkedChips.of(grid, parts.graphs, options, build_binary, chip.open_linked)

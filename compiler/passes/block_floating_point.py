@@ -13,7 +13,7 @@ import numpy as np
 from tandem.compiler.composites.convolution import WEIGHTS, Conv, Convolution
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import constant_array, is_constant
-from tandem.compiler.ir.control import Result
+from tandem.compiler.ir.control import Recv, Result, Send
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Contraction, Gather, Input, MatMul, Primitive
@@ -31,7 +31,9 @@ _FEW_FEATURES = 32
 def with_accurate_matmuls(graph: Graph, target: Target) -> Graph:
     """Marks the matmuls and the convolutions that need full precision."""
     unscaled: set[Node] = set()  # The model's inputs, until a layer has brought their features to one scale.
-    later: set[Node] = set()  # All that follows from a matmul.
+    # All that follows from a matmul, or from a link. A mesh's first layers are marked before it is partitioned, since
+    # its devices would disagree on them, and their replicas of a weight would then drift apart.
+    later = {x for node in graph.effects if isinstance(node.op, Send | Recv) for x in (node, *node.inputs)}
     marked: dict[Node, Primitive] = {}
     for node in graph.nodes:
         if isinstance(node.op, Contraction) or not later.isdisjoint(node.inputs):

@@ -17,6 +17,7 @@ from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Contraction, Gather, Input, Shard
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.symbolic import vmax
+from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
 from tandem.compiler.passes.decompose import decompose_for_sharding
 from tandem.compiler.passes.precision import with_full_precision
 from tandem.compiler.passes.simplify import simplify
@@ -31,6 +32,7 @@ from tandem.compiler.sharding.roles import batch_of, data_inputs, depending_on, 
 from tandem.compiler.sharding.routing import Routes
 from tandem.compiler.sharding.spmd import spmd_partition
 from tandem.compiler.sharding.tilings import Ports, ranks_of
+from tandem.compiler.target import Target
 from tandem.errors import ConfigError
 
 
@@ -42,13 +44,18 @@ class Partition:
     ports: Ports
 
 
-def partition(graph: Graph, grid: Grid, precision: DType, arguments: int, state: Mapping[int, int]) -> Partition:
+def partition(
+    graph: Graph, grid: Grid, precision: DType, arguments: int, state: Mapping[int, int], target: Target | None = None
+) -> Partition:
     """Partitions a graph over a mesh.
 
     The inputs after the first `arguments` are closed-over weights and state. `state` maps each output that is the new
-    value of an input to that input.
+    value of an input to that input. `target` is the chip's, whose choice of accurate matmuls needs the whole graph.
     """
-    placed = _placed(_prepared(with_full_precision(decompose_for_sharding(graph))), grid, arguments, state)
+    prepared = _prepared(with_full_precision(decompose_for_sharding(graph)))
+    if target and target.shared_exponents:
+        prepared = with_accurate_matmuls(prepared, target)
+    placed = _placed(prepared, grid, arguments, state)
     ranks, ends = placed.ranks, [rank for tiling in placed.outputs for rank in ranks_of(tiling)]
     routed = Routes(lower_collectives(placed.graph, ranks, precision), ends, ranks, grid).graph
     # The chip's float32 matmuls branch on their operands' values.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tandem.backends.cache import code_digest
-from tandem.backends.chip.link.linker import compile_binary
+from tandem.backends.chip.link.linker import chip_target, compile_binary
 from tandem.backends.chip.runtime import ChipProgram
 from tandem.backends.chip.runtime.linked import LinkedChips, LinkedProgram, linked_config
 from tandem.backends.mesh.mesh import Mesh
@@ -112,7 +112,7 @@ class Job:
             if mesh.size == 1:
                 program = ChipProgram(compile_binary(self.graph, options), Machine)  # Uncached: each holds the weights.
             else:
-                parts = partition(self.graph, mesh.grid, options.precision, len(self.inputs), {})
+                parts = partition(self.graph, mesh.grid, options.precision, len(self.inputs), {}, chip_target(options))
                 program = LinkedProgram(
                     parts.ports, LinkedChips.of(mesh.grid, parts.graphs, options, compile_binary, LinkedMachines)
                 )
