@@ -1,5 +1,6 @@
 """A training step of GPT-2 124M with AdamW: products in bf16, and float32 weights. The weights and text are seeded."""
 
+import gc
 import json
 import os
 import subprocess
@@ -96,6 +97,7 @@ def measure(system):
     losses = [step(text).item()]
     cold = time.perf_counter() - start
     losses += [step(text).item() for _ in range(STEPS - 1)]
+    gc.collect()  # A full collection of what compiling left would otherwise fall among the timed steps.
     start = time.perf_counter()
     [step(text) for _ in range(STEPS)][-1].item()
     seconds, used = (time.perf_counter() - start) / STEPS, free - torch.cuda.mem_get_info()[0]
