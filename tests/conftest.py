@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 from collections import OrderedDict
@@ -54,7 +55,16 @@ def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail if CUDA is absent, instead of deselecting tests")
 
 
+def widen_thread_stacks():
+    """Under a GPU's schedules, PoCL keeps the arrays of all 256 work-items of a megakernel on one thread's stack."""
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(64 << 20))
+    libc.pthread_setattr_default_np(attributes)
+
+
 def pytest_configure(config):
+    widen_thread_stacks()
     if config.getoption("--require-cuda") and why_no_cuda():
         raise pytest.UsageError(f"--require-cuda was given, but {why_no_cuda()}")
 
