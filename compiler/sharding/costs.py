@@ -4,8 +4,9 @@ import math
 
 from tandem.compiler.composites.attention import Attention
 from tandem.compiler.composites.convolution import Convolution
+from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.ir.control import Loop, RegionOp
-from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.graph import Node, topological
 from tandem.compiler.ir.primitives import Constant, Contraction, Input, MatMul, Overwrite, View
 from tandem.compiler.ir.symbolic import vmax
 
@@ -33,8 +34,10 @@ def time_of(node: Node) -> int:
     match node.op:
         case Input() | Constant() | View():
             return 0
-        case Contraction() | Attention():
+        case Contraction():
             return macs(node) // _MACS_PER_BYTE
+        case Attention() | Softmax():
+            return sum(map(time_of, topological([node.op.decompose(*node.inputs)], set(node.inputs))))
         case Overwrite():
             return elements(node.inputs[-1])
         case RegionOp(regions):
