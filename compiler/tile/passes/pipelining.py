@@ -56,6 +56,7 @@ class _Pipeliner:
         self._pipeline, self._program = pipeline, program
         self._turn = Tile(f"{pipeline.result.name}_turn", program.index_type)
         self._is_async = any(isinstance(op, ir.AsyncCopy) for op in pipeline.produce)
+        self._copies_late = pipeline.stages > 2
 
     def lowered(self) -> Block:
         pipeline, ahead = self._pipeline, self._pipeline.stages - 1
@@ -72,7 +73,7 @@ class _Pipeliner:
             return (ir.Loop(self._turn, 0, pipeline.count, 1, Unroll.NONE, step),)
         loads, copies, finish = self._split()
         prologue = (*self._enter(0), *loads, *copies, *finish)
-        middle = (consume, *copies) if ahead > 1 else (*copies, consume)
+        middle = (consume, *copies) if self._copies_late else (*copies, consume)
         # Loads stand before the barrier, or ptxas sinks them to their uses, and nothing hides their latency.
         step = (*self._enter(ahead), *loads, *self._wait(ahead - 1), *barrier, *middle, *finish)
         return (
@@ -106,7 +107,7 @@ class _Pipeliner:
         for op in reversed(pipeline.produce):
             if isinstance(op, ir.AsyncCopy):
                 # A mask, unlike a branch, lets ptxas place a late copy among the consumer's last instructions.
-                copies.append(replace(op, mask=(*wanted, *op.mask)) if pipeline.stages > 2 else ir.When(wanted, (op,)))
+                copies.append(replace(op, mask=(*wanted, *op.mask)) if self._copies_late else ir.When(wanted, (op,)))
             elif isinstance(op, ir.Load | ir.CheckIndex):
                 loads.append(replace(op, valid=(*wanted, *op.valid)))
             elif isinstance(op, ir.Definition) and op.result.name in needed:
