@@ -82,6 +82,16 @@ def pays(before: Callable[[Known], float], after: Callable[[Known], float], size
     return sum(map(math.log, ratios)) < len(points) * math.log(_MARGIN)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CascadeLimits:
+    """The sizes that decide which layers a cascade can take."""
+
+    lanes: int
+    """Channels are stored, and can be sliced, in multiples of this."""
+    tile_bytes: int
+    """One tile of a feature map, of the accumulators or of the weights has at most this many bytes."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What a device can do, which decides the passes that run and the kernels that they may form."""
@@ -145,6 +155,9 @@ class Target:
     """Whether it has scan kernels. Otherwise a scan is decomposed."""
     transposes_lhs: bool = True
     """Whether a matmul reads its lhs either way round. Otherwise that must be contiguous along K."""
+
+    cascades: CascadeLimits | None = field(default=None, kw_only=True)
+    """What it can run as a cascade of layers that stay on the chip. None if it has no cascades."""
 
     def is_large(self, shape: Sequence[Size]) -> bool:
         """Whether a tensor's round trip through memory costs more than a launch."""

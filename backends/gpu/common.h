@@ -21,6 +21,11 @@ INLINE e4m3 to_e4m3(float x) { return to_float8(x, 3, 7, 448.0f); }
 INLINE e5m2 to_e5m2(float x) { return to_float8(x, 2, 15, 57344.0f); }
 #endif
 
+INLINE i32 rescale(i32 x, i32 multiplier, i32 shift, int double_rounding) {
+  i64 nudge = double_rounding && shift > 31 ? (x < 0 ? -(1 << 30) : 1 << 30) : 0;
+  return (i32)(((i64)x * multiplier + ((i64)1 << shift >> 1) + nudge) >> shift);
+}
+
 // Signed arithmetic goes through the unsigned type, so that it wraps. `div` is for sizes, which are never negative.
 #define INTEGER_FUNCTIONS(T, U)                                                   \
   INLINE T add_##T(T a, T b) { return (T)((U)a + (U)b); }                         \

@@ -53,6 +53,8 @@ _WHOLE = _ANY_TYPE | {
     **{fn: fn.name.lower() + "_{T}({0})" for fn in (Fn.NEG, Fn.ABS)},
     **{fn: fn.name.lower() + "_{T}({0}, {1})" for fn in (Fn.ADD, Fn.SUB, Fn.MUL, Fn.FLOOR_DIV, Fn.SHL)},
     Fn.SHR: "{0} >> {1}",
+    Fn.RESCALE: "rescale({0}, {1}, {2}, 0)",
+    Fn.RESCALE_DOUBLE: "rescale({0}, {1}, {2}, 1)",
 }
 
 

@@ -49,6 +49,10 @@ class Fn(Enum):
     SHR = auto()
     SELECT = auto()
     FMA = auto()
+    RESCALE = auto()
+    """`x * multiplier >> shift` of the exact product, to the nearest integer. A tie rounds up."""
+    RESCALE_DOUBLE = auto()
+    """The same with double rounding, as in gemmlowp: first at bit 31, and then at the shift with ties away from 0."""
     RELAXED = auto()
     """Two formulas for one value: the first is accurate in float32, and the second is enough for a 16-bit precision."""
 
@@ -95,6 +99,14 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return np.asarray(np.where(np.isnan(exact) | (a * b == 0), a * b + c, exact))
 
 
+def _rescale(x: Array, multiplier: Array, shift: Array, nudge: Array | int = 0) -> Array:
+    return np.asarray(x.astype(int64) * multiplier + (np.int64(1) << shift >> 1) + nudge >> shift).astype(int32)
+
+
+def _rescale_double(x: Array, multiplier: Array, shift: Array) -> Array:
+    return _rescale(x, multiplier, shift, np.where(x < 0, -(2**30), 2**30) * (shift > 31))
+
+
 _REAL = (float32, float64)
 _WHOLE = (int32, int64, uint32, uint64)
 NUMBERS = _REAL + _WHOLE
@@ -138,6 +150,8 @@ MEANINGS = {
     Fn.SHR: Meaning(2, _WHOLE, np.right_shift),
     Fn.SELECT: Meaning(3, (*NUMBERS, bool_), np.where),  # The condition comes first, and is boolean.
     Fn.FMA: Meaning(3, _REAL, _rounded_once(_fma)),
+    Fn.RESCALE: Meaning(3, (int32,), _rescale),  # The multiplier is not negative, and the shift is from 0 to 62.
+    Fn.RESCALE_DOUBLE: Meaning(3, (int32,), _rescale_double),
     Fn.RELAXED: Meaning(2, _REAL, lambda accurate, quick: accurate),
 }
 

@@ -437,6 +437,24 @@ def matmul(x: TensorLike, y: TensorLike, *, dtype: Any = None) -> Tensor:
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies matrices of one type, and leaves the result in the accumulators' type."""
+    a, b = _with_one_depth(a, b)
+    if a.ndim == 1:
+        return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
+    if b.ndim == 1:
+        return squeeze(wide_matmul(a, expand_dims(b, 1)), -1)
+    return build(
+        MatMul(), *matmul_operands(*(astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b)))
+    )
+
+
+def matmul_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives two stacks of matrices the same leading axes and the same K."""
+    a, b = _with_one_depth(a, b)
+    batch = broadcast_shapes(a.raw_shape[:-2], b.raw_shape[:-2])
+    return broadcast_to(a, batch + a.raw_shape[-2:]), broadcast_to(b, batch + b.raw_shape[-2:])
+
+
+def _with_one_depth(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     inner = (*a.raw_shape[-1:], *b.raw_shape[-2:][:1])
     if len(inner) < 2 or inner[0] != inner[1]:
         message = f"cannot multiply matrices {a.type} and {b.type}: the inner sizes must be equal"
@@ -444,10 +462,4 @@ def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
         depth = common_size(inner, message)
         a = with_shape(a, replace_axis(a.raw_shape, a.ndim - 1, depth), message)
         b = with_shape(b, replace_axis(b.raw_shape, builtins.max(b.ndim - 2, 0), depth), message)
-    if a.ndim == 1:
-        return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
-    if b.ndim == 1:
-        return squeeze(wide_matmul(a, expand_dims(b, 1)), -1)
-    batch = broadcast_shapes(a.raw_shape[:-2], b.raw_shape[:-2])
-    operands = (astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b))
-    return build(MatMul(), *(broadcast_to(t, batch + t.raw_shape[-2:]) for t in operands))
+    return a, b

@@ -1,20 +1,20 @@
 """Quantised tensors, and their matmuls and convolutions in integer arithmetic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tandem import functions as F
+from tandem.compiler.composites.integer_ops import BYTES, IntegerConv, IntegerMatMul
 from tandem.compiler.composites.quantization import Dequantize, Quantize, Requantize
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import constant_array, is_constant
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import positive_part, product
+from tandem.compiler.ir.primitives import Shape, require
 from tandem.frontend.tensor import Tensor
-from tandem.functions.arithmetic import wide_matmul
+from tandem.functions.arithmetic import matmul_operands
 from tandem.functions.creation import TensorLike, build
-from tandem.nn.convolution import split_groups, wide_convolve
-from tandem.nn.windows import Windows
+from tandem.nn.convolution import require_convolvable, split_groups
+from tandem.nn.windows import Windows, window_dims
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ def _compacted(zero: Tensor) -> Tensor:
 
 
 def integer_matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
-    """`(a - a_zero) @ (b - b_zero)` in int32, as a matmul of bytes and corrections. No zero point varies along K."""
+    """`(a - a_zero) @ (b - b_zero)` in int32. No zero point varies along K."""
     _require_bytes(a, b)
     if a.ndim == 1:
         return F.squeeze(integer_matmul(a[None], a_zero, b, b_zero), -min(b.ndim, 2))
     if b.ndim == 1:
         return F.squeeze(integer_matmul(a, a_zero, b[:, None], b_zero), -1)
-    (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
-    rows, columns = (F.sum(x, axis, dtype=dtypes.int32, keepdims=True) for x, axis in ((a, -1), (b, -2)))
-    return wide_matmul(a, b) - rows * b_zero - a_zero * (columns - b_zero * a.raw_shape[-1])
+    a, b = matmul_operands(a, b)
+    shapes = (*a.raw_shape[:-1], 1), (*b.raw_shape[:-2], 1, b.raw_shape[-1])
+    return build(IntegerMatMul(), a, b, *map(_zero_points, (a_zero, b_zero), shapes))
 
 
 def integer_convolution(x: Quantized, weight: Quantized, windows: Sequence[Windows], groups: int) -> Tensor:
@@ -69,34 +69,18 @@ def integer_convolution(x: Quantized, weight: Quantized, windows: Sequence[Windo
     Only the weights' zero point may vary, with the output channel.
     """
     _require_bytes(x.codes, weight.codes)
-    (image, zero), (weights, weight_zero) = _signed(x.codes, x.zero), _signed(weight.codes, F.flatten(weight.zero))
-    margins, unpadded = [], []
-    for along, size in zip(windows, image.raw_shape[2:], strict=True):
-        dim = along.dim
-        assert dim is not None, "a convolution's windows are strided"
-        margins.append((dim.padding, positive_part(dim.span - dim.padding - size)))
-        unpadded.append(replace(along, spacing=(0, dim.stride)))
-    image = F.pad(image, [(0, 0), (0, 0), *margins], F.astype(zero, dtypes.int8))  # The padding stands for 0.
-    sums = wide_convolve(image, weights, unpadded, groups)
-    window_sums = wide_convolve(image, F.ones((groups, *weights.raw_shape[1:]), dtypes.int8), unpadded, groups)
-    column = (-1, *[1] * len(windows))
-    weight_sums = F.reshape(F.sum(F.flatten(weights, 1), 1, dtype=dtypes.int32), column)
-    weight_zero = F.reshape(weight_zero, column) if weight_zero.ndim else weight_zero
-    by_group = F.broadcast_to(F.expand_dims(window_sums, 2), split_groups(sums, 1, groups).raw_shape)
-    return (
-        sums
-        - F.reshape(by_group, sums.raw_shape) * weight_zero
-        - zero * (weight_sums - weight_zero * product(weights.raw_shape[1:]))
-    )
+    require_convolvable(len(windows), x.codes, weight.codes, groups, transposed=False)
+    window = window_dims(windows)
+    assert window is not None, "a convolution's windows are strided"
+    image, weights = split_groups(x.codes, 1, groups), split_groups(weight.codes, 0, groups)
+    weight_zero = split_groups(_zero_points(F.flatten(weight.zero), weight.codes.raw_shape[:1]), 0, groups)
+    sums = build(IntegerConv(window), image, weights, _zero_points(F.reshape(x.zero, ()), ()), weight_zero)
+    return F.reshape(sums, (sums.raw_shape[0], weight.codes.raw_shape[0], *sums.raw_shape[3:]))
 
 
 def _require_bytes(a: Tensor, b: Tensor) -> None:
-    require({a.dtype, b.dtype} <= {dtypes.int8, dtypes.uint8}, f"cannot multiply {a.type} and {b.type} as bytes")
+    require(a.dtype in BYTES and b.dtype in BYTES, f"cannot multiply {a.type} and {b.type} as bytes")
 
 
-def _signed(codes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes as int8, and the zero point that goes with those, as int32."""
-    zero = F.astype(_compacted(zero), dtypes.int32)
-    if codes.dtype == dtypes.int8:
-        return codes, zero
-    return F.astype(F.astype(codes, dtypes.int32) - 128, dtypes.int8), zero - 128
+def _zero_points(zero: Tensor, shape: Shape) -> Tensor:
+    return F.broadcast_to(F.astype(_compacted(zero), dtypes.int32), shape)

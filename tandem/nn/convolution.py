@@ -26,6 +26,12 @@ _SPACES = {1: "length", 2: "height, width"}
 def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, transposed: bool) -> tuple[Tensor, Tensor]:
     weight = F.asarray(weight)
     x = as_operand(x, weight)
+    require_convolvable(axes, x, weight, groups, transposed=transposed)
+    x, weight = promoted(x, weight)
+    return x, weight
+
+
+def require_convolvable(axes: int, x: Tensor, weight: Tensor, groups: int, *, transposed: bool) -> None:
     require(weight.ndim == axes + 2, f"a {axes}-D convolution needs a weight with {axes + 2} axes, not {weight.type}")
     require(groups > 0 and weight.raw_shape[0] % groups == 0, f"{groups} groups do not divide the weight {weight.type}")
     channels = weight.raw_shape[0] if transposed else weight.raw_shape[1] * groups
@@ -33,8 +39,6 @@ def _operands(axes: int, x: TensorLike, weight: TensorLike, groups: int, *, tran
         x.ndim - axes in (1, 2) and x.raw_shape[-axes - 1] == channels,
         f"this convolution takes [batch, {channels}, {_SPACES.get(axes, '...')}], not {x.type}",
     )
-    x, weight = promoted(x, weight)
-    return x, weight
 
 
 def _with_bias(y: Tensor, bias: TensorLike, axes: int) -> Tensor:
@@ -69,15 +73,9 @@ def _convolve(
 def convolve(x: Tensor, weight: Tensor, bias: TensorLike, windows: Sequence[Windows], groups: int) -> Tensor:
     """A convolution over strided windows on the last axes."""
     x, weight = _operands(len(windows), x, weight, groups, transposed=False)
-    return _with_bias(F.astype(wide_convolve(x, weight, windows, groups), x.dtype), bias, len(windows))
-
-
-def wide_convolve(x: Tensor, weight: Tensor, windows: Sequence[Windows], groups: int) -> Tensor:
-    """A convolution without a bias, in the accumulators' type."""
-    x, weight = _operands(len(windows), x, weight, groups, transposed=False)
     window = window_dims(windows)
     assert window is not None, "a convolution's windows are strided"
-    return _in_groups(Conv(window), x, weight, groups)
+    return _with_bias(F.astype(_in_groups(Conv(window), x, weight, groups), x.dtype), bias, len(windows))
 
 
 def _in_groups(op: Convolution, x: Tensor, weight: Tensor, groups: int) -> Tensor:
