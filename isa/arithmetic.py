@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.isa.encoding import ALIGNED_BITS, Format, Lane
+from tandem.isa.encoding import ALIGNED_BITS, MULTIPLIER, REQUANTIZATION, RESCALING, Format, Lane, unpack
 from tandem.isa.tables import FRACTION_BITS, Table, interpolate
 
 Words: TypeAlias = NDArray[Any]
@@ -28,6 +28,7 @@ STORAGE = {
     Format.E4M3: np.uint8,
     Format.E5M2: np.uint8,
 }
+INTEGERS = (Format.I8, Format.U8)
 _FLOAT8 = {Format.E4M3: (ml_dtypes.float8_e4m3fn, 448), Format.E5M2: (ml_dtypes.float8_e5m2, 57344)}
 """Each 8-bit float format has its NumPy type and its largest value."""
 
@@ -162,6 +163,32 @@ def _select(a: Words, b: Words, condition: Words) -> Words:
     return np.where(condition, a, b)
 
 
+def _scaled(values: NDArray[Any], b: Words, shift: NDArray[Any]) -> NDArray[Any]:
+    """Multiplies int32 by a fixed-point number. Ties round up, or with double rounding as gemmlowp's two steps do."""
+    factor = unpack(MULTIPLIER, b.astype(np.int64))
+    nudge = np.where(shift > 31, factor.double_rounding << 30, 0)
+    half = (np.int64(1) << np.maximum(shift - 1, 0)) * (shift > 0)
+    products: NDArray[Any] = values * factor.multiplier + (half + nudge)
+    if nudge.any():
+        products += values >> 31 & -2 * nudge
+    products >>= shift
+    return products
+
+
+def _rescale(a: Words, b: Words, c: Words) -> Words:
+    x = unpack(RESCALING, c.astype(np.int64))
+    values = a - x.zero.astype(np.uint32) << x.left_shift.astype(np.uint32)
+    return _scaled(values.view(np.int32), b, x.shift).astype(np.uint32)
+
+
+def _requantize(a: Words, b: Words, c: Words) -> Words:
+    x = unpack(REQUANTIZATION, c.astype(np.int64))
+    values = _scaled(a.view(np.int32), b, x.shift).astype(np.int32)
+    low, high, zero = (field.astype(np.int32) for field in (x.low, x.high, x.zero))
+    words: Words = (np.minimum(np.maximum(values, low), high) + zero).view(np.uint32)
+    return words
+
+
 def _integers(function: Callable[..., Any]) -> Callable[..., Words]:
     return lambda *words: function(*(word.view(np.int32) for word in words)).astype(np.uint32)
 
@@ -205,6 +232,8 @@ _LANES: dict[Lane, Callable[..., Words]] = {
     Lane.FMA: lambda a, b, c: _fused(_real(a) * _real(b), _real(c)),
     Lane.FNMA: lambda a, b, c: _fused(-_real(a) * _real(b), _real(c)),
     Lane.SELECT: _select,
+    Lane.RESCALE: _rescale,
+    Lane.REQUANTIZE: _requantize,
 }
 
 
@@ -277,8 +306,32 @@ def matmul(a: Aligned, b: Aligned, start: Words | None, *, infinities: bool = Fa
     runs = a.values.mT @ b.values  # Exact in any order: the terms share a unit, and fit 53 bits.
     if infinities and math.isnan(runs.item(runs.argmax())):
         runs = np.where(np.isnan(runs), np.einsum("rki,rkj->rij", _classes(a.words), _classes(b.words)), runs)
-    total = np.zeros((a.values.shape[2], b.values.shape[2]), np.uint32) if start is None else start
-    if a.unit * b.unit < 2.0**-126 or _least_magnitude(total) <= 24 * _SMALLEST:  # A sum may underflow.
+    return _accumulated(runs, a.unit * b.unit, start)
+
+
+@np.errstate(all="ignore")
+def columnwise_dot(a: Words, b: Words, start: Words | None) -> Words:
+    """Adds to `start` a dot product for each pixel and channel, of one run of [taps, pixels, channels] and its weights.
+
+    Infinities and NaN propagate as in IEEE arithmetic.
+    """
+    lhs, rhs = (align(x.reshape(len(x), -1), len(x)) for x in (a, b))
+    sums = np.einsum("tpc,tc->pc", lhs.values.reshape(a.shape), rhs.values[0])
+    if math.isnan(sums.item(sums.argmax())):
+        sums = np.where(np.isnan(sums), (_classes(a) * _classes(b)).sum(0), sums)
+    return _accumulated(sums[None], lhs.unit * rhs.unit, start)
+
+
+def through_array(words: Words) -> Words:
+    """Returns each float times one, as a run of its own: rounded to 17 bits, and with zero unsigned."""
+    one = np.ones((1, 1, 1), np.float32).view(np.uint32)
+    return columnwise_dot(words.reshape(1, -1, 1), one, None).reshape(words.shape)
+
+
+def _accumulated(runs: Reals, unit: float, start: Words | None) -> Words:
+    """Rounds the exact dot product of each run, a multiple of `unit`, and adds them to `start` in order."""
+    total = np.zeros(runs.shape[1:], np.uint32) if start is None else start
+    if unit < 2.0**-126 or _least_magnitude(total) <= 24 * _SMALLEST:  # A sum may underflow.
         for exact in runs:
             total = _LANES[Lane.FADD](total, _rounded(np.where(np.abs(exact) < _UNDERFLOW, 0.0, exact)))
         return total

@@ -26,7 +26,7 @@ _POWERS_OF_TWO = {
 }
 MOST_LINKS = 6
 _INTEGERS = {"memory_latency": (2, 1024), "links": (0, MOST_LINKS), "link_latency": (1, 1024)}
-FEATURES = ("windows", "transposed_a", "fused_steps")
+FEATURES = ("windows", "transposed_a", "fused_steps", "convolution")
 """A chip may lack these features. The compiler then uses slower instruction sequences."""
 
 
@@ -58,6 +58,8 @@ class ChipConfig:
     """A link, and the links' own memory port, move this many bytes a cycle each way."""
     link_latency: int = 32
     """Data takes this many cycles to cross a link."""
+    convolution: bool = True
+    """Whether it has the instructions conv and lookup, with which networks run as cascades."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -145,6 +147,7 @@ class ChipConfig:
             "windows": getattr(x, "window", 0),
             "transposed_a": getattr(x, "a_transposed", 0),
             "fused_steps": x.opcode is Opcode.VECTOR and x.function in FUSED_STEPS,
+            "convolution": x.opcode in (Opcode.CONV, Opcode.LOOKUP),
             "links": x.opcode in LINK_OPCODES,
         }
         if self.links and x.opcode in MESSAGES and x.port >= self.links:

@@ -19,6 +19,11 @@ ALIGNED_BITS = 17
 """An aligned integer in the matrix array has a sign and this many bits of magnitude."""
 BLOCK_BYTES = 128
 """A link moves data in blocks of this size."""
+HEADER_LINES = 3
+"""A convolution's output stage takes this many words for each output channel: a bias, and its operands b and c."""
+SLIDING_TAPS = 8
+"""A column of the array holds at most this many taps of a sliding window."""
+TABLE_BYTES = 256
 
 
 class Opcode(IntEnum):
@@ -45,6 +50,8 @@ class Opcode(IntEnum):
     SEND = 24
     RECV = 25
     SYNC = 26
+    CONV = 27
+    LOOKUP = 28
 
 
 class Unit(IntEnum):
@@ -64,6 +71,8 @@ UNITS = {
     Opcode.REDUCE_ROWS: Unit.VECTOR,
     Opcode.REDUCE_COLUMNS: Unit.VECTOR,
     Opcode.TRANSPOSE: Unit.VECTOR,
+    Opcode.CONV: Unit.MATRIX,
+    Opcode.LOOKUP: Unit.VECTOR,
 }
 """These opcodes are dispatched to a unit. The sequencer runs all others itself, except those of the links."""
 MESSAGES = (Opcode.SEND, Opcode.RECV)
@@ -128,6 +137,8 @@ class Lane(IntEnum):
     FMA = 48
     FNMA = 49
     SELECT = 50
+    RESCALE = 51
+    REQUANTIZE = 52
 
     @cached_property
     def arity(self) -> int:
@@ -148,6 +159,15 @@ class Reduction(IntEnum):
     IADD = Lane.IADD
     IMAX = Lane.IMAX
     IMIN = Lane.IMIN
+
+
+class Filter(IntEnum):
+    """What a convolution makes of each window. All but the first treat each channel by itself."""
+
+    DENSE = 0
+    DEPTHWISE = 1
+    SUM = 2
+    MAX = 3
 
 
 class Format(IntEnum):
@@ -196,6 +216,18 @@ class Sticky(IntEnum):
     END_ROW = 14
     FIRST_COLUMN = 15
     END_COLUMN = 16
+    WIDTH = 17
+    TO_ROW = 18
+    A_ROW = 19
+    IMAGE_ROWS = 20
+    IMAGE_COLUMNS = 21
+    TOP = 22
+    LEFT = 23
+    SPLIT_ROW = 24
+    WINDOW_Y = 25
+    WINDOW_X = 26
+    A_ZERO = 27
+    B_ZERO = 28
 
 
 class Fault(IntEnum):
@@ -235,6 +267,18 @@ ELEMENTS = data.StructLayout(_PLACE | _FORMAT)
 OPERAND = data.StructLayout(_PLACE | _FORMAT | _MODE)
 WORD_OPERAND = data.StructLayout(_PLACE | _MODE)
 INDICES = data.StructLayout(_PLACE | {"enabled": FLAG})
+BANK = data.StructLayout({"bank": _PLACE["bank"]})
+
+WINDOW = data.StructLayout(
+    {"last_tap": unsigned(8), "skip": unsigned(8), "gap": unsigned(8), "upsampling": unsigned(2)}
+)
+"""A convolution's window along one axis: its taps, stride and dilation, each less 1, and log2 of the upsampling."""
+MULTIPLIER = data.StructLayout({"multiplier": unsigned(31), "double_rounding": FLAG})
+"""Operand b of rescale and requantize."""
+RESCALING = data.StructLayout({"shift": unsigned(6), "zero": signed(9), "left_shift": unsigned(5)})
+"""Operand c of rescale, which first subtracts `zero` and shifts left."""
+REQUANTIZATION = data.StructLayout({"shift": unsigned(6), "low": signed(9), "high": signed(9), "zero": unsigned(8)})
+"""Operand c of requantize, which then clamps and adds `zero`."""
 
 _LOOP = {"index": REGISTER, "tail": REGISTER, "total": VALUE, "step": VALUE, "target": TARGET}
 _EXTENT = {"rows": COUNT, "columns": COUNT}
@@ -281,6 +325,19 @@ _FIELDS: dict[Opcode, dict[str, Any]] = {
     Opcode.SEND: _MESSAGE,
     Opcode.RECV: _MESSAGE,
     Opcode.SYNC: {"sends": NUMBER, "receives": NUMBER},
+    Opcode.CONV: {
+        "function": Choice(Filter, 2),
+        "to": ELEMENTS,
+        "a": ELEMENTS,
+        "b": WORDS,
+        "sums": BANK,
+        "rest": BANK,
+        **_EXTENT,
+        "depth": COUNT,
+        "continues": FLAG,
+        "partial": FLAG,
+    },
+    Opcode.LOOKUP: {"to": ELEMENTS, "a": ELEMENTS, "b": WORDS, **_EXTENT},
 }
 LAYOUTS = {opcode: data.StructLayout({"opcode": Choice(Opcode, OPCODE_BITS)} | f) for opcode, f in _FIELDS.items()}
 
@@ -297,7 +354,7 @@ def encode(opcode: Opcode, **fields: Any) -> int:
 def decode(word: int) -> Instruction | None:
     """Decodes a word, or returns None if it is not an instruction."""
     try:
-        return _unpack(LAYOUTS[Opcode(word % 2**OPCODE_BITS)], word)  # type: ignore[no-any-return]
+        return unpack(LAYOUTS[Opcode(word % 2**OPCODE_BITS)], word)  # type: ignore[no-any-return]
     except ValueError:
         return None
 
@@ -319,10 +376,16 @@ def _pack(shape: Any, value: Any, path: str) -> int:
     return int(value) % len(allowed)
 
 
-def _unpack(shape: Any, bits: int) -> Any:
+def pack_words(layout: Any, **fields: Any) -> Any:
+    """Packs numbers, or arrays of them, into the 32-bit words of a layout. Each keeps the bits that its field has."""
+    return sum((value & (1 << layout[name].width) - 1) << layout[name].offset for name, value in fields.items())
+
+
+def unpack(shape: Any, bits: Any) -> Any:
+    """Splits a word, or an array of them, into the fields of a layout."""
     allowed = limits(shape) if isinstance(shape, Choice | Shape) else None
     if allowed is None:
-        return SimpleNamespace(**{name: _unpack(field.shape, bits >> field.offset) for name, field in shape})
+        return SimpleNamespace(**{name: unpack(field.shape, bits >> field.offset) for name, field in shape})
     number = (bits - allowed.start) % len(allowed) + allowed.start
     return shape.choices(number) if isinstance(shape, Choice) else number
 

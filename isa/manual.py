@@ -9,7 +9,8 @@ from amaranth.hdl import Shape
 from tandem.isa import encoding, registers
 from tandem.isa.encoding import LAYOUTS, Choice
 
-_KINDS = ("VALUE", "COUNT", "WORDS", "ELEMENTS", "OPERAND", "WORD_OPERAND", "INDICES")
+_KINDS = ("VALUE", "COUNT", "WORDS", "ELEMENTS", "OPERAND", "WORD_OPERAND", "INDICES", "BANK")
+_WORDS = ("WINDOW", "MULTIPLIER", "RESCALING", "REQUANTIZATION")
 _INTRODUCTION = """\
 # Encodings
 
@@ -45,7 +46,7 @@ def _lines() -> Iterator[str]:
     yield "| instruction | opcode | bits | fields |\n|---|---|---|---|"
     yield from (f"| {op.name.lower()} | {op.value} | {x.size} | {_fields(x)} |" for op, x in LAYOUTS.items())
     yield "\n| kind | bits | fields |\n|---|---|---|"
-    for name in _KINDS:
+    for name in (*_KINDS, *_WORDS):
         yield f"| {name.lower()} | {getattr(encoding, name).size} | {_fields(getattr(encoding, name))} |"
     yield "\n| enumeration | members |\n|---|---|"
     for name, kind in vars(encoding).items():

@@ -79,7 +79,7 @@ CONFIG = data.StructLayout(
     }
 )
 """Each field but the latency holds a base-2 logarithm."""
-OPTIONS = data.StructLayout(dict.fromkeys(FEATURES, 1) | {"spare": 5, "links": 3, "link_bytes": 3, "link_latency": 11})
+OPTIONS = data.StructLayout(dict.fromkeys(FEATURES, 1) | {"spare": 4, "links": 3, "link_bytes": 3, "link_latency": 11})
 """In the features register, a feature's bit is 1 if the chip lacks it, and `link_bytes` is a logarithm."""
 
 ACTIVITIES = ("busy", "blocked", "idle")

@@ -50,6 +50,8 @@ def _show(shape: Any, value: Any) -> str:
         if not value.register:
             return f"{value.immediate % 2**32:#x}" if abs(value.immediate) >= 2**29 else str(value.immediate)
         return f"r{value.register}{value.immediate:+}" if value.immediate else f"r{value.register}"
+    if shape is encoding.BANK:
+        return f"b{value.bank}"
     format, mode = getattr(value, "format", Format.W32), getattr(value, "mode", Mode.TILE)
     if mode is Mode.SCALAR:
         return f"r{value.base}"
@@ -93,7 +95,10 @@ def _parse_mnemonic(mnemonic: str) -> tuple[Opcode, dict[str, Any]]:
 
 
 def _parse(shape: Any, text: str, name: str) -> Any:
-    if text and (match := _VALUE.fullmatch(text)):
+    if shape is encoding.BANK:
+        if match := re.fullmatch(r"b(\d+)", text):
+            return {"bank": int(match[1])}
+    elif text and (match := _VALUE.fullmatch(text)):
         register, number = int(match[1] or 0), int(match[2] or "0", 16 if "x" in text else 10)
         if shape is encoding.VALUE:
             return {"register": register, "immediate": signed32(number) if 0 <= number < 2**32 else number}

@@ -6,33 +6,24 @@ A loop runs an instruction again and again on the same few operands, so each is 
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 
 from tandem.isa import arithmetic
 from tandem.isa.arithmetic import Words
-from tandem.isa.encoding import UNITS, Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
+from tandem.isa.encoding import TABLE_BYTES, UNITS, Fault, Format, Instruction, Lane, Mode, Opcode, Sticky, Unit
 from tandem.isa.faults import ChipFault
+from tandem.sim import convolution
 from tandem.sim.scratchpad import BankView
-from tandem.sim.state import State
-from tandem.sim.timing import VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cycles, port_sharing
+from tandem.sim.state import Job, State
+from tandem.sim.timing import TABLE_CYCLES, VECTOR_ACCUMULATE_CYCLES, Issue, chunks, matmul_cycles, port_sharing
 
-_INTEGERS = (Format.I8, Format.U8)
 _PITCHES = (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)
 
 
-class Job(NamedTuple):
-    """A validated instruction: the banks that it takes, its cycles, and the function that computes its values."""
-
-    banks: tuple[int, ...] = ()
-    cycles: int = 1
-    compute: Callable[[], None] = lambda: None
-    macs: int = 0
-
-
 def runner(state: State, x: Instruction) -> Callable[[], Issue]:
-    job = state.memoized(x, (Sticky.TO_PITCH, *_PITCHES), partial(JOBS[x.opcode], state, x))
+    sticky = convolution.STICKY if x.opcode is Opcode.CONV else (Sticky.TO_PITCH, *_PITCHES)
+    job = state.memoized(x, sticky, partial(JOBS[x.opcode], state, x))
     issue, unit = state.scoreboard.issue, UNITS[x.opcode]
 
     def run() -> Issue:
@@ -60,7 +51,7 @@ def _aligned(data: bytes, format: Format, shape: tuple[int, ...], transposed: bo
 
 
 def _matmul(state: State, x: Instruction) -> Job:
-    if (is_integer := x.a.format in _INTEGERS) != (x.b.format in _INTEGERS):
+    if (is_integer := x.a.format in arithmetic.INTEGERS) != (x.b.format in arithmetic.INTEGERS):
         raise ChipFault(Fault.ILLEGAL, "one operand is an integer and the other a float")
     m, n, k = state.counts(x.rows, x.columns, x.depth)
     if not m * n * k:
@@ -146,10 +137,27 @@ def _transpose(state: State, x: Instruction) -> Job:
     return Job((to.bank, a.bank), (blocks + 1) * state.config.array, lambda: to.write(a.read().T))
 
 
+def _lookup(state: State, x: Instruction) -> Job:
+    rows, columns = state.counts(x.rows, x.columns)
+    if not rows * columns:
+        return Job()
+    to, a = _destination(state, x.to, rows, columns), state.block(x.a, rows, columns, Sticky.A_PITCH)
+    table = state.block(x.b, 1, TABLE_BYTES // 4)
+    to.require_disjoint(a, or_same=True)
+    to.require_disjoint(table)
+
+    def compute() -> None:
+        to.write(table.elements[0].view(np.uint8).astype(np.uint32).take(a.read().astype(np.uint8)))
+
+    return Job((to.bank, a.bank, table.bank), TABLE_CYCLES + rows * chunks(columns, state.config), compute)
+
+
 JOBS: dict[Opcode, Callable[[State, Instruction], Job]] = {
     Opcode.MATMUL: _matmul,
     Opcode.VECTOR: _vector,
     Opcode.REDUCE_ROWS: _reduce,
     Opcode.REDUCE_COLUMNS: _reduce,
     Opcode.TRANSPOSE: _transpose,
+    Opcode.CONV: convolution.convolution,
+    Opcode.LOOKUP: _lookup,
 }

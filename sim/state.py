@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,15 @@ from tandem.sim.timing import Scoreboard
 
 T = TypeVar("T")
 _MEMO_ENTRIES = 256
+
+
+class Job(NamedTuple):
+    """A validated instruction: the banks that it takes, its cycles, and the function that computes its values."""
+
+    banks: tuple[int, ...] = ()
+    cycles: int = 1
+    compute: Callable[[], None] = lambda: None
+    macs: int = 0
 
 
 @dataclass

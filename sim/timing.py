@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import Unit
+from tandem.isa.encoding import HEADER_LINES, SLIDING_TAPS, TABLE_BYTES, Filter, Unit
 
 Count = TypeVar("Count", int, NDArray[Any])
 
@@ -29,6 +29,10 @@ TRANSFER_LEAD = 10
 """A transfer moves its first piece this many cycles after it starts."""
 MATRIX_ACCUMULATE_CYCLES, VECTOR_ACCUMULATE_CYCLES = 11, 14
 """An accumulator's new value can be read this many cycles after its old one, so no pass is shorter."""
+OUTPUT_STAGE_CYCLES = 8
+"""A convolution holds the matrix unit this much longer than its passes, which covers its output stage."""
+TABLE_CYCLES = TABLE_BYTES // 4
+"""A lookup first copies its table to the lanes, a word at a time."""
 
 
 def latency(unit: Unit, config: ChipConfig) -> int:
@@ -71,6 +75,36 @@ def matmul_cycles(m: int, n: int, k: int, a_transposed: bool, config: ChipConfig
     if a_transposed:
         streamed = chunks(streamed, config) * config.array
     return array_cycles(chunks(n, config) * chunks(k, config), streamed, config)
+
+
+def sliding_taps(function: Filter, taps: int, dilation: int, config: ChipConfig) -> int:
+    """Returns how many of the taps in a row of a window one pass takes."""
+    slides = function in (Filter.DEPTHWISE, Filter.SUM) and dilation == 1
+    return min(taps, SLIDING_TAPS, config.array) if slides else 1
+
+
+def convolution_cycles(
+    function: Filter,
+    config: ChipConfig,
+    *,
+    rows: int,
+    width: int,
+    columns: int,
+    depth: int,
+    taps: tuple[int, int],
+    stride: int,
+    dilation: int,
+    partial: bool,
+) -> int:
+    """Returns how long a convolution occupies the array. `stride` and `dilation` are those along a row.
+
+    A pass takes a step for each output pixel. Where the window slides, it takes one for each pixel of the image.
+    """
+    run = sliding_taps(function, taps[1], dilation, config)
+    steps = rows * (width if run == 1 else (width - 1) * stride + run)
+    passes = taps[0] * -(-taps[1] // run) * (chunks(depth, config) if function is Filter.DENSE else 1)
+    each = (0 if partial else HEADER_LINES) + passes * max(steps, shortest_pass(config))
+    return array_cycles(chunks(columns, config), each, config) + OUTPUT_STAGE_CYCLES
 
 
 def spans(starts: NDArray[Any], length: Any, unit: int) -> NDArray[Any]:

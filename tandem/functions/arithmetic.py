@@ -442,9 +442,8 @@ def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(wide_matmul(expand_dims(a, 0), b), -min(b.ndim, 2))
     if b.ndim == 1:
         return squeeze(wide_matmul(a, expand_dims(b, 1)), -1)
-    return build(
-        MatMul(), *matmul_operands(*(astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b)))
-    )
+    operands = (astype(t, dtypes.int8) if t.dtype == dtypes.bool_ else t for t in (a, b))
+    return build(MatMul(), *matmul_operands(*operands))
 
 
 def matmul_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

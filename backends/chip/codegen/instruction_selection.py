@@ -22,7 +22,7 @@ from tandem.backends.chip.codegen.vector_expressions import (
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
-from tandem.isa.encoding import Format
+from tandem.isa.encoding import MULTIPLIER, REQUANTIZATION, RESCALING, Format, limits, pack_words, signed32
 from tandem.isa.encoding import Lane as L
 
 FORMATS = {
@@ -43,7 +43,44 @@ def convert(x: VectorExpr, source: DType, target: DType) -> VectorExpr:
         return op(L.XOR, op(L.FEQ if source in dtypes.FLOATS else L.IEQ, x, 0), 1)
     if (source in dtypes.FLOATS) != (target in dtypes.FLOATS):
         x = op(L.FTOI if source in dtypes.FLOATS else L.ITOF, x)
+    if target in (dtypes.int8, dtypes.uint8):
+        x = _as_requantize(x)
     return x if FORMATS[target] is Format.W32 else shaped(x, kind_of(x), FORMATS[target])
+
+
+def _peeled(x: VectorExpr, function: L, identity: int) -> tuple[VectorExpr, int]:
+    """Returns both operands of x if it is `function` with a constant, and otherwise x and that function's identity."""
+    if isinstance(x, VectorOp) and (x.function, x.format) == (function, Format.W32):
+        inner, number = x.operands
+        if isinstance(number, Scalar) and isinstance(number.word, int):
+            return inner, number.word
+    return x, identity
+
+
+def _rescale(x: VectorExpr, multiplier: VectorExpr, shift: VectorExpr, *, double_rounding: bool = False) -> VectorExpr:
+    """The instruction also subtracts a zero point and shifts left, as the operands of a quantised addition need."""
+    if double_rounding:
+        multiplier = op(L.OR, multiplier, signed32(pack_words(MULTIPLIER, double_rounding=1)))
+    x, left_shift = _peeled(x, L.SHL, 0)
+    inner, zero = _peeled(x, L.ISUB, 0)
+    x, zero = (inner, zero) if zero in limits(RESCALING["zero"].shape) else (x, 0)
+    return op(L.RESCALE, x, multiplier, op(L.IADD, shift, pack_words(RESCALING, zero=zero, left_shift=left_shift)))
+
+
+def _as_requantize(codes: VectorExpr) -> VectorExpr:
+    """Makes one instruction of a rescale, the addition of a zero point and a clamp, where only the low byte is kept."""
+    x, high = _peeled(codes, L.IMIN, 2**31)
+    x, low = _peeled(x, L.IMAX, 2**31)
+    x, zero = _peeled(x, L.IADD, 0)
+    fits = all(limit - zero in limits(REQUANTIZATION["low"].shape) for limit in (low, high))
+    if not (fits and isinstance(x, VectorOp) and (x.function, x.format) == (L.RESCALE, Format.W32)):
+        return codes
+    sums, multiplier, shift = x.operands
+    word = shift.word if isinstance(shift, Scalar) else _peeled(shift, L.IADD, 0)[1]
+    if not isinstance(word, int) or word not in limits(RESCALING["shift"].shape):
+        return codes
+    clamp = signed32(pack_words(REQUANTIZATION, low=low - zero, high=high - zero, zero=zero))
+    return op(L.REQUANTIZE, sums, multiplier, op(L.IADD, shift, clamp))
 
 
 def expand_fused_step(function: L, operands: Sequence[VectorExpr]) -> VectorExpr:
@@ -149,6 +186,8 @@ _INTEGER: Selectors = _direct(
     Fn.ABS: lambda x: op(L.IMAX, x, op(L.ISUB, 0, x)),
     Fn.LE: lambda a, b: op(L.XOR, op(L.ILT, b, a), 1),
     Fn.FLOOR_DIV: _floor_divide,
+    Fn.RESCALE: _rescale,
+    Fn.RESCALE_DOUBLE: partial(_rescale, double_rounding=True),
 }
 
 
