@@ -1,4 +1,7 @@
-"""The reference backend, which interprets the unoptimised graph with NumPy and so serves to check the passes."""
+"""The reference backend, which interprets the unoptimised graph with NumPy and so serves to check the passes.
+
+It does fold quantised regions into integers, since that decides how they round.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,6 +19,7 @@ from tandem.compiler.ir.signature import Signature, Sizes
 from tandem.compiler.ir.symbolic import Symbol, evaluate
 from tandem.compiler.passes.decompose import decompose
 from tandem.compiler.passes.precision import in_precision
+from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.errors import RunError
 
 
@@ -94,7 +98,7 @@ class NumpyBackend:
     description = f"the reference interpreter, on NumPy {np.__version__}"
 
     def compile(self, graph: Graph, options: Options, *, profile: bool = False) -> Interpreter:
-        return Interpreter(*in_precision(decompose(graph), options.precision))
+        return Interpreter(*in_precision(decompose(fold_quantization(graph)), options.precision))
 
     def place(self, array: Array) -> AnyArray:
         return array.copy()

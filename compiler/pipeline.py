@@ -43,6 +43,7 @@ from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.overflow import with_overflow_checks
 from tandem.compiler.passes.precision import in_precision
 from tandem.compiler.passes.prologues import fuse_prologues
+from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.scans import lower_scans
 from tandem.compiler.passes.simplify import simplify
@@ -194,6 +195,7 @@ class KernelPass:
 PROGRAM_PASSES = (
     GraphPass("traced", lambda graph, target: graph),
     GraphPass("raised", lambda graph, target: raise_composites(graph)),
+    GraphPass("integers", lambda graph, target: fold_quantization(graph)),
     GraphPass("decomposed", decompose_unsupported),
     GraphPass("mixed", lambda graph, target: in_precision(graph, target.precision)[0]),
 )

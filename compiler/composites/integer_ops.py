@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tandem.compiler.composites.axes import broadcast, reduced
 from tandem.compiler.composites.convolution import Conv
 from tandem.compiler.composites.window import WindowDim, window_sizes
 from tandem.compiler.ir import dtypes
@@ -32,6 +33,7 @@ from tandem.compiler.ir.primitives import (
     require,
 )
 from tandem.compiler.ir.symbolic import Size, positive_part, product
+from tandem.compiler.ir.views import before_batching
 from tandem.compiler.target import Target
 
 BYTES = (dtypes.int8, dtypes.uint8)
@@ -99,9 +101,9 @@ class IntegerMatMul(CascadeCandidate):
         yield from ((m, m, None, m, None), (n, None, n, None, n))
 
     def decompose(self, *inputs: Node) -> Node:
-        (a, a_zero), (b, b_zero), rank = _signed(*inputs[::2]), _signed(*inputs[1::2]), len(inputs[0].shape)
-        rows, columns = reshaped(_sum(a, rank - 1), *a_zero.shape), reshaped(_sum(b, rank - 2), *b_zero.shape)
-        return _centred(apply(MatMul(), a, b), rows, columns, a_zero, b_zero, a.shape[-1])
+        (a, a_zero), (b, b_zero) = _signed(*inputs[::2]), _signed(*inputs[1::2])
+        rows, columns = _sums_along(a, -1), _sums_along(b, -2)
+        return _centred(apply(MatMul(), a, b), rows, broadcast(columns, b_zero.shape), a_zero, b_zero, a.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,14 @@ def _signed(codes: Node, zero: Node) -> tuple[Node, Node]:
     """The codes as int8, and the zero point that goes with those."""
     if codes.dtype == dtypes.int8:
         return codes, zero
-    return cast(call(Fn.SUB, cast(codes, dtypes.int32), 128), dtypes.int8), call(Fn.SUB, zero, 128)
+    signed = cast(call(Fn.SUB, cast(before_batching(codes), dtypes.int32), 128), dtypes.int8)
+    return broadcast(signed, codes.shape), call(Fn.SUB, zero, 128)
+
+
+def _sums_along(matrices: Node, axis: int) -> Node:
+    """Sums an axis that is counted from the end, and keeps it. A matrix that a batch shares is summed once."""
+    shared = before_batching(matrices)
+    return reduced(Fn.ADD, cast(shared, dtypes.int32), len(shared.shape) + axis)
 
 
 def _sum(codes: Node, axis: int) -> Node:

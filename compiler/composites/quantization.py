@@ -2,8 +2,8 @@
 
 As with elementwise operators, the three operands have one shape, and broadcasts are nodes of their own.
 
-Only `Dequantize` has a gradient rule, for its scale. Gradients flow only through floats, and the other two
-give integers, so no cotangent ever arrives for a rule of theirs to pass on. PyTorch's fake quantisation can have a
+Only `Dequantize` has a gradient rule, for its scale. Gradients flow only through floats, and `Quantize`
+gives integers, so no cotangent ever arrives for a rule of its own to pass on. PyTorch's fake quantisation can have a
 straight-through estimator because its result is a float; its `quantize_per_tensor` has no gradient either.
 """
 
@@ -15,10 +15,11 @@ import numpy as np
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
 from tandem.compiler.ir.composite import Composite, SharedAxis
-from tandem.compiler.ir.dtypes import FLOATS, INTEGERS, DType
+from tandem.compiler.ir.constants import filled
+from tandem.compiler.ir.dtypes import FLOATS, INTEGERS, Array, DType
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Shape, TensorType
+from tandem.compiler.ir.graph import Node, apply, compute_node
+from tandem.compiler.ir.primitives import Constant, Shape, TensorType
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
 from tandem.errors import ProgramError
 
@@ -39,33 +40,25 @@ class _Quantization(Composite):
 
 @dataclass(frozen=True)
 class Quantize(_Quantization):
-    """`x / scale + zero_point`, to the nearest code of a type. The quotient is first rounded to the type of `x`."""
+    """`x / scale + zero_point`, to the nearest code of a type, with ties to even.
+
+    The quotient is first rounded to the type of `x`.
+    """
 
     dtype: DType
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return _code_type(self.dtype, self.checked_shape(inputs, FLOATS))
+        if self.dtype not in INTEGERS:
+            raise ProgramError(f"quantising to {self.dtype} is not supported")
+        return TensorType(self.dtype, self.checked_shape(inputs, FLOATS))
 
     def decompose(self, *inputs: Node) -> Node:
         x, scale, zero_point = inputs
         wide = dtypes.arithmetic_type(x.dtype)
         steps = cast(call(Fn.DIV, cast(x, wide), cast(scale, wide)), x.dtype)
-        return _nearest_code(cast(steps, dtypes.float32), zero_point, self.dtype)
-
-
-@dataclass(frozen=True)
-class Requantize(_Quantization):
-    """`sums * scale + zero_point`, to the nearest code of a type. It takes a matmul's integers to the next layer's."""
-
-    dtype: DType
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return _code_type(self.dtype, self.checked_shape(inputs, INTEGERS))
-
-    def decompose(self, *inputs: Node) -> Node:
-        sums, scale, zero_point = inputs
-        steps = call(Fn.MUL, cast(sums, dtypes.float32), cast(scale, dtypes.float32))
-        return _nearest_code(steps, zero_point, self.dtype)
+        code = call(Fn.ADD, call(Fn.ROUND, cast(steps, dtypes.float32)), cast(zero_point, dtypes.float32))
+        limits = np.iinfo(self.dtype)
+        return cast(call(Fn.MIN, call(Fn.MAX, code, float(limits.min)), float(limits.max)), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -80,16 +73,35 @@ class Dequantize(_Quantization):
         return call(Fn.MUL, _centred(codes, zero_point), cast(scale, dtypes.float32))
 
 
-def _code_type(dtype: DType, shape: Shape) -> TensorType:
-    if dtype not in INTEGERS:
-        raise ProgramError(f"quantising to {dtype} is not supported")
-    return TensorType(dtype, shape)
+@dataclass(frozen=True)
+class Encoding:
+    """One scale and one zero point for a whole tensor, both known at compile time."""
 
+    scale: float
+    zero: int
+    dtype: DType
 
-def _nearest_code(steps: Node, zero_point: Node, dtype: DType) -> Node:
-    """Rounds ties to even, and saturates."""
-    limits, code = np.iinfo(dtype), call(Fn.ADD, call(Fn.ROUND, steps), cast(zero_point, dtypes.float32))
-    return cast(call(Fn.MIN, call(Fn.MAX, code, float(limits.min)), float(limits.max)), dtype)
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest code."""
+        return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    def quantize(self, x: Node) -> Node:
+        return apply(Quantize(self.dtype), x, *self._operands(x.shape))
+
+    def dequantize(self, codes: Node) -> Node:
+        return apply(Dequantize(), codes, *self._operands(codes.shape))
+
+    def codes(self, values: Array) -> Array:
+        """What `quantize` gives for an array."""
+        return compute_node(self.quantize(apply(Constant(values))), {}, int)
+
+    def values(self, codes: Array) -> Array:
+        """What `dequantize` gives for an array."""
+        return compute_node(self.dequantize(apply(Constant(codes))), {}, int)
+
+    def _operands(self, shape: Shape) -> tuple[Node, Node]:
+        return filled(np.array(self.scale, dtypes.float32), shape), filled(np.array(self.zero, dtypes.int32), shape)
 
 
 def _centred(codes: Node, zero_point: Node) -> Node:

@@ -20,6 +20,7 @@ from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
 from tandem.compiler.passes.decompose import decompose_for_sharding
 from tandem.compiler.passes.precision import with_full_precision
+from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.sharding import plans
 from tandem.compiler.sharding.collectives import lower_collectives
@@ -52,7 +53,7 @@ def partition(
     The inputs after the first `arguments` are closed-over weights and state. `state` maps each output that is the new
     value of an input to that input. `target` is the chip's, whose choice of accurate matmuls needs the whole graph.
     """
-    prepared = _prepared(with_full_precision(decompose_for_sharding(graph)))
+    prepared = _prepared(with_full_precision(decompose_for_sharding(fold_quantization(graph))))
     if target and target.shared_exponents:
         prepared = with_accurate_matmuls(prepared, target)
     placed = _placed(prepared, grid, arguments, state)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tandem import functions as F
 from tandem.compiler.composites.integer_ops import BYTES, IntegerConv, IntegerMatMul
-from tandem.compiler.composites.quantization import Dequantize, Quantize, Requantize
+from tandem.compiler.composites.quantization import Dequantize, Quantize
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import constant_array, is_constant
 from tandem.compiler.ir.dtypes import DType
@@ -27,15 +27,6 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         return build(Dequantize(), *F.broadcast_arrays(self.codes, self.scale, _compacted(self.zero)))
-
-    def requantize(self, scale: Tensor, zero: Tensor) -> Tensor:
-        """The codes for another scale and zero point. This tensor's own zero point must be 0."""
-        factor = self.scale / F.astype(scale, dtypes.float32)
-        return build(Requantize(zero.dtype), *F.broadcast_arrays(self.codes, factor, zero))
-
-    def varies(self, axis: int) -> bool:
-        """Whether the scale or the zero point differs along an axis, which is counted from the end."""
-        return any(x.ndim >= -axis and x.raw_shape[axis] != 1 for x in (self.scale, self.zero))
 
 
 def quantize(x: Tensor, scale: TensorLike, zero: TensorLike, dtype: DType) -> Tensor:

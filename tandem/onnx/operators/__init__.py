@@ -11,6 +11,7 @@ from tandem.onnx.operators import (  # noqa: F401  Each fills the table.
     indexing,
     matmul,
     networks,
+    quantized,
     recurrent,
     reductions,
     resampling,
