@@ -10,7 +10,15 @@ from typing import TypeVar
 
 Cause = TypeVar("Cause", bound=BaseException)
 
-_NO_LINE = ("tandem.onnx", "tandem.torch", "tandem.model", "tandem.tools.cli", "threading", "concurrent")
+_NO_LINE = (
+    "tandem.onnx",
+    "tandem.tflite",
+    "tandem.torch",
+    "tandem.model",
+    "tandem.tools.cli",
+    "threading",
+    "concurrent",
+)
 """The modules under which no line of the user's is to blame: the graph is from a file, or the thread is Tandem's."""
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 Source: TypeAlias = str | os.PathLike[str]
-"""An ONNX file, a program of torch.export (.pt2), a chip binary (.tdm), or `hf:OWNER/REPO/FILE` on the hub."""
+"""An ONNX or TFLite file, a program of torch.export (.pt2), a chip binary (.tdm), or `hf:OWNER/REPO/FILE`."""
 Ranges: TypeAlias = Mapping[str, tuple[int, int] | int | symint.Dim | Dim | str]
 
 
@@ -180,6 +180,11 @@ def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> 
 
     if isinstance(path, Path) and path.suffix.lower() in (".pt", ".pth"):
         raise FileError(f"{path} is a pickle of torch.save, which Tandem never opens; torch.export.save writes a .pt2")
+    if isinstance(path, Path) and path.suffix.lower() == ".tflite":
+        from tandem import tflite
+
+        with progress.task(f"Reading {path.name}"):
+            return tflite.import_model(tflite.read_model(path), _ranges(dims))
     if isinstance(path, Path) and path.suffix.lower() != ".pt2":
         with progress.task(f"Reading {path.name}"):
             return import_model(read_model(path), _ranges(dims))

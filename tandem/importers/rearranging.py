@@ -1,15 +1,20 @@
-"""Padding in every mode, and scatters with any reduction."""
+"""Moves elements about: padding in every mode, scatters with any reduction, and blocks of space and depth."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem import functions as F
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size, maximum, positive_part, vmax
+from tandem.compiler.ir.shape_values import ShapeValues
+from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, positive_part, vmax
+from tandem.compiler.ir.unbacked import clamped
 from tandem.frontend.sorting import argsort
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import TensorLike
+from tandem.functions.indexing import along
+from tandem.functions.shapes import as_axis
 
 
 def _reflected(places: Tensor, size: Size) -> Tensor:
@@ -20,6 +25,7 @@ def _reflected(places: Tensor, size: Size) -> Tensor:
 SOURCES: dict[str, Callable[[Tensor, Size], Tensor]] = {
     "edge": lambda places, size: F.clip(places, 0, size - 1),
     "reflect": _reflected,
+    "symmetric": lambda places, size: F.minimum(places % (2 * size), (-1 - places) % (2 * size)),
     "wrap": lambda places, size: places % size,
 }
 """For each padding mode, this maps a position outside an axis to the position that it reads."""
@@ -65,3 +71,65 @@ def scattered(x: Tensor, key: Any, values: Tensor, combine: Callable[[Tensor, Te
         earlier = F.maximum(shifted := F.arange(places.raw_size) - (1 << bit), 0)
         values = F.where((shifted >= 0) & (places[earlier] == places), combine(values[earlier], values), values)
     return F.reshape(F.updated(flat, places, combine(flat[places], values)), x.raw_shape)
+
+
+def coordinates(indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, ...]:
+    """The last axis of the indices as a key."""
+    columns = F.unstack(indices, axis=-1)
+    return (*along(columns[0], indices.ndim)[:batch_axes], *columns)
+
+
+def reversed_sequences(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
+    """Reverses the start of each sequence of a batch, up to its length."""
+    order = [time, batch, *(axis for axis in range(x.ndim) if axis not in (time, batch))]
+    x = F.permute_dims(x, order)
+    steps = F.arange(x.raw_shape[0])[:, None]
+    x = x[F.where(steps < lengths, lengths - 1 - steps, steps), F.arange(x.raw_shape[1])]
+    return F.permute_dims(x, [order.index(axis) for axis in range(x.ndim)])
+
+
+def running(
+    scan: Callable[[Tensor, int], Tensor], x: Tensor, axis: int, *, start: float, reverse: bool, exclusive: bool
+) -> Tensor:
+    """Scans an axis from either end. An exclusive scan begins with `start`, and leaves out each element itself."""
+    axis = as_axis(axis, x.ndim)
+    flipped = [axis] if reverse else []
+    y = scan(F.flip(x, flipped), axis)
+    if exclusive:
+        y = padded(y, [(1, -1) if i == axis else (0, 0) for i in range(x.ndim)], value=start)
+    return F.astype(F.flip(y, flipped), x.dtype)
+
+
+def counted_range(start: Tensor, limit: Tensor, delta: Tensor, known: ShapeValues) -> Tensor:
+    """The numbers from `start` up to `limit` in steps of `delta`, whose count must follow from constants and sizes."""
+
+    def value(x: Tensor) -> Any:
+        return known(x.node).item()
+
+    require((step := value(delta)) != 0, "its step is 0")
+    if start.dtype in dtypes.FLOATS:
+        count: Size = max(math.ceil((float(value(limit)) - float(value(start))) / float(step)), 0)
+    else:
+        length = value(limit - start)
+        count = ceil_div(clamped(length if step > 0 else -length), abs(int(step)))
+    wide = dtypes.arithmetic_type(start.dtype)
+    return F.astype(F.arange(count, dtype=wide) * step + F.astype(F.reshape(start, ()), wide), start.dtype)
+
+
+def depth_to_space(x: Tensor, block: Sequence[int]) -> Tensor:
+    """Turns [batch, *sizes, block × channels] into [batch, *(sizes × block), channels]."""
+    (batch, *sizes, depth), axes = x.raw_shape, len(block)
+    require(len(sizes) == axes and min(block) > 0, f"blocks of {list(block)} do not fit {x.type}")
+    x = F.reshape(x, (batch, *sizes, *block, channels := depth // math.prod(block)))
+    x = F.permute_dims(x, [0, *(1 + i + half for i in range(axes) for half in (0, axes)), -1])
+    return F.reshape(x, (batch, *(size * step for size, step in zip(sizes, block, strict=True)), channels))
+
+
+def space_to_depth(x: Tensor, block: Sequence[int]) -> Tensor:
+    """The inverse of `depth_to_space`."""
+    (batch, *sizes, channels), axes = x.raw_shape, len(block)
+    require(len(sizes) == axes and min(block) > 0, f"blocks of {list(block)} do not fit {x.type}")
+    pairs = [(size // step, step) for size, step in zip(sizes, block, strict=True)]
+    x = F.reshape(x, (batch, *(size for pair in pairs for size in pair), channels))
+    x = F.permute_dims(x, [0, *range(1, 2 * axes, 2), *range(2, 2 * axes + 1, 2), -1])
+    return F.reshape(x, (batch, *(count for count, _ in pairs), math.prod(block) * channels))

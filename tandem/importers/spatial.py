@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tandem import functions as F
-from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
+from tandem.nn.windows import Windows
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -27,3 +28,16 @@ def group_norm(x: Tensor, groups: Size, weight: Tensor | None, bias: Tensor | No
     y = F.reshape(F.layer_norm(grouped(wide, groups), eps=eps), x.raw_shape)
     y = y if weight is None else y * per_channel(weight, x)
     return F.astype(y if bias is None else y + per_channel(bias, x), dtype)
+
+
+def same_padding(size: Size, reach: Size, step: int) -> tuple[Size, Size]:
+    """The padding that gives one window of `reach` elements for each `step` of an axis. An odd element goes after."""
+    whole = positive_part((ceil_div(size, step) - 1) * step + reach - size)
+    return whole // 2, whole - whole // 2
+
+
+def local_response_norm(x: Tensor, axis: int, reach: tuple[int, int], bias: float, alpha: float, beta: float) -> Tensor:
+    """Divides by `(bias + alpha * s) ** beta`, where s sums the squares within `reach` before and after an element."""
+    x, dtype = widened(x)
+    near = Windows.strided(x.raw_shape[axis], sum(reach) + 1, 1, reach).take(F.square(x), axis, 0)
+    return F.astype(x / (bias + alpha * F.sum(near, axis)) ** beta, dtype)

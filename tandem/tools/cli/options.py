@@ -20,7 +20,9 @@ from tandem.model import Model, is_binary, locate
 from tandem.tools.arrays import UNNAMED, read_arrays, seeded_inputs
 from tandem.tools.cli.printing import print_arrays
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")]
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx, .tflite, .pt2 or .tdm file, or hf:OWNER/REPO/FILE.")
+]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
 Precision = Annotated[str | None, typer.Option(help="The precision: fp32 (the default), tf32, bf16, fp16 or fp8.")]
