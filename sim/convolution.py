@@ -11,12 +11,15 @@ from tandem.isa import arithmetic
 from tandem.isa.arithmetic import Words
 from tandem.isa.encoding import HEADER_LINES, WINDOW, Fault, Filter, Format, Instruction, Lane, Sticky, unpack
 from tandem.isa.faults import ChipFault
+from tandem.sim.scratchpad import BankView
 from tandem.sim.state import Job, State
 from tandem.sim.timing import chunks, convolution_cycles, sliding_taps
 
 STICKY = (Sticky.TO_PITCH, Sticky.A_PITCH, *(x for x in Sticky if x >= Sticky.WIDTH))
 _COORDINATES = range(-(2**15), 2**15)
 _LEAST_INTEGER, _MINUS_INFINITY = -(2**31), arithmetic.INFINITY | arithmetic.SIGN
+_UNSPECIFIED = 0x7FDEAD00
+"""A convolution may leave anything in its accumulators. This NaN, a large integer, exposes a program that reads it."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,23 @@ def convolution(state: State, x: Instruction) -> Job:
     rows, columns, depth = state.counts(x.rows, x.columns, x.depth)
     if not rows * columns * depth or state.sticky[Sticky.WIDTH] <= 0:
         return Job()
-    return _Convolution(state, x, rows, columns, depth).job()
+    firsts = [state.block(place, 1, 1) for place in (x.to, x.a, x.b)]
+    firsts += (state.scratchpad.block(y.bank * state.config.bank_bytes, Format.W32, 1, 1) for y in (x.sums, x.rest))
+    try:
+        return _Convolution(state, x, firsts, rows, columns, depth).job()
+    except ChipFault as fault:
+        raise ChipFault(fault.fault, f"{fault.detail} (only the simulator checks this)") from fault
 
 
 class _Convolution:
     """One instruction, with its operands as views of the scratchpad."""
 
-    def __init__(self, state: State, x: Instruction, rows: int, columns: int, depth: int) -> None:
+    def __init__(
+        self, state: State, x: Instruction, firsts: list[BankView], rows: int, columns: int, depth: int
+    ) -> None:
+        """`firsts` are the first elements of to, a, b, sums and rest, which are all that the hardware checks."""
         self.state, self.x, self.columns, self.lanes = state, x, columns, state.config.array
         sticky, scratchpad, bank = state.sticky, state.scratchpad, state.config.bank_bytes
-        firsts = [state.block(place, 1, 1) for place in (x.to, x.a, x.b)]
-        firsts += (scratchpad.block(place.bank * bank, Format.W32, 1, 1) for place in (x.sums, x.rest))
         to, a, b, sums, rest = self.banks = tuple(first.bank for first in firsts)
         if len({to, b, sums}) < 3 or {a, rest} & {to, b, sums}:
             raise ChipFault(Fault.OVERLAP, "two of its operands share a bank")
@@ -126,9 +135,10 @@ class _Convolution:
         own, others = range(rows.start, min(rows.stop, split)), range(max(rows.start - split, 0), rows.stop - split)
         for number, part in ((self.banks[1], own), (self.banks[4], others)):
             if part and columns:
-                offset = part.start * (pitches[0] % 2**32) + columns.start * (pitches[1] % 2**32)
-                if offset % self.lanes:
-                    raise ChipFault(Fault.ALIGNMENT, f"the pitches {pitches} must be whole chunks")
+                skips = part.start * (pitches[0] % 2**32), columns.start * (pitches[1] % 2**32)
+                if any(skip and pitch % self.lanes for skip, pitch in zip(skips, pitches, strict=True)):
+                    raise ChipFault(Fault.ALIGNMENT, f"the pitches {pitches} must be whole {self.lanes}-element chunks")
+                offset = sum(skips)
                 first, shape = number * bank + start % bank + offset * size, (len(part), len(columns), self.depth)
                 parts.append(self._view(first, self.x.a.format, shape, pitches, number))
         return parts
@@ -161,6 +171,7 @@ class _Convolution:
         else:
             header = _by_column(self.header.reshape(self.chunks, HEADER_LINES, self.lanes))[:, : self.columns]
             self.to[...] = arithmetic.narrow(self._output(sums, *header), self.x.to.format).reshape(self.to.shape)
+            self.sums[...] = _UNSPECIFIED
 
     def _output(self, sums: Words, bias: Words, b: Words, c: Words) -> Words:
         if not self.is_integer:

@@ -29,8 +29,10 @@ TRANSFER_LEAD = 10
 """A transfer moves its first piece this many cycles after it starts."""
 MATRIX_ACCUMULATE_CYCLES, VECTOR_ACCUMULATE_CYCLES = 11, 14
 """An accumulator's new value can be read this many cycles after its old one, so no pass is shorter."""
-OUTPUT_STAGE_CYCLES = 8
+OUTPUT_STAGE_CYCLES = 5
 """A convolution holds the matrix unit this much longer than its passes, which covers its output stage."""
+HEADER_CYCLES = max(HEADER_LINES, OUTPUT_STAGE_CYCLES)
+"""Each chunk of N first reads its header, while the outputs of the chunk before clear the unit's one write port."""
 TABLE_CYCLES = TABLE_BYTES // 4
 """A lookup first copies its table to the lanes, a word at a time."""
 
@@ -103,7 +105,7 @@ def convolution_cycles(
     run = sliding_taps(function, taps[1], dilation, config)
     steps = rows * (width if run == 1 else (width - 1) * stride + run)
     passes = taps[0] * -(-taps[1] // run) * (chunks(depth, config) if function is Filter.DENSE else 1)
-    each = (0 if partial else HEADER_LINES) + passes * max(steps, shortest_pass(config))
+    each = (0 if partial else HEADER_CYCLES) + passes * max(steps, shortest_pass(config))
     return array_cycles(chunks(columns, config), each, config) + OUTPUT_STAGE_CYCLES
 
 

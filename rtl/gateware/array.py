@@ -6,10 +6,10 @@ from amaranth.hdl import Cat, Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from tandem.isa.encoding import ALIGNED_BITS
-from tandem.rtl.gateware import floats
+from tandem.isa.encoding import ALIGNED_BITS, Lane
+from tandem.rtl.gateware import alu, floats
 from tandem.rtl.gateware.block import Cell, assign
-from tandem.rtl.gateware.logic import Value, greatest, wire
+from tandem.rtl.gateware.logic import Value, choose, greatest, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay, tree_cycles
 
 _UNIT = floats.BIAS + ALIGNED_BITS - 1
@@ -62,15 +62,20 @@ class ArrayColumn(Cell):
 
     The weights are double-buffered. `load` takes `weights` into the shadow registers, and `swap` makes those the
     weights from the next cycle on. `start` is due `lead` cycles after its row.
+
+    With `pools`, a row may come with `maximum`, which takes the greater of the two instead, and with `padding`, which
+    makes the dot product the least of all numbers.
     """
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, *, pools: bool) -> None:
+        self.pools = pools
         self.lead = 1 + tree_cycles(lanes) + floats.NORMALIZE_CYCLES + 1
         self.latency = self.lead + floats.ADD_CYCLES + 1
         runs = dict.fromkeys(("row", "weights"), In(run_signature(lanes)))
-        super().__init__(
-            runs | dict.fromkeys(("load", "swap", "integers"), In(1)) | {"start": In(32), "total": Out(32)}
-        )
+        flags = dict.fromkeys(("load", "swap", "integers"), In(1))
+        if pools:
+            flags |= dict.fromkeys(("maximum", "padding"), In(1))
+        super().__init__(runs | flags | {"start": In(32), "total": Out(32)})
 
     def build(self, m: Module) -> None:
         row, given = self.row, [self.weights.exponent, *(getattr(self.weights, name) for name in CLASSES)]
@@ -92,10 +97,29 @@ class ArrayColumn(Cell):
         rounded = floats.pack(m, p.real._replace(sign=sign, infinite=p.plus | p.minus, nan=p.plus & p.minus))
         p.step(term=Mux(rounded[23:31].any(), rounded, 0))
         assert p.depth == self.lead
-        p.put(whole=(p.whole + self.start)[:32])
-        p.after(floats.ADD_CYCLES, real=floats.add(m, floats.unpack(m, p.term), floats.unpack(m, self.start)))
-        p.step(total=Mux(p.integers, p.whole, floats.pack(m, p.real)))
+        real = floats.add(m, floats.unpack(m, p.term), floats.unpack(m, self.start))
+        if self.pools:
+            self._add_or_pool(m, p)
+        else:
+            p.put(plain=(p.whole + self.start)[:32], is_plain=p.integers)
+        p.after(self.lead + floats.ADD_CYCLES - p.depth)
+        p.step(total=Mux(p.is_plain, p.plain, floats.pack(m, real)))
         m.d.comb += self.total.eq(p.total)
+
+    def _add_or_pool(self, m: Module, p: Pipeline) -> None:
+        """Computes, beside the floating-point adder, every result that is not a sum of floats."""
+        maximum, padding = delay(m, [self.maximum, self.padding], p.depth)
+        function = wire(m, Mux(maximum, Mux(p.integers, Lane.IMAX, Lane.FMAX), Lane.IADD))
+        a = Mux(padding, least_number(p.integers), Mux(p.integers, p.whole, p.term))
+        p.step(function=function, a=a, b=self.start, is_plain=p.integers | maximum)
+        p.step(order=alu.order(m, p.function, p.a, p.b))
+        results = alu.reductions(p.a, p.b, p.order)
+        p.step(plain=choose(m, p.function, {x: results[x] for x in (Lane.IMAX, Lane.FMAX)}, results[Lane.IADD]))
+
+
+def least_number(integers: Value) -> Value:
+    """Returns the least integer, or minus infinity."""
+    return Mux(integers, floats.SIGN, floats.SIGN | floats.INFINITY)
 
 
 def _sum(a: Value, b: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from amaranth.hdl import Cat, Module, Mux
 
-from tandem.isa.encoding import Fault, Format, Lane, Mode, Opcode, Sticky
+from tandem.isa.encoding import TABLE_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
 from tandem.rtl.gateware.commands import Layouts
 from tandem.rtl.gateware.decoder import Fields, place_port
 from tandem.rtl.gateware.logic import Value, among, choose, fit, wire
@@ -46,7 +46,10 @@ class OperandExtent(NamedTuple):
 def operand_extents(
     m: Module, fields: Fields, operands: Sequence[Value], counts: Counts, sticky: Mapping[Sticky, Value]
 ) -> list[OperandExtent]:
-    """Decodes the operands to, a, b and c. A transfer's tile is in the first slot, and its indices in the second."""
+    """Decodes the operands to, a, b and c. A transfer's tile is in the first slot, and its indices in the second.
+
+    Of a conv's operands, only the first elements are checked.
+    """
     planes, rows, columns, depth = counts
     function = fields["function"]
 
@@ -61,7 +64,8 @@ def operand_extents(
     shapes: dict[str, dict[Any, _Shape]] = {
         "to": {
             TRANSFERS: _Shape(1, rows, columns, sticky[Sticky.TILE_ROW]),
-            (Opcode.MATMUL, Opcode.VECTOR): _Shape(1, rows, columns, sticky[Sticky.TO_PITCH]),
+            (Opcode.MATMUL, Opcode.VECTOR, Opcode.LOOKUP): _Shape(1, rows, columns, sticky[Sticky.TO_PITCH]),
+            Opcode.CONV: _Shape(1, pitch=sticky[Sticky.TO_PITCH]),
             Opcode.TRANSPOSE: _Shape(1, columns, rows, sticky[Sticky.TO_PITCH]),
             Opcode.REDUCE_ROWS: _Shape(1, columns=rows),
             Opcode.REDUCE_COLUMNS: _Shape(1, columns=columns),
@@ -70,12 +74,15 @@ def operand_extents(
             TRANSFERS: _Shape(fields["indices", "enabled"], planes, rows, sticky[Sticky.INDEX_PLANE]),
             Opcode.MATMUL: either(fields["a_transposed"], rows, depth, Sticky.A_PITCH),
             Opcode.VECTOR: source("a", Sticky.A_PITCH),
-            (*REDUCTIONS, Opcode.TRANSPOSE): _Shape(1, rows, columns, sticky[Sticky.A_PITCH]),
+            (*REDUCTIONS, Opcode.TRANSPOSE, Opcode.LOOKUP): _Shape(1, rows, columns, sticky[Sticky.A_PITCH]),
+            Opcode.CONV: _Shape(1, pitch=sticky[Sticky.A_PITCH]),
             Opcode.PEEK: _Shape(1),
         },
         "b": {
             Opcode.MATMUL: either(fields["b_transposed"], depth, columns, Sticky.B_PITCH),
             Opcode.VECTOR: source("b", Sticky.B_PITCH),
+            Opcode.CONV: _Shape(1),
+            Opcode.LOOKUP: _Shape(1, columns=TABLE_BYTES // 4),
         },
         "c": {Opcode.VECTOR: source("c", Sticky.C_PITCH)},
     }

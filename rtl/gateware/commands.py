@@ -2,17 +2,18 @@
 
 from enum import IntEnum
 
+from amaranth.hdl import signed
 from amaranth.lib import wiring
 from amaranth.lib.data import StructLayout
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import BLOCK_BYTES, WORD_BYTES, Unit
+from tandem.isa.encoding import BLOCK_BYTES, SLIDING_TAPS, WINDOW, WORD_BYTES, Unit
 from tandem.rtl.gateware.logic import log2
 
 WORD_BITS = 8 * WORD_BYTES
-OPERANDS = 4
-"""An instruction names at most this many banks."""
+COORDINATE = signed(16)
+"""A row or a column of a convolution's image has this shape."""
 BLOCK_BITS = 32 - log2(BLOCK_BYTES)
 """An address or a length in link blocks has this many bits."""
 
@@ -28,6 +29,7 @@ class VectorKind(IntEnum):
     REDUCE_COLUMNS = 2
     TRANSPOSE = 3
     PEEK = 4
+    LOOKUP = 5
 
 
 class Layouts:
@@ -45,16 +47,30 @@ class Layouts:
         self.length = max(self.byte, log2(config.instruction_words * WORD_BYTES)) + 1
         """The length of a transfer's row, in bytes, has this many bits."""
         self.pc = log2(config.instruction_words)
+        self.operands = 5 if config.convolution else 4
+        """An instruction names at most this many banks."""
+        self.taps = min(config.array, SLIDING_TAPS)
+        """A sliding window holds this many taps."""
 
         self.location = StructLayout({"bank": self.bank, "address": self.quarter, "format": 3, "scale": 2})
         self.operand = StructLayout({"first": self.location, "pitch": self.quarter})
         self.source = StructLayout({"operand": self.operand, "mode": 2, "used": 1, "scalar": 32})
         extent = {"empty": 1, "step_cycles": 2, "last_row": self.count, "last_column": self.count}
+        self.axis = StructLayout({"start": COORDINATE, "size": COORDINATE, "window": WINDOW})
+        self.convolution = StructLayout(
+            {"enabled": 1, "function": 2, "partial": 1, "last_lane": self.lane, "split_row": COORDINATE.width - 1}
+            | dict.fromkeys(("sums", "rest"), self.bank)
+            | dict.fromkeys(("header", "to_row", "a_row", "last_pixel"), self.quarter)
+            | dict.fromkeys(("down", "across"), self.axis)
+            | dict.fromkeys(("a_zero", "b_zero"), signed(9))
+        )
+        """A conv adds this to a matmul's command. `last_lane` is the last that a window slides over, or else 0."""
         self.matrix = StructLayout(
             extent
             | dict.fromkeys(("to", "a", "b"), self.operand)
             | dict.fromkeys(("accumulate", *MATMUL_FLAGS), 1)
             | {"last_depth": self.count}
+            | ({"convolution": self.convolution} if config.convolution else {})
         )
         self.vector = StructLayout(
             extent | {"kind": 3, "function": 6, "to": self.operand} | dict.fromkeys("abc", self.source)
@@ -73,7 +89,9 @@ class Layouts:
             Unit.MATRIX: self.matrix,
             Unit.VECTOR: self.vector,
         }
-        self.claim = StructLayout({"pc": self.pc, "wait": 1, "named": OPERANDS, "banks": OPERANDS * self.bank})
+        self.claim = StructLayout(
+            {"pc": self.pc, "wait": 1, "named": self.operands, "banks": self.operands * self.bank}
+        )
         """A claim is what an instruction needs from the scoreboard."""
         self.message = StructLayout(
             dict.fromkeys(("sends", "receives", "syncs"), 1)

@@ -93,7 +93,7 @@ def _operands(view: Value, config: ChipConfig) -> Iterator[tuple[int, Value, Val
             yield _NUMBERS[name], Mux(field.in_register, register, 0), Mux(field.in_register, 0, number)
         elif name == "index":
             yield _NUMBERS[name], field, 0
-        elif "bank" in _members(shape):
+        elif "base" in _members(shape):
             start = field.bank.shift_left(log2(config.bank_bytes)) + field.line.shift_left(log2(config.line_bytes))
             scalar = field.mode.code == Mode.SCALAR if "mode" in shape.members else 0
             yield _PLACES[name], field.base, Mux(scalar, 0, start)

@@ -3,7 +3,7 @@
 from functools import reduce
 from itertools import combinations
 
-from amaranth.hdl import Cat, Module, Mux, Signal, signed
+from amaranth.hdl import Cat, Const, Module, Mux, Signal, signed
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
@@ -33,9 +33,10 @@ from tandem.rtl.gateware.bounds_check import (
     row_span,
 )
 from tandem.rtl.gateware.commands import MATMUL_FLAGS, Layouts, VectorKind, dispatch_port
+from tandem.rtl.gateware.convolution_command import convolution_command, convolution_settings
 from tandem.rtl.gateware.decoder import Fields, number_port
 from tandem.rtl.gateware.logic import Value, among, choose, least, log2, record, wire
-from tandem.rtl.gateware.pipeline import Pipeline
+from tandem.rtl.gateware.pipeline import Pipeline, delay
 from tandem.rtl.gateware.sequencer import ISSUE
 
 _WINDOW = {
@@ -52,6 +53,7 @@ _VECTOR_KINDS = {
     Opcode.REDUCE_COLUMNS: VectorKind.REDUCE_COLUMNS,
     Opcode.TRANSPOSE: VectorKind.TRANSPOSE,
     Opcode.PEEK: VectorKind.PEEK,
+    Opcode.LOOKUP: VectorKind.LOOKUP,
 }
 
 
@@ -74,7 +76,16 @@ class Dispatcher(Block):
         banks = [x.address[layouts.byte :][: layouts.bank] for x in slots]
         reads = [slots[0].used & p.reads_to, *(x.used for x in slots[1:])]
         bank_conflicts = Cat(a & b & (i == j) for (a, i), (b, j) in combinations(zip(reads, banks, strict=True), 2))
-        claim = record(m, layouts.claim, pc=p.pc, wait=p.wait, named=Cat(x.used for x in slots), banks=Cat(banks))
+        named = [x.used for x in slots]
+        if self.config.convolution:
+            # A lookup reads its table before all else, and the operands that a conv reads at once may share no bank.
+            bank_conflicts = Mux(among(p.opcode, Opcode.CONV, Opcode.LOOKUP), 0, bank_conflicts)
+            convolves = wire(m, p.convolution.enabled & ~p.empty)
+            named[3:] = named[3] | convolves, convolves
+            banks[3:] = Mux(convolves, p.convolution.sums, banks[3]), p.convolution.rest
+            no_such_bank = convolves & Cat(bank >= self.config.banks for bank in p.whole_banks).any()
+            faults.append(delay(m, Mux(no_such_bank, Fault.BANK, 0), CHECK_CYCLES))
+        claim = record(m, layouts.claim, pc=p.pc, wait=p.wait, named=Cat(named), banks=Cat(banks))
         p.step(slots=slots, claim=claim, bank_conflicts=bank_conflicts)
         step_cycles = wire(
             m, Mux(p.bank_conflicts.any(), Mux((p.bank_conflicts & (p.bank_conflicts - 1)).any(), 3, 2), 1)
@@ -106,21 +117,24 @@ class Dispatcher(Block):
                 m.d.sync += register.eq(issue.operands[number_port("a")])
 
         counted = fields.is_(*(opcode for opcode in UNITS if opcode not in (Opcode.PEEK, Opcode.FETCH)))
-        has = Counts(planes=is_transfer, rows=counted, columns=counted, depth=is_matmul)
+        is_conv = fields.is_(Opcode.CONV) if self.config.convolution else Const(0)
+        has = Counts(planes=is_transfer, rows=counted, columns=counted, depth=is_matmul | is_conv)
         given = [(present, numbers[name]) for name, present in has._asdict().items()]
         counts = Counts(*(wire(m, Mux(present, number[: layouts.count], 1)) for present, number in given))
-        integers = [among(fields[name, "format"], Format.I8, Format.U8) for name in "ab"]
+        integers = {name: among(fields[name, "format"], Format.I8, Format.U8) for name in ("to", "a", "b")}
         fetches, first, length = fields.is_(Opcode.FETCH), fields["first"], numbers["length"]
         features = {
             "windows": fields["window"],
             "transposed_a": fields["a_transposed"],
             "fused_steps": fields.is_(Opcode.VECTOR) & among(function, *FUSED_STEPS),
+            "convolution": fields.is_(Opcode.CONV, Opcode.LOOKUP),
             "links": fields.is_(*LINK_OPCODES),
         }
         illegal = (
             ~issue.legal
             | Cat(present & (number > self.config.bank_bytes) for present, number in given).any()
-            | is_matmul & (integers[0] ^ integers[1])
+            | is_matmul & (integers["a"] ^ integers["b"])
+            | is_conv & integers["to"] & ~integers["a"]
             | Cat(used for name, used in features.items() if not getattr(self.config, name)).any()
             | fetches & ((length < 0) | (length + first > self.config.instruction_words))
         )
@@ -130,6 +144,11 @@ class Dispatcher(Block):
             illegal |= fields["port"] >= self.config.links
             misaligned |= fields.is_(*MESSAGES) & numbers["address"][: log2(BLOCK_BYTES)].any()
             p.put(message=self._message(m, fields, numbers["address"], length))
+        if self.config.convolution:
+            p.put(convolution=convolution_settings(m, layouts, fields, sticky))
+            p.put(whole_banks=[fields[name, "bank"] for name in ("sums", "rest")])
+        flags = {name: fields[name] for name in MATMUL_FLAGS}
+        flags["infinities"] |= is_conv
         window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p.step(
             valid=issue.valid,
@@ -139,14 +158,14 @@ class Dispatcher(Block):
             halts=fields.is_(Opcode.HALT),
             units=choose(m, fields.opcode, {opcode: 1 << unit for opcode, unit in UNITS.items()}),
             fault=Mux(illegal, Fault.ILLEGAL, Mux(misaligned, Fault.ALIGNMENT, 0)),
-            empty=Cat(present & (number < 1) for present, number in given).any(),
+            empty=Cat(present & (number < 1) for present, number in given).any() | is_conv & (sticky[Sticky.WIDTH] < 1),
             counts=counts,
             slots=operand_extents(m, fields, issue.operands, counts, sticky),
             is_transfer=is_transfer,
             reads_to=fields.is_(Opcode.MATMUL, *REDUCTIONS),
             function=function,
             modes=[fields[name, "mode"] for name in "abc"],
-            flags=[issue.operands[number_port("accumulate")].any(), *(fields[name] for name in MATMUL_FLAGS)],
+            flags=[issue.operands[number_port("accumulate")].any() | fields["continues"], *flags.values()],
             wait=fields["wait"],
             dram=numbers["address"],
             code=[first[: layouts.pc], length[: layouts.pc + 1]],
@@ -198,13 +217,18 @@ class Dispatcher(Block):
         flags = dict(zip(("accumulate", *MATMUL_FLAGS), p.flags, strict=True))
         _, rows, columns, depth = p.counts
         extent = {"last_row": rows - 1, "last_column": columns - 1, "last_depth": depth - 1}
-        return record(m, self.layouts.matrix, empty=p.empty, step_cycles=step_cycles, **operands, **flags, **extent)
+        command = operands | flags | extent
+        if self.config.convolution:
+            command |= convolution_command(m, self.layouts, p.convolution, command)
+        return record(m, self.layouts.matrix, empty=p.empty, step_cycles=step_cycles, **command)
 
     def _vector(self, m: Module, p: Pipeline, step_cycles: Value) -> Value:
         """Builds a vector command. A reduction reads its accumulators as operand c."""
         (to, a, b, c), (a_mode, b_mode, c_mode), reduces = p.slots, p.modes, wire(m, among(p.opcode, *REDUCTIONS))
         c = OperandExtent(*(wire(m, Mux(reduces, x, y)) for x, y in zip(to, c, strict=True)))
         c_mode = choose(m, p.opcode, {Opcode.REDUCE_ROWS: Mode.COLUMN, Opcode.REDUCE_COLUMNS: Mode.ROW}, c_mode)
+        if self.config.convolution:  # Each word of a table goes to all lanes, as an element of a column does.
+            b_mode = wire(m, Mux(p.opcode == Opcode.LOOKUP, Mode.COLUMN, b_mode))
         sources = {}
         for name, x, mode in (("a", a, a_mode), ("b", b, b_mode), ("c", c, c_mode)):
             operand = self._operand(m, x._replace(pitch=Mux(mode == Mode.TILE, x.pitch, 0)))
@@ -217,7 +241,7 @@ class Dispatcher(Block):
             last_row=p.counts.rows - 1,
             last_column=p.counts.columns - 1,
             kind=choose(m, p.opcode, _VECTOR_KINDS, VectorKind.ELEMENTWISE),
-            function=Mux(among(p.opcode, Opcode.TRANSPOSE, Opcode.PEEK), Lane.MOVE, p.function),
+            function=Mux(among(p.opcode, Opcode.TRANSPOSE, Opcode.PEEK, Opcode.LOOKUP), Lane.MOVE, p.function),
             to=self._operand(m, to),
             **sources,
         )

@@ -40,6 +40,15 @@ def is_nan(word: Value) -> Value:
     return word[23:31].all() & word[:23].any()
 
 
+def flushed(word: Value) -> Value:
+    return Cat(Mux(word[23:31].any(), word[:31], 0), word[31])
+
+
+def ordered(word: Value) -> Value:
+    """Maps a float to a signed integer of the same order, with -0 below +0."""
+    return (word ^ word[31].replicate(31)).as_signed()
+
+
 def pack(m: Module, x: UnpackedFloat) -> Value:
     """Rounds a normalized value to a word."""
     significand = x.significand.shift_left(max(26 - len(x.significand), 0))

@@ -23,13 +23,15 @@ class LoopCounter:
         self.final = Signal()
         """This is high in the last cycle of the command."""
 
-    def loop(self, indices: Sequence[Value], lasts: Sequence[Value], flush: Value) -> None:
+    def loop(self, indices: Sequence[Value], lasts: Sequence[Value], flush: Value, paused: Value = 0) -> None:
         """Counts the indices, innermost first, each from 0 to its last. `flush` more steps follow.
+
+        The indices hold in any step that is `paused`.
 
         `lasts` come from the command that is on offer at the port. Comparisons are made a cycle early, which keeps them
         out of the critical path to `ready`.
         """
-        m, port, carry = self._m, self._port, self.step & self.iterating
+        m, port, carry = self._m, self._port, self.step & self.iterating & (paused == 0)
         for index, offered in zip(indices, lasts, strict=True):
             last, end = delay(m, offered, enable=port.ready, name="last"), Signal()
             with m.If(carry):

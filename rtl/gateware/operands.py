@@ -17,9 +17,13 @@ WRITE_CYCLES = 1 + scratchpad.WRITE_CYCLES
 
 def locate(m: Module, operand: Value, row: Value, chunk: Value) -> Value:
     """Returns the address of one chunk of one row of an operand."""
-    first, bits = operand.first, len(operand.pitch)
-    address = first.address + row[:bits] * operand.pitch + (chunk << first.scale)
-    return record(m, first.shape(), bank=first.bank, address=address, format=first.format, scale=first.scale)
+    return moved(m, operand.first, row[: len(operand.pitch)] * operand.pitch + (chunk << operand.first.scale))
+
+
+def moved(m: Module, first: Value, offset: Value, bank: Value | None = None) -> Value:
+    """Returns the location at an offset from another, in the same bank unless one is given."""
+    place = {"bank": first.bank if bank is None else bank, "address": first.address + offset}
+    return record(m, first.shape(), **place, format=first.format, scale=first.scale)
 
 
 def lanes_within(m: Module, last: Value, chunk: Value, lanes: int) -> Value:

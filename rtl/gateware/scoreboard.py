@@ -16,7 +16,7 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.commands import OPERANDS, WORD_BITS, Layouts, dispatch_port, unit_port
+from tandem.rtl.gateware.commands import WORD_BITS, Layouts, dispatch_port, unit_port
 from tandem.rtl.gateware.logic import Value, pick, record, split, wire
 from tandem.rtl.gateware.pipeline import delay
 
@@ -41,7 +41,7 @@ class IssueQueue(Block):
     def __init__(self, config: ChipConfig, unit: Unit) -> None:
         self.config, self.layouts, self.is_engine = config, Layouts(config), unit in (Unit.LOAD, Unit.STORE)
         command, ticket = self.layouts.commands[unit], _ticket_bits(config)
-        entry = {"command": In(command), "claim": In(self.layouts.claim), "tickets": In(OPERANDS * ticket)}
+        entry = {"command": In(command), "claim": In(self.layouts.claim), "tickets": In(self.layouts.operands * ticket)}
         banks = {"serving": In(ticket).array(config.banks), "released": Out(config.banks)}
         ports = {"push": In(1), "room": Out(1), "empty": Out(1), "unit": Out(unit_port(command))}
         if self.is_engine:

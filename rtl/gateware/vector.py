@@ -2,12 +2,13 @@
 
     read a, b ─ broadcast ─┬─ SFU ─────────────┬─ ALU ─ write
                            ├─ reduction tree ──┤
+                           ├─ lookup table ────┤
                            └─ transposer ──────┘└ read c
 
 c is read late, just ahead of the ALU. A reduction reads its accumulators as c, which keeps their feedback loop short.
 """
 
-from amaranth.hdl import Cat, Module, Mux, Signal
+from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
@@ -18,6 +19,7 @@ from tandem.rtl.gateware.alu import Alu, ReductionTree, identity
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import Layouts, VectorKind, unit_port
 from tandem.rtl.gateware.logic import Value, among, choose, greatest, pick, wire
+from tandem.rtl.gateware.lookup_table import TABLE_WORDS, LookupTable
 from tandem.rtl.gateware.loop_counter import LoopCounter
 from tandem.rtl.gateware.operands import OperandReader, OperandWriter, lanes_within, locate
 from tandem.rtl.gateware.pipeline import Pipeline, delay
@@ -57,7 +59,10 @@ class VectorUnit(Block):
             delay(m, [getattr(x, name) for x in sfus], finished) for name in ("result", "factor", "addend")
         )
         p.put(a=[Mux(p.kind == VectorKind.TRANSPOSE, *pair) for pair in zip(transposer.transposed, p.a, strict=True)])
-        p.after(middle - operands.READ_CYCLES)
+        after_reading_c = p.depth + middle
+        if self.config.convolution:
+            self._look_up(m, p)
+        p.after(after_reading_c - operands.READ_CYCLES - p.depth)
         c = self._read(m, 2, p.read_c, p.c_at)
         p.after(operands.READ_CYCLES)
 
@@ -86,6 +91,16 @@ class VectorUnit(Block):
         m.d.comb += self.unit.done.eq(p.final)
         assign(m, self, peeked=delay(m, p.final & (p.kind == VectorKind.PEEK)), word=delay(m, alus[0].result))
 
+    def _look_up(self, m: Module, p: Pipeline) -> None:
+        """Copies b to the lanes' tables, or replaces a by its entries."""
+        tables = [
+            LookupTable().drive(m, write=p.copying, address=p.table_word, word=word, index=index)
+            for index, word in zip(p.a, p.b, strict=True)
+        ]
+        p.after(LookupTable.latency)
+        looks_up = wire(m, p.kind == VectorKind.LOOKUP)
+        p.put(a=[Mux(looks_up, table.entry, word) for table, word in zip(tables, p.a, strict=True)])
+
     def _issue_stage(self, m: Module, p: Pipeline, lag: int) -> None:
         """Builds the first stage, which decides which chunks each step reads and writes."""
         counter, lanes, bits = LoopCounter(m, self.unit), self.config.array, self.layouts.lane
@@ -94,25 +109,26 @@ class VectorUnit(Block):
         down = by_rows | transposing
         row, chunk = wire(m, Mux(down, inner, outer)), wire(m, Mux(down, outer, inner))
         last_row, last_chunk = x.last_row, x.last_column[bits:]
-        counter.loop([inner, outer], self._lasts(m, self.unit.command), flush=Mux(transposing, lanes, 0))
+        looks_up, copying, table_word = self._table_copy(m, x)
+        counter.loop([inner, outer], self._lasts(m, self.unit.command), Mux(transposing, lanes, 0), paused=copying)
 
         transpose_in = wire(m, counter.iterating & transposing)
         transpose_out, old_row, old_chunk = delay(m, [transpose_in, row, chunk], lanes, enable=counter.step)
-        inside = wire(m, counter.iterating & (row <= last_row) & (chunk <= last_chunk))
+        inside = wire(m, counter.iterating & ~copying & (row <= last_row) & (chunk <= last_chunk))
         present = lanes_within(m, x.last_column, chunk, lanes)
         to_row = wire(m, Mux(transposing, Cat(old_row[:bits], old_chunk), row))
         to_chunk = wire(m, Mux(transposing, old_row[bits:], Mux(by_rows, row[bits:], chunk)))
         transposed_mask = lanes_within(m, last_row, old_row[bits:], lanes)
         for name in "abc":
-            source = x[name]
-            along = wire(m, Mux(source.mode == Mode.COLUMN, row[bits:], chunk))
+            source, element = x[name], row | table_word if name == "b" else row
+            along = wire(m, Mux(source.mode == Mode.COLUMN, element[bits:], chunk))
             at = locate(m, source.operand, row, along)
             p.put(**{f"{name}_at": at, f"{name}_mode": source.mode, f"{name}_scalar": source.scalar})
         p.put(a_scalar=Mux(x.kind == VectorKind.ELEMENTWISE, x.a.scalar, identity(m, x.function)))
         second = x.a.used & (x.a.operand.first.bank == x.b.operand.first.bank)
         p.step(
             read_a=inside & x.a.used & counter.read_slot(0, lag),
-            read_b=inside & x.b.used & counter.read_slot(second, lag),
+            read_b=Mux(looks_up, copying, inside & x.b.used & counter.read_slot(second, lag)),
             read_c=inside & x.c.used & counter.step,
             transpose_in=transpose_in & counter.step,
             transpose_out=transpose_out & counter.step,
@@ -121,13 +137,24 @@ class VectorUnit(Block):
             to_at=locate(m, x.to, to_row, to_chunk),
             mask=Mux(transposing, transposed_mask, Mux(by_rows, 1 << row[:bits], present)),
             present=present,
-            lane=row[:bits],
+            lane=(row | table_word)[:bits],
+            copying=copying,
+            table_word=table_word,
             chunk=chunk,
             iota=x.function == Lane.IOTA,
             function=x.function,
             kind=x.kind,
             final=counter.final,
         )
+
+    def _table_copy(self, m: Module, x: Value) -> tuple[Value, Value, Value]:
+        """Returns whether this is a lookup, whether it is still copying its table, and which word, or else 0."""
+        if not self.config.convolution:
+            return Const(0), Const(0), Const(0)
+        copying, word, offered = Signal(), Signal(range(TABLE_WORDS)), self.unit.command
+        begins = self.unit.start & (offered.kind == VectorKind.LOOKUP) & ~offered.empty
+        m.d.sync += [copying.eq(begins | copying & ~word.all()), word.eq(word + copying)]
+        return x.kind == VectorKind.LOOKUP, copying, word
 
     def _lasts(self, m: Module, x: Value) -> list[Value]:
         """Returns the loop bounds. A reduction's inner loop covers its latency, and a transpose takes whole blocks."""

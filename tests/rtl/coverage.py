@@ -5,7 +5,8 @@ from collections import Counter
 from amaranth.hdl import Shape
 
 from tandem.isa import encoding
-from tandem.isa.encoding import LAYOUTS, LINK_OPCODES, UNITS, Choice, Mode, Opcode, Unit
+from tandem.isa.arithmetic import INTEGERS
+from tandem.isa.encoding import LAYOUTS, LINK_OPCODES, UNITS, WINDOW, Choice, Filter, Mode, Opcode, Sticky, Unit, unpack
 from tandem.sim.machine import Machine
 
 COUNTS = ("planes", "rows", "columns", "depth")
@@ -30,6 +31,23 @@ EVERYTHING = {
     *((opcode.name, "jumps", flag) for opcode in (Opcode.BRANCH, Opcode.LOOP, Opcode.NEXT) for flag in (False, True)),
     *((opcode.name, "operands in one bank", n) for opcode in (Opcode.MATMUL, Opcode.VECTOR) for n in (1, 2, 3)),
 }
+GEOMETRIES = (
+    "padding",
+    "stride",
+    "dilation",
+    "upsampling",
+    "split",
+    "many taps",
+    "many chunks",
+    "continues",
+    "partial",
+)
+CONVOLUTIONS = {
+    (Opcode.CONV.name, function.name, kind, geometry)
+    for function in Filter
+    for kind in ("integers", "floats")
+    for geometry in GEOMETRIES
+}
 
 
 class CoveringMachine(Machine):
@@ -46,10 +64,16 @@ class CoveringMachine(Machine):
         return issue
 
     def _features(self, x):
-        if any(self.state.number(getattr(x, name)) < 1 for name in COUNTS if hasattr(x, name)):
+        counts = [self.state.number(getattr(x, name)) for name in COUNTS if hasattr(x, name)]
+        if x.opcode is Opcode.CONV:
+            counts.append(self.state.sticky[Sticky.WIDTH])
+        if any(count < 1 for count in counts):
             yield ("empty",)
             return
         yield ()
+        if x.opcode is Opcode.CONV:
+            kind = "integers" if x.a.format in INTEGERS else "floats"
+            yield from ((x.function.name, kind, name) for name, holds in self._geometry(x).items() if holds)
         idle = "abc"[x.function.arity :] if x.opcode is Opcode.VECTOR else ""
         for path, _ in MODES[x.opcode]:
             field = x
@@ -65,6 +89,21 @@ class CoveringMachine(Machine):
                 "operands in one bank",
                 max(Counter(at // self.config.bank_bytes for at in places).values(), default=1),
             )
+
+    def _geometry(self, x):
+        sticky, lanes = self.state.sticky, self.config.array
+        down, across = (unpack(WINDOW, sticky[name]) for name in (Sticky.WINDOW_Y, Sticky.WINDOW_X))
+        return {
+            "padding": sticky[Sticky.TOP] < 0 and sticky[Sticky.LEFT] < 0,
+            "stride": across.skip and sticky[Sticky.WIDTH] > 1,
+            "dilation": across.gap and across.last_tap,
+            "upsampling": down.upsampling or across.upsampling,
+            "split": 0 < sticky[Sticky.SPLIT_ROW] < sticky[Sticky.IMAGE_ROWS] and x.rest.bank != x.a.bank,
+            "many taps": across.last_tap >= min(lanes, encoding.SLIDING_TAPS) and not across.gap,
+            "many chunks": self.state.number(x.columns) > lanes,
+            "continues": x.continues,
+            "partial": x.partial,
+        }
 
 
 def overlapping_instructions(trace):

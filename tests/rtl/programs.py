@@ -7,18 +7,22 @@ take turns and mostly keep to banks of their own, so that all four work at once.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, pairwise
 
 import ml_dtypes
 import numpy as np
 
+from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.encoding import (
+    HEADER_LINES,
+    TABLE_BYTES,
     UNITS,
     WORD_BYTES,
     Alu,
     Condition,
+    Filter,
     Format,
     Lane,
     Mode,
@@ -29,11 +33,12 @@ from tandem.isa.encoding import (
     encode,
 )
 from tandem.isa.host import Launch
+from tests.rtl import convolutions
 from tests.rtl.numbers import EDGES, hard_words
 
 POOL = 1 << 16
 """Each region of memory has this many bytes. The regions come first, then the results, then the program."""
-REGIONS = ("words", "bf16", "f16", "hard", "spiked", "tiny", "indices", "shared", "sink")
+REGIONS = ("words", "bf16", "f16", "hard", "spiked", "tiny", "scalings", "clamps", "indices", "shared", "sink")
 LIMIT = 5
 """Indices stay within this limit."""
 COUNTS, BASES, SPARE, SCRATCH = range(10, 18), range(20, 24), range(24, 30), range(40, 56)
@@ -59,7 +64,9 @@ class Spot:
 
 
 class Generator:
-    def __init__(self, config, seed):
+    def __init__(self, config, seed, *, convolving=False):
+        """With `convolving`, scenes are short, so that there are many geometries, and mostly convolutions."""
+        self.convolving = convolving
         self.config, self.random, self.rng = config, random.Random(seed), np.random.default_rng(seed)
         self.result_bytes, self.code, self.unit, self.spare = 0, [], Unit.LOAD, cycle(SPARE)
         self.most, self.turns = 2 * config.array + 3, cycle(range(7))
@@ -89,6 +96,8 @@ class Generator:
             "hard": hard_words(rng, count),
             "spiked": np.where(rng.random(count) < 0.01, rng.choice(EDGES, count), words.view(np.uint32)),
             "tiny": words * np.float32(2.0) ** rng.choice([-63, -125], count // 256).repeat(256).astype(np.float32),
+            "scalings": convolutions.integer_headers(rng, count, self.config.array),
+            "clamps": convolutions.float_headers(rng, count, self.config.array),
             "indices": rng.integers(-LIMIT, LIMIT, count, np.int32),
             "shared": hard_words(rng, count),
             "sink": words,
@@ -110,7 +119,7 @@ class Generator:
 
     def scene(self):
         r, lanes, line = self.random, self.config.array, self.config.line_bytes
-        row, self.parallel = r.randint(1, 3 * lanes), self.chance(0.65)
+        row, self.parallel = r.randint(1, 3 * lanes), self.chance(0.65) and not self.convolving
         self.sticky = {
             Sticky.TO_PITCH: lanes * r.randint(1, 3),
             **{x: lanes * r.choice([0, 1, 2, 3, 3]) for x in (Sticky.A_PITCH, Sticky.B_PITCH, Sticky.C_PITCH)},
@@ -125,6 +134,7 @@ class Generator:
             Sticky.FIRST_COLUMN: r.randint(-2, row // 2),
             Sticky.END_COLUMN: r.choice([r.randint(-1, row), 2**30]),
         }
+        self.sticky |= convolutions.geometry(r, self.sticky, lanes)
         self.counts = {
             register: r.randint(1, self.most) if self.chance(0.9) else r.randint(-2, 0) for register in COUNTS
         }
@@ -141,7 +151,7 @@ class Generator:
         loop = {"index": INDEX, "tail": TAIL, "total": value(total), "step": value(step)}
         self.emit(Opcode.LOOP, **loop)
         top, self.before = len(self.code), before
-        while len(self.code) < min(self.config.instruction_words - 40, 170):
+        while len(self.code) < min(self.config.instruction_words - 40, 80 if self.convolving else 180):
             self.statement()
         self.emit(Opcode.ALU, function=Alu.ADD, to=RESULTS, a=value(self.result_bytes - before, RESULTS))
         self.result_bytes += (TRIPS - 1) * (self.result_bytes - before)
@@ -170,6 +180,8 @@ class Generator:
             self.matmul: 5,
             self.reduce: 3,
             self.transpose: 1.5,
+            self.convolution: 200 if self.convolving else 6,
+            self.lookup: 10 if self.convolving else 1.5,
             self.transfer: 7,
             self.long_row: 0.2,
         }
@@ -235,7 +247,7 @@ class Generator:
         number = self.random.randint(1, most) if self.chance(0.99) else 0
         return {"number": number}, max(number, 1)
 
-    def spot(self, format, rows, columns, pitch=0, *, apart=(), near=(), unit=None):
+    def spot(self, format, rows, columns, pitch=0, *, apart=(), near=(), unit=None, within=None):
         """Picks a place near one end of a bank, which is often that of another operand."""
         r, config, size = self.random, self.config, ((rows - 1) * pitch + columns) * format.size
         unit = (unit or config.array) * format.size
@@ -243,6 +255,7 @@ class Generator:
             bank = r.choice(near).bank if near and self.chance(0.3) else r.randrange(config.banks)
             if self.parallel and self.chance(0.995):
                 bank += self.unit - bank % len(Unit)
+            bank = bank if within is None else within
             last = (config.bank_bytes - size) // unit
             offset = r.randint(0, min(last, 12 * config.array**2 // unit)) * self.chance(0.8)
             spot = Spot(bank, unit * r.choice([offset, offset, last - offset]), size, format)
@@ -275,10 +288,12 @@ class Generator:
             region = region or self.random.choice(kinds.get(spot.format, ["words", "words", "spiked", "hard", "tiny"]))
             if spot.bytes > POOL // 2:
                 raise DoesNotFit
-            self.whole(Opcode.LOAD, spot, value(REGIONS.index(region) * POOL + 4 * self.random.randrange(POOL // 8)))
+            step = HEADER_LINES * self.config.line_bytes if region in ("scalings", "clamps") else 4
+            offset = self.random.randrange(0, POOL // 2, step)
+            self.whole(Opcode.LOAD, spot, value(REGIONS.index(region) * POOL + offset))
 
     def show(self, spot):
-        if self.chance(0.02 if self.parallel else 0.6):
+        if self.convolving or self.chance(0.02 if self.parallel else 0.6):
             self.whole(Opcode.STORE, spot, value(self.result_bytes - self.before, RESULTS))
             self.result_bytes += spot.bytes
 
@@ -327,6 +342,55 @@ class Generator:
         places = {"to": self.place(to, words=True), "a": self.place(a), "b": self.place(b)}
         accumulate = r.choice([{"number": 0}, {"number": 1}, {"in_register": 1, "number": INDEX}])
         self.emit(Opcode.MATMUL, **places, rows=rows, columns=columns, depth=depth, accumulate=accumulate, **flags)
+        self.show(to)
+
+    def convolution(self):
+        r, sticky, config, lanes = self.random, self.sticky, self.config, self.config.array
+        function, format = r.choice([Filter.DENSE, Filter.DEPTHWISE, *Filter]), r.choice([*INTEGERS * 2, *Format])
+        targets = [*INTEGERS * 3, *Format] if format in INTEGERS else [x for x in Format if x not in INTEGERS]
+        continues, is_partial = self.chance(0.25), self.chance(0.25)
+        (rows, down), (columns, n), (depth, k) = map(self.count, (4, sticky[Sticky.TO_PITCH], self.most))
+        width, chunks = max(sticky[Sticky.WIDTH], 1), -(-n // lanes)
+        taps, stored_rows, stored_columns = convolutions.extent(sticky)
+        terms = {Filter.DENSE: k, Filter.DEPTHWISE: 1}.get(function, 0) * taps
+        header_words = 0 if is_partial else HEADER_LINES * chunks * lanes
+
+        to_bank, a_bank, b_bank, sums_bank, rest_bank = r.sample(range(config.banks), 5)
+        rest_bank = r.choice([a_bank, rest_bank, rest_bank])
+        span = (width - 1) * sticky[Sticky.TO_PITCH] + n
+        to = self.spot(r.choice(targets), down, span, sticky[Sticky.TO_ROW], within=to_bank)
+        span = (stored_columns - 1) * sticky[Sticky.A_PITCH] + (k if function is Filter.DENSE else n)
+        a = self.spot(format, stored_rows, span, sticky[Sticky.A_ROW], within=a_bank)
+        b = self.spot(Format.W32, 1, max(header_words + chunks * terms * lanes * format.size // 4, 1), within=b_bank)
+        sums = Spot(sums_bank, 0, (chunks if continues or is_partial else 1) * down * width * 4 * lanes, Format.W32)
+        if sums.bytes > config.bank_bytes:
+            raise DoesNotFit
+        for spot in (a, replace(a, bank=rest_bank), replace(b, format=format)):
+            self.fill(spot)
+        if continues:
+            self.fill(sums)
+        if header_words and self.chance(0.9):
+            self.fill(replace(b, bytes=4 * header_words), "scalings" if format in INTEGERS else "clamps")
+        places = {"to": self.place(to), "a": self.place(a), "b": self.place(b, words=True)}
+        places |= {"sums": {"bank": sums_bank}, "rest": {"bank": rest_bank}}
+        counts = {"rows": rows, "columns": columns, "depth": depth}
+        self.emit(Opcode.CONV, function=function, **places, **counts, continues=continues, partial=is_partial)
+        if not is_partial:
+            self.fill(sums, "words")  # What the accumulators now hold is unspecified.
+        self.show(sums if is_partial else to)
+
+    def lookup(self):
+        self.unit = Unit.VECTOR
+        to_pitch, a_pitch = self.sticky[Sticky.TO_PITCH], self.sticky[Sticky.A_PITCH]
+        (rows, down), (columns, across) = self.count(self.most), self.count(to_pitch)
+        to = a = self.spot(self.format(), down, across, to_pitch)
+        if to_pitch != a_pitch or self.chance(0.5):
+            a = self.spot(self.format(), down, across, a_pitch, apart=[to], near=[to])
+        table = self.spot(Format.W32, 1, TABLE_BYTES // 4, apart=[to], near=[to, a])
+        self.fill(a)
+        self.fill(table)
+        places = {"to": self.place(to), "a": self.place(a), "b": self.place(table, words=True)}
+        self.emit(Opcode.LOOKUP, **places, rows=rows, columns=columns)
         self.show(to)
 
     def reduce(self):

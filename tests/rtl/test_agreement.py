@@ -17,7 +17,7 @@ from tandem.isa.encoding import Format, Lane, Reduction
 from tandem.rtl.driver import Driver
 from tandem.rtl.tools.export import core_verilog
 from tandem.rtl.tools.verilator import Simulation, VerilatedPort
-from tests.rtl.coverage import EVERYTHING, CoveringMachine, overlapping_instructions
+from tests.rtl.coverage import CONVOLUTIONS, EVERYTHING, CoveringMachine, overlapping_instructions
 from tests.rtl.harness import ODD, TINY, assembled, assert_agree, chips, execute
 from tests.rtl.numbers import hard_operands
 from tests.rtl.programs import Generator
@@ -25,10 +25,10 @@ from tests.rtl.programs import Generator
 full = pytest.mark.full
 
 
-def compare_random_programs(rtl, instructions):
+def compare_random_programs(rtl, instructions, *, convolving=False):
     sim, seed, overlap = CoveringMachine(rtl.config), 0, 0
     while sim.executed.total() < instructions:
-        trace, *_ = assert_agree(sim, rtl, *Generator(rtl.config, seed).program(scenes=8))
+        trace, *_ = assert_agree(sim, rtl, *Generator(rtl.config, seed, convolving=convolving).program(scenes=8))
         seed, overlap = seed + 1, overlap + overlapping_instructions(trace)
     return sim, overlap
 
@@ -49,6 +49,21 @@ def test_random_programs(config, instructions):
     assert sim.executed["tensor"] >= sim.executed["scalar"]
     assert not EVERYTHING - sim.covered
     assert overlap >= sim.executed["tensor"] / 3
+
+
+@pytest.mark.parametrize(
+    ("config", "instructions"),
+    [
+        pytest.param(TINY, 20_000, id="quick"),
+        pytest.param(TINY, 100_000, id="tiny", marks=full),
+        pytest.param(PRESETS["small"], 40_000, id="small", marks=full),
+        pytest.param(PRESETS["base"], 20_000, id="base", marks=full),
+        pytest.param(ODD, 40_000, id="odd", marks=full),
+    ],
+)
+def test_random_convolutions(config, instructions):
+    sim, _ = compare_random_programs(open_chip(config), instructions, convolving=True)
+    assert not CONVOLUTIONS - sim.covered
 
 
 @pytest.mark.parametrize("samples", [1 << 13, pytest.param(1 << 19, marks=full)])

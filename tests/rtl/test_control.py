@@ -23,6 +23,17 @@ FAULTY = {
     "return -1": (Fault.ILLEGAL, -1),
     "vector.iota [b0], 1, r5": (Fault.ILLEGAL, 0),
     "matmul [b0], i8[b1], [b2], 1, 1, 1, 0": (Fault.ILLEGAL, 0),
+    "conv.dense i8[b0], bf16[b1], [b2], b3, b1, 1, 1, 1": (Fault.ILLEGAL, 0),
+    "conv.sum [b0], [b1], [b2], b3, b1, 1, 1, r5": (Fault.ILLEGAL, 0),
+    "set.width 1\nconv.max [b0+r4], [b1], [b2], b3, b1, 1, 1, 1, partial": (Fault.ALIGNMENT, 1),
+    "set.width 1\nconv.max [b0], bf16[b1+r4], [b2], b8, b1, 1, 1, 1": (Fault.ALIGNMENT, 1),
+    "set.width 1\nconv.max i8[b0+r4], i8[b1+r4], [b2+r4], b3, b1, 1, 1, 1": (Fault.ALIGNMENT, 1),
+    "set.width 1\nconv.max [b0], [b1], [b8], b3, b1, 1, 1, 1": (Fault.BANK, 1),
+    "set.width 1\nconv.max [b0], [b1], [b2], b8, b1, 1, 1, 1": (Fault.BANK, 1),
+    "set.width 1\nconv.max [b0], [b1], [b2], b3, b31, 1, 1, 1": (Fault.BANK, 1),
+    "conv.max [b0], [b1], [b2], b8, b9, 1, 1, 1\n.word 0x0": (Fault.ILLEGAL, 1),
+    "lookup u8[b0], u8[b1], [b2+241], 1, 1": (Fault.BANK, 0),
+    "lookup u8[b0], u8[b1], [b2+r4], 1, 1": (Fault.ALIGNMENT, 0),
     "fetch 0, 2, 511, 0": (Fault.ILLEGAL, 0),
     "fetch 8, 1, 0, 0": (Fault.ALIGNMENT, 0),
     "fetch 0x100000, 1, 0, 0": (Fault.BUS, 0),
@@ -84,7 +95,8 @@ def test_any_word_faults_or_runs_as_in_the_simulator(config, words):
         else:
             assert_agree(sim, rtl, image, launch)
             seen.add(None)
-            continue
+            if word % 32 != Opcode.CONV:  # That leaves its accumulators unspecified.
+                continue
         assert_agree(sim, rtl, *clearing)  # The two scratchpads may now differ.
     assert seen >= {None, Fault.ILLEGAL, Fault.BANK, Fault.ALIGNMENT, Fault.BUS}
 
@@ -209,6 +221,8 @@ def test_a_binary_for_another_chip_is_refused_by_its_registers():
         "load [b0], r3, 1, 1, 4, window",
         "matmul [b0], [b1], [b2], 1, 1, 1, 0, a_transposed",
         "vector.fscale [b0], r0, r0, 1, 1",
+        "conv.sum [b0], [b1], [b2], b3, b1, 1, 1, 1",
+        "lookup u8[b0], u8[b1], [b2], 1, 1",
     ],
 )
 def test_a_chip_refuses_the_features_that_it_lacks(text):
