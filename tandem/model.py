@@ -23,6 +23,7 @@ from tandem.errors import ConfigError, FileError, InputError
 from tandem.frontend.tensor import Tensor
 from tandem.isa.binary import Binary, LinkedBinary, load_any
 from tandem.isa.config import ChipConfig
+from tandem.quantization import Samples, float_precision, quantize
 from tandem.runtime import runner
 from tandem.runtime.pytree import unwrap_leaves
 from tandem.support import progress
@@ -100,6 +101,7 @@ def load(
     device: str | None = None,
     chip: runner.Chip | None = None,
     dtype: Any = None,
+    calibration: Samples | None = None,
     dims: Ranges | None = None,
     cycle_limit: int | None = None,
     waveform: Waveform | None = None,
@@ -110,9 +112,10 @@ def load(
 ) -> Model:
     """Compiles a model, or opens a chip binary.
 
-    `dtype` is the precision of weights and activations. `dims` gives the range of each dynamic dimension by name, as
-    `(least, greatest)` or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the
-    chip that passes `cycle_limit` is stopped with an error. The rest are as for `jit`.
+    `dtype` is the precision of weights and activations. With "int8" a float model is quantised, from the inputs of a
+    few typical calls in `calibration`. `dims` gives the range of each dynamic dimension by name, as `(least, greatest)`
+    or a `Dim`, or one number to fix it, or the name of another that it always equals. A run on the chip that passes
+    `cycle_limit` is stopped with an error. The rest are as for `jit`.
     """
     if not isinstance(source, str | os.PathLike) and type(source).__name__ != "ExportedProgram":
         raise ConfigError(f"td.load takes a file or what torch.export.export gives, not a {type(source).__name__}")
@@ -124,15 +127,17 @@ def load(
         check_destinations([Path(waveform.path)], [path])
     device, mesh = runner.device_for(device, chip), runner.checked_mesh(mesh)
     if path and is_binary(path):
-        model = _open_binary(path, device, chip, dtype is not None or bool(dims) or bool(mesh), profile)
+        reconfigured = dtype is not None or calibration is not None or bool(dims) or bool(mesh)
+        model = _open_binary(path, device, chip, reconfigured, profile)
     else:
         backend = get_backend(first_device(device) if mesh else device)
-        options = runner.make_options(dtype, chip, mode, schedules)
+        options = runner.make_options(float_precision(dtype, calibration), chip, mode, schedules)
+        graph = import_graph(origin, dims, calibration)
         executable: Executable
         if mesh:
-            executable = compile_on_mesh(import_graph(origin, dims), mesh, device, options, profile=profile)
+            executable = compile_on_mesh(graph, mesh, device, options, profile=profile)
         else:
-            executable = runner.compile_for(backend, import_graph(origin, dims), options, profile=profile)
+            executable = runner.compile_for(backend, graph, options, profile=profile)
         model = Model(executable, backend.name)
     if cycle_limit is not None:
         program = model._on_chip("have a cycle limit")
@@ -175,7 +180,15 @@ def _open_binary(path: Path, device: str | None, chip: runner.Chip | None, recon
     return Model(program, backend.name, compiles=0)
 
 
-def import_graph(path: "Path | ExportedProgram", dims: Ranges | None = None) -> Graph:
+def import_graph(
+    path: "Path | ExportedProgram", dims: Ranges | None = None, calibration: Samples | None = None
+) -> Graph:
+    """Reads a model, and quantises it if there are calibration samples."""
+    graph = _read_graph(path, dims)
+    return graph if calibration is None else quantize(graph, calibration).graph
+
+
+def _read_graph(path: "Path | ExportedProgram", dims: Ranges | None) -> Graph:
     from tandem.onnx import import_model, read_model
 
     if isinstance(path, Path) and path.suffix.lower() in (".pt", ".pth"):

@@ -235,6 +235,9 @@ class MatMul(Contraction):
         return TensorType(dtypes.arithmetic_type(a.dtype), (*a.shape[:-1], b.shape[-1]))
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
+        if inputs[0].dtype in (dtypes.int8, dtypes.uint8):  # NumPy has BLAS only for floats, and these are exact.
+            sums = inputs[0].astype(dtypes.float64) @ inputs[1].astype(dtypes.float64)
+            return np.asarray(sums.astype(dtypes.int64).astype(dtypes.arithmetic_type(inputs[0].dtype)))
         a, b = (x.astype(dtypes.arithmetic_type(x.dtype), copy=False) for x in inputs)
         return np.asarray(a @ b)
 

@@ -2,11 +2,15 @@
 
 import io
 import json
+import math
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 import safetensors.numpy
@@ -41,10 +45,14 @@ _DAMAGE = (
 )
 
 
+def _members(archive: zipfile.ZipFile) -> dict[str, IO[bytes]]:
+    names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
+    return {name[:-4]: archive.open(name) for name in names}
+
+
 def _read_npz(path: Path) -> dict[str, Array]:
     with zipfile.ZipFile(path) as archive:
-        names = (name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name)
-        return {name[:-4]: np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in names}
+        return {name: np.lib.format.read_array(file, allow_pickle=False) for name, file in _members(archive).items()}
 
 
 def _read_npy(path: Path) -> dict[str, Array]:
@@ -63,21 +71,55 @@ _FORMATS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
     ".json": (_read_json, "JSON with a list of numbers, or of equal lists, for each input"),
     ".safetensors": (safetensors.numpy.load_file, "a safetensors file"),
 }
+_STACKED = "calibration takes one array for each input, with the samples stacked along a new first axis"
 _KNOWN = f"inputs may be in {', '.join(_FORMATS)} files"
+
+
+@contextmanager
+def _reading(path: Path, kind: str, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    except _DAMAGE as error:
+        raise FileError(f"{path} is not {kind} ({error}); {hint}") from error
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """Reads a file in the format that its suffix names, or else as .npz."""
     read, kind = _FORMATS.get(path.suffix.lower(), _FORMATS[".npz"])
-    try:
+    with _reading(path, kind, _KNOWN):
         arrays = read(path)
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGE as error:
-        raise FileError(f"{path} is not {kind} ({error}); {_KNOWN}") from error
     if not arrays:
         raise FileError(f"{path} holds no arrays; {_KNOWN}")
     return arrays
+
+
+@dataclass(frozen=True)
+class StackedSamples:
+    """The samples in an .npz file whose arrays are stacked along a new first axis. They are read one at a time."""
+
+    path: Path
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        with _reading(self.path, _FORMATS[".npz"][1], _STACKED), zipfile.ZipFile(self.path) as archive:
+            stacks = {name: _unstacked(file) for name, file in _members(archive).items()}
+            counts = {name: count for name, (count, _) in stacks.items()}
+            if len(set(counts.values())) > 1:
+                raise FileError(f"{self.path} has different numbers of samples for its inputs, {counts}; {_STACKED}")
+            for arrays in zip(*(rows for _, rows in stacks.values()), strict=True):
+                yield dict(zip(stacks, arrays, strict=True))
+
+
+def _unstacked(file: IO[bytes]) -> tuple[int, Iterable[Array]]:
+    """The length of the first axis of an .npy file, and the arrays along it."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(file)
+        if shape and not is_transposed and not dtype.hasobject:
+            size = math.prod(shape[1:]) * dtype.itemsize
+            return shape[0], (np.frombuffer(file.read(size), dtype).reshape(shape[1:]) for _ in range(shape[0]))
+    file.seek(0)
+    return len(whole := np.lib.format.read_array(file, allow_pickle=False)), whole
 
 
 def check_output_name(path: Path) -> None:

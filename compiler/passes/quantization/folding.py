@@ -16,6 +16,7 @@ from tandem.compiler.composites.convolution import Conv, ConvTranspose
 from tandem.compiler.composites.integer_layers import integer_conv_transpose
 from tandem.compiler.composites.integer_ops import BYTES, IntegerConv, IntegerMatMul, Lookup, saturated
 from tandem.compiler.composites.quantization import Dequantize, Encoding, Quantize
+from tandem.compiler.composites.quantized_arithmetic import all_codes, lookup
 from tandem.compiler.composites.reduce_window import ReduceWindow
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped
@@ -67,12 +68,7 @@ class _Table:
 
     @staticmethod
     def identity(codes: Node) -> "_Table":
-        return _Table(codes, (np.arange(256) + np.iinfo(codes.dtype).min).astype(codes.dtype))
-
-    def lookup(self) -> Node:
-        if self.values.dtype == self.codes.dtype and np.array_equal(self.values, self.identity(self.codes).values):
-            return self.codes
-        return apply(Lookup(), self.codes, apply(Constant(self.values)))
+        return _Table(codes, all_codes(codes.dtype))
 
 
 @dataclass(frozen=True)
@@ -173,7 +169,7 @@ class _Folder:
         if (found := self._dequantized.get(node)) and (
             encoding := self._encoding(found.scale, found.zero, found.codes.dtype)
         ):
-            return _Table(found.codes, encoding.values(_Table.identity(found.codes).values).astype(node.dtype))
+            return _Table(found.codes, encoding.values(all_codes(found.codes.dtype)).astype(node.dtype))
         return None
 
     def _as_linear(self, node: Node) -> Linear | None:
@@ -213,7 +209,7 @@ class _Folder:
 
     def _find_codes(self, x: Node, wanted: _Wanted, depth: int) -> Node | None:
         if table := self._tables.get(x):
-            return _Table(table.codes, wanted.codes(table.values)).lookup()
+            return lookup(table.codes, wanted.codes(table.values))
         if form := self._forms.get(x):
             return rounded(form.times(np.array(1 / wanted.encoding.scale)), wanted.saturate)
         if isinstance(x.op, Cast) and x.inputs[0].dtype in dtypes.FLOATS:
@@ -271,7 +267,7 @@ class _Folder:
 
     def _convolved(self, node: Node, image: Node, weights: Node, zero: Node, weight_zero: Node) -> Node | None:
         if isinstance(node.op, Conv):
-            zeros = zero, broadcast(weight_zero, weights.shape[:2])
+            zeros = self._whole(zero), broadcast(self._whole(weight_zero), weights.shape[:2])
             return apply(IntegerConv(node.op.window), image, self._whole(weights), *zeros)
         assert isinstance(node.op, ConvTranspose)
         array, origin = self._constants.array(weights), self._constants.array(weight_zero)
@@ -286,7 +282,7 @@ class _Folder:
         return unbroadcast(node) if array is None else apply(Constant(array))
 
     def _whole(self, codes: Node) -> Node:
-        """Weights as one constant, which is broadcast only over a matmul's batch."""
+        """Weights or zero points as one constant, but for a last broadcast, such as that over a matmul's batch."""
         if isinstance(codes.op, Broadcast):
             return apply(codes.op, self._whole(codes.inputs[0]))
         if codes.dims or (array := self._constants.array(codes)) is None:

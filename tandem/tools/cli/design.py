@@ -15,10 +15,12 @@ from tandem.errors import ConfigError, printable
 from tandem.model import import_graph, is_binary, load, locate
 from tandem.profiles import pareto
 from tandem.profiles.table import aligned
+from tandem.quantization import float_precision
 from tandem.runtime import runner
 from tandem.support.files import check_destinations, write_atomically
 from tandem.tools import sweeps
 from tandem.tools.cli.options import (
+    Calibration,
     Chip,
     Dims,
     GivenInputs,
@@ -35,6 +37,7 @@ from tandem.tools.cli.options import (
     parse_ranges,
     parse_settings,
     parse_waveform,
+    read_samples,
     uncompiled,
 )
 from tandem.tools.cli.printing import print_ranges
@@ -47,6 +50,7 @@ def sweep(
     chip: Chip = None,
     input: Inputs = None,
     dtype: Precision = None,
+    calibration: Calibration = None,
     dim: Dims = None,
     size: Sizes = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Chips at a time. By default one for each core.")] = None,
@@ -55,16 +59,21 @@ def sweep(
     micro_batches: MicroBatches = None,
 ) -> None:
     """Time a model on every combination of some chip settings, and plot cycles against area. It resumes."""
-    options, ranges, given = runner.make_options(dtype, chip), parse_ranges(dim), GivenInputs(input, size)
+    samples = read_samples(calibration)
+    options, ranges, given = (
+        runner.make_options(float_precision(dtype, samples), chip),
+        parse_ranges(dim),
+        GivenInputs(input, size),
+    )
     fixed = {"mesh": mesh, "shard": shard, "micro_batches": micro_batches}
     chips = sweeps.grid(options.chip, {name: [x] for name, x in fixed.items() if x} | parse_settings(vary))
     path, plot = uncompiled(model, "sweep"), output.with_suffix(".pareto.html")
     if output.suffix.lower() != ".csv":
         raise ConfigError(f"a sweep is written as CSV, so its name must end in .csv, unlike {output}")
-    check_destinations([output, plot], [path, *given.paths])
-    signature = Signature.of(graph := import_graph(path, ranges))
+    check_destinations([output, plot], [path, calibration, *given.paths])
+    signature = Signature.of(graph := import_graph(path, ranges, samples))
     print_ranges(signature, ranges)
-    job = sweeps.Job(graph, given.in_order(signature), dtype)
+    job = sweeps.Job(graph, given.in_order(signature), float_precision(dtype, samples))
     varied = [x for x in sweeps.CHOICES if len({str(chip.get(x)) for chip in chips}) > 1]
 
     def report(row: sweeps.Row) -> None:
@@ -84,17 +93,19 @@ def replay(
     chip: Chip = None,
     input: Inputs = None,
     dtype: Precision = None,
+    calibration: Calibration = None,
     dim: Dims = None,
     size: Sizes = None,
     waveform: WaveformFile = None,
     waveform_cycles: WaveformCycles = None,
 ) -> None:
     """Simulate a model up to one layer, then run that layer on the RTL and compare every bit and cycle."""
+    samples = read_samples(calibration)
     ranges, path, given = parse_ranges(dim), locate(model), GivenInputs(input, size)
-    check_destinations([waveform], [path, *given.paths])
+    check_destinations([waveform], [path, calibration, *given.paths])
     waves = parse_waveform(waveform, waveform_cycles)
     get_backend("rtl")  # Without Verilator this fails now, and not after a long simulation.
-    program = one_chip(load(path, device="sim", chip=chip, dtype=dtype, dims=ranges), "replay")
+    program = one_chip(load(path, device="sim", chip=chip, dtype=dtype, calibration=samples, dims=ranges), "replay")
     number, name, section = find_layer(program.binary, layer)
     if not is_binary(path):
         print_ranges(program.signature, ranges)

@@ -18,11 +18,13 @@ from tandem.errors import ConfigError, DeviceError, printable
 from tandem.isa.config import PRESETS
 from tandem.model import Model, check_binary_name, import_graph, is_binary, load, locate
 from tandem.profiles import Profile, report_paths
+from tandem.quantization import float_precision
 from tandem.runtime.runner import make_options
 from tandem.support import progress
 from tandem.support.files import check_destinations, write_atomically
 from tandem.tools.arrays import check_output_name, write_arrays
 from tandem.tools.cli.options import (
+    Calibration,
     Chip,
     CycleLimit,
     Device,
@@ -41,6 +43,7 @@ from tandem.tools.cli.options import (
     parse_mesh,
     parse_ranges,
     parse_waveform,
+    read_samples,
     uncompiled,
 )
 from tandem.tools.cli.printing import print_arrays, print_binary, print_ranges
@@ -72,6 +75,7 @@ def compile_model(
     device: Annotated[str, typer.Option(help="sim for a chip binary; cuda or opencl for sources.")] = "sim",
     chip: Chip = None,
     dtype: Precision = None,
+    calibration: Calibration = None,
     dim: Dims = None,
     mode: Annotated[str, typer.Option(help="For sources: graph, single (a megakernel) or auto.")] = "graph",
     mesh: MeshLengths = None,
@@ -79,17 +83,22 @@ def compile_model(
     micro_batches: MicroBatches = None,
 ) -> None:
     """Compile a model to a chip binary, or to CUDA or OpenCL sources. It needs no GPU."""
-    options, ranges, path = make_options(dtype, chip, mode), parse_ranges(dim), uncompiled(model, "compile")
+    samples = read_samples(calibration)
+    options, ranges, path = (
+        make_options(float_precision(dtype, samples), chip, mode),
+        parse_ranges(dim),
+        uncompiled(model, "compile"),
+    )
     devices = parse_mesh(mesh, shard, micro_batches)
     if parse_device(device)[0] in CHIPS:
         check_binary_name(output)
-        check_destinations([output], [path])
-        compiled = load(path, device="sim", chip=chip, dtype=dtype, dims=ranges, mesh=devices)
+        check_destinations([output], [path, calibration])
+        compiled = load(path, device="sim", chip=chip, dtype=dtype, calibration=samples, dims=ranges, mesh=devices)
         print_ranges(compiled.signature, ranges)
         print_binary(compiled.save(output), output)
     else:
         dialect, description = dialect_for(device)
-        dialect, graph = dialect.under(options), import_graph(path, ranges)
+        dialect, graph = dialect.under(options), import_graph(path, ranges, samples)
         print_ranges(Signature.of(graph), ranges)
         with progress.task("Generating sources"):
             if devices:
@@ -107,6 +116,7 @@ def run(
     report: Annotated[Path | None, typer.Option(help="A JSON file for the statistics.")] = None,
     chip: Chip = None,
     dtype: Precision = None,
+    calibration: Calibration = None,
     dim: Dims = None,
     size: Sizes = None,
     cycle_limit: CycleLimit = None,
@@ -120,6 +130,7 @@ def run(
     mpi: Annotated[bool, typer.Option("--mpi", help="Share the mesh among the processes of mpiexec.")] = False,
 ) -> None:
     """Run a model, and print its statistics."""
+    samples = read_samples(calibration)
     if timing_only and output:
         raise ConfigError("--timing-only computes no outputs to write")
     device = device or ("sim" if timing_only else None)
@@ -127,7 +138,7 @@ def run(
     if devices and mpi and devices.comm.Get_rank():  # The first process speaks for all.
         output, report, sys.stdout = None, None, io.StringIO()
     given = GivenInputs(input, size)
-    check_destinations([output, report, waveform], [path, *given.paths])
+    check_destinations([output, report, waveform], [path, calibration, *given.paths])
     if output:
         check_output_name(output)
     waves = parse_waveform(waveform, waveform_cycles)
@@ -136,6 +147,7 @@ def run(
         device=device,
         chip=chip,
         dtype=dtype,
+        calibration=samples,
         dims=ranges,
         cycle_limit=cycle_limit,
         waveform=waves,
@@ -174,6 +186,7 @@ def profile(
     device: Annotated[str | None, typer.Option(help="cuda, opencl or sim. By default the best GPU.")] = None,
     input: Inputs = None,
     dtype: Precision = None,
+    calibration: Calibration = None,
     dim: Dims = None,
     size: Sizes = None,
     mode: Mode = None,
@@ -184,12 +197,23 @@ def profile(
     micro_batches: MicroBatches = None,
 ) -> None:
     """Show where a model's time goes: in each GPU kernel or stage, or in each layer on the chip."""
+    samples = read_samples(calibration)
     ranges, path = parse_ranges(dim), locate(model)
     given = GivenInputs(input, size)
-    check_destinations(report_paths(output) if output else (), [path, *given.paths])
+    check_destinations(report_paths(output) if output else (), [path, calibration, *given.paths])
     if devices := parse_mesh(mesh, shard, micro_batches):
         device = device or "sim"
-    compiled = load(path, device=device, chip=chip, dtype=dtype, dims=ranges, mode=mode, profile=True, mesh=devices)
+    compiled = load(
+        path,
+        device=device,
+        chip=chip,
+        dtype=dtype,
+        calibration=samples,
+        dims=ranges,
+        mode=mode,
+        profile=True,
+        mesh=devices,
+    )
     if not is_binary(path):
         print_ranges(compiled.signature, ranges)
     inputs = given.of(compiled.signature)

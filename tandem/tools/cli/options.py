@@ -17,7 +17,7 @@ from tandem.compiler.ir.signature import Signature
 from tandem.errors import ConfigError, InputError
 from tandem.isa.config import PRESETS, ChipConfig
 from tandem.model import Model, is_binary, locate
-from tandem.tools.arrays import UNNAMED, read_arrays, seeded_inputs
+from tandem.tools.arrays import UNNAMED, StackedSamples, read_arrays, seeded_inputs
 from tandem.tools.cli.printing import print_arrays
 
 Source = Annotated[
@@ -25,7 +25,13 @@ Source = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="numpy, opencl, cuda, sim or rtl. By default the best GPU.")]
 Chip = Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}, or a TOML file. By default base.")]
-Precision = Annotated[str | None, typer.Option(help="The precision: fp32 (the default), tf32, bf16, fp16 or fp8.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(help="The precision: fp32 (the default), tf32, bf16, fp16, fp8, or int8 with --calibration."),
+]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="For int8: an .npz file of inputs, stacked along a new first axis.")
+]
 Mode = Annotated[str | None, typer.Option(help="On a GPU: single (a megakernel), graph, or auto (the default).")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=MIN:MAX", help="The range of a dynamic dimension.")]
 Inputs = Annotated[
@@ -46,6 +52,10 @@ def uncompiled(source: str, command: str) -> Path:
     if is_binary(path := locate(source)):
         raise ConfigError(f"{path} is a chip binary; {command} needs the model that it was compiled from")
     return path
+
+
+def read_samples(path: Path | None) -> StackedSamples | None:
+    return None if path is None else StackedSamples(path)
 
 
 def one_chip(model: Model, command: str) -> ChipProgram:

@@ -1,0 +1,112 @@
+"""Inserts Quantize and Dequantize where the placement has chosen, with encodings from the statistics."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tandem.compiler.composites.broadcasts import spread, unviewed_array
+from tandem.compiler.composites.quantization import Dequantize, Encoding, Quantize
+from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import call, cast
+from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.elementwise import Fn
+from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.primitives import Constant, Permute, Reshape
+from tandem.quantization.calibration import Statistics
+from tandem.quantization.encodings import Smoothing, activation_encoding, quantized_weights, smoothing
+from tandem.quantization.layers import Layer, rebuilt
+from tandem.quantization.placement import Placement, source_of
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """A tensor of the quantised graph, with the step of its codes if it has any."""
+
+    node: Node
+    step: float | None
+
+
+@dataclass(frozen=True)
+class QuantizedGraph:
+    """A graph in QDQ form, with the float graph that it came from."""
+
+    graph: Graph
+    original: Graph
+    counterparts: Mapping[Node, Counterpart]
+    """What has become of the original's int8 tensors, and of its layers' results."""
+
+
+def insert_quantization(graph: Graph, placement: Placement, statistics: Statistics) -> QuantizedGraph:
+    inserter = _Inserter(placement, statistics)
+    quantized = rebuilt(graph, inserter.rewritten)
+    transient = placement.wanted - placement.coded
+    return QuantizedGraph(quantized, graph, {x: y for x, y in inserter.counterparts.items() if x not in transient})
+
+
+class _Inserter:
+    def __init__(self, placement: Placement, statistics: Statistics) -> None:
+        self._placement, self._statistics = placement, statistics
+        self._encodings = cache(lambda leader: activation_encoding(statistics.histograms[leader]))
+        self._entries: dict[Node, Node] = {}
+        """The dequantised form of floats that are quantised only for integer operators, and of views of those."""
+        self._smoothed: dict[Node, tuple[Smoothing, Node]] = {}
+        self.counterparts: dict[Node, Counterpart] = {}
+
+    def rewritten(self, node: Node, moved: Node, new: Mapping[Node, Node]) -> Node:
+        placement = self._placement
+        if (layer := placement.layers.get(node)) and self._statistics.channels[layer.operand].count:
+            moved = self._layer(layer, new)
+            self.counterparts[node] = Counterpart(moved, None)
+        elif node in placement.wanted and placement.is_integer(node):
+            moved = node.over({x: self._entries.get(x, new[x]) for x in node.inputs})
+        if source_of(node) is not node and node.inputs[0] in self._entries:
+            self._entries[node] = node.over(self._entries)
+        if node not in placement.coded or node not in self._statistics.seen:
+            return moved
+        encoding = self._encoding(node)
+        if placement.is_integer(node):
+            codes = encoding.quantize(cast(moved, dtypes.float32))
+        else:
+            codes = _entering(moved, np.array(encoding.scale), np.array(encoding.zero))
+        rounded = cast(encoding.dequantize(codes), node.dtype)
+        self.counterparts[node] = Counterpart(rounded, encoding.scale)
+        if placement.is_integer(node):
+            return rounded
+        self._entries[node] = rounded
+        return moved
+
+    def _encoding(self, node: Node) -> Encoding:
+        return self._encodings(self._placement.leader(source_of(node)))
+
+    def _layer(self, layer: Layer, new: Mapping[Node, Node]) -> Node:
+        x, channels = layer.operand, self._statistics.channels[layer.operand]
+        encoding: Encoding | Smoothing
+        if x in self._placement.smoothed:
+            if x not in self._smoothed:
+                found = smoothing(channels, [y for y in self._placement.layers.values() if y.operand is x])
+                codes = _entering(new[x], found.steps, found.zeros)
+                self._smoothed[x] = found, Encoding(1.0, 0, dtypes.int8).dequantize(codes)
+            encoding, operand = self._smoothed[x]
+        else:
+            encoding, operand = self._encoding(x), self._entries.get(x, new[x])
+        weights = quantized_weights(layer, channels.mean, encoding)
+        codes = apply(Constant(layer.for_operator(weights.codes)))
+        scales, zero = (spread(y, codes.shape) for y in (layer.for_operator(weights.scales), np.zeros((), dtypes.int8)))
+        return layer.result(operand, apply(Dequantize(), codes, scales, zero), weights.bias)
+
+
+def _entering(x: Node, steps: Array, zeros: Array) -> Node:
+    """Quantises true floats. It comes before any views, so that those move bytes.
+
+    It multiplies by the reciprocal of the step, since only some devices would do so by themselves and the bits would
+    then differ.
+    """
+    if isinstance(x.op, Reshape | Permute):
+        inner_steps, inner_zeros = unviewed_array(x, steps), unviewed_array(x, zeros)
+        if inner_steps is not None and inner_zeros is not None:
+            return apply(x.op, _entering(x.inputs[0], inner_steps, inner_zeros))
+    scaled = call(Fn.MUL, cast(x, dtypes.float32), spread(np.asarray(1 / steps, dtypes.float32), x.shape))
+    one = spread(np.ones((), dtypes.float32), x.shape)
+    return apply(Quantize(dtypes.int8), scaled, one, spread(zeros.astype(dtypes.int32), x.shape))
