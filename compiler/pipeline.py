@@ -34,6 +34,7 @@ from tandem.compiler.memory.emission import Block, StepEmitter
 from tandem.compiler.memory.ordering import order_tasks
 from tandem.compiler.memory.planning import Weights, plan_memory
 from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
+from tandem.compiler.passes.cascades import form_cascades
 from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.flash_attention import fuse_attention
 from tandem.compiler.passes.horizontal_gemm import fuse_horizontal_gemms
@@ -201,6 +202,7 @@ PROGRAM_PASSES = (
 )
 GRAPH_PASSES = (
     GraphPass("simplified", lambda graph, target: simplify(graph, target.precision)),
+    GraphPass("cascades", form_cascades, applies=lambda target: target.cascades),
     GraphPass("checked", with_overflow_checks, applies=lambda target: target.legalized_types),
     GraphPass("weight-only", with_weight_only_gemv, applies=lambda target: not target.caches_loads),
     GraphPass("precise", with_accurate_matmuls, applies=lambda target: target.shared_exponents),

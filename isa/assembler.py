@@ -23,7 +23,10 @@ _DIRECTIVES = {
     "input": ('"NAME" DTYPE [SIZE, ...] at OFFSET', rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+)"),
     "workspace": ("BYTES", r"(.+)"),
     "note": ('"TEXT"', rf"({_STRING})"),
-    "section": ("KIND [SIZE, ...], and perhaps `inert`", r"(\w+)\s*\[(.*)\]\s*(inert|)"),
+    "section": (
+        "KIND [SIZE, ...], and perhaps `inert` and `of CASCADE LAYER`",
+        r"(\w+)\s*\[(.*)\]\s*(inert|)\s*(?:of((?:\s+\d{1,9}){2}))?",
+    ),
     "data": ("HEXADECIMAL BYTES", r"((?:[0-9a-fA-F]{2}\s*)+)"),
     "data_from": ('"FILE.tdm", and the number of a chip if it has several', rf"({_STRING})\s*(\d{{0,9}})"),
     "word": ("0xNUMBER", rf"0x([0-9a-fA-F]{{1,{2 * WORD_BYTES}}})"),
@@ -109,7 +112,8 @@ class _Assembly:
             case "note":
                 self.lists["notes"].append((len(self.words), json.loads(parts[0])))
             case "section":
-                self.lists["sections"].append(Section(len(self.words), parts[0], _split_sizes(parts[1]), not parts[2]))
+                shape, part_of = _split_sizes(parts[1]), tuple(map(int, (parts[3] or "").split()))
+                self.lists["sections"].append(Section(len(self.words), parts[0], shape, not parts[2], part_of))
             case "data":
                 self.weights += bytes.fromhex(parts[0])
             case "data_from":
@@ -189,7 +193,8 @@ def _listing(binary: Binary) -> Iterator[str]:
         if index in notes:
             yield f".note {json.dumps(notes[index])}"
         if section := sections.get(index):
-            yield f".section {section.kind} [{', '.join(section.shape)}]{'' if section.steers else ' inert'}"
+            part_of = " of {} {}".format(*section.part_of) if section.part_of else ""
+            yield f".section {section.kind} [{', '.join(section.shape)}]{'' if section.steers else ' inert'}{part_of}"
         exact = instruction is not None and _round_trips(show_instruction(instruction), word)
         text = show_instruction(instruction, partial(name, index)) if instruction and exact else f".word {word:#x}"
         label = f"L{index}:" if index in targets else ""

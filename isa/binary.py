@@ -24,6 +24,8 @@ ALIGNMENT = 128
 """This is the width of the widest bus in bytes, so regions and buffers that are aligned to it waste no beat."""
 CONTROL = "control"
 """A section of this kind is control flow, and belongs to no layer."""
+CASCADE = "cascade"
+"""A section of this kind calls a cascade, whose layers have sections of their own."""
 KERNEL_NOTE = "kernel of "
 """The note at a subroutine begins with this."""
 _ARRAYS = ("program", "weights")
@@ -66,6 +68,11 @@ class Section:
     shape: tuple[str, ...] = ()
     steers: bool = True
     """Whether an address or a branch may depend on a value that it computes, so that a timing run must compute it."""
+    part_of: tuple[int, ...] = ()
+    """Inside a cascade, the number of that among the cascades' sections, and the number of the layer in it.
+
+    The layers of a cascade take turns, so each may have many sections.
+    """
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,9 @@ class ReduceWindow(Pooling):
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return self.pooled_type(*inputs)
 
+    def is_native(self, node: Node, target: Target) -> bool:
+        return (target.cascades is not None and node.dtype.itemsize <= 4) or super().is_native(node, target)
+
     def decompose(self, *inputs: Node) -> Node:
         (x,) = inputs
         return apply(Reduce(self.fn, len(self.leading(x.shape))), _taps(x, self.window, self.fn))

@@ -16,8 +16,9 @@ from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Gather, Reduce, Scatter, Shape, TensorType, replace_axis
-from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, product, vmax
+from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, product, symbols, vmax
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
+from tandem.compiler.target import Target
 from tandem.errors import ProgramError
 
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
@@ -129,6 +130,9 @@ class Resize(Composite):
 
     def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
         return other_axes(shapes, self.axis)
+
+    def is_native(self, node: Node, target: Target) -> bool:
+        return target.cascades is not None and not isinstance(self.method, Filter) and not symbols(*self.sizes)
 
     def decompose(self, *inputs: Node) -> Node:
         (x,) = inputs

@@ -1,8 +1,8 @@
 """Sliding windows, which convolution and pooling share: their geometry, im2col, and its transpose col2im."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Shape, Slice, Update, Window, replace_axis
-from tandem.compiler.ir.symbolic import Size, maximum, positive_part, vmax
+from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, positive_part, vmax
 from tandem.compiler.target import Target
 
 
@@ -99,6 +99,20 @@ def col2im(columns: Node, window: WindowDims, sizes: Sequence[Size]) -> Node:
             x = overlap_add(x, op, maximum(dim.span, dim.padding + size))
         x = shifted(x, axis, dim.padding, size)
     return x
+
+
+def phases(dim: WindowDim, size: Size, axis: int) -> Iterator[tuple[int, Slice, WindowDim]]:
+    """Splits a transposed convolution along one axis into ordinary ones.
+
+    For each phase that some tap reaches, it gives the first element, those taps in reverse, and the windows.
+    """
+    common, padding = gcd(dim.stride, dim.dilation), int(dim.padding)
+    for start in range(min(dim.stride, vmax(size))):
+        if taps := [k for k in range(dim.width) if (start + padding - k * dim.dilation) % dim.stride == 0]:
+            count = positive_part(ceil_div(size - start, dim.stride))
+            before = (taps[-1] * dim.dilation - start - padding) // dim.stride
+            flipped = Slice(axis, taps[-1], -dim.stride // common, len(taps))
+            yield start, flipped, WindowDim(len(taps), count, dilation=dim.dilation // common, padding=before)
 
 
 def _swapped(x: Node, axis: int) -> Node:

@@ -57,7 +57,7 @@ def format_steps(steps: Sequence[Step]) -> str:
                 layers = f"  # {', '.join(step.layers)!r}" if step.layers else ""
                 yield " | ".join(f"{name}({', '.join(map(format_place, x.places))})" for x in step.calls) + layers
                 continue
-            own = (field.name for field in fields(step) if field.name not in ("places", "bodies", "ports"))
+            own = (field.name for field in fields(step) if field.name not in ("places", "bodies", "ports", "cascade"))
             arguments = [*map(format_place, step.places), *(f"{name}={getattr(step, name)!r}" for name in own)]
             yield f"{type(step).__name__}({', '.join(arguments)})"
             if isinstance(step, ControlFlow):

@@ -142,6 +142,8 @@ class _Parser:
             case ast.Subscript(ast.Name(dtype), index):
                 shape = self._value(index)
                 return TensorType(DTYPES[dtype], shape if isinstance(shape, tuple) else (shape,))
+            case ast.Call(ast.Name("Constant")):
+                return self._op(node, None)
             case ast.Call(ast.Name(name)) if name != "max":
                 arguments, keywords = self._arguments(node)
                 return self._classes[name](*arguments, **keywords)

@@ -125,6 +125,8 @@ class _Printer:
                 return repr(value.item())
             case TensorType():
                 return self._type(value) if value.shape else f"{value.dtype}[()]"
+            case Constant():
+                return f"Constant(digest={value.digest!r})"
             case Graph():
                 return self._region(value) if self._expand_regions else value.fingerprint
         return format_record(value, self._value) if is_dataclass(value) else repr(value)

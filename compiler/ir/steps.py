@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from tandem.compiler.ir.cascade import Cascade
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Port
 from tandem.compiler.ir.symbolic import Size, total
@@ -102,6 +103,21 @@ class FusedLaunch(KernelCall):
     @property
     def written(self) -> tuple[BufferSlice, ...]:
         return tuple(place for call in self.calls for place in call.written)
+
+
+@dataclass(frozen=True)
+class CascadeCall(Step):
+    """A run of a cascade. Its places are the operands, and then the results."""
+
+    cascade: Cascade
+
+    @property
+    def read(self) -> tuple[BufferSlice, ...]:
+        return self.places[: len(self.cascade.inputs)]
+
+    @property
+    def written(self) -> tuple[BufferSlice, ...]:
+        return self.places[len(self.cascade.inputs) :]
 
 
 @dataclass(frozen=True)
@@ -210,6 +226,8 @@ def count_macs(steps: Sequence[Step]) -> Size:
         match step:
             case KernelCall():
                 counts += [call.kernel.macs for call in step.calls]
+            case CascadeCall():
+                counts.append(step.cascade.macs)
             case Switch(_, bodies):
                 counts.append(arms.pop() if len(arms := set(map(count_macs, bodies))) == 1 else -1)
             case While(_, (body,), count) if (each := count_macs(body)) != 0:

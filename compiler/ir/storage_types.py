@@ -31,7 +31,7 @@ def narrowed(graph: Graph, target: Target) -> set[Node]:
     if target.precision == dtypes.float32:
         return set()
     operands = {base_of(x) for node in graph.nodes if rounds_operands(node) for x in node.inputs[:2]}
-    return (_weights_and_activations(graph, operands) - _extremes(graph, target) | operands) - _sensitive(graph)
+    return (_weights_and_activations(graph, operands) - _extremes(graph, target) | operands) - sensitive(graph)
 
 
 def rounds_operands(node: Node) -> bool:
@@ -112,7 +112,7 @@ def _weights_and_activations(graph: Graph, operands: set[Node]) -> set[Node]:
     return {node for node in data - sums if product(node.shape) != 1}
 
 
-def _sensitive(graph: Graph) -> set[Node]:
+def sensitive(graph: Graph) -> set[Node]:
     """Angles, the operands of full-precision matmuls, and what these are made from since the last matmul."""
     readers = (x for x in graph.nodes if takes_angle(x) or (isinstance(x.op, Contraction) and x.op.full_precision))
     return set(since_matmul(source for node in readers for source in node.inputs))

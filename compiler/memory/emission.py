@@ -8,11 +8,13 @@ from tandem.compiler.fusion.horizontal import most_calls
 from tandem.compiler.fusion.lowering import Lowered, RangeCheck
 from tandem.compiler.fusion.tasks import Task
 from tandem.compiler.ir import control
+from tandem.compiler.ir.cascade import Cascade
 from tandem.compiler.ir.graph import Node
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Port
 from tandem.compiler.ir.steps import (
     BufferSlice,
+    CascadeCall,
     Fail,
     FusedLaunch,
     HostTransfer,
@@ -112,6 +114,8 @@ class StepEmitter:
     def _steps(self, task: Task) -> Sequence[Step]:
         node = task.node
         match node.op:
+            case Cascade():
+                return [CascadeCall(self._places([*node.inputs, *task.writes]), node.op)]
             case control.Call():
                 return self._bodies(task, node.inputs)[0]
             case control.Match():

@@ -12,9 +12,9 @@ from tandem.compiler.ir.primitives import MatMul
 from tandem.compiler.target import Target
 
 
-def decompose_unsupported(graph: Graph, target: Target) -> Graph:
+def decompose_unsupported(graph: Graph, target: Target, *, regions: bool = True) -> Graph:
     """Decomposes the composites that are not native to a target, each in the way that suits it."""
-    return decompose(graph, lambda op, node: op.is_native(node, target), target)
+    return decompose(graph, lambda op, node: op.is_native(node, target), target, regions=regions)
 
 
 def decompose_for_sharding(graph: Graph) -> Graph:
@@ -38,9 +38,13 @@ def _with_shared_scores(graph: Graph) -> Graph:
 
 
 def decompose(
-    graph: Graph, keeps: Callable[[Decomposable, Node], bool] = lambda op, node: False, target: Target | None = None
+    graph: Graph,
+    keeps: Callable[[Decomposable, Node], bool] = lambda op, node: False,
+    target: Target | None = None,
+    *,
+    regions: bool = True,
 ) -> Graph:
-    """Decomposes every composite that is not to be kept, also inside regions and inside other decompositions."""
+    """Decomposes every composite that is not to be kept, also inside other decompositions and by default regions."""
     if not any(isinstance(node.op, Decomposable | RegionOp) for node in graph.nodes):
         return graph
     new = {node: node for node in graph.inputs}
@@ -50,7 +54,7 @@ def decompose(
         for old in topological(roots, new):
             node = old.over(new)
             match op := node.op:
-                case RegionOp():
+                case RegionOp() if regions:
                     node = replace(node, op=op.map_regions(lambda region: decompose(region, keeps, target)))
                 case Result(index) if node.inputs[0] in results:
                     node = results[node.inputs[0]][index]

@@ -4,14 +4,13 @@ Pooling and convolutions with small groups become stencils instead. Each matmul 
 channels last (NHWC), through transposes that the layout pass then cancels against each other.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product as combinations
-from math import gcd, prod
+from math import prod
 
 from tandem.compiler.composites.convolution import Conv, Convolution, ConvTranspose, ConvWeightGradient
 from tandem.compiler.composites.reduce_window import ArgReduceWindow, Pooling, ReduceWindow, ScatterWindow
-from tandem.compiler.composites.window import WindowDim, counts, widths
+from tandem.compiler.composites.window import WindowDim, counts, phases, widths
 from tandem.compiler.ir.builders import cast, permuted, reshaped, transposed, zeros
 from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.dtypes import DType
@@ -29,7 +28,7 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
-from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, round_up, vmax
+from tandem.compiler.ir.symbolic import Size, product, round_up, vmax
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.passes import stencils
 from tandem.compiler.passes.simplify import simplify
@@ -216,8 +215,8 @@ def _data_gradient(op: ConvTranspose, result: Node, weights: Node, *, dtype: DTy
     sizes = [size + cut for size, cut in zip(op.image, cuts, strict=True)]
     image = zeros((*result.shape[:2], weights.shape[2], *sizes), dtype)
     strides = (1, 1, 1, *(dim.stride for dim in window))
-    for phases in combinations(*map(_phases, window, sizes, range(3, rank))):
-        starts, slices, dims = zip(*phases, strict=True)
+    for parts in combinations(*map(phases, window, sizes, range(3, rank))):
+        starts, slices, dims = zip(*parts, strict=True)
         taps = permuted(weights, 0, 2, 1, *range(3, rank))
         for piece in slices:
             taps = apply(piece, taps)
@@ -226,14 +225,3 @@ def _data_gradient(op: ConvTranspose, result: Node, weights: Node, *, dtype: DTy
     for axis, (cut, size) in enumerate(zip(cuts, op.image, strict=True), 3):
         image = apply(Slice(axis, cut, 1, size), image)
     return image
-
-
-def _phases(dim: WindowDim, size: Size, axis: int) -> Iterator[tuple[int, Slice, WindowDim]]:
-    """For each phase that some tap reaches: its first element, those taps in reverse, and its convolution's windows."""
-    common, padding = gcd(dim.stride, dim.dilation), int(dim.padding)
-    for start in range(min(dim.stride, vmax(size))):
-        if taps := [k for k in range(dim.width) if (start + padding - k * dim.dilation) % dim.stride == 0]:
-            count = positive_part(ceil_div(size - start, dim.stride))
-            before = (taps[-1] * dim.dilation - start - padding) // dim.stride
-            flipped = Slice(axis, taps[-1], -dim.stride // common, len(taps))
-            yield start, flipped, WindowDim(len(taps), count, dilation=dim.dilation // common, padding=before)

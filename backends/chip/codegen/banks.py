@@ -39,14 +39,14 @@ class _LiveRange:
         return self.first <= other.last and other.first <= self.last
 
 
-def allocate(body: Sequence[Statement], config: ChipConfig) -> dict[SramTile, BankAddress]:
-    """Places the tiles greedily, each in the bank where it causes the fewest conflicts.
+def allocate(body: Sequence[Statement], config: ChipConfig, banks: int | None = None) -> dict[SramTile, BankAddress]:
+    """Places the tiles greedily, each in the bank where it causes the fewest conflicts. It may be given fewer `banks`.
 
     A matmul kernel fills the banks from the first, and any other kernel from the last, so that a matmul's weights can
     arrive while the kernel before it finishes.
     """
     ranges, conflicts = _live_ranges(body), _bank_conflicts(body)
-    residents: list[list[SramTile]] = [[] for _ in range(config.banks)]
+    residents: list[list[SramTile]] = [[] for _ in range(banks or config.banks)]
     addresses: dict[SramTile, BankAddress] = {}
     direction = 1 if any("matrix" in live.units for live in ranges.values()) else -1
 
@@ -76,7 +76,7 @@ def allocate(body: Sequence[Statement], config: ChipConfig) -> dict[SramTile, Ba
 
     largest = max((tile.bytes for tile in ranges), default=0)
     for tile in sorted(ranges, key=priority):
-        candidates = [found for bank in range(config.banks - tile.copies + 1) if (found := candidate(tile, bank))]
+        candidates = [found for bank in range(len(residents) - tile.copies + 1) if (found := candidate(tile, bank))]
         if not candidates:
             raise TooLarge("scratchpad")
         _, bank, offset = min(candidates)

@@ -137,10 +137,15 @@ class Emitter:
         if isinstance(value, Scalar):
             return {"mode": Mode.SCALAR, "base": self.register(value.word)}
         if isinstance(value, Use):
-            address, reach = self.addresses[value.tile], limits(shape["line"].shape)
-            line = min(address.offset // self.config.line_bytes, reach.stop - 1)
-            base = self.register(value.offset + address.offset - line * self.config.line_bytes)
-            fields = {"bank": address.bank, "line": line, "base": base, "format": value.tile.format, "mode": value.mode}
+            address = self.addresses[value.tile]
+            if shape is encoding.BANK:
+                return {"bank": address.bank}
+            offset = address.offset + value.offset
+            known = offset if isinstance(offset, int) else address.offset
+            line = min(known // self.config.line_bytes, limits(shape["line"].shape).stop - 1)
+            base = self.register(offset - line * self.config.line_bytes)
+            format = value.tile.format if value.format is None else value.format
+            fields = {"bank": address.bank, "line": line, "base": base, "format": format, "mode": value.mode}
             return {name: fields.get(name, 1) for name in shape.members}
         if shape is encoding.COUNT:
             small = isinstance(value, int) and value in limits(shape["number"].shape)

@@ -42,6 +42,8 @@ class Use:
     tile: SramTile
     mode: Mode = Mode.TILE
     offset: Size = 0
+    format: Format | None = None
+    """The format of the elements there, if it is not the tile's."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from tandem.backends.chip.codegen.banks import allocate
 from tandem.backends.chip.codegen.emit import KERNEL_LINK, Emitter
 from tandem.backends.chip.codegen.flash_attention import Unfused, tiled_attention
-from tandem.backends.chip.codegen.ir import Op, Statement, TooLarge
+from tandem.backends.chip.codegen.ir import Statement, TooLarge
 from tandem.backends.chip.codegen.matmul import tiled_matmul
 from tandem.backends.chip.codegen.pipelining import rotate_loops
 from tandem.backends.chip.codegen.split_precision import tiled_full_precision
 from tandem.backends.chip.codegen.tiling import tile_kernel
+from tandem.backends.chip.codegen.transfers import STORE_FENCE
 from tandem.backends.chip.link.main_program import parameters
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel
@@ -19,8 +20,6 @@ from tandem.compiler.ir.symbolic import Size
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Opcode
 
-_STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
-"""This empty store orders a kernel's stores after the loads of all earlier kernels."""
 _MAX_BUCKETS = 3
 
 
@@ -74,7 +73,7 @@ class _Writer:
         for tiled in tilings:
             try:
                 emitter = self._emitter(body := rotate_loops(tiled, self.config))
-                emitter.block([_STORE_FENCE, *body])
+                emitter.block([STORE_FENCE, *body])
                 emitter.emit(Opcode.RETURN, a={"register": KERNEL_LINK})
                 return emitter.words()
             except TooLarge as error:

@@ -14,6 +14,8 @@ UNORDERED = Variable("unordered", max=1)
 If it is 1, only the rhs is sure to be in memory, and the kernel must wait for earlier stores itself.
 """
 LOAD_FENCE = Op(Opcode.LOAD, {"wait": 1})
+STORE_FENCE = Op(Opcode.STORE, {"wait": 1})
+"""This empty store orders a kernel's stores after the loads of all earlier kernels."""
 _WINDOW = [Sticky(i) for i in range(Sticky.FIRST_PLANE, Sticky.END_COLUMN + 1)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from tandem.compiler.ir.kernel import Load, MatmulKernel
-from tandem.compiler.ir.steps import BufferSlice, ControlFlow, Fail, KernelCall, Message, Step, walk
+from tandem.compiler.ir.steps import BufferSlice, CascadeCall, ControlFlow, Fail, KernelCall, Message, Step, walk
 from tandem.compiler.memory.dependencies import step_dependencies
 
 
@@ -21,8 +21,9 @@ def backward_slice(steps: Sequence[Step]) -> set[Hashable]:
     for step in walk(steps):
         if isinstance(step, ControlFlow | Fail) or (isinstance(step, Message) and step.steers):
             roots += step.places
-    return step_dependencies(calls).backward_slice(place.buffer for place in roots)
+    cascades = [step for step in walk(steps) if isinstance(step, CascadeCall)]
+    return step_dependencies([*calls, *cascades]).backward_slice(place.buffer for place in roots)
 
 
-def steers(call: KernelCall, buffers: set[Hashable]) -> bool:
+def steers(call: Step, buffers: set[Hashable]) -> bool:
     return not buffers.isdisjoint(place.buffer for place in call.written)

@@ -10,9 +10,10 @@ from tandem.backends.chip.codegen.flash_attention import Unfused, max_head_size
 from tandem.backends.chip.codegen.instruction_selection import FORMATS
 from tandem.backends.chip.codegen.ir import TooLarge, Variable
 from tandem.backends.chip.codegen.subroutines import subroutine
+from tandem.backends.chip.link.cascades import LinkedCascades
 from tandem.backends.chip.link.interface import STORAGE_TYPES, as_float32, describe, storage_bytes
 from tandem.backends.chip.link.main_program import MainProgram
-from tandem.backends.chip.link.overlays import Code, lay_out
+from tandem.backends.chip.link.overlays import Code, Subroutine, lay_out
 from tandem.backends.protocol import Options
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph
@@ -33,7 +34,7 @@ from tandem.compiler.ir.symbolic import (
 )
 from tandem.compiler.passes.overflow import inputs_cast_to_float32
 from tandem.compiler.pipeline import Program, compile_graph
-from tandem.compiler.target import CostModel, Target
+from tandem.compiler.target import CascadeLimits, CostModel, Target
 from tandem.errors import CompileError
 from tandem.isa import binary as abi
 from tandem.isa.binary import Binary
@@ -76,6 +77,7 @@ def chip_target(options: Options) -> Target:
         convolves=True,
         pads=config.windows,
         transposes_lhs=config.transposed_a,
+        cascades=CascadeLimits(lanes=config.array, tile_bytes=config.bank_bytes) if config.convolution else None,
     )
 
 
@@ -92,12 +94,12 @@ class _Subroutines:
         count = min(_SHARED_REGISTERS, max(2 * _SHARED_REGISTERS - len(dims), 0)) if dims else 0
         self.shared = range(self.registers[_ARENA] + 1, self.registers[_ARENA] + 1 + count)
         self.registers |= {Variable(f"shared{i}", max=abi.ADDRESS_SPACE): i for i in self.shared}
-        self._words: dict[Kernel, list[int] | TooLarge | Unfused] = {}
+        self._code: dict[Kernel, Subroutine | TooLarge | Unfused] = {}
 
-    def __getitem__(self, kernel: Kernel) -> list[int]:
-        if isinstance(words := self._generated(kernel), Exception):
-            raise words
-        return words
+    def __getitem__(self, kernel: Kernel) -> Subroutine:
+        if isinstance(code := self._generated(kernel), Exception):
+            raise code
+        return code
 
     def fits(self, kernel: Kernel) -> bool:
         """Whether a kernel's code can be generated, and fits instruction RAM.
@@ -106,16 +108,16 @@ class _Subroutines:
         """
         if any(vmax(size) > abi.ADDRESS_SPACE // 2 for size in kernel.sizes):
             return True  # No fallback makes a tensor smaller, and the linker has the error for that.
-        words = self._generated(kernel)
-        return not isinstance(words, Exception) and 8 * len(words) <= 7 * self._config.instruction_words
+        code = self._generated(kernel)
+        return not isinstance(code, Exception) and 8 * len(code.words) <= 7 * self._config.instruction_words
 
-    def _generated(self, kernel: Kernel) -> list[int] | TooLarge | Unfused:
-        if kernel not in self._words:
+    def _generated(self, kernel: Kernel) -> Subroutine | TooLarge | Unfused:
+        if kernel not in self._code:
             try:
-                self._words[kernel] = subroutine(kernel, self._config, self._precision, self.registers)
+                self._code[kernel] = Subroutine(subroutine(kernel, self._config, self._precision, self.registers))
             except (TooLarge, Unfused) as error:
-                self._words[kernel] = error
-        return self._words[kernel]
+                self._code[kernel] = error
+        return self._code[kernel]
 
 
 def _cost_model(config: ChipConfig) -> CostModel:
@@ -132,6 +134,8 @@ def _cost_model(config: ChipConfig) -> CostModel:
 
 def _link(program: Program, subroutines: _Subroutines, options: Options) -> Binary:
     signature, config = program.signature, options.chip
+    cascades = LinkedCascades(program, _WEIGHTS, _ARENA, options)
+    program = cascades.program
     ports = (*signature.inputs, *signature.outputs)
     offsets: list[Size] = [0, *accumulate(round_up(storage_bytes(port), abi.ALIGNMENT) for port in ports)]
     asks = any(isinstance(step, HostTransfer | Fail) for step in walk(program.steps))
@@ -150,9 +154,11 @@ def _link(program: Program, subroutines: _Subroutines, options: Options) -> Bina
     addresses = [address(place) for call in program.calls for place in call.places]
     for size, register in zip(_worth_keeping(addresses, len(subroutines.shared)), subroutines.shared, strict=False):
         start.compute(size, start.registers.setdefault(size, register))
-    main = MainProgram(program, config, start.registers, address, _WORKSPACE + offsets[-2])
+    main = MainProgram(
+        program, config, start.registers, address, _WORKSPACE + offsets[-2], subroutines.__getitem__, cascades
+    )
     parts = [Code(start.words()), *main.parts(program.steps)]
-    words, notes, sections = lay_out(parts, {call.kernel: subroutines[call.kernel] for call in program.calls}, config)
+    words, notes, sections = lay_out(parts, config)
 
     def in_workspace(place: BufferSlice) -> Size:
         return substitute(address(place), {_ARENA: offsets[-1], _WORKSPACE: 0})

@@ -4,16 +4,28 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from tandem.backends.chip.codegen.banks import BankAddress
 from tandem.backends.chip.codegen.emit import Emitter
-from tandem.backends.chip.codegen.ir import Let, Op, Scalar, SramTile, Statement, Use
+from tandem.backends.chip.codegen.ir import Let, Op, Scalar, SramTile, Statement, Use, Variable
 from tandem.backends.chip.codegen.transfers import LOAD_FENCE, UNORDERED, slot_address
 from tandem.backends.chip.link.backward_slice import backward_slice, steers
+from tandem.backends.chip.link.cascades import LinkedCascades
 from tandem.backends.chip.link.interface import size_text
-from tandem.backends.chip.link.overlays import Code, Jump, Label, Part
+from tandem.backends.chip.link.overlays import Code, Jump, Label, Part, Subroutine
 from tandem.compiler.ir.kernel import Kernel, MatmulKernel
-from tandem.compiler.ir.steps import BufferSlice, Fail, HostTransfer, KernelCall, Message, Step, Switch, Wait, While
-from tandem.compiler.ir.symbolic import Size, vmin
+from tandem.compiler.ir.steps import (
+    BufferSlice,
+    CascadeCall,
+    Fail,
+    HostTransfer,
+    KernelCall,
+    Message,
+    Step,
+    Switch,
+    Wait,
+    While,
+)
+from tandem.compiler.ir.symbolic import Size, vmax, vmin
 from tandem.compiler.pipeline import Program
-from tandem.isa.binary import Section
+from tandem.isa.binary import CASCADE, Section
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Condition, Format, Lane, Opcode
 
@@ -37,7 +49,10 @@ class MainProgram:
         registers: Mapping[Size, int],
         address: Callable[[BufferSlice], Size],
         mailbox: Size,
+        subroutine: Callable[[Kernel], Subroutine],
+        cascades: LinkedCascades,
     ) -> None:
+        self.subroutine, self.cascades = subroutine, cascades
         self.dims, self.backward_slice = program.signature.dims, backward_slice(program.steps)
         self.config, self.registers, self.address, self.mailbox = config, registers, address, mailbox
         self.first_free = max(registers.values()) + 1
@@ -53,6 +68,8 @@ class MainProgram:
             match step:
                 case KernelCall():
                     yield self._call(step)
+                case CascadeCall():
+                    yield from self._cascade(step)
                 case While((counter,), (body,)):
                     yield from (top := Label(), self._read(self.address(counter)), Jump(end, (Condition.GE, word, 1)))
                     yield from (*self.parts(body), Jump(top), end)
@@ -94,7 +111,21 @@ class MainProgram:
         emitter.block(self._fences(call))
         shape = tuple(size_text(axis.extent, self.dims) for axis in call.kernel.all_axes)
         section = Section(0, call.kernel.family, shape, steers(call, self.backward_slice))
-        return Code(emitter.words(), call.kernel, call.layers[-1] if call.layers else "", section)
+        return Code(emitter.words(), self.subroutine(call.kernel), call.layers[-1] if call.layers else "", section)
+
+    def _cascade(self, call: CascadeCall) -> list[Part]:
+        """Calls a cascade for each image, from the last to the first."""
+        batch, image = call.cascade.batch, Variable("image", max=vmax(call.cascade.batch))
+        section = Section(0, CASCADE, (size_text(batch, self.dims),), steers(call, self.backward_slice))
+        slots, registers = list(map(self.address, call.places)), self._emitter([image]).registers
+        callee = self.cascades.subroutine(call.cascade, slots, 0 if batch == 1 else image, registers, section.steers)
+        if batch == 1:
+            return [Code([], callee, "", section)]
+        (first := self._emitter([image])).block([Let(image, batch)])
+        (again := self._emitter([image])).block([Let(image, image - 1)])
+        top, end = Label(), Label()
+        loop = Jump(end, (Condition.GE, self.first_free, 1)), Code(again.words(), callee, "", section), Jump(top)
+        return [Code(first.words()), top, *loop, end]
 
     def _fences(self, call: KernelCall) -> list[Statement]:
         """Orders a kernel's loads after earlier stores, if it reads them. A matmul may prefetch its rhs meanwhile."""

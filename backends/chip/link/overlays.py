@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 from tandem.backends.chip.codegen.emit import KERNEL_LINK
 from tandem.backends.chip.codegen.ir import TooLarge
-from tandem.compiler.ir.kernel import Kernel
 from tandem.isa import binary as abi
 from tandem.isa.binary import CONTROL, KERNEL_NOTE, Section
 from tandem.isa.config import ChipConfig
@@ -16,12 +15,22 @@ from tandem.isa.encoding import WORD_BYTES, Condition, Opcode, encode
 _CONTROL = Section(0, CONTROL)
 
 
+@dataclass(frozen=True, eq=False)
+class Subroutine:
+    words: list[int]
+    sections: Sequence[tuple[Section, str]] = ()
+    """A cascade has a section, with a layer's name, wherever it turns to another layer.
+
+    It has no jumps, so it may be of any length: it fetches itself a page at a time.
+    """
+
+
 @dataclass(frozen=True)
 class Code:
-    """Straight-line instructions, which end in a call if `kernel` is given."""
+    """Straight-line instructions, which end in a call if `callee` is given."""
 
     words: list[int]
-    kernel: Kernel | None = None
+    callee: Subroutine | None = None
     note: str = ""
     section: Section = _CONTROL
 
@@ -40,24 +49,42 @@ class Jump:
 Part: TypeAlias = Code | Label | Jump
 
 
-def lay_out(
-    parts: Sequence[Part], subroutines: Mapping[Kernel, list[int]], config: ChipConfig
-) -> tuple[list[int], dict[int, str], list[Section]]:
+def lay_out(parts: Sequence[Part], config: ChipConfig) -> tuple[list[int], dict[int, str], list[Section]]:
     """Returns the image (the main program, then each subroutine once), the layer names by word, and the sections.
 
     If the image is more than instruction RAM holds, the RAM is split. The main program passes through its first eighth
     a page at a time, and a subroutine is fetched into the rest before it is called.
     """
-    draft = _Image(parts, subroutines, None, None)
-    if len(draft.words) + sum(map(len, subroutines.values())) > config.instruction_words:
-        window = config.instruction_words // 8
-        if max(map(len, subroutines.values()), default=0) > config.instruction_words - window:
+    calls = [part for part in parts if isinstance(part, Code) and part.callee]
+    lengths = {call.callee: len(call.callee.words) for call in calls if call.callee}
+    draft, room = _Image(parts, lengths, None, None), config.instruction_words
+    if len(draft.words) + sum(lengths.values()) > room:
+        window = room // 8
+        room -= window
+        if any(length > room and not x.sections for x, length in lengths.items()):
             raise TooLarge("instruction RAM")
-        draft = _Image(parts, subroutines, window, None)
-    main = _Image(parts, subroutines, draft.window, draft)
-    calls = (part for part in reversed(parts) if isinstance(part, Code))
-    firsts = {main.starts[call.kernel]: KERNEL_NOTE + call.note for call in calls if call.kernel and call.note}
-    return main.words + [word for code in subroutines.values() for word in code], main.notes | firsts, main.sections
+        lengths = {x: _paged(length - 1, room, length) + 1 for x, length in lengths.items()}
+        draft = _Image(parts, lengths, window, None, room)
+    main = _Image(parts, lengths, draft.window, draft, room)
+    words, sections = list(main.words), list(main.sections)
+    plain = (call for call in reversed(calls) if call.callee and not call.callee.sections and call.note)
+    notes = main.notes | {main.starts[call.callee]: KERNEL_NOTE + call.note for call in plain if call.callee}
+    for subroutine, length in lengths.items():
+        start = len(words)
+        for i, word in enumerate(subroutine.words):
+            if start + _paged(i, room, length) > len(words):
+                page = len(words) + 1
+                words.append(_fetch(page, min(room, start + length - page), main.window or 0, main.window or 0))
+            words.append(word)
+        for section, name in subroutine.sections:
+            sections.append(replace(section, word=start + _paged(section.word, room, length)))
+            notes |= {sections[-1].word: name} if name else {}
+    return words, notes, sections
+
+
+def _paged(word: int, room: int, length: int) -> int:
+    """Returns a word's position in a subroutine of some length, once each full page ends in a fetch of the next."""
+    return word + word // (room - 1) if length > room else word
 
 
 class _Image:
@@ -66,19 +93,19 @@ class _Image:
     def __init__(
         self,
         parts: Sequence[Part],
-        subroutines: Mapping[Kernel, list[int]],
+        lengths: Mapping[Subroutine, int],
         window: int | None,
         draft: "_Image | None",
+        room: int = 0,
     ) -> None:
-        self.subroutines, self.window, self.draft = subroutines, window, draft
+        self.lengths, self.window, self.draft, self.room = lengths, window, draft, room
         self.length = len(draft.words) if draft else 0
-        lengths = accumulate(map(len, subroutines.values()), initial=self.length)
-        self.starts = dict(zip(subroutines, lengths, strict=False))
+        self.starts = dict(zip(lengths, accumulate(lengths.values(), initial=self.length), strict=False))
         self.words: list[int] = []
         self.notes: dict[int, str] = {}
         self.sections: list[Section] = []
         self.labels: dict[Label, int] = {}
-        self._resident: list[int] | None = None
+        self._resident: Subroutine | None = None
         for part in parts:
             match part:
                 case Label():
@@ -96,13 +123,13 @@ class _Image:
             self.notes[len(self.words)] = code.note
         for word in code.words:
             self._append(word)
-        if code.kernel is None:
+        if code.callee is None:
             return
-        entry = self.starts[code.kernel]
+        entry, length = self.starts[code.callee], self.lengths[code.callee]
         if self.window is not None:
-            if self._resident is not self.subroutines[code.kernel]:
-                self._append(_fetch(entry, len(self.subroutines[code.kernel]), self.window, self._next_pc() + 1))
-            entry, self._resident = self.window, self.subroutines[code.kernel]
+            if self._resident is not code.callee:
+                self._append(_fetch(entry, min(length, self.room), self.window, self._next_pc() + 1))
+            entry, self._resident = self.window, code.callee if length <= self.room else None
         self._go(entry, KERNEL_LINK)
 
     def _jump(self, jump: Jump) -> None:

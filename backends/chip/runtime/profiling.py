@@ -1,11 +1,12 @@
 """Turns the simulator's record of a run into a profile, under the model's own layer names."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from math import prod
 
-from tandem.isa.binary import CONTROL, KERNEL_NOTE, Binary, Section
+from tandem.isa.binary import CASCADE, CONTROL, KERNEL_NOTE, Binary, Section
 from tandem.isa.registers import causes_of
 from tandem.profiles.chip import Allocation, Bar, ChipProfile, Layer
 from tandem.sim.recorder import Recorder, Visit
@@ -21,20 +22,30 @@ def sections_of(binary: Binary) -> list[Section]:
 
 def layers_of(binary: Binary) -> list[tuple[str, Section]]:
     """Returns the name and the section of each layer, in the order in which a profile numbers them."""
-    names = dict(binary.notes)
-    return [(names.get(x.word) or x.kind, x) for x in sections_of(binary) if x.kind != CONTROL]
+    names, inner = dict(binary.notes), defaultdict[int, dict[int, Section]](dict)
+    for section in (x for x in sections_of(binary) if x.part_of):
+        inner[section.part_of[0]].setdefault(section.part_of[1], section)
+    layers, cascades = [], count()
+    for section in (x for x in sections_of(binary) if x.kind != CONTROL and not x.part_of):
+        layers.append(section)
+        if section.kind == CASCADE:
+            layers += (x for _, x in sorted(inner[next(cascades)].items()))
+    return [(names.get(x.word) or x.kind, x) for x in layers]
 
 
 def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], workspace: int) -> ChipProfile:
     """Builds the profile. Everything outside the layers is counted as one more layer, named `control`."""
     named = layers_of(binary)
-    numbers = {section.word: number for number, (_, section) in enumerate(named)}
+    firsts = {section.part_of or section.word: number for number, (_, section) in enumerate(named)}
+    numbers = {x.word: firsts[key] for x in sections_of(binary) if (key := x.part_of or x.word) in firsts}
     named.append((CONTROL, Section(0, CONTROL)))
     totals = [Counter[str]() for _ in named]
     for word, figures in recorder.totals.items():
         totals[numbers.get(word, -1)].update(figures)
     for (_, section), total in zip(named, totals, strict=True):
         sizes = list(map(size, section.shape))
+        if section.part_of:
+            total["runs"] = recorder.totals[section.word]["runs"]
         if section.kind in _MATMULS and all(x.isdecimal() for x in sizes):
             total["macs"] = total["runs"] * prod(map(int, sizes))  # Split precision makes several passes.
     layers = {

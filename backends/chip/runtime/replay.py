@@ -31,7 +31,7 @@ class Replayed(NamedTuple):
 class Snapshot:
     """Memory as a layer finds it, and a launch that runs that layer and halts.
 
-    The launch begins by filling instruction RAM. No compiled layer leaves another anything in the scratchpad.
+    The launch begins by filling instruction RAM. No kernel or cascade leaves another anything in the scratchpad.
     """
 
     config: ChipConfig
@@ -62,13 +62,13 @@ class Snapshot:
 
 
 def find_layer(binary: Binary, wanted: int | str) -> tuple[int, str, Section]:
-    """Finds a layer by its number in a profile, or the first one with a name."""
+    """Finds a layer by its number in a profile, or the first one with a name. For one in a cascade it finds that."""
     if not binary.sections:
         raise ConfigError("the binary declares no layers; compile its model again")
     layers = layers_of(binary)
-    for number, (name, section) in enumerate(layers):
+    for number, (name, _) in enumerate(layers):
         if str(wanted) == str(number) or (wanted == name and not name.isdecimal()):
-            return number, name, section
+            return next((i, *layers[i]) for i in range(number, -1, -1) if not layers[i][1].part_of)
     raise ConfigError(f"there is no layer {wanted!r}; `tandem profile` lists them, from 0 to {len(layers) - 1}")
 
 
@@ -91,7 +91,7 @@ def snapshot_of(program: ChipProgram, inputs: Sequence[AnyArray], sizes: Sizes, 
         machine.breakpoints = {}
     if machine.halted:
         raise ConfigError("that layer does not run with these inputs")
-    others = {x.word for x in binary.sections} - {section.word}
+    others = {x.word for x in binary.sections if not x.part_of} - {section.word}
     words = [encode(Opcode.HALT) if i in others else word for i, word in enumerate(binary.words)]
     ram = [words[origin] for origin in machine.origins[: len(words)]]
     if machine.pc:

@@ -1,0 +1,220 @@
+"""Splits a convolution or a pooling into `conv` instructions whose operands each fit a bank."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tandem.backends.chip.cascades.tiles import MapTile, Run, Task, Tile, TiledMap, even_parts, runs_of
+from tandem.backends.chip.cascades.weights import ConstantPool, header, in_chunks, weight_rows
+from tandem.backends.chip.codegen.ir import Op, Use
+from tandem.compiler.ir.cascade import Taps, WindowKind, WindowLayer
+from tandem.isa.arithmetic import INTEGERS
+from tandem.isa.config import ChipConfig
+from tandem.isa.encoding import HEADER_LINES, WINDOW, Filter, Format, Opcode, Sticky, Unit, pack_words
+from tandem.sim.timing import chunks, convolution_cycles, latency
+
+_FILTERS = {WindowKind.SUM: Filter.SUM, WindowKind.MAX: Filter.MAX}
+
+
+class _Part(NamedTuple):
+    """What one instruction adds to the sums: some rows of taps, over some input channels."""
+
+    run: Run
+    inputs: range
+    taps: range
+
+
+def filter_of(layer: WindowLayer) -> Filter:
+    if layer.weights is None:
+        return _FILTERS[layer.kind]
+    return Filter.DEPTHWISE if layer.weights.array.shape[2:] == (1, layer.groups) else Filter.DENSE
+
+
+class ConvolutionTasks:
+    """Makes the tasks of one layer. An instruction reads its rows from at most two stripes."""
+
+    def __init__(self, number: int, layer: WindowLayer, maps: Sequence[TiledMap], config: ChipConfig) -> None:
+        self.number, self.layer, self.maps, self.config = number, layer, maps, config
+        self.function, self.lanes, self.image = filter_of(layer), config.array, maps[layer.image[0].map]
+        self.down, self.across = layer.window
+        height, self.width = layer.counts(maps[layer.output].map)
+        self.lines = config.bank_bytes // config.line_bytes
+        # On few pixels the weights' transfer is what takes time, and smaller tiles let the array start and end sooner.
+        capacity = config.bank_bytes // (4 if height * self.width < self.lanes else 1)
+        self.pool = ConstantPool(max(capacity, self._bytes(1, self.lanes, 1)), config.line_bytes)
+
+    def tasks(self, tile: MapTile) -> Iterator[Task]:
+        phase, step = self.layer.phase[0], self.layer.phases[0]
+        rows = range(-(-(tile.rows.start - phase) // step), -(-(tile.rows.stop - phase) // step))
+        if not rows or not self.width:
+            return
+        for outputs, runs in self._channel_groups(tile.channels):
+            for segment, taps in self._segments(rows, runs):
+                yield from self._accumulations(tile, segment, outputs, runs, taps)
+
+    def _channel_groups(self, channels: range) -> Iterator[tuple[range, list[Run]]]:
+        """Yields output channels that have the same inputs, or one input each, with those inputs."""
+        layer = self.layer
+        if self.function is not Filter.DENSE:
+            yield from ((run.channels, [run]) for run in runs_of(layer.image, channels, self.maps))
+            return
+        assert layer.weights
+        depth, width = layer.weights.array.shape[2], layer.weights.array.shape[3] // layer.groups
+        groups: dict[range, range] = {}
+        for first in channels[:: self.lanes]:
+            end = min(first + self.lanes, channels.stop)
+            inputs = range(first // width * depth, ((end - 1) // width + 1) * depth)
+            groups[inputs] = range(groups.get(inputs, range(first, end)).start, end)
+        for inputs, outputs in groups.items():
+            yield outputs, [self._from_chunk(run) for run in runs_of(layer.image, inputs, self.maps)]
+
+    def _from_chunk(self, run: Run) -> Run:
+        """Extends a run back to the start of a chunk. The channels that it gains get weights of zero."""
+        extra = run.first % self.lanes
+        return run._replace(channels=range(run.channels.start - extra, run.channels.stop), first=run.first - extra)
+
+    def _stripes(self, rows: range, taps: range, run: Run) -> range:
+        """The stripes that some rows of taps read for some rows of the result. There is at least one."""
+        down, source = self.down, run.source
+        ends = (rows[i] * down.stride + taps[i] * down.dilation - down.padding >> run.upsampling[0] for i in (0, -1))
+        first, last = (min(max(row, 0), source.map.height - 1) // source.height for row in ends)
+        return range(first, last + 1)
+
+    def _segments(self, rows: range, runs: Sequence[Run]) -> list[tuple[range, list[range]]]:
+        """Splits rows into segments, and if need be their taps, so that no instruction reads three stripes."""
+
+        def tap_ranges(segment: range) -> list[range] | None:
+            def fits(taps: range) -> bool:
+                return all(len(self._stripes(segment, taps, run)) <= 2 for run in distinct)
+
+            found: list[range] = []
+            for tap in range(self.down.width):
+                if found and fits(longer := range(found[-1].start, tap + 1)):
+                    found[-1] = longer
+                else:
+                    found.append(range(tap, tap + 1))
+            return found if all(map(fits, found)) else None
+
+        distinct = list({(run.source, run.upsampling): run for run in runs}.values())
+        best: list[tuple[range, list[range]]] = []
+        fewest, count = 0, -(-len(rows) // (self.lines // self.width))
+        while count <= len(rows) and not (best and count >= fewest):
+            segments = even_parts(rows, -(-len(rows) // count))
+            splits = [(x, taps) for x in segments if (taps := tap_ranges(x))]
+            instructions = sum(len(taps) for _, taps in splits)
+            if len(splits) == len(segments) and (not best or instructions < fewest):
+                best, fewest = splits, instructions
+            count += 1
+        return best
+
+    def _bytes(self, taps: int, depth: int, count: int) -> int:
+        """The size of the header and the weights, for so many rows of taps, inputs and chunks of outputs."""
+        terms = {Filter.DENSE: depth, Filter.DEPTHWISE: 1}.get(self.function, 0) * taps * self.across.width
+        return count * (HEADER_LINES * self.config.line_bytes + terms * self.lanes * self.image.format.size)
+
+    def _accumulations(
+        self, tile: MapTile, rows: range, outputs: range, runs: Sequence[Run], tap_ranges: Sequence[range]
+    ) -> Iterator[Task]:
+        """Takes as many outputs at a time as the weights' tile holds, or as the sums' does if they must be kept."""
+        capacity, tallest = self.pool.capacity, max(map(len, tap_ranges))
+        count = capacity // self._bytes(tallest, len(runs[0].channels), 1)
+        if len(runs) * len(tap_ranges) > 1 or not count:
+            count = min(self.lines // (len(rows) * self.width), capacity // self._bytes(tallest, self.lanes, 1))
+        for channels in even_parts(outputs, max(count, 1) * self.lanes, self.lanes):
+            count = chunks(len(channels), self.config)
+            parts = [part for run in runs for taps in tap_ranges for part in self._parts(run, taps, channels, count)]
+            sums = Tile(Format.W32, self.config.bank_bytes)
+            for i, part in enumerate(parts):
+                yield self._task(tile, rows, channels, part, sums, continues=i > 0, is_partial=i + 1 < len(parts))
+
+    def _parts(self, run: Run, taps: range, outputs: range, count: int) -> Iterator[_Part]:
+        """Splits a run's channels, and then its taps, until their weights fit a tile."""
+        room = self.pool.capacity - self._bytes(0, 0, count)
+
+        def most(taps: int, depth: int) -> int:
+            return room // max(self._bytes(taps, depth, count) - self._bytes(0, 0, count), 1)
+
+        if self.function is not Filter.DENSE:
+            yield from (_Part(run, outputs, x) for x in even_parts(taps, most(1, 1)))
+            return
+        depth = most(len(taps), 1)
+        for inputs in [run.channels] if len(run.channels) <= depth else even_parts(run.channels, depth, self.lanes):
+            yield from (_Part(run, inputs, x) for x in even_parts(taps, most(1, len(inputs))))
+
+    def _task(
+        self, tile: MapTile, rows: range, outputs: range, part: _Part, sums: Tile, *, continues: bool, is_partial: bool
+    ) -> Task:
+        (run, inputs, taps), config, across = part, self.config, self.across
+        stripes = self._stripes(rows, taps, run)
+        a, rest = (run.source.stripes[stripes[i]][run.block] for i in (0, -1))
+        count = chunks(len(outputs), config)
+        size = self._bytes(len(taps), len(inputs), count) - is_partial * self._bytes(0, 0, count)
+        key = (inputs, taps, outputs, is_partial) if size else ()
+        weights = self.pool.block(key, size or 1, partial(self._packed, part, outputs, is_partial))
+        cycles = convolution_cycles(
+            self.function,
+            config,
+            rows=len(rows),
+            width=self.width,
+            columns=len(outputs),
+            depth=len(inputs),
+            taps=(len(taps), across.width),
+            stride=across.stride,
+            dilation=across.dilation,
+            partial=is_partial,
+        )
+
+        def ops() -> list[Op]:
+            layer, down, (up_rows, up_columns) = self.layer, self.down, run.upsampling
+            first = rows.start * layer.phases[0] + layer.phase[0]
+            fields = {
+                "function": self.function,
+                "to": Use(tile, offset=tile.offset(first, layer.phase[1], outputs.start)),
+                "a": Use(a, offset=a.offset(a.rows.start, 0, run.first + inputs.start - run.channels.start)),
+                "b": weights,
+                "sums": Use(sums),
+                "rest": Use(rest),
+                "rows": len(rows),
+                "columns": len(outputs),
+                "depth": len(inputs) if self.function is Filter.DENSE else 1,
+                "continues": continues,
+                "partial": is_partial,
+            }
+            top = rows.start * down.stride + taps.start * down.dilation - down.padding
+            sticky = {
+                Sticky.WIDTH: self.width,
+                Sticky.TO_PITCH: tile.pitch * layer.phases[1],
+                Sticky.TO_ROW: tile.pitch * tile.width * layer.phases[0],
+                Sticky.A_PITCH: a.pitch,
+                Sticky.A_ROW: a.pitch * a.width,
+                Sticky.IMAGE_ROWS: rest.rows.stop - a.rows.start << up_rows,
+                Sticky.IMAGE_COLUMNS: a.width << up_columns,
+                Sticky.TOP: top - (a.rows.start << up_rows),
+                Sticky.LEFT: -across.padding,
+                Sticky.SPLIT_ROW: run.source.height,
+                Sticky.WINDOW_Y: _window(down, len(taps), up_rows),
+                Sticky.WINDOW_X: _window(across, across.width, up_columns),
+            }
+            if a.format in INTEGERS:
+                sticky |= {Sticky.A_ZERO: layer.image_zero, Sticky.B_ZERO: layer.weight_zero}
+            return [Op(Opcode.CONV, fields, sticky)]
+
+        assert isinstance(weights.tile, Tile)
+        cycles += latency(Unit.MATRIX, config)
+        return Task(self.number, Unit.MATRIX, cycles, (weights.tile, a, rest), (tile, sums), ops)
+
+    def _packed(self, part: _Part, outputs: range, is_partial: bool) -> bytes:
+        layer, data = self.layer, b""
+        if not is_partial:
+            data += in_chunks(header(layer, outputs, integers=self.image.format in INTEGERS), self.lanes)
+        if layer.weights:
+            inputs = part.inputs if self.function is Filter.DENSE else None
+            rows = weight_rows(layer, part.taps, inputs, outputs, self.image.map.dtype)
+            data += in_chunks(rows, self.lanes)
+        return data
+
+
+def _window(taps: Taps, width: int, upsampling: int) -> int:
+    return int(
+        pack_words(WINDOW, last_tap=width - 1, skip=taps.stride - 1, gap=taps.dilation - 1, upsampling=upsampling)
+    )

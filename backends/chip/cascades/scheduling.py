@@ -1,0 +1,95 @@
+"""Chooses the height of the stripes at each resolution, by scheduling the cascade with several."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from tandem.backends.chip.cascades.allocation import Allocation, Placed
+from tandem.backends.chip.cascades.convolutions import ConvolutionTasks
+from tandem.backends.chip.cascades.ordering import depth_first, interleave
+from tandem.backends.chip.cascades.pointwise import PointwiseTasks
+from tandem.backends.chip.cascades.tiles import Home, MapTile, Task, TiledMap
+from tandem.compiler.ir.cascade import Binding, Cascade, FeatureMap, PointwiseLayer, WindowLayer
+from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.kernel import Reduction
+from tandem.isa.config import ChipConfig
+
+Resolution: TypeAlias = tuple[int, int]
+Heights: TypeAlias = Mapping[Resolution, int]
+"""All feature maps of one resolution have the same stripes, so that pointwise layers pair their tiles."""
+
+_STRIPE_PASSES = (6, 12, 24, 48, 96)
+"""The pixels of the stripes that are tried, in multiples of the array's width."""
+_WORKING_BANKS = 12
+"""The banks that both units and the DMA engines need to work at once. The rest hold tiles between layers."""
+_LOOKAHEAD = 3
+
+
+def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocation:
+    """Tries each size of stripe everywhere, and then for each resolution the one that was best for its layers."""
+    tried: dict[tuple[int, ...], Allocation] = {}
+    best: dict[Resolution, tuple[int, int]] = {}
+
+    def attempt(heights: Heights) -> Allocation:
+        if (key := tuple(heights.values())) not in tried:
+            tried[key] = _allocate(cascade, heights, config, precision)
+        return tried[key]
+
+    tallest = _tallest(cascade, config)
+    for passes in _STRIPE_PASSES:
+        heights = {x: _even(x[0], min(-(-passes * config.array // x[1]), most)) for x, most in tallest.items()}
+        cycles = _cycles_by_resolution(cascade, attempt(heights))
+        for x, height in heights.items():
+            best[x] = min(best.get(x, (cycles[x], -height)), (cycles[x], -height))
+    attempt({x: -height for x, (_, height) in best.items()})
+    return min(tried.values(), key=lambda x: x.cycles)
+
+
+def _resolution(x: FeatureMap) -> Resolution:
+    return x.height, x.width
+
+
+def _even(height: int, most: int) -> int:
+    return -(-height // -(-height // most))
+
+
+def _tallest(cascade: Cascade, config: ChipConfig) -> dict[Resolution, int]:
+    """A tile holds at least a chunk of channels, and all of them where a layer reduces over them."""
+    whole = {
+        number
+        for x in cascade.layers
+        if isinstance(x, PointwiseLayer) and any(isinstance(value, Reduction) for value in x.body)
+        for number in (x.output, *(piece.map for operand in x.operands for piece in operand))
+    }
+    tallest: dict[Resolution, int] = {}
+    for number, x in enumerate(cascade.maps):
+        channels = x.channels + -x.channels % config.array if number in whole else config.array
+        rows = config.bank_bytes // (x.width * channels * x.dtype.itemsize)
+        tallest[_resolution(x)] = min(tallest.get(_resolution(x), x.height), rows)
+    return tallest
+
+
+def _allocate(cascade: Cascade, heights: Heights, config: ChipConfig, precision: DType) -> Allocation:
+    bindings = [*cascade.inputs, *(Binding.dense(number, cascade.maps[number]) for number in cascade.outputs)]
+    homes = {binding.map: Home(slot, binding, 0) for slot, binding in enumerate(bindings)}
+    maps = [TiledMap(x, heights[_resolution(x)], homes.get(i), config) for i, x in enumerate(cascade.maps)]
+    jobs: dict[MapTile, list[Task]] = defaultdict(list)
+    for number, layer in enumerate(cascade.layers):
+        if isinstance(layer, WindowLayer):
+            tasks = ConvolutionTasks(number, layer, maps, config).tasks
+        else:
+            tasks = PointwiseTasks(number, layer, maps, config, precision).tasks
+        for tile in maps[layer.output].tiles:
+            jobs[tile] += tasks(tile)
+    order = depth_first(cascade, maps, jobs, max(config.banks - _WORKING_BANKS, 0))
+    return Allocation(interleave(order, jobs, _LOOKAHEAD if config.banks >= _WORKING_BANKS else 0), config)
+
+
+def _cycles_by_resolution(cascade: Cascade, allocation: Allocation) -> Counter[Resolution]:
+    """Charges each task with the time by which it moves the end of all tasks so far."""
+    cycles, end = Counter[Resolution](), 0
+    for step in allocation.steps:
+        if isinstance(step, Placed) and (later := step.start + step.task.cycles - end) > 0:
+            cycles[_resolution(cascade.maps[cascade.layers[step.task.layer].output])] += later
+            end += later
+    return cycles
