@@ -42,6 +42,7 @@ from tandem.compiler.passes.implicit_gemm import lower_convolutions
 from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.overflow import with_overflow_checks
+from tandem.compiler.passes.padding import fold_padding
 from tandem.compiler.passes.precision import in_precision
 from tandem.compiler.passes.prologues import fuse_prologues
 from tandem.compiler.passes.quantization.folding import fold_quantization
@@ -197,6 +198,7 @@ PROGRAM_PASSES = (
     GraphPass("traced", lambda graph, target: graph),
     GraphPass("raised", lambda graph, target: raise_composites(graph)),
     GraphPass("integers", lambda graph, target: fold_quantization(graph)),
+    GraphPass("padding", lambda graph, target: fold_padding(graph)),
     GraphPass("decomposed", decompose_unsupported),
     GraphPass("mixed", lambda graph, target: in_precision(graph, target.precision)[0]),
 )

@@ -123,6 +123,8 @@ class Target:
     """Whether loads go through a cache. Otherwise each access to a buffer takes on-chip memory of its own."""
     computes_indices: bool = True
     """Whether a gather can take indices that its own kernel computes. Otherwise they must be in memory."""
+    looks_up_bytes: bool = field(default=False, kw_only=True)
+    """Whether it can all the same for a lookup of bytes in a table of 256 bytes."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     max_head_dim: int = 0

@@ -22,12 +22,14 @@ from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import (
     Broadcast,
+    Concat,
     Constant,
     Gather,
     Iota,
     MatMul,
     Reduce,
     Shape,
+    Slice,
     TensorType,
     Update,
     require,
@@ -120,7 +122,9 @@ class Lookup(CascadeCandidate):
 
     def decompose(self, *inputs: Node) -> Node:
         codes, table = inputs
-        return apply(Gather(0), table, call(Fn.SUB, cast(codes, dtypes.int32), int(np.iinfo(codes.dtype).min)))
+        if codes.dtype == dtypes.int8:  # A byte as it is stored is an index that needs no range check.
+            table = apply(Concat(0), apply(Slice(0, 128, 1, 128), table), apply(Slice(0, 0, 1, 128), table))
+        return apply(Gather(0), table, cast(cast(codes, dtypes.uint8), dtypes.int32))
 
 
 def fixed_point(factor: ArrayLike) -> tuple[Array, Array]:

@@ -153,8 +153,10 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
     stored = {*graph.outputs, *(node for node in graph.nodes if node.op == Hint(stored=True))}
     duplicated = duplicated_producers(graph, target)
     epilogues = _epilogues(graph) if target.costs.overlaps_epilogues else set()
-    inlined = _inlined_gathers(graph) if target.computes_indices else set()
-    stored |= _sums_in_indices(inlined)
+    inlined = set(filter(_is_lookup, graph.nodes)) if target.looks_up_bytes else set()
+    if target.computes_indices:
+        inlined = _inlined_gathers(graph)
+        stored |= _sums_in_indices(inlined)
     requests: dict[Node, dict[tuple[Group, Shape], None]] = defaultdict(dict)
     groups: list[Group | Node] = []
 
@@ -230,6 +232,15 @@ def _inlined_gathers(graph: Graph) -> set[Node]:
         and isinstance(base_of(node.inputs[1]).op, Elementwise | Cast | Gather)
         and product(node.shape) == product(node.inputs[1].shape)
     }
+
+
+def _is_lookup(node: Node) -> bool:
+    """Whether a node looks bytes up in a constant table of 256 bytes."""
+    if not isinstance(node.op, Gather):
+        return False
+    table, indices = node.inputs
+    is_table = isinstance(table.op, Constant) and table.shape == (256,) and table.dtype.itemsize == 1
+    return is_table and isinstance(indices.op, Cast) and indices.inputs[0].dtype == dtypes.uint8
 
 
 def _sums_in_indices(gathers: Set[Node]) -> set[Node]:

@@ -209,9 +209,13 @@ def tanh(x: VectorExpr) -> VectorExpr:
     return where(op(L.FLT, size, 0.25), near, far)
 
 
+_ERF_END = 4.0
+"""Beyond this, erf rounds to 1."""
+
+
 def _erf_from_tail(x: VectorExpr, coefficients: Sequence[float]) -> VectorExpr:
     """Computes erf from a polynomial that approximates log2(1 - erf |x|)."""
-    size = op(L.FABSMIN, x, 4.0)
+    size = op(L.FABSMIN, x, _ERF_END)
     return with_sign(op(L.FSUB, 1.0, op(L.EXP2, op(L.FMUL, _polynomial(size, coefficients), size))), x)
 
 
@@ -221,9 +225,19 @@ def erf(x: VectorExpr) -> VectorExpr:
     return where(op(L.FLT, magnitude(x), 0.25), near, _erf_from_tail(x, tail))
 
 
+_FAST_TAIL = (-1.6272713, -0.9236007, -0.13662426, 0.019126713)
+
+
 def fast_erf(x: VectorExpr) -> VectorExpr:
     """Approximates erf to within 2e-5."""
-    return _erf_from_tail(x, (-1.6272713, -0.9236007, -0.13662426, 0.019126713))
+    return _erf_from_tail(x, _FAST_TAIL)
+
+
+def fast_gelu(x: VectorExpr, slope: float) -> VectorExpr:
+    """Computes x (1 + erf(slope x)) / 2 as max(x, 0) - |x| erfc(slope |x|) / 2, with the series of `fast_erf`."""
+    size = op(L.FABSMIN, x, _ERF_END / slope)
+    exponent = _polynomial(size, (-1.0, *(term * slope**power for power, term in enumerate(_FAST_TAIL, 1))))
+    return op(L.FNMA, size, op(L.EXP2, exponent), op(L.FMAX, x, 0.0))
 
 
 def erfc(x: VectorExpr) -> VectorExpr:

@@ -16,7 +16,9 @@ from tandem.backends.chip.codegen.vector_expressions import (
     kind_of,
     magnitude,
     op,
+    real_value,
     shaped,
+    vector_op,
     where,
 )
 from tandem.compiler.ir import dtypes
@@ -44,6 +46,8 @@ def convert(x: VectorExpr, source: DType, target: DType) -> VectorExpr:
     if (source in dtypes.FLOATS) != (target in dtypes.FLOATS):
         x = op(L.FTOI if source in dtypes.FLOATS else L.ITOF, x)
     if target in (dtypes.int8, dtypes.uint8):
+        if isinstance(x, VectorOp) and source in (dtypes.int8, dtypes.uint8):
+            return vector_op(x.function, x.operands, x.kind, FORMATS[target])
         x = _as_requantize(x)
     return x if FORMATS[target] is Format.W32 else shaped(x, kind_of(x), FORMATS[target])
 
@@ -109,8 +113,35 @@ def _fast_subtract(a: VectorExpr, b: VectorExpr) -> VectorExpr:
     return op(L.FNMA, *factors, a) if (factors := _factors(b, a)) else op(L.FSUB, a, b)
 
 
+def _scaled(x: VectorExpr) -> tuple[VectorExpr, float]:
+    """Returns both factors of x if it is a product with a constant, and otherwise x and 1."""
+    factors = _factors(x, constant(0))
+    for inner, other in (factors, factors[::-1]) if factors else ():
+        if (number := real_value(other)) is not None:
+            return inner, number
+    return x, 1.0
+
+
+def _as_gelu(linear: VectorExpr, other: VectorExpr) -> VectorExpr | None:
+    """Returns the product of k x and c + c erf(slope x), if these have that form, in three instructions fewer."""
+    if not isinstance(other, VectorOp) or other.function not in (L.FADD, L.FMA) or other.format is not Format.W32:
+        return None
+    (x, factor), variables = _scaled(linear), [y for y in other.operands if real_value(y) is None]
+    numbers = {real_value(y) for y in other.operands} - {None} | ({1.0} if other.function is L.FADD else set())
+    if len(variables) != 1 or len(numbers) != 1 or (other.function is L.FMA and variables[0] is other.operands[2]):
+        return None
+    if not isinstance(erf := variables[0], VectorOp) or erf.function is not L.COPYSIGN:
+        return None
+    source, slope = _scaled(erf.operands[1])
+    if source != x or not 2.0**-8 < slope < 2.0**8 or erf is not elementary.fast_erf(erf.operands[1]):
+        return None
+    return op(L.FMUL, elementary.fast_gelu(x, slope), 2 * factor * (numbers.pop() or 0.0))
+
+
 def _fast_multiply(a: VectorExpr, b: VectorExpr) -> VectorExpr:
     """Reassociates a product so that two factors that are scalars, or vectors along one axis, are multiplied first."""
+    if gelu := _as_gelu(a, b) or _as_gelu(b, a):
+        return gelu
     whole, part = (a, b) if kind_of(a) is BroadcastKind.BOTH else (b, a)
     if kind_of(whole) is BroadcastKind.BOTH and (factors := _factors(whole, constant(0))):
         x, other = factors if kind_of(factors[0]) is BroadcastKind.BOTH else factors[::-1]

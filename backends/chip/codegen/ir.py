@@ -68,7 +68,8 @@ class Op:
     @property
     def reads(self) -> list[SramTile]:
         """Lists a tile once for each read that it takes at its bank's port."""
-        written = {Opcode.LOAD: "tile", Opcode.VECTOR: "to", Opcode.TRANSPOSE: "to"}.get(self.opcode)
+        overwrites = self.opcode in (Opcode.VECTOR, Opcode.TRANSPOSE, Opcode.LOOKUP)
+        written = "tile" if self.opcode is Opcode.LOAD else "to" if overwrites else None
         return [use.tile for name, use in self.uses.items() if name != written]
 
 

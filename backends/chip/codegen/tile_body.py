@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tandem.backends.chip.codegen import instruction_selection
@@ -40,7 +40,7 @@ from tandem.compiler.ir.kernel import (
 )
 from tandem.compiler.ir.symbolic import Size, coefficient, round_up, symbols, vmax
 from tandem.isa.config import ChipConfig
-from tandem.isa.encoding import FUSED_STEPS, Format, Lane, Mode, Opcode, Sticky
+from tandem.isa.encoding import FUSED_STEPS, TABLE_BYTES, Format, Lane, Mode, Opcode, Sticky
 from tandem.isa.encoding import Reduction as ReduceFunction
 
 
@@ -117,6 +117,8 @@ class TileBody:
                 return instruction_selection.select(fn, body[operands[-1]].dtype, self.precision)(
                     *(self.terms[x] for x in operands)
                 )
+            case Load(dtype, Access(indirect=IndirectIndex(index)) as access) if not isinstance(body[index], Load):
+                return self._lookup(access, self.terms[index], self._kind(i), FORMATS[dtype])
             case Load(dtype, access):
                 return self._load(
                     access,
@@ -159,11 +161,21 @@ class TileBody:
                     instruction_selection.expand_fused_step(term.function, term.operands), term.kind, term.format
                 )
                 self._materialized[term] = self.materialize(plain)
+            elif isinstance(term, VectorOp) and term.function is Lane.MOVE and self._is_only_converted(term):
+                result = self._materialized[term] = SramValue(self.geometry.tile(term.kind, term.format), term.kind)
+                self.back[-1] = replace(self.back[-1], fields={**self.back[-1].fields, "to": Use(result.tile)})
             elif isinstance(term, VectorOp):
                 kind = term.kind or self._reduced_kind
                 result = self._materialized[term] = SramValue(self.geometry.tile(kind, term.format), kind)
                 self.back.append(self.vector(term.function, result, *term.operands))
         return self._materialized[root] if isinstance(root, VectorOp) else root
+
+    def _is_only_converted(self, move: VectorOp) -> bool:
+        """Whether a kernel only converts what it has just transposed, which the transpose can do as it writes."""
+        is_copy = all(isinstance(x, Load | Convert) for x in self.kernel.body) and len(self.kernel.stores) == 1
+        if not (is_copy and self.back and isinstance(source := move.operands[0], SramValue)):
+            return False
+        return self.back[-1].opcode is Opcode.TRANSPOSE and self.back[-1].uses["to"].tile is source.tile
 
     def _operand(self, value: SramValue | Scalar, kind: BroadcastKind) -> Use | Scalar:
         if isinstance(value, Scalar):
@@ -256,6 +268,18 @@ class TileBody:
         return SramValue(
             self._transposed(tile, self.geometry.columns, self.geometry.rows) if transposed else tile, kind
         )
+
+    def _lookup(self, access: Access, codes: VectorExpr, kind: BroadcastKind, format: Format) -> SramValue:
+        """A gather whose indices the kernel computes is a lookup of bytes."""
+        table, result = SramTile(Format.W32, TABLE_BYTES), self.geometry.tile(kind, format)
+        self.front.append(
+            block_transfer(Opcode.LOAD, table, address_of(self.kernel, access), 1, TABLE_BYTES // 4, 0, 0)
+        )
+        source = self.tile_of(codes, kind, Format.U8 if isinstance(codes, Scalar) else codes.format)
+        fields = {"to": Use(result), "a": Use(source), **self.geometry.extent(kind)}
+        lookup = self.tile_op(Opcode.LOOKUP, fields)
+        self.back.append(replace(lookup, fields={**fields, "b": Use(table)}))
+        return SramValue(result, kind)
 
     def _is_transposed(self, access: Access, kind: BroadcastKind) -> bool:
         rows, columns = self.geometry.rows.axis, self.geometry.columns.axis

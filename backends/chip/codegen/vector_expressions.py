@@ -72,6 +72,11 @@ def _words(term: VectorExpr) -> arithmetic.Words | None:
     return np.array([term.word]).astype(np.uint32) if known and isinstance(term, Scalar) else None
 
 
+def real_value(term: VectorExpr) -> float | None:
+    """Returns the float that an expression is, if it is a constant."""
+    return None if (words := _words(term)) is None else float(words.view(np.float32)[0])
+
+
 def _scalar(words: arithmetic.Words) -> Scalar:
     return Scalar(int(words.view(np.int32)[0]))
 

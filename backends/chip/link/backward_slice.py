@@ -13,7 +13,10 @@ def backward_slice(steps: Sequence[Step]) -> set[Hashable]:
     roots: list[BufferSlice] = []
     for call in calls:
         kernel = call.kernel
-        indices = (kernel.body[i] for i in kernel.needed(indirect.index for indirect in kernel.indirect_indices))
+        indices = (
+            kernel.body[i]
+            for i in kernel.needed(x.index for x in kernel.indirect_indices if isinstance(kernel.body[x.index], Load))
+        )
         roots += (call.places[x.access.slot] for x in indices if isinstance(x, Load))
         roots += call.places[len(kernel.slots) :]
         if isinstance(kernel, MatmulKernel) and kernel.full_precision:

@@ -74,6 +74,7 @@ def chip_target(options: Options) -> Target:
         least_scores=0,
         caches_loads=False,
         computes_indices=False,
+        looks_up_bytes=config.convolution,
         convolves=True,
         pads=config.windows,
         transposes_lhs=config.transposed_a,

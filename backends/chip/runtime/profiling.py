@@ -59,7 +59,7 @@ def profile_of(binary: Binary, recorder: Recorder, size: Callable[[str], str], w
         )
         for number, ((name, section), total) in enumerate(zip(named, totals, strict=True))
     }
-    visits = [(layers[numbers.get(visit.section, len(numbers))], visit) for visit in recorder.visits]
+    visits = [(layers[numbers.get(visit.section, len(firsts))], visit) for visit in recorder.visits]
     bars = [Bar("layers", layer.name, layer, visit.start, visit.end) for layer, visit in visits]
     for layer, visit in visits:
         bars += (Bar(x.unit.name.lower(), op.name.lower(), layer, x.start, x.free) for op, x in visit.instructions)

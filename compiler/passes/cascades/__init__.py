@@ -64,7 +64,7 @@ def _with_cascades(graph: Graph, views: dict[Node, View], target: Target) -> Gra
                 results.update(zip(terms, results_of(cascade), strict=True))
         elif item in views:
             with layer(item.layer):
-                new[item] = cast(from_nhwc(results[views[item].term], item.shape, views[item].strides), item.dtype)
+                new[item] = from_nhwc(cast(results[views[item].term], item.dtype), item.shape, views[item].strides)
         else:
             new[item] = item.over(new)
     return graph.renewed(new)

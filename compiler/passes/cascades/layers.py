@@ -23,7 +23,7 @@ from tandem.compiler.ir.cascade import (
 )
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Node, apply, layer, post_order
-from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Slice
+from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Reshape, Slice
 from tandem.compiler.passes.cascades.matching import MOST_OPERANDS
 from tandem.compiler.passes.cascades.output_stage import with_output_stage
 from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, Windows, to_nhwc
@@ -71,7 +71,8 @@ class CascadeBuilder:
             outputs=tuple(self._numbers[term] for term in self._outputs),
         )
         with layer(layers[-1].name):
-            return apply(op, *(node for node, _ in self._inputs))
+            # An operand is read by its binding alone, so a last reshape would only cost a copy.
+            return apply(op, *(x.inputs[0] if isinstance(x.op, Reshape) else x for x, _ in self._inputs))
 
     def _choose_stored(self) -> set[Term]:
         """A pointwise term is stored if a layer cannot compute it for itself, or if several would have to."""
@@ -120,8 +121,8 @@ class CascadeBuilder:
 
     def _imported(self, term: Term) -> Node:
         with layer(term.origin.layer):
-            x = cast(self._values[term.origin], self._dtypes.get(term, term.dtype))
-            return to_nhwc(x, term.strides, term.geometry)
+            x = to_nhwc(self._values[term.origin], term.strides, term.geometry)
+            return cast(x, self._dtypes.get(term, term.dtype))
 
     def _slices(self, term: Term) -> Concatenation:
         match term.op:

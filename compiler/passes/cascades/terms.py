@@ -14,7 +14,18 @@ from tandem.compiler.ir.cascade import WindowLayer
 from tandem.compiler.ir.constants import constant_array, is_constant
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Broadcast, Cast, Concat, Constant, Elementwise, Reduce, Shape, Slice
+from tandem.compiler.ir.primitives import (
+    Broadcast,
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Permute,
+    Reduce,
+    Reshape,
+    Shape,
+    Slice,
+)
 from tandem.compiler.ir.symbolic import Size, evaluate, symbols
 
 Strides: TypeAlias = tuple[int, ...]
@@ -160,14 +171,30 @@ def _memory_order(strides: Strides) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
+def _permuted(x: Node, order: Sequence[int]) -> Node:
+    """Leaves out a permutation that moves only axes of one element. The caller reshapes the result."""
+    long = [axis for axis in order if x.shape[axis] != 1]
+    return x if long == sorted(long) else permuted(x, *order)
+
+
 def to_nhwc(node: Node, strides: Strides, geometry: Geometry) -> Node:
-    """Rearranges a node with these strides as [batch, height, width, channels]."""
-    return reshaped(permuted(node, *_memory_order(strides)), *geometry)
+    """Rearranges a node with these strides as [batch, height, width, channels], from the base of its views."""
+    while isinstance(node.op, Permute | Reshape):
+        (source,) = node.inputs
+        if isinstance(node.op, Permute):
+            strides = tuple(strides[node.op.axes.index(axis)] for axis in range(len(strides)))
+        elif (found := reshaped_strides(node.shape, strides, source.shape)) is not None:
+            strides = found
+        else:
+            break
+        node = source
+    return reshaped(_permuted(node, _memory_order(strides)), *geometry)
 
 
 def from_nhwc(x: Node, shape: Shape, strides: Strides) -> Node:
     order = _memory_order(strides)
-    return permuted(reshaped(x, *(shape[axis] for axis in order)), *map(order.index, range(len(order))))
+    x = reshaped(x, *(shape[axis] for axis in order))
+    return reshaped(_permuted(x, list(map(order.index, range(len(order))))), *shape)
 
 
 def constant_value(node: Node) -> Array | None:
