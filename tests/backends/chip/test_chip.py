@@ -57,7 +57,8 @@ def test_stale_state_changes_neither_bits_nor_cycles(encoder, rng):
 def test_every_setting_changes_the_cycles_and_keeps_the_result(field, rng):
     def function(x):
         y = td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])
-        return td.nn.functional.conv1d((x.T @ y)[None], x[:24].reshape(8, 90, 3), padding=1)
+        y = td.nn.functional.conv1d((x.T @ y)[None], x[:24].reshape(8, 90, 3), padding=1)
+        return y + td.nn.functional.conv1d(td.astype(x[None, :8], td.bfloat16), np.ones((8, 8, 1), td.bfloat16))
 
     base, x = (
         replace(PRESETS["small"], instruction_words=512, queue_depth=4),
