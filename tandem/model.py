@@ -43,6 +43,8 @@ class Model:
     def __init__(self, executable: Executable, device: str, compiles: int = 1) -> None:
         self.executable, self.device = executable, device
         self.stats = Stats(compiles=compiles)
+        self.state: dict[str, Tensor] = {}
+        """What a streaming model keeps from one call to the next, unless a call is given it. Clear it to start anew."""
 
     @property
     def signature(self) -> Signature:
@@ -51,7 +53,14 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         outputs, self.stats = runner.call(self.executable, self._arrays(args, kwargs), self.stats.compiles)
         named = runner.trimmed(self.signature, outputs)
-        return {name: Tensor.holding(array, self.device) for name, array in named.items()}
+        results = {name: Tensor.holding(array, self.device) for name, array in named.items()}
+        self.state.update({name: results.pop(name) for name in self._kept_state(args, kwargs)})
+        return results
+
+    def _kept_state(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The parts of the state that a call does not give."""
+        given = {port.name for port in self.signature.inputs[: len(args)]}.union(kwargs)
+        return {name: self.state.get(name, x) for name, x in self.signature.fresh_state().items() if name not in given}
 
     def time(self, /, *args: Any, **kwargs: Any) -> Stats:
         """Returns the statistics of a call on sim without computing its outputs, which takes a fraction of the time."""
@@ -68,7 +77,7 @@ class Model:
         given = dict(zip(names, args, strict=False))
         if len(args) > len(names) or given.keys() & kwargs.keys():
             raise InputError(f"the model takes each of {names} once")
-        given |= kwargs
+        given |= {**kwargs, **self._kept_state(args, kwargs)}
         if given.keys() != set(names):
             missing = [f"input {name!r} is missing" for name in names if name not in given]
             unknown = [f"there is no input {name!r}" for name in given if name not in names]

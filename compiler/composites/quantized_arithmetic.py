@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from tandem.compiler.composites.axes import broadcast, moved, narrow, reduce_axes
 from tandem.compiler.composites.integer_ops import BYTES, Lookup, fixed_point, rescaled, saturated
+from tandem.compiler.composites.quantization import Encoding
 from tandem.compiler.composites.reduce_window import ReduceWindow
 from tandem.compiler.composites.window import WindowDim, WindowDims, widths
 from tandem.compiler.ir import dtypes
@@ -31,12 +32,9 @@ _MOST_AVERAGED = 1 << 20
 
 
 @dataclass(frozen=True)
-class QuantParams:
-    """The one scale and zero point of a tensor of codes. `low` and `high` are the limits of a fused activation."""
+class ClampedEncoding(Encoding):
+    """An encoding whose codes may be kept between `low` and `high`, as a fused activation does."""
 
-    scale: float
-    zero: int
-    dtype: DType
     low: int | None = None
     high: int | None = None
 
@@ -91,7 +89,9 @@ def tabulated(function: Callable[..., Node], *operands: Node) -> Node:
     return lookup(source, compute_node(table, {}, int)) if table.dtype in BYTES else function(*operands)
 
 
-def _aligned(a: Node, a_params: QuantParams, b: Node, b_params: QuantParams, headroom: int) -> tuple[Node, Node, float]:
+def _aligned(
+    a: Node, a_params: ClampedEncoding, b: Node, b_params: ClampedEncoding, headroom: int
+) -> tuple[Node, Node, float]:
     """Two tensors as int32 multiples of one scale, and that scale."""
     common = 2 * max(a_params.scale, b_params.scale)
     a, b = (
@@ -102,7 +102,7 @@ def _aligned(a: Node, a_params: QuantParams, b: Node, b_params: QuantParams, hea
 
 
 def quantized_add(
-    a: Node, a_params: QuantParams, b: Node, b_params: QuantParams, result: QuantParams, fn: Fn = Fn.ADD
+    a: Node, a_params: ClampedEncoding, b: Node, b_params: ClampedEncoding, result: ClampedEncoding, fn: Fn = Fn.ADD
 ) -> Node:
     """The sum of two tensors of bytes, or with `Fn.SUB` their difference."""
     if fn is Fn.ADD and is_constant(a):
@@ -116,7 +116,7 @@ def quantized_add(
 
 
 def quantized_squared_difference(
-    a: Node, a_params: QuantParams, b: Node, b_params: QuantParams, result: QuantParams
+    a: Node, a_params: ClampedEncoding, b: Node, b_params: ClampedEncoding, result: ClampedEncoding
 ) -> Node:
     def square(a: Node, b: Node) -> Node:
         a, b, scale = _aligned(a, a_params, b, b_params, _SQUARE_HEADROOM)
@@ -126,17 +126,19 @@ def quantized_squared_difference(
     return tabulated(square, a, b)
 
 
-def quantized_mul(a: Node, a_params: QuantParams, b: Node, b_params: QuantParams, result: QuantParams) -> Node:
-    """The product of two tensors of bytes. Its factor is worked out in float32."""
+def quantized_mul(
+    a: Node, a_params: ClampedEncoding, b: Node, b_params: ClampedEncoding, result: ClampedEncoding
+) -> Node:
+    """The product of two tensors of bytes."""
     if is_constant(a):
         a, a_params, b, b_params = b, b_params, a, a_params
-    factor = np.float32(a_params.scale) * np.float32(b_params.scale) / np.float32(result.scale)
+    factor = a_params.scale * b_params.scale / result.scale
     return tabulated(
         lambda a, b: result.requantized(call(Fn.MUL, a_params.centred(a), b_params.centred(b)), factor), a, b
     )
 
 
-def quantized_average_pool(codes: Node, window: WindowDims, result: QuantParams) -> Node:
+def quantized_average_pool(codes: Node, window: WindowDims, result: ClampedEncoding) -> Node:
     """The mean of the codes in each window over the last axes, with ties away from 0. The padding does not count.
 
     The result has the operand's scale and zero point, so only the type and the limits of `result` matter.
@@ -171,7 +173,7 @@ def _taps_inside(dim: WindowDim, size: int) -> Array:
     )
 
 
-def _centred_sums(codes: Node, params: QuantParams, axes: Collection[int]) -> Node:
+def _centred_sums(codes: Node, params: ClampedEncoding, axes: Collection[int]) -> Node:
     """Sums the codes less their zero point. Two static axes of four are one window, so that they can be pooled."""
     sizes = [codes.shape[axis] for axis in sorted(axes)]
     if len(codes.shape) != 4 or len(sizes) != 2 or not all(isinstance(size, int) and size for size in sizes):
@@ -181,12 +183,12 @@ def _centred_sums(codes: Node, params: QuantParams, axes: Collection[int]) -> No
     return call(Fn.ADD, sums, -params.zero * int(product(sizes)))
 
 
-def quantized_sum(codes: Node, params: QuantParams, axes: Collection[int], result: QuantParams) -> Node:
+def quantized_sum(codes: Node, params: ClampedEncoding, axes: Collection[int], result: ClampedEncoding) -> Node:
     """The sum over some axes, which it drops."""
     return _without(result.requantized(_centred_sums(codes, params, axes), params.scale / result.scale), codes, axes)
 
 
-def quantized_mean(codes: Node, params: QuantParams, axes: Collection[int], result: QuantParams) -> Node:
+def quantized_mean(codes: Node, params: ClampedEncoding, axes: Collection[int], result: ClampedEncoding) -> Node:
     """The mean over some axes, which it drops. The count divides the multiplier, which is rounded down."""
     sums, count = _centred_sums(codes, params, axes), product(codes.shape[axis] for axis in axes)
     require(vmax(count) <= _MOST_AVERAGED * 8, f"the sum of {vmax(count):,} codes may not fit 32 bits")
@@ -204,7 +206,7 @@ def _without(reduced: Node, x: Node, axes: Collection[int]) -> Node:
     return reshaped(reduced, *(size for axis, size in enumerate(x.shape) if axis not in axes))
 
 
-def rounded_product(x: Node, factor: ArrayLike, result: QuantParams, reach: tuple[ArrayLike, ArrayLike]) -> Node:
+def rounded_product(x: Node, factor: ArrayLike, result: ClampedEncoding, reach: tuple[ArrayLike, ArrayLike]) -> Node:
     """The codes for `x * factor` as float64 gives it, with ties away from 0. Factors may vary along the last axis.
 
     `reach` is the least and the greatest value of x. A multiplier of 31 bits is right for all of them if it is right

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
-from tandem.compiler.ir.dtypes import DType
+import numpy as np
+
+from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.primitives import Input, Shape
-from tandem.compiler.ir.symbolic import Dim, Size, Symbol, evaluate, product
+from tandem.compiler.ir.symbolic import Dim, Size, Symbol, evaluate, product, symbols
 from tandem.errors import InputError
 
 Sizes: TypeAlias = Mapping[Symbol, int]
+STATE_PREFIX = "state/"
+"""An input and an output that share a name which starts so are a streaming model's state. Zeros are a fresh state."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Signature:
         inputs = (Port(x.op.name, x.dtype, x.shape) for x in graph.inputs if isinstance(x.op, Input))
         outputs = (Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
         return Signature(tuple(dim for dim in graph.dims if isinstance(dim, Dim)), tuple(inputs), tuple(outputs))
+
+    def fresh_state(self) -> dict[str, Array]:
+        """Zeros for each input that is part of the model's state."""
+        state = (x for x in self.inputs if x.name.startswith(STATE_PREFIX) and x in self.outputs)
+        return {x.name: np.zeros(x.shape_at({}), x.dtype) for x in state if not symbols(*x.shape)}
 
     def bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The size of each dim, given the shapes of the inputs."""

@@ -19,7 +19,8 @@ def register_operator(name: str) -> Callable[[Function], Function]:
 
     For ONNX the name is `domain.Type`, or `Type` in the standard's domain, and the function takes the node's inputs and
     then its attributes by name. For PyTorch it is `namespace::name`, and the function takes the operator's arguments.
-    One that PyTorch always writes out as others, as it does `aten::linear`, never reaches Tandem.
+    One that PyTorch always writes out as others, as it does `aten::linear`, never reaches Tandem. For TFLite it is
+    the schema's name or a custom operator's, and the function takes the inputs, and any custom `options` as bytes.
     """
     require(isinstance(name, str), "register_operator takes the operator's name, and gives a decorator")
 

@@ -30,10 +30,9 @@ def group_norm(x: Tensor, groups: Size, weight: Tensor | None, bias: Tensor | No
     return F.astype(y if bias is None else y + per_channel(bias, x), dtype)
 
 
-def same_padding(size: Size, reach: Size, step: int) -> tuple[Size, Size]:
-    """The padding that gives one window of `reach` elements for each `step` of an axis. An odd element goes after."""
-    whole = positive_part((ceil_div(size, step) - 1) * step + reach - size)
-    return whole // 2, whole - whole // 2
+def same_padding(size: Size, reach: Size, step: int) -> Size:
+    """The padding at both ends together that gives one window of `reach` elements for each `step` of an axis."""
+    return positive_part((ceil_div(size, step) - 1) * step + reach - size)
 
 
 def local_response_norm(x: Tensor, axis: int, reach: tuple[int, int], bias: float, alpha: float, beta: float) -> Tensor:

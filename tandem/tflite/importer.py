@@ -1,6 +1,6 @@
 """Builds a graph from a TFLite model, by running its operations through the tables of operators."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -12,6 +12,7 @@ from tandem.compiler.ir.shape_values import ShapeValues
 from tandem.compiler.ir.symbolic import Size, product, vmin
 from tandem.errors import ModelError
 from tandem.frontend.tensor import Tensor
+from tandem.functions.arithmetic import where
 from tandem.functions.creation import asarray, build
 from tandem.importers.building import (
     DEFAULT_RANGE,
@@ -26,7 +27,8 @@ from tandem.importers.registry import REGISTERED, refuse_missing
 from tandem.tflite.constants import constant_value
 from tandem.tflite.node import Operator, TfliteNode, Value
 from tandem.tflite.operators import OPERATORS, QUANTIZED
-from tandem.tflite.schema import Operation, TensorInfo, TfliteModel
+from tandem.tflite.schema import Operation, TensorInfo, TfliteModel, distinct_names
+from tandem.tflite.state import STARTED, find_state
 
 _MOST_UNDECLARED = 1 << 22
 """LiteRT works out shapes anew, so a file's may be stale. A result with this many elements more is from corruption."""
@@ -37,21 +39,13 @@ def import_model(model: TfliteModel, ranges: Ranges) -> Graph:
     named = dict(zip(_port_names(main.inputs, model.input_names, "input"), main.inputs, strict=True))
     dims = Dimensions(ranges, [f"{name}_{axis}" for name, x in named.items() for axis in sorted(x.dynamic_axes)])
     inputs = [_input(name, info, dims) for name, info in named.items()]
-    outputs = _port_names(main.outputs, model.output_names, "output")
+    inputs += [Input(name, kind) for name, kind in importer.state.types.items()]
+    outputs = [*_port_names(main.outputs, model.output_names, "output"), *importer.state.types]
     return model_graph(importer.outputs, dims.finish(), inputs, outputs, ranges)
 
 
 def _port_names(tensors: Iterable[TensorInfo], aliases: Mapping[TensorInfo, str], default: str) -> list[str]:
-    names: dict[str, None] = {}
-    for info in tensors:
-        names[_fresh(aliases.get(info) or info.name or default, names)] = None
-    return list(names)
-
-
-def _fresh(name: str, taken: Container[str]) -> str:
-    """The name, with a number after it if it is taken. TFLite's names need not differ."""
-    candidates = (f"{name}.{i}" if i else name for i in range(1 << 30))
-    return next(x for x in candidates if x not in taken)
+    return distinct_names(aliases.get(info) or info.name or default for info in tensors)
 
 
 def _input(name: str, info: TensorInfo, dims: Dimensions) -> Input:
@@ -83,9 +77,10 @@ class Importer:
         self._model = model
         self._extents: dict[int, tuple[int, int]] = {}
         self._survey(0, 0)
-        self._operations = [x for index in sorted(self._extents) for x in model.subgraphs[index].operations]
-        found = ((_operator(x), x.label) for x in self._operations if x.name not in REGISTERED)
+        operations = [x for index in sorted(self._extents) for x in model.subgraphs[index].operations]
+        found = ((_operator(x), x.label) for x in operations if x.name not in REGISTERED)
         refuse_missing((lack, label) for lack, label in found if isinstance(lack, str))
+        self.state = find_state(operations)
         self._constants: dict[TensorInfo, Constant] = {}
 
     def _survey(self, index: int, depth: int) -> tuple[int, int]:
@@ -102,10 +97,16 @@ class Importer:
     def outputs(self, _: Solution, *tensors: Tensor) -> list[Tensor]:
         self._shapes = ShapeValues()
         self._paddings: dict[Node, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
-        results = self._run(0, {}, *tensors)
+        count = len(self._model.subgraphs[0].inputs)
+        variables = dict(zip(self.state.types, tensors[count:], strict=True))
+        for name, fill in self.state.fills.items():
+            variables[name] = where(variables[STARTED], variables[name], fill)
+        results = self._run(0, variables, *tensors[:count])
         if not all(isinstance(x, Tensor) for x in results):
             raise ModelError("an output of the model is a resource, and only tensors can be outputs")
-        return results
+        if STARTED in variables:
+            variables[STARTED] = asarray(True)
+        return [*results, *(variables[name] for name in self.state.types)]
 
     def _run(self, index: int, variables: dict[str, Tensor], *inputs: Value) -> list[Value]:
         graph = self._model.subgraphs[index]
@@ -113,15 +114,19 @@ class Importer:
             raise ModelError(f"subgraph {index} takes {len(graph.inputs)} inputs, not {len(inputs)}")
         values = dict(zip(graph.inputs, inputs, strict=True))
         for operation in graph.operations:
-            node = TfliteNode(operation, self._shapes, self._run, variables, {}, self._paddings)
+            node = TfliteNode(
+                operation, self._shapes, self._model.subgraphs, self._run, variables, self.state.names, self._paddings
+            )
             with importing(operation.name, operation.label, operation.label):
-                operands = [None if x is None else self._read(x, values) for x in operation.inputs]
+                operands = [None if x is None else self._read(x, values, variables) for x in operation.inputs]
                 values.update(zip(operation.outputs, _results(node, operands), strict=True))
-        return [self._read(x, values) for x in graph.outputs]
+        return [self._read(x, values, variables) for x in graph.outputs]
 
-    def _read(self, info: TensorInfo, values: Mapping[TensorInfo, Value]) -> Value:
+    def _read(self, info: TensorInfo, values: Mapping[TensorInfo, Value], variables: Mapping[str, Tensor]) -> Value:
         if info in values:
             return values[info]
+        if info in self.state.names:
+            return variables[self.state.names[info]]
         if info.data is None and 0 not in info.shape and info.sparsity is None:
             raise ModelError(f"the model is malformed: nothing produces tensor {info.name!r} before it is needed")
         if info not in self._constants:

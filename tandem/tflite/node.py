@@ -1,6 +1,7 @@
 """An operation as its operator sees it, and the tables of operators."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -8,16 +9,19 @@ import numpy as np
 from tflite import ActivationFunctionType
 
 from tandem import functions as td
-from tandem.compiler.composites.quantized_arithmetic import QuantParams, round_away
+from tandem.compiler.composites.quantized_arithmetic import ClampedEncoding, round_away
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.primitives import Concat, require
 from tandem.compiler.ir.shape_values import ShapeValues
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symbolic import Size, vmax
 from tandem.errors import ProgramError
 from tandem.frontend.tensor import Tensor
+from tandem.functions.shape_guards import with_shape
+from tandem.importers.building import MOST_AXES
 from tandem.importers.quantization import Quantized
-from tandem.tflite.schema import Operation, TensorInfo
+from tandem.tflite.schema import Operation, Subgraph, TensorInfo
+from tandem.tflite.state import Variable
 
 Value: TypeAlias = Any
 """A tensor; the name of a resource variable; or None for an input that is left out."""
@@ -38,11 +42,12 @@ _FUSED = {getattr(ActivationFunctionType, name): CLAMPS.get(name) for name in ("
 class TfliteNode:
     operation: Operation
     shapes: ShapeValues
+    subgraphs: Sequence[Subgraph]
     run: Callable[..., list[Value]]
     """Imports a subgraph, given its index, the variables that it sees, and its inputs."""
     variables: dict[str, Tensor]
     """The current value of each resource variable and variable tensor."""
-    variable_names: Mapping[TensorInfo, str]
+    variable_names: Mapping[Variable, str]
     paddings: dict[Node, tuple[Tensor, Sequence[tuple[Size, Size]]]]
     """For each tensor so far that is another with zeros around it, that other and the widths."""
 
@@ -59,6 +64,18 @@ class TfliteNode:
     def output(self) -> TensorInfo:
         return self.operation.outputs[0]
 
+    def assign(self, name: str, value: Tensor) -> None:
+        kept = self.variables[name]
+        message = f"variable {name!r} is {kept.type}, and cannot become {value.type}"
+        require(value.dtype == kept.dtype, message)
+        self.variables[name] = with_shape(value, kept.raw_shape, message)
+
+    def store(self, index: int, value: Tensor) -> None:
+        """Gives new elements to an input that is a variable tensor."""
+        info = self.input(index)
+        require(info.is_variable, f"its state, {info.name!r}, is not a variable tensor")
+        self.assign(self.variable_names[info], td.reshape(value, info.shape))
+
     def sizes(self, tensor: Tensor) -> list[Size]:
         require(tensor.dtype in dtypes.INTEGERS, f"it needs integers, not {tensor.type}")
         return list(self.shapes(tensor.node).reshape(-1).tolist())
@@ -71,12 +88,15 @@ class TfliteNode:
         sizes = self.sizes(tensor)
         return list(zip(sizes[::2], sizes[1::2], strict=True))
 
-    def known(self, tensor: Tensor) -> list[Size] | None:
-        """A tensor's elements as sizes, or None if they are not known until the program runs."""
-        try:
-            return self.sizes(tensor)
-        except ProgramError:
-            return None
+    def elements(self, vector: Tensor) -> list[Size | Tensor]:
+        """Each element of a short vector: as a size if that is known while compiling, and otherwise as a tensor."""
+        is_short = vector.ndim == 1 and vmax(vector.raw_size) <= 2 * MOST_AXES
+        require(is_short and vector.dtype in dtypes.INTEGERS, f"{vector.type} is not one integer for each axis")
+        with suppress(ProgramError):
+            return [*self.sizes(vector)]
+        if isinstance(vector.node.op, Concat):
+            return [x for part in vector.node.inputs for x in self.elements(Tensor(part))]
+        return [*td.unstack(vector)]
 
     def real(self, index: int, x: Tensor) -> Tensor:
         """An input as real numbers. That of an operator on floats may be quantised, as a hybrid model's weights are."""
@@ -99,7 +119,7 @@ class TfliteNode:
         return td.tanh(x) if self["FusedActivationFunction"] == ActivationFunctionType.TANH else clamp(x, self._limits)
 
     @property
-    def result(self) -> QuantParams:
+    def result(self) -> ClampedEncoding:
         """The quantisation of the output, with the limits of the fused activation."""
         return limited(self.output.params, self._limits)
 
@@ -110,13 +130,13 @@ def clamp(x: Tensor, limits: Limits) -> Tensor:
     return x if high is None else td.minimum(x, high)
 
 
-def limited(params: QuantParams, limits: Limits) -> QuantParams:
+def limited(params: ClampedEncoding, limits: Limits) -> ClampedEncoding:
     """Narrows the codes to those between two real numbers."""
     low, high = (None if x is None else int(nearest_codes(np.float32(x) / params.scale, params)) for x in limits)
     return replace(params, low=low, high=high)
 
 
-def nearest_codes(steps: Any, params: QuantParams) -> dtypes.Array:
+def nearest_codes(steps: Any, params: ClampedEncoding) -> dtypes.Array:
     """The codes for multiples of a scale, with ties away from 0."""
     bounds = np.iinfo(params.dtype)
     codes = round_away(np.clip(np.nan_to_num(steps), -(2**20), 2**20)) + params.zero

@@ -1,12 +1,13 @@
 """The contents of a TFLite file, as plain records whose indices have all been checked."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tandem.compiler.composites.quantized_arithmetic import QuantParams
+from tandem.compiler.composites.quantized_arithmetic import ClampedEncoding
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.errors import ModelError
@@ -69,9 +70,9 @@ class TensorInfo:
         return self.scales, self.zeros.astype(self.dtype)
 
     @property
-    def params(self) -> QuantParams:
+    def params(self) -> ClampedEncoding:
         (scale,), (zero,) = self.quantization()
-        return QuantParams(float(scale), int(zero), self.dtype)
+        return ClampedEncoding(float(scale), int(zero), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,3 +110,16 @@ class TfliteModel:
     input_names: Mapping[TensorInfo, str]
     output_names: Mapping[TensorInfo, str]
     """The names that the model's signature gives, if it has one."""
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """The names, each with a number after it if it is taken. TFLite's own need not differ."""
+    taken: dict[str, None] = {}
+    repeats = Counter[str]()
+    for name in names:
+        fresh = name
+        while fresh in taken:
+            repeats[name] += 1
+            fresh = f"{name}.{repeats[name]}"
+        taken[fresh] = None
+    return list(taken)

@@ -6,7 +6,7 @@ from tandem.compiler.ir.constants import uniform_value
 from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import along
 from tandem.functions.shapes import as_axis
-from tandem.importers.rearranging import scattered, scattered_mean
+from tandem.importers.rearranging import coordinates, reversed_sequences, scattered, scattered_mean
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
 
 _COMBINATIONS = {"none": None, "add": td.add, "mul": td.multiply, "max": td.maximum, "min": td.minimum}
@@ -31,15 +31,9 @@ def _gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     return td.take(x, indices, axis)
 
 
-def _coordinates(indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, ...]:
-    """The last axis of the indices as a key."""
-    columns = td.unstack(indices, axis=-1)
-    return (*along(columns[0], indices.ndim)[:batch_axes], *columns)
-
-
 @operator("GatherND")
 def _gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
-    return x[_coordinates(indices, node.get("batch_dims", 0))]
+    return x[coordinates(indices, node.get("batch_dims", 0))]
 
 
 @operator("OneHot")
@@ -52,8 +46,7 @@ def _one_hot(node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor) -> 
 @operator("ReverseSequence")
 def _reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
     time = node.get("time_axis", 0)
-    steps = td.arange((x := td.swapaxes(x, 0, time)).raw_shape[0])[:, None]
-    return td.swapaxes(x[td.where(steps < lengths, lengths - 1 - steps, steps), td.arange(x.raw_shape[1])], 0, time)
+    return reversed_sequences(x, lengths, time, 1 - time)
 
 
 def _scatter(node: OnnxNode, x: Tensor, key: tuple[Tensor, ...], updates: Tensor) -> Tensor:
@@ -69,7 +62,7 @@ def _scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tenso
 
 @operator("ScatterND")
 def _scatter_nd(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return _scatter(node, x, _coordinates(indices), updates)
+    return _scatter(node, x, coordinates(indices), updates)
 
 
 @operator("TensorScatter")

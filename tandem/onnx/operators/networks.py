@@ -7,7 +7,7 @@ from typing import Any
 from tandem import functions as td
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product
+from tandem.compiler.ir.symbolic import Size, product
 from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
@@ -36,9 +36,7 @@ def windows_of(node: OnnxNode, x: Tensor, widths: Sequence[Size]) -> list[Window
     found, rule = [], node.get("auto_pad", "NOTSET")
     for size, width, step, gap, pads in zip(x.raw_shape[2:], widths, *_geometry(node, len(widths)), strict=True):
         if rule.startswith("SAME"):
-            pads = _halves(
-                positive_part((ceil_div(size, step) - 1) * step + (width - 1) * gap + 1 - size), upper="UPPER" in rule
-            )
+            pads = _halves(spatial.same_padding(size, (width - 1) * gap + 1, step), upper="UPPER" in rule)
         ceil = bool(node.get("ceil_mode")) and rule == "NOTSET"
         found.append(Windows.strided(size, int(width), step, pads, gap, ceil))
     return found
@@ -124,7 +122,6 @@ def _layer_normalization(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor 
 
 @operator("LRN")
 def _lrn(node: OnnxNode, x: Tensor) -> Tensor:
-    width, (x, dtype) = node.get("size"), widened(x)
-    near = Windows.strided(x.raw_shape[1], width, 1, _halves(width - 1, upper=True)).take(td.square(x), 1, 0)
-    base = node.get("bias", 1.0) + node.get("alpha", 1e-4) / width * td.sum(near, 1)
-    return td.astype(x / base ** node.get("beta", 0.75), dtype)
+    width, beta = node.get("size"), node.get("beta", 0.75)
+    reach, alpha = _halves(width - 1, upper=True), node.get("alpha", 1e-4) / width
+    return spatial.local_response_norm(x, 1, reach, node.get("bias", 1.0), alpha, beta)

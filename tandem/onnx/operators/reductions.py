@@ -16,7 +16,7 @@ from tandem.functions.arithmetic import widened
 from tandem.functions.scans import associative_scan
 from tandem.functions.shapes import as_axes, as_axis
 from tandem.importers.integers import integer_mean, integer_sqrt
-from tandem.importers.rearranging import padded
+from tandem.importers.rearranging import running
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, operator
 
 
@@ -84,12 +84,8 @@ def _log(node: OnnxNode, x: Tensor) -> Tensor:
 
 def _running(function: Callable[[Tensor, int], Tensor], start: float) -> Operator:
     def run(node: OnnxNode, x: Tensor, given: Tensor | None = None) -> Tensor:
-        axis = as_axis(node.get("axis", -1) if given is None else int(*node.sizes(given)), x.ndim)
-        flipped = [axis] if node.get("reverse") else []
-        y = function(td.flip(x, flipped), axis)
-        if node.get("exclusive"):
-            y = padded(y, [(1, -1) if i == axis else (0, 0) for i in range(x.ndim)], value=start)
-        return td.astype(td.flip(y, flipped), x.dtype)
+        axis = node.get("axis", -1) if given is None else int(*node.sizes(given))
+        return running(function, x, axis, start=start, reverse=node.get("reverse"), exclusive=node.get("exclusive"))
 
     return run
 

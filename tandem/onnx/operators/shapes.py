@@ -1,6 +1,5 @@
 """Operators that make tensors, or rearrange them by rules that do not depend on data."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -17,7 +16,7 @@ from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import slice_axis
 from tandem.functions.shape_guards import with_shape
 from tandem.functions.shapes import as_axes, as_axis, broadcast_shapes
-from tandem.importers.rearranging import padded
+from tandem.importers.rearranging import counted_range, padded
 from tandem.onnx.node import OPERATORS, OnnxNode, Operator, constant, element_type, operator
 
 _TABLE: dict[str, Operator] = {
@@ -73,15 +72,7 @@ def _pad(
 
 @operator("Range")
 def _range(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    (step,) = node.sizes(delta)
-    require(step != 0, "its step is 0")
-    if start.dtype in dtypes.FLOATS:
-        count: Size = max(math.ceil((float(*node.sizes(limit)) - float(*node.sizes(start))) / float(step)), 0)
-    else:
-        (length,) = node.sizes(limit - start)
-        count = ceil_div(clamped(length if step > 0 else -length), abs(int(step)))
-    wide = dtypes.arithmetic_type(start.dtype)
-    return td.astype(td.arange(count, dtype=wide) * step + td.astype(td.reshape(start, ()), wide), start.dtype)
+    return counted_range(start, limit, delta, node.shapes)
 
 
 @operator("Reshape")

@@ -7,11 +7,14 @@ cancels those transposes against each other.
 from tandem.tflite.node import OPERATORS, QUANTIZED
 from tandem.tflite.operators import (  # noqa: F401  Each fills the tables.
     activations,
+    control,
+    detection,
     elementwise,
     indexing,
     matmul,
     pooling,
     quantization,
+    recurrent,
     reductions,
     resampling,
     shapes,

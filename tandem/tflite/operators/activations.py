@@ -7,13 +7,18 @@ import numpy as np
 
 from tandem import functions as td
 from tandem.compiler.composites.integer_ops import fixed_point, rescaled
-from tandem.compiler.composites.quantized_arithmetic import QuantParams, all_codes, lookup, round_away, tabulated
+from tandem.compiler.composites.quantized_arithmetic import (
+    ClampedEncoding,
+    all_codes,
+    lookup,
+    tabulated,
+)
 from tandem.compiler.ir.builders import call
-from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node, compute_node
+from tandem.compiler.ir.graph import Node
 from tandem.compiler.ir.primitives import require
 from tandem.frontend.tensor import Tensor
+from tandem.tflite.fixed_point import INT16, inverse_square_root
 from tandem.tflite.node import (
     CLAMPS,
     OPERATORS,
@@ -27,6 +32,9 @@ from tandem.tflite.node import (
     plain,
     quantized,
 )
+
+_ROOT_BITS = 20
+"""The fraction bits of an inverse square root of codes."""
 
 _TABLE: dict[str, Operator] = {
     "ABS": plain(td.abs),
@@ -59,46 +67,61 @@ def _clamp(node: TfliteNode, x: Tensor) -> Tensor:
     return clamp(x, CLAMPS[node.operation.name])
 
 
-@quantized("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "SQRT", "TANH")
-def _through_floats(node: TfliteNode, x: Tensor) -> Tensor:
-    params, result = node.input(0).params, node.output.params
-    real = (all_codes(x.dtype).astype(np.float32) - params.zero) * params.scale
-    values = compute_node(OPERATORS[node.operation.name](node, td.asarray(real)).node, {}, int)
+@quantized("ELU")
+def _quantized_elu(node: TfliteNode, x: Tensor) -> Tensor:
+    """Imports ELU, for which LiteRT rounds the exponential to float32 before it subtracts 1."""
+    real, result = node.input(0).params.values(all_codes(x.dtype)), node.output.params
+    values = np.where(real < 0, np.exp(real, dtype=np.float64).astype(np.float32) - 1, real)
     return Tensor(lookup(x.node, nearest_codes(values * (1 / np.float32(result.scale)), result)))
 
 
-def _ratio(params: QuantParams, result: QuantParams, slope: float = 1) -> np.float32:
-    """The factor from one scale to another, which LiteRT's activations work out in float32."""
-    return np.float32(params.scale) * np.float32(slope) / np.float32(result.scale)
+@quantized("EXP", "GELU", "LOG", "LOGISTIC", "SQRT", "TANH")
+def _through_floats(node: TfliteNode, x: Tensor) -> Tensor:
+    """Tabulates a function's float32 values. LiteRT rounds them to the nearest code, but a square root toward 0."""
+    params, result = node.input(0).params, node.output.params
+    real = td.asarray(params.values(all_codes(x.dtype)), np.float64)
+    values = node.shapes(OPERATORS[node.operation.name](node, real).node).astype(np.float32)
+    scale = np.float32(result.scale)
+    steps = np.trunc(values / scale) if node.operation.name == "SQRT" else values * (1 / scale)
+    return Tensor(lookup(x.node, nearest_codes(steps, result)))
 
 
-def _on_codes(function: Callable[[TfliteNode, QuantParams, QuantParams, Node], Node]) -> Operator:
+def _on_codes(function: Callable[[TfliteNode, ClampedEncoding, ClampedEncoding, Node], Node]) -> Operator:
     """An operator from a function of the operand's quantisation, the result's, and the codes."""
     return lambda node, x: Tensor(tabulated(partial(function, node, node.input(0).params, node.output.params), x.node))
 
 
-def _quantized_clamp(node: TfliteNode, params: QuantParams, result: QuantParams, x: Node) -> Node:
-    return limited(result, CLAMPS[node.operation.name]).requantized(params.centred(x), _ratio(params, result))
+def _quantized_clamp(node: TfliteNode, params: ClampedEncoding, result: ClampedEncoding, x: Node) -> Node:
+    return limited(result, CLAMPS[node.operation.name]).requantized(params.centred(x), params.scale / result.scale)
 
 
-def _quantized_abs(node: TfliteNode, params: QuantParams, result: QuantParams, x: Node) -> Node:
-    return result.requantized(call(Fn.ABS, params.centred(x)), _ratio(params, result))
+def _quantized_abs(node: TfliteNode, params: ClampedEncoding, result: ClampedEncoding, x: Node) -> Node:
+    return result.requantized(call(Fn.ABS, params.centred(x)), params.scale / result.scale)
 
 
-def _sloped(x: Node, negative: Node, params: QuantParams, result: QuantParams, slope: float) -> Node:
+def _sloped(x: Node, negative: Node, params: ClampedEncoding, result: ClampedEncoding, slope: float) -> Node:
     """The codes for x where that is not negative, and elsewhere for `negative * slope`."""
-    above = rescaled(x, _ratio(params, result), double_rounding=True)
-    below = rescaled(negative, _ratio(params, result, slope), double_rounding=True)
+    above = rescaled(x, params.scale / result.scale, double_rounding=True)
+    below = rescaled(negative, params.scale * slope / result.scale, double_rounding=True)
     return result.saturated(call(Fn.SELECT, call(Fn.LT, x, 0), below, above))
 
 
-def _quantized_leaky_relu(node: TfliteNode, params: QuantParams, result: QuantParams, x: Node) -> Node:
+def _quantized_leaky_relu(node: TfliteNode, params: ClampedEncoding, result: ClampedEncoding, x: Node) -> Node:
     x, alpha = params.centred(x), node["Alpha"]
     return _sloped(x, x if alpha >= 0 else call(Fn.NEG, x), params, result, abs(alpha))
 
 
+def _quantized_rsqrt(node: TfliteNode, params: ClampedEncoding, result: ClampedEncoding, x: Node) -> Node:
+    multiplier, shift = inverse_square_root(x := params.centred(x))
+    root = call(Fn.RESCALE, 1, multiplier, call(Fn.ADD, shift, 31 - _ROOT_BITS))
+    factor = 2**-_ROOT_BITS / (np.sqrt(params.scale) * result.scale)
+    return result.saturated(call(Fn.SELECT, call(Fn.LE, x, 0), 255, rescaled(root, factor, double_rounding=True)))
+
+
 QUANTIZED.update(dict.fromkeys(CLAMPS, _on_codes(_quantized_clamp)))
-QUANTIZED.update(ABS=_on_codes(_quantized_abs), LEAKY_RELU=_on_codes(_quantized_leaky_relu))
+QUANTIZED.update(
+    ABS=_on_codes(_quantized_abs), LEAKY_RELU=_on_codes(_quantized_leaky_relu), RSQRT=_on_codes(_quantized_rsqrt)
+)
 
 
 @quantized("PRELU")
@@ -127,10 +150,7 @@ def _quantized_hard_swish(node: TfliteNode, x: Tensor) -> Tensor:
     require(exponent <= 0, "the scale of its output is too small for that of its input")
     gate_multiplier, gate_exponent = _short_multiplier(fine_scale / np.float32(3 / 2**15))
 
-    def scaled(x: Array, power: int) -> Array:
-        return np.asarray(np.clip(round_away(x * 2.0**power), -(2**15), 2**15 - 1), np.int64)
-
     early = max(gate_exponent - 1, 0)
-    gate = scaled(scaled(fine, early) * gate_multiplier + 2**14 >> 15, gate_exponent - early) + 2**15 >> 1
-    steps = np.trunc(gate * (fine * multiplier + 2**14 >> 15) / 2**15) * 2.0**exponent
+    gate = INT16.scaled(INT16.times(INT16.scaled(fine, early), gate_multiplier), gate_exponent - early) + 2**15 >> 1
+    steps = np.trunc(gate * INT16.times(fine, multiplier) / 2**15) * 2.0**exponent
     return Tensor(lookup(x.node, nearest_codes(steps, result)))

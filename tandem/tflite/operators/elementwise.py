@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
+
 from tandem import functions as td
-from tandem.compiler.composites.integer_ops import rescaled
+from tandem.compiler.composites.integer_ops import fixed_point, rescaled
 from tandem.compiler.composites.quantized_arithmetic import (
+    ClampedEncoding,
+    all_codes,
     quantized_add,
     quantized_mul,
     quantized_squared_difference,
@@ -14,10 +18,12 @@ from tandem.compiler.composites.quantized_arithmetic import (
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.graph import Node, apply, compute_node
+from tandem.compiler.ir.primitives import Constant
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import elementwise, truncated_quotient
 from tandem.importers.integers import power
+from tandem.tflite.fixed_point import INT32
 from tandem.tflite.node import OPERATORS, QUANTIZED, Operator, TfliteNode, any_type, plain, quantized
 
 _COMPARISONS = {
@@ -64,7 +70,29 @@ def _arithmetic(function: Callable[..., Node]) -> Operator:
     return run
 
 
+def _quantized_div(
+    a: Node, a_params: ClampedEncoding, b: Node, b_params: ClampedEncoding, result: ClampedEncoding
+) -> Node:
+    """Divides by a table of all pairs of codes. LiteRT multiplies by a reciprocal, with both operands normalised."""
+    divisors = all_codes(b.dtype).astype(np.int64) - b_params.zero
+    dividends = np.outer(all_codes(a.dtype).astype(np.int64) - a_params.zero, np.sign(divisors))
+    fractions, lengths = np.frexp(np.maximum(np.abs(divisors), 1))
+    reciprocals = INT32.one_over_one_plus(np.ldexp(2 * fractions - 1, 31).astype(np.int64))
+    headroom = 31 - np.frexp(np.maximum(dividends, ~dividends))[1]
+    multiplier, shift = map(int, fixed_point(a_params.scale / (b_params.scale * result.scale)))
+    quotients = INT32.times(INT32.times(dividends << headroom, reciprocals), multiplier)
+    steps = INT32.scaled(quotients, 32 - shift - lengths - headroom).clip(-256, 256).astype(np.int32)
+    table = compute_node(result.saturated(apply(Constant(steps.reshape(-1)))), {}, int)
+
+    def divide(a: Node, b: Node) -> Node:
+        row, column = (td.astype(Tensor(x), dtypes.int32) - np.iinfo(x.dtype).min for x in (a, b))
+        return td.take(table, row * 256 + column, 0).node
+
+    return tabulated(divide, a, b)
+
+
 QUANTIZED.update(
+    DIV=_arithmetic(_quantized_div),
     ADD=_arithmetic(quantized_add),
     MUL=_arithmetic(quantized_mul),
     SQUARED_DIFFERENCE=_arithmetic(quantized_squared_difference),

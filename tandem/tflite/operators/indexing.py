@@ -1,28 +1,24 @@
 """Slices, gathers and the other operators that take their indices from tensors."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tandem import functions as td
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size, vmax
+from tandem.compiler.ir.symbolic import vmax
 from tandem.frontend.tensor import Tensor
 from tandem.functions.indexing import along, slice_axis
 from tandem.functions.shapes import as_axis
-from tandem.importers.building import MOST_AXES
 from tandem.importers.rearranging import coordinates, reversed_sequences
 from tandem.tflite.node import TfliteNode, any_type, operator
 
 
-def _bounds(node: TfliteNode, given: Tensor) -> Sequence[Size | Tensor]:
-    require(given.ndim == 1 and vmax(given.raw_size) <= 2 * MOST_AXES, f"{given.type} is not one number for each axis")
-    return node.known(given) or td.unstack(given)
-
-
 @any_type("SLICE")
 def _slice(node: TfliteNode, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    for axis, first, length in zip(range(x.ndim), _bounds(node, begin), node.sizes(size), strict=True):
-        x = slice_axis(x, axis, slice(first, None)) if length == -1 else td.narrow(x, axis, first, length)
+    for axis, first, length in zip(range(x.ndim), node.elements(begin), node.elements(size), strict=True):
+        if isinstance(length, Tensor):
+            x = slice_axis(x, axis, slice(first, td.where(length < 0, x.raw_shape[axis], length + first)))
+        else:
+            x = slice_axis(x, axis, slice(first, None)) if length == -1 else td.narrow(x, axis, first, length)
     return x
 
 
@@ -30,7 +26,7 @@ def _slice(node: TfliteNode, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 def _strided_slice(node: TfliteNode, x: Tensor, begin: Tensor, end: Tensor, steps: Tensor) -> Tensor:
     key: list[Any] = []
     for i, (first, last, step) in enumerate(
-        zip(_bounds(node, begin), _bounds(node, end), node.ints(steps), strict=True)
+        zip(node.elements(begin), node.elements(end), node.ints(steps), strict=True)
     ):
         masks = {name for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis") if node[f"{name}Mask"] >> i & 1}
         if "Ellipsis" in masks:
@@ -51,7 +47,7 @@ def _dynamic_update_slice(node: TfliteNode, x: Tensor, update: Tensor, starts: T
     places = [
         td.reshape(td.arange(length) + td.clip(start, 0, size - length), (length,) + (1,) * (x.ndim - 1 - axis))
         for axis, (start, size, length) in enumerate(
-            zip(_bounds(node, starts), x.raw_shape, update.raw_shape, strict=True)
+            zip(node.elements(starts), x.raw_shape, update.raw_shape, strict=True)
         )
     ]
     return td.updated(x, tuple(places), update)

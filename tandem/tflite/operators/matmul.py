@@ -1,21 +1,21 @@
 """Convolutions and matmuls, on floats and on bytes."""
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
 from tandem import functions as td
-from tandem.compiler.composites.axes import narrow
+from tandem.compiler.composites.convolution import ConvTranspose
+from tandem.compiler.composites.integer_layers import integer_conv_transpose, requantized
 from tandem.compiler.composites.quantized_arithmetic import rounded_product
+from tandem.compiler.composites.window import WindowDim
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.constants import constant_array, is_constant
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size, ceil_div, vmax
+from tandem.compiler.ir.symbolic import Size, vmax
 from tandem.frontend.tensor import Tensor
 from tandem.importers.quantization import Quantized, integer_convolution, integer_matmul
-from tandem.importers.rearranging import depth_to_space
 from tandem.nn.convolution import convolve, convolve_transposed
 from tandem.nn.layers import linear
 from tandem.nn.windows import Windows
@@ -51,13 +51,9 @@ def _bias(bias: Tensor | None, weights: Tensor, axis: int) -> Tensor | None:
 
 
 def _factors(node: TfliteNode, image: int, axis: int) -> Array:
-    """The factors from the sums of products to the output's steps. For uint8, two scales are multiplied in float32."""
+    """The factors from the sums of products to the output's steps, which may vary along an axis of the weights."""
     scales, _ = node.input(1).quantization(axis)
-    params = node.input(image).params
-    products = np.multiply(
-        scales, params.scale, dtype=dtypes.float32 if params.dtype == dtypes.uint8 else dtypes.float64
-    )
-    return np.asarray(products.astype(np.float64) / node.output.params.scale)
+    return node.input(image).params.scale * scales.astype(np.float64) / node.output.params.scale
 
 
 def _with_zero(codes: Tensor, zero: Array | int) -> Quantized:
@@ -72,17 +68,15 @@ def _biased(sums: Tensor, bias: Tensor | None, later: int) -> Tensor:
     return sums + td.reshape(bias, (sums.raw_shape[-1 - later],) + (1,) * later)
 
 
-def _requantized_image(node: TfliteNode, sums: Tensor, bias: Tensor | None, factors: Array) -> Tensor:
-    column = factors.reshape((-1, 1, 1) if factors.size > 1 else ())
-    return channels_last(Tensor(node.result.requantized(_biased(sums, bias, 2).node, column)))
-
-
 @quantized("CONV_2D", "DEPTHWISE_CONV_2D")
 def _quantized_conv(node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     image, weights, windows, groups = _geometry(node, x, weights)
     axis = _WEIGHT_ORDERS[node.operation.name][0]
     operands = _with_zero(image, node.input(0).params.zero), _with_zero(weights, node.input(1).quantization(axis)[1])
-    return _requantized_image(node, integer_convolution(*operands, windows, groups), bias, _factors(node, 0, axis))
+    sums, factors = _biased(integer_convolution(*operands, windows, groups), bias, 2), _factors(node, 0, axis)
+    return channels_last(
+        Tensor(node.result.requantized(sums.node, factors.reshape((-1, 1, 1) if factors.size > 1 else ())))
+    )
 
 
 def _crops(node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor) -> list[tuple[int, Size]]:
@@ -106,44 +100,25 @@ def _transpose_conv(node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor,
     return node.activated(channels_last(y))
 
 
-def _subpixel_weights(weights: Array, zeros: Array, steps: Sequence[int]) -> Array:
-    """Turns a transposed convolution's [output, *taps, input] into a plain one's [phase × output, input, *taps]."""
-    outputs, height, width, inputs = weights.shape
-    rows, columns = -(-height // steps[0]), -(-width // steps[1])
-    whole = np.empty((outputs, rows * steps[0], columns * steps[1], inputs), weights.dtype)
-    whole[:] = zeros.reshape(-1, 1, 1, 1)
-    whole[:, :height, :width] = weights
-    phases = whole.reshape(outputs, rows, steps[0], columns, steps[1], inputs)[:, ::-1, :, ::-1]
-    return phases.transpose(2, 4, 0, 5, 1, 3).reshape(-1, inputs, rows, columns)
-
-
 @quantized("TRANSPOSE_CONV")
 def _quantized_transpose_conv(
     node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """Imports TRANSPOSE_CONV as a sub-pixel convolution: one with outputs for each phase, and then depth-to-space."""
     steps, crops = strides(node, 2), _crops(node, shape, weights, x)
-    require(is_constant(weights.node), "its weights must be constant")
-    require((phases := prod(steps)) <= _MOST_PHASES, f"its stride of {list(steps)} is too large")
-    zeros = node.input(1).quantization(0)[1]
-    kernel = _subpixel_weights(constant_array(weights.node), zeros, steps)
-    windows = []
-    for (first, size), count, taps, step in zip(crops, x.raw_shape[1:3], kernel.shape[2:], steps, strict=True):
-        padding = taps - 1 - first // step, ceil_div(first + size, step) - count
-        windows.append(Windows.strided(count, taps, 1, padding))
-
-    def per_phase(values: Array) -> Array:
-        return np.tile(values, phases) if values.size > 1 else values
-
-    image = _with_zero(channels_first(x), node.input(2).params.zero)
-    sums = integer_convolution(image, _with_zero(td.asarray(kernel), per_phase(zeros)), windows, 1)
-    if bias is not None:
-        require(is_constant(bias.node), "its bias must be constant")
-        bias = td.asarray(np.tile(constant_array(bias.node).reshape(-1), phases))
-    y = depth_to_space(_requantized_image(node, sums, bias, per_phase(_factors(node, 2, 0))), steps)
-    for axis, ((first, size), step) in enumerate(zip(crops, steps, strict=True), 1):
-        y = Tensor(narrow(y.node, axis, first % step, size))
-    return y
+    require(all(y is None or is_constant(y.node) for y in (weights, bias)), "its weights and bias must be constant")
+    require(prod(steps) <= _MOST_PHASES, f"its stride of {list(steps)} is too large")
+    codes, kernel = td.expand_dims(channels_first(x), 1), constant_array(weights.node).transpose(3, 0, 1, 2)[None]
+    columns = zip(kernel.shape[3:], x.raw_shape[1:3], steps, crops, strict=True)
+    window = tuple(WindowDim(width, count, step, padding=first) for width, count, step, (first, _) in columns)
+    op, zero = (
+        ConvTranspose(window, tuple(size for _, size in crops)),
+        td.asarray(node.input(2).params.zero, dtypes.int32),
+    )
+    sums = integer_conv_transpose(op, codes.node, kernel, zero.node, node.input(1).quantization(0)[1])
+    biases = np.zeros((), np.int32) if bias is None else constant_array(bias.node).reshape(kernel.shape[2], 1, 1)
+    y = requantized(sums, biases, _factors(node, 2, 0).reshape(-1, 1, 1), node.result.saturated, double_rounding=True)
+    return channels_last(td.squeeze(Tensor(y), 1))
 
 
 def _rows(node: TfliteNode, x: Tensor, weights: Tensor) -> Tensor:
@@ -160,17 +135,16 @@ def _fully_connected(node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor 
 @quantized("FULLY_CONNECTED")
 def _quantized_fully_connected(node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """Imports FULLY_CONNECTED, whose reference kernel alone multiplies its sums by their factor in float64."""
-    x, params, (scales, zeros) = _rows(node, x, weights), node.input(0).params, node.input(1).quantization(0)
+    x, params, zeros = _rows(node, x, weights), node.input(0).params, node.input(1).quantization(0)[1]
     matrix = td.flatten(x, 0, -2) if x.ndim > 1 else x[None]
-    sums = _biased(integer_matmul(matrix, td.asarray(params.zero), weights.T, td.asarray(zeros)), bias, 0)
+    sums = _biased(integer_matmul(matrix, td.asarray(params.zero, x.dtype), weights.T, td.asarray(zeros)), bias, 0)
     middle: Array = np.zeros((), np.int64)
     spread = 255 * 255 * vmax(weights.raw_shape[1])
     if bias is not None and is_constant(bias.node):
         middle = constant_array(bias.node).astype(np.int64).reshape(-1)
     elif bias is not None:
         spread = 2**31
-    factors = params.scale * scales.astype(np.float64) / node.output.params.scale
-    codes = Tensor(rounded_product(sums.node, factors, node.result, (middle - spread, middle + spread)))
+    codes = Tensor(rounded_product(sums.node, _factors(node, 0, 0), node.result, (middle - spread, middle + spread)))
     return td.reshape(codes, (*x.raw_shape[:-1], weights.raw_shape[0]))
 
 
@@ -186,8 +160,8 @@ def _batch_matmul(node: TfliteNode, a: Tensor, b: Tensor) -> Tensor:
 @quantized("BATCH_MATMUL")
 def _quantized_batch_matmul(node: TfliteNode, a: Tensor, b: Tensor) -> Tensor:
     (a, b), left, right = _adjoints(node, a, b), node.input(0).params, node.input(1).params
-    sums = integer_matmul(a, td.asarray(left.zero), b, td.asarray(right.zero))
+    sums = integer_matmul(a, td.asarray(left.zero, a.dtype), b, td.asarray(right.zero, b.dtype))
     if node.output.dtype == dtypes.int32:
         return sums
-    factor = float(np.float32(left.scale) * np.float32(right.scale)) / node.result.scale
+    factor = left.scale * right.scale / node.result.scale
     return Tensor(node.result.requantized(sums.node, factor))

@@ -30,7 +30,8 @@ def strides(node: TfliteNode, axes: int) -> tuple[int, ...]:
 def margins(node: TfliteNode, size: Size, reach: int, step: int) -> tuple[Size, Size]:
     """The padding before and after an axis, for windows that span `reach` elements."""
     require(node["Padding"] in (Padding.SAME, Padding.VALID), f"there is no padding number {node['Padding']}")
-    return spatial.same_padding(size, reach, step) if node["Padding"] == Padding.SAME else (0, 0)
+    whole = spatial.same_padding(size, reach, step) if node["Padding"] == Padding.SAME else 0
+    return whole // 2, whole - whole // 2
 
 
 def windows_of(

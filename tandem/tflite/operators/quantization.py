@@ -1,7 +1,7 @@
 """The conversions between real numbers and codes, and between codes."""
 
 from tandem import functions as td
-from tandem.compiler.composites.quantized_arithmetic import QuantParams, tabulated
+from tandem.compiler.composites.quantized_arithmetic import ClampedEncoding, tabulated
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import Constant
 from tandem.frontend.tensor import Tensor
@@ -9,7 +9,7 @@ from tandem.importers.quantization import quantize
 from tandem.tflite.node import TfliteNode, any_type
 
 
-def codes_of(x: Tensor, params: QuantParams) -> Tensor:
+def codes_of(x: Tensor, params: ClampedEncoding) -> Tensor:
     """The nearest codes to real numbers. TFLite rounds ties away from 0, where ONNX rounds them to even."""
     steps = x / params.scale
     is_tie = td.abs(steps - td.round(steps)) == 0.5

@@ -5,9 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from tandem import functions as td
+from tandem.compiler.composites.axes import broadcast, reduced
 from tandem.compiler.composites.quantized_arithmetic import quantized_mean, quantized_sum
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.builders import call
+from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.primitives import require
+from tandem.compiler.ir.symbolic import vmax
 from tandem.frontend import sorting
 from tandem.frontend.tensor import Tensor
 from tandem.functions.shapes import as_axis
@@ -15,6 +20,7 @@ from tandem.importers import spatial
 from tandem.importers.integers import integer_mean
 from tandem.importers.quantization import quantize
 from tandem.importers.rearranging import running
+from tandem.tflite.fixed_point import MOST_ROOTED, inverse_square_root
 from tandem.tflite.node import OPERATORS, QUANTIZED, Operator, TfliteNode, any_type, operator, quantized
 
 _LEAST_NORM = 1e-6
@@ -78,6 +84,19 @@ def _quantized_softmax(node: TfliteNode, x: Tensor) -> Tensor:
     """Imports a softmax of codes through floats, which is within one step of LiteRT's fixed point."""
     y, result = OPERATORS[node.operation.name](node, node.real(0, x)), node.output.params
     return quantize(y * float(1 / np.float32(result.scale)), 1, result.zero, result.dtype)
+
+
+@quantized("L2_NORMALIZATION")
+def _quantized_l2_normalization(node: TfliteNode, x: Tensor) -> Tensor:
+    """Imports L2_NORMALIZATION, whose codes always have a scale of 1/128."""
+    require(vmax(x.raw_shape[-1]) * 255**2 < MOST_ROOTED, f"the rows of {x.type} are too long for its fixed point")
+    centred = node.input(0).params.centred(x.node)
+    squares = reduced(Fn.ADD, call(Fn.MUL, centred, centred), x.ndim - 1)
+    multiplier, shift = inverse_square_root(squares)
+    if x.dtype == dtypes.uint8:
+        centred, shift = call(Fn.SHL, centred, 7), call(Fn.ADD, shift, 7)
+    operands = (broadcast(y, x.raw_shape) for y in (multiplier, call(Fn.ADD, shift, 31 - 7)))
+    return Tensor(node.output.params.saturated(call(Fn.RESCALE_DOUBLE, centred, *operands)))
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")

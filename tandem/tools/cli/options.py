@@ -119,10 +119,11 @@ class GivenInputs:
             inputs = seeded_inputs(signature, {name: int(match[2]) for name, match in matches.items()}, limits)
             print_arrays("Seeded inputs", inputs)
             return inputs
-        left = [port.name for port in signature.inputs if port.name not in self._arrays]
+        arrays = signature.fresh_state() | self._arrays
+        left = [port.name for port in signature.inputs if port.name not in arrays]
         if UNNAMED in self._arrays and len(left) != 1:
             raise ConfigError(f"{_NAMELESS} each of {[port.name for port in signature.inputs]}")
-        return {left[0] if name == UNNAMED else name: array for name, array in self._arrays.items()}
+        return {left[0] if name == UNNAMED else name: array for name, array in arrays.items()}
 
     def in_order(self, signature: Signature) -> list[Array]:
         names, inputs = [port.name for port in signature.inputs], self.of(signature)
