@@ -8,7 +8,8 @@ import pytest
 
 from tandem.isa import arithmetic
 from tandem.isa.arithmetic import align, lane, matmul
-from tandem.isa.encoding import Format, Lane
+from tandem.isa.encoding import REQUANTIZATION, RESCALING, Format, Lane, pack_words
+from tests.isa.fixed_point import requantized, scaled, scalings
 
 NAN, MINUS_ZERO = 0x7FC00000, 0x80000000
 
@@ -141,3 +142,20 @@ def test_aligning_rounds_ties_away_and_never_overflows():
 @pytest.mark.parametrize("exponent", range(15, 20))
 def test_a_subnormal_counts_as_zero_beside_the_smallest_numbers(exponent):
     assert align(np.uint32([[exponent << 23], [(1 << 23) - 1]]), 4).values[0, 1, 0] == 0
+
+
+def test_requantize_rounds_as_tflite_does(rng):
+    values, multipliers, shifts, doubles = operands = scalings(rng, 3000)
+    bounds = {"low": rng.integers(-256, 50, 3000), "high": rng.integers(256, size=3000), "zero": np.arange(3000) % 256}
+    given = values, multipliers | doubles << 31, pack_words(REQUANTIZATION, shift=shifts, **bounds)
+    found = lane(Lane.REQUANTIZE, *(x.astype(np.uint32) for x in given))
+    np.testing.assert_array_equal(found.view(np.int32), requantized(*operands, **bounds))
+
+
+def test_rescale_subtracts_and_shifts_left_before_it_scales(rng):
+    values, multipliers, shifts, doubles = scalings(rng, 3000)
+    zeros, lefts = rng.integers(-256, 256, 3000), rng.choice([0, 0, 1, 20, 31], 3000)
+    given = values, multipliers | doubles << 31, pack_words(RESCALING, shift=shifts, zero=zeros, left_shift=lefts)
+    found = lane(Lane.RESCALE, *(x.astype(np.uint32) for x in given))
+    expected = scaled((values - zeros << lefts).astype(np.int32), multipliers, shifts, doubles)
+    np.testing.assert_array_equal(found.view(np.int32), expected)

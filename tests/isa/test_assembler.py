@@ -31,6 +31,13 @@ def test_an_instruction_spelled_out():
     assert show_instruction(x) == text
 
 
+def test_a_convolution_spelled_out():
+    text = "conv.depthwise     u8[b3+2+r7], i8[b1], [b2+5], b9, b4, r4, 100, 1, partial"
+    x = decode(parse_instruction(text, int))
+    assert (x.function.name, x.b.line, x.sums.bank, x.rest.bank, x.continues, x.partial) == ("DEPTHWISE", 5, 9, 4, 0, 1)
+    assert show_instruction(x) == text
+
+
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_compiled_model_reads_back_whole(tmp_path, inline):
     model = small_encoder()
@@ -50,6 +57,8 @@ def test_a_compiled_model_reads_back_whole(tmp_path, inline):
         ("alu.add r1, 0", "takes to, a, b"),
         ("vector.move [b0], [b1], 1, 2000", "must be from 0 to 1023"),
         ("load [x0], r3, 1, 1, 1", "not valid as tile"),
+        ("conv.sum [b0], [b1], [b2], [b3], b1, 1, 1, 1", "not valid as sums"),
+        ("conv.sum [b0], [b1], [b2], b3, b32, 1, 1, 1", "conv.rest.bank must be from 0 to 31"),
         ("call r1, nowhere", "no label 'nowhere'"),
         ("a: halt\na: halt", "defined twice"),
         (".chip array=3\nhalt", "impossible chip"),
