@@ -51,12 +51,12 @@ class Alu(Cell):
             x=x._replace(significand=Mux(integers, _centered(m, function, a, self.c), x.significand).as_signed()),
             y=y._replace(significand=Mux(integers, Mux(p.scales, factor.multiplier, b), y.significand).as_signed()),
             addend=choose(m, function, addends, self.c),
-            order=order(m, function, a, b),
+            order=_order(m, function, a, b),
         )
         a, b, (less, equal, nan) = p.a, p.b, p.order
         zeros = ~(a[23:31] | b[23:31]).any()
         results: dict[Any, Value] = {
-            **reductions(a, b, p.order),
+            **_reductions(a, b, p.order),
             Lane.FLT: less & ~zeros & ~nan,
             Lane.FLE: (less | equal | zeros) & ~nan,
             Lane.FEQ: (equal | zeros) & ~nan,
@@ -95,8 +95,8 @@ class ReductionNode(Cell):
     def build(self, m: Module) -> None:
         p = Pipeline(m, function=self.function, a=self.a, b=self.b)
         total = floats.add(m, floats.unpack(m, self.a), floats.unpack(m, self.b))
-        p.step(order=order(m, self.function, self.a, self.b))
-        p.put(plain=choose(m, p.function, reductions(p.a, p.b, p.order)), adds=p.function == Lane.FADD)
+        p.step(order=_order(m, self.function, self.a, self.b))
+        p.put(plain=choose(m, p.function, _reductions(p.a, p.b, p.order)), adds=p.function == Lane.FADD)
         p.after(floats.ADD_CYCLES - 1)
         p.step(result=Mux(p.adds, floats.pack(m, total), p.plain))
         m.d.comb += self.result.eq(p.result)
@@ -136,16 +136,15 @@ def _centered(m: Module, function: Value, a: Value, c: Value) -> Value:
     return ((a - x.zero)[:32] << x.left_shift)[:32]
 
 
-def order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:
+def _order(m: Module, function: Value, a: Value, b: Value) -> list[Value]:
     """Returns whether a is less than b, whether they are equal, and whether either is NaN. -0 is less than +0."""
     real = wire(m, among(function, Lane.FMAX, Lane.FMIN, Lane.FLT, Lane.FLE, Lane.FEQ))
-    x, y = (wire(m, Mux(real, floats.ordered(floats.flushed(w)), w.as_signed())) for w in (a, b))
+    x, y = (wire(m, Mux(real, floats.flushed(w) ^ w[31].replicate(31), w).as_signed()) for w in (a, b))
     return [x < y, x == y, floats.is_nan(a) | floats.is_nan(b)]
 
 
-def reductions(a: Value, b: Value, comparison: list[Value]) -> dict[Lane, Value]:
-    """Returns the result of each reduction but fadd, given the `order` of its operands."""
-    less, _, nan = comparison
+def _reductions(a: Value, b: Value, order: list[Value]) -> dict[Lane, Value]:
+    less, _, nan = order
     return {
         Lane.FMAX: Mux(nan, floats.NAN, Mux(less, floats.flushed(b), floats.flushed(a))),
         Lane.FMIN: Mux(nan, floats.NAN, Mux(less, floats.flushed(a), floats.flushed(b))),

@@ -6,10 +6,10 @@ from amaranth.hdl import Cat, Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from tandem.isa.encoding import ALIGNED_BITS, Lane
-from tandem.rtl.gateware import alu, floats
+from tandem.isa.encoding import ALIGNED_BITS
+from tandem.rtl.gateware import floats
 from tandem.rtl.gateware.block import Cell, assign
-from tandem.rtl.gateware.logic import Value, choose, greatest, wire
+from tandem.rtl.gateware.logic import Value, greatest, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay, tree_cycles
 
 _UNIT = floats.BIAS + ALIGNED_BITS - 1
@@ -64,7 +64,7 @@ class ArrayColumn(Cell):
     weights from the next cycle on. `start` is due `lead` cycles after its row.
 
     With `pools`, a row may come with `maximum`, which takes the greater of the two instead, and with `padding`, which
-    makes the dot product the least of all numbers.
+    takes `start`.
     """
 
     def __init__(self, lanes: int, *, pools: bool) -> None:
@@ -83,6 +83,8 @@ class ArrayColumn(Cell):
         exponent, positive, negative, special, *weights = delay(m, shadow, enable=self.swap, name="weight")
         unbounded = wire(m, row.special | special)
         p = Pipeline(m, integers=self.integers)
+        if self.pools:
+            p.put(maximum=self.maximum, padding=self.padding)
         p.step(
             products=[a * b for a, b in zip(row.values, weights, strict=True)],
             exponent=exponent + row.exponent - 2 * _UNIT,
@@ -108,18 +110,14 @@ class ArrayColumn(Cell):
 
     def _add_or_pool(self, m: Module, p: Pipeline) -> None:
         """Computes, beside the floating-point adder, every result that is not a sum of floats."""
-        maximum, padding = delay(m, [self.maximum, self.padding], p.depth)
-        function = wire(m, Mux(maximum, Mux(p.integers, Lane.IMAX, Lane.FMAX), Lane.IADD))
-        a = Mux(padding, least_number(p.integers), Mux(p.integers, p.whole, p.term))
-        p.step(function=function, a=a, b=self.start, is_plain=p.integers | maximum)
-        p.step(order=alu.order(m, p.function, p.a, p.b))
-        results = alu.reductions(p.a, p.b, p.order)
-        p.step(plain=choose(m, p.function, {x: results[x] for x in (Lane.IMAX, Lane.FMAX)}, results[Lane.IADD]))
-
-
-def least_number(integers: Value) -> Value:
-    """Returns the least integer, or minus infinity."""
-    return Mux(integers, floats.SIGN, floats.SIGN | floats.INFINITY)
+        real = wire(m, ~p.integers)
+        p.put(real=real, is_plain=p.integers | p.maximum)
+        p.step(a=Mux(real, p.term, p.whole), b=Mux(real, floats.flushed(self.start), self.start))
+        p.step(
+            keeps=p.padding | floats.precedes(p.a, p.b, p.real),
+            nan=p.real & (floats.is_nan(p.a) | floats.is_nan(p.b)),
+        )
+        p.step(plain=Mux(p.maximum, Mux(p.nan, floats.NAN, Mux(p.keeps, p.b, p.a)), (p.a + p.b)[:32]))
 
 
 def _sum(a: Value, b: Value) -> Value:

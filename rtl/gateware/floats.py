@@ -44,9 +44,9 @@ def flushed(word: Value) -> Value:
     return Cat(Mux(word[23:31].any(), word[:31], 0), word[31])
 
 
-def ordered(word: Value) -> Value:
-    """Maps a float to a signed integer of the same order, with -0 below +0."""
-    return (word ^ word[31].replicate(31)).as_signed()
+def precedes(a: Value, b: Value, real: Value = 1) -> Value:
+    """Orders two flushed floats, with -0 first, or without `real` two integers. Equal words may give either answer."""
+    return (a.as_signed() < b.as_signed()) ^ (real & a[31] & b[31])
 
 
 def pack(m: Module, x: UnpackedFloat) -> Value:

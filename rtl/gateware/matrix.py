@@ -21,7 +21,7 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import ALIGNED_BITS, Filter, Format
 from tandem.rtl.gateware import floats, operands, scratchpad
-from tandem.rtl.gateware.array import CLASSES, Aligner, ArrayColumn, least_number
+from tandem.rtl.gateware.array import CLASSES, Aligner, ArrayColumn
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import Layouts, unit_port
 from tandem.rtl.gateware.logic import Value, among, greatest, wire
@@ -85,7 +85,8 @@ class MatrixUnit(Block):
         p.after(columns[0].lead - operands.READ_CYCLES)
         starts = self._read(m, 2, p.write, p.sums_at if convolves else p.to_at)
         p.after(operands.READ_CYCLES)
-        identity = wire(m, Mux(p.maximum, least_number(p.integers), 0)) if convolves else 0
+        least = Mux(p.integers, floats.SIGN, floats.SIGN | floats.INFINITY)
+        identity = wire(m, Mux(p.maximum, least, 0)) if convolves else 0
         for column, start in zip(columns, starts, strict=True):
             assign(m, column, start=Mux(p.accumulate, start, identity))
         p.after(columns[0].latency - columns[0].lead)

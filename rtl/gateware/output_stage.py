@@ -58,8 +58,9 @@ class OutputLane(Cell):
             bounds=[floats.flushed(p.low), floats.flushed(p.high)],
             nan=p.biased.nan | floats.is_nan(p.low) | floats.is_nan(p.high),
         )
-        x, least, most = (wire(m, floats.ordered(word)) for word in (p.biased, *p.bounds))
-        clamped = Mux((x > most) | (least > most), p.bounds[1], Mux(x < least, p.bounds[0], p.biased))
+        x, (low, high) = p.biased, p.bounds
+        above = floats.precedes(high, x) | floats.precedes(high, low)
+        clamped = Mux(above, high, Mux(floats.precedes(x, low), low, x))
         p.step(result=Mux(p.nan, floats.NAN, clamped))
         assert p.depth == self.latency
         return p.result

@@ -27,7 +27,9 @@ class Requantizer(Cell):
         nudge = Mux(self.double_rounding, Mux(product[-1], -1, 1), 0)
         upper = wire(m, (product.shift_right(30) + nudge).shift_right(1))
         p.step(coarse=Mux(p.settings.shift[5], fit(upper, 64), product.shift_left(1)[:64]))
-        halves = wire(m, (p.coarse >> p.settings.shift[:5])[:33])
+        halves = p.coarse
+        for bit in reversed(range(5)):  # With the longest distance first, each level is narrower than the last.
+            halves = wire(m, Mux(p.settings.shift[bit], halves[1 << bit :], halves[: -(1 << bit)]))
         p.step(rounded=(halves + 1)[1:33])
         p.step(result=Mux(p.clamps, fit(_clamped(m, p.rounded, p.settings) + p.settings.zero, 32), p.rounded))
         m.d.comb += self.result.eq(p.result)
