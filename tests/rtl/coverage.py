@@ -108,6 +108,6 @@ class CoveringMachine(Machine):
 
 def overlapping_instructions(trace):
     """Counts the instructions in flight in some cycle in which all four units are at work."""
-    cycles = {span: range(span.start, span.retire) for unit in Unit for span in trace[unit]}
-    common = set.intersection(*({cycle for span in trace[unit] for cycle in cycles[span]} for unit in Unit))
+    cycles = {span: range(span.start, span.retire) for unit in Unit for span in trace.get(unit, ())}
+    common = set.intersection(*({cycle for span in trace.get(unit, ()) for cycle in cycles[span]} for unit in Unit))
     return sum(not common.isdisjoint(span) for span in cycles.values())

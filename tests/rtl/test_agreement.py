@@ -119,8 +119,20 @@ PLANTED = {
     "strobes outlive their beat": ("dma", "Mux(whole, 0, strobes) | mask", "strobes | mask"),
     "loads take a cycle more": ("dma", '"ar", 1 + self', '"ar", 2 + self'),
     "three operands in one bank get two cycles": ("dispatcher", ".any(), 3, 2)", ".any(), 2, 2)"),
+    "double rounding ignores the sign": ("requantizer", "Mux(product[-1], -1, 1)", "1"),
+    "rescale keeps its zero point": ("alu", "(a - x.zero)[:32]", "a"),
+    "a table's bytes are reversed": ("lookup_table", "byte=self.index[:2]", "byte=~self.index[:2]"),
     "a counter misses idle cycles": ("scoreboard", "idle=unit.ready & ~waiting.r_rdy", "idle=self.empty"),
 }
+PLANTED_IN_CONVOLUTIONS = {
+    "the image is a column too wide": ("window_generator", "(p.x < conv.across.size)", "(p.x <= conv.across.size)"),
+    "the split is a row late": ("window_generator", "in_rest=beyond >= 0", "in_rest=beyond > 0"),
+    "a window's infinity is a NaN": ("sliding_window", "infinities=1", "infinities=0"),
+    "padding counts in a maximum": ("array", "keeps=p.padding |", "keeps=0 |"),
+    "headers overwrite each other": ("output_stage", "_HEADERS = 4", "_HEADERS = 2"),
+    "dilated windows slide": ("convolution_command", " & (across.gap == 0)", ""),
+}
+PLANTED |= PLANTED_IN_CONVOLUTIONS
 GENERATE = """
 import sys, tandem.rtl
 tandem.rtl.__path__[:] = sys.argv[1:]
@@ -143,5 +155,5 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     verilog = subprocess.check_output([sys.executable, "-c", GENERATE, tmp_path / "rtl"], text=True)
     rtl = Driver(VerilatedPort(Simulation.build(verilog, TINY)))
     with pytest.raises((AssertionError, TandemError)) as caught:
-        compare_random_programs(rtl, 20_000)
+        compare_random_programs(rtl, 20_000, convolving=fault in PLANTED_IN_CONVOLUTIONS)
     print(f"{fault}: {str(caught.value)[:200]}")

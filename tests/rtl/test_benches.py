@@ -14,13 +14,18 @@ from tandem.rtl.gateware.dispatcher import Dispatcher
 from tandem.rtl.gateware.dma import LoadEngine, StoreEngine
 from tandem.rtl.gateware.formats import Narrower, Widener
 from tandem.rtl.gateware.links import Links
+from tandem.rtl.gateware.lookup_table import LookupTable
 from tandem.rtl.gateware.matrix import MatrixUnit
+from tandem.rtl.gateware.output_stage import OutputStage
+from tandem.rtl.gateware.requantizer import Requantizer
 from tandem.rtl.gateware.scoreboard import Scoreboard
 from tandem.rtl.gateware.scratchpad import Scratchpad
 from tandem.rtl.gateware.sequencer import Sequencer
+from tandem.rtl.gateware.sliding_window import SlidingWindow
 from tandem.rtl.gateware.special_functions import SpecialFunctionUnit
 from tandem.rtl.gateware.transposer import Transposer
 from tandem.rtl.gateware.vector import VectorUnit
+from tandem.rtl.gateware.window_generator import WindowGenerator
 from tandem.rtl.tools import verilator
 from tests.rtl.harness import LINKED, ODD, TINY
 
@@ -32,6 +37,11 @@ BLOCKS = {
     "cells.widener": Widener,
     "cells.narrower": Narrower,
     "cells.transposer": lambda: Transposer(4),
+    "cells.requantizer": Requantizer,
+    "cells.lookup_table": LookupTable,
+    "convolution.sliding_window": lambda: SlidingWindow(taps=4, latency=4),
+    "convolution.output_stage": lambda: OutputStage(2),
+    "convolution.window_generator": lambda: WindowGenerator(TINY, shortest_pass=11),
     "units.matrix": lambda: MatrixUnit(TINY),
     "units.vector": lambda: VectorUnit(TINY),
     "units.load": lambda: LoadEngine(TINY),
@@ -44,6 +54,7 @@ BLOCKS = {
     "whole.stalls": lambda: Core(TINY),
     "whole.faults": lambda: Core(TINY),
 }
+SLOW = ("whole", "convolution")
 COCOTB_NEEDS = (5, 36)
 """cocotb needs at least this version of Verilator."""
 
@@ -54,7 +65,7 @@ def simulators():
 
 
 @pytest.mark.parametrize("simulator", simulators())
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * x.startswith("whole")) for x in BLOCKS])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.full) if x.startswith(SLOW) else x for x in BLOCKS])
 def test_bench(name, simulator, tmp_path):
     bench = HERE / "benches" / f"{name.partition('.')[0]}.py"
     run_bench(BLOCKS[name](), bench, tmp_path, simulator=simulator, only=f"^{name}$")

@@ -5,9 +5,12 @@ import numpy as np
 from common import CONFIG, begin, cycle, get, stream
 
 from tandem.isa import arithmetic
-from tandem.isa.encoding import Format, Lane, Reduction
+from tandem.isa.encoding import REQUANTIZATION, Format, Lane, Reduction, pack_words
 from tandem.rtl.gateware.alu import Alu, ReductionTree
+from tandem.rtl.gateware.lookup_table import LookupTable
+from tandem.rtl.gateware.requantizer import Requantizer
 from tandem.rtl.gateware.special_functions import FUNCTIONS, SpecialFunctionUnit
+from tests.isa.fixed_point import requantized, scaled, scalings
 from tests.rtl.numbers import hard_operands, hard_words
 
 SAMPLES = 200
@@ -75,3 +78,26 @@ async def transposer(dut):
             await cycle(dut, **flags, transpose=transpose, words=blocks[step // lanes % 3, step % lanes])
             seen += [get(dut, f"transposed_{lane}") for lane in range(lanes) if step > lanes]
         np.testing.assert_array_equal(np.reshape(seen, blocks.shape), blocks.mT if transpose else blocks)
+
+
+@cocotb.test()
+async def requantizer(dut):
+    await begin(dut, "product", "double_rounding", "clamps", "settings")
+    values, multipliers, shifts, doubles = operands = scalings(rng, count := 5 * SAMPLES)
+    bounds = {name: rng.integers(least, 256, count) for name, least in (("low", -256), ("high", -256), ("zero", 0))}
+    settings, clamps = pack_words(REQUANTIZATION, shift=shifts, **bounds), rng.integers(2, size=count)
+    inputs = {"product": values * multipliers, "double_rounding": doubles, "clamps": clamps, "settings": settings}
+    (result,) = await stream(dut, Requantizer.latency, ["result"], **inputs)
+    expected = np.where(clamps, requantized(*operands, **bounds), scaled(*operands))
+    np.testing.assert_array_equal(result.astype(np.int32), expected)
+
+
+@cocotb.test()
+async def lookup_table(dut):
+    await begin(dut, "write", "address", "word", "index")
+    for _ in range(2):
+        table, indices = rng.permutation(256).astype(np.uint8), rng.permutation(256)
+        for address, word in enumerate(table.view(np.uint32)):
+            await cycle(dut, write=1, address=address, word=word)
+        (entries,) = await stream(dut, LookupTable.latency, ["entry"], write=[0] * 256, index=indices)
+        np.testing.assert_array_equal(entries, table[indices])
