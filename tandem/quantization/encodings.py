@@ -17,8 +17,14 @@ _SHARES = np.exp2(-np.arange(33) / 16)
 """The search tries these shares of each end of the observed range."""
 _LARGEST_BIAS = 2**28
 _SMALLEST_SCALE = 2.0**-60
-_STRENGTHS = (0, 0.25, 0.5, 0.75, 1)
-"""The exponents that smoothing tries, which SmoothQuant calls the migration strength."""
+_STRENGTHS = (0.25, 0.5, 0.75)
+"""The powers of a channel's range that smoothing tries as its step. SmoothQuant calls this the migration strength."""
+_LEAST_WIDTH, _HEADROOM = 1.5, 1.1
+"""A channel shows less of its range in a few samples than a whole tensor does.
+
+So its range counts as at least so many times the median channel's, and is then widened by so much. Both were chosen on
+sentences that MiniLM was not calibrated with.
+"""
 
 
 def activation_encoding(histogram: Histogram) -> Encoding:
@@ -55,8 +61,9 @@ class Smoothing:
 def smoothing(channels: ChannelStatistics, layers: Sequence[Layer]) -> Smoothing:
     """SmoothQuant: moves the outliers of some channels into the weights, as far as gives the least error."""
     weights = np.abs(np.concatenate([layer.weights[0] for layer in layers]))
-    gains, reach = np.square(weights).sum(0), _floored(weights.max(0))
-    widths = _floored(channels.high - channels.low)
+    gains, widths = np.square(weights).sum(0), (channels.high - channels.low).astype(np.float64)
+    typical = np.median(widths) or widths.max() or np.abs(channels.high).max()
+    widths = _HEADROOM * np.maximum(widths, _LEAST_WIDTH * typical if typical > _SMALLEST_SCALE else 1)
 
     def error(steps: Array) -> float:
         """The variance that rounding the operand and the weights adds to all the results."""
@@ -65,17 +72,8 @@ def smoothing(channels: ChannelStatistics, layers: Sequence[Layer]) -> Smoothing
             gains @ steps**2 + np.square(weight_steps, dtype=float).sum() * (channels.variance / steps**2).sum()
         )
 
-    ratios = [
-        widths**strength / reach ** (1 - strength) if strength else np.ones_like(widths) for strength in _STRENGTHS
-    ]
-    steps = min((x * (widths / x).max() / (_STEPS - 1) for x in ratios), key=error)
+    steps = min(((widths / widths.max()) ** x * widths.max() / _STEPS for x in _STRENGTHS), key=error)
     return Smoothing(steps, np.rint(-(channels.high + channels.low) / 2 / steps))
-
-
-def _floored(sizes: Array) -> Array:
-    """Raises the smallest of some sizes, since a channel that was quiet in the samples may not always be."""
-    least = np.median(sizes) or sizes.max()
-    return np.asarray(np.maximum(sizes, least if least > _SMALLEST_SCALE else 1), np.float64)
 
 
 @dataclass(frozen=True)

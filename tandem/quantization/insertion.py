@@ -6,18 +6,21 @@ from functools import cache
 
 import numpy as np
 
-from tandem.compiler.composites.broadcasts import spread, unviewed_array
-from tandem.compiler.composites.quantization import Dequantize, Encoding, Quantize
+from tandem.compiler.composites.broadcasts import Constants, spread, unviewed_array
+from tandem.compiler.composites.integer_ops import rescaled, saturated
+from tandem.compiler.composites.quantization import Dequantize, Encoding
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply
-from tandem.compiler.ir.primitives import Constant, Permute, Reshape
+from tandem.compiler.ir.primitives import Constant, Elementwise, Permute, Reshape
 from tandem.quantization.calibration import Statistics
 from tandem.quantization.encodings import Smoothing, activation_encoding, quantized_weights, smoothing
 from tandem.quantization.layers import Layer, rebuilt
 from tandem.quantization.placement import Placement, source_of
+
+_FRACTION_BITS = 10
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Inserter:
     def __init__(self, placement: Placement, statistics: Statistics) -> None:
         self._placement, self._statistics = placement, statistics
         self._encodings = cache(lambda leader: activation_encoding(statistics.histograms[leader]))
+        self._constants = Constants()
         self._entries: dict[Node, Node] = {}
         """The dequantised form of floats that are quantised only for integer operators, and of views of those."""
         self._smoothed: dict[Node, tuple[Smoothing, Node]] = {}
@@ -69,7 +73,7 @@ class _Inserter:
         if placement.is_integer(node):
             codes = encoding.quantize(cast(moved, dtypes.float32))
         else:
-            codes = _entering(moved, np.array(encoding.scale), np.array(encoding.zero))
+            codes = _entering(moved, np.array(1 / encoding.scale), np.zeros(()), encoding.zero, self._constants)
         rounded = cast(encoding.dequantize(codes), node.dtype)
         self.counterparts[node] = Counterpart(rounded, encoding.scale)
         if placement.is_integer(node):
@@ -86,7 +90,7 @@ class _Inserter:
         if x in self._placement.smoothed:
             if x not in self._smoothed:
                 found = smoothing(channels, [y for y in self._placement.layers.values() if y.operand is x])
-                codes = _entering(new[x], found.steps, found.zeros)
+                codes = _entering(new[x], 1 / found.steps, found.zeros, 0, self._constants)
                 self._smoothed[x] = found, Encoding(1.0, 0, dtypes.int8).dequantize(codes)
             encoding, operand = self._smoothed[x]
         else:
@@ -97,16 +101,26 @@ class _Inserter:
         return layer.result(operand, apply(Dequantize(), codes, scales, zero), weights.bias)
 
 
-def _entering(x: Node, steps: Array, zeros: Array) -> Node:
-    """Quantises true floats. It comes before any views, so that those move bytes.
+def _entering(x: Node, gain: Array, offset: Array, zero: int, constants: Constants) -> Node:
+    """The codes nearest to `x * gain + offset + zero`, for true floats.
 
-    It multiplies by the reciprocal of the step, since only some devices would do so by themselves and the bits would
-    then differ.
+    It comes before any views, so that those move bytes, and takes in a constant scale and shift, such as a norm's.
+    It goes through fixed point, which takes the chip three instructions where Quantize takes ten, and has no division
+    that devices could round differently.
     """
     if isinstance(x.op, Reshape | Permute):
-        inner_steps, inner_zeros = unviewed_array(x, steps), unviewed_array(x, zeros)
-        if inner_steps is not None and inner_zeros is not None:
-            return apply(x.op, _entering(x.inputs[0], inner_steps, inner_zeros))
-    scaled = call(Fn.MUL, cast(x, dtypes.float32), spread(np.asarray(1 / steps, dtypes.float32), x.shape))
-    one = spread(np.ones((), dtypes.float32), x.shape)
-    return apply(Quantize(dtypes.int8), scaled, one, spread(zeros.astype(dtypes.int32), x.shape))
+        inner_gain, inner_offset = unviewed_array(x, gain), unviewed_array(x, offset)
+        if inner_gain is not None and inner_offset is not None:
+            return apply(x.op, _entering(x.inputs[0], inner_gain, inner_offset, zero, constants))
+    # Devices may fuse a multiplication with an addition, so one is taken in only where there is an addition anyway.
+    if offset.any() and x.op in (Elementwise(Fn.ADD), Elementwise(Fn.MUL)):
+        for inner, other in (x.inputs, x.inputs[::-1]):
+            if (array := constants.array(other)) is not None and np.broadcast(array, gain).size == gain.size:
+                if x.op == Elementwise(Fn.MUL):
+                    return _entering(inner, gain * array, offset, zero, constants)
+                return _entering(inner, gain, offset + gain * array, zero, constants)
+    x, unit = cast(x, dtypes.float32), 2.0**_FRACTION_BITS
+    fine = call(Fn.MUL, x, spread(np.asarray(unit * gain, dtypes.float32), x.shape))
+    if offset.any():
+        fine = call(Fn.ADD, fine, spread(np.asarray(unit * offset, dtypes.float32), x.shape))
+    return saturated(rescaled(cast(fine, dtypes.int32), 1 / unit), zero, dtypes.int8)

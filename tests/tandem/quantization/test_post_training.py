@@ -110,6 +110,11 @@ def kinds(graph):
     return Counter(type(x.op).__name__ for x in graph.nodes)
 
 
+def conversions(graph):
+    """The number of times that floats become integers."""
+    return sum(x.dtype not in FLOATS and any(y.dtype in FLOATS for y in x.inputs) for x in graph.nodes)
+
+
 def quantized_output(path, device, samples, feed, **options):
     (y,) = td.load(path, device=device, dtype="int8", calibration=samples, **options)(**feed).values()
     return y.numpy()
@@ -126,7 +131,7 @@ NETWORKS = pytest.mark.parametrize("build", [residual, inverted_residual, encode
 def test_a_convolutional_network_is_in_integers_and_close_to_the_float_one(build, tmp_path, rng):
     path = (n := Network(rng, 2, 3, 10, 14)).save(build(n), tmp_path)
     graph, (feed,) = folded(path, samples := list(n.samples(16))), n.samples(1)
-    assert (kinds(graph)["Quantize"], kinds(graph)["Dequantize"]) == (1, 1)
+    assert (conversions(graph), kinds(graph)["Dequantize"]) == (1, 1)
     assert len([x for x in graph.nodes if x.dtype in FLOATS and len(x.inputs) > 1]) <= 5
     actual = quantized_output(path, "numpy", samples, feed)
     assert actual.dtype == np.float32
@@ -164,8 +169,8 @@ def test_batch_norm_goes_into_symmetric_weights_with_a_scale_for_each_channel(tm
 def test_a_transformer_has_int8_weights_and_bears_outliers(device, tmp_path, rng):
     path = (n := Network(rng, 2, "n", 32)).save(transformer(n), tmp_path)
     samples, (feed,) = [*n.samples(8, n=40), *n.samples(8, n=7)], n.samples(1, n=19)
-    counts = kinds(folded(path, samples))
-    assert [counts[x] for x in ("IntegerMatMul", "Quantize", "MatMul", "Lookup")] == [6, 4, 2, 0]
+    counts = kinds(graph := folded(path, samples))
+    assert [conversions(graph), *(counts[x] for x in ("IntegerMatMul", "MatMul", "Lookup"))] == [4, 6, 2, 0]
     assert relative_l2(quantized_output(path, device, samples, feed), float_output(path, feed)) < 0.03
 
 
