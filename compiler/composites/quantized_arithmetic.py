@@ -53,6 +53,7 @@ class ClampedEncoding(Encoding):
 
 def all_codes(dtype: DType) -> Array:
     """Every value of a type, from the least."""
+    require(dtype.itemsize <= 2, f"quantised {dtype} is not supported")
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 

@@ -25,7 +25,7 @@ from tandem.tflite.operators.pooling import channels_first, channels_last, margi
 _WEIGHT_ORDERS = {"CONV_2D": (0, 3, 1, 2), "CONV_3D": (4, 3, 0, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}
 """For each convolution, the axes of its weights in the order [output, input, *taps]."""
 _MOST_PHASES = 1024
-"""The most pixels of a quantised transposed convolution's output for each pixel of its input."""
+"""The most pixels of a transposed convolution's output for each pixel of its input."""
 
 
 def _geometry(node: TfliteNode, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, list[Windows], int]:
@@ -82,7 +82,8 @@ def _quantized_conv(node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor |
 def _crops(node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor) -> list[tuple[int, Size]]:
     """For each spatial axis of a transposed convolution, the first element of its result to keep, and how many."""
     require(x.ndim == weights.ndim == 4, f"it cannot take {x.type} and weights {weights.type}")
-    columns = zip(node.sizes(shape)[1:-1], weights.raw_shape[1:3], strides(node, 2), strict=True)
+    require(prod(steps := strides(node, 2)) <= _MOST_PHASES, f"its stride of {list(steps)} is too large")
+    columns = zip(node.sizes(shape)[1:-1], weights.raw_shape[1:3], steps, strict=True)
     return [(int(margins(node, size, int(width), step)[0]), size) for size, width, step in columns]
 
 
@@ -107,7 +108,6 @@ def _quantized_transpose_conv(
     """Imports TRANSPOSE_CONV as a sub-pixel convolution: one with outputs for each phase, and then depth-to-space."""
     steps, crops = strides(node, 2), _crops(node, shape, weights, x)
     require(all(y is None or is_constant(y.node) for y in (weights, bias)), "its weights and bias must be constant")
-    require(prod(steps) <= _MOST_PHASES, f"its stride of {list(steps)} is too large")
     codes, kernel = td.expand_dims(channels_first(x), 1), constant_array(weights.node).transpose(3, 0, 1, 2)[None]
     columns = zip(kernel.shape[3:], x.raw_shape[1:3], steps, crops, strict=True)
     window = tuple(WindowDim(width, count, step, padding=first) for width, count, step, (first, _) in columns)

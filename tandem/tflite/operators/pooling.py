@@ -7,12 +7,15 @@ from tflite import Padding
 from tandem import functions as td
 from tandem.compiler.composites.quantized_arithmetic import quantized_average_pool, tabulated
 from tandem.compiler.ir.primitives import require
-from tandem.compiler.ir.symbolic import Size
+from tandem.compiler.ir.symbolic import Size, product, vmax
 from tandem.frontend.tensor import Tensor
 from tandem.importers import spatial
 from tandem.nn.pooling import pool
 from tandem.nn.windows import Windows, per_axis, window_dims
 from tandem.tflite.node import TfliteNode, clamp, operator, quantized
+
+_MOST_PADDING = 1 << 18
+"""The pixels of padding that any image may have. A corrupt dilation could otherwise ask for gigabytes of it."""
 
 
 def channels_first(x: Tensor) -> Tensor:
@@ -52,6 +55,8 @@ def windows_of(
     ):
         own = margins(node, before + size + after, (width - 1) * gap + 1, step)
         found.append(Windows.strided(size, width, step, (before + own[0], after + own[1]), gap))
+    spans, pixels = product(along.dim.span for along in found if along.dim), product(x.raw_shape[1:-1])
+    require(vmax(spans) <= 4 * vmax(pixels) + _MOST_PADDING, f"its windows reach far outside {x.type}")
     return found
 
 
