@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import tandem as td
-from tandem.compiler.composites.resize import Points, Ratio
-from tandem.importers.sampling import nearest
+from tandem.compiler.composites.resize import LINEAR, Points, Ratio
+from tandem.importers.sampling import filtered, nearest
 from tests.support import Chooser
 
 
@@ -19,6 +19,12 @@ class Tandem:
         return x
 
     @staticmethod
+    def bilinear(x, sizes):
+        for axis, size in enumerate(sizes, 2):
+            x = filtered(x, axis, Points.centred(Ratio(x.shape[axis], size), size), LINEAR, Ratio(1), within=False)
+        return x
+
+    @staticmethod
     def join(parts):
         return td.concat(parts, axis=1)
 
@@ -29,6 +35,10 @@ class Torch:
     @staticmethod
     def upsample(x, factor):
         return torch.nn.functional.interpolate(x, scale_factor=factor)
+
+    @staticmethod
+    def bilinear(x, sizes):
+        return torch.nn.functional.interpolate(x, sizes, mode="bilinear")
 
     @staticmethod
     def join(parts):
@@ -54,7 +64,7 @@ class Network:
         steps = [
             *[self.conv, self.depthwise, self.activation, self.residual] * 2,
             *(self.grouped, self.transposed, self.pool, self.branches, self.pyramid, self.norm, self.excite),
-            *(self.shuffle, self.padded, self.affine, self.half),
+            *(self.shuffle, self.padded, self.affine, self.half, self.resize, self.interleave, self.widen, self.crop),
         ]
         values = [self.conv(x)]
         for _ in range(self.choose.randint(1, 6)):
@@ -129,6 +139,22 @@ class Network:
         blocks, order = self.choose([((channels, 2, 2), (0, 1, 4, 2, 5, 3)), ((2, 2, channels), (0, 3, 4, 1, 5, 2))])
         x = self.L.permute(x.reshape((batch, *blocks, height, width)), order)
         return x.reshape((batch, channels, 2 * height, 2 * width))
+
+    def resize(self, x):
+        sizes = [max(min(int(n * self.choose([2, 2, 4, 3, 1.4, 0.6])), 64), 1) for n in x.shape[2:]]
+        return self.L.bilinear(x, sizes)
+
+    def interleave(self, x):
+        x = self.L.join([x, self.conv(x, int(x.shape[1]), keeps_size=True)])
+        batch, channels, *sizes = x.shape
+        return self.L.permute(x.reshape((batch, 2, channels // 2, *sizes)), (0, 2, 1, 3, 4)).reshape(x.shape)
+
+    def widen(self, x):
+        wider = self.F.pad(x, [0, 0, 0, 0, self.choose([0, 3]), self.choose([4, 21])], value=self.choose([0, 0.5]))
+        return wider + self.conv(x, int(wider.shape[1]), keeps_size=True)
+
+    def crop(self, x):
+        return x[:, :, int(x.shape[2]) // 3 :, :: self.choose([1, 2])]
 
     def norm(self, x):
         x = self.L.permute(self.conv(x, channels := self.choose([8, 20, 48])), (0, 2, 3, 1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,13 +16,14 @@ from tandem.compiler.ir.composite import Composite, SharedAxis, other_axes
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Node, apply
-from tandem.compiler.ir.primitives import Gather, Reduce, Scatter, Shape, TensorType, replace_axis
+from tandem.compiler.ir.primitives import Gather, Reduce, Scatter, Shape, Slice, TensorType, replace_axis
 from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, product, symbols, vmax
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
 from tandem.compiler.target import Target
 from tandem.errors import ProgramError
 
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+_MOST_UNROLLED_TAPS = 4
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Resize(Composite):
         return other_axes(shapes, self.axis)
 
     def is_native(self, node: Node, target: Target) -> bool:
-        return target.cascades is not None and not isinstance(self.method, Filter) and not symbols(*self.sizes)
+        return target.cascades is not None and not symbols(*self.sizes) and node.dtype.itemsize <= 4
 
     def decompose(self, *inputs: Node) -> Node:
         (x,) = inputs
@@ -141,6 +143,18 @@ class Resize(Composite):
         if weights is None:
             return values
         return apply(Reduce(Fn.ADD, self.axis), self.weighted(cast(values, weights.dtype), weights))
+
+    def lower(self, target: Target, *inputs: Node) -> Node:
+        """Without a cache, a few taps are a gather each, so that the transfers move whole rows."""
+        (x,), (indices, weights) = inputs, self.taps(*inputs)
+        if target.caches_loads or weights is None or int(indices.shape[0]) > _MOST_UNROLLED_TAPS:
+            return self.decompose(x)
+        terms = []
+        for tap in range(int(indices.shape[0])):
+            places, parts = (apply(Slice(0, tap, 1, 1), y) for y in (indices, weights))
+            values = cast(apply(Gather(self.axis), x, places), weights.dtype)
+            terms.append(self.weighted(values, parts))
+        return reshaped(reduce(partial(call, Fn.ADD), terms), *replace_axis(x.shape, self.axis, self.points.count))
 
     def taps(self, x: Node) -> tuple[Node, Node | None]:
         """The indices that the points read. With a filter they are [taps, points], and have weights."""

@@ -7,7 +7,6 @@ reads a concatenation of slices of them, so that concatenation, slicing and upsa
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import prod
 from typing import TypeAlias
 
 from tandem.compiler.ir.dtypes import DType
@@ -52,8 +51,22 @@ class Taps:
     padding: int = 0
 
 
+@dataclass(frozen=True)
+class Span:
+    """Some evenly spaced rows or columns, as a slice gives them."""
+
+    start: int = 0
+    stop: int | None = None
+    step: int = 1
+
+    def of(self, size: int) -> range:
+        return range(size)[self.start : self.stop : self.step]
+
+
 class WindowKind(Enum):
     CONV = auto()
+    GATHER = auto()
+    """Each output channel is one input channel, or with an index of -1 zero. It runs as a convolution."""
     SUM = auto()
     MAX = auto()
 
@@ -78,7 +91,7 @@ class WindowLayer:
     kind: WindowKind = WindowKind.CONV
     window: tuple[Taps, Taps] = (Taps(), Taps())
     weights: Constant | None = None
-    """A convolution's weights are [rows, columns, inputs of a group, outputs]."""
+    """A convolution's weights are [rows, columns, inputs of a group, outputs], and a gather's are its indices."""
     groups: int = 1
     image_zero: int = 0
     weight_zero: int = 0
@@ -86,15 +99,20 @@ class WindowLayer:
     requantization: Requantization | None = None
     low: Constant | None = None
     high: Constant | None = None
-    phase: tuple[int, int] = (0, 0)
-    phases: tuple[int, int] = (1, 1)
-    """A transposed convolution is a layer for each `phase` of its stride, which writes one in so many pixels."""
+    spans: tuple[Span, Span] = (Span(), Span())
+    """The rows and the columns that it writes. A transposed convolution or a resize is a layer for each phase."""
+    is_interpolation: bool = False
+    """Whether its weights are a resize's, and so do not count as the program's multiply-accumulates."""
 
-    def counts(self, output: FeatureMap) -> tuple[int, int]:
-        """The rows and the columns that it writes."""
-        sizes = output.height, output.width
-        rows, columns = (len(range(*x)) for x in zip(self.phase, sizes, self.phases, strict=True))
-        return rows, columns
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each output channel depends on its own input channel alone."""
+        return self.weights is None or self.weights.array.shape[2:] == (1, self.groups)
+
+    def macs(self, output: FeatureMap) -> int:
+        if self.kind is not WindowKind.CONV or self.is_interpolation or self.weights is None:
+            return 0
+        return len(self.spans[0].of(output.height)) * len(self.spans[1].of(output.width)) * self.weights.array.size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,5 +183,4 @@ class Cascade(MultiResult):
 
     @property
     def macs(self) -> Size:
-        convolutions = ((x, x.weights) for x in self.layers if isinstance(x, WindowLayer) and x.weights)
-        return self.batch * sum(prod(x.counts(self.maps[x.output])) * weights.array.size for x, weights in convolutions)
+        return self.batch * sum(x.macs(self.maps[x.output]) for x in self.layers if isinstance(x, WindowLayer))

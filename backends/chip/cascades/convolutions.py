@@ -1,13 +1,18 @@
 """Splits a convolution or a pooling into `conv` instructions whose operands each fit a bank."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
+
+import numpy as np
 
 from tandem.backends.chip.cascades.tiles import MapTile, Run, Task, Tile, TiledMap, even_parts, runs_of
 from tandem.backends.chip.cascades.weights import ConstantPool, header, in_chunks, weight_rows
 from tandem.backends.chip.codegen.ir import Op, Use
-from tandem.compiler.ir.cascade import Taps, WindowKind, WindowLayer
+from tandem.compiler.ir.cascade import Span, Taps, WindowKind, WindowLayer
 from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES, WINDOW, Filter, Format, Opcode, Sticky, Unit, pack_words
@@ -27,25 +32,54 @@ class _Part(NamedTuple):
 def filter_of(layer: WindowLayer) -> Filter:
     if layer.weights is None:
         return _FILTERS[layer.kind]
-    return Filter.DEPTHWISE if layer.weights.array.shape[2:] == (1, layer.groups) else Filter.DENSE
+    return Filter.DEPTHWISE if layer.is_depthwise else Filter.DENSE
 
 
-class ConvolutionTasks:
+def convolution_tasks(
+    number: int, layers: Sequence[WindowLayer], maps: Sequence[TiledMap], config: ChipConfig
+) -> Callable[[MapTile], Iterator[Task]]:
+    """Returns the function that makes the tasks for a tile of the one feature map that some layers write."""
+    output, pool = maps[layers[0].output].map, ConstantPool(config.bank_bytes, config.line_bytes)
+    if output.pixels < config.array:  # The weights' transfer takes the time, and the array starts sooner on less.
+        pool.capacity //= 4
+    phases = [_Phase(number, *x, maps, pool, config) for layer in layers for x in _undilated(layer, output.width)]
+    return lambda tile: (task for phase in phases for task in phase.tasks(tile))
+
+
+def _undilated(layer: WindowLayer, width: int) -> Iterator[tuple[WindowLayer, Span]]:
+    """Splits a dilated depthwise layer into ones that slide over every so many columns of the image, given too."""
+    (down, across), columns = layer.window, layer.spans[1].of(width)
+    slides = filter_of(layer) in (Filter.DEPTHWISE, Filter.SUM) and not any(x.upsampling[1] for x in layer.image)
+    if not slides or across.stride > 1 or across.dilation == 1 or len(columns) < 2 * across.dilation:
+        yield layer, Span()
+        return
+    for phase in range(step := across.dilation):
+        skipped, first = divmod(phase - across.padding, step)
+        spans = layer.spans[0], Span(columns[phase], columns.stop, step * columns.step)
+        yield replace(layer, window=(down, Taps(across.width, padding=-skipped)), spans=spans), Span(first, step=step)
+
+
+class _Phase:
     """Makes the tasks of one layer. An instruction reads its rows from at most two stripes."""
 
-    def __init__(self, number: int, layer: WindowLayer, maps: Sequence[TiledMap], config: ChipConfig) -> None:
-        self.number, self.layer, self.maps, self.config = number, layer, maps, config
+    def __init__(
+        self,
+        number: int,
+        layer: WindowLayer,
+        image_columns: Span,
+        maps: Sequence[TiledMap],
+        pool: ConstantPool,
+        config: ChipConfig,
+    ) -> None:
+        self.number, self.layer, self.maps, self.pool, self.config = number, layer, maps, pool, config
         self.function, self.lanes, self.image = filter_of(layer), config.array, maps[layer.image[0].map]
-        self.down, self.across = layer.window
-        height, self.width = layer.counts(maps[layer.output].map)
-        self.lines = config.bank_bytes // config.line_bytes
-        # On few pixels the weights' transfer is what takes time, and smaller tiles let the array start and end sooner.
-        capacity = config.bank_bytes // (4 if height * self.width < self.lanes else 1)
-        self.pool = ConstantPool(max(capacity, self._bytes(1, self.lanes, 1)), config.line_bytes)
+        (self.down, self.across), self.image_columns, output = layer.window, image_columns, maps[layer.output].map
+        self.rows, self.columns = layer.spans[0].of(output.height), layer.spans[1].of(output.width)
+        self.width, self.lines = len(self.columns), config.bank_bytes // config.line_bytes
+        pool.capacity = max(pool.capacity, self._bytes(1, self.lanes, 1))
 
     def tasks(self, tile: MapTile) -> Iterator[Task]:
-        phase, step = self.layer.phase[0], self.layer.phases[0]
-        rows = range(-(-(tile.rows.start - phase) // step), -(-(tile.rows.stop - phase) // step))
+        rows = range(bisect_left(self.rows, tile.rows.start), bisect_left(self.rows, tile.rows.stop))
         if not rows or not self.width:
             return
         for outputs, runs in self._channel_groups(tile.channels):
@@ -58,18 +92,25 @@ class ConvolutionTasks:
         if self.function is not Filter.DENSE:
             yield from ((run.channels, [run]) for run in runs_of(layer.image, channels, self.maps))
             return
-        assert layer.weights
-        depth, width = layer.weights.array.shape[2], layer.weights.array.shape[3] // layer.groups
-        groups: dict[range, range] = {}
-        for first in channels[:: self.lanes]:
-            end = min(first + self.lanes, channels.stop)
-            inputs = range(first // width * depth, ((end - 1) // width + 1) * depth)
-            groups[inputs] = range(groups.get(inputs, range(first, end)).start, end)
-        for inputs, outputs in groups.items():
-            yield outputs, [self._from_chunk(run) for run in runs_of(layer.image, inputs, self.maps)]
+        starts = channels[:: self.lanes]
+        for inputs, group in groupby(starts, lambda first: self._inputs(range(first, channels.stop)[: self.lanes])):
+            firsts = list(group)
+            runs = [self._from_chunk(run) for x in inputs for run in runs_of(layer.image, x, self.maps)]
+            yield range(firsts[0], min(firsts[-1] + self.lanes, channels.stop)), runs
+
+    def _inputs(self, outputs: range) -> list[range]:
+        """The input channels that some outputs depend on."""
+        assert self.layer.weights
+        array = self.layer.weights.array
+        if self.layer.kind is WindowKind.CONV:
+            depth, width = array.shape[2], array.shape[3] // self.layer.groups
+            return [range(outputs[0] // width * depth, (outputs[-1] // width + 1) * depth)]
+        used = np.unique(array[outputs.start : outputs.stop])
+        used = used[used >= 0] if used[-1] >= 0 else np.zeros(1, int)
+        return [range(x[0], x[-1] + 1) for x in np.split(used, np.flatnonzero(np.diff(used) >= self.lanes) + 1)]
 
     def _from_chunk(self, run: Run) -> Run:
-        """Extends a run back to the start of a chunk. The channels that it gains get weights of zero."""
+        """Extends a run back to the start of a chunk. The outputs depend on none of the channels that it gains."""
         extra = run.first % self.lanes
         return run._replace(channels=range(run.channels.start - extra, run.channels.stop), first=run.first - extra)
 
@@ -149,7 +190,7 @@ class ConvolutionTasks:
         a, rest = (run.source.stripes[stripes[i]][run.block] for i in (0, -1))
         count = chunks(len(outputs), config)
         size = self._bytes(len(taps), len(inputs), count) - is_partial * self._bytes(0, 0, count)
-        key = (inputs, taps, outputs, is_partial) if size else ()
+        key = (self, inputs, taps, outputs, is_partial) if size else ()
         weights = self.pool.block(key, size or 1, partial(self._packed, part, outputs, is_partial))
         cycles = convolution_cycles(
             self.function,
@@ -166,11 +207,16 @@ class ConvolutionTasks:
 
         def ops() -> list[Op]:
             layer, down, (up_rows, up_columns) = self.layer, self.down, run.upsampling
-            first = rows.start * layer.phases[0] + layer.phase[0]
+            columns = self.image_columns.of(a.width)
             fields = {
                 "function": self.function,
-                "to": Use(tile, offset=tile.offset(first, layer.phase[1], outputs.start)),
-                "a": Use(a, offset=a.offset(a.rows.start, 0, run.first + inputs.start - run.channels.start)),
+                "to": Use(tile, offset=tile.offset(self.rows[rows.start], self.columns.start, outputs.start)),
+                "a": Use(
+                    a,
+                    offset=a.offset(
+                        a.rows.start, columns.start if columns else 0, run.first + inputs.start - run.channels.start
+                    ),
+                ),
                 "b": weights,
                 "sums": Use(sums),
                 "rest": Use(rest),
@@ -183,12 +229,12 @@ class ConvolutionTasks:
             top = rows.start * down.stride + taps.start * down.dilation - down.padding
             sticky = {
                 Sticky.WIDTH: self.width,
-                Sticky.TO_PITCH: tile.pitch * layer.phases[1],
-                Sticky.TO_ROW: tile.pitch * tile.width * layer.phases[0],
-                Sticky.A_PITCH: a.pitch,
+                Sticky.TO_PITCH: tile.pitch * self.columns.step,
+                Sticky.TO_ROW: tile.pitch * tile.width * self.rows.step,
+                Sticky.A_PITCH: a.pitch * columns.step,
                 Sticky.A_ROW: a.pitch * a.width,
                 Sticky.IMAGE_ROWS: rest.rows.stop - a.rows.start << up_rows,
-                Sticky.IMAGE_COLUMNS: a.width << up_columns,
+                Sticky.IMAGE_COLUMNS: len(columns) << up_columns,
                 Sticky.TOP: top - (a.rows.start << up_rows),
                 Sticky.LEFT: -across.padding,
                 Sticky.SPLIT_ROW: run.source.height,

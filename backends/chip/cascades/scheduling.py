@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import groupby
 from typing import TypeAlias
 
 from tandem.backends.chip.cascades.allocation import Allocation, Placed
-from tandem.backends.chip.cascades.convolutions import ConvolutionTasks
+from tandem.backends.chip.cascades.convolutions import convolution_tasks
 from tandem.backends.chip.cascades.ordering import depth_first, interleave
 from tandem.backends.chip.cascades.pointwise import PointwiseTasks
 from tandem.backends.chip.cascades.tiles import Home, MapTile, Task, TiledMap
@@ -74,9 +75,11 @@ def _allocate(cascade: Cascade, heights: Heights, config: ChipConfig, precision:
     homes = {binding.map: Home(slot, binding, 0) for slot, binding in enumerate(bindings)}
     maps = [TiledMap(x, heights[_resolution(x)], homes.get(i), config) for i, x in enumerate(cascade.maps)]
     jobs: dict[MapTile, list[Task]] = defaultdict(list)
-    for number, layer in enumerate(cascade.layers):
+    for _, group in groupby(enumerate(cascade.layers), lambda x: x[1].output):
+        (number, layer), *others = group
         if isinstance(layer, WindowLayer):
-            tasks = ConvolutionTasks(number, layer, maps, config).tasks
+            phases = [layer, *(x for _, x in others if isinstance(x, WindowLayer))]
+            tasks = convolution_tasks(number, phases, maps, config)
         else:
             tasks = PointwiseTasks(number, layer, maps, config, precision).tasks
         for tile in maps[layer.output].tiles:

@@ -7,7 +7,7 @@ import numpy as np
 from tandem.backends.chip.cascades.tiles import ConstantTile
 from tandem.backends.chip.codegen.ir import Use
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.cascade import WindowLayer
+from tandem.compiler.ir.cascade import WindowKind, WindowLayer
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.primitives import Constant
 from tandem.isa.encoding import MULTIPLIER, REQUANTIZATION, Format, pack_words
@@ -61,9 +61,12 @@ def header(layer: WindowLayer, channels: range, *, integers: bool) -> Array:
 def weight_rows(layer: WindowLayer, taps: range, inputs: range | None, outputs: range, dtype: DType) -> Array:
     """Returns [tap rows × tap columns × inputs, outputs]. Without `inputs` the layer is depthwise.
 
-    A grouped convolution's weights become block-diagonal.
+    A grouped convolution's weights become block-diagonal, and a gather's indices one-hot.
     """
     assert layer.weights
+    if layer.kind is WindowKind.GATHER:
+        assert inputs
+        return np.asarray(np.equal.outer(inputs, layer.weights.array[outputs.start : outputs.stop]), dtype)
     weights = layer.weights.array[taps.start : taps.stop, :, :, outputs.start : outputs.stop]
     if inputs is not None and layer.groups == 1:
         weights = weights[:, :, inputs.start : inputs.stop]

@@ -142,6 +142,9 @@ def _fast_multiply(a: VectorExpr, b: VectorExpr) -> VectorExpr:
     """Reassociates a product so that two factors that are scalars, or vectors along one axis, are multiplied first."""
     if gelu := _as_gelu(a, b) or _as_gelu(b, a):
         return gelu
+    negated, bits = _peeled(a, L.XOR, 0)
+    if bits == SIGN and (number := real_value(b)) is not None:
+        return _fast_multiply(negated, constant(-number))
     whole, part = (a, b) if kind_of(a) is BroadcastKind.BOTH else (b, a)
     if kind_of(whole) is BroadcastKind.BOTH and (factors := _factors(whole, constant(0))):
         x, other = factors if kind_of(factors[0]) is BroadcastKind.BOTH else factors[::-1]

@@ -3,19 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tandem.backends.chip.cascades.convolutions import filter_of
 from tandem.backends.chip.cascades.emission import Addresses, CascadeCode, Memory
 from tandem.backends.chip.cascades.scheduling import schedule
 from tandem.backends.chip.link.overlays import Subroutine
 from tandem.backends.protocol import Options
-from tandem.compiler.ir.cascade import Cascade, LookupLayer, WindowLayer
+from tandem.compiler.ir.cascade import Cascade, Layer, LookupLayer, WindowKind, WindowLayer
 from tandem.compiler.ir.steps import CascadeCall, walk
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.pipeline import Program
 from tandem.isa.binary import Section
-from tandem.isa.encoding import Filter
-
-_KINDS = {Filter.DENSE: "conv", Filter.DEPTHWISE: "depthwise", Filter.SUM: "pool", Filter.MAX: "pool"}
 
 
 class LinkedCascades:
@@ -52,8 +48,13 @@ class LinkedCascades:
 
 def _described(cascade: Cascade, number: int) -> tuple[str, tuple[str, ...]]:
     """Returns the kind of a layer in a profile, and the shape of its result."""
-    layer = cascade.layers[number]
-    kind = "lookup" if isinstance(layer, LookupLayer) else "pointwise"
-    x = cascade.maps[layer.output]
-    shape = tuple(map(str, (x.height, x.width, x.channels)))
-    return _KINDS[filter_of(layer)] if isinstance(layer, WindowLayer) else kind, shape
+    x = cascade.maps[cascade.layers[number].output]
+    return _kind(cascade.layers[number]), tuple(map(str, (x.height, x.width, x.channels)))
+
+
+def _kind(layer: Layer) -> str:
+    if not isinstance(layer, WindowLayer):
+        return "lookup" if isinstance(layer, LookupLayer) else "pointwise"
+    if layer.kind is WindowKind.CONV:
+        return "resize" if layer.is_interpolation else "depthwise" if layer.is_depthwise else "conv"
+    return "gather" if layer.kind is WindowKind.GATHER else "pool"

@@ -18,7 +18,9 @@ from tandem.compiler.ir.cascade import (
     Layer,
     LookupLayer,
     PointwiseLayer,
+    Span,
     Taps,
+    WindowKind,
     WindowLayer,
 )
 from tandem.compiler.ir.dtypes import DType
@@ -152,7 +154,9 @@ class CascadeBuilder:
 
     def _folding_pays(self, image: Term, layer: WindowLayer) -> bool:
         channels, across = image.geometry.channels, layer.window[1]
-        is_dense = layer.weights is not None and layer.groups == 1 and across.dilation == 1
+        is_dense = (
+            layer.kind is WindowKind.CONV and layer.groups == 1 and layer.spans[1] == Span() and across.dilation == 1
+        )
         return is_dense and across.width > 1 and 2 * channels <= self._lanes
 
     def _with_folded_taps(self, image: Term, window_layer: WindowLayer, width: int) -> WindowLayer:

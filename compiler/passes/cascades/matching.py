@@ -11,11 +11,11 @@ import numpy as np
 from tandem.compiler.composites.convolution import Conv, ConvTranspose
 from tandem.compiler.composites.integer_ops import BYTES, IntegerConv, IntegerMatMul, Lookup
 from tandem.compiler.composites.reduce_window import ReduceWindow
-from tandem.compiler.composites.resize import Resize
+from tandem.compiler.composites.resize import Ratio, Resize
 from tandem.compiler.composites.window import WindowDim, phases
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.cascade import Taps, WindowKind, WindowLayer
-from tandem.compiler.ir.constants import constant_array
+from tandem.compiler.ir.cascade import Span, Taps, WindowKind, WindowLayer
+from tandem.compiler.ir.constants import constant_array, uniform_value
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node
@@ -32,12 +32,12 @@ from tandem.compiler.ir.primitives import (
     Reshape,
     Shape,
     Slice,
-    replace_axis,
+    Update,
 )
 from tandem.compiler.ir.storage_types import sensitive
 from tandem.compiler.ir.symbolic import Size, symbols, vmax
 from tandem.compiler.ir.unbacked import unbacked
-from tandem.compiler.passes.cascades import output_stage
+from tandem.compiler.passes.cascades import output_stage, windows
 from tandem.compiler.passes.cascades.terms import (
     Geometry,
     Import,
@@ -53,6 +53,7 @@ from tandem.compiler.passes.cascades.terms import (
     sizes_of,
     strides_for,
 )
+from tandem.compiler.passes.cascades.windows import along_both
 from tandem.compiler.target import Target
 
 MOST_OPERANDS = 3
@@ -144,10 +145,14 @@ class _Matcher:
                 return self._matmul(node, term.geometry, strides)
             case Reduce():
                 return self._reduction(node, op, term, strides)
+            case Slice() if strides[op.axis] >= term.geometry.channels:
+                return self._crop(node, op, term, strides)
+            case Update() if sources[0] is node.inputs[1]:
+                return self._padded_channels(node, op, term, strides)
             case Concat() | Slice():
                 return self._channels(node, op, View(term, strides), sources[0].shape)
             case Resize():
-                return self._upsampling(node, op, term, strides)
+                return self._resize(node, op, term, strides)
         raise _Unsuitable
 
     def _operand(self, node: Node, geometry: Geometry, strides: Sequence[int]) -> Term:
@@ -188,7 +193,14 @@ class _Matcher:
         return (column if turns else row), turns
 
     def _windows(
-        self, node: Node, layers: Sequence[WindowLayer], image: Term, geometry: Geometry, strides: Sequence[int]
+        self,
+        node: Node,
+        layers: Sequence[WindowLayer],
+        image: Term,
+        geometry: Geometry,
+        strides: Sequence[int],
+        *,
+        has_output_stage: bool = False,
     ) -> View:
         """Makes the term of a convolution or a pooling."""
         _require(self._fits(geometry) and not image.is_statistic)
@@ -196,16 +208,30 @@ class _Matcher:
             _require(all(max(x.width, x.stride, x.dilation) <= _MOST_TAPS for x in layer.window))
             _require(all(abs(x.padding) + x.width * x.dilation < 2**13 for x in layer.window))
             _require(4 * self.lanes**2 * layer.window[1].width <= self.tile_bytes or layer.weights is None)
-            by_channel = layer.weights is None or layer.weights.array.shape[2:] == (1, layer.groups)
-            _require(self._is_aligned(image) or not by_channel)
+        if layers[0].is_depthwise:
+            image = self._aligned(image)
         weights = sum(layer.weights.array.size for layer in layers if layer.weights)
         # The weights are read again for each image, which takes longer than using them on very few pixels.
         _require(vmax(geometry.batch) == 1 or geometry.pixels >= 2 * self.lanes or weights <= self.tile_bytes)
-        return self._new(Windows(tuple(layers)), [image], geometry, node, strides)
+        return self._new(Windows(tuple(layers), has_output_stage), [image], geometry, node, strides)
 
-    def _is_aligned(self, term: Term) -> bool:
-        """Whether each part of a concatenation starts on a chunk."""
-        return not any(width % self.lanes for width in term.widths[:-1])
+    def _aligned(self, term: Term) -> Term:
+        """The term, or a copy of it if a part of its concatenation does not start on a chunk."""
+        if not any(width % self.lanes for width in term.widths[:-1]):
+            return term
+        return self._gathered(term, np.arange(term.geometry.channels), term.origin, term.strides).term
+
+    def _gathered(self, term: Term, indices: Array, node: Node, strides: Sequence[int], fill: float = 0) -> View:
+        """Picks channels. A gather of a gather is one."""
+        self._require_copyable(term)
+        inner = term.op.layers[0] if isinstance(term.op, Windows) else WindowLayer()
+        if inner.kind is WindowKind.GATHER and inner.weights and inner.weights.array.min() >= 0:
+            (term,), indices = term.inputs, np.where(indices < 0, -1, inner.weights.array[indices])
+        op = Windows((windows.gather(term.dtype, indices, fill),), has_output_stage=True)
+        return self._new(op, [term], term.geometry._replace(channels=len(indices)), node, strides)
+
+    def _require_copyable(self, term: Term) -> None:
+        _require(term.dtype in (*BYTES, *dtypes.FLOATS) and self._is_short(term.origin) and not term.is_statistic)
 
     def _weights(self, node: Node) -> Array:
         """The weights of a contraction, which must be known and of a type that the array takes in one pass."""
@@ -235,21 +261,22 @@ class _Matcher:
     def _convolution(self, node: Node, window: Sequence[WindowDim]) -> View:
         weights = self._weights(node)
         image, geometry, strides, turns = self._grouped_operands(node)
-        layer = _convolution_layer(weights, _taps(window, turns), turns)
+        layer = windows.convolution(weights, _taps(window, turns), turns)
         return self._windows(node, [self._zero_points(node, layer)], image, geometry, strides)
 
     def _transposed_convolution(self, node: Node, op: ConvTranspose) -> View:
         weights = self._weights(node).swapaxes(1, 2)
         image, geometry, strides, turns = self._grouped_operands(node)
         _static(*(dim.padding for dim in op.window))
-        steps, layers = _along_both([dim.stride for dim in op.window], 1, turns), []
+        steps, layers = [dim.stride for dim in op.window], []
         for parts in product(*map(phases, op.window, op.image, range(3, weights.ndim))):
             starts, slices, dims = zip(*parts, strict=True)
             taps = weights
             for piece in slices:
                 taps = piece.compute([taps], int)
-            layer = _convolution_layer(taps, _taps(dims, turns), turns)
-            layers.append(replace(layer, phase=_along_both(starts, 0, turns), phases=steps))
+            layer = windows.convolution(taps, _taps(dims, turns), turns)
+            spans = [Span(start, step=step) for start, step in zip(starts, steps, strict=True)]
+            layers.append(replace(layer, spans=along_both(spans, Span(), turns)))
         _require(len(layers) == prod(steps))
         return self._windows(node, layers, image, geometry, strides)
 
@@ -258,7 +285,7 @@ class _Matcher:
         x = node.inputs[0]
         groups, inputs, outputs = _static(*x.shape[1:3], node.shape[2])
         given, turns = self._image(x, x.shape[3:], groups * inputs)
-        geometry = Geometry(given.batch, *_along_both(_static(*node.shape[3:]), 1, turns), groups * outputs)
+        geometry = Geometry(given.batch, *along_both(_static(*node.shape[3:]), 1, turns), groups * outputs)
         image = self._operand(x, given, _channels_first(given, (inputs, 1), len(x.shape), turns))
         return image, geometry, _channels_first(geometry, (outputs, 1), len(x.shape), turns), turns
 
@@ -277,7 +304,7 @@ class _Matcher:
         x, rank = node.inputs[0], len(node.shape)
         _require(op.fn in _POOLS and rank == len(op.window) + 2 and x.dtype != dtypes.int32)
         given, turns = self._image(x, x.shape[2:], *_static(x.shape[1]))
-        geometry = Geometry(given.batch, *_along_both(_static(*node.shape[2:]), 1, turns), given.channels)
+        geometry = Geometry(given.batch, *along_both(_static(*node.shape[2:]), 1, turns), given.channels)
         image = self._operand(x, given, _channels_first(given, (1,), rank, turns))
         _require(image is self.views[x].term and self._is_short(x))
         layer = WindowLayer(kind=_POOLS[op.fn], window=_taps(op.window, turns))
@@ -311,13 +338,31 @@ class _Matcher:
         source = node.inputs[0]
         if (found := reshaped_strides(source.shape, strides, node.shape)) is not None:
             return View(term, found)
+        inner = [
+            axis
+            for axis, size in enumerate(sizes_of(source.shape))
+            if 0 < strides[axis] * size <= term.geometry.channels
+        ]
+        if inner and inner == list(range(inner[0], inner[-1] + 1)):  # A channel shuffle.
+            sizes = _static(*(source.shape[axis] for axis in inner))
+            dense = {axis: prod(sizes[i + 1 :]) for i, axis in enumerate(inner)}
+            found = reshaped_strides(source.shape, tuple(dense.get(*x) for x in enumerate(strides)), node.shape)
+            if found is not None and prod(sizes) == term.geometry.channels:
+                indices = np.tensordot([strides[axis] for axis in inner], np.indices(sizes), 1).ravel()
+                return self._gathered(term, indices, node, found)
         return self._depth_to_space(node, term, strides)
 
     def _depth_to_space(self, node: Node, term: Term, strides: Strides) -> View:
         """A convolution whose channels are moved to the rows and the columns writes each phase itself."""
         given, shape = term.geometry, node.inputs[0].shape
         fused = output_stage.with_output_stage(term)
-        if not fused or len(fused[1]) != 1 or (layer := fused[1][0]).weights is None or layer.groups != 1:
+        if (
+            not fused
+            or len(fused[1]) != 1
+            or (layer := fused[1][0]).kind is not WindowKind.CONV
+            or layer.groups != 1
+            or layer.spans != (Span(), Span())
+        ):
             raise _Unsuitable
         axes = [(axis, size, strides[axis]) for axis, size in enumerate(sizes_of(shape)) if size != 1]
         inner = [x for x in axes if x[1] * x[2] <= given.channels]
@@ -337,7 +382,9 @@ class _Matcher:
             raise _Unsuitable
         channels = np.arange(geometry.channels) * (rest[0][2] if rest else 0)
         layers = tuple(
-            output_stage.phase_of(layer, channels + y * blocks[0][2] + x * blocks[1][2], (y, x), (rows, columns))
+            windows.phase_of(
+                layer, channels + y * blocks[0][2] + x * blocks[1][2], (Span(y, step=rows), Span(x, step=columns))
+            )
             for y, x in product(range(rows), range(columns))
         )
         _require(self._fits(geometry))
@@ -354,23 +401,63 @@ class _Matcher:
 
         inputs = [self._operand(x, *with_channels(x)) for x in node.inputs]
         _require(not any(x.is_statistic for x in inputs))
+        geometry, strides = with_channels(node)
         if isinstance(op, Slice):
             (first,), starts = _static(op.start), np.cumsum([0, *inputs[0].widths])
-            _require(op.step == 1 and (first - starts[starts <= first][-1]) % self.lanes == 0)
-        geometry, strides = with_channels(node)
+            if op.step != 1 or (first - starts[starts <= first][-1]) % self.lanes:
+                return self._gathered(inputs[0], first + op.step * np.arange(geometry.channels), node, strides)
         return self._new(op, inputs, geometry, node, strides)
 
-    def _upsampling(self, node: Node, op: Resize, term: Term, strides: Strides) -> View:
-        given, source = term.geometry, node.inputs[0]
-        (size, count), stride = _static(source.shape[op.axis], op.points.count), strides[op.axis]
-        factor, axes = count // size, {(given.height, given.strides[1]): 0, (given.width, given.channels): 1}
-        indices, weights = op.taps(source)
-        _require(weights is None and factor.bit_count() == 1 and (size, stride) in axes and not term.is_statistic)
-        _require(not symbols(*op.sizes) and np.array_equal(constant_array(indices), np.repeat(range(size), factor)))
-        upsample = Upsample(axes[size, stride], factor.bit_length() - 1)
-        geometry = Geometry(*replace_axis(given, 1 + upsample.axis, count))  # type: ignore[arg-type]
-        _require(self._fits(geometry) and term.doublings[upsample.axis] + upsample.doublings <= _MOST_DOUBLINGS)
-        return self._new(upsample, [term], geometry, node, [x * factor if x > stride else x for x in strides])
+    def _padded_channels(self, node: Node, op: Update, term: Term, strides: Strides) -> View:
+        given, part, fill = term.geometry.channels, node.inputs[1], uniform_value(node.inputs[0])
+        axes = [axis for axis, size in enumerate(node.shape) if size != part.shape[axis]]
+        if (
+            fill is None
+            or len(axes) != 1
+            or set(op.steps) != {1}
+            or (part.shape[axes[0]], strides[axes[0]]) != (given, 1)
+        ):
+            raise _Unsuitable
+        channels, start = _static(node.shape[axes[0]], op.starts[axes[0]])
+        indices = np.pad(np.arange(given), (start, channels - start - given), constant_values=-1)
+        strides = tuple(x if x <= 1 else x // given * channels for x in strides)
+        return self._gathered(term, indices, node, strides, fill.item())
+
+    def _resampled(self, node: Node, axis: int, term: Term, strides: Strides) -> tuple[int, Geometry, list[int]]:
+        """For a node that changes only its number of rows (0) or columns (1): which, its geometry and its strides."""
+        given, (size, count) = term.geometry, _static(node.inputs[0].shape[axis], node.shape[axis])
+        extents = [(given.height, given.strides[1]), (given.width, given.channels)]
+        _require((size, strides[axis]) in extents and not term.is_statistic)
+        which = extents.index((size, strides[axis]))
+        geometry = given._replace(width=count) if which else given._replace(height=count)
+        _require(self._fits(geometry))
+        return which, geometry, [x // size * count if x > strides[axis] else x for x in strides]
+
+    def _crop(self, node: Node, op: Slice, term: Term, strides: Strides) -> View:
+        which, geometry, steps = self._resampled(node, op.axis, term, strides)
+        self._require_copyable(term)
+        _require(op.step > 0)
+        window = along_both([Taps(stride=op.step, padding=-_static(op.start)[0])], Taps(), turns=which == 0)
+        return self._windows(node, [windows.copy(term.dtype, window)], term, geometry, steps, has_output_stage=True)
+
+    def _resize(self, node: Node, op: Resize, term: Term, strides: Strides) -> View:
+        which, geometry, steps = self._resampled(node, op.axis, term, strides)
+        _require(not symbols(*op.sizes))
+        taps, weights = op.taps(node.inputs[0])
+        indices, size = constant_array(taps), int(node.inputs[0].shape[op.axis])
+        if weights is not None:
+            _require(self._is_short(node.inputs[0]) and op.stretch == Ratio(1))
+            layers = list(windows.resize(indices, constant_array(weights), which, geometry.channels))
+            return self._windows(node, layers, term, geometry, steps)
+        factor = len(indices) // size
+        doublings = factor.bit_length() - 1
+        repeats = factor.bit_count() == 1 and np.array_equal(indices, np.repeat(range(size), factor))
+        if repeats and term.doublings[which] + doublings <= _MOST_DOUBLINGS:
+            return self._new(Upsample(which, doublings), [term], geometry, node, steps)
+        self._require_copyable(term)
+        picks = windows.resize(indices[None], np.ones((1, len(indices))), which, geometry.channels)
+        layers = [replace(windows.copy(term.dtype, x.window), spans=x.spans) for x in picks]
+        return self._windows(node, layers, term, geometry, steps, has_output_stage=True)
 
     def _lookup(self, node: Node) -> View:
         (term, strides), table = self.views[node.inputs[0]], constant_value(node.inputs[1])
@@ -412,11 +499,10 @@ class _Matcher:
 
     def _stored(self, term: Term) -> Term:
         """The term in a form that the vector unit can read: an upsampled one is copied by a window of one tap."""
-        _require(self._is_aligned(term))
-        if not any(term.doublings):
+        if not any((term := self._aligned(term)).doublings):
             return term
-        _require(term.dtype in (*BYTES, *dtypes.FLOATS) and self._is_short(term.origin))
-        return replace(term, op=Windows((output_stage.copying(term.dtype),), has_output_stage=True), inputs=(term,))
+        self._require_copyable(term)
+        return replace(term, op=Windows((windows.copy(term.dtype),), has_output_stage=True), inputs=(term,))
 
     def _fused(self, view: View, *, is_statistic: bool) -> View:
         """Fuses a pointwise term with those that it reads, unless one layer could not hold them all."""
@@ -435,15 +521,8 @@ class _Matcher:
         raise _Unsuitable
 
 
-def _along_both(values: Sequence[int], missing: int, turns: bool) -> tuple[int, int]:
-    """Pads a value for each spatial axis to one for the rows and one for the columns."""
-    rows, columns = (missing, missing, *values)[-2:]
-    return (columns, rows) if turns else (rows, columns)
-
-
 def _taps(window: Sequence[WindowDim], turns: bool) -> tuple[Taps, Taps]:
-    rows, columns = (Taps(), Taps(), *(Taps(x.width, x.stride, x.dilation, *_static(x.padding)) for x in window))[-2:]
-    return (columns, rows) if turns else (rows, columns)
+    return along_both([Taps(x.width, x.stride, x.dilation, *_static(x.padding)) for x in window], Taps(), turns)
 
 
 def _channels_first(geometry: Geometry, channels: Strides, rank: int, turns: bool) -> Strides:
@@ -451,11 +530,3 @@ def _channels_first(geometry: Geometry, channels: Strides, rank: int, turns: boo
     image, row, pixel, _ = geometry.strides
     sizes = rank - 1 - len(channels)
     return image, *channels, *((pixel, row) if turns else (row, pixel))[2 - sizes :]
-
-
-def _convolution_layer(weights: Array, window: tuple[Taps, Taps], turns: bool) -> WindowLayer:
-    """Takes weights [groups, outputs, inputs, *widths]."""
-    groups, outputs, inputs = weights.shape[:3]
-    rows, columns = _along_both(weights.shape[3:], 1, False)
-    weights = weights.reshape(groups * outputs, inputs, rows, columns).transpose(*((3, 2) if turns else (2, 3)), 1, 0)
-    return WindowLayer(window=window, weights=Constant(weights), groups=groups)

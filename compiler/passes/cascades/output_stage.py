@@ -1,13 +1,12 @@
 """Folds the per-channel work after a convolution into its weights and its output stage."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tandem.compiler.composites.integer_ops import BYTES, fixed_point
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.cascade import Requantization, Taps, WindowKind, WindowLayer
+from tandem.compiler.ir.cascade import Requantization, WindowKind, WindowLayer
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.primitives import Cast, Constant, Elementwise
@@ -49,7 +48,7 @@ _Steps = list[tuple[Fn | None, list[Array]]]
 
 def _fold_floats(layer: WindowLayer, steps: _Steps, dtype: dtypes.DType) -> WindowLayer | None:
     """Takes an affine function, as of a batch norm, then a clamp, and then a cast."""
-    scales = layer.weights is not None and layer.weights.array.dtype == dtypes.float32
+    scales = layer.weights is not None and layer.weights.array.dtype == dtypes.float32 and not layer.is_interpolation
     scale, bias = np.ones(()), np.zeros(())
     while steps and (steps[0][0] is Fn.ADD or (steps[0][0] is Fn.MUL and scales)):
         fn, (constant,) = steps.pop(0)
@@ -87,12 +86,6 @@ def _fold_integers(layer: WindowLayer, steps: _Steps, dtype: dtypes.DType) -> Wi
     return replace(layer, requantization=requantization, low=Constant(low), high=Constant(high))
 
 
-def copying(dtype: dtypes.DType) -> WindowLayer:
-    """A layer that gives its image unchanged."""
-    layer = WindowLayer(kind=WindowKind.MAX)
-    return layer if dtype in dtypes.FLOATS else _fold_integers(layer, [(None, [])], dtype) or layer
-
-
 def _take_clamp(steps: _Steps) -> tuple[Array | None, Array | None]:
     limits: dict[Fn | None, Array] = {}
     while steps and steps[0][0] in {Fn.MAX, Fn.MIN} - limits.keys():
@@ -103,35 +96,3 @@ def _take_clamp(steps: _Steps) -> tuple[Array | None, Array | None]:
 def _constant(array: Array | None) -> Constant | None:
     """A vector as a constant. A scalar here is a default that no step has changed."""
     return Constant(array) if array is not None and array.ndim else None
-
-
-def phase_of(layer: WindowLayer, channels: Array, phase: tuple[int, int], phases: tuple[int, int]) -> WindowLayer:
-    """The part of a convolution that gives some of its channels, which depth-to-space moves to one phase."""
-
-    def picked(constant: Constant) -> Constant:
-        return Constant(constant.array[..., channels]) if constant.array.ndim else constant
-
-    assert layer.weights
-    weights, window = layer.weights.array[..., channels], list(layer.window)
-    for axis, taps in enumerate(layer.window):
-        used = np.flatnonzero((weights != layer.weight_zero).any(tuple({0, 1, 2, 3} - {axis})))
-        first, last = (int(used[0]), int(used[-1])) if used.size else (0, 0)
-        weights = weights.take(range(first, last + 1), axis)
-        window[axis] = replace(taps, width=last + 1 - first, padding=taps.padding - first * taps.dilation)
-    factor = layer.requantization
-    return replace(
-        layer,
-        window=_pair(window),
-        weights=Constant(weights),
-        bias=layer.bias and picked(layer.bias),
-        requantization=factor and replace(factor, multiplier=picked(factor.multiplier), shift=picked(factor.shift)),
-        low=layer.low and picked(layer.low),
-        high=layer.high and picked(layer.high),
-        phase=phase,
-        phases=phases,
-    )
-
-
-def _pair(window: Sequence[Taps]) -> tuple[Taps, Taps]:
-    rows, columns = window
-    return rows, columns
