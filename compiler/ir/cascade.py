@@ -157,6 +157,9 @@ class Binding:
     image_stride: int
     row_stride: int
     pixel_stride: int
+    planes: int = 1
+    plane_stride: int = 0
+    """A pixel's channels are so many equal runs, this far apart, as when they come from the planes of an NCHW image."""
 
     @staticmethod
     def dense(number: int, x: FeatureMap) -> "Binding":

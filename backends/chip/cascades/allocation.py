@@ -7,6 +7,7 @@ across layers. A feature map goes to memory only if it is a result, or if its ba
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from tandem.backends.chip.cascades.tiles import ConstantTile, MapTile, Task, Tile
@@ -47,6 +48,7 @@ class Allocation:
 
     def __init__(self, tasks: Sequence[Task], config: ChipConfig) -> None:
         self._config, self._banks = config, [_Bank(number) for number in range(config.banks)]
+        self._cycles = cache(partial(transfer_cycles, config=config))
         self._uses, self._last_write = defaultdict[Tile, deque[int]](deque), dict[Tile | None, int]()
         for i, task in enumerate(tasks):
             self._last_write.update(dict.fromkeys(task.writes, i))
@@ -85,12 +87,12 @@ class Allocation:
     def _bring(self, tile: Tile, i: int, needed: Sequence[Tile], due: int, *, loads: bool) -> _Bank:
         """Takes the bank that delays the task least. Among free ones it leaves the longest free to later loads."""
         position, earliest = self._stored.get(tile, (0, 0))
-        earliest, cycles = max(earliest, self._free[Unit.LOAD]), transfer_cycles(tile, self._config) if loads else 0
+        earliest, cycles = max(earliest, self._free[Unit.LOAD]), self._cycles(tile) if loads else 0
 
         def cost(bank: _Bank) -> tuple[float, int]:
             free, traffic, distance = bank.free, 0.0, 0
             if bank.tile:
-                moved, distance = transfer_cycles(bank.tile, self._config), self._uses[bank.tile][0] - i
+                moved, distance = self._cycles(bank.tile), self._uses[bank.tile][0] - i
                 free = max(free, self._free[Unit.STORE]) + moved if bank.is_dirty else free
                 traffic = _TRAFFIC_COST * moved * (1 + bank.is_dirty) * (1 + 8 / distance)
             if not loads:
@@ -113,7 +115,7 @@ class Allocation:
         if bank.is_dirty:
             assert not isinstance(bank.tile, ConstantTile)
             self._transfers[bank.position].append(Transfer(Unit.STORE, bank.tile, bank.number))
-            bank.free = max(bank.free, self._free[Unit.STORE]) + transfer_cycles(bank.tile, self._config)
+            bank.free = max(bank.free, self._free[Unit.STORE]) + self._cycles(bank.tile)
             self._free[Unit.STORE], self._stored[bank.tile] = bank.free, (bank.position, bank.free)
         del self._resident[bank.tile]
         bank.tile, bank.is_dirty = None, False

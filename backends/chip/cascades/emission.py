@@ -94,8 +94,8 @@ class CascadeCode:
         (unit, tile, bank), addresses, board = step, self._addresses, self._board
         place: object = tile
         if isinstance(tile, MapTile) and tile.home:
-            slot, binding, offset = tile.home
-            address = addresses.slots[slot] + (addresses.image * binding.image_stride + offset) * tile.format.size
+            slot, binding, _ = tile.home
+            address = addresses.slots[slot] + addresses.image * binding.image_stride * tile.format.size
         elif isinstance(tile, MapTile):
             address = addresses.spills + (place := self._memory.offsets[tile])
         else:
@@ -106,5 +106,6 @@ class CascadeCode:
         if unit is Unit.LOAD and isinstance(tile, MapTile) and not self._is_fenced:
             wait = self._is_fenced = True  # An earlier kernel may have stored the operands.
         self._places[tile] = BankAddress(bank, 0)
-        self._issue(transfer(Opcode[unit.name], tile, address, wait=wait))
+        for op in transfer(Opcode[unit.name], tile, address, wait=wait):
+            self._issue(op)
         self._touched[unit, place] = board.queues[unit].issued

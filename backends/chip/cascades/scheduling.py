@@ -72,7 +72,7 @@ def _tallest(cascade: Cascade, config: ChipConfig) -> dict[Resolution, int]:
 
 def _allocate(cascade: Cascade, heights: Heights, config: ChipConfig, precision: DType) -> Allocation:
     bindings = [*cascade.inputs, *(Binding.dense(number, cascade.maps[number]) for number in cascade.outputs)]
-    homes = {binding.map: Home(slot, binding, 0) for slot, binding in enumerate(bindings)}
+    homes = {x.map: Home(i, x, cascade.maps[x.map].channels // x.planes) for i, x in enumerate(bindings)}
     maps = [TiledMap(x, heights[_resolution(x)], homes.get(i), config) for i, x in enumerate(cascade.maps)]
     jobs: dict[MapTile, list[Task]] = defaultdict(list)
     for _, group in groupby(enumerate(cascade.layers), lambda x: x[1].output):

@@ -15,13 +15,13 @@ from tandem.isa.encoding import Format, Unit
 
 
 class Home(NamedTuple):
-    """Where a tile of an operand or a result lies in memory."""
+    """Where a feature map that is an operand or a result lies in memory."""
 
     slot: int
     """The position among the cascade's operands and results."""
     binding: Binding
-    offset: int
-    """This is in elements."""
+    run: int
+    """The channels in each of its planes."""
 
 
 @dataclass(eq=False)
@@ -94,8 +94,7 @@ class TiledMap:
         def tile(rows: range, channels: range) -> MapTile:
             pitch = len(channels) + -len(channels) % lanes
             size = len(rows) * x.width * pitch * self.format.size
-            place = home and home._replace(offset=rows.start * home.binding.row_stride + channels.start)
-            return MapTile(self.format, size, rows=rows, width=x.width, channels=channels, pitch=pitch, home=place)
+            return MapTile(self.format, size, rows=rows, width=x.width, channels=channels, pitch=pitch, home=home)
 
         stripes = (range(x.height)[first : first + height] for first in range(0, x.height, height))
         self.stripes = [[tile(rows, channels) for channels in self.blocks] for rows in stripes]

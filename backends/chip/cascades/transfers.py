@@ -1,5 +1,6 @@
 """The DMA transfers between a tile and memory."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tandem.backends.chip.cascades.tiles import MapTile, Tile
@@ -11,7 +12,7 @@ from tandem.sim.timing import TRANSFER_LEAD
 
 
 class _Pattern(NamedTuple):
-    """Counts, and strides in elements."""
+    """The counts of one instruction, and its strides and offsets in elements."""
 
     columns: int
     rows: int = 1
@@ -19,34 +20,52 @@ class _Pattern(NamedTuple):
     tile_row: int = 0
     memory_row: int = 0
     memory_plane: int = 0
+    tile_offset: int = 0
+    memory_offset: int = 0
 
 
-def _pattern(tile: Tile) -> _Pattern:
-    """Joins pixels into rows, and rows into one, where they are adjacent on both sides. A spill is dense."""
+def _patterns(tile: Tile) -> Iterator[_Pattern]:
+    """A tile takes an instruction for each plane of its home. A spill is dense."""
     if not isinstance(tile, MapTile):
-        return _Pattern(tile.bytes // tile.format.size)
-    height, width, channels = len(tile.rows), tile.width, len(tile.channels)
-    pixel, row = (tile.home.binding.pixel_stride, tile.home.binding.row_stride) if tile.home else (channels, 0)
-    if tile.home and row != width * pixel:
-        return _Pattern(channels, width, height, tile.pitch, pixel, row)
-    if tile.pitch == pixel == channels:
+        yield _Pattern(tile.bytes // tile.format.size)
+    elif tile.home is None:
+        yield _pixels(tile, len(tile.channels), len(tile.channels), tile.width * len(tile.channels))
+    else:
+        _, binding, run = tile.home
+        for plane in range(tile.channels[0] // run, tile.channels[-1] // run + 1):
+            first, end = max(tile.channels.start, plane * run), min(tile.channels.stop, (plane + 1) * run)
+            offset = plane * binding.plane_stride + tile.rows.start * binding.row_stride + first % run
+            pattern = _pixels(tile, end - first, binding.pixel_stride, binding.row_stride)
+            yield pattern._replace(tile_offset=first - tile.channels.start, memory_offset=offset)
+
+
+def _pixels(tile: MapTile, channels: int, pixel_stride: int, row_stride: int) -> _Pattern:
+    """Joins the rows, and then the pixels, into one run where they are adjacent on both sides."""
+    height, width = len(tile.rows), tile.width
+    if row_stride != width * pixel_stride:
+        return _Pattern(channels, width, height, tile.pitch, pixel_stride, row_stride)
+    if tile.pitch == pixel_stride == channels:
         return _Pattern(height * width * channels)
-    return _Pattern(channels, height * width, 1, tile.pitch, pixel)
+    return _Pattern(channels, height * width, 1, tile.pitch, pixel_stride)
 
 
 def transfer_cycles(tile: Tile, config: ChipConfig) -> int:
-    """Estimates the cycles until a transfer retires."""
-    x, size, bus = _pattern(tile), tile.format.size, config.bus_bytes
-    beats = (x.columns * size + bus - size) / bus if x.memory_row * size % bus else -(-x.columns * size // bus)
-    return TRANSFER_LEAD + int(x.planes * x.rows * beats) + config.memory_latency
+    """Estimates the cycles until a tile's transfer retires."""
+    cycles, size, bus = 0.0, tile.format.size, config.bus_bytes
+    for x in _patterns(tile):
+        beats = (x.columns * size + bus - size) / bus if x.memory_row * size % bus else -(-x.columns * size // bus)
+        cycles += TRANSFER_LEAD + x.planes * x.rows * beats + config.memory_latency
+    return int(cycles)
 
 
-def transfer(opcode: Opcode, tile: Tile, address: Size, *, wait: bool) -> Op:
-    x, size = _pattern(tile), tile.format.size
-    sticky: dict[Sticky, Size] = {}
-    if x.rows > 1:
-        sticky |= {Sticky.TILE_ROW: x.tile_row, Sticky.DRAM_ROW: x.memory_row * size}
-    if x.planes > 1:
-        sticky |= {Sticky.TILE_PLANE: x.rows * x.tile_row, Sticky.DRAM_PLANE: x.memory_plane * size}
-    counts = {"planes": x.planes, "rows": x.rows, "columns": x.columns}
-    return Op(opcode, {"tile": Use(tile), "address": address, **counts, "wait": wait}, sticky)
+def transfer(opcode: Opcode, tile: Tile, address: Size, *, wait: bool) -> Iterator[Op]:
+    """`address` is that of the tile's home, or else its own."""
+    size = tile.format.size
+    for x in _patterns(tile):
+        sticky: dict[Sticky, Size] = {}
+        if x.rows * x.planes > 1:
+            sticky |= {Sticky.TILE_ROW: x.tile_row, Sticky.DRAM_ROW: x.memory_row * size}
+        if x.planes > 1:
+            sticky |= {Sticky.TILE_PLANE: x.rows * x.tile_row, Sticky.DRAM_PLANE: x.memory_plane * size}
+        places = {"tile": Use(tile, offset=x.tile_offset * size), "address": address + x.memory_offset * size}
+        yield Op(opcode, {**places, "planes": x.planes, "rows": x.rows, "columns": x.columns, "wait": wait}, sticky)

@@ -23,12 +23,13 @@ from tandem.compiler.ir.cascade import (
     WindowKind,
     WindowLayer,
 )
+from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Node, apply, layer, post_order
 from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Reshape, Slice
 from tandem.compiler.passes.cascades.matching import MOST_OPERANDS
 from tandem.compiler.passes.cascades.output_stage import with_output_stage
-from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, Windows, to_nhwc
+from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, Windows, as_nchw, to_nhwc
 from tandem.compiler.target import Target
 
 
@@ -160,18 +161,33 @@ class CascadeBuilder:
         return is_dense and across.width > 1 and 2 * channels <= self._lanes
 
     def _with_folded_taps(self, image: Term, window_layer: WindowLayer, width: int) -> WindowLayer:
-        """Folds a row of taps into K, for an image of few channels: its pixels overlap as they are read from memory."""
-        (batch, height, _, channels), (down, across) = image.geometry, window_layer.window
-        span, x = ((width - 1) * across.stride + across.width) * channels, self._imported(image)
-        with layer(image.origin.layer):
-            rows = reshaped(x, batch, height, image.geometry.width * channels)
-            rows = shifted(rows, 2, -across.padding * channels, span, window_layer.image_zero)
-        number, depth = len(self._maps), across.width * channels
-        self._maps.append(FeatureMap(height, width, depth, x.dtype))
-        self._inputs.append((rows, Binding(number, height * span, span, across.stride * channels)))
+        """Folds a row of taps into K, for an image of few channels: its pixels overlap as they are read from memory.
+
+        An NCHW image is read as it is, a plane at a time.
+        """
+        (batch, height, size, channels), (down, across) = image.geometry, window_layer.window
         assert window_layer.weights
-        weights = Constant(window_layer.weights.array.reshape(down.width, 1, depth, -1))
-        return replace(window_layer, image=(ChannelSlice(number, 0, depth),), window=(down, Taps()), weights=weights)
+        weights, span = window_layer.weights.array, (width - 1) * across.stride + across.width
+        with layer(image.origin.layer):
+            if x := as_nchw(self._values[image.origin], image.strides, image.geometry):
+                x, planes, weights = cast(x, self._dtypes.get(image, image.dtype)), channels, weights.swapaxes(1, 2)
+            else:
+                x, planes = reshaped(self._imported(image), batch, height, size * channels), 1
+            run = channels // planes
+            x = self._padded(x, across.padding * run, span * run, window_layer.image_zero)
+        number, depth, plane = len(self._maps), across.width * channels, height * span * run
+        self._maps.append(FeatureMap(height, width, depth, x.dtype))
+        self._inputs.append((x, Binding(number, planes * plane, span * run, across.stride * run, planes, plane)))
+        folded = Constant(weights.reshape(down.width, 1, depth, -1))
+        return replace(window_layer, image=(ChannelSlice(number, 0, depth),), window=(down, Taps()), weights=folded)
+
+    def _padded(self, x: Node, before: int, length: int, fill: int) -> Node:
+        """Pads the last axis. A large tensor has only its margins filled, which takes a kernel for each."""
+        axis, after = len(x.shape) - 1, length - before - int(x.shape[-1])
+        if not self._target.is_large(x.shape) or min(before, after) < 0:
+            return shifted(x, axis, -before, length, fill)
+        margins = [filled(np.array(fill, x.dtype), (*x.shape[:-1], count)) for count in (before, after)]
+        return apply(Concat(axis), *(part for part in (margins[0], x, margins[1]) if part.shape[-1] != 0))
 
     def _pointwise_layer(self, root: Term) -> PointwiseLayer:
         def expanded(leaves: Set[Term]) -> tuple[list[Term], list[Term]]:

@@ -177,8 +177,7 @@ def _permuted(x: Node, order: Sequence[int]) -> Node:
     return x if long == sorted(long) else permuted(x, *order)
 
 
-def to_nhwc(node: Node, strides: Strides, geometry: Geometry) -> Node:
-    """Rearranges a node with these strides as [batch, height, width, channels], from the base of its views."""
+def _before_views(node: Node, strides: Strides) -> tuple[Node, Strides]:
     while isinstance(node.op, Permute | Reshape):
         (source,) = node.inputs
         if isinstance(node.op, Permute):
@@ -188,7 +187,21 @@ def to_nhwc(node: Node, strides: Strides, geometry: Geometry) -> Node:
         else:
             break
         node = source
+    return node, strides
+
+
+def to_nhwc(node: Node, strides: Strides, geometry: Geometry) -> Node:
+    """Rearranges a node with these strides as [batch, height, width, channels]."""
+    node, strides = _before_views(node, strides)
     return reshaped(_permuted(node, _memory_order(strides)), *geometry)
+
+
+def as_nchw(node: Node, strides: Strides, geometry: Geometry) -> Node | None:
+    """A node with these strides as [batch, channels, height, width], if that takes no transposition."""
+    (node, strides), (batch, height, width, channels) = _before_views(node, strides), geometry
+    shape, (image, row, pixel, _) = (batch, channels, height, width), geometry.strides
+    is_planar = reshaped_strides(node.shape, strides, shape) == strides_for(shape, (image, 1, row, pixel))
+    return reshaped(node, *shape) if is_planar else None
 
 
 def from_nhwc(x: Node, shape: Shape, strides: Strides) -> Node:
