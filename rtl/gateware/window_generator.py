@@ -63,13 +63,13 @@ class WindowGenerator(Block):
     def _loop_nest(self, m: Module, p: Pipeline) -> None:
         x, layouts, conv = self.command, self.layouts, self.command.convolution
         down, across, slides = conv.down.window, conv.across.window, wire(m, conv.last_lane.any())
-        header_step, step, walked = Signal(range(_HEADER_STEPS + 1)), Signal(range(self.shortest_pass)), Signal()
+        header_step, step, walked = Signal(range(_HEADER_STEPS + 1)), Signal(range(self.shortest_pass + 1)), Signal()
         skipped, column, row = Signal.like(across.skip), Signal(layouts.quarter), Signal(layouts.quarter)
         run, chunk = (Signal(layouts.count - layouts.lane, name=name) for name in ("run", "chunk"))
         tap, tap_row = Signal.like(across.last_tap), Signal.like(down.last_tap)
 
         in_header = wire(m, self.active & ~conv.partial & (header_step != _HEADER_STEPS))
-        in_pass, long_enough = wire(m, self.active & ~in_header), wire(m, step == self.shortest_pass - 1)
+        in_pass, long_enough = wire(m, self.active & ~in_header), wire(m, step >= self.shortest_pass - 1)
         walking = wire(m, in_pass & ~walked)
         # A sliding window first fills, and then gives an output for each stride.
         emits = wire(m, walking & (~slides | (skipped == Mux(column.any(), across.skip, conv.last_lane))))
@@ -84,7 +84,7 @@ class WindowGenerator(Block):
         m.d.comb += self.last.eq(chunk_ends & last_chunk)
 
         _count(m, header_step, when=in_header | chunk_ends, wraps=chunk_ends)
-        _count(m, step, when=in_pass & ~long_enough | pass_ends, wraps=pass_ends)
+        _count(m, step, when=in_pass & (step != self.shortest_pass) | pass_ends, wraps=pass_ends)
         _count(m, walked, when=walk_ends | pass_ends, wraps=pass_ends)
         _count(m, skipped, when=walking, wraps=emits)
         _count(m, column, when=emits, wraps=row_ends)

@@ -41,7 +41,7 @@ BLOCKS = {
     "cells.lookup_table": LookupTable,
     "convolution.sliding_window": lambda: SlidingWindow(taps=4, latency=4),
     "convolution.output_stage": lambda: OutputStage(2),
-    "convolution.window_generator": lambda: WindowGenerator(TINY, shortest_pass=11),
+    "convolution.window_generator": lambda: WindowGenerator(TINY, shortest_pass=TINY.array),
     "units.matrix": lambda: MatrixUnit(TINY),
     "units.vector": lambda: VectorUnit(TINY),
     "units.load": lambda: LoadEngine(TINY),

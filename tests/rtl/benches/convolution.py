@@ -50,17 +50,18 @@ async def output_stage(dut):
 
 
 async def generate(dut, command):
-    """Returns the steps of a command, and the banks and addresses that it reads of a and finishes in `to`."""
-    steps, flush, places = 0, 0, {"read_a": [], "finishes": []}
+    """Returns a command's steps, those that take weights, and the places that it reads of a and finishes in `to`."""
+    steps, loads, flush, places = 0, 0, 0, {"read_a": [], "finishes": []}
     while flush <= 2 * CONFIG.array:
         await cycle(dut, command=LAYOUTS.matrix.const(command).as_bits(), active=not flush)
         steps += not flush
+        loads += get(dut, "step_b_in")
         flush += bool(flush or get(dut, "last"))
         for flag, port in (("read_a", "step_a_at"), ("finishes", "step_to_at")):
             if get(dut, f"step_{flag}"):
                 at = LAYOUTS.location.from_bits(get(dut, port))
                 places[flag].append((at.bank, at.address))
-    return steps, *places.values()
+    return steps, loads, *places.values()
 
 
 @cocotb.test(timeout_time=1, timeout_unit="ms")
@@ -81,8 +82,8 @@ async def window_generator(dut):
     nest = product(range(2), range(3), range(3), range(2), range(2), range(3))
     pixels = ((2 * y + i - 1, 2 * x + j - 1, k) for _, i, j, k, y, x in nest)
     dense = command | {"last_depth": 6, "convolution": conv}
-    assert await generate(dut, dense) == (2 * (5 + 18 * 11), stored(pixels), outputs)
+    assert await generate(dut, dense) == (2 * (5 + 18 * 6), 2 * 18 * 4, stored(pixels), outputs)
 
     pixels = ((2 * y + i - 1, x - 1, chunk) for chunk, i, y, x in product(range(2), range(3), range(2), range(7)))
     sliding = command | {"convolution": conv | {"function": Filter.DEPTHWISE, "last_lane": 2}}
-    assert await generate(dut, sliding) == (2 * (5 + 3 * 14), stored(pixels), outputs)
+    assert await generate(dut, sliding) == (2 * (5 + 3 * 14), 2 * 3 * 4, stored(pixels), outputs)
