@@ -148,12 +148,12 @@ def quantized_average_pool(codes: Node, window: WindowDims, result: ClampedEncod
     taps = prod(widths(window))
     is_padded = any(dim.is_padded(size) for dim, size in zip(window, image, strict=True))
     if taps <= _MOST_AVERAGED and not is_padded:
-        means = rescaled(sums, _just_over_reciprocal(taps))
+        means = rounded_quotient(sums, taps)
     elif taps <= _MOST_AVERAGED and all(isinstance(x, int) for x in image) and vmax(product(image)) <= _MOST_AVERAGED:
         counts = np.ones((), np.int64)
         for dim, size in zip(window, image, strict=True):
             counts = np.multiply.outer(counts, _taps_inside(dim, int(size)))
-        means = rescaled(sums, _just_over_reciprocal(np.maximum(counts, 1)))
+        means = rounded_quotient(sums, np.maximum(counts, 1))
     else:
         sizes = broadcast(apply(ReduceWindow(window, Fn.ADD), filled(np.ones((), dtypes.int8), image)), sums.shape)
         means = call(Fn.FLOOR_DIV, call(Fn.ADD, call(Fn.ABS, sums), call(Fn.SHR, sizes, 1)), sizes)
@@ -161,9 +161,9 @@ def quantized_average_pool(codes: Node, window: WindowDims, result: ClampedEncod
     return saturated(means, 0, result.dtype, result.low, result.high)
 
 
-def _just_over_reciprocal(count: Array | int) -> Array:
-    """A factor that divides by `count`, and is larger by just enough to move a tie away from 0."""
-    return np.asarray((1 + 2**-30) / count)
+def rounded_quotient(x: Node, divisor: Array | int) -> Node:
+    """The nearest quotient of int32 below 2²⁸. The factor is too large by just enough to move a tie away from 0."""
+    return rescaled(x, (1 + 2**-30) / divisor)
 
 
 def _taps_inside(dim: WindowDim, size: int) -> Array:

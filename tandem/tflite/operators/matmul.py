@@ -56,7 +56,7 @@ def _factors(node: TfliteNode, image: int, axis: int) -> Array:
     return node.input(image).params.scale * scales.astype(np.float64) / node.output.params.scale
 
 
-def _with_zero(codes: Tensor, zero: Array | int) -> Quantized:
+def with_zero(codes: Tensor, zero: Array | int) -> Quantized:
     return Quantized(codes, td.asarray(1.0), td.asarray(zero, codes.dtype))
 
 
@@ -72,7 +72,7 @@ def _biased(sums: Tensor, bias: Tensor | None, later: int) -> Tensor:
 def _quantized_conv(node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     image, weights, windows, groups = _geometry(node, x, weights)
     axis = _WEIGHT_ORDERS[node.operation.name][0]
-    operands = _with_zero(image, node.input(0).params.zero), _with_zero(weights, node.input(1).quantization(axis)[1])
+    operands = with_zero(image, node.input(0).params.zero), with_zero(weights, node.input(1).quantization(axis)[1])
     sums, factors = _biased(integer_convolution(*operands, windows, groups), bias, 2), _factors(node, 0, axis)
     return channels_last(
         Tensor(node.result.requantized(sums.node, factors.reshape((-1, 1, 1) if factors.size > 1 else ())))

@@ -1,13 +1,13 @@
 """The resizes of an image's height and width."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
 
 from tandem import functions as td
-from tandem.compiler.composites.integer_ops import rescaled, saturated
-from tandem.compiler.composites.quantized_arithmetic import round_away
+from tandem.compiler.composites.integer_ops import saturated
+from tandem.compiler.composites.quantized_arithmetic import round_away, rounded_quotient
 from tandem.compiler.composites.resize import LINEAR, Points, Ratio, Resize
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import compute_node
@@ -16,10 +16,16 @@ from tandem.compiler.ir.symbolic import Size, exact_quotient, maximum, vmax
 from tandem.frontend.tensor import Tensor
 from tandem.functions.creation import build
 from tandem.importers import sampling
+from tandem.importers.quantization import integer_convolution
+from tandem.nn.windows import Windows
 from tandem.tflite.node import TfliteNode, any_type, operator, quantized
+from tandem.tflite.operators.matmul import with_zero
+from tandem.tflite.operators.pooling import channels_first, channels_last
 
 _MOST_PIXELS = 1 << 16
 """The greatest height or width of a result."""
+_BLURRED_FACTORS = (1, 2, 4)
+"""The factors of a bilinear resize for which positions are exact in fixed point, and a filter is small."""
 _FRACTION_BITS = 10
 """The precision of positions in a bilinear resize of int8."""
 
@@ -73,6 +79,9 @@ def _along(values: Tensor, axis: int) -> Tensor:
 @quantized("RESIZE_BILINEAR")
 def _quantized_bilinear(node: TfliteNode, x: Tensor, sizes: Tensor) -> Tensor:
     """Imports RESIZE_BILINEAR. LiteRT interpolates int8 in fixed point, and uint8 in float32."""
+    times = [exact_quotient(count, old) for _, count, old, _ in _axes(node, x, sizes)]
+    if not node["AlignCorners"] and all(factor in _BLURRED_FACTORS for factor in times):
+        return _blurred(x, [int(factor or 1) for factor in times], is_centred=node["HalfPixelCenters"])
     if x.dtype == dtypes.uint8:
         return _bilinear_in_float32(node, x, sizes)
     one, y = 1 << _FRACTION_BITS, x
@@ -84,7 +93,22 @@ def _quantized_bilinear(node: TfliteNode, x: Tensor, sizes: Tensor) -> Tensor:
             td.astype(td.take(y, td.minimum((at >> _FRACTION_BITS) + tap, last), axis), dtypes.int32) for tap in (0, 1)
         )
         y = below * one + (above - below) * _along(at & (one - 1), axis)
-    return Tensor(saturated(rescaled(y.node, 1 / one**2, double_rounding=True), 0, x.dtype))
+    return Tensor(saturated(rounded_quotient(y.node, one**2), 0, x.dtype))
+
+
+def _blurred(x: Tensor, times: Sequence[int], *, is_centred: bool) -> Tensor:
+    """Bilinear upsampling of bytes as nearest upsampling and then a depthwise box filter, which suits the chip."""
+    filters, windows = [], []
+    for axis, factor in enumerate(times, 1):
+        shift = factor // 2 if is_centred else 0
+        filters.append(taps := np.convolve(np.ones(factor), [1, 1] if shift else [1]))  # Two taps move it half a pixel.
+        count = x.raw_shape[axis] * factor + len(taps) - 1
+        x = sampling.nearest(x, axis, Points(Ratio(-shift, factor), Ratio(1, factor), count), "floor")
+        windows.append(Windows.strided(count, len(taps), 1, (0, 0)))
+    kernel, channels = np.outer(*filters).astype(x.dtype), int(x.raw_shape[-1])
+    weights = td.asarray(np.tile(kernel, (channels, 1, 1, 1)))
+    sums = integer_convolution(with_zero(channels_first(x), 0), with_zero(weights, 0), windows, channels)
+    return channels_last(Tensor(saturated(rounded_quotient(sums.node, int(kernel.sum())), 0, x.dtype)))
 
 
 def _bilinear_in_float32(node: TfliteNode, x: Tensor, sizes: Tensor) -> Tensor:

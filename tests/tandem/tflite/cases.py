@@ -351,7 +351,7 @@ def nearest(r, **options):
 
 @case(ALL, RESIZES)
 def bilinear(r, **options):
-    graph, sizes = Graph(x := r(2, 5, 7, 3)), ([10, 14], [13, 4], [1, 29])
+    graph, sizes = Graph(x := r(2, 5, 7, 3)), ([10, 14], [20, 7], [13, 4], [1, 29])
     return graph.giving(*(graph.add("RESIZE_BILINEAR", [x, y], x.like(), "ResizeBilinear", **options) for y in sizes))
 
 
@@ -596,6 +596,25 @@ def loop(r, updates):
         later = body.add("SLICE", [ys, led_by(after, [0, 0]), [-1, -1, -1]], Tensor())
         ys = body.add("CONCATENATION", [before, row, later], Tensor((4, 2, 3)), "Concatenation")
     return [main.giving(*last[1:3]), test, body.giving(after, hidden, ys, xs, weights)]
+
+
+@case(FLOAT, calls=3)
+def variable_in_a_loop(r):
+    """The loop adds the input to a variable twice. It is given the variable's handle."""
+
+    def ports():
+        return [Tensor(dtype="int32"), Tensor(dtype="resource"), Tensor((3,))]
+
+    main, first, test, body = Graph(x := r(3)), Graph(), Graph(*ports()), Graph(*ports())
+    first.add("ASSIGN_VARIABLE", [handle(first, "total"), r(3)], [])
+    main.add("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+    last = main.add("WHILE", [0, handle(main, "total"), x], ports(), "While", condSubgraphIndex=2, bodySubgraphIndex=3)
+    main.add("READ_VARIABLE", [last[1]], Tensor((3,)))
+    test.add("LESS", [test.inputs[0], 2], Tensor(dtype="bool"))
+    i, total, x = body.inputs
+    summed = body.add("ADD", [body.add("READ_VARIABLE", [total], Tensor((3,))), x], Tensor((3,)), "Add")
+    body.add("ASSIGN_VARIABLE", [total, summed], [])
+    return [main, first, test, body.giving(body.add("ADD", [i, 1], i.like(), "Add"), total, x)]
 
 
 @case(FLOAT)

@@ -86,6 +86,25 @@ def test_dynamic_sizes(tmp_path, device, dtype):
         assert_agree(model(x), LiteRT(path)(x))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_upsampling_to_sizes_that_the_model_computes(tmp_path, dtype):
+    r = Random(dtype)
+    graph, whole = Graph(x := r(1, 4, 4, 3)), Tensor(dtype="int32")
+    x.name, x.fields = "image", {"shapeSignature": [-1, -1, -1, 3]}
+    shape = graph.add("MUL", [graph.add("SHAPE", [x], whole.like(), "Shape", outType=2), [1, 2, 2, 1]], whole, "Mul")
+    sizes = graph.add("STRIDED_SLICE", [shape, [1], [3], [1]], whole.like(), "StridedSlice")
+    weights = r.weights(3, 3, 4, 3, axis=0)
+    graph.giving(
+        graph.add("TRANSPOSE_CONV", [shape, weights, x], r.result(), "TransposeConv", **window((2, 2))),
+        graph.add("RESIZE_BILINEAR", [x, sizes], x.like(), "ResizeBilinear", halfPixelCenters=True),
+        graph.add("RESIZE_BILINEAR", [x, sizes], x.like(), "ResizeBilinear", alignCorners=True),
+        graph.add("RESIZE_NEAREST_NEIGHBOR", [x, sizes], x.like(), "ResizeNearestNeighbor"),
+    )
+    model = td.load(path := save(tmp_path, graph), device="numpy", dims={"image_0": (1, 2)})
+    for image in (r(1, 1, 4, 3), r(2, 7, 3, 3)):
+        assert_agree(model(image.value), LiteRT(path)(image.value))
+
+
 def test_integer_layers_need_no_floats_and_no_int64(tmp_path):
     assert {x.dtype.name for x in import_graph(save(tmp_path, classifier())).nodes} == {"int8", "int32"}
 
