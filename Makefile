@@ -41,6 +41,7 @@ benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.onnx_cases
 	$(BIN)/python -m benchmarks.opencl
+	$(BIN)/python -m benchmarks.quantization
 	$(BIN)/python -m benchmarks.rtl
 	$(BIN)/python -m benchmarks.single.stopping
 	$(BIN)/python -m benchmarks.training

@@ -82,7 +82,8 @@ def page(table):
         f"Of the {totals.total():,} cases whose inputs and outputs are tensors of numbers or booleans, "
         f"{' and '.join(sums)}. Every other is refused with an error. The tolerances are each case's own, and on `sim` "
         "an absolute one of 1e-4 of the largest output. "
-        "[Models](models.md#onnx) has the limits of all operators.",
+        "[Models](models.md#onnx) has the limits of all operators, and "
+        "[Quantisation](quantization.md#quantised-onnx-models) lists those of `com.microsoft`.",
         "## Every case passes",
         f"{', '.join(whole)}.",
         "## Some cases are refused",

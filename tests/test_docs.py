@@ -58,7 +58,9 @@ QUICK = ["accuracy", "attention", "compiler", "extending", "flow", "generation",
 QUICK += ["sharding", "tile-ir", "training", "workbench"]
 
 
-@pytest.mark.parametrize("name", [*QUICK, pytest.param("models", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(x, marks=pytest.mark.full) for x in ("models", "quantization"))]
+)
 def test_the_code_on_a_page_runs_and_prints_its_listings(name, tmp_path):
     """Each page has a process of its own, since some add to the compiler's tables."""
     text = page(f"docs/{name}.md")

@@ -23,6 +23,9 @@ from tandem.compiler.ir.primitives import Constant, Shape, TensorType
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
 from tandem.errors import ProgramError
 
+_ROUNDER = 1.5 * 2**23
+"""Adding this rounds a float32 below 2²² to an integer, in one of the chip's instructions where `ROUND` takes six."""
+
 
 class _Quantization(Composite):
     """The base of the operators that take values, scales and zero points."""
@@ -56,7 +59,11 @@ class Quantize(_Quantization):
         x, scale, zero_point = inputs
         wide = dtypes.arithmetic_type(x.dtype)
         steps = cast(call(Fn.DIV, cast(x, wide), cast(scale, wide)), x.dtype)
-        code = call(Fn.ADD, call(Fn.ROUND, cast(steps, dtypes.float32)), cast(zero_point, dtypes.float32))
+        steps, zero = cast(steps, dtypes.float32), cast(zero_point, dtypes.float32)
+        if self.dtype.itemsize <= 2:
+            code = call(Fn.ADD, call(Fn.ADD, steps, _ROUNDER), call(Fn.SUB, zero, _ROUNDER))
+        else:
+            code = call(Fn.ADD, call(Fn.ROUND, steps), zero)
         limits = np.iinfo(self.dtype)
         return cast(call(Fn.MIN, call(Fn.MAX, code, float(limits.min)), float(limits.max)), self.dtype)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tandem.backends.protocol import AnyArray, Host
+from tandem.backends.protocol import AnyArray, Host, to_host
 from tandem.backends.reference import Interpreter
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array
@@ -57,6 +57,7 @@ class _Observer(Interpreter):
 
 
 def calibrate(graph: Graph, placement: Placement, samples: Samples) -> Statistics:
+    """A streaming model takes the samples as one stream, and keeps its state from each to the next."""
     if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
         raise ConfigError(f"calibration takes a list or an iterator of dicts of inputs, not a {type(samples).__name__}")
     found = Statistics(
@@ -82,12 +83,14 @@ def calibrate(graph: Graph, placement: Placement, samples: Samples) -> Statistic
             found.channels[node].add(values)
 
     observer, count = _Observer(_quickened(decompose(rebuilt(graph, watch))), observe), 0
+    signature, state = observer.signature, observer.signature.fresh_state()
     with progress.task("Calibrating"):
         for count, sample in enumerate(samples, 1):
             try:
-                observer.run(*runner.fitted(observer.signature, named_inputs(observer.signature, sample)))
+                outputs, _ = observer.run(*runner.fitted(signature, named_inputs(signature, sample, state)))
             except (InputError, RunError) as error:
                 raise InputError(f"calibration sample {count - 1}: {error.args[0]}") from error
+            state = {x.name: to_host(y) for x, y in zip(signature.outputs, outputs, strict=True) if x.name in state}
     if not count:
         raise InputError("there are no calibration samples, and quantising needs at least one")
     return found
@@ -98,14 +101,14 @@ def _quickened(graph: Graph) -> Graph:
     return in_regions(simplify(graph, dtypes.bfloat16), _quickened)
 
 
-def named_inputs(signature: Signature, sample: Any) -> Sequence[AnyArray]:
-    """Checks a dict of a model's inputs, and returns its arrays in order."""
+def named_inputs(signature: Signature, sample: Any, state: Mapping[str, Array]) -> Sequence[AnyArray]:
+    """Checks a dict of a model's inputs, and returns its arrays in order. `state` stands in for any that it lacks."""
     names = [port.name for port in signature.inputs]
     if not isinstance(sample, Mapping):
         raise InputError(f"the model takes a dict of the inputs {names}, not a {type(sample).__name__}")
-    if set(sample) != set(names):
-        raise InputError(f"the model takes {names}, and was given {list(sample)}")
-    arrays = [runner.host_array(sample[name], f"input {name!r}") for name in names]
+    if set(given := {**state, **sample}) != set(names):
+        raise InputError(f"the model takes {[x for x in names if x not in state]}, and was given {list(sample)}")
+    arrays = [runner.host_array(given[name], f"input {name!r}") for name in names]
     for name, array in zip(names, arrays, strict=True):
         if array.dtype in dtypes.FLOATS and np.isnan(array).any():
             raise InputError(f"input {name!r} holds NaN")

@@ -25,6 +25,8 @@ _LEAST_WIDTH, _HEADROOM = 1.5, 1.1
 So its range counts as at least so many times the median channel's, and is then widened by so much. Both were chosen on
 sentences that MiniLM was not calibrated with.
 """
+_FEW_ROWS = 64
+"""With no more rows than this, as a classifier sees, every channel gets the range of the whole tensor."""
 
 
 def activation_encoding(histogram: Histogram) -> Encoding:
@@ -62,8 +64,9 @@ def smoothing(channels: ChannelStatistics, layers: Sequence[Layer]) -> Smoothing
     """SmoothQuant: moves the outliers of some channels into the weights, as far as gives the least error."""
     weights = np.abs(np.concatenate([layer.weights[0] for layer in layers]))
     gains, widths = np.square(weights).sum(0), (channels.high - channels.low).astype(np.float64)
-    typical = np.median(widths) or widths.max() or np.abs(channels.high).max()
-    widths = _HEADROOM * np.maximum(widths, _LEAST_WIDTH * typical if typical > _SMALLEST_SCALE else 1)
+    whole = float(channels.high.max(initial=0) - channels.low.min(initial=0))
+    least = max(_LEAST_WIDTH * np.median(widths), whole * min(_FEW_ROWS / channels.count, 1))
+    widths = _HEADROOM * np.maximum(widths, least if least > _SMALLEST_SCALE else 1)
 
     def error(steps: Array) -> float:
         """The variance that rounding the operand and the weights adds to all the results."""

@@ -9,6 +9,7 @@ from tandem.backends import get_backend
 from tandem.compiler.ir.dtypes import FLOATS, Array
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Input
+from tandem.compiler.ir.signature import Signature
 from tandem.quantization.calibration import named_inputs
 from tandem.quantization.insertion import QuantizedGraph
 from tandem.quantization.placement import source_of
@@ -42,9 +43,11 @@ def layer_errors(quantized: QuantizedGraph, inputs: Mapping[str, Array]) -> tupl
 
 
 def _values(graph: Graph, nodes: Sequence[Node], inputs: Mapping[str, Array]) -> list[Array]:
+    state = Signature.of(graph).fresh_state()
     graph = replace(graph, outputs=tuple(nodes), output_names=tuple(map(str, range(len(nodes)))))
     executable = get_backend("numpy").compile(graph, runner.make_options(None, None))
-    outputs, _ = runner.call(executable, named_inputs(executable.signature, inputs), 0)
+    arrays = named_inputs(executable.signature, inputs, state)
+    outputs, _ = runner.call(executable, arrays, 0)
     return [np.asarray(x) for x in outputs]
 
 

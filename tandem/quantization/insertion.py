@@ -13,7 +13,7 @@ from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.graph import Graph, Node, apply, topological
 from tandem.compiler.ir.primitives import Constant, Elementwise, Permute, Reshape
 from tandem.quantization.calibration import Statistics
 from tandem.quantization.encodings import Smoothing, activation_encoding, quantized_weights, smoothing
@@ -39,13 +39,18 @@ class QuantizedGraph:
     original: Graph
     counterparts: Mapping[Node, Counterpart]
     """What has become of the original's int8 tensors, and of its layers' results."""
+    has_floats_between_layers: bool
+    """If so, devices round those floats differently, and that moves some codes by a step."""
 
 
 def insert_quantization(graph: Graph, placement: Placement, statistics: Statistics) -> QuantizedGraph:
     inserter = _Inserter(placement, statistics)
     quantized = rebuilt(graph, inserter.rewritten)
     transient = placement.wanted - placement.coded
-    return QuantizedGraph(quantized, graph, {x: y for x, y in inserter.counterparts.items() if x not in transient})
+    counterparts = {x: y for x, y in inserter.counterparts.items() if x not in transient}
+    entries = [x for x in placement.coded | placement.smoothed if not placement.is_integer(x)]
+    has_floats = any(x in placement.layers for x in topological(entries))
+    return QuantizedGraph(quantized, graph, counterparts, has_floats)
 
 
 class _Inserter:
@@ -105,7 +110,7 @@ def _entering(x: Node, gain: Array, offset: Array, zero: int, constants: Constan
     """The codes nearest to `x * gain + offset + zero`, for true floats.
 
     It comes before any views, so that those move bytes, and takes in a constant scale and shift, such as a norm's.
-    It goes through fixed point, which takes the chip three instructions where Quantize takes ten, and has no division
+    It goes through fixed point, which takes the chip three instructions where Quantize takes five, and has no division
     that devices could round differently.
     """
     if isinstance(x.op, Reshape | Permute):

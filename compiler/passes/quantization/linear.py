@@ -21,7 +21,7 @@ from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Reduce, Reshape, View
-from tandem.compiler.ir.symbolic import product, vmax
+from tandem.compiler.ir.symbolic import product, symbols, vmax
 
 _LARGEST = 2.0**30
 """Sums in fixed point stay below this, which leaves room for rounding."""
@@ -116,7 +116,7 @@ def _summed(node: Node, term: Term | None) -> Linear | None:
         image = codes.shape[-len(window) :]
         if not any(map(WindowDim.is_padded, window, image)):
             sums, counts = apply(node.op, codes), np.array(prod(widths(window)))
-        elif not (node.op.sizes and node.dims) and all(isinstance(size, int) for size in image):
+        elif not symbols(*node.op.sizes, *image):
             sums, counts = apply(node.op, codes), node.op.compute([np.ones(tuple(map(int, image)), dtypes.int32)], int)
         else:
             sums, counts = apply(node.op, term.centred), np.array(0)

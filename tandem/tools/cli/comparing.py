@@ -1,6 +1,7 @@
 """The command that compares two devices."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -56,7 +57,7 @@ def verify(
     against: Annotated[str, typer.Option(help="The device to compare with.")] = "numpy",
     input: Inputs = None,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="Relative L2. By default 1e-4; in tf32 5e-3; in 16 bits 2e-2.")
+        float | None, typer.Option(min=0, help="Relative L2. By default 1e-4; in tf32 5e-3; in 16 bits and int8 2e-2.")
     ] = None,
     chip: Chip = None,
     dtype: Precision = None,
@@ -99,20 +100,24 @@ def verify(
     print_ranges(Signature.of(graph), ranges)
     quantized = None if samples is None else quantize(graph, samples)
     if samples is not None and not (input or size):  # Seeded inputs would lie outside the calibrated ranges.
-        print_arrays("The first calibration sample", inputs := next(iter(samples)))
+        print_arrays("The first calibration sample", first := next(iter(samples)))
+        inputs = Signature.of(graph).fresh_state() | first
     else:
         inputs = given.of(Signature.of(graph), index_limits(graph))
+    limit = default_tolerance(options)
     if quantized:
         graph = quantized.graph
         layers, outputs = layer_errors(quantized, inputs)
         figures.add(quantization={"layers": list(map(asdict, layers)), "outputs": list(map(asdict, outputs))})
         _print_layer_errors(layers, outputs)
+        if quantized.has_floats_between_layers:  # Each device then has its own noise, of the same size.
+            limit = max([limit, *(float(f"{2 * 10 ** (-x.sqnr / 20):.2g}") for x in outputs if math.isfinite(x.sqnr))])
     if chips:
         compiled = Model(compile_for(chips[0], graph, options, profile=False), chips[0].name)
         _verify_chips(compiled, graph, inputs, chips, options, cycle_limit, figures)
     elif tested is not reference:
-        limit = default_tolerance(options) if tolerance is None else tolerance
-        _verify_devices(Comparison(graph, inputs, tested, reference, options), limit, figures)
+        comparison = Comparison(graph, inputs, tested, reference, options)
+        _verify_devices(comparison, limit if tolerance is None else tolerance, figures)
     return None
 
 

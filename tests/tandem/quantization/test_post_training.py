@@ -17,6 +17,8 @@ from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.errors import ConfigError, InputError, ModelError
 from tandem.model import import_graph
 from tests.support import assert_close, onnx_model, relative_l2
+from tests.tandem.tflite.cases import streaming
+from tests.tandem.tflite.files import LiteRT, Random, save
 
 
 class Network:
@@ -174,6 +176,12 @@ def test_a_transformer_has_int8_weights_and_bears_outliers(device, tmp_path, rng
     assert relative_l2(quantized_output(path, device, samples, feed), float_output(path, feed)) < 0.03
 
 
+def test_a_few_rows_do_not_decide_the_range_of_each_channel(tmp_path, rng):
+    path = (n := Network(rng, 1, 200)).save(n.linear("x", 200, 30), tmp_path)
+    feed, *samples = n.samples(3)
+    assert relative_l2(quantized_output(path, "numpy", samples, feed), float_output(path, feed)) < 0.03
+
+
 def test_a_range_leaves_out_a_rare_outlier(tmp_path, rng):
     path = (n := Network(rng, 1, 3, 128, 128)).save(n.conv("x", 3, 4, 1), tmp_path)
     feed, *samples = n.samples(9)
@@ -210,6 +218,14 @@ def test_an_exported_program():
     samples = [{"input": sample} for sample in x[1:]]
     assert kinds(fold_quantization(import_graph(program, None, samples)))["Lookup"] == 1
     assert relative_l2(quantized_output(program, "sim", samples, {"input": x[0]}), module(x[0]).detach()) < 0.03
+
+
+def test_a_streaming_tflite_model_keeps_its_state_between_samples(tmp_path, rng):
+    path = save(tmp_path, *streaming(Random("float32")))
+    frames = rng.uniform(-2, 2, (24, 1, 1, 1, 5)).astype(np.float32)
+    model, oracle = td.load(path, device="sim", dtype="int8", calibration=({"t0": x} for x in frames)), LiteRT(path)
+    actual, expected = zip(*((*model(x).values(), *oracle(x)) for x in frames[:6]), strict=True)
+    assert 0 < relative_l2(actual, expected) < 0.02
 
 
 def test_memory_does_not_grow_with_the_samples(tmp_path, rng):

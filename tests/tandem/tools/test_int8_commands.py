@@ -48,6 +48,7 @@ def test_a_binary_gives_what_python_does(tandem, samples):
     ("command", "expected"),
     [
         ("profile {} --device sim", "wide"),
+        ("verify {} --device sim --mesh 2 --shard pipeline", "sim and numpy agree"),
         ("inspect {} --device opencl --after integers", "IntegerConv"),
         ("compile {} --device opencl -o sources", "Wrote sources"),
         pytest.param("sweep {} --vary array=8,16 --jobs 1 -o s.csv", "Wrote s.csv", marks=pytest.mark.full),
@@ -69,6 +70,16 @@ def test_verify_reports_the_error_of_each_layer(tandem, samples):
     model = td.load("net.onnx", device="numpy", dtype="int8", calibration=({"x": x} for x in samples))
     error = relative_l2(model(samples[3])["y"], *onnxruntime.InferenceSession("net.onnx").run(None, {"x": samples[3]}))
     assert output["sqnr"] == layers[-1]["sqnr"] == pytest.approx(-20 * np.log10(error), abs=0.01)
+
+
+def test_verify_allows_for_noise_only_where_floats_lie_between_layers(tandem):
+    assert "agree within 0.02" in tandem(f"verify {INT8} --device sim")
+    model = onnx.load("net.onnx")
+    model.graph.node[1].op_type = "Softmax"
+    onnx.save(model, "net.onnx")
+    tandem(f"verify {INT8} --device sim --report r.json")
+    report = json.loads(Path("r.json").read_text())
+    assert report["tolerance"] == pytest.approx(2 * 10 ** (-report["quantization"]["outputs"][0]["sqnr"] / 20), 0.05)
 
 
 def test_verify_needs_neither_inputs_nor_a_second_device(tandem):
