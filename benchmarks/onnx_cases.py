@@ -88,7 +88,7 @@ def page(table):
         f"{', '.join(whole)}.",
         "## Some cases are refused",
     ]
-    text = [textwrap.fill(line, 120) for line in lines]
+    text = [textwrap.fill(line, 120, break_on_hyphens=False) for line in lines]
     grid = [("operator", "cases", *table), ("---",) * (2 + len(table)), *rows]
     text += ["\n".join(f"| {' | '.join(map(str, row))} |" for row in grid), "## Every case is refused"]
     return "\n\n".join([*text, textwrap.fill(f"{', '.join(none)}.", 120)]) + "\n"

@@ -14,7 +14,7 @@ from tandem.compiler.composites.attention import Attention
 from tandem.compiler.ir.control import Call, RegionOp, Result
 from tandem.compiler.ir.dtypes import DType, float32
 from tandem.compiler.ir.graph import Graph, Node, apply
-from tandem.compiler.ir.primitives import Contraction, Gather, Input, Shard
+from tandem.compiler.ir.primitives import Gather, Input, Shard
 from tandem.compiler.ir.signature import Signature
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
@@ -24,6 +24,7 @@ from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.sharding import plans
 from tandem.compiler.sharding.collectives import lower_collectives
+from tandem.compiler.sharding.costs import CONTRACTIONS
 from tandem.compiler.sharding.device_graphs import per_device_graphs
 from tandem.compiler.sharding.grid import DATA, PIPELINE, TENSOR, Grid
 from tandem.compiler.sharding.pipeline_stages import assign_stages, on_one_device
@@ -79,7 +80,10 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
         placed = assign_stages(graph, depending_on(graph, (graph.inputs[i] for i in data)), *axes.pop(PIPELINE), state)
         if any(isinstance(x.op, Shard) and x.op.over == PIPELINE for x in all_nodes(graph)):
             raise ConfigError(f"td.shard cannot name the axis {PIPELINE!r}, whose devices have different layers")
-        if len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, Contraction | Gather | RegionOp)}) < 2:
+        if (
+            len({placed.ranks[x] for x in placed.graph.nodes if isinstance(x.op, (*CONTRACTIONS, Gather, RegionOp))})
+            < 2
+        ):
             raise _unsplit(PIPELINE, "the program is not a chain of layers, or they are all inside one loop")
     else:
         placed = on_one_device(graph)
@@ -109,7 +113,7 @@ def _placed(graph: Graph, grid: Grid, arguments: int, state: Mapping[int, int]) 
 def _check_split(propagation: Propagation, name: str, *, annotated: bool, single: bool) -> None:
     """Raises if nothing is sharded over an axis. `single` excuses a batch of one, as the last of an epoch can be."""
     if any(map(propagation.split, propagation.nodes)):
-        matmuls = [x for x in propagation.nodes if isinstance(x.op, Contraction | Attention)]
+        matmuls = [x for x in propagation.nodes if isinstance(x.op, (*CONTRACTIONS, Attention))]
         if matmuls and not annotated and not any(map(propagation.placement, matmuls)):
             warnings.warn(
                 f"no matmul is split over the mesh's axis {name!r}; td.shard says what to split", stacklevel=2

@@ -4,12 +4,15 @@ import math
 
 from tandem.compiler.composites.attention import Attention
 from tandem.compiler.composites.convolution import Convolution
+from tandem.compiler.composites.integer_ops import IntegerConv, IntegerMatMul
 from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.ir.control import Loop, RegionOp
 from tandem.compiler.ir.graph import Node, topological
 from tandem.compiler.ir.primitives import Constant, Contraction, Input, MatMul, Overwrite, View
 from tandem.compiler.ir.symbolic import vmax
 
+CONTRACTIONS = (Contraction, IntegerConv, IntegerMatMul)
+"""Matmuls and convolutions, of floats or of codes."""
 _MACS_PER_BYTE = 16
 """A device does this many multiply-accumulates, or one element of other work, while a byte crosses a link."""
 MESSAGE_BYTES = 4096
@@ -26,7 +29,9 @@ def macs(node: Node) -> int:
         return (elements(query) + elements(node)) * vmax(key.shape[-2])
     if isinstance(node.op, Convolution):
         return vmax(node.op.macs(node))
-    return elements(node) * vmax(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul) else 0
+    if isinstance(node.op, IntegerConv):
+        return elements(node) * math.prod(map(vmax, node.inputs[1].shape[2:]))
+    return elements(node) * vmax(node.inputs[0].shape[-1]) if isinstance(node.op, MatMul | IntegerMatMul) else 0
 
 
 def time_of(node: Node) -> int:
@@ -34,7 +39,7 @@ def time_of(node: Node) -> int:
     match node.op:
         case Input() | Constant() | View():
             return 0
-        case Contraction():
+        case _ if isinstance(node.op, CONTRACTIONS):
             return macs(node) // _MACS_PER_BYTE
         case Attention() | Softmax():
             return sum(map(time_of, topological([node.op.decompose(*node.inputs)], set(node.inputs))))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from tandem.compiler.composites.convolution import Convolution, ConvTranspose
 from tandem.compiler.ir.control import Infeed, Outfeed, RegionOp, Result
 from tandem.compiler.ir.graph import Graph, Node, post_order
-from tandem.compiler.ir.primitives import Contraction, MultiResult, Permute
-from tandem.compiler.sharding.costs import elements, time_of
+from tandem.compiler.ir.primitives import MultiResult, Permute
+from tandem.compiler.sharding.costs import CONTRACTIONS, elements, time_of
 from tandem.compiler.sharding.placed import Placed, Ranks, all_nodes, inside
 from tandem.compiler.sharding.roles import underlying, weight_slot
 from tandem.compiler.sharding.tilings import Tiles, Tiling
@@ -92,7 +92,7 @@ class _Stages:
         uses: dict[tuple[Node, bool], Node] = {}
         for node in self._nodes:
             slot = weight_slot(node, self._active)
-            if slot is not None and isinstance(node.op, Contraction):
+            if slot is not None and isinstance(node.op, CONTRACTIONS):
                 weight, transposed = underlying(node.inputs[slot]), _is_transposed(node.inputs[slot]) == slot
                 if isinstance(node.op, Convolution):
                     transposed = isinstance(node.op, ConvTranspose)

@@ -5,11 +5,12 @@ from collections.abc import Container, Iterable
 
 from tandem.compiler.composites.attention import Attention
 from tandem.compiler.composites.convolution import Convolution
+from tandem.compiler.composites.integer_ops import IntegerConv, IntegerMatMul
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Contraction, Elementwise, Gather, MatMul, Shard
 from tandem.compiler.ir.symbolic import is_multiple, vmax
-from tandem.compiler.sharding.costs import elements
+from tandem.compiler.sharding.costs import CONTRACTIONS, elements
 from tandem.compiler.sharding.placements import Partial, Split
 from tandem.compiler.sharding.propagation import Propagation
 from tandem.compiler.sharding.roles import underlying, weight_slot
@@ -56,15 +57,15 @@ def seed_tensor_parallel(propagation: Propagation, activations: Container[Node])
 
     weighted = {node: slot for node in propagation.nodes if (slot := weight_slot(node, activations)) is not None}
     for node in propagation.nodes:
-        if isinstance(node.op, MatMul | Attention) and node not in weighted and len(node.shape) > 3:
+        if isinstance(node.op, MatMul | IntegerMatMul | Attention) and node not in weighted and len(node.shape) > 3:
             request(node, 0, 1)
     for node in weighted:
         if isinstance(node.op, Gather) and elements(node.inputs[0]) >= _WORTH_SHARDING:
             request(node, 1, node.op.axis)
     for node, slot in weighted.items():
-        if isinstance(node.op, Contraction):
+        if isinstance(node.op, CONTRACTIONS):
             axis = len(node.shape) - 2 + slot
-            if isinstance(node.op, Convolution):
+            if isinstance(node.op, Convolution | IntegerConv):
                 axis = 2 if node.shape[1] == 1 else 1  # Its groups if it has several, and else its channels.
             length = node.shape[axis]
             aligned = is_multiple(length, _ALIGNED) and vmax(length) > 8 * _ALIGNED * shard_count

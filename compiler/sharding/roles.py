@@ -5,10 +5,10 @@ from collections.abc import Container, Iterable, Sequence
 from tandem.compiler.composites.convolution import WEIGHTS, Convolution
 from tandem.compiler.ir.control import Infeed, RegionOp, Result
 from tandem.compiler.ir.graph import Graph, Node
-from tandem.compiler.ir.primitives import Cast, Contraction, Gather, Input, MatMul, Shard, Slice, View
+from tandem.compiler.ir.primitives import Cast, Gather, Input, MatMul, Shard, Slice, View
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.ir.unbacked import unbacked
-from tandem.compiler.sharding.costs import elements
+from tandem.compiler.sharding.costs import CONTRACTIONS, elements
 from tandem.compiler.sharding.placed import all_nodes
 
 
@@ -74,7 +74,7 @@ def depending_on(graph: Graph, data: Iterable[Node]) -> set[Node]:
 
 def weight_slot(node: Node, activations: Container[Node]) -> int | None:
     """Returns which operand is a weight, if the node multiplies data by a weight or looks data up in one."""
-    if isinstance(node.op, Contraction | Gather) and node in activations:
-        operands = node.inputs[:1] if isinstance(node.op, Gather) else node.inputs
+    if isinstance(node.op, (*CONTRACTIONS, Gather)) and node in activations:
+        operands = node.inputs[:1] if isinstance(node.op, Gather) else node.inputs[:2]
         return next((slot for slot, x in enumerate(operands) if x not in activations), None)
     return None

@@ -65,7 +65,7 @@ def smoothing(channels: ChannelStatistics, layers: Sequence[Layer]) -> Smoothing
     weights = np.abs(np.concatenate([layer.weights[0] for layer in layers]))
     gains, widths = np.square(weights).sum(0), (channels.high - channels.low).astype(np.float64)
     whole = float(channels.high.max(initial=0) - channels.low.min(initial=0))
-    least = max(_LEAST_WIDTH * np.median(widths), whole * min(_FEW_ROWS / channels.count, 1))
+    least = max(_LEAST_WIDTH * np.median(widths), whole * min(_FEW_ROWS / channels.count, 1) ** 2)
     widths = _HEADROOM * np.maximum(widths, least if least > _SMALLEST_SCALE else 1)
 
     def error(steps: Array) -> float:

@@ -148,6 +148,14 @@ def test_every_device_gives_the_same_codes(build, device, tmp_path, rng):
     assert_close(*(quantized_output(path, x, samples, feed) for x in (device, "numpy")), 1e-6)
 
 
+@pytest.mark.parametrize("plan", ["data", "tensor", "pipeline"])
+def test_a_mesh_gives_the_same_codes(plan, tmp_path, rng):
+    path = (n := Network(rng, 2, 3, 10, 14)).save(residual(n), tmp_path)
+    feed, *samples = n.samples(3)
+    actual = quantized_output(path, "sim", samples, feed, mesh=td.Mesh(**{plan: 2}))
+    assert_close(actual, quantized_output(path, "numpy", samples, feed), 1e-6)
+
+
 def test_concatenated_tensors_share_an_encoding(tmp_path, rng):
     """So the only tables are SiLU's and the leaky ReLU's."""
     path = (n := Network(rng, 1, 3, 10, 14)).save(encoder_decoder(n), tmp_path)

@@ -48,7 +48,6 @@ def test_a_binary_gives_what_python_does(tandem, samples):
     ("command", "expected"),
     [
         ("profile {} --device sim", "wide"),
-        ("verify {} --device sim --mesh 2 --shard pipeline", "sim and numpy agree"),
         ("inspect {} --device opencl --after integers", "IntegerConv"),
         ("compile {} --device opencl -o sources", "Wrote sources"),
         pytest.param("sweep {} --vary array=8,16 --jobs 1 -o s.csv", "Wrote s.csv", marks=pytest.mark.full),
