@@ -55,6 +55,11 @@ class TfliteNode:
         """An option. As in LiteRT, those of an operation that has no table of them are 0."""
         return self.operation.options.get(option, 0)
 
+    def subgraph(self, option: str) -> int:
+        """The index of a subgraph. It has no default, since 0 would be the model itself."""
+        require(option in self.operation.options, "it does not name its subgraphs")
+        return int(self[option])
+
     def input(self, index: int) -> TensorInfo:
         if (info := self.operation.inputs[index]) is None:
             raise ProgramError(f"it lacks input {index}")

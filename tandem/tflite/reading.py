@@ -42,7 +42,7 @@ class _Bytes(bytes):
     """A file's bytes. The bindings read a string as a slice, which would otherwise be cut short without an error."""
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice) and key.stop > len(self):
+        if isinstance(key, slice) and key.stop >= len(self):  # A string has a zero byte after it.
             raise IndexError(key)
         return super().__getitem__(key)
 

@@ -34,7 +34,7 @@ def _if(node: TfliteNode, condition: Tensor, *inputs: Value) -> list[Value]:
 
     def arm(option: str) -> tuple[list[Value], Variables]:
         variables = dict(node.variables)
-        return node.run(node[option], variables, *(x() for x in operands)), variables
+        return node.run(node.subgraph(option), variables, *(x() for x in operands)), variables
 
     arms = partial(arm, "ThenSubgraphIndex"), partial(arm, "ElseSubgraphIndex")
     results, variables = control_flow.cond(td.reshape(condition, ()), *arms)
@@ -45,7 +45,7 @@ def _if(node: TfliteNode, condition: Tensor, *inputs: Value) -> list[Value]:
 @any_type("WHILE")
 def _while(node: TfliteNode, *inputs: Value) -> list[Value]:
     """Imports WHILE. What the body passes on unchanged, as it does its weights, is not carried."""
-    body = node.subgraphs[node["BodySubgraphIndex"]]
+    body = node.subgraphs[node.subgraph("BodySubgraphIndex")]
     outer = [_captured(node, x) for x in inputs]
     ends = enumerate(zip(inputs, body.inputs, body.outputs, strict=True))
     carried = [i for i, (x, first, last) in ends if first is not last and isinstance(x, Tensor)]
@@ -56,13 +56,13 @@ def _while(node: TfliteNode, *inputs: Value) -> list[Value]:
 
     def goes_on(state: tuple[Sequence[Tensor], Variables]) -> Tensor:
         variables = dict(state[1])
-        (answer,) = node.run(node["CondSubgraphIndex"], variables, *operands(state[0]))
+        (answer,) = node.run(node.subgraph("CondSubgraphIndex"), variables, *operands(state[0]))
         require(all(x is state[1][name] for name, x in variables.items()), "its condition cannot assign a variable")
         return td.reshape(answer, ())
 
     def step(state: tuple[Sequence[Tensor], Variables]) -> tuple[list[Tensor], Variables]:
         variables = dict(state[1])
-        results = node.run(node["BodySubgraphIndex"], variables, *operands(state[0]))
+        results = node.run(node.subgraph("BodySubgraphIndex"), variables, *operands(state[0]))
         return [results[i] for i in carried], variables
 
     last, variables = control_flow.while_loop(goes_on, step, ([inputs[i] for i in carried], dict(node.variables)))
@@ -72,14 +72,14 @@ def _while(node: TfliteNode, *inputs: Value) -> list[Value]:
 
 @any_type("STABLEHLO_COMPOSITE")
 def _composite(node: TfliteNode, *inputs: Value) -> list[Value]:
-    return node.run(node["DecompositionSubgraphIndex"], node.variables, *inputs)
+    return node.run(node.subgraph("DecompositionSubgraphIndex"), node.variables, *inputs)
 
 
 @any_type("CALL_ONCE")
 def _call_once(node: TfliteNode) -> list[Value]:
     """Imports CALL_ONCE, whose assignments count only while the state is fresh."""
     variables = dict(node.variables)
-    node.run(node["InitSubgraphIndex"], variables)
+    node.run(node.subgraph("InitSubgraphIndex"), variables)
     for name, first in variables.items():
         if first is not node.variables[name]:
             node.variables[name] = td.where(node.variables[STARTED], node.variables[name], first)

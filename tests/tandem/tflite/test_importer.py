@@ -184,6 +184,11 @@ def test_a_subgraph_that_calls_itself_is_refused(tmp_path):
         td.load(save(tmp_path, graph), device="numpy")
 
 
+def test_a_branch_that_names_no_subgraph_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="does not name its subgraphs"):
+        td.load(save(tmp_path, single("IF", [Tensor((), "bool")], Tensor())), device="numpy")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
