@@ -15,7 +15,7 @@ from tandem.backends.chip.cascades.transfers import transfer_cycles
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 
-_TRAFFIC_COST = 0.25
+_TRAFFIC_COST = 0.1
 """A cycle of a transfer that an eviction causes counts as this much of a stall, since the DMA engines often idle."""
 
 

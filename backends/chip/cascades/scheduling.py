@@ -23,17 +23,21 @@ _STRIPE_PASSES = (6, 12, 24, 48, 96)
 """The pixels of the stripes that are tried, in multiples of the array's width."""
 _WORKING_BANKS = 12
 """The banks that both units and the DMA engines need to work at once. The rest hold tiles between layers."""
-_LOOKAHEAD = 3
+_LOOKAHEAD = 6
+"""So many tiles may be computed out of their turn, to keep a unit busy."""
 
 
 def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocation:
-    """Tries each size of stripe everywhere, and then for each resolution the one that was best for its layers."""
+    """Tries each size of stripe everywhere, and then for each resolution the one that was best for its layers.
+
+    That choice is also tried with shorter chains, which keep fewer tiles and so leave the units more room to overlap.
+    """
     tried: dict[tuple[int, ...], Allocation] = {}
     best: dict[Resolution, tuple[int, int]] = {}
 
-    def attempt(heights: Heights) -> Allocation:
-        if (key := tuple(heights.values())) not in tried:
-            tried[key] = _allocate(cascade, heights, config, precision)
+    def attempt(heights: Heights, kept: int = max(config.banks - _WORKING_BANKS, 0)) -> Allocation:
+        if (key := (*heights.values(), kept)) not in tried:
+            tried[key] = _allocate(cascade, heights, kept, config, precision)
         return tried[key]
 
     tallest = _tallest(cascade, config)
@@ -42,7 +46,8 @@ def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocati
         cycles = _cycles_by_resolution(cascade, attempt(heights))
         for x, height in heights.items():
             best[x] = min(best.get(x, (cycles[x], -height)), (cycles[x], -height))
-    attempt({x: -height for x, (_, height) in best.items()})
+    attempt(chosen := {x: -height for x, (_, height) in best.items()})
+    attempt(chosen, kept=0)
     return min(tried.values(), key=lambda x: x.cycles)
 
 
@@ -70,7 +75,8 @@ def _tallest(cascade: Cascade, config: ChipConfig) -> dict[Resolution, int]:
     return tallest
 
 
-def _allocate(cascade: Cascade, heights: Heights, config: ChipConfig, precision: DType) -> Allocation:
+def _allocate(cascade: Cascade, heights: Heights, kept: int, config: ChipConfig, precision: DType) -> Allocation:
+    """Schedules with stripes of these heights, and chains that keep up to so many tiles between their layers."""
     bindings = [*cascade.inputs, *(Binding.dense(number, cascade.maps[number]) for number in cascade.outputs)]
     homes = {x.map: Home(i, x, cascade.maps[x.map].channels // x.planes) for i, x in enumerate(bindings)}
     maps = [TiledMap(x, heights[_resolution(x)], homes.get(i), config) for i, x in enumerate(cascade.maps)]
@@ -84,7 +90,7 @@ def _allocate(cascade: Cascade, heights: Heights, config: ChipConfig, precision:
             tasks = PointwiseTasks(number, layer, maps, config, precision).tasks
         for tile in maps[layer.output].tiles:
             jobs[tile] += tasks(tile)
-    order = depth_first(cascade, maps, jobs, max(config.banks - _WORKING_BANKS, 0))
+    order = depth_first(cascade, maps, jobs, kept)
     return Allocation(interleave(order, jobs, _LOOKAHEAD if config.banks >= _WORKING_BANKS else 0), config)
 
 
