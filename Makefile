@@ -30,8 +30,10 @@ lint: .venv/developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# TFLITE=FOLDER adds the published int8 models, which docs/performance.md lists.
 benchmarks: .venv/developer system
 	$(BIN)/python -m benchmarks.chip
+	$(BIN)/python -m benchmarks.chip.edge $(TFLITE)
 	$(BIN)/python -m benchmarks.chip.meshes
 	$(BIN)/python -m benchmarks.chip.needs
 	$(BIN)/python -m benchmarks.chip.plans

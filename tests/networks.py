@@ -66,7 +66,7 @@ class Network:
             *(self.grouped, self.transposed, self.pool, self.branches, self.pyramid, self.norm, self.excite),
             *(self.shuffle, self.padded, self.affine, self.half, self.resize, self.interleave, self.widen, self.crop),
         ]
-        values = [self.conv(x)]
+        self.stays_in_integers, values = True, [self.conv(x)]
         for _ in range(self.choose.randint(1, 6)):
             values.append(self.choose(steps)(values[-1]))
         last = self.choose([self.conv, self.classifier, self.activation])(values[-1])
@@ -141,6 +141,7 @@ class Network:
         return x.reshape((batch, channels, 2 * height, 2 * width))
 
     def resize(self, x):
+        self.stays_in_integers = False
         sizes = [max(min(int(n * self.choose([2, 2, 4, 3, 1.4, 0.6])), 64), 1) for n in x.shape[2:]]
         return self.L.bilinear(x, sizes)
 
@@ -157,6 +158,7 @@ class Network:
         return x[:, :, int(x.shape[2]) // 3 :, :: self.choose([1, 2])]
 
     def norm(self, x):
+        self.stays_in_integers = False
         x = self.L.permute(self.conv(x, channels := self.choose([8, 20, 48])), (0, 2, 3, 1))
         x = self.F.layer_norm(x, (channels,), self.weights(channels), self.weights(channels))
         x = self.F.linear(

@@ -42,7 +42,7 @@ BYTES = (dtypes.int8, dtypes.uint8)
 _LONGEST_SHIFT = 62
 
 
-class CascadeCandidate(Composite):
+class _CascadeCandidate(Composite):
     """The base of the operators that a target with cascades keeps until it has formed them."""
 
     def is_native(self, node: Node, target: Target) -> bool:
@@ -50,7 +50,7 @@ class CascadeCandidate(Composite):
 
 
 @dataclass(frozen=True)
-class IntegerConv(CascadeCandidate):
+class IntegerConv(_CascadeCandidate):
     """`Conv(image - image_zero, weights - weight_zero)` of bytes, in int32. The padding stands for 0.
 
     The zero points are int32 operands: a scalar for the image, and [groups, outputs] for the weights.
@@ -88,7 +88,7 @@ class IntegerConv(CascadeCandidate):
 
 
 @dataclass(frozen=True)
-class IntegerMatMul(CascadeCandidate):
+class IntegerMatMul(_CascadeCandidate):
     """`(a - a_zero) @ (b - b_zero)` of bytes, in int32. The zero points are int32 [..., m, 1] and [..., 1, n]."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -109,7 +109,7 @@ class IntegerMatMul(CascadeCandidate):
 
 
 @dataclass(frozen=True)
-class Lookup(CascadeCandidate):
+class Lookup(_CascadeCandidate):
     """The entry of a table of 256 bytes for each code. The table starts with the least code of the type."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:

@@ -132,7 +132,10 @@ class PointwiseLayer:
 
 @dataclass(frozen=True, kw_only=True)
 class LookupLayer:
-    """The entry of a table for each code. The table starts with the least code of the operand's type."""
+    """The entry of a table for each code. The table starts with the least code of the operand's type.
+
+    It is [256], or [256, channels] for a function that differs by channel.
+    """
 
     name: str
     output: int

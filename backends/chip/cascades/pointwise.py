@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from tandem.backends.chip.cascades.tiles import MapTile, Run, Task, Tile, TiledMap, even_parts, runs_of
-from tandem.backends.chip.cascades.weights import ConstantPool
+from tandem.backends.chip.cascades.weights import ConstantPool, lookup_table
 from tandem.backends.chip.codegen.banks import BankAddress, allocate, in_place
 from tandem.backends.chip.codegen.ir import PITCHES, Op, SramTile, TooLarge, Use
 from tandem.backends.chip.codegen.tile_body import TileBody, TileGeometry
@@ -106,25 +106,30 @@ class PointwiseTasks:
         for first, end in pairwise([*sorted(cuts), tile.channels.stop]):
             runs = [next(runs_of(x, range(first, end), self.maps)) for x in operands]
             if isinstance(self.layer, LookupLayer):
-                yield self._lookup(self.layer, tile, *runs)
+                yield from self._lookups(self.layer, tile, *runs)
             else:
                 yield from self._strips(self.layer, tile, runs, range(first, end))
 
-    def _lookup(self, layer: LookupLayer, tile: MapTile, run: Run) -> Task:
-        source, row, pixels = run.tile(tile.rows.start), tile.rows.start, len(tile.rows) * tile.width
-        by_byte = np.roll(layer.table.array, int(np.iinfo(run.source.map.dtype).min))
-        table = self.pool.block((), TABLE_BYTES, by_byte.tobytes)
-        fields = {
-            "to": Use(tile, offset=tile.offset(row, 0, run.channels.start)),
-            "a": Use(source, offset=source.offset(row, 0, run.first)),
-            "b": table,
-            "rows": pixels,
-            "columns": len(run.channels),
-        }
-        op = Op(Opcode.LOOKUP, fields, {Sticky.TO_PITCH: tile.pitch, Sticky.A_PITCH: source.pitch})
-        cycles = TABLE_CYCLES + pixels * chunks(len(run.channels), self.config) + latency(Unit.VECTOR, self.config)
-        assert isinstance(table.tile, Tile)
-        return Task(self.number, Unit.VECTOR, cycles, (table.tile, source), (tile,), lambda: [op])
+    def _lookups(self, layer: LookupLayer, tile: MapTile, run: Run) -> Iterator[Task]:
+        """One instruction takes all channels, unless each has a table of its own: then it takes a chunk."""
+        config, source, row = self.config, run.tile(tile.rows.start), tile.rows.start
+        per_lane, pixels = layer.table.array.ndim > 1, len(tile.rows) * tile.width
+        for channels in even_parts(run.channels, config.array, config.array) if per_lane else [run.channels]:
+            size, least = TABLE_BYTES * (config.array if per_lane else 1), int(np.iinfo(run.source.map.dtype).min)
+            pack = partial(lookup_table, layer.table.array, least, channels, config.array)
+            table = self.pool.block(channels if per_lane else (), size, pack)
+            fields = {
+                "to": Use(tile, offset=tile.offset(row, 0, channels.start)),
+                "a": Use(source, offset=source.offset(row, 0, run.first + channels.start - run.channels.start)),
+                "b": table,
+                "rows": pixels,
+                "columns": len(channels),
+                "per_lane": per_lane,
+            }
+            op = Op(Opcode.LOOKUP, fields, {Sticky.TO_PITCH: tile.pitch, Sticky.A_PITCH: source.pitch})
+            cycles = TABLE_CYCLES + pixels * chunks(len(channels), config) + latency(Unit.VECTOR, config)
+            assert isinstance(table.tile, Tile)
+            yield Task(self.number, Unit.VECTOR, cycles, (table.tile, source), (tile,), partial(list, [op]))
 
     def _strips(self, layer: PointwiseLayer, tile: MapTile, runs: Sequence[Run], channels: range) -> Iterator[Task]:
         config, row = self.config, tile.rows.start

@@ -76,3 +76,11 @@ def weight_rows(layer: WindowLayer, taps: range, inputs: range | None, outputs: 
         own = weights[:, :, within.clip(0, depth - 1), np.arange(len(outputs))]
         weights = np.where((within >= 0) & (within < depth), own, np.array(layer.weight_zero, weights.dtype))
     return dtypes.convert(weights.reshape(-1, len(outputs)), dtype)
+
+
+def lookup_table(table: Array, least: int, channels: range, lanes: int) -> bytes:
+    """Orders a table that starts at the code `least` by stored byte. Those of channels lie side by side, in words."""
+    table = np.roll(table, least, 0)
+    if table.ndim == 1:
+        return table.tobytes()
+    return in_chunks(np.ascontiguousarray(table[:, channels.start : channels.stop].T).view(np.uint32).T, lanes)

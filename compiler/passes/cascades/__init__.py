@@ -1,4 +1,8 @@
-"""Forms cascades from the convolutional parts of a graph whose weights and image sizes are known."""
+"""Forms cascades from the convolutional parts of a graph whose weights and image sizes are known.
+
+`matching` gives each node that a cascade can compute a term, which is its value as an NHWC feature map. `layers` then
+fuses the terms of each cascade into layers.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +17,8 @@ from tandem.compiler.ir.storage_types import narrowed
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.views import base_of
 from tandem.compiler.passes.cascades.layers import CascadeBuilder, ancestors
-from tandem.compiler.passes.cascades.matching import View, match
+from tandem.compiler.passes.cascades.matcher import View
+from tandem.compiler.passes.cascades.matching import match
 from tandem.compiler.passes.cascades.terms import Import, Term, from_nhwc
 from tandem.compiler.passes.decompose import decompose_unsupported
 from tandem.compiler.passes.simplify import simplify

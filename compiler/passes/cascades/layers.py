@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tandem.compiler.composites.integer_ops import BYTES
+from tandem.compiler.composites.quantized_arithmetic import all_codes
 from tandem.compiler.composites.window import shifted
 from tandem.compiler.ir import dtypes, kernel
 from tandem.compiler.ir.builders import cast, reshaped
@@ -24,13 +26,15 @@ from tandem.compiler.ir.cascade import (
     WindowLayer,
 )
 from tandem.compiler.ir.constants import filled
-from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Node, apply, layer, post_order
 from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Reshape, Slice
-from tandem.compiler.passes.cascades.matching import MOST_OPERANDS
+from tandem.compiler.passes.cascades.match_pointwise import MOST_OPERANDS
 from tandem.compiler.passes.cascades.output_stage import with_output_stage
 from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, Windows, as_nchw, to_nhwc
 from tandem.compiler.target import Target
+
+_CODES = 256
 
 
 def ancestors(terms: Sequence[Term]) -> list[Term]:
@@ -98,7 +102,9 @@ class CascadeBuilder:
                 continue
             fuses = all(term in root.fused for root in roots[term]) and all(x.is_pointwise for x in self._users[term])
             is_cheap = isinstance(term.op, Cast) and term.dtype.itemsize > term.inputs[0].dtype.itemsize
-            if not term.is_statistic and not (term.is_pointwise and fuses and (len(roots[term]) <= 1 or is_cheap)):
+            # What follows a tensor of bytes may be a lookup.
+            fuses = fuses and term.is_pointwise and term.dtype not in BYTES and (len(roots[term]) <= 1 or is_cheap)
+            if not (term.is_statistic or fuses):
                 stored.add(term)
             for source in term.inputs if term.is_pointwise else ():
                 roots[source] |= {term} if term in stored else roots[term]
@@ -189,7 +195,7 @@ class CascadeBuilder:
         margins = [filled(np.array(fill, x.dtype), (*x.shape[:-1], count)) for count in (before, after)]
         return apply(Concat(axis), *(part for part in (margins[0], x, margins[1]) if part.shape[-1] != 0))
 
-    def _pointwise_layer(self, root: Term) -> PointwiseLayer:
+    def _pointwise_layer(self, root: Term) -> PointwiseLayer | LookupLayer:
         def expanded(leaves: Set[Term]) -> tuple[list[Term], list[Term]]:
             def is_leaf(x: Term) -> bool:
                 return x is not root and (x in leaves or x.is_alias or isinstance(x.op, Constant))
@@ -201,6 +207,9 @@ class CascadeBuilder:
         if len(operands) > MOST_OPERANDS:  # Then it computes again some of what other layers have stored.
             terms, operands = expanded(self._stored - root.fused)
         slices = tuple(map(self._slices, operands))
+        if self._is_worth_a_table(terms, operands):
+            table = Constant(_tabulated(terms, *operands))
+            return LookupLayer(name=root.origin.layer, operand=slices[0], table=table, output=self._map(root))
         constants: list[Constant] = []
         body: list[kernel.Value] = []
         for term in terms:
@@ -223,3 +232,20 @@ class CascadeBuilder:
         return PointwiseLayer(
             name=name, operands=slices, constants=tuple(constants), body=tuple(body), output=self._map(root)
         )
+
+    def _is_worth_a_table(self, terms: Sequence[Term], operands: Sequence[Term]) -> bool:
+        """Whether terms are a function from bytes to bytes that takes longer than reading each channel's table."""
+        root, steps = terms[-1], sum(isinstance(x.op, Elementwise) for x in terms if x not in operands)
+        is_function = len(operands) == 1 and operands[0].dtype in BYTES and not any(x.is_statistic for x in terms)
+        return is_function and root.dtype in BYTES and root.geometry.pixels * (steps - 1) > 2 * _CODES
+
+
+@np.errstate(all="ignore")
+def _tabulated(terms: Sequence[Term], operand: Term) -> Array:
+    """Evaluates pointwise terms for each code of their one operand, and for each channel if that matters."""
+    values = {operand: all_codes(operand.dtype)[:, None]}
+    for term in (x for x in terms if x is not operand):
+        assert isinstance(term.op, Constant | Elementwise | Cast)
+        values[term] = term.op.compute(np.broadcast_arrays(*(values[x] for x in term.inputs)), int)
+    table = values[terms[-1]]
+    return table[:, 0] if (table == table[:, :1]).all() else table
