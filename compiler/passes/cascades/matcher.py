@@ -1,6 +1,6 @@
 """The state of the search for a graph's terms, and the ways to make a term that all its rules share."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from tandem.compiler.passes.cascades.terms import (
     Term,
     TermOp,
     Windows,
+    before_views,
     strides_for,
 )
 from tandem.compiler.target import Target
@@ -64,7 +65,7 @@ class Matcher:
         self.stages: dict[Node, int] = {}
         """The first stage that can import each node."""
         self.floor = 0
-        self._imports: dict[tuple[Node, Strides, Geometry, int], Term] = {}
+        self._imports: dict[Hashable, Term] = {}
 
     def operand(self, node: Node, geometry: Geometry, strides: Sequence[int]) -> Term:
         """The term that has a node's value with these strides. Unless there is one already, it is an import."""
@@ -75,7 +76,7 @@ class Matcher:
         return self._import(node, strides, geometry, self.stages[node])
 
     def _import(self, node: Node, strides: Strides, geometry: Geometry, stage: int) -> Term:
-        key = node, strides, geometry, stage
+        key = before_views(node, strides), node.dtype, geometry, stage
         return self._imports.setdefault(key, Term(Import(), (), geometry, node, strides, stage))
 
     def fits(self, geometry: Geometry) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import permuted, reshaped
 from tandem.compiler.ir.cascade import WindowLayer
 from tandem.compiler.ir.constants import constant_array, is_constant
@@ -177,10 +178,14 @@ def _permuted(x: Node, order: Sequence[int]) -> Node:
     return x if long == sorted(long) else permuted(x, *order)
 
 
-def _before_views(node: Node, strides: Strides) -> tuple[Node, Strides]:
-    while isinstance(node.op, Permute | Reshape):
+def before_views(node: Node, strides: Strides) -> tuple[Node, Strides]:
+    """Goes back through transposes, reshapes and casts that widen a float."""
+    while isinstance(node.op, Permute | Reshape | Cast):
         (source,) = node.inputs
-        if isinstance(node.op, Permute):
+        if isinstance(node.op, Cast):
+            if source.dtype not in dtypes.FLOATS or not dtypes.holds(node.dtype, source.dtype):
+                break
+        elif isinstance(node.op, Permute):
             strides = tuple(strides[node.op.axes.index(axis)] for axis in range(len(strides)))
         elif (found := reshaped_strides(node.shape, strides, source.shape)) is not None:
             strides = found
@@ -191,14 +196,14 @@ def _before_views(node: Node, strides: Strides) -> tuple[Node, Strides]:
 
 
 def to_nhwc(node: Node, strides: Strides, geometry: Geometry) -> Node:
-    """Rearranges a node with these strides as [batch, height, width, channels]."""
-    node, strides = _before_views(node, strides)
+    """Rearranges a node with these strides as [batch, height, width, channels], perhaps in a narrower type."""
+    node, strides = before_views(node, strides)
     return reshaped(_permuted(node, _memory_order(strides)), *geometry)
 
 
 def as_nchw(node: Node, strides: Strides, geometry: Geometry) -> Node | None:
     """A node with these strides as [batch, channels, height, width], if that takes no transposition."""
-    (node, strides), (batch, height, width, channels) = _before_views(node, strides), geometry
+    (node, strides), (batch, height, width, channels) = before_views(node, strides), geometry
     shape, (image, row, pixel, _) = (batch, channels, height, width), geometry.strides
     is_planar = reshaped_strides(node.shape, strides, shape) == strides_for(shape, (image, 1, row, pixel))
     return reshaped(node, *shape) if is_planar else None

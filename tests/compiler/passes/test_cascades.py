@@ -89,7 +89,7 @@ def test_what_stays_an_implicit_gemm(function, options):
 
 def test_a_cascade_in_a_loop():
     def function(x):
-        return td.fori_loop(0, 3, lambda _, x: td.tanh(conv(x)), x)
+        return td.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, td.tanh(conv(s[1]))), (td.asarray(0), x))[1]
 
     assert_close(run("sim", function, IMAGE, dtype="bf16"), run("numpy", function, IMAGE), 3e-2)
 
