@@ -337,7 +337,7 @@ _FIELDS: dict[Opcode, dict[str, Any]] = {
         "continues": FLAG,
         "partial": FLAG,
     },
-    Opcode.LOOKUP: {"to": ELEMENTS, "a": ELEMENTS, "b": WORDS, **_EXTENT},
+    Opcode.LOOKUP: {"to": ELEMENTS, "a": ELEMENTS, "b": WORDS, **_EXTENT, "per_lane": FLAG},
 }
 LAYOUTS = {opcode: data.StructLayout({"opcode": Choice(Opcode, OPCODE_BITS)} | f) for opcode, f in _FIELDS.items()}
 

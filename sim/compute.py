@@ -142,12 +142,14 @@ def _lookup(state: State, x: Instruction) -> Job:
     if not rows * columns:
         return Job()
     to, a = _destination(state, x.to, rows, columns), state.block(x.a, rows, columns, Sticky.A_PITCH)
-    table = state.block(x.b, 1, TABLE_BYTES // 4)
+    tables = state.config.array if x.per_lane else 1
+    table = state.block(x.b, 1, tables * TABLE_BYTES // 4)
     to.require_disjoint(a, or_same=True)
     to.require_disjoint(table)
 
     def compute() -> None:
-        to.write(table.elements[0].view(np.uint8).astype(np.uint32).take(a.read().astype(np.uint8)))
+        entries = table.elements.reshape(-1, tables).T.copy().view(np.uint8).astype(np.uint32)
+        to.write(entries.take(a.read().astype(np.uint8) + np.arange(columns) % tables * TABLE_BYTES))
 
     return Job((to.bank, a.bank, table.bank), TABLE_CYCLES + rows * chunks(columns, state.config), compute)
 

@@ -44,14 +44,14 @@ class OperandExtent(NamedTuple):
 
 
 def operand_extents(
-    m: Module, fields: Fields, operands: Sequence[Value], counts: Counts, sticky: Mapping[Sticky, Value]
+    m: Module, fields: Fields, operands: Sequence[Value], counts: Counts, sticky: Mapping[Sticky, Value], lanes: int
 ) -> list[OperandExtent]:
     """Decodes the operands to, a, b and c. A transfer's tile is in the first slot, and its indices in the second.
 
     Of a conv's operands, only the first elements are checked.
     """
     planes, rows, columns, depth = counts
-    function = fields["function"]
+    function, per_lane = fields["function"], fields["per_lane"]
 
     def either(transposed: Value, down: Value, across: Value, pitch: Sticky) -> _Shape:
         return _Shape(1, Mux(transposed, across, down), Mux(transposed, down, across), sticky[pitch])
@@ -82,7 +82,7 @@ def operand_extents(
             Opcode.MATMUL: either(fields["b_transposed"], depth, columns, Sticky.B_PITCH),
             Opcode.VECTOR: source("b", Sticky.B_PITCH),
             Opcode.CONV: _Shape(1),
-            Opcode.LOOKUP: _Shape(1, columns=TABLE_BYTES // 4),
+            Opcode.LOOKUP: _Shape(1, Mux(per_lane, TABLE_BYTES // 4, 1), Mux(per_lane, lanes, TABLE_BYTES // 4), lanes),
         },
         "c": {Opcode.VECTOR: source("c", Sticky.C_PITCH)},
     }

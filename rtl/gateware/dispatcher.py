@@ -149,6 +149,9 @@ class Dispatcher(Block):
             p.put(whole_banks=[fields[name, "bank"] for name in ("sums", "rest")])
         flags = {name: fields[name] for name in MATMUL_FLAGS}
         flags["infinities"] |= is_conv
+        modes = {name: fields[name, "mode"] for name in "abc"}
+        if self.config.convolution:  # Each word of a shared table goes to all lanes, as an element of a column does.
+            modes["b"] = Mux(fields.is_(Opcode.LOOKUP) & ~fields["per_lane"], Mode.COLUMN, modes["b"])
         window, most = fields["window"] if self.config.windows else 0, 2**layouts.count - 1
         p.step(
             valid=issue.valid,
@@ -160,11 +163,11 @@ class Dispatcher(Block):
             fault=Mux(illegal, Fault.ILLEGAL, Mux(misaligned, Fault.ALIGNMENT, 0)),
             empty=Cat(present & (number < 1) for present, number in given).any() | is_conv & (sticky[Sticky.WIDTH] < 1),
             counts=counts,
-            slots=operand_extents(m, fields, issue.operands, counts, sticky),
+            slots=operand_extents(m, fields, issue.operands, counts, sticky, self.config.array),
             is_transfer=is_transfer,
             reads_to=fields.is_(Opcode.MATMUL, *REDUCTIONS),
             function=function,
-            modes=[fields[name, "mode"] for name in "abc"],
+            modes=[modes[name] for name in "abc"],
             flags=[issue.operands[number_port("accumulate")].any() | fields["continues"], *flags.values()],
             wait=fields["wait"],
             dram=numbers["address"],
@@ -227,8 +230,6 @@ class Dispatcher(Block):
         (to, a, b, c), (a_mode, b_mode, c_mode), reduces = p.slots, p.modes, wire(m, among(p.opcode, *REDUCTIONS))
         c = OperandExtent(*(wire(m, Mux(reduces, x, y)) for x, y in zip(to, c, strict=True)))
         c_mode = choose(m, p.opcode, {Opcode.REDUCE_ROWS: Mode.COLUMN, Opcode.REDUCE_COLUMNS: Mode.ROW}, c_mode)
-        if self.config.convolution:  # Each word of a table goes to all lanes, as an element of a column does.
-            b_mode = wire(m, Mux(p.opcode == Opcode.LOOKUP, Mode.COLUMN, b_mode))
         sources = {}
         for name, x, mode in (("a", a, a_mode), ("b", b, b_mode), ("c", c, c_mode)):
             operand = self._operand(m, x._replace(pitch=Mux(mode == Mode.TILE, x.pitch, 0)))

@@ -122,7 +122,7 @@ class VectorUnit(Block):
         for name in "abc":
             source, element = x[name], row | table_word if name == "b" else row
             along = wire(m, Mux(source.mode == Mode.COLUMN, element[bits:], chunk))
-            at = locate(m, source.operand, row, along)
+            at = locate(m, source.operand, element, along)
             p.put(**{f"{name}_at": at, f"{name}_mode": source.mode, f"{name}_scalar": source.scalar})
         p.put(a_scalar=Mux(x.kind == VectorKind.ELEMENTWISE, x.a.scalar, identity(m, x.function)))
         second = x.a.used & (x.a.operand.first.bank == x.b.operand.first.bank)

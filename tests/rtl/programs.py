@@ -386,11 +386,12 @@ class Generator:
         to = a = self.spot(self.format(), down, across, to_pitch)
         if to_pitch != a_pitch or self.chance(0.5):
             a = self.spot(self.format(), down, across, a_pitch, apart=[to], near=[to])
-        table = self.spot(Format.W32, 1, TABLE_BYTES // 4, apart=[to], near=[to, a])
+        tables = self.random.choice([1, 1, self.config.array])
+        table = self.spot(Format.W32, 1, tables * TABLE_BYTES // 4, apart=[to], near=[to, a])
         self.fill(a)
         self.fill(table)
         places = {"to": self.place(to), "a": self.place(a), "b": self.place(table, words=True)}
-        self.emit(Opcode.LOOKUP, **places, rows=rows, columns=columns)
+        self.emit(Opcode.LOOKUP, **places, rows=rows, columns=columns, per_lane=tables > 1)
         self.show(to)
 
     def reduce(self):

@@ -46,7 +46,8 @@ class CascadeBuilder:
 
     def __init__(self, outputs: Sequence[Term], narrow: Set[Node], target: Target) -> None:
         assert target.cascades
-        self._outputs, self._narrow, self._target, self._lanes = outputs, narrow, target, target.cascades.lanes
+        self._outputs, self._narrow, self._target = outputs, narrow, target
+        self._lanes, self._tile_bytes = target.cascades.lanes, target.cascades.tile_bytes
         self._terms, self._users = ancestors(outputs), defaultdict[Term, dict[Term, None]](dict)
         for term in self._terms:
             for source in term.inputs:
@@ -237,7 +238,8 @@ class CascadeBuilder:
         """Whether terms are a function from bytes to bytes that takes longer than reading each channel's table."""
         root, steps = terms[-1], sum(isinstance(x.op, Elementwise) for x in terms if x not in operands)
         is_function = len(operands) == 1 and operands[0].dtype in BYTES and not any(x.is_statistic for x in terms)
-        return is_function and root.dtype in BYTES and root.geometry.pixels * (steps - 1) > 2 * _CODES
+        fits = _CODES * self._lanes <= self._tile_bytes
+        return is_function and fits and root.dtype in BYTES and root.geometry.pixels * (steps - 1) > 2 * _CODES
 
 
 @np.errstate(all="ignore")
