@@ -21,19 +21,33 @@ from tandem.backends.chip.codegen.transfers import TileAxis
 from tandem.backends.chip.codegen.vector_expressions import op
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.kernel import LONGEST_CHAIN, Axis, Kernel, Reduction, ReductionKernel, ScatterKernel, operands
-from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, minimum, round_up, vmax, vmin
+from tandem.compiler.ir.kernel import (
+    LONGEST_CHAIN,
+    Axis,
+    Kernel,
+    PointwiseKernel,
+    Reduction,
+    ReductionKernel,
+    ScatterKernel,
+    operands,
+)
+from tandem.compiler.ir.symbolic import Size, ceil_div, maximum, minimum, product, round_up, vmax, vmin
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Lane
 
 _STREAMED_ROWS, _STREAMED_CHUNKS = 8, 16
 """A long reduction takes this many rows, or chunks of columns, at a time, to hide the accumulators' latency."""
+_PIPELINED_TILES, _LEAST_STEPS = 8, 128
+"""A small pointwise kernel still has about so many tiles, of so many chunks, for its transfers to overlap its work."""
 _REDUCED_CHAIN = 1024
 """One accumulator may take this many terms in a 16-bit precision, whose own rounding is far coarser than theirs."""
 
 
 def tile_kernel(kernel: Kernel, config: ChipConfig, capacity: int, precision: DType) -> list[Statement]:
     """Tiles a kernel. A tile holds `capacity` 32-bit words: a power of two, and at least one block of the array."""
+    if isinstance(kernel, PointwiseKernel):
+        share = vmax(product(axis.extent for axis in kernel.axes)) // _PIPELINED_TILES
+        capacity = min(capacity, max(1 << share.bit_length(), _LEAST_STEPS * config.array, config.array**2))
     tiler = _Tiler(kernel, config, capacity, precision)
     if isinstance(kernel, ScatterKernel):
         body = tiler.scatter(kernel)

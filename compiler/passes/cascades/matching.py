@@ -6,6 +6,7 @@ from tandem.compiler.composites.convolution import Conv, ConvTranspose
 from tandem.compiler.composites.integer_ops import IntegerConv, IntegerMatMul, Lookup
 from tandem.compiler.composites.reduce_window import ReduceWindow
 from tandem.compiler.composites.resize import Resize
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import (
     Cast,
@@ -57,6 +58,9 @@ def match(graph: Graph, target: Target) -> dict[Node, View]:
         if node.op.has_effect:  # A cascade with layers from both sides of an effect could move others across it.
             stage = floor = max(matcher.stages.values(), default=0)
         matcher.floor = floor
+        starts = isinstance(node.op, IntegerMatMul) and node.inputs[0] not in matcher.views
+        if starts and any(x.dtype in dtypes.FLOATS for x in graph.users[node]):
+            excluded.add(node)  # As in a transformer, whose weights are too large to read again for each stripe.
         if node.dtype in TYPES and node not in excluded and 0 not in node.shape and not unbacked(*node.shape):
             try:
                 matcher.views[node] = view = _view_of(matcher, node)

@@ -137,6 +137,8 @@ def _axis_sums(codes: Node, axis: int) -> Node:
     if isinstance(codes.op, Reshape) and axis == len(shape) and (image := codes.inputs[0]).shape[:axis] == shape:
         window = tuple(WindowDim(int(size), 1) for size in image.shape[axis:])
         return reshaped(apply(ReduceWindow(window, Fn.ADD), image), *shape)
+    if axis == len(shape) == 2 and isinstance(codes.op, Reshape) and isinstance(length := codes.shape[axis], int):
+        return reshaped(apply(ReduceWindow((WindowDim(length, 1),), Fn.ADD), codes), *shape)
     return apply(Reduce(Fn.ADD, axis), cast(codes, dtypes.int32))
 
 
