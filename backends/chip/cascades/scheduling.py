@@ -19,8 +19,10 @@ Resolution: TypeAlias = tuple[int, int]
 Heights: TypeAlias = Mapping[Resolution, int]
 """All feature maps of one resolution have the same stripes, so that pointwise layers pair their tiles."""
 
-_STRIPE_PASSES = (6, 12, 24, 48, 96)
+_STRIPE_PASSES = (96, 48, 24, 12, 6)
 """The pixels of the stripes that are tried, in multiples of the array's width."""
+_WORSE = 1.05
+"""Once shorter stripes take this much longer at a resolution, no shorter ones are tried there."""
 _WORKING_BANKS = 12
 """The banks that both units and the DMA engines need to work at once. The rest hold tiles between layers."""
 _LOOKAHEAD = 6
@@ -40,13 +42,15 @@ def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocati
             tried[key] = _allocate(cascade, heights, kept, config, precision)
         return tried[key]
 
-    tallest = _tallest(cascade, config)
+    tallest, settled = _tallest(cascade, config), dict[Resolution, int]()
     for passes in _STRIPE_PASSES:
         heights = {x: _even(x[0], min(-(-passes * config.array // x[1]), most)) for x, most in tallest.items()}
-        cycles = _cycles_by_resolution(cascade, attempt(heights))
-        for x, height in heights.items():
-            best[x] = min(best.get(x, (cycles[x], -height)), (cycles[x], -height))
-    attempt(chosen := {x: -height for x, (_, height) in best.items()})
+        cycles = _cycles_by_resolution(cascade, attempt(heights | settled))
+        for x in heights.keys() - settled.keys():
+            best[x] = min(best.get(x, (cycles[x], -heights[x])), (cycles[x], -heights[x]))
+            if cycles[x] > _WORSE * best[x][0] and heights[x] < -best[x][1]:
+                settled[x] = -best[x][1]
+    attempt(chosen := {x: -best[x][1] for x in tallest})
     attempt(chosen, kept=0)
     return min(tried.values(), key=lambda x: x.cycles)
 
