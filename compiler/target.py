@@ -124,7 +124,7 @@ class Target:
     computes_indices: bool = True
     """Whether a gather can take indices that its own kernel computes. Otherwise they must be in memory."""
     looks_up_bytes: bool = field(default=False, kw_only=True)
-    """Whether it can all the same for a lookup of bytes in a table of 256 bytes."""
+    """Whether a kernel can look up bytes that it computes in a table of 256 bytes, even without `computes_indices`."""
     shared_exponents: bool = False
     """Whether its matrix unit works in block floating point, and matmuls that this would harm need full precision."""
     max_head_dim: int = 0

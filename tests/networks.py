@@ -122,7 +122,8 @@ class Network:
         return self.L.join([x, *(self.conv(x, keeps_size=True) for _ in range(self.choose([1, 2])))])
 
     def half(self, x):
-        return x[:, self.choose([0, 4, 16]) % int(x.shape[1]) :]
+        first = self.choose([0, 4, 16]) % int(x.shape[1])
+        return x[:, first : first + self.choose([8, 16, 100])]
 
     def pyramid(self, x):
         factor, channels = self.choose([2, 2, 4]), int(x.shape[1])
@@ -159,7 +160,8 @@ class Network:
 
     def norm(self, x):
         self.stays_in_integers = False
-        x = self.L.permute(self.conv(x, channels := self.choose([8, 20, 48])), (0, 2, 3, 1))
+        x = self.L.permute(x if x.shape[1] >= 8 else self.conv(x, 20), (0, 2, 3, 1))
+        channels = int(x.shape[3])
         x = self.F.layer_norm(x, (channels,), self.weights(channels), self.weights(channels))
         x = self.F.linear(
             x, self.weights(outputs := self.choose(self.widths), channels, terms=channels), self.weights(outputs)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.kernel import Value
+from tandem.compiler.ir.kernel import Reduction, Value
 from tandem.compiler.ir.primitives import Constant, MultiResult, Shape, TensorType
 from tandem.compiler.ir.symbolic import Size
 
@@ -150,6 +150,10 @@ def operands_of(layer: Layer) -> tuple[Concatenation, ...]:
     if isinstance(layer, PointwiseLayer):
         return layer.operands
     return (layer.image if isinstance(layer, WindowLayer) else layer.operand,)
+
+
+def reduces_channels(layer: Layer) -> bool:
+    return isinstance(layer, PointwiseLayer) and any(isinstance(value, Reduction) for value in layer.body)
 
 
 @dataclass(frozen=True)

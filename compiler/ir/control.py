@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NoReturn, Self
 
 from tandem.compiler.ir import dtypes
@@ -218,3 +218,10 @@ class CustomVJP(MultiResult):
 
     def results(self, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
         return inputs[: self.count]
+
+
+def in_regions(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Changes each of a graph's own regions, once however many nodes hold it."""
+    changed = cache(change)
+    ops = {node: node.op.map_regions(changed) for node in graph.nodes if isinstance(node.op, RegionOp)}
+    return graph.with_ops({node: op for node, op in ops.items() if op != node.op})

@@ -6,11 +6,13 @@ from tandem.compiler.composites.convolution import Conv
 from tandem.compiler.composites.integer_ops import IntegerConv
 from tandem.compiler.ir.builders import reshaped
 from tandem.compiler.ir.constants import constant_array, is_constant
+from tandem.compiler.ir.control import in_regions
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Broadcast, Cast, Permute, Reshape, Shape, Update
 
 
 def fold_padding(graph: Graph) -> Graph:
+    graph = in_regions(graph, fold_padding)
     if not any(isinstance(node.op, Conv | IntegerConv) for node in graph.nodes):
         return graph
     return graph.rewrite(_with_folded_padding)

@@ -1,21 +1,17 @@
 """Raising: replaces hand-written softmax and attention by the composite operators that mean the same."""
 
-from functools import cache
-
 from tandem.compiler.composites.attention import as_attention
 from tandem.compiler.composites.scalar_functions import is_pointwise, pointwise_sources
 from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.composites.softmax_patterns import raise_softmax
-from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.control import in_regions
 from tandem.compiler.ir.graph import Graph, Node, layer
 from tandem.compiler.ir.primitives import MatMul
 
 
 def raise_composites(graph: Graph) -> Graph:
     """Raises the graph and its regions."""
-    raised = cache(raise_composites)  # Many calls may hold one region.
-    regions = {x: x.op.map_regions(raised) for x in graph.nodes if isinstance(x.op, RegionOp)}
-    graph = raise_softmax(graph.with_ops({node: op for node, op in regions.items() if op != node.op}))
+    graph = raise_softmax(in_regions(graph, raise_composites))
     along_keys = (x for x in graph.nodes if isinstance(x.op, Softmax) and x.op.axis == len(x.shape) - 1)
     found = dict(filter(None, (_attention_around(x, graph) for x in along_keys)))
     if not found:

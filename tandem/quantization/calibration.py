@@ -9,6 +9,7 @@ import numpy as np
 from tandem.backends.protocol import AnyArray, Host, to_host
 from tandem.backends.reference import Interpreter
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import in_regions
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import Identity
@@ -17,7 +18,7 @@ from tandem.compiler.ir.symbolic import Symbol
 from tandem.compiler.passes.decompose import decompose
 from tandem.compiler.passes.simplify import simplify
 from tandem.errors import ConfigError, InputError, RunError
-from tandem.quantization.layers import in_regions, rebuilt
+from tandem.quantization.layers import rebuilt
 from tandem.quantization.placement import Placement
 from tandem.quantization.statistics import ChannelStatistics, Histogram
 from tandem.runtime import runner
@@ -32,7 +33,7 @@ class Statistics:
     """What the samples showed. A tensor in a branch that no sample took is not `seen`."""
 
     histograms: dict[Node, Histogram] = field(default_factory=dict)
-    """By the leader of the tensors that share an encoding."""
+    """By the representative of the tensors that share an encoding."""
     channels: dict[Node, ChannelStatistics] = field(default_factory=dict)
     """By the operand of a layer."""
     seen: set[Node] = field(default_factory=set)
@@ -61,7 +62,7 @@ def calibrate(graph: Graph, placement: Placement, samples: Samples) -> Statistic
     if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
         raise ConfigError(f"calibration takes a list or an iterator of dicts of inputs, not a {type(samples).__name__}")
     found = Statistics(
-        {placement.leader(node): Histogram() for node in placement.coded},
+        {placement.representative(node): Histogram() for node in placement.coded},
         {x.operand: ChannelStatistics(x.channel_axes) for x in placement.layers.values()},
     )
     watched: list[Node] = []
@@ -78,11 +79,11 @@ def calibrate(graph: Graph, placement: Placement, samples: Samples) -> Statistic
             raise InputError(f"it makes NaN or an infinity at layer {node.layer!r}")
         found.seen.add(node)
         if node in placement.coded:
-            found.histograms[placement.leader(node)].add(values)
+            found.histograms[placement.representative(node)].add(values)
         if node in found.channels:
             found.channels[node].add(values)
 
-    observer, count = _Observer(_quickened(decompose(rebuilt(graph, watch))), observe), 0
+    observer, count = _Observer(_simplified(decompose(rebuilt(graph, watch))), observe), 0
     signature, state = observer.signature, observer.signature.fresh_state()
     with progress.task("Calibrating"):
         for count, sample in enumerate(samples, 1):
@@ -96,9 +97,9 @@ def calibrate(graph: Graph, placement: Placement, samples: Samples) -> Statistic
     return found
 
 
-def _quickened(graph: Graph) -> Graph:
+def _simplified(graph: Graph) -> Graph:
     """Folds constants, and takes the quick formulas of a 16-bit precision, which are close enough for a range."""
-    return in_regions(simplify(graph, dtypes.bfloat16), _quickened)
+    return in_regions(simplify(graph, dtypes.bfloat16), _simplified)
 
 
 def named_inputs(signature: Signature, sample: Any, state: Mapping[str, Array]) -> Sequence[AnyArray]:

@@ -56,7 +56,7 @@ def insert_quantization(graph: Graph, placement: Placement, statistics: Statisti
 class _Inserter:
     def __init__(self, placement: Placement, statistics: Statistics) -> None:
         self._placement, self._statistics = placement, statistics
-        self._encodings = cache(lambda leader: activation_encoding(statistics.histograms[leader]))
+        self._encodings = cache(lambda representative: activation_encoding(statistics.histograms[representative]))
         self._constants = Constants()
         self._entries: dict[Node, Node] = {}
         """The dequantised form of floats that are quantised only for integer operators, and of views of those."""
@@ -87,7 +87,7 @@ class _Inserter:
         return moved
 
     def _encoding(self, node: Node) -> Encoding:
-        return self._encodings(self._placement.leader(source_of(node)))
+        return self._encodings(self._placement.representative(source_of(node)))
 
     def _layer(self, layer: Layer, new: Mapping[Node, Node]) -> Node:
         x, channels = layer.operand, self._statistics.channels[layer.operand]

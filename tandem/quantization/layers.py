@@ -11,14 +11,14 @@ from tandem.compiler.composites.broadcasts import Constants, spread, unviewed_ar
 from tandem.compiler.composites.convolution import Conv, ConvTranspose
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast
-from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.control import RegionOp, in_regions
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
 from tandem.compiler.ir.primitives import Cast, Constant, MatMul, Permute, Reshape, Shape
 from tandem.compiler.ir.views import before_batching
 from tandem.compiler.passes.precision import with_full_precision
-from tandem.compiler.passes.quantization.linear import Linear, Term, linear_form
+from tandem.compiler.passes.quantization.linear import Linear, Summand, linear_form
 from tandem.compiler.passes.raise_composites import raise_composites
 from tandem.compiler.passes.simplify import simplify
 from tandem.errors import ModelError
@@ -64,11 +64,6 @@ def all_graphs(graph: Graph) -> Iterator[Graph]:
         if isinstance(node.op, RegionOp):
             for region in node.op.regions:
                 yield from all_graphs(region)
-
-
-def in_regions(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
-    """Changes each of a graph's own regions."""
-    return graph.with_ops({x: x.op.map_regions(change) for x in graph.nodes if isinstance(x.op, RegionOp)})
 
 
 def rebuilt(graph: Graph, rule: Callable[[Node, Node, Mapping[Node, Node]], Node]) -> Graph:
@@ -121,7 +116,7 @@ def _with_epilogue(node: Node, graph: Graph, constants: Constants) -> tuple[Laye
         return None
     if (weights := _weights(node, constants)) is None:
         return None
-    chain, form = [node], Linear((Term(node, 0, np.ones(()), np.inf),), np.zeros(()))
+    chain, form = [node], Linear((Summand(node, 0, np.ones(()), np.inf),), np.zeros(()))
     scale, bias = np.ones(weights.shape[:2]), np.zeros(weights.shape[:2])
     while len(users := graph.users[chain[-1]]) == 1 and chain[-1] not in graph.outputs:
         if not (longer := _extended(form, chain[-1], users[0], constants)):

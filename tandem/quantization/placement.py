@@ -62,7 +62,7 @@ class Placement:
         self._arguments: dict[Node, Node] = {}
         """The tensor that a node is an elementwise function of."""
         self._from_matmuls: set[Node] = set()
-        self._leaders: dict[Node, Node] = {}
+        self._representatives: dict[Node, Node] = {}
         regions = list(dict.fromkeys(all_graphs(graph)))
         self._has_attention = any(self._is_attention(node) for region in regions for node in region.nodes)
         self._images = {source_of(x.operand) for x in layers.values() if not isinstance(x.op, MatMul)}
@@ -75,10 +75,10 @@ class Placement:
         """Whether a node can be computed from codes. If not, it is quantised only for those who need its codes."""
         return node in self._forms
 
-    def leader(self, node: Node) -> Node:
+    def representative(self, node: Node) -> Node:
         """One tensor for all that share an encoding."""
-        while node in self._leaders:
-            node = self._leaders[node]
+        while node in self._representatives:
+            node = self._representatives[node]
         return node
 
     def _is_attention(self, node: Node) -> bool:
@@ -187,5 +187,5 @@ class Placement:
         return end
 
     def _share(self, a: Node, b: Node) -> None:
-        if self.leader(a) is not self.leader(b):
-            self._leaders[self.leader(a)] = self.leader(b)
+        if self.representative(a) is not self.representative(b):
+            self._representatives[self.representative(a)] = self.representative(b)

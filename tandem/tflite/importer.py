@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.primitives import Constant, Input, TensorType
 from tandem.compiler.ir.shape_guards import Solution
 from tandem.compiler.ir.shape_values import ShapeValues
@@ -96,7 +96,6 @@ class Importer:
 
     def outputs(self, _: Solution, *tensors: Tensor) -> list[Tensor]:
         self._shapes = ShapeValues()
-        self._paddings: dict[Node, tuple[Tensor, Sequence[tuple[Size, Size]]]] = {}
         count = len(self._model.subgraphs[0].inputs)
         variables = dict(zip(self.state.types, tensors[count:], strict=True))
         for name, fill in self.state.fills.items():
@@ -114,9 +113,7 @@ class Importer:
             raise ModelError(f"subgraph {index} takes {len(graph.inputs)} inputs, not {len(inputs)}")
         values = dict(zip(graph.inputs, inputs, strict=True))
         for operation in graph.operations:
-            node = TfliteNode(
-                operation, self._shapes, self._model.subgraphs, self._run, variables, self.state.names, self._paddings
-            )
+            node = TfliteNode(operation, self._shapes, self._model.subgraphs, self._run, variables, self.state.names)
             with importing(operation.name, operation.label, operation.label):
                 operands = [None if x is None else self._read(x, values, variables) for x in operation.inputs]
                 values.update(zip(operation.outputs, _results(node, operands), strict=True))

@@ -11,7 +11,6 @@ from tflite import ActivationFunctionType
 from tandem import functions as td
 from tandem.compiler.composites.quantized_arithmetic import ClampedEncoding, round_away
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.graph import Node
 from tandem.compiler.ir.primitives import Concat, require
 from tandem.compiler.ir.shape_values import ShapeValues
 from tandem.compiler.ir.symbolic import Size, vmax
@@ -48,8 +47,6 @@ class TfliteNode:
     variables: dict[str, Tensor]
     """The current value of each resource variable and variable tensor."""
     variable_names: Mapping[Variable, str]
-    paddings: dict[Node, tuple[Tensor, Sequence[tuple[Size, Size]]]]
-    """For each tensor so far that is another with zeros around it, that other and the widths."""
 
     def __getitem__(self, option: str) -> Any:
         """An option. As in LiteRT, those of an operation that has no table of them are 0."""

@@ -15,7 +15,7 @@ from tandem.backends.chip.codegen.tile_body import TileBody, TileGeometry
 from tandem.backends.chip.codegen.transfers import TileAxis
 from tandem.backends.chip.codegen.vector_expressions import BroadcastKind, SramValue
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.cascade import LookupLayer, PointwiseLayer, operands_of
+from tandem.compiler.ir.cascade import LookupLayer, PointwiseLayer, operands_of, reduces_channels
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.kernel import Access, Load, PointwiseKernel, Value, new_axis
 from tandem.isa.config import ChipConfig
@@ -103,6 +103,7 @@ class PointwiseTasks:
     def tasks(self, tile: MapTile) -> Iterator[Task]:
         operands = operands_of(self.layer)
         cuts = {run.channels.start for x in operands for run in runs_of(x, tile.channels, self.maps)}
+        assert len(cuts) == 1 or not reduces_channels(self.layer)
         for first, end in pairwise([*sorted(cuts), tile.channels.stop]):
             runs = [next(runs_of(x, range(first, end), self.maps)) for x in operands]
             if isinstance(self.layer, LookupLayer):

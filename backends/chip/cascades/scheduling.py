@@ -10,9 +10,8 @@ from tandem.backends.chip.cascades.convolutions import convolution_tasks
 from tandem.backends.chip.cascades.ordering import depth_first, interleave
 from tandem.backends.chip.cascades.pointwise import PointwiseTasks
 from tandem.backends.chip.cascades.tiles import Home, MapTile, Task, TiledMap
-from tandem.compiler.ir.cascade import Binding, Cascade, FeatureMap, PointwiseLayer, WindowLayer
+from tandem.compiler.ir.cascade import Binding, Cascade, FeatureMap, WindowLayer, operands_of, reduces_channels
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.kernel import Reduction
 from tandem.isa.config import ChipConfig
 
 Resolution: TypeAlias = tuple[int, int]
@@ -68,8 +67,8 @@ def _tallest(cascade: Cascade, config: ChipConfig) -> dict[Resolution, int]:
     whole = {
         number
         for x in cascade.layers
-        if isinstance(x, PointwiseLayer) and any(isinstance(value, Reduction) for value in x.body)
-        for number in (x.output, *(piece.map for operand in x.operands for piece in operand))
+        if reduces_channels(x)
+        for number in (x.output, *(piece.map for operand in operands_of(x) for piece in operand))
     }
     tallest: dict[Resolution, int] = {}
     for number, x in enumerate(cascade.maps):

@@ -17,7 +17,7 @@ from tandem.compiler.ir.storage_types import narrowed
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.views import base_of
 from tandem.compiler.passes.cascades.layers import CascadeBuilder, ancestors
-from tandem.compiler.passes.cascades.matcher import View
+from tandem.compiler.passes.cascades.matcher import StridedView
 from tandem.compiler.passes.cascades.matching import match
 from tandem.compiler.passes.cascades.terms import Import, Term, from_nhwc
 from tandem.compiler.passes.decompose import decompose_unsupported
@@ -37,7 +37,7 @@ def form_cascades(graph: Graph, target: Target) -> Graph:
     return graph if formed.nodes == graph.nodes else simplify(formed, target.precision)
 
 
-def _with_cascades(graph: Graph, views: dict[Node, View], target: Target) -> Graph:
+def _with_cascades(graph: Graph, views: dict[Node, StridedView], target: Target) -> Graph:
     views = {node: view for node, view in views.items() if view.term.is_storable}
     if not views:
         return graph

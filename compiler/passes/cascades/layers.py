@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tandem.compiler.ir.cascade import (
     Taps,
     WindowKind,
     WindowLayer,
+    operands_of,
 )
 from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.dtypes import Array, DType
@@ -31,7 +33,7 @@ from tandem.compiler.ir.graph import Node, apply, layer, post_order
 from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Reshape, Slice
 from tandem.compiler.passes.cascades.match_pointwise import MOST_OPERANDS
 from tandem.compiler.passes.cascades.output_stage import with_output_stage
-from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, Windows, as_nchw, to_nhwc
+from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, WindowOp, as_nchw, to_nhwc
 from tandem.compiler.target import Target
 
 _CODES = 256
@@ -59,6 +61,7 @@ class CascadeBuilder:
         self._numbers: dict[Term, int] = {}
         self._inputs: list[tuple[Node, Binding]] = []
         self._dtypes = self._choose_dtypes()
+        self._slices = cache(self._find_slices)
 
     def build(self, values: dict[Node, Node]) -> Node:
         """Returns the cascade's node. `values` gives what has become of each node that it imports."""
@@ -71,12 +74,13 @@ class CascadeBuilder:
                 layers.append(LookupLayer(name=term.origin.layer, operand=operand, table=table, output=self._map(term)))
             elif term in self._stored and term.is_pointwise:
                 layers.append(self._pointwise_layer(term))
+        outputs = tuple(self._numbers[term] for term in self._outputs)
         op = Cascade(
             batch=self._outputs[0].geometry.batch,
             maps=tuple(self._maps),
-            layers=tuple(layers),
+            layers=_needed(layers, outputs),
             inputs=tuple(binding for _, binding in self._inputs),
-            outputs=tuple(self._numbers[term] for term in self._outputs),
+            outputs=outputs,
         )
         with layer(layers[-1].name):
             # An operand is read by its binding alone, so a last reshape would only cost a copy.
@@ -86,7 +90,7 @@ class CascadeBuilder:
         """A pointwise term is stored if a layer cannot compute it for itself, or if several would have to."""
         absorbed: set[Term] = set()
         for term in self._terms:
-            if isinstance(term.op, Windows):
+            if isinstance(term.op, WindowOp):
                 chain = [term]
                 while chain[-1] not in self._outputs and len(users := list(self._users[chain[-1]])) == 1:
                     if not users[0].is_pointwise:
@@ -113,7 +117,7 @@ class CascadeBuilder:
 
     def _choose_dtypes(self) -> dict[Term, DType]:
         """A float32 map is stored in the precision where the graph's would be, and wherever a convolution reads it."""
-        images = [x.inputs[0] for x in self._terms if isinstance(x.op, Windows) and x.op.layers[0].weights]
+        images = [x.inputs[0] for x in self._terms if isinstance(x.op, WindowOp) and x.op.layers[0].weights]
         operands = set(post_order(images, lambda term: term.inputs if term.is_alias else ()))
         return {
             x: self._target.precision if x in operands or x.origin in self._narrow else x.dtype
@@ -134,12 +138,12 @@ class CascadeBuilder:
             x = to_nhwc(self._values[term.origin], term.strides, term.geometry)
             return cast(x, self._dtypes.get(term, term.dtype))
 
-    def _slices(self, term: Term) -> Concatenation:
+    def _find_slices(self, term: Term) -> Concatenation:
         match term.op:
             case Concat():
                 return tuple(piece for x in term.inputs for piece in self._slices(x))
-            case Upsample(axis, doublings):
-                rows, columns = (doublings, 0) if axis == 0 else (0, doublings)
+            case Upsample(axis, log2_factor):
+                rows, columns = (log2_factor, 0) if axis == 0 else (0, log2_factor)
                 pieces = self._slices(term.inputs[0])
                 return tuple(replace(x, upsampling=(x.upsampling[0] + rows, x.upsampling[1] + columns)) for x in pieces)
             case Slice(_, int(start), _, int(count)):
@@ -206,7 +210,7 @@ class CascadeBuilder:
 
         terms, operands = expanded(self._stored)
         if len(operands) > MOST_OPERANDS:  # Then it computes again some of what other layers have stored.
-            terms, operands = expanded(self._stored - root.fused)
+            terms, operands = expanded(self._stored - root.fused | self._windows.keys())
         slices = tuple(map(self._slices, operands))
         if self._is_worth_a_table(terms, operands):
             table = Constant(_tabulated(terms, *operands))
@@ -229,6 +233,8 @@ class CascadeBuilder:
                     body.append(kernel.Convert(term.dtype, *positions))
                 case Reduce(fn):
                     body.append(kernel.Reduction(term.dtype, fn, *positions))
+                case _:
+                    raise AssertionError(f"a pointwise layer cannot compute {term.op}")
         name = root.origin.layer
         return PointwiseLayer(
             name=name, operands=slices, constants=tuple(constants), body=tuple(body), output=self._map(root)
@@ -240,6 +246,15 @@ class CascadeBuilder:
         is_function = len(operands) == 1 and operands[0].dtype in BYTES and not any(x.is_statistic for x in terms)
         fits = _CODES * self._lanes <= self._tile_bytes
         return is_function and fits and root.dtype in BYTES and root.geometry.pixels * (steps - 1) > 2 * _CODES
+
+
+def _needed(layers: Sequence[Layer], outputs: Sequence[int]) -> tuple[Layer, ...]:
+    """Drops the layers that nothing reads, as when a slice leaves out a part of a concatenation."""
+    read = set(outputs)
+    for x in reversed(layers):
+        if x.output in read:
+            read.update(piece.map for operand in operands_of(x) for piece in operand)
+    return tuple(x for x in layers if x.output in read)
 
 
 @np.errstate(all="ignore")

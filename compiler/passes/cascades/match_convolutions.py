@@ -25,8 +25,8 @@ from tandem.compiler.passes.cascades.matcher import (
     POOLS,
     SHORT_FLOATS,
     Matcher,
+    StridedView,
     Unsuitable,
-    View,
     require,
     static,
 )
@@ -39,16 +39,16 @@ from tandem.compiler.passes.cascades.terms import (
 from tandem.compiler.passes.cascades.windows import along_both
 
 
-def match_convolution(matcher: Matcher, node: Node, window: Sequence[WindowDim]) -> View:
+def match_convolution(matcher: Matcher, node: Node, window: Sequence[WindowDim]) -> StridedView:
     weights = _weights(matcher, node)
-    image, geometry, strides, turns = _grouped_operands(matcher, node)
-    layer = windows.convolution(weights, _taps(window, turns), turns)
+    image, geometry, strides, transposed = _grouped_operands(matcher, node)
+    layer = windows.convolution(weights, _taps(window, transposed), transposed)
     return matcher.windows(node, [_zero_points(matcher, node, layer)], image, geometry, strides)
 
 
-def match_transposed_convolution(matcher: Matcher, node: Node, op: ConvTranspose) -> View:
+def match_transposed_convolution(matcher: Matcher, node: Node, op: ConvTranspose) -> StridedView:
     weights = _weights(matcher, node).swapaxes(1, 2)
-    image, geometry, strides, turns = _grouped_operands(matcher, node)
+    image, geometry, strides, transposed = _grouped_operands(matcher, node)
     static(*(dim.padding for dim in op.window))
     steps, layers = [dim.stride for dim in op.window], []
     for parts in product(*map(phases, op.window, op.image, range(3, weights.ndim))):
@@ -56,14 +56,14 @@ def match_transposed_convolution(matcher: Matcher, node: Node, op: ConvTranspose
         taps = weights
         for piece in slices:
             taps = piece.compute([taps], int)
-        layer = windows.convolution(taps, _taps(dims, turns), turns)
+        layer = windows.convolution(taps, _taps(dims, transposed), transposed)
         spans = [Span(start, step=step) for start, step in zip(starts, steps, strict=True)]
-        layers.append(replace(layer, spans=along_both(spans, Span(), turns)))
+        layers.append(replace(layer, spans=along_both(spans, Span(), transposed)))
     require(len(layers) == prod(steps))
     return matcher.windows(node, layers, image, geometry, strides)
 
 
-def match_matmul(matcher: Matcher, node: Node, geometry: Geometry, strides: Strides) -> View:
+def match_matmul(matcher: Matcher, node: Node, geometry: Geometry, strides: Strides) -> StridedView:
     """A matmul with known weights along the channels is a 1×1 convolution."""
     weights, x = _weights(matcher, node), node.inputs[0]
     require(x.shape[-1] == geometry.channels and strides[-1] <= 1 and not symbols(node.shape[-1]))
@@ -75,15 +75,15 @@ def match_matmul(matcher: Matcher, node: Node, geometry: Geometry, strides: Stri
     return matcher.windows(node, [layer], image, result, (*leading, 1))
 
 
-def match_pooling(matcher: Matcher, node: Node, op: ReduceWindow) -> View:
+def match_pooling(matcher: Matcher, node: Node, op: ReduceWindow) -> StridedView:
     x, rank = node.inputs[0], len(node.shape)
     require(op.fn in POOLS and rank == len(op.window) + 2 and x.dtype != dtypes.int32)
-    given, turns = _image(matcher, x, x.shape[2:], *static(x.shape[1]))
-    geometry = Geometry(given.batch, *along_both(static(*node.shape[2:]), 1, turns), given.channels)
-    image = matcher.operand(x, given, _channels_first(given, (1,), rank, turns))
+    given, transposed = _image(matcher, x, x.shape[2:], *static(x.shape[1]))
+    geometry = Geometry(given.batch, *along_both(static(*node.shape[2:]), 1, transposed), given.channels)
+    image = matcher.operand(x, given, _channels_first(given, (1,), rank, transposed))
     require(image is matcher.views[x].term and matcher.is_short(x))
-    layer = WindowLayer(kind=POOLS[op.fn], window=_taps(op.window, turns))
-    return matcher.windows(node, [layer], image, geometry, _channels_first(geometry, (1,), rank, turns))
+    layer = WindowLayer(kind=POOLS[op.fn], window=_taps(op.window, transposed))
+    return matcher.windows(node, [layer], image, geometry, _channels_first(geometry, (1,), rank, transposed))
 
 
 def _image(matcher: Matcher, node: Node, sizes: Shape, channels: int) -> tuple[Geometry, bool]:
@@ -92,18 +92,18 @@ def _image(matcher: Matcher, node: Node, sizes: Shape, channels: int) -> tuple[G
     height, width = static(*(1, 1, *sizes)[-2:])
     row, column = Geometry(node.shape[0], height, width, channels), Geometry(node.shape[0], width, 1, channels)
     is_column = node in matcher.views and matcher.views[node].term.geometry == column
-    turns = height == 1 < width and (is_column or not matcher.fits(row))
-    return (column if turns else row), turns
+    transposed = height == 1 < width and (is_column or not matcher.fits(row))
+    return (column if transposed else row), transposed
 
 
 def _grouped_operands(matcher: Matcher, node: Node) -> tuple[Term, Geometry, Strides, bool]:
-    """The image of a convolution, the geometry and the strides of its result, and whether it is turned."""
+    """The image of a convolution, the geometry and the strides of its result, and whether it is transposed."""
     x = node.inputs[0]
     groups, inputs, outputs = static(*x.shape[1:3], node.shape[2])
-    given, turns = _image(matcher, x, x.shape[3:], groups * inputs)
-    geometry = Geometry(given.batch, *along_both(static(*node.shape[3:]), 1, turns), groups * outputs)
-    image = matcher.operand(x, given, _channels_first(given, (inputs, 1), len(x.shape), turns))
-    return image, geometry, _channels_first(geometry, (outputs, 1), len(x.shape), turns), turns
+    given, transposed = _image(matcher, x, x.shape[3:], groups * inputs)
+    geometry = Geometry(given.batch, *along_both(static(*node.shape[3:]), 1, transposed), groups * outputs)
+    image = matcher.operand(x, given, _channels_first(given, (inputs, 1), len(x.shape), transposed))
+    return image, geometry, _channels_first(geometry, (outputs, 1), len(x.shape), transposed), transposed
 
 
 def _weights(matcher: Matcher, node: Node) -> Array:
@@ -133,12 +133,12 @@ def _zero_points(matcher: Matcher, node: Node, layer: WindowLayer) -> WindowLaye
     return replace(layer, weights=Constant(weights), image_zero=zeros[0], weight_zero=zeros[1] + offset)
 
 
-def _taps(window: Sequence[WindowDim], turns: bool) -> tuple[Taps, Taps]:
-    return along_both([Taps(x.width, x.stride, x.dilation, *static(x.padding)) for x in window], Taps(), turns)
+def _taps(window: Sequence[WindowDim], transposed: bool) -> tuple[Taps, Taps]:
+    return along_both([Taps(x.width, x.stride, x.dilation, *static(x.padding)) for x in window], Taps(), transposed)
 
 
-def _channels_first(geometry: Geometry, channels: Strides, rank: int, turns: bool) -> Strides:
+def _channels_first(geometry: Geometry, channels: Strides, rank: int, transposed: bool) -> Strides:
     """The strides of a node [batch, *channels, *sizes], given those of its axes of channels."""
     image, row, pixel, _ = geometry.strides
     sizes = rank - 1 - len(channels)
-    return image, *channels, *((pixel, row) if turns else (row, pixel))[2 - sizes :]
+    return image, *channels, *((pixel, row) if transposed else (row, pixel))[2 - sizes :]

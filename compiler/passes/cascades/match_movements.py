@@ -20,8 +20,8 @@ from tandem.compiler.ir.symbolic import symbols
 from tandem.compiler.passes.cascades import output_stage, windows
 from tandem.compiler.passes.cascades.matcher import (
     Matcher,
+    StridedView,
     Unsuitable,
-    View,
     require,
     static,
 )
@@ -30,20 +30,20 @@ from tandem.compiler.passes.cascades.terms import (
     Strides,
     Term,
     Upsample,
-    Windows,
+    WindowOp,
     reshaped_strides,
     sizes_of,
 )
 from tandem.compiler.passes.cascades.windows import along_both
 
-_MOST_DOUBLINGS = 3
+_MOST_LOG2_FACTOR = 3
 """A layer can read an image upsampled by up to 2 to the power of this."""
 
 
-def match_reshape(matcher: Matcher, node: Node, term: Term, strides: Strides) -> View:
+def match_reshape(matcher: Matcher, node: Node, term: Term, strides: Strides) -> StridedView:
     source = node.inputs[0]
     if (found := reshaped_strides(source.shape, strides, node.shape)) is not None:
-        return View(term, found)
+        return StridedView(term, found)
     inner = [
         axis for axis, size in enumerate(sizes_of(source.shape)) if 0 < strides[axis] * size <= term.geometry.channels
     ]
@@ -57,8 +57,8 @@ def match_reshape(matcher: Matcher, node: Node, term: Term, strides: Strides) ->
     return _depth_to_space(matcher, node, term, strides)
 
 
-def _depth_to_space(matcher: Matcher, node: Node, term: Term, strides: Strides) -> View:
-    """A convolution whose channels are moved to the rows and the columns writes each phase itmatcher."""
+def _depth_to_space(matcher: Matcher, node: Node, term: Term, strides: Strides) -> StridedView:
+    """A convolution whose channels are moved to the rows and the columns writes each phase itself."""
     given, shape = term.geometry, node.inputs[0].shape
     fused = output_stage.with_output_stage(term)
     if (
@@ -93,10 +93,10 @@ def _depth_to_space(matcher: Matcher, node: Node, term: Term, strides: Strides) 
         for y, x in product(range(rows), range(columns))
     )
     require(matcher.fits(geometry))
-    return matcher.new(Windows(layers, has_output_stage=True), fused[0].inputs, geometry, node, found)
+    return matcher.new(WindowOp(layers, has_output_stage=True), fused[0].inputs, geometry, node, found)
 
 
-def match_channels(matcher: Matcher, node: Node, op: Concat | Slice, view: View, shape: Shape) -> View:
+def match_channels(matcher: Matcher, node: Node, op: Concat | Slice, view: StridedView, shape: Shape) -> StridedView:
     given = view.term.geometry
     require(shape[op.axis] == given.channels and view.strides[op.axis] <= 1)
 
@@ -115,7 +115,7 @@ def match_channels(matcher: Matcher, node: Node, op: Concat | Slice, view: View,
     return matcher.new(op, inputs, geometry, node, strides)
 
 
-def match_padded_channels(matcher: Matcher, node: Node, op: Update, term: Term, strides: Strides) -> View:
+def match_padded_channels(matcher: Matcher, node: Node, op: Update, term: Term, strides: Strides) -> StridedView:
     given, part, fill = term.geometry.channels, node.inputs[1], uniform_value(node.inputs[0])
     axes = [axis for axis, size in enumerate(node.shape) if size != part.shape[axis]]
     if fill is None or len(axes) != 1 or set(op.steps) != {1} or (part.shape[axes[0]], strides[axes[0]]) != (given, 1):
@@ -126,15 +126,15 @@ def match_padded_channels(matcher: Matcher, node: Node, op: Update, term: Term, 
     return matcher.gathered(term, indices, node, strides, fill.item())
 
 
-def match_crop(matcher: Matcher, node: Node, op: Slice, term: Term, strides: Strides) -> View:
+def match_crop(matcher: Matcher, node: Node, op: Slice, term: Term, strides: Strides) -> StridedView:
     which, geometry, steps = _resampled(matcher, node, op.axis, term, strides)
     matcher.require_copyable(term)
     require(op.step > 0)
-    window = along_both([Taps(stride=op.step, padding=-static(op.start)[0])], Taps(), turns=which == 0)
+    window = along_both([Taps(stride=op.step, padding=-static(op.start)[0])], Taps(), transposed=which == 0)
     return matcher.windows(node, [windows.copy(term.dtype, window)], term, geometry, steps, has_output_stage=True)
 
 
-def match_resize(matcher: Matcher, node: Node, op: Resize, term: Term, strides: Strides) -> View:
+def match_resize(matcher: Matcher, node: Node, op: Resize, term: Term, strides: Strides) -> StridedView:
     which, geometry, steps = _resampled(matcher, node, op.axis, term, strides)
     require(not symbols(*op.sizes))
     taps, weights = op.taps(node.inputs[0])
@@ -144,10 +144,10 @@ def match_resize(matcher: Matcher, node: Node, op: Resize, term: Term, strides: 
         layers = list(windows.resize(indices, constant_array(weights), which, geometry.channels))
         return matcher.windows(node, layers, term, geometry, steps)
     factor = len(indices) // size
-    doublings = factor.bit_length() - 1
+    log2_factor = factor.bit_length() - 1
     repeats = factor.bit_count() == 1 and np.array_equal(indices, np.repeat(range(size), factor))
-    if repeats and term.doublings[which] + doublings <= _MOST_DOUBLINGS:
-        return matcher.new(Upsample(which, doublings), [term], geometry, node, steps)
+    if repeats and term.log2_factors[which] + log2_factor <= _MOST_LOG2_FACTOR:
+        return matcher.new(Upsample(which, log2_factor), [term], geometry, node, steps)
     matcher.require_copyable(term)
     picks = windows.resize(indices[None], np.ones((1, len(indices))), which, geometry.channels)
     layers = [replace(windows.copy(term.dtype, x.window), spans=x.spans) for x in picks]

@@ -17,8 +17,8 @@ from tandem.compiler.passes.cascades import output_stage
 from tandem.compiler.passes.cascades.matcher import (
     POOLS,
     Matcher,
+    StridedView,
     Unsuitable,
-    View,
     require,
 )
 from tandem.compiler.passes.cascades.terms import (
@@ -34,11 +34,13 @@ from tandem.compiler.passes.cascades.terms import (
 MOST_OPERANDS = 3
 """A pointwise layer reads at most this many feature maps, each of which takes a tile."""
 _MOST_CONSTANTS, _MOST_OPERATIONS = 4, 32
+_VECTORS_IN_A_TILE = 8
+"""A tile has so few channels that it would hold this many vectors of their constants or temporaries."""
 _LONG_FUNCTIONS = (Fn.SIN, Fn.COS, Fn.ATAN, Fn.POW, Fn.FMOD, Fn.ERFC, Fn.FLOOR_DIV)
 """These take more temporaries than a pointwise layer has room for."""
 
 
-def match_pointwise(matcher: Matcher, node: Node, op: Elementwise | Cast, term: Term, strides: Strides) -> View:
+def match_pointwise(matcher: Matcher, node: Node, op: Elementwise | Cast, term: Term, strides: Strides) -> StridedView:
     fn, geometry = op.fn if isinstance(op, Elementwise) else None, term.geometry
     inputs = [_pointwise_operand(matcher, x, geometry, strides, term.is_statistic) for x in node.inputs]
     maps = [x for x in inputs if not isinstance(x.op, Constant)]
@@ -50,13 +52,13 @@ def match_pointwise(matcher: Matcher, node: Node, op: Elementwise | Cast, term: 
     return _fused(matcher, matcher.new(op, inputs, geometry, node, strides), is_statistic=term.is_statistic)
 
 
-def match_reduction(matcher: Matcher, node: Node, op: Reduce, term: Term, strides: Strides) -> View:
+def match_reduction(matcher: Matcher, node: Node, op: Reduce, term: Term, strides: Strides) -> StridedView:
     """A reduction over the channels is a statistic, and one over the rows or the columns a pooling."""
     given, size, stride = term.geometry, node.inputs[0].shape[op.axis], strides[op.axis]
     others = strides[: op.axis] + strides[op.axis + 1 :]
     require(node.dtype == dtypes.float32 and not term.is_statistic)
     if (size, stride) == (given.channels, 1):
-        require(op.fn is not Fn.MUL and 32 * given.channels <= matcher.tile_bytes and term.widths == [size])
+        require(op.fn is not Fn.MUL)
         strides = tuple(stride // given.channels for stride in others)
         return _fused(matcher, matcher.new(op, [term], given._replace(channels=1), node, strides), is_statistic=True)
     extents = {
@@ -71,7 +73,7 @@ def match_reduction(matcher: Matcher, node: Node, op: Reduce, term: Term, stride
     return matcher.windows(node, [layer], term, geometry, [x // int(size) if x > stride else x for x in others])
 
 
-def match_lookup(matcher: Matcher, node: Node) -> View:
+def match_lookup(matcher: Matcher, node: Node) -> StridedView:
     (term, strides), table = matcher.views[node.inputs[0]], constant_value(node.inputs[1])
     if table is None or term.is_statistic:
         raise Unsuitable
@@ -100,7 +102,7 @@ def _pointwise_operand(matcher: Matcher, node: Node, geometry: Geometry, strides
     return matcher.readable(matcher.operand(source, geometry._replace(height=1, width=1), steps))
 
 
-def _fused(matcher: Matcher, view: View, *, is_statistic: bool) -> View:
+def _fused(matcher: Matcher, view: StridedView, *, is_statistic: bool) -> StridedView:
     """Fuses a pointwise term with those that it reads, unless one layer could not hold them all."""
     term = view.term
     term.is_statistic = is_statistic
@@ -112,6 +114,15 @@ def _fused(matcher: Matcher, view: View, *, is_statistic: bool) -> View:
         term.fused = frozenset([term]).union(*(x.fused for x in fused))
         constants = sum(isinstance(x.op, Constant) for x in term.leaves)
         operands = len(term.leaves) - constants
-        if operands <= MOST_OPERANDS and constants <= _MOST_CONSTANTS and len(term.fused) <= _MOST_OPERATIONS:
+        if any(x.is_statistic for x in term.fused) and not all(_is_one_tile_wide(matcher, x) for x in term.leaves):
+            require(not isinstance(term.op, Reduce))
+        elif operands <= MOST_OPERANDS and constants <= _MOST_CONSTANTS and len(term.fused) <= _MOST_OPERATIONS:
             return view
     raise Unsuitable
+
+
+def _is_one_tile_wide(matcher: Matcher, term: Term) -> bool:
+    """Whether one tile can hold a row with all its channels in 32 bits, as a layer that reduces over them needs."""
+    channels = term.geometry.channels + -term.geometry.channels % matcher.lanes
+    fits = 4 * channels * max(term.geometry.width, _VECTORS_IN_A_TILE) <= matcher.tile_bytes
+    return fits and not term.is_alias

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from tandem.compiler.passes.cascades.terms import (
     Strides,
     Term,
     TermOp,
-    Windows,
+    WindowOp,
     before_views,
     strides_for,
 )
@@ -34,9 +35,11 @@ TYPES = (*BYTES, *SHORT_FLOATS, dtypes.float32, dtypes.int32, dtypes.bool_)
 POOLS = {Fn.ADD: WindowKind.SUM, Fn.MAX: WindowKind.MAX}
 _MOST_TAPS, _MOST_ROWS = 256, 1 << 24
 """An instruction's fields hold a window of so many taps, and a feature map has at most so many rows."""
+_MOST_REACH = 1 << 13
+"""A window and its padding span fewer pixels than this, so that coordinates within two stripes fit 16 bits."""
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """A node as a rearrangement of a term."""
 
     term: Term
@@ -61,7 +64,7 @@ class Matcher:
     def __init__(self, target: Target) -> None:
         assert target.cascades
         self.target, self.lanes, self.tile_bytes = target, target.cascades.lanes, target.cascades.tile_bytes
-        self.views: dict[Node, View] = {}
+        self.views: dict[Node, StridedView] = {}
         self.stages: dict[Node, int] = {}
         """The first stage that can import each node."""
         self.floor = 0
@@ -83,7 +86,10 @@ class Matcher:
         """Whether a tile holds a row of one chunk of channels in 32 bits."""
         return 4 * self.lanes * geometry.width <= self.tile_bytes and geometry.height <= _MOST_ROWS
 
-    def new(self, op: TermOp, inputs: Sequence[Term], geometry: Geometry, node: Node, strides: Sequence[int]) -> View:
+    def new(
+        self, op: TermOp, inputs: Sequence[Term], geometry: Geometry, node: Node, strides: Sequence[int]
+    ) -> StridedView:
+        @cache
         def in_stage(x: Term) -> Term:
             if x.stage == stage or isinstance(x.op, Constant):
                 return x
@@ -93,7 +99,7 @@ class Matcher:
             return self._import(x.origin, x.strides, x.geometry, stage)
 
         stage, strides = max(self.floor, *(x.stage for x in inputs)), strides_for(node.shape, strides)
-        return View(Term(op, tuple(map(in_stage, inputs)), geometry, node, strides, stage), strides)
+        return StridedView(Term(op, tuple(map(in_stage, inputs)), geometry, node, strides, stage), strides)
 
     def windows(
         self,
@@ -104,19 +110,19 @@ class Matcher:
         strides: Sequence[int],
         *,
         has_output_stage: bool = False,
-    ) -> View:
+    ) -> StridedView:
         """Makes the term of a convolution or a pooling."""
         require(self.fits(geometry) and not image.is_statistic)
         for layer in layers:
             require(all(max(x.width, x.stride, x.dilation) <= _MOST_TAPS for x in layer.window))
-            require(all(abs(x.padding) + x.width * x.dilation < 2**13 for x in layer.window))
+            require(all(abs(x.padding) + x.width * x.dilation < _MOST_REACH for x in layer.window))
             require(4 * self.lanes**2 * layer.window[1].width <= self.tile_bytes or layer.weights is None)
         if layers[0].is_depthwise:
             image = self._aligned(image)
         weights = sum(layer.weights.array.size for layer in layers if layer.weights)
         # The weights are read again for each image, which takes longer than using them on very few pixels.
         require(vmax(geometry.batch) == 1 or geometry.pixels >= 2 * self.lanes or weights <= self.tile_bytes)
-        return self.new(Windows(tuple(layers), has_output_stage), [image], geometry, node, strides)
+        return self.new(WindowOp(tuple(layers), has_output_stage), [image], geometry, node, strides)
 
     def _aligned(self, term: Term) -> Term:
         """The term, or a copy of it if a part of its concatenation does not start on a chunk."""
@@ -124,13 +130,13 @@ class Matcher:
             return term
         return self.gathered(term, np.arange(term.geometry.channels), term.origin, term.strides).term
 
-    def gathered(self, term: Term, indices: Array, node: Node, strides: Sequence[int], fill: float = 0) -> View:
+    def gathered(self, term: Term, indices: Array, node: Node, strides: Sequence[int], fill: float = 0) -> StridedView:
         """Picks channels. A gather of a gather is one."""
         self.require_copyable(term)
-        inner = term.op.layers[0] if isinstance(term.op, Windows) else WindowLayer()
+        inner = term.op.layers[0] if isinstance(term.op, WindowOp) else WindowLayer()
         if inner.kind is WindowKind.GATHER and inner.weights and inner.weights.array.min() >= 0:
             (term,), indices = term.inputs, np.where(indices < 0, -1, inner.weights.array[indices])
-        op = Windows((windows.gather(term.dtype, indices, fill),), has_output_stage=True)
+        op = WindowOp((windows.gather(term.dtype, indices, fill),), has_output_stage=True)
         return self.new(op, [term], term.geometry._replace(channels=len(indices)), node, strides)
 
     def require_copyable(self, term: Term) -> None:
@@ -142,7 +148,7 @@ class Matcher:
 
     def readable(self, term: Term) -> Term:
         """The term in a form that the vector unit can read: an upsampled one is copied by a window of one tap."""
-        if not any((term := self._aligned(term)).doublings):
+        if not any((term := self._aligned(term)).log2_factors):
             return term
         self.require_copyable(term)
-        return replace(term, op=Windows((windows.copy(term.dtype),), has_output_stage=True), inputs=(term,))
+        return replace(term, op=WindowOp((windows.copy(term.dtype),), has_output_stage=True), inputs=(term,))

@@ -6,7 +6,6 @@ from tandem.compiler.composites.convolution import Conv, ConvTranspose
 from tandem.compiler.composites.integer_ops import IntegerConv, IntegerMatMul, Lookup
 from tandem.compiler.composites.reduce_window import ReduceWindow
 from tandem.compiler.composites.resize import Resize
-from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import (
     Cast,
@@ -20,6 +19,7 @@ from tandem.compiler.ir.primitives import (
     Update,
 )
 from tandem.compiler.ir.storage_types import sensitive
+from tandem.compiler.ir.symbolic import symbols, vmax
 from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.passes.cascades.match_convolutions import (
     match_convolution,
@@ -38,8 +38,8 @@ from tandem.compiler.passes.cascades.match_pointwise import match_lookup, match_
 from tandem.compiler.passes.cascades.matcher import (
     TYPES,
     Matcher,
+    StridedView,
     Unsuitable,
-    View,
     require,
     static,
 )
@@ -49,29 +49,26 @@ from tandem.compiler.passes.cascades.terms import (
 from tandem.compiler.target import Target
 
 
-def match(graph: Graph, target: Target) -> dict[Node, View]:
+def match(graph: Graph, target: Target) -> dict[Node, StridedView]:
     """Returns the view of each node that a cascade can compute."""
     matcher, excluded = Matcher(target), sensitive(graph)
-    floor = 0
+    latest = 0
     for node in (*graph.inputs, *graph.nodes):
-        stage = max((matcher.stages[x] for x in node.inputs), default=floor)
+        stage = max((matcher.stages[x] for x in node.inputs), default=matcher.floor)
         if node.op.has_effect:  # A cascade with layers from both sides of an effect could move others across it.
-            stage = floor = max(matcher.stages.values(), default=0)
-        matcher.floor = floor
-        starts = isinstance(node.op, IntegerMatMul) and node.inputs[0] not in matcher.views
-        if starts and any(x.dtype in dtypes.FLOATS for x in graph.users[node]):
-            excluded.add(node)  # As in a transformer, whose weights are too large to read again for each stripe.
-        if node.dtype in TYPES and node not in excluded and 0 not in node.shape and not unbacked(*node.shape):
+            stage = matcher.floor = latest
+        has_one_batch = len(symbols(*node.shape)) <= 1 and not unbacked(*node.shape)
+        if node.dtype in TYPES and node not in excluded and 0 not in node.shape and has_one_batch:
             try:
                 matcher.views[node] = view = _view_of(matcher, node)
                 stage = view.term.stage + 1
             except Unsuitable:
                 pass
-        matcher.stages[node] = stage
+        matcher.stages[node], latest = stage, max(latest, stage)
     return matcher.views
 
 
-def _view_of(matcher: Matcher, node: Node) -> View:
+def _view_of(matcher: Matcher, node: Node) -> StridedView:
     match op := node.op:
         case Conv() | IntegerConv():
             return match_convolution(matcher, node, op.window)
@@ -79,6 +76,8 @@ def _view_of(matcher: Matcher, node: Node) -> View:
             return match_transposed_convolution(matcher, node, op)
         case IntegerMatMul() if node.inputs[0] not in matcher.views:
             *leading, depth = static(*node.inputs[0].shape)
+            # Large weights would be read again for each stripe, which a matmul kernel's tiles avoid.
+            require(prod(leading) == 1 or depth * vmax(node.shape[-1]) <= matcher.tile_bytes)
             steps = [prod(leading[i + 1 :]) * depth for i in range(len(leading))]
             return match_matmul(matcher, node, Geometry(1, prod(leading), 1, depth), (*steps, 1))
         case ReduceWindow() if node.inputs[0] in matcher.views:
@@ -90,7 +89,7 @@ def _view_of(matcher: Matcher, node: Node) -> View:
     term, strides = matcher.views[sources[0]]
     match op:
         case Permute(axes):
-            return View(term, tuple(strides[axis] for axis in axes))
+            return StridedView(term, tuple(strides[axis] for axis in axes))
         case Reshape():
             return match_reshape(matcher, node, term, strides)
         case Elementwise() | Cast():
@@ -104,7 +103,7 @@ def _view_of(matcher: Matcher, node: Node) -> View:
         case Update() if sources[0] is node.inputs[1]:
             return match_padded_channels(matcher, node, op, term, strides)
         case Concat() | Slice():
-            return match_channels(matcher, node, op, View(term, strides), sources[0].shape)
+            return match_channels(matcher, node, op, StridedView(term, strides), sources[0].shape)
         case Resize():
             return match_resize(matcher, node, op, term, strides)
     raise Unsuitable

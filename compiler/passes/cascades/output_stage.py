@@ -10,7 +10,7 @@ from tandem.compiler.ir.cascade import Requantization, WindowKind, WindowLayer
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.primitives import Cast, Constant, Elementwise
-from tandem.compiler.passes.cascades.terms import Term, Windows
+from tandem.compiler.passes.cascades.terms import Term, WindowOp
 
 RESCALES = (Fn.RESCALE, Fn.RESCALE_DOUBLE)
 FUNCTIONS = (Fn.ADD, Fn.SUB, Fn.MUL, Fn.MAX, Fn.MIN, *RESCALES)
@@ -21,7 +21,7 @@ def with_output_stage(term: Term) -> tuple[Term, tuple[WindowLayer, ...]] | None
     """The windows that a term is made from, with layers that give the term itself, if there are such."""
     steps: list[tuple[Fn | None, list[Array]]] = []
     dtype = term.dtype
-    while not isinstance(term.op, Windows):
+    while not isinstance(term.op, WindowOp):
         maps = [x for x in term.inputs if not isinstance(x.op, Constant)]
         if len(maps) != 1 or maps[0].geometry != term.geometry or not isinstance(term.op, Elementwise | Cast):
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -57,7 +58,7 @@ class Import:
 
 
 @dataclass(frozen=True)
-class Windows:
+class WindowOp:
     """A convolution or a pooling, with a layer for each phase."""
 
     layers: tuple[WindowLayer, ...]
@@ -67,7 +68,7 @@ class Windows:
 @dataclass(frozen=True)
 class Upsample:
     axis: int
-    doublings: int
+    log2_factor: int
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Table:
     entries: Constant
 
 
-TermOp: TypeAlias = Import | Windows | Upsample | Table | Concat | Slice | Elementwise | Cast | Reduce | Constant
+TermOp: TypeAlias = Import | WindowOp | Upsample | Table | Concat | Slice | Elementwise | Cast | Reduce | Constant
 """`Concat`, `Slice` and `Reduce` work along the channels. A `Constant` is a scalar, or has an element for each."""
 
 
@@ -114,7 +115,7 @@ class Term:
     def is_storable(self) -> bool:
         return not (self.is_alias or self.is_statistic)
 
-    @property
+    @cached_property
     def widths(self) -> list[int]:
         """The channels of each feature map that it is concatenated from."""
         match self.op:
@@ -127,13 +128,13 @@ class Term:
                 return [int(width) for width in np.diff(ends) if width]
         return [self.geometry.channels]
 
-    @property
-    def doublings(self) -> tuple[int, int]:
+    @cached_property
+    def log2_factors(self) -> tuple[int, int]:
         """The most times that a part of it has its rows doubled, and its columns."""
-        inner = [x.doublings for x in self.inputs] if self.is_alias else [(0, 0)]
+        inner = [x.log2_factors for x in self.inputs] if self.is_alias else [(0, 0)]
         counts = [max(along) for along in zip(*inner, strict=True)]
         if isinstance(self.op, Upsample):
-            counts[self.op.axis] += self.op.doublings
+            counts[self.op.axis] += self.op.log2_factor
         return counts[0], counts[1]
 
     @property

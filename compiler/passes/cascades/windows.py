@@ -18,17 +18,17 @@ _WEIGHT_STEPS = 256
 """A resize's weights are multiples of one over this, which bfloat16 holds, so that their sum stays 1."""
 
 
-def along_both(values: Sequence[T], missing: T, turns: bool = False) -> tuple[T, T]:
-    """Pads a value for each spatial axis to one for the rows and one for the columns, which `turns` swaps."""
+def along_both(values: Sequence[T], missing: T, transposed: bool = False) -> tuple[T, T]:
+    """Pads a value for each spatial axis to one for the rows and one for the columns, which `transposed` swaps."""
     rows, columns = (missing, missing, *values)[-2:]
-    return (columns, rows) if turns else (rows, columns)
+    return (columns, rows) if transposed else (rows, columns)
 
 
-def convolution(weights: Array, window: tuple[Taps, Taps], turns: bool) -> WindowLayer:
+def convolution(weights: Array, window: tuple[Taps, Taps], transposed: bool) -> WindowLayer:
     """Takes weights [groups, outputs, inputs, *widths]."""
     groups, outputs, inputs = weights.shape[:3]
     weights = weights.reshape(groups * outputs, inputs, *along_both(weights.shape[3:], 1))
-    weights = weights.transpose(3, 2, 1, 0) if turns else weights.transpose(2, 3, 1, 0)
+    weights = weights.transpose(3, 2, 1, 0) if transposed else weights.transpose(2, 3, 1, 0)
     return WindowLayer(window=window, weights=Constant(weights), groups=groups)
 
 
@@ -60,14 +60,14 @@ def resize(indices: Array, weights: Array, axis: int, channels: int) -> Iterator
         first, *_ = used = np.flatnonzero(rounded).tolist()
         filters.setdefault(tuple(rounded[first : used[-1] + 1]), {})[point] = first
     for taps, firsts in filters.items():
-        shape = (*along_both([len(taps)], 1, turns=axis == 0), 1, channels)
+        shape = (*along_both([len(taps)], 1, transposed=axis == 0), 1, channels)
         array = np.broadcast_to(np.array(taps, dtypes.float32).reshape(*shape[:2], 1, 1), shape)
         for span, first, stride in _progressions(firsts):
             yield WindowLayer(
-                window=along_both([Taps(len(taps), stride, padding=-first)], Taps(), turns=axis == 0),
+                window=along_both([Taps(len(taps), stride, padding=-first)], Taps(), transposed=axis == 0),
                 weights=Constant(array),
                 groups=channels,
-                spans=along_both([span], Span(), turns=axis == 0),
+                spans=along_both([span], Span(), transposed=axis == 0),
                 is_interpolation=True,
             )
 

@@ -6,7 +6,7 @@ notes on its operand give the codes directly, and the floats die unless somethin
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -20,12 +20,12 @@ from tandem.compiler.composites.quantized_arithmetic import all_codes, lookup
 from tandem.compiler.composites.reduce_window import ReduceWindow
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped
-from tandem.compiler.ir.control import CustomVJP, RegionOp, Result
+from tandem.compiler.ir.control import CustomVJP, Result, in_regions
 from tandem.compiler.ir.dtypes import Array
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply, topological
 from tandem.compiler.ir.primitives import Broadcast, Cast, Constant, Elementwise, MatMul, Reduce
-from tandem.compiler.passes.quantization.linear import Linear, Term, linear_form, rounded
+from tandem.compiler.passes.quantization.linear import Linear, Summand, linear_form, rounded
 from tandem.compiler.passes.quantization.movement import moved, moved_operands
 
 _DEEPEST = 48
@@ -34,9 +34,7 @@ _DEEPEST = 48
 
 def fold_quantization(graph: Graph) -> Graph:
     """Folds a graph and its regions."""
-    folded = cache(fold_quantization)
-    regions = {x: x.op.map_regions(folded) for x in graph.nodes if isinstance(x.op, RegionOp)}
-    graph = graph.with_ops({node: op for node, op in regions.items() if op != node.op})
+    graph = in_regions(graph, fold_quantization)
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
     with np.errstate(all="ignore"):
@@ -176,7 +174,7 @@ class _Folder:
         if found := self._dequantized.get(node):
             scale, zero = self._constants.array(found.scale), self._constants.scalar(found.zero)
             if scale is not None and zero is not None and found.codes.dtype in (*BYTES, dtypes.int32):
-                return Linear((Term.of(found.codes, int(zero), scale),), np.zeros(()))
+                return Linear((Summand.of(found.codes, int(zero), scale),), np.zeros(()))
         if not any(x in self._forms for x in node.inputs):
             return None
         if isinstance(node.op, Cast):

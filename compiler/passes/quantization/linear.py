@@ -32,7 +32,7 @@ _ZERO = np.zeros(())
 
 
 @dataclass(frozen=True)
-class Term:
+class Summand:
     """`(integers - zero) * scale`, where the scale broadcasts."""
 
     integers: Node
@@ -42,8 +42,8 @@ class Term:
     """The greatest magnitude of `integers - zero`."""
 
     @staticmethod
-    def of(integers: Node, zero: int, scale: Array) -> "Term":
-        return Term(integers, zero, scale.astype(np.float64), _bound(integers, zero))
+    def of(integers: Node, zero: int, scale: Array) -> "Summand":
+        return Summand(integers, zero, scale.astype(np.float64), _bound(integers, zero))
 
     @property
     def centred(self) -> Node:
@@ -64,14 +64,14 @@ def _bound(x: Node, zero: int) -> float:
 class Linear:
     """The sum of some terms and a constant offset, which broadcasts."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[Summand, ...]
     offset: Array
 
     def times(self, factor: Array) -> "Linear":
         return Linear(tuple(replace(x, scale=x.scale * factor) for x in self.terms), self.offset * factor)
 
     @property
-    def single(self) -> Term | None:
+    def single(self) -> Summand | None:
         """The one term, if there is nothing else."""
         return self.terms[0] if len(self.terms) == 1 and not self.offset.any() else None
 
@@ -93,8 +93,10 @@ def linear_form(node: Node, operands: Sequence[Linear]) -> Linear | None:
             return a.times(factor)
         case Fn.DIV, [a, Linear((), divisor)]:
             return a.times(1 / divisor)
-        case Fn.MUL, [Linear(single=Term() as x), Linear(single=Term() as y)] if x.bound * y.bound < _LARGEST:
-            return Linear((Term(call(Fn.MUL, x.centred, y.centred), 0, x.scale * y.scale, x.bound * y.bound),), _ZERO)
+        case Fn.MUL, [Linear(single=Summand() as x), Linear(single=Summand() as y)] if x.bound * y.bound < _LARGEST:
+            return Linear(
+                (Summand(call(Fn.MUL, x.centred, y.centred), 0, x.scale * y.scale, x.bound * y.bound),), _ZERO
+            )
     return None
 
 
@@ -106,7 +108,7 @@ def _viewed(view: Node, form: Linear) -> Linear | None:
     return Linear(tuple(replace(x, integers=apply(view.op, x.integers), scale=scale) for x, scale in pairs), found[0])
 
 
-def _summed(node: Node, term: Term | None) -> Linear | None:
+def _summed(node: Node, term: Summand | None) -> Linear | None:
     """The codes are summed as they are, and their zero points become the offset."""
     if term is None or term.scale.size != 1 or term.integers.dtype not in BYTES:
         return None
@@ -128,7 +130,7 @@ def _summed(node: Node, term: Term | None) -> Linear | None:
         sums, counts, most = _axis_sums(codes, node.op.axis), np.array(length), length
     if most * _BYTE_SPAN >= _LARGEST:
         return None
-    return Linear((Term(sums, 0, scale, most * _BYTE_SPAN),), -term.zero * counts * scale)
+    return Linear((Summand(sums, 0, scale, most * _BYTE_SPAN),), -term.zero * counts * scale)
 
 
 def _axis_sums(codes: Node, axis: int) -> Node:
@@ -157,14 +159,14 @@ def rounded(steps: Linear, saturate: Callable[[Node], Node]) -> Node | None:
     return requantized(total, np.rint(steps.offset * 2**bits), np.array(2.0**-bits), saturate)
 
 
-def _with_positive_scale(term: Term) -> Term:
+def _with_positive_scale(term: Summand) -> Summand:
     if (term.scale >= 0).all():
         return term
     signs = spread(np.sign(term.scale).astype(dtypes.int32), term.integers.shape)
-    return Term(call(Fn.MUL, term.centred, signs), 0, np.abs(term.scale), term.bound)
+    return Summand(call(Fn.MUL, term.centred, signs), 0, np.abs(term.scale), term.bound)
 
 
-def _as_bias(term: Term, offset: Array) -> Array | None:
+def _as_bias(term: Summand, offset: Array) -> Array | None:
     """The offset in the term's own units, if that moves no result by more than a small part of a step."""
     bias = np.rint(
         np.divide(offset, term.scale, out=np.zeros(np.broadcast(offset, term.scale).shape), where=term.scale > 0)
@@ -174,7 +176,7 @@ def _as_bias(term: Term, offset: Array) -> Array | None:
     return bias if is_precise and fits else None
 
 
-def _in_fixed_point(term: Term, bits: int) -> Node:
+def _in_fixed_point(term: Summand, bits: int) -> Node:
     """The term with so many bits after the point. Codes are shifted left first, so that the factor is a fraction."""
     shift = bits if term.integers.dtype in BYTES else 0
     factor = term.scale * 2.0 ** (bits - shift)

@@ -29,14 +29,9 @@ _MOST_PHASES = 1024
 
 
 def _geometry(node: TfliteNode, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, list[Windows], int]:
-    """A convolution's image and weights with their channels first, its windows and its groups.
-
-    Zeros that a PAD has put around the image become the convolution's own padding.
-    """
-    weights, added = td.permute_dims(weights, _WEIGHT_ORDERS[node.operation.name]), None
-    if (padding := node.paddings.get(x.node)) and padding[1][0] == padding[1][-1] == (0, 0):
-        x, added = padding[0], padding[1][1:-1]
-    windows = windows_of(node, x, weights.raw_shape[2:], added)
+    """A convolution's image and weights with their channels first, its windows and its groups."""
+    weights = td.permute_dims(weights, _WEIGHT_ORDERS[node.operation.name])
+    windows = windows_of(node, x, weights.raw_shape[2:])
     return channels_first(x), weights, windows, int(x.raw_shape[-1]) // int(weights.raw_shape[1])
 
 

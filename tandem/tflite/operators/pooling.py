@@ -37,10 +37,8 @@ def margins(node: TfliteNode, size: Size, reach: int, step: int) -> tuple[Size, 
     return whole // 2, whole - whole // 2
 
 
-def windows_of(
-    node: TfliteNode, x: Tensor, widths: Sequence[Size], added: Sequence[tuple[Size, Size]] | None = None
-) -> list[Windows]:
-    """The windows over an image with its channels last, as if `added` zeros were around each of its spatial axes."""
+def windows_of(node: TfliteNode, x: Tensor, widths: Sequence[Size]) -> list[Windows]:
+    """The windows over an image with its channels last."""
     axes = len(widths)
     require(x.ndim == axes + 2, f"a window of {list(widths)} does not fit {x.type}")
     gaps = [node.operation.options.get(f"Dilation{axis}Factor", 1) for axis in "DHW"[-axes:]]
@@ -50,11 +48,8 @@ def windows_of(
         per_axis(gaps, axes, "dilation"),
     )
     found = []
-    for size, (before, after), width, step, gap in zip(
-        x.raw_shape[1:-1], added or [(0, 0)] * axes, *columns, strict=True
-    ):
-        own = margins(node, before + size + after, (width - 1) * gap + 1, step)
-        found.append(Windows.strided(size, width, step, (before + own[0], after + own[1]), gap))
+    for size, width, step, gap in zip(x.raw_shape[1:-1], *columns, strict=True):
+        found.append(Windows.strided(size, width, step, margins(node, size, (width - 1) * gap + 1, step), gap))
     spans, pixels = product(along.dim.span for along in found if along.dim), product(x.raw_shape[1:-1])
     require(vmax(spans) <= 4 * vmax(pixels) + _MOST_PADDING, f"its windows reach far outside {x.type}")
     return found

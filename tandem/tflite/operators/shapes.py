@@ -10,7 +10,6 @@ from tflite import MirrorPadMode
 from tandem import functions as td
 from tandem.compiler.composites.quantized_arithmetic import all_codes, lookup
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.constants import uniform_value
 from tandem.compiler.ir.primitives import replace_axis, require
 from tandem.compiler.ir.symbolic import Size, total, vmin
 from tandem.frontend.tensor import Tensor
@@ -90,10 +89,7 @@ def _widths(node: TfliteNode, table: Tensor, axes: int) -> list[tuple[Size, Size
 @any_type("PAD", "PADV2")
 def _pad(node: TfliteNode, x: Tensor, table: Tensor, value: Tensor | None = None) -> Tensor:
     widths, zero = _widths(node, table, x.ndim), _zero(node)
-    y = padded(x, widths, value=td.asarray(zero, x.dtype) if value is None else td.reshape(value, ()))
-    if value is None or uniform_value(value.node) == zero:
-        node.paddings[y.node] = x, widths
-    return y
+    return padded(x, widths, value=td.asarray(zero, x.dtype) if value is None else td.reshape(value, ()))
 
 
 @any_type("MIRROR_PAD")

@@ -121,3 +121,58 @@ def test_only_a_padding_with_zeros_folds_into_a_convolution(value, device):
     assert [[y.padding for y in x.op.window] for x in nodes if isinstance(x.op, Conv)] == [[0, 0] if value else [2, 0]]
     padded = np.pad(IMAGE, [(0, 0), (0, 0), (2, 0), (0, 1)], constant_values=value)
     assert_close(run(device, function, IMAGE), run("numpy", lambda x: F.conv2d(x, FILTERS, stride=2), padded), 1e-4)
+
+
+def other(x):
+    return F.conv2d(x, FILTERS[::-1] / 3, padding=1)
+
+
+def rms_norm_of_a_concatenation(x):
+    y = td.concat([conv(x), other(x)], axis=1)
+    return y / td.sqrt(td.mean(y * y, axis=1, keepdims=True))
+
+
+def a_concatenation_times_a_statistic(x):
+    return td.concat([conv(x), other(x)], axis=1) * td.max(
+        F.conv2d(x, np.tile(FILTERS, (2, 1, 1, 1)), padding=1), axis=1, keepdims=True
+    )
+
+
+def a_sum_of_four_results(x):
+    y = F.relu(conv(x))
+    parts = td.tanh(y), F.sigmoid(y), td.exp(-y), y * y
+    return td.concat([sum(parts), *parts], axis=0)
+
+
+def a_slice_that_drops_a_branch(x):
+    return F.max_pool2d(td.concat([conv(x), other(x), conv(-x)], axis=1)[:, :32], 2)
+
+
+def a_norm_of_rows_wider_than_a_tile(x):
+    return td.layer_norm(F.conv2d(td.tile(x, (1, 1, 1, 30)), np.tile(FILTERS, (6, 1, 1, 1))), axis=1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        rms_norm_of_a_concatenation,
+        a_concatenation_times_a_statistic,
+        a_sum_of_four_results,
+        a_slice_that_drops_a_branch,
+        a_norm_of_rows_wider_than_a_tile,
+    ],
+)
+def test_what_one_layer_cannot_compute_is_split(function):
+    assert_close(run("sim", function, IMAGE, dtype="bf16"), run("numpy", function, IMAGE), 2e-2)
+
+
+def test_two_dynamic_sizes_are_told_apart():
+    def function(x):
+        y = td.reshape(conv(td.reshape(x, (-1, *IMAGE.shape[1:]))), x.shape)
+        return td.reshape(td.swapaxes(y, 0, 1), x.shape)
+
+    x, dims = (
+        np.float32(RNG.standard_normal((2, 3, *IMAGE.shape[1:]))),
+        {i: td.Dim(f"n{i}", min=1, max=4) for i in (0, 1)},
+    )
+    assert_close(run("sim", function, x, dtype="bf16", dims={"x": dims}), run("numpy", function, x), 2e-2)

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 import tandem as td
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.primitives import Elementwise
+from tandem.compiler.passes.padding import fold_padding
 from tandem.errors import InputError, ModelError
 from tandem.importers.registry import REGISTERED
 from tandem.model import import_graph
@@ -46,7 +47,10 @@ def case_file(folder, name):
 
 
 def operators(path):
-    return Counter(x.op.fn if isinstance(x.op, Elementwise) else type(x.op).__name__ for x in import_graph(path).nodes)
+    return Counter(
+        x.op.fn if isinstance(x.op, Elementwise) else type(x.op).__name__
+        for x in fold_padding(import_graph(path)).nodes
+    )
 
 
 def test_inputs_outputs_and_layers_have_the_names_of_their_tensors(tmp_path):
