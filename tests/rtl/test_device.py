@@ -98,10 +98,13 @@ def test_an_index_out_of_range_is_named():
 @full
 @pytest.mark.parametrize("field", [name for name in asdict(TINY) if "link" not in name])
 def test_every_setting_changes_the_verilog_and_the_cycles(field, rng):
+    taps = np.float16(np.arange(72).reshape(8, 1, 3, 3) / 64)
+
     def function(x):
         y = td.layer_norm(td.gelu(td.softmax(x @ x.T) @ x), x[0], x[1])
         windows = td.nn.functional.conv1d((x.T @ y)[None], x[:24].reshape(8, 50, 3), padding=1)
-        return y, x.sum(0), td.tanh(x.T) / x[0, :40], windows
+        depthwise = td.nn.functional.conv2d(td.astype(x, td.float16).reshape(1, 8, 10, 25), taps, groups=8)
+        return y, x.sum(0), td.tanh(x.T) / x[0, :40], windows, depthwise
 
     ample = field in ("queue_depth", "instruction_words")  # Tiny has all of these that the function can use.
     other = getattr(TINY, field) // 2 if ample else getattr(TINY, field) * 2
