@@ -18,6 +18,7 @@ from tandem.backends.chip.codegen.vector_expressions import (
     VectorExpr,
     VectorOp,
     constant,
+    kind_of,
     op,
     shaped,
     vector_op,
@@ -118,7 +119,7 @@ class TileBody:
                     *(self.terms[x] for x in operands)
                 )
             case Load(dtype, Access(indirect=IndirectIndex(index)) as access) if not isinstance(body[index], Load):
-                return self._lookup(access, self.terms[index], self._kind(i), FORMATS[dtype])
+                return self._lookup(access, self.terms[index], FORMATS[dtype])
             case Load(dtype, access):
                 return self._load(
                     access,
@@ -269,8 +270,9 @@ class TileBody:
             self._transposed(tile, self.geometry.columns, self.geometry.rows) if transposed else tile, kind
         )
 
-    def _lookup(self, access: Access, codes: VectorExpr, kind: BroadcastKind, format: Format) -> SramValue:
+    def _lookup(self, access: Access, codes: VectorExpr, format: Format) -> SramValue:
         """A gather whose indices the kernel computes is a lookup of bytes."""
+        kind = kind_of(codes) or self._reduced_kind
         table, result = SramTile(Format.W32, TABLE_BYTES), self.geometry.tile(kind, format)
         self.front.append(
             block_transfer(Opcode.LOAD, table, address_of(self.kernel, access), 1, TABLE_BYTES // 4, 0, 0)

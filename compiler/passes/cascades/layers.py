@@ -30,10 +30,19 @@ from tandem.compiler.ir.cascade import (
 from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Node, apply, layer, post_order
-from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Reduce, Reshape, Slice
+from tandem.compiler.ir.primitives import Cast, Concat, Constant, Elementwise, Hint, Reduce, Reshape, Slice
 from tandem.compiler.passes.cascades.match_pointwise import MOST_OPERANDS
 from tandem.compiler.passes.cascades.output_stage import with_output_stage
-from tandem.compiler.passes.cascades.terms import Import, Table, Term, Upsample, WindowOp, as_nchw, to_nhwc
+from tandem.compiler.passes.cascades.terms import (
+    Import,
+    Table,
+    Term,
+    Upsample,
+    WindowOp,
+    as_nchw,
+    before_views,
+    to_nhwc,
+)
 from tandem.compiler.target import Target
 
 _CODES = 256
@@ -116,11 +125,15 @@ class CascadeBuilder:
         return stored
 
     def _choose_dtypes(self) -> dict[Term, DType]:
-        """A float32 map is stored in the precision where the graph's would be, and wherever a convolution reads it."""
+        """A float32 map is stored in the precision where the graph's would be, and wherever a convolution reads it.
+
+        A pooling's sums stay wide, since they may be too large for float16 before they are divided.
+        """
         images = [x.inputs[0] for x in self._terms if isinstance(x.op, WindowOp) and x.op.layers[0].weights]
         operands = set(post_order(images, lambda term: term.inputs if term.is_alias else ()))
+        sums = {x for x, (_, layers) in self._windows.items() if layers[0].kind is WindowKind.SUM}
         return {
-            x: self._target.precision if x in operands or x.origin in self._narrow else x.dtype
+            x: self._target.precision if x in operands or (x.origin in self._narrow and x not in sums) else x.dtype
             for x in self._stored
             if x.dtype == dtypes.float32
         }
@@ -135,7 +148,10 @@ class CascadeBuilder:
 
     def _imported(self, term: Term) -> Node:
         with layer(term.origin.layer):
-            x = to_nhwc(self._values[term.origin], term.strides, term.geometry)
+            x, strides = before_views(self._values[term.origin], term.strides)
+            if isinstance(x.op, Cast) and term.geometry.channels < self._lanes and max(strides[-1:], default=0) > 1:
+                x = apply(Hint(stored=True), x)  # Once it is transposed, its arithmetic would leave most lanes idle.
+            x = to_nhwc(x, strides, term.geometry)
             return cast(x, self._dtypes.get(term, term.dtype))
 
     def _find_slices(self, term: Term) -> Concatenation:

@@ -92,7 +92,8 @@ def _depth_to_space(matcher: Matcher, node: Node, term: Term, strides: Strides) 
         )
         for y, x in product(range(rows), range(columns))
     )
-    require(matcher.fits(geometry))
+    # Each phase takes the array as long as a whole chunk of channels would.
+    require(matcher.fits(geometry) and 2 * geometry.channels >= matcher.lanes)
     return matcher.new(WindowOp(layers, has_output_stage=True), fused[0].inputs, geometry, node, found)
 
 

@@ -201,3 +201,11 @@ def test_fixed_point_at_its_limits():
     for factor in (-1, np.nan, np.inf, 2.0**30):
         with pytest.raises(ProgramError, match="out of range"):
             fixed_point(factor)
+
+
+def test_a_lookup_after_a_product_with_one_stored_number(device, rng):
+    def function(x, factor):
+        return build(Lookup(), td.astype(td.astype(x, td.int32) * factor + 3, td.int8), td.asarray(table))
+
+    x, table = rng.integers(-40, 40, 40).astype(np.int8), rng.permutation(256).astype(np.uint8)
+    np.testing.assert_array_equal(run(device, function, x, np.int32([2])), table[2 * x.astype(int) + 3 + 128])

@@ -176,3 +176,10 @@ def test_two_dynamic_sizes_are_told_apart():
         {i: td.Dim(f"n{i}", min=1, max=4) for i in (0, 1)},
     )
     assert_close(run("sim", function, x, dtype="bf16", dims={"x": dims}), run("numpy", function, x), 2e-2)
+
+
+def test_the_sums_of_a_pooling_do_not_overflow_float16():
+    def function(x):
+        return F.conv2d(F.avg_pool2d(conv(x) + 1500, 7), FILTERS[:, :, :1, :1] / 16)
+
+    assert_close(run("sim", function, IMAGE, dtype="fp16"), run("numpy", function, IMAGE), 2e-3)
