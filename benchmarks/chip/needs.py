@@ -11,7 +11,7 @@ from tandem.rtl.tools import area
 from tandem.rtl.tools.synthesis import synthesize
 
 BASE = PRESETS["base"]
-KINDS = ("contraction", "convolution", "attention", "row", "map", "scatter")
+KINDS = ("contraction", "cascade", "attention", "row", "map", "scatter")
 PATTERNS = ("one run", "rows", "planes", "window", "indexed", "elements")
 SIZES = [{"queue_depth": 4}, {"banks": 8}, {"scratchpad_kib": 128}, {"bus_bytes": 8}]
 CHANGES = [*({name: False} for name in FEATURES), *SIZES]
@@ -31,7 +31,7 @@ def transfers(workload, program):
         if x and x.opcode in (Opcode.LOAD, Opcode.STORE):
             cycles[pattern(x, machine.state)] += issue.free - issue.start
         elif issue.unit is Unit.MATRIX:
-            transposed[x.a_transposed] += issue.free - issue.start
+            transposed[getattr(x, "a_transposed", 0)] += issue.free - issue.start
 
     machine.observer = observe
     workload.time(program)
@@ -63,7 +63,7 @@ def main(synthesis):
         program.profiles = True
         stats, kinds = workload.time(program), Counter()
         for layer in stats.profile.layers:
-            kinds[layer.kind] += layer.cycles
+            kinds[layer.kind if layer.kind in (*KINDS, "control") else "cascade"] += layer.cycles
         mix[name] = shares(kinds, KINDS)
         busy = [f"{stats.busy_cycles[unit] / stats.cycles:.0%}" for unit in ("vector", "load", "store")]
         limits[name] = [*shares(stats.cause_cycles, list(stats.cause_cycles)[:-1]), *busy]
