@@ -161,12 +161,17 @@ class _Phase:
         count = capacity // self._bytes(tallest, len(runs[0].channels), 1)
         if len(runs) * len(tap_ranges) > 1 or not count:
             count = min(self.lines // (len(rows) * self.width), capacity // self._bytes(tallest, self.lanes, 1))
+        groups = []
         for channels in even_parts(outputs, max(count, 1) * self.lanes, self.lanes):
-            count = chunks(len(channels), self.config)
+            count, sums = chunks(len(channels), self.config), Tile(Format.W32, self.config.bank_bytes)
             parts = [part for run in runs for taps in tap_ranges for part in self._parts(run, taps, channels, count)]
-            sums = Tile(Format.W32, self.config.bank_bytes)
-            for i, part in enumerate(parts):
-                yield self._task(tile, rows, channels, part, sums, continues=i > 0, is_partial=i + 1 < len(parts))
+            task = partial(self._task, tile, rows, channels, sums=sums)
+            groups.append([(x, task(x, continues=i > 0, is_partial=i + 1 < len(parts))) for i, x in enumerate(parts)])
+        # Inputs that cannot all stay in the scratchpad serve several banks of sums each time that they are read.
+        together = max(self.config.banks // 4 - 1, 1) if 4 * len(runs) > self.config.banks else 1
+        for some in even_parts(range(len(groups)), together):
+            steps = (step for i in some for step in groups[i])
+            yield from (task for _, task in sorted(steps, key=lambda step: runs.index(step[0].run)))
 
     def _parts(self, run: Run, taps: range, outputs: range, count: int) -> Iterator[_Part]:
         """Splits a run's channels, and then its taps, until their weights fit a tile."""

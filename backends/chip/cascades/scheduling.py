@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import TypeAlias
 
 from tandem.backends.chip.cascades.allocation import Allocation, Placed
@@ -22,6 +22,8 @@ _STRIPE_PASSES = (96, 48, 24, 12, 6)
 """The pixels of the stripes that are tried, in multiples of the array's width."""
 _WORSE = 1.05
 """Once shorter stripes take this much longer at a resolution, no shorter ones are tried there."""
+_MOST_STEPS = 60_000
+"""The search starts no further schedule once it has made this many steps, so that compiling stays quick."""
 _WORKING_BANKS = 12
 """The banks that both units and the DMA engines need to work at once. The rest hold tiles between layers."""
 _LOOKAHEAD = 6
@@ -41,8 +43,11 @@ def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocati
             tried[key] = _allocate(cascade, heights, kept, config, precision)
         return tried[key]
 
+    def has_time() -> bool:
+        return sum(len(x.steps) for x in tried.values()) < _MOST_STEPS
+
     tallest, settled = _tallest(cascade, config), dict[Resolution, int]()
-    for passes in _STRIPE_PASSES:
+    for passes in takewhile(lambda _: has_time(), _STRIPE_PASSES):
         heights = {x: _even(x[0], min(-(-passes * config.array // x[1]), most)) for x, most in tallest.items()}
         cycles = _cycles_by_resolution(cascade, attempt(heights | settled))
         for x in heights.keys() - settled.keys():
@@ -50,7 +55,8 @@ def schedule(cascade: Cascade, config: ChipConfig, precision: DType) -> Allocati
             if cycles[x] > _WORSE * best[x][0] and heights[x] < -best[x][1]:
                 settled[x] = -best[x][1]
     attempt(chosen := {x: -best[x][1] for x in tallest})
-    attempt(chosen, kept=0)
+    if has_time():
+        attempt(chosen, kept=0)
     return min(tried.values(), key=lambda x: x.cycles)
 
 

@@ -34,6 +34,7 @@ from tandem.compiler.passes.cascades.terms import (
     Geometry,
     Strides,
     Term,
+    WindowOp,
     constant_value,
 )
 from tandem.compiler.passes.cascades.windows import along_both
@@ -43,7 +44,24 @@ def match_convolution(matcher: Matcher, node: Node, window: Sequence[WindowDim])
     weights = _weights(matcher, node)
     image, geometry, strides, transposed = _grouped_operands(matcher, node)
     layer = windows.convolution(weights, _taps(window, transposed), transposed)
+    if _subsampling_pays(matcher, layer, image, geometry):
+        op = WindowOp((windows.copy(image.dtype, layer.window),), has_output_stage=True)
+        image = replace(image, op=op, inputs=(image,), geometry=geometry._replace(channels=image.geometry.channels))
+        layer = replace(layer, window=(Taps(), Taps()))
     return matcher.windows(node, [_zero_points(matcher, node, layer)], image, geometry, strides)
+
+
+def _subsampling_pays(matcher: Matcher, layer: WindowLayer, image: Term, result: Geometry) -> bool:
+    """Whether a strided 1×1 convolution has so many weights that it should first copy the pixels that it reads.
+
+    Its stripes then have more pixels for each time that the weights are read.
+    """
+    if any(x.width > 1 or x.padding for x in layer.window) or all(x.stride == 1 for x in layer.window):
+        return False
+    axes = zip(layer.window, image.geometry[1:3], result[1:3], strict=True)
+    is_inside = all((count - 1) * x.stride < size for x, size, count in axes)
+    is_stored = image.is_storable and image.stage >= matcher.floor
+    return is_inside and is_stored and layer.weights is not None and layer.weights.array.size > 2 * matcher.tile_bytes
 
 
 def match_transposed_convolution(matcher: Matcher, node: Node, op: ConvTranspose) -> StridedView:

@@ -183,3 +183,13 @@ def test_the_sums_of_a_pooling_do_not_overflow_float16():
         return F.conv2d(F.avg_pool2d(conv(x) + 1500, 7), FILTERS[:, :, :1, :1] / 16)
 
     assert_close(run("sim", function, IMAGE, dtype="fp16"), run("numpy", function, IMAGE), 2e-3)
+
+
+def test_a_large_strided_projection_first_copies_its_pixels():
+    widen, project = (np.float32(RNG.standard_normal((300, inputs, 1, 1))) / 8 for inputs in (16, 300))
+
+    def function(x):
+        return F.conv2d(F.relu(F.conv2d(x, widen)), project, stride=2)
+
+    assert [x.kind.name for x in cascades(function, IMAGE)[0].layers] == ["CONV", "MAX", "CONV"]
+    assert_close(run("sim", function, IMAGE, dtype="bf16"), run("numpy", function, IMAGE), 2e-2)
