@@ -22,7 +22,7 @@ _STRIPE_PASSES = (96, 48, 24, 12, 6)
 """The pixels of the stripes that are tried, in multiples of the array's width."""
 _WORSE = 1.05
 """Once shorter stripes take this much longer at a resolution, no shorter ones are tried there."""
-_MOST_STEPS = 60_000
+_MOST_STEPS = 250_000
 """The search starts no further schedule once it has made this many steps, so that compiling stays quick."""
 _WORKING_BANKS = 12
 """The banks that both units and the DMA engines need to work at once. The rest hold tiles between layers."""
