@@ -51,7 +51,7 @@ def test_every_pair_of_codes(tmp_path, name, dtype, seed):
 @pytest.mark.parametrize("name", ["ABS", "LEAKY_RELU", "MUL", "PRELU", "QUANTIZE", "RELU", "SUM"])
 def test_scales_at_which_float32_would_give_another_table(tmp_path, name, seed):
     rng, codes = np.random.default_rng(seed), np.arange(-128, 128)
-    scale, slope, results = np.float32(0.0123), np.float32(0.83), rng.uniform(0.006, 0.02, 30_000).astype(np.float32)
+    scale, slope, results = np.float32(0.0123), np.float32(0.83), rng.uniform(0.006, 0.02, 60_000).astype(np.float32)
     product = np.array([scale, slope if name in ("LEAKY_RELU", "MUL", "PRELU") else 1], np.float32)
     factors = product.prod() / results, product.prod(dtype=np.float64) / results.astype(np.float64)
     tables = [MEANINGS[Fn.RESCALE_DOUBLE].numpy(codes, *fixed_point(x[:, None])) for x in factors]
