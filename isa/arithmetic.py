@@ -36,6 +36,7 @@ NAN, INFINITY, SIGN, MAGNITUDE = map(np.uint32, (0x7FC00000, 0x7F800000, 1 << 31
 _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
 _UNITS = np.array([1, *(2.0 ** (exponent - 126 - ALIGNED_BITS) for exponent in range(1, 255)), np.inf])
 """This is the value of an aligned integer's last bit, for each exponent that a run's largest element can have."""
+_WINDOW_UNITS = _UNITS * 2.0 ** (~np.arange(256) & 3)
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 
@@ -309,13 +310,21 @@ def matmul(a: Aligned, b: Aligned, start: Words | None, *, infinities: bool = Fa
     return _accumulated(runs, a.unit * b.unit, start)
 
 
+def _align_window(words: Words) -> Aligned:
+    """Converts [taps, n] as a sliding window does, whose exponents step by four and whose shifts round down."""
+    units, dropped = _WINDOW_UNITS.take(np.maximum.reduce(words & INFINITY) >> 23), 24 - ALIGNED_BITS
+    fractions = np.minimum((words & _SMALLEST - 1) + (1 << dropped - 1), _SMALLEST - 1) >> dropped << dropped
+    values = _real(words & (SIGN | INFINITY) | fractions)
+    return Aligned(np.floor(values / units) * units, units.item(units.argmin()), words)
+
+
 @np.errstate(all="ignore")
 def columnwise_dot(a: Words, b: Words, start: Words | None) -> Words:
     """Adds to `start` a dot product for each pixel and channel, of one run of [taps, pixels, channels] and its weights.
 
     Infinities and NaN propagate as in IEEE arithmetic.
     """
-    lhs, rhs = (align(x.reshape(len(x), -1), len(x)) for x in (a, b))
+    lhs, rhs = _align_window(a.reshape(len(a), -1)), align(b.reshape(len(b), -1), len(b))
     sums = np.einsum("tpc,tc->pc", lhs.values.reshape(a.shape), rhs.values[0])
     if math.isnan(sums.item(sums.argmax())):
         sums = np.where(np.isnan(sums), (_classes(a) * _classes(b)).sum(0), sums)
@@ -323,7 +332,7 @@ def columnwise_dot(a: Words, b: Words, start: Words | None) -> Words:
 
 
 def through_array(words: Words) -> Words:
-    """Returns each float times one, as a run of its own: rounded to 17 bits, and with zero unsigned."""
+    """Returns each float times one, as a run of its own: with at least 14 bits, and with zero unsigned."""
     one = np.ones((1, 1, 1), np.float32).view(np.uint32)
     return columnwise_dot(words.reshape(1, -1, 1), one, None).reshape(words.shape)
 
@@ -345,6 +354,11 @@ def _classes(words: Words) -> Reals:
     """Replaces each finite float by its sign, and keeps infinities and NaNs."""
     reals = _real(words)
     return np.where(np.isfinite(reals), np.sign(reals), reals)
+
+
+def has_header(format: Format, *, continues: bool, partial: bool) -> bool:
+    """Returns whether a conv of an image in this format has a header: if it finishes sums, or begins float ones."""
+    return not partial or (not continues and format not in INTEGERS)
 
 
 def integer_matmul(a: Words, b: Words, start: Words | None) -> Words:

@@ -110,12 +110,14 @@ class _Convolution:
         keeps_sums = x.continues or x.partial
         shape = (self.chunks if keeps_sums else 1, self.pixels, self.lanes)
         self.sums = self._view(sums * bank, Format.W32, shape, (self.pixels * self.lanes, self.lanes))
-        lines = 0 if x.partial else HEADER_LINES * self.chunks
-        if lines:
+        headed = arithmetic.has_header(x.a.format, continues=x.continues, partial=x.partial)
+        lines = HEADER_LINES * self.chunks if headed else 0
+        if not x.partial:
             shape, pitches = (rows, self.across.count, columns), (sticky[Sticky.TO_ROW], sticky[Sticky.TO_PITCH])
             self.to = self._view(firsts[0].start, x.to.format, shape, pitches)
             if _overlaps_itself(shape, pitches):
                 raise ChipFault(Fault.OVERLAP, "the pixels of its destination overlap")
+        if headed:
             self.header = scratchpad.block(firsts[2].start, Format.W32, lines, self.lanes, self.lanes).elements
         if x.function in (Filter.DENSE, Filter.DEPTHWISE):
             terms = self.taps[0] * self.taps[1] * (depth if self.is_dense else 1)
@@ -164,7 +166,7 @@ class _Convolution:
             taps=self.taps,
             stride=across.stride,
             dilation=across.dilation,
-            size=x.a.format.size,
+            format=x.a.format,
             continues=x.continues,
             output_size=None if x.partial else x.to.format.size,
         )
@@ -174,22 +176,30 @@ class _Convolution:
     def _compute(self) -> None:
         start = _by_column(self.sums)[:, : self.columns] if self.x.continues else None
         with np.errstate(all="ignore"):
-            sums = (self._integers if self.is_integer else self._floats)(start).reshape(self.pixels, self.columns)
+            if self.is_integer:
+                sums = self._integers(start)
+            else:
+                sums = self._floats(np.tile(self._header()[0], (self.pixels, 1)) if start is None else start)
+        sums = sums.reshape(self.pixels, self.columns)
         if self.x.partial:
             for chunk, kept in enumerate(self.sums):
                 part = sums[:, chunk * self.lanes :][:, : self.lanes]
                 kept[:, : part.shape[1]] = part
         else:
-            header = _by_column(self.header.reshape(self.chunks, HEADER_LINES, self.lanes))[:, : self.columns]
-            self.to[...] = arithmetic.narrow(self._output(sums, *header), self.x.to.format).reshape(self.to.shape)
+            self.to[...] = arithmetic.narrow(self._output(sums), self.x.to.format).reshape(self.to.shape)
             self.sums[...] = _UNSPECIFIED
 
-    def _output(self, sums: Words, bias: Words, b: Words, c: Words) -> Words:
+    def _header(self) -> Words:
+        return _by_column(self.header.reshape(self.chunks, HEADER_LINES, self.lanes))[:, : self.columns]
+
+    def _output(self, sums: Words) -> Words:
+        bias, b, c = self._header()
         if not self.is_integer:
-            return arithmetic.lane(Lane.FMIN, arithmetic.lane(Lane.FMAX, arithmetic.lane(Lane.FADD, sums, bias), b), c)
+            return arithmetic.lane(Lane.FMIN, arithmetic.lane(Lane.FMAX, sums, b), c)
         if self.x.to.format in arithmetic.INTEGERS:
             return arithmetic.lane(Lane.REQUANTIZE, sums + bias, b, c)
-        return sums + bias
+        words: Words = sums + bias
+        return words
 
     def _padded(self, convert: Any, dtype: Any, fill: Any) -> NDArray[Any]:
         """Returns the span of the windows, with each stored element converted and the padding filled in."""
@@ -232,14 +242,14 @@ class _Convolution:
             return words
         return arithmetic.lane(Lane.IMAX if function is Filter.MAX else Lane.IADD, words, start)
 
-    def _floats(self, start: Words | None) -> Words:
+    def _floats(self, start: Words) -> Words:
         function, format = self.x.function, self.x.a.format
         fill = _MINUS_INFINITY if function is Filter.MAX else 0
         span = self._padded(lambda stored: arithmetic.widen(stored, format), np.uint32, fill)
         taps = np.array(self._taps(span)).reshape(*self.taps, self.pixels, self.depth)
         if function is Filter.MAX:
             values = arithmetic.through_array(taps).reshape(-1, self.pixels * self.columns)
-            return arithmetic.reduce_columns(Lane.FMAX, values[0] if start is None else start.ravel(), values)
+            return arithmetic.reduce_columns(Lane.FMAX, start.ravel(), values)
         if function is Filter.SUM:
             weights = np.ones((*self.taps, 1, self.columns), np.float32).view(np.uint32)
         else:
@@ -253,7 +263,6 @@ class _Convolution:
             run = sliding_taps(function, self.taps[1], self.across.dilation, self.state.config)
             for y, x in product(range(self.taps[0]), range(0, self.taps[1], run)):
                 start = arithmetic.columnwise_dot(taps[y, x : x + run], weights[y, x : x + run], start)
-        assert start is not None
         return start
 
 

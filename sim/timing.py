@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.isa.arithmetic import has_header
 from tandem.isa.config import OPERANDS, ChipConfig
-from tandem.isa.encoding import HEADER_LINES, SLIDING_TAPS, Alu, Filter, Instruction, Opcode, Unit
+from tandem.isa.encoding import HEADER_LINES, SLIDING_TAPS, Alu, Filter, Format, Instruction, Opcode, Unit
 from tandem.sim import vector_timing
 from tandem.sim.dma_patterns import Stretch
 
@@ -184,20 +185,19 @@ def convolution_cycles(
     taps: tuple[int, int],
     stride: int,
     dilation: int,
-    size: int,
+    format: Format,
     continues: bool,
     output_size: int | None,
 ) -> int:
     """Returns how long a convolution occupies the array. `stride` and `dilation` are those along a row.
 
-    Its image and its output have elements of `size` and `output_size` bytes, and a partial one has no output. A pass
+    Its image has this format, and its output elements of `output_size` bytes. A partial one has no output. A pass
     takes a step for each output pixel. Where the window slides, it takes one for each pixel of the image.
     """
     run, words = sliding_taps(function, taps[1], dilation, config), config.columns_per_lane
-    header_steps, store_beats, draining = 0, words, 0
+    slowest, store_beats, draining = max(config.columns_per_output_lane, words), words, 0
+    headed = has_header(format, continues=continues, partial=output_size is None)
     if output_size is not None:
-        slowest = max(config.columns_per_output_lane, words)
-        header_steps = HEADER_LINES * slowest
         store_beats = max(config.columns_per_output_lane, chunk_beats(output_size, config))
         draining = slowest - words + 9
         if config.floats:  # The output lanes have a stage more, and so has a narrower, or three for small floats.
@@ -208,10 +208,10 @@ def convolution_cycles(
         passes=taps[0] * -(-taps[1] // run) * (chunks(depth, config) if function is Filter.DENSE else 1),
         steps=rows * (width if run == 1 else (width - 1) * stride + run),
         outputs=rows * width,
-        size=size,
+        size=format.size,
         loads=int(continues),
         store_beats=store_beats,
-        header_steps=header_steps,
+        header_steps=HEADER_LINES * slowest if headed else 0,
     )
     return MATRIX_LEAD + int(cycles) + draining
 

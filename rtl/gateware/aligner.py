@@ -112,15 +112,24 @@ class Aligner(Cell):
         p = Pipeline(m, **{name: [x[name] for x in self.unpacked] for name in ("significand", "exponent")})
         p.put(**{name: Cat(x[name] for x in self.unpacked) for name in CLASSES})
         p.tree("largest", partial(greatest, m), p.exponent)
-        # This is a subtraction that inverts only the operand which all lanes share.
-        distances = [wire(m, ~(~p.largest + exponent)[:8]) for exponent in p.exponent]
+        distances = [distance_below(m, p.largest, exponent) for exponent in p.exponent]
         coarse = [_shifted_coarsely(x, distance) for x, distance in zip(p.significand, distances, strict=True)]
         p.step(coarse=coarse, distances=[distance[:4] for distance in distances])
         lanes = zip(p.coarse, p.distances, p.negative, strict=True)
         p.step(flipped=[inverted_if(sign, fit(x >> distance, len(x) + 1)) for x, distance, sign in lanes])
-        p.step(values=[(x[1:] + x[0])[: len(x) - 1] for x in p.flipped])  # -(x + up) is ~x + ~up.
+        p.step(values=[rounded_to_signed(x) for x in p.flipped])
         assign(m, self.run, exponent=p.largest, values=p.values, **{name: getattr(p, name) for name in CLASSES})
         assert p.depth == self.latency
+
+
+def distance_below(m: Module, largest: Value, exponent: Value) -> Value:
+    """Subtracts exponents, and inverts only the operand which all lanes share."""
+    return wire(m, ~(~largest + exponent)[: len(exponent)])
+
+
+def rounded_to_signed(flipped: Value) -> Value:
+    """Rounds off the last bit of a magnitude that is inverted if it is negative, since -(x + up) is ~x + ~up."""
+    return (flipped[1:] + flipped[0])[: len(flipped) - 1]
 
 
 def _shifted_coarsely(significand: Value, distance: Value) -> Value:

@@ -39,6 +39,7 @@ class Layouts:
     """
 
     def __init__(self, config: ChipConfig) -> None:
+        self.config = config
         self.bank, self.lane = log2(config.banks), log2(config.array)
         self.byte = log2(config.bank_bytes)
         self.count = self.byte + 1

@@ -9,6 +9,7 @@ from amaranth.lib import data
 from tandem.isa.encoding import HEADER_LINES, WINDOW, Filter, Format, Opcode, Sticky
 from tandem.rtl.gateware.commands import Layouts
 from tandem.rtl.gateware.decoder import Fields
+from tandem.rtl.gateware.header import has_header
 from tandem.rtl.gateware.logic import Value, among, choose, least, record, wire
 
 
@@ -49,7 +50,8 @@ def convolution_settings(m: Module, layouts: Layouts, fields: Fields, sticky: Ma
 def convolution_command(m: Module, layouts: Layouts, settings: Value, matmul: Mapping[str, Value]) -> dict[str, Value]:
     """Returns the fields that complete a matmul's command. In a conv, b then means the weights after the headers."""
     to, a, b = (matmul[name].first for name in ("to", "a", "b"))
-    headers = wire(m, Mux(settings.partial, 0, matmul["last_column"][layouts.lane :] + 1))
+    headed = has_header(layouts.config, settings.partial, matmul["accumulate"], a.format)
+    headers = wire(m, Mux(headed, matmul["last_column"][layouts.lane :] + 1, 0))
     start = b.address + sum(repeat(headers, HEADER_LINES - 1), headers).shift_left(2)  # A product would take a DSP.
     weights = record(m, layouts.location, bank=b.bank, address=start, format=a.format, scale=a.scale)
     resolved = {"header": b.address, "to_row": settings.to_row << to.scale, "a_row": settings.a_row << a.scale}

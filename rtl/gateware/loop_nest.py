@@ -1,7 +1,7 @@
 """The loop nest of the matrix unit.
 
     for each chunk of N:
-        the header's steps, in a conv that is not partial
+        the header's steps, in a conv that has one
         for each row of taps, for each tap or sliding group of taps in it, for each chunk of K:
             a pass: for each row of pixels, a step for each pixel of the output or, to slide, of the image
 
@@ -16,8 +16,8 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Filter
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import COORDINATE, Layouts
+from tandem.rtl.gateware.header import has_header, header_steps
 from tandem.rtl.gateware.logic import Value, fit, wire
-from tandem.rtl.gateware.output_stage import header_steps
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 
 _STEP = ("starting", "in_header", "first_step", "loading", "walking", "emits", "row_ends", "walk_ends", "pass_ends")
@@ -45,6 +45,10 @@ def convolution_of(m: Module, layouts: Layouts, command: Value) -> Value:
     return layouts.convolution(wire(m, fit(0, layouts.convolution.size)))
 
 
+def command_has_header(m: Module, config: ChipConfig, command: Value, conv: Value) -> Value:
+    return wire(m, conv.enabled & has_header(config, conv.partial, command.accumulate, command.a.first.format))
+
+
 class LoopNest(Block):
     """Takes a step a cycle from the one after `start`, and gives each one's position a cycle later.
 
@@ -63,13 +67,13 @@ class LoopNest(Block):
         self._outer_loops(m, p, conv, last_pass)
         self._coordinates(m, p, conv)
 
-        has_header, in_header = wire(m, conv.enabled & ~conv.partial), Signal()
+        headed, in_header = command_has_header(m, self.config, self.command, conv), Signal()
         chunk_begins = wire(m, self.start | p.pass_ends & last_pass & ~self.position.last_chunk)
         steps = header_steps(self.config)
         header_step = count(m, "header_step", steps.bit_length(), when=1, restarts=~in_header)
         header_ends = wire(m, in_header & (header_step == steps - 1))
-        m.d.sync += in_header.eq(chunk_begins & has_header | in_header & ~header_ends)
-        m.d.comb += pass_begins.eq(chunk_begins & ~has_header | header_ends | p.pass_ends & ~last_pass)
+        m.d.sync += in_header.eq(chunk_begins & headed | in_header & ~header_ends)
+        m.d.comb += pass_begins.eq(chunk_begins & ~headed | header_ends | p.pass_ends & ~last_pass)
         p.step(in_header=in_header)
         assign(m, self.position, **{name: getattr(p, name) for name in self.position.signature.members})
 

@@ -2,7 +2,7 @@
 
     read b ─ transposer ─ unpack ─ align ─ shadow weights
     read a ─ transposer ─ unpack ─ align ─ columns ─ add ─┬─ write, or output stage and write
-                                  read sums, or ──────┤   │
+                          biases, read sums, or ──────┤   │
                                                    accumulators
 
 A pass holds one block of b in the array while the rows of a stream past. The accumulators hold one chunk of N from its
@@ -22,19 +22,19 @@ from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format
-from tandem.rtl.gateware import floats, scratchpad
+from tandem.rtl.gateware import scratchpad
 from tandem.rtl.gateware.aligner import CLASSES, CODE_BITS, Aligner, Unpacker, element_of
 from tandem.rtl.gateware.array import ArrayColumn
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import Layouts, unit_port
-from tandem.rtl.gateware.logic import Value, split
+from tandem.rtl.gateware.header import BiasFifo, HeaderLoader, header_steps
+from tandem.rtl.gateware.logic import Value, split, wire
 from tandem.rtl.gateware.matrix_issue import IssueStage, read_formats
 from tandem.rtl.gateware.memories import Ram
 from tandem.rtl.gateware.operands import WORDS, OperandReader, read_cycles
-from tandem.rtl.gateware.output_stage import header_steps
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 from tandem.rtl.gateware.result_writer import ResultWriter, finishing_cycles
-from tandem.rtl.gateware.sliding_window import SlidingWindow
+from tandem.rtl.gateware.sliding_window import FloatWindow, IntegerWindow
 from tandem.rtl.gateware.transposer import Transposer
 
 _RECALL_CYCLES = 2
@@ -64,17 +64,20 @@ class MatrixUnit(Block):
         p, sums = Pipeline(m, **issued), Pipeline(m, **issued)
         self._feed(m, p, columns, align_cycles)
         assert p.depth == row_cycles
-        sums.after(lag)
-        self._accumulate(m, sums, columns)
-
         p.after(latency - 1)
         # A header is written two blocks and this pipeline ahead of its chunk, and no chunk is shorter than this.
         ahead, chunk = 2 * config.array + p.depth + finishing_cycles(config), header_steps(config) + shortest_pass
-        writer = ResultWriter(config, headers=1 << (-(-ahead // chunk)).bit_length())
-        inputs = {name: getattr(p, name) for name in ("finishes", "integers", "chunk_ends", "last_lane")}
-        writer.drive(m, en=p.stores, at=p.to_at, totals=[column.total for column in columns], **inputs)
+        slots = 1 << (-(-ahead // chunk)).bit_length()
         load_header = delay(m, issued["header"], scratchpad.READ_CYCLES, name="load_header")
-        assign(m, writer, load_header=load_header, header=self.reads[1].data)
+        header = HeaderLoader(config, slots).drive(m, load=load_header, data=self.reads[1].data).header
+        biases = BiasFifo(config, slots).drive(m) if config.floats and config.convolution else None
+        sums.after(lag)
+        self._accumulate(m, sums, columns, biases)
+
+        inputs = {name: getattr(p, name) for name in ("finishes", "integers", "last_lane")}
+        writer = ResultWriter(config, slots).drive(m, en=p.stores, at=p.to_at, **inputs)
+        assign(m, writer, totals=[column.total for column in columns], drops_header=p.chunk_ends & p.has_header)
+        wiring.connect(m, header, writer.header, *([biases.header] if biases else []))
         wiring.connect(m, writer.port, wiring.flipped(self.write))
         # `final` came a cycle after its step, and the next instruction takes two from `done` to start and to read.
         p.after(writer.latency + scratchpad.WRITE_CYCLES - 4)
@@ -126,27 +129,39 @@ class MatrixUnit(Block):
         return {name: getattr(run, name) for name in run.signature.members}
 
     def _window(self, m: Module, p: Pipeline, element: Value, latency: int) -> Any:
-        window = SlidingWindow(self.layouts.taps, latency, has_floats=self.config.floats)
-        return window.drive(m, en=p.advances, mask=p.a_mask[-self.layouts.taps :], element=element).run
+        taps, inputs = self.layouts.taps, {"en": p.advances, "element": element}
+        if not self.config.floats:
+            return IntegerWindow(taps).drive(m, **inputs)
+        return FloatWindow(taps, latency).drive(m, mask=Mux(p.depthwise, p.a_mask[-taps:], 0), **inputs)
 
     def _give_rows(
         self, m: Module, p: Pipeline, columns: list[ArrayColumn], row: dict[str, Any], windows: list[Any]
     ) -> None:
         """Gives each column the row of a, or in its last lanes its own window. The other lanes then have no weights."""
-        others = self.config.array - self.layouts.taps if windows else self.config.array
-        shared = delay(m, list(row["values"][:others]), name="row")
-        for number, column in enumerate(columns):
-            own: dict[str, Any] = row | {"values": []}
-            if windows:
-                window, depthwise = windows[number], p.depthwise
-                own["values"] = [Mux(depthwise, *x) for x in zip(window.values, row["values"][others:], strict=True)]
-                if self.config.floats:
-                    own["exponent"] = Mux(depthwise, window.exponent, row["exponent"])
-                    own |= {x: Mux(depthwise, getattr(window, x).shift_left(others), row[x]) for x in CLASSES}
+        if not windows:
+            row = {name: delay(m, x, name=f"row_{name}") for name, x in row.items()}
+            for column in columns:
+                assign(m, column.row, **row)
+            return
+        others, values = self.config.array - self.layouts.taps, list(row["values"])
+        shared = {"values": delay(m, values[:others], name="row")}
+        if self.config.floats:
+            dense = {name: wire(m, Mux(p.depthwise, 0, row[name])) for name in ("exponent", *CLASSES)}
+            shared |= {name: delay(m, dense[name][:others], name=f"row_{name}") for name in CLASSES}
+            dense |= {name: dense[name][others:] for name in CLASSES}
+            dense["values"] = [wire(m, Mux(p.depthwise, 0, x)[: len(x)]) for x in values[others:]]
+        for number, (column, window) in enumerate(zip(columns, windows, strict=True)):
+            own = {name: getattr(window.run, name) for name in row}
+            if self.config.floats:
+                assign(m, window.row, **dense)
+                own["values"] = list(own["values"])
+            else:
+                own["values"] = [Mux(p.depthwise, *x) for x in zip(own["values"], values[others:], strict=True)]
             own = {name: delay(m, x, name=f"column_{number}_{name}") for name, x in own.items()}
-            assign(m, column.row, **own | {"values": shared + own["values"]})
+            own |= {name: x + own[name] if name == "values" else Cat(x, own[name]) for name, x in shared.items()}
+            assign(m, column.row, **own)
 
-    def _accumulate(self, m: Module, p: Pipeline, columns: list[ArrayColumn]) -> None:
+    def _accumulate(self, m: Module, p: Pipeline, columns: list[ArrayColumn], biases: BiasFifo | None) -> None:
         """Gives the columns their sums so far, and keeps their totals."""
         config = self.config
         loaded = self._read(m, 2, WORDS, p.read_sums, p.sums_at)
@@ -154,11 +169,14 @@ class MatrixUnit(Block):
         ram = Ram(width=8 * config.line_bytes, depth=config.bank_bytes // config.line_bytes)
         m.submodules.accumulators = ram
         assign(m, ram, read=p.emits & ~p.first_pass, read_address=p.line)
-        least = Mux(p.integers, floats.SIGN, floats.SIGN | floats.INFINITY)
-        p.step(fresh=p.first_pass & ~p.loads, identity=Mux(p.maximum, least, 0)[23:])
-        identity = Cat(Const(0, 23), p.identity)
-        starts = zip(loaded, split(ram.read_data, 32), strict=True)
-        p.step(starts=[Mux(p.fresh, identity, Mux(p.loads, *pair)) for pair in starts])
+        p.step(fresh=p.first_pass & ~p.loads, least=p.maximum & p.integers)
+        firsts = [Cat(Const(0, 31), p.least)] * config.array
+        if biases:
+            is_biased = wire(m, p.has_header & ~p.integers)
+            firsts = [Mux(is_biased, bias, first) for bias, first in zip(biases.biases, firsts, strict=True)]
+            assign(m, biases, pop=p.emits & p.chunk_ends & p.has_header)
+        starts = zip(firsts, loaded, split(ram.read_data, 32), strict=True)
+        p.step(starts=[Mux(p.fresh, first, Mux(p.loads, *pair)) for first, *pair in starts])
         for column, start in zip(columns, p.starts, strict=True):
             assign(m, column, start=start)
         p.after(columns[0].latency - columns[0].lead)

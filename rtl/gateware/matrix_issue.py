@@ -12,7 +12,7 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Filter, Format
 from tandem.rtl.gateware.formats import one_hot
 from tandem.rtl.gateware.logic import Value, among, choose, log2, pick, record, wire
-from tandem.rtl.gateware.loop_nest import convolution_of
+from tandem.rtl.gateware.loop_nest import command_has_header, convolution_of
 from tandem.rtl.gateware.pipeline import delay
 from tandem.rtl.gateware.result_writer import finishing_cycles, lanes_in_a_beat
 from tandem.rtl.gateware.window_generator import WindowGenerator
@@ -53,6 +53,7 @@ class IssueStage:
         values |= {name: getattr(step, name) for name in (*_OPERANDS, *_SUMS)}
         values |= self._reads(lag, header=values["header"]) | self._modes(conv)
         values |= {"advances": advances, "finishes": finishes, "final": self._end(advances & step.last, finishes)}
+        values["has_header"] = command_has_header(m, config, x, conv)
         self.registers = {name: delay(m, value, name=name) for name, value in values.items()}
 
     def _end(self, last: Value, finishes: Value) -> Value:

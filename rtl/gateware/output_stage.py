@@ -2,38 +2,28 @@
 
 from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib import data
-from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES, MULTIPLIER, REQUANTIZATION
 from tandem.rtl.gateware import floats
-from tandem.rtl.gateware.block import Block, Cell, assign
+from tandem.rtl.gateware.block import Block, Cell
 from tandem.rtl.gateware.datapath import MULTIPLY_CYCLES, multiply
-from tandem.rtl.gateware.logic import Value, log2, pick, split, wire
-from tandem.rtl.gateware.pipeline import Pipeline, delay
+from tandem.rtl.gateware.header import header_signature, small_ram
+from tandem.rtl.gateware.logic import Value, log2, pick, wire
+from tandem.rtl.gateware.pipeline import Pipeline
 from tandem.rtl.gateware.requantizer import Requantizer
 
 _MODES = {"integers": In(1), "requantizes": In(1)}
 
 
-def _header_words(config: ChipConfig) -> int:
-    """Returns the words of a header that one step brings: as many as a port reads, and the output lanes can take."""
-    return min(config.lanes, config.output_lanes)
-
-
-def header_steps(config: ChipConfig) -> int:
-    return HEADER_LINES * config.array // _header_words(config)
-
-
 def output_cycles(config: ChipConfig) -> int:
     """Returns the latency of the output stage."""
-    integer_cycles = 2 + MULTIPLY_CYCLES + Requantizer.latency
-    return max(integer_cycles + 1, floats.ADD_CYCLES + 4) if config.floats else integer_cycles
+    return (3 if config.floats else 2) + MULTIPLY_CYCLES + Requantizer.latency
 
 
 class OutputLane(Cell):
-    """Adds a channel's bias to one accumulator a cycle, and then requantizes an integer or clamps a float.
+    """Takes an accumulator a cycle. It adds a channel's bias to an integer and requantizes it, or clamps a float.
 
     It holds the header's words for `entries` channels.
     """
@@ -46,77 +36,61 @@ class OutputLane(Cell):
 
     def build(self, m: Module) -> None:
         p = Pipeline(m, entry=self.read_entry, integers=self.integers, requantizes=self.requantizes)
-        p.step(total=self.total, bias=self._header(m, 0, p.entry))
         if self.config.floats:
-            real = floats.add(m, floats.unpack(m, p.total), floats.unpack(m, p.bias))
-            rounded, rounded_at = delay(m, floats.pack(m, real), name="rounded"), p.depth + floats.ADD_CYCLES + 1
+            self._add_or_clamp(m, p)
+        else:
+            p.step(total=self.total, bias=self._header(m, 0, p.entry))
+            p.put(word=(p.total + p.bias)[:32], b=self._header(m, 1, p.entry))
         # A word that is not requantized is multiplied by 1, and not shifted.
-        p.put(unscaled=wire(m, p.integers & ~p.requantizes))
-        p.step(biased=(p.total + p.bias)[:32].as_signed(), b=Mux(p.unscaled, 1, self._header(m, 1, p.entry)))
-        product = multiply(m, p.biased, Cat(data.View(MULTIPLIER, p.b).multiplier, 0).as_signed())
+        p.step(word=p.word.as_signed(), b=Mux(p.requantizes, p.b, 1))
+        product = multiply(m, p.word, Cat(data.View(MULTIPLIER, p.b).multiplier, 0).as_signed())
         p.after(MULTIPLY_CYCLES - 1)
-        c, bits = self._header(m, 2, p.entry), REQUANTIZATION["shift"].width
-        p.step(c=Cat(Mux(p.unscaled, 0, c[:bits]), c[bits:]))
+        c, bits = p.c if self.config.floats else self._header(m, 2, p.entry), REQUANTIZATION["shift"].width
+        p.step(c=Cat(Mux(p.requantizes, c[:bits], 0), c[bits:]))
         inputs = {"double_rounding": data.View(MULTIPLIER, p.b).double_rounding, "clamps": p.requantizes}
         requantizer = Requantizer().drive(m, product=product, settings=p.c[: REQUANTIZATION.size], **inputs)
-        if self.config.floats:
-            integer_cycles = output_cycles(self.config) - 1 - p.depth - Requantizer.latency
-            self._clamp(m, p, rounded, rounded_at, delay(m, requantizer.result, integer_cycles, name="integer"))
-        else:
-            p.after(Requantizer.latency, result=requantizer.result)
-        m.d.comb += self.result.eq(p.result)
-        assert p.depth == output_cycles(self.config)
+        m.d.comb += self.result.eq(requantizer.result)
+        assert p.depth + Requantizer.latency == output_cycles(self.config)
 
     def _header(self, m: Module, line: int, entry: Value) -> Value:
-        m.submodules[f"header_{line}"] = memory = Memory(shape=32, depth=self.entries, init=[])
-        assign(m, memory.write_port(), en=self.load[line], addr=self.write_entry, data=self.header)
-        assign(m, port := memory.read_port(domain="comb"), addr=entry)
-        return port.data
+        write = {"en": self.load[line], "addr": self.write_entry, "data": self.header}
+        return small_ram(m, f"header_{line}", self.entries, entry, **write)
 
-    def _clamp(self, m: Module, p: Pipeline, rounded: Value, rounded_at: int, integer: Value) -> None:
-        """Clamps a float that comes in stage `rounded_at`. The last stage takes `integer` instead, if that applies."""
-        p.step(low=floats.flushed(p.b), high=floats.flushed(p.c), nan=floats.is_nan(p.b) | floats.is_nan(p.c))
-        p.after(rounded_at - p.depth, x=rounded)
-        p.after(output_cycles(self.config) - 2 - p.depth)
-        p.step(x=Mux(floats.precedes(p.x, p.low), p.low, p.x), nan=~p.integers & (p.nan | floats.is_nan(p.x)))
-        clamped = Mux(floats.precedes(p.high, p.x), p.high, p.x)
-        p.step(result=Mux(p.nan, floats.NAN, Mux(p.integers, integer, clamped)))
+    def _add_or_clamp(self, m: Module, p: Pipeline) -> None:
+        """Gives `word`, two stages on. A float from the array is already flushed, and any NaN is the canonical one."""
+        b = self._header(m, 1, p.entry)
+        p.step(total=self.total, bias=Mux(p.integers, self._header(m, 0, p.entry), 0), b=b, low=floats.flushed(b))
+        c, below = self._header(m, 2, p.entry), wire(m, ~p.integers & floats.precedes(p.total, p.low))
+        nan = floats.is_nan(p.low) | floats.is_nan(c) | p.total[22:31].all()
+        p.step(word=Mux(below, p.low, (p.total + p.bias)[:32]), c=c, high=floats.flushed(c), nan=~p.integers & nan)
+        above = wire(m, ~p.integers & floats.precedes(p.high, p.word))
+        p.put(word=Mux(p.nan, floats.NAN, Mux(above, p.high, p.word)))
 
 
 class OutputStage(Block):
-    """The output lanes, with a FIFO that holds the headers of `headers` chunks of N.
+    """The output lanes, with a FIFO that holds the headers of `slots` chunks of N.
 
-    Each `load` takes the next words of a header from a port's data. Each cycle takes the group of `totals` that has
-    column `lane`. `chunk_ends` comes with a chunk's last, and drops its header.
+    Each cycle takes the group of `totals` that has column `lane`. `pop` drops the oldest header.
     """
 
-    def __init__(self, config: ChipConfig, headers: int) -> None:
-        self.config, self.headers, self.latency = config, headers, output_cycles(config)
-        header = {"load": In(1), "header": In(8 * config.port_bytes), "chunk_ends": In(1)}
+    def __init__(self, config: ChipConfig, slots: int) -> None:
+        self.config, self.slots, self.latency = config, slots, output_cycles(config)
+        header = {"header": In(header_signature(config, slots)), "pop": In(1)}
         words = {"totals": In(32).array(config.array), "results": Out(32).array(config.output_lanes)}
         super().__init__(_MODES | header | words | {"lane": In(log2(config.array))})
 
     def build(self, m: Module) -> None:
-        config, words, lanes = self.config, _header_words(self.config), self.config.output_lanes
-        part, line = Signal(range(config.array // words), name="part"), Signal(HEADER_LINES, init=1, name="line")
-        write_slot, read_slot = (Signal(range(self.headers), name=name) for name in ("write_slot", "read_slot"))
-        with m.If(self.load):
-            m.d.sync += part.eq(part + 1)
-            with m.If(part.all()):
-                m.d.sync += [line.eq(line.rotate_left(1)), write_slot.eq(write_slot + line[-1])]
-        m.d.sync += read_slot.eq(read_slot + self.chunk_ends)
-
-        column, group = part.shift_left(log2(words)), self.lane[log2(lanes) :]
-        header = pick(m, part[: log2(config.lanes // words)], split(self.header, 32 * words))
-        entries = {"write_entry": Cat(column[log2(lanes) :], write_slot), "read_entry": Cat(group, read_slot)}
+        config, header, words, lanes = self.config, self.header, len(self.header.words), self.config.output_lanes
+        oldest, group = Signal(range(self.slots), name="oldest"), self.lane[log2(lanes) :]
+        m.d.sync += oldest.eq(oldest + self.pop)
+        entries = {"write_entry": Cat(header.column[log2(lanes) :], header.slot), "read_entry": Cat(group, oldest)}
         for number, result in enumerate(self.results):
-            loads = self.load & (part[: log2(lanes // words)] == number // words)
-            lane = OutputLane(config, self.headers * config.columns_per_output_lane).drive(
+            lane = OutputLane(config, self.slots * config.columns_per_output_lane).drive(
                 m,
                 **entries,
                 **{name: getattr(self, name) for name in _MODES},
-                load=Mux(loads, line, 0),
-                header=split(header, 32)[number % words],
+                load=Mux(header.column[log2(words) : log2(lanes)] == number // words, header.line, 0),
+                header=header.words[number % words],
                 total=pick(m, group, list(self.totals)[number::lanes]),
             )
             m.d.comb += result.eq(lane.result)

@@ -1,6 +1,7 @@
 """The matrix unit's write port, which takes a line of sums in as many beats as the port or the output lanes need."""
 
 from amaranth.hdl import Cat, Module, Mux, Signal
+from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
@@ -8,6 +9,7 @@ from tandem.isa.encoding import Format
 from tandem.rtl.gateware import scratchpad
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.formats import narrow_cycles
+from tandem.rtl.gateware.header import header_signature
 from tandem.rtl.gateware.logic import Value, among, at_most, choose, log2, pick, record, split, wire
 from tandem.rtl.gateware.operands import WORDS, OperandWriter, place_layout
 from tandem.rtl.gateware.output_stage import OutputStage, output_cycles
@@ -28,17 +30,17 @@ def finishing_cycles(config: ChipConfig) -> int:
 class ResultWriter(Block):
     """Writes the columns up to `last_lane` of `totals`, which come a cycle after `en` and its other inputs.
 
-    With `finishes` they go through the output stage, whose FIFO holds `headers` headers. The next `en` must wait for
+    With `finishes` they go through the output stage, whose FIFO holds `slots` headers. The next `en` must wait for
     the beats of this one, and one without `finishes` for those that are still in the output stage.
     """
 
-    def __init__(self, config: ChipConfig, headers: int) -> None:
-        self.config, self.headers = config, headers
+    def __init__(self, config: ChipConfig, slots: int) -> None:
+        self.config, self.slots = config, slots
         self.latency = 1 + config.columns_per_lane
         """The last beat is at the port this many cycles after an `en` without `finishes`."""
-        flags = dict.fromkeys(("en", "finishes", "integers", "chunk_ends", "load_header"), In(1))
+        flags = dict.fromkeys(("en", "finishes", "integers", "drops_header"), In(1))
         inputs = {"at": In(place_layout(config)), "last_lane": In(log2(config.array))}
-        inputs |= {"totals": In(32).array(config.array), "header": In(8 * config.port_bytes)}
+        inputs |= {"totals": In(32).array(config.array), "header": In(header_signature(config, slots))}
         super().__init__(flags | inputs | {"port": Out(scratchpad.write_port(config, config.port_bytes))})
 
     def build(self, m: Module) -> None:
@@ -58,14 +60,14 @@ class ResultWriter(Block):
         """Gives each beat's first `lane`, from the cycle of the totals on."""
         config, bits = self.config, len(self.last_lane)
         spans = {x: lanes_in_a_beat(config, x, finishes=True) - 1 for x in config.formats}
-        given = {name: getattr(self, name) for name in ("at", "finishes", "integers", "chunk_ends")}
+        given = {name: getattr(self, name) for name in ("at", "finishes", "integers", "drops_header")}
         given["mask"] = Cat(at_most(lane, self.last_lane) for lane in range(config.array))
         given["span"] = Mux(self.finishes, choose(m, self.at.format, spans), config.lanes - 1)
         p = Pipeline(m, **{name: delay(m, x, enable=self.en, name=name) for name, x in given.items()})
         en, lane = Signal(name="writing"), Signal(bits, name="lane", reset_less=True)
         last_lane = wire(m, (lane | p.span)[:bits])
         m.d.sync += [en.eq(self.en | en & ~last_lane.all()), lane.eq(Mux(self.en, 0, last_lane + 1))]
-        p.put(en=en, lane=lane, chunk_ends=en & p.finishes & p.chunk_ends & last_lane.all())
+        p.put(en=en, lane=lane, pop=en & p.drops_header & last_lane.all())
         return p
 
     def _outputs(self, m: Module, p: Pipeline, totals: list[Value]) -> OperandWriter:
@@ -77,9 +79,9 @@ class ResultWriter(Block):
             mask=pick(m, p.lane[log2(lanes) :], split(p.mask, lanes)),
             requantizes=among(p.at.format, Format.I8, Format.U8),
         )
-        inputs = {name: getattr(p, name) for name in ("lane", "integers", "requantizes", "chunk_ends")}
-        stage = OutputStage(config, self.headers)
-        stage.drive(m, load=self.load_header, header=self.header, totals=totals, **inputs)
+        inputs = {name: getattr(p, name) for name in ("lane", "integers", "requantizes", "pop")}
+        stage = OutputStage(config, self.slots).drive(m, totals=totals, **inputs)
+        wiring.connect(m, wiring.flipped(self.header), stage.header)
         p.after(stage.latency)
         writer = OperandWriter(config, lanes, config.formats, config.port_bytes)
         writer.drive(m, en=p.en, at=p.at, mask=p.mask, words=list(stage.results))

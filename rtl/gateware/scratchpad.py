@@ -65,8 +65,9 @@ class Scratchpad(Block):
         self.writes = [getattr(self, f"writes_{i}") for i in range(len(writes))]
 
     def build(self, m: Module) -> None:
-        writes = [self._widened(m, port, f"write_{i}") for i, port in enumerate(self.writes)]
-        banks = [self._bank(m, number, writes) for number in range(self.config.banks)]
+        writes = [self._widened(m, port) for port in self.writes]
+        last = delay(m, writes.pop(), name="last_write")
+        banks = [self._bank(m, number, self._write(m, number, writes, last)) for number in range(self.config.banks)]
         for i, port in enumerate(self.reads):
             owner = delay(m, port.bank, name=f"read_{i}_bank")
             if len(port.data) == 8 * self.width:
@@ -77,46 +78,37 @@ class Scratchpad(Block):
                 found = pick(m, delay(m, owner), [bank.parts[len(port.data)] for bank in banks])
             m.d.comb += port.data.eq(delay(m, found, name=f"read_{i}_data"))
 
-    def _widened(self, m: Module, port: wiring.PureInterface, name: str) -> _Write:
+    def _widened(self, m: Module, port: wiring.PureInterface) -> _Write:
         copies = self.width // len(port.mask)
         part, address = port.address[: log2(copies)], port.address[log2(copies) :]
-        mask = Cat(Mux(part == i, port.mask, 0) for i in range(copies))
-        write: _Write = delay(m, _Write(port.en, port.bank, address, mask, port.data), name=name)
-        return write
+        mask = wire(m, Cat(Mux(part == i, port.mask, 0) for i in range(copies)))
+        return _Write(port.en, port.bank, address, mask, port.data)
 
-    def _bank(self, m: Module, number: int, writes: Sequence[_Write]) -> _Bank:
+    def _write(self, m: Module, number: int, others: Sequence[_Write], last: _Write) -> dict[str, Value]:
+        """Returns a bank's write port, a cycle after `others`. With three ports, each of its bits takes one LUT.
+
+        The bank has its own register for each of those ports, which is clear unless that port writes to it.
+        """
+        hit, *hits = (wire(m, x.en & (x.bank == number)) for x in (last, *others))
+        port = {}
+        for field, name in (("mask", "write"), ("address", "write_address"), ("data", "write_data")):
+            gated = [Mux(chosen, getattr(x, field), 0) for chosen, x in zip(hits, others, strict=True)]
+            terms = [Mux(hit, getattr(last, field), 0), *delay(m, gated, name=f"bank_{number}_{field}")]
+            if field == "data":
+                terms = [x.replicate(8 * self.width // len(x)) for x in terms]
+            port[name] = reduce(or_, terms)
+        return port
+
+    def _bank(self, m: Module, number: int, write: dict[str, Value]) -> _Bank:
         """Adds a bank. It narrows its word once for all narrow ports, which is cheaper than a multiplexer in each."""
         narrowest = min(len(port.data) for port in self.reads)
         levels = log2(8 * self.width // narrowest)
         reading = [wire(m, port.en & (port.bank == number)) for port in self.reads]
         addresses = [Cat(Const(0, log2(len(port.data) // narrowest)), port.address) for port in self.reads]
         address = wire(m, reduce(or_, (Mux(hit, x, 0) for hit, x in zip(reading, addresses, strict=True))))
-        writing = [wire(m, write.en & (write.bank == number)) for write in writes]
-        *others, last = writes
-        ram = Ram(width=8 * self.width, depth=self.config.bank_bytes // self.width, granularity=8).drive(
-            m,
-            read=Cat(reading).any(),
-            read_address=address[levels:],
-            write=_first(writing, [write.mask for write in writes], 0),
-            write_address=_first(writing, [write.address for write in others], last.address),
-            write_data=self._write_data(m, number, writing, [write.data for write in writes]),
-        )
+        ram = Ram(width=8 * self.width, depth=self.config.bank_bytes // self.width, granularity=8)
+        ram.drive(m, read=Cat(reading).any(), read_address=address[levels:], **write)
         return _Bank(ram.read_data, self._parts(m, ram.read_data, address[:levels], f"bank_{number}"))
-
-    def _write_data(self, m: Module, number: int, hits: Sequence[Value], words: Sequence[Value]) -> Value:
-        def repeated(word: Value) -> Value:
-            return word.replicate(8 * self.width // len(word))
-
-        if len(words) != 3 or 4 * len(words[0]) > 8 * self.width:
-            return _first(hits, list(map(repeated, words[:-1])), repeated(words[-1]))
-        # One narrow register holds the first port's word, or else chooses between the others. Each bit then takes one
-        # LUT and not two.
-        narrow, second, _ = self.writes
-        is_narrow, is_second = (wire(m, port.en & (port.bank == number)) for port in (narrow, second))
-        chosen = [is_narrow, Mux(is_narrow, narrow.data, is_second.replicate(len(narrow.data)))]
-        is_narrow, shared = delay(m, chosen, name=f"bank_{number}_source")
-        shared = repeated(shared)
-        return Mux(is_narrow, shared, shared & repeated(words[1]) | ~shared & repeated(words[2]))
 
     def _parts(self, m: Module, word: Value, address: Value, name: str) -> dict[int, Value]:
         """Narrows a bank's word by halves. Its register's clear makes the choice down to the widest narrow port."""
@@ -132,7 +124,3 @@ class Scratchpad(Block):
             word = wire(m, Mux(upper, *reversed(split(word, len(word) // 2))))
             parts[len(word)] = word
         return parts
-
-
-def _first(hits: Sequence[Value], values: Sequence[Value], default: Value) -> Value:
-    return reduce(lambda rest, pair: Mux(*pair, rest), zip(hits, values, strict=False), default)

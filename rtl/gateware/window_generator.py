@@ -14,10 +14,10 @@ from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES, Filter, Format
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import Layouts
+from tandem.rtl.gateware.header import header_steps
 from tandem.rtl.gateware.logic import Value, fit, log2, record, wire
 from tandem.rtl.gateware.loop_nest import LoopNest, convolution_of, count
 from tandem.rtl.gateware.operands import place_layout
-from tandem.rtl.gateware.output_stage import header_steps
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 
 _ADDRESS_STEPS = 9

@@ -64,11 +64,9 @@ def _dma(config: ChipConfig) -> Terms:
 
 
 def _scratchpad(config: ChipConfig) -> Terms:
-    has_wide_dma = 4 * config.dma_bytes > config.port_bytes
     return {
         "address bits of banks": config.banks * (config.bank_bytes // config.port_bytes).bit_length(),
         "port bytes of banks": config.banks * config.port_bytes,
-        "port bytes of banks with a wide DMA": config.banks * config.port_bytes * has_wide_dma,
         "vector port bytes of banks": config.banks * config.port_bytes * config.vector_read_ports,
         "DMA bytes of banks": config.banks * config.dma_bytes,
         "RAMs": config.banks * _block_rams(size=config.bank_bytes, width=config.port_bytes),
@@ -105,6 +103,7 @@ def _matrix(config: ChipConfig) -> Terms:
         "float window taps": config.floats * taps,
         "output lanes": output_lanes,
         "float output lanes": config.floats * output_lanes,
+        "columns with a bias": config.convolution * float_columns,
         "accumulator RAMs": _block_rams(size=config.bank_bytes, width=config.line_bytes),
     }
 

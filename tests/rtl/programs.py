@@ -14,7 +14,7 @@ from itertools import cycle, pairwise
 import ml_dtypes
 import numpy as np
 
-from tandem.isa.arithmetic import INTEGERS
+from tandem.isa.arithmetic import INTEGERS, has_header
 from tandem.isa.encoding import (
     FLOAT_FUNCTIONS,
     FUSED_STEPS,
@@ -369,7 +369,7 @@ class Generator:
         width, chunks = max(sticky[Sticky.WIDTH], 1), -(-n // lanes)
         taps, stored_rows, stored_columns = convolutions.extent(sticky)
         terms = {Filter.DENSE: k, Filter.DEPTHWISE: 1}.get(function, 0) * taps
-        header_words = 0 if is_partial else HEADER_LINES * chunks * lanes
+        header_words = HEADER_LINES * chunks * lanes * has_header(format, continues=continues, partial=is_partial)
 
         to_bank, a_bank, b_bank, sums_bank, rest_bank = r.sample(range(config.banks), 5)
         rest_bank = r.choice([a_bank, rest_bank, rest_bank])

@@ -201,9 +201,10 @@ PLANTED = {
 PLANTED_IN_CONVOLUTIONS = {
     "the image is a column too wide": ("window_generator", "(p.x < across.size)", "(p.x <= across.size)"),
     "the split is a row late": ("window_generator", "(p.beyond >= 0)", "(p.beyond > 0)"),
-    "a window aligns to taps outside it": ("sliding_window", "Mux(present, x[name], 0)", "x[name]"),
+    "a window aligns to taps outside it": ("sliding_window", "Mux(present, x, 0)", "x"),
+    "a window's long shifts are too short": ("sliding_window", "far=[x[2:].any() for", "far=[x[0] & 0 for"),
     "padding counts in a maximum": ("array", "p.less | p.padding", "p.less"),
-    "headers overwrite each other": ("output_stage", "write_slot + line[-1]", "write_slot"),
+    "headers overwrite each other": ("header", "slot + line[-1]", "slot"),
     "dilated windows slide": ("convolution_command", " & (across.gap == 0)", ""),
 }
 PLANTED_WITH_ONE_PORT = {

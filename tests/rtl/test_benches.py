@@ -14,6 +14,7 @@ from tandem.rtl.gateware.alu import Alu
 from tandem.rtl.gateware.dispatcher import Dispatcher
 from tandem.rtl.gateware.dma import LoadEngine, StoreEngine
 from tandem.rtl.gateware.formats import Narrower, Widener
+from tandem.rtl.gateware.header import BiasFifo, HeaderLoader
 from tandem.rtl.gateware.links import Links
 from tandem.rtl.gateware.lookup_table import LookupTable
 from tandem.rtl.gateware.matrix import MatrixUnit
@@ -22,7 +23,7 @@ from tandem.rtl.gateware.requantizer import Requantizer
 from tandem.rtl.gateware.scoreboard import Scoreboard
 from tandem.rtl.gateware.scratchpad import Scratchpad
 from tandem.rtl.gateware.sequencer import Sequencer
-from tandem.rtl.gateware.sliding_window import SlidingWindow
+from tandem.rtl.gateware.sliding_window import FloatWindow
 from tandem.rtl.gateware.special_functions import SpecialFunctionUnit
 from tandem.rtl.gateware.transposer import Transposer
 from tandem.rtl.gateware.vector import VectorUnit
@@ -40,8 +41,10 @@ BLOCKS = {
     "cells.transposer": lambda: Transposer(8),
     "cells.requantizer": Requantizer,
     "cells.lookup_table": lambda: LookupTable(2),
-    "convolution.sliding_window": lambda: SlidingWindow(taps=4, latency=4, has_floats=True),
-    "convolution.output_stage": lambda: OutputStage(TINY, headers=4),
+    "convolution.sliding_window": lambda: FloatWindow(taps=4, latency=4),
+    "convolution.header_loader": lambda: HeaderLoader(TINY, slots=4),
+    "convolution.bias_fifo": lambda: BiasFifo(TINY, slots=4),
+    "convolution.output_stage": lambda: OutputStage(TINY, slots=4),
     "convolution.window_generator": lambda: WindowGenerator(TINY, shortest_pass=TINY.array),
     "units.matrix": lambda: MatrixUnit(TINY),
     "units.vector": lambda: VectorUnit(TINY),

@@ -82,7 +82,8 @@ class Layer:
         banks |= {2: [by_chunk(header), stream], 5: [stream]}
         conv = f"conv.{function.name.lower()} {target}[b0], {source}[b1], [b{{}}], b3, b4, {shape[0]}, {shape[2]}, "
         conv += str(image.shape[2])
-        text = f"{conv.format(5)}, partial\n{conv.format(2)}, continues" if twice else conv.format(2)
+        first = 5 if source in ("i8", "u8") else 2  # Floats start from the header.
+        text = f"{conv.format(first)}, partial\n{conv.format(2)}, continues" if twice else conv.format(2)
         contents, _ = run(self.settings(image, shape, **zero_points) + text, banks)
         padded = in_chunks(np.empty(shape))
         return contents[0].view(TYPES[target])[: padded.size].reshape(padded.shape)[..., : shape[2]]
@@ -133,12 +134,12 @@ def test_floats_are_as_close_as_the_array_allows(layer, function, format, rng):
     image, weights = (rng.standard_normal(x).astype(TYPES[format]) for x in shapes(function, layer))
     sums = layer.expected(function, np.float64(image), np.float64(weights))
     bias, low, high = header = np.float32([rng.standard_normal(13), [-np.inf, -1] * 6 + [0], [6] * 6 + [np.inf] * 7])
-    # An aligned operand is within 2⁻¹⁷ of the largest in its run, and no operand here reaches 8.
-    tolerance = 2**-17 * 8 * 4 * weights[..., 0].size ** 0.5
+    # An aligned operand is within 2⁻¹⁷ of the largest in its run, or in a window 2⁻¹⁴, and none here reaches 8.
+    tolerance = 2 ** (-17 if function is Filter.DENSE else -14) * 8 * 4 * weights[..., 0].size ** 0.5
     for twice in (False, True):
         found = layer.simulate(function, (format, ""), image, weights, header, sums.shape, twice=twice, a_zero=9)
-        total = 2 * sums if twice and function is not Filter.MAX else sums
-        np.testing.assert_allclose(found, np.clip(total + bias, low, high), rtol=0, atol=tolerance)
+        total = np.maximum(sums, bias) if function is Filter.MAX else (1 + twice) * sums + bias
+        np.testing.assert_allclose(found, np.clip(total, low, high), rtol=0, atol=tolerance)
 
 
 @every_function

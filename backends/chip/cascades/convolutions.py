@@ -14,7 +14,7 @@ from tandem.backends.chip.cascades.weights import ConstantPool, header, in_chunk
 from tandem.backends.chip.codegen.ir import Op, Use
 from tandem.compiler.ir.cascade import Span, Taps, WindowKind, WindowLayer
 from tandem.compiler.ir.symbolic import ceil_div
-from tandem.isa.arithmetic import INTEGERS
+from tandem.isa.arithmetic import INTEGERS, has_header
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES, WINDOW, Filter, Format, Opcode, Sticky, Unit, pack_words
 from tandem.sim.timing import chunks, convolution_cycles, fill_steps, latency
@@ -205,9 +205,10 @@ class _Phase:
         stripes = self._stripes(rows, taps, run)
         a, rest = (run.source.stripes[stripes[i]][run.block] for i in (0, -1))
         count = chunks(len(outputs), config)
-        size = self._bytes(len(taps), len(inputs), count) - is_partial * self._bytes(0, 0, count)
-        key = (self, inputs, taps, outputs, is_partial) if size else ()
-        weights = self.pool.block(key, size or 1, partial(self._packed, part, outputs, is_partial))
+        headed = has_header(a.format, continues=continues, partial=is_partial)
+        size = self._bytes(len(taps), len(inputs), count) - (0 if headed else self._bytes(0, 0, count))
+        key = (self, inputs, taps, outputs, headed) if size else ()
+        weights = self.pool.block(key, size or 1, partial(self._packed, part, outputs, headed))
         cycles = convolution_cycles(
             self.function,
             config,
@@ -218,7 +219,7 @@ class _Phase:
             taps=(len(taps), across.width),
             stride=across.stride,
             dilation=across.dilation,
-            size=a.format.size,
+            format=a.format,
             continues=continues,
             output_size=None if is_partial else tile.format.size,
         )
@@ -267,9 +268,9 @@ class _Phase:
         cycles += latency(Unit.MATRIX, config)
         return Task(self.number, Unit.MATRIX, cycles, (weights.tile, a, rest), (tile, sums), ops)
 
-    def _packed(self, part: _Part, outputs: range, is_partial: bool) -> bytes:
+    def _packed(self, part: _Part, outputs: range, headed: bool) -> bytes:
         layer, data = self.layer, b""
-        if not is_partial:
+        if headed:
             data += in_chunks(header(layer, outputs, integers=self.image.format in INTEGERS), self.chunk)
         if layer.weights:
             inputs = part.inputs if self.function is Filter.DENSE else None

@@ -41,14 +41,15 @@ def in_chunks(rows: Array, chunk: int) -> bytes:
 
 
 def header(layer: WindowLayer, channels: range, *, integers: bool) -> Array:
-    """Returns the three words that the output stage takes for each channel."""
+    """Returns the three words of a header for each channel."""
 
     def part(constant: Constant | None, default: float = 0) -> Array:
         array = np.array(default) if constant is None else constant.array
         return array[channels.start : channels.stop] if array.ndim else np.full(len(channels), array)
 
     if not integers:
-        return np.array([part(layer.bias), part(layer.low, -np.inf), part(layer.high, np.inf)], dtypes.float32)
+        start = part(layer.bias, -np.inf if layer.kind is WindowKind.MAX else 0)
+        return np.array([start, part(layer.low, -np.inf), part(layer.high, np.inf)], dtypes.float32)
     words = [part(layer.bias), part(None), part(None)]
     if x := layer.requantization:
         multiplier, shift, low, high = (

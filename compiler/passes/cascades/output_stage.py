@@ -50,7 +50,8 @@ def _fold_floats(layer: WindowLayer, steps: _Steps, dtype: dtypes.DType) -> Wind
     """Takes an affine function, as of a batch norm, then a clamp, and then a cast."""
     scales = layer.weights is not None and layer.weights.array.dtype == dtypes.float32 and not layer.is_interpolation
     scale, bias = np.ones(()), np.zeros(())
-    while steps and (steps[0][0] is Fn.ADD or (steps[0][0] is Fn.MUL and scales)):
+    adds = layer.kind is not WindowKind.MAX  # Sums of floats start from their bias, which a maximum cannot.
+    while steps and ((steps[0][0] is Fn.ADD and adds) or (steps[0][0] is Fn.MUL and scales)):
         fn, (constant,) = steps.pop(0)
         if not np.isfinite(constant).all():
             return None

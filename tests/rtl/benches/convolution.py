@@ -8,9 +8,10 @@ from common import CONFIG, LAYOUTS, begin, cycle, get, stream
 
 from tandem.isa import arithmetic
 from tandem.isa.encoding import HEADER_LINES, Filter, Format, Lane
-from tandem.rtl.gateware.aligner import UNPACKED
+from tandem.rtl.gateware.aligner import CLASSES, UNPACKED
+from tandem.rtl.gateware.header import header_steps
 from tandem.rtl.gateware.operands import place_layout
-from tandem.rtl.gateware.output_stage import header_steps, output_cycles
+from tandem.rtl.gateware.output_stage import output_cycles
 from tests.rtl.convolutions import float_headers, integer_headers
 from tests.rtl.numbers import hard_words
 
@@ -20,8 +21,9 @@ rng = np.random.default_rng(0)
 @cocotb.test()
 async def sliding_window(dut):
     """Each run is the latest four floats, oldest first, aligned to the largest of those in the mask."""
-    await begin(dut, "mask", "element", en=1)
-    words, masks = rng.standard_normal(200, np.float32).view(np.uint32), rng.integers(1, 16, 200)
+    await begin(dut, "mask", "element", "row_exponent", *(f"row_{x}" for x in CLASSES), en=1, row_values=[0] * 4)
+    reals = np.ldexp(rng.standard_normal(400, np.float32), rng.integers(-12, 12, 400))
+    words, masks = reals.view(np.uint32) & ~np.uint32(127), rng.integers(1, 16, 400)
     fields = (
         {"significand": x >> 6 & 2**17 - 1 | 2**17, "exponent": x >> 23 & 255, "negative": x >> 31}
         for x in words.tolist()
@@ -33,25 +35,56 @@ async def sliding_window(dut):
     exponents, *values = (await stream(dut, 4, outputs, element=elements, mask=masks))[:, 3:].astype(np.int64)
     present = np.array([masks >> lane & 1 for lane in range(4)], np.uint32)[:, 3:]
     windows = np.array([np.roll(words, 3 - lane) for lane in range(4)])[:, 3:] * present
-    found = np.ldexp((np.array(values) + 2**17) % 2**18 - 2**17, exponents - 127 - 16) * present
-    np.testing.assert_array_equal(found, arithmetic.align(windows, 4).values[0])
+    found = np.ldexp((np.array(values) + 2**17) % 2**18 - 2**17, exponents - 127 - 16)
+    units = np.ldexp(1.0, (np.frexp(abs(windows.view(np.float32)).max(0))[1] + 126 | 3) - 143)
+    np.testing.assert_array_equal(found, np.floor(windows.view(np.float32) / units) * units)
+
+
+@cocotb.test()
+async def header_loader(dut):
+    """A port brings two words, of which a step takes one. The slot moves on after three lines."""
+    await begin(dut, "load", "data")
+    for slot, line, column in product(range(3), range(HEADER_LINES), range(4)):
+        words = rng.integers(2**32, size=2, dtype=np.uint32)
+        await cycle(dut, load=0)
+        assert get(dut, "header_line") == 0
+        await cycle(dut, load=1, data=words.view(np.uint64).item())
+        found = [get(dut, f"header_{name}") for name in ("slot", "line", "column", "words_0")]
+        assert found == [slot, 1 << line, column, words[column % 2]]
+
+
+async def load_headers(dut, headers, first_slot, **others):
+    for (slot, line, column), word in np.ndenumerate(headers):
+        place = {"header_slot": (first_slot + slot) % 4, "header_line": 1 << line, "header_column": column}
+        await cycle(dut, **place, header_words=[int(word)], **others)
+    await cycle(dut, header_line=0)
+
+
+@cocotb.test()
+async def bias_fifo(dut):
+    await begin(dut, "header_line", "pop")
+    for first_slot in range(0, 9, 3):
+        await load_headers(dut, headers := rng.integers(2**32, size=(3, HEADER_LINES, 4)), first_slot, pop=0)
+        for bias, *_ in headers:
+            await cycle(dut, pop=1)
+            assert [get(dut, f"biases_{column}") for column in range(4)] == bias.tolist()
 
 
 @cocotb.test()
 async def output_stage(dut):
     """One lane serves four columns, and three headers are loaded before the first is used."""
-    await begin(dut, "integers", "requantizes", "load", "header", "lane", "chunk_ends", totals=[0] * 4)
-    for integers, requantizes in [(1, 1), (1, 0), (0, 0)] * 3:
+    await begin(dut, "integers", "requantizes", "header_line", "lane", "pop", totals=[0] * 4)
+    for turn, (integers, requantizes) in enumerate([(1, 1), (1, 0), (0, 0)] * 3):
         headers = (integer_headers if integers else float_headers)(rng, 36, 4).reshape(3, HEADER_LINES, 4)
-        for beat in headers.reshape(-1).view(np.uint64).repeat(2).tolist():
-            await cycle(dut, load=1, header=beat, integers=integers, requantizes=requantizes)
+        await load_headers(dut, headers, 3 * turn, integers=integers, requantizes=requantizes)
         for bias, b, c in headers:
             totals = np.uint32(rng.integers(-999, 999, 40) if integers else hard_words(rng, 40)).reshape(10, 4)
+            totals = totals if integers else arithmetic.lane(Lane.FMAX, totals, totals)  # As the array leaves them.
             seen = []
             for i in range(40 + output_cycles(CONFIG)):
-                await cycle(dut, load=0, totals=totals[i // 4 % 10], lane=i % 4, chunk_ends=i == 39)
+                await cycle(dut, totals=totals[i // 4 % 10], lane=i % 4, pop=i == 39)
                 seen += [get(dut, "results_0")] if i >= output_cycles(CONFIG) else []
-            expected = arithmetic.lane(Lane.IADD if integers else Lane.FADD, totals, bias)
+            expected = totals + bias if integers else totals
             if requantizes:
                 expected = arithmetic.lane(Lane.REQUANTIZE, expected, b, c)
             elif not integers:
