@@ -37,6 +37,7 @@ _SMALLEST, _MINUS_TWO = 1 << 23, np.array(2**32 - 2, np.uint32)
 _UNITS = np.array([1, *(2.0 ** (exponent - 126 - ALIGNED_BITS) for exponent in range(1, 255)), np.inf])
 """This is the value of an aligned integer's last bit, for each exponent that a run's largest element can have."""
 _WINDOW_UNITS = _UNITS * 2.0 ** (~np.arange(256) & 3)
+"""A sliding window raises each exponent to the next that is 3 modulo 4."""
 _UNDERFLOW = 2.0**-126 * (1 - 2.0**-25)
 
 
@@ -310,11 +311,11 @@ def matmul(a: Aligned, b: Aligned, start: Words | None, *, infinities: bool = Fa
     return _accumulated(runs, a.unit * b.unit, start)
 
 
-def _align_window(words: Words) -> Aligned:
-    """Converts [taps, n] as a sliding window does, whose exponents step by four and whose shifts round down."""
-    units, dropped = _WINDOW_UNITS.take(np.maximum.reduce(words & INFINITY) >> 23), 24 - ALIGNED_BITS
-    fractions = np.minimum((words & _SMALLEST - 1) + (1 << dropped - 1), _SMALLEST - 1) >> dropped << dropped
-    values = _real(words & (SIGN | INFINITY) | fractions)
+def align_window(words: Words) -> Aligned:
+    """Converts [taps, n] as a sliding window does: toward zero to each float's own unit, and then down to the run's."""
+    exponents = (words & INFINITY) >> 23
+    own, units = _WINDOW_UNITS.take(exponents), _WINDOW_UNITS.take(np.maximum.reduce(exponents))
+    values = np.trunc(_real(words) / own) * own
     return Aligned(np.floor(values / units) * units, units.item(units.argmin()), words)
 
 
@@ -324,7 +325,7 @@ def columnwise_dot(a: Words, b: Words, start: Words | None) -> Words:
 
     Infinities and NaN propagate as in IEEE arithmetic.
     """
-    lhs, rhs = _align_window(a.reshape(len(a), -1)), align(b.reshape(len(b), -1), len(b))
+    lhs, rhs = align_window(a.reshape(len(a), -1)), align(b.reshape(len(b), -1), len(b))
     sums = np.einsum("tpc,tc->pc", lhs.values.reshape(a.shape), rhs.values[0])
     if math.isnan(sums.item(sums.argmax())):
         sums = np.where(np.isnan(sums), (_classes(a) * _classes(b)).sum(0), sums)

@@ -20,7 +20,7 @@ ALIGNED_BITS = 17
 BLOCK_BYTES = 128
 """A link moves data in blocks of this size."""
 HEADER_LINES = 3
-"""A convolution's output stage takes this many words for each output channel: a bias, and its operands b and c."""
+"""A convolution's header has this many words for each output channel: a bias, and the output stage's b and c."""
 SLIDING_TAPS = 8
 """A column of the array holds at most this many taps of a sliding window."""
 TABLE_BYTES = 256

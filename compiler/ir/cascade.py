@@ -83,7 +83,7 @@ class Requantization:
 
 @dataclass(frozen=True, kw_only=True)
 class WindowLayer:
-    """A convolution or a pooling, and its output stage: a bias, for codes a requantisation, and a clamp."""
+    """A convolution or a pooling, with a bias, for codes a requantisation, and a clamp. A float maximum has no bias."""
 
     name: str = ""
     output: int = 0

@@ -48,11 +48,13 @@ class Unpacker(Block):
 
     Lanes outside `mask` become 0, and with `ones`, which needs an integer format, the others become 1. On a chip with
     floats an integer takes the exponent at which its last bit is worth 1. Without `infinities`, an infinity is a NaN.
+    With `truncates`, a float has no bit to round by.
     """
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, lanes = config, config.array
-        inputs = {"format": In(ONE_HOT), "zero": In(INTEGER), "ones": In(1), "infinities": In(1), "mask": In(lanes)}
+        inputs = {"format": In(ONE_HOT), "zero": In(INTEGER), "mask": In(lanes)}
+        inputs |= dict.fromkeys(("ones", "infinities", "truncates"), In(1))
         inputs["elements"] = In(ELEMENT_BITS if config.floats else CODE_BITS).array(lanes)
         super().__init__(inputs | {"unpacked": Out(UNPACKED if config.floats else INTEGER).array(lanes)})
 
@@ -78,7 +80,8 @@ class Unpacker(Block):
     def _float(self, m: Module, element: Value) -> Value:
         fraction, exponent = element[:ALIGNED_BITS], element[ALIGNED_BITS:-1]
         # The largest significand does not round up, since it would no longer fit.
-        significand = Mux(exponent.any(), Cat(fraction[0] & ~fraction[1:].all(), fraction[1:], 1), 0)
+        guard = fraction[0] & ~fraction[1:].all() & ~self.truncates
+        significand = Mux(exponent.any(), Cat(guard, fraction[1:], 1), 0)
         classes = self._classes(m, element[-1], exponent.any(), exponent.all(), fraction.any())
         return record(m, UNPACKED, significand=significand, exponent=exponent, **classes)
 

@@ -9,8 +9,9 @@ from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import TABLE_BYTES, Fault, Format, Lane, Mode, Opcode, Sticky
 from tandem.rtl.gateware.commands import Layouts
+from tandem.rtl.gateware.datapath import one_hot_mux
 from tandem.rtl.gateware.decoder import Fields, place_operand
-from tandem.rtl.gateware.logic import Value, among, choose, fit, select, wire
+from tandem.rtl.gateware.logic import Value, among, choose, fit, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 
 TRANSFERS = (Opcode.LOAD, Opcode.STORE)
@@ -158,7 +159,7 @@ def check_operands(
     p = Pipeline(m)
     previous = Signal(layouts.count, reset_less=True)
     first = Signal(3)
-    p.step(x=_Check(*(select(m, list(zip(turns, field, strict=True))) for field in zip(*checks, strict=True))))
+    p.step(x=_Check(*(wire(m, one_hot_mux(*zip(turns, field, strict=True))) for field in zip(*checks, strict=True))))
     p.put(x=p.x, lasts=lasts, chunked=~is_transfer)
     p, reach = _check(m, config, p, previous)
     m.d.sync += [previous.eq(reach), first.eq(Mux(start, 0, Mux(first.any(), first, p.fault)))]
@@ -178,7 +179,7 @@ def _check(m: Module, config: ChipConfig, p: Pipeline, previous: Value) -> tuple
     layouts, x, stage = Layouts(config), p.x, p.put if config.pipelined else p.step
     byte, unit = layouts.byte, Mux(p.chunked, config.array, 1) << x.scale
     last_row, last_column = (
-        fit(select(m, list(zip(fit(choice, len(_Count)), p.lasts, strict=True))), byte)
+        fit(wire(m, one_hot_mux(*zip(fit(choice, len(_Count)), p.lasts, strict=True))), byte)
         for choice in (x.rows, x.columns)
     )
     p.put(used=x.used, continues=x.continues, no_such_bank=x.no_such_bank, pitch=fit(x.pitch, byte + 1))

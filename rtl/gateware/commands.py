@@ -2,14 +2,14 @@
 
 from enum import IntEnum
 
-from amaranth.hdl import signed
+from amaranth.hdl import Module, signed
 from amaranth.lib import wiring
 from amaranth.lib.data import StructLayout
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import BLOCK_BYTES, SLIDING_TAPS, WINDOW, WORD_BYTES, Unit
-from tandem.rtl.gateware.logic import log2
+from tandem.rtl.gateware.logic import Value, fit, log2, wire
 
 WORD_BITS = 8 * WORD_BYTES
 COORDINATE = signed(16)
@@ -57,13 +57,14 @@ class Layouts:
         extent = {"empty": 1, "last_row": self.count, "last_column": self.count}
         self.axis = StructLayout({"start": COORDINATE, "size": COORDINATE, "window": WINDOW})
         self.convolution = StructLayout(
-            {"enabled": 1, "function": 2, "partial": 1, "last_lane": self.lane, "split_row": COORDINATE.width - 1}
+            {"enabled": 1, "function": 2, "partial": 1}
+            | {"last_sliding_tap": self.lane, "split_row": COORDINATE.width - 1}
             | dict.fromkeys(("sums", "rest"), self.bank)
             | dict.fromkeys(("header", "to_row", "a_row", "last_pixel"), self.quarter)
             | dict.fromkeys(("down", "across"), self.axis)
             | dict.fromkeys(("a_zero", "b_zero"), signed(9))
         )
-        """A conv adds this to a matmul's command. `last_lane` is the last that a window slides over, or else 0."""
+        """A conv adds this to a matmul's command. `last_sliding_tap` is 0 unless its window slides."""
         self.matrix = StructLayout(
             extent
             | dict.fromkeys(("to", "a", "b"), self.operand)
@@ -111,3 +112,10 @@ def dispatch_port(layouts: Layouts) -> wiring.Signature:
     commands = {name: Out(getattr(layouts, name)) for name in ("transfer", "matrix", "vector", "claim")}
     instruction = {"pc": Out(32), "word": Out(WORD_BITS)}
     return wiring.Signature(commands | instruction | {"units": Out(len(Unit)), "ends": Out(1), "fault": Out(3)})
+
+
+def convolution_of(m: Module, layouts: Layouts, command: Value) -> Value:
+    """Returns a command's part for a conv. It is all zeros for a matmul, and on a chip without convolution."""
+    if "convolution" in layouts.matrix.members:
+        return command.convolution
+    return layouts.convolution(wire(m, fit(0, layouts.convolution.size)))

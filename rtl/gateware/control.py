@@ -1,5 +1,8 @@
 """The control and status registers."""
 
+from functools import reduce
+from operator import or_
+
 from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
@@ -12,7 +15,7 @@ from tandem.rtl.gateware import axi, links
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import WORD_BITS
 from tandem.rtl.gateware.counters import SLOTS, Counters
-from tandem.rtl.gateware.logic import Value, among, log2, record, select, split, wire
+from tandem.rtl.gateware.logic import Value, among, log2, record, split, wire
 from tandem.rtl.gateware.pipeline import delay
 from tandem.rtl.gateware.scoreboard import PROGRESS
 from tandem.rtl.gateware.sequencer import HOST_ACCESS
@@ -47,7 +50,7 @@ class ControlRegisters(Block):
         super().__init__(ports | dict.fromkeys(("start", "stop", "interrupt"), Out(1)))
 
     def build(self, m: Module) -> None:
-        """Builds the reads. One is accepted, decoded, copied to a register that is otherwise clear, and ORed."""
+        """Builds the run state and the registers. A read is accepted, decoded, copied to a clear register, and ORed."""
         bus, run, sequencer = self.bus, self.run, self.sequencer
         address = Signal(registers.address_bits(self.config), name="read_address")
         running = Signal()
@@ -95,7 +98,7 @@ class ControlRegisters(Block):
         cases.append((_is_scalar(address) & sequencer.scalars.read_register.any(), sequencer.scalars.read_data))
         copies = [delay(m, Mux(delay(m, chosen, name="chosen"), word, 0), name="copy") for chosen, word in cases]
         with m.If(copied):
-            m.d.sync += bus.rdata.eq(select(m, [(1, word) for word in copies]))
+            m.d.sync += bus.rdata.eq(reduce(or_, copies))
 
     def _instructions(self, m: Module) -> list[tuple[Value, Value]]:
         """Returns the words that may be at `inspect`, each with a bit that says whether it is.

@@ -33,7 +33,7 @@ def convolution_settings(m: Module, layouts: Layouts, fields: Fields, sticky: Ma
         enabled=enabled,
         function=function,
         partial=fields["partial"],
-        last_lane=Mux(slides, least(m, across.last_tap, Const(layouts.taps - 1)), 0),
+        last_sliding_tap=Mux(slides, least(m, across.last_tap, Const(layouts.taps - 1)), 0),
         split_row=sticky[Sticky.SPLIT_ROW],
         sums=fields["sums", "bank"],
         rest=fields["rest", "bank"],
@@ -50,7 +50,7 @@ def convolution_settings(m: Module, layouts: Layouts, fields: Fields, sticky: Ma
 def convolution_command(m: Module, layouts: Layouts, settings: Value, matmul: Mapping[str, Value]) -> dict[str, Value]:
     """Returns the fields that complete a matmul's command. In a conv, b then means the weights after the headers."""
     to, a, b = (matmul[name].first for name in ("to", "a", "b"))
-    headed = has_header(layouts.config, settings.partial, matmul["accumulate"], a.format)
+    headed = has_header(layouts.config, a.format, continues=matmul["accumulate"], partial=settings.partial)
     headers = wire(m, Mux(headed, matmul["last_column"][layouts.lane :] + 1, 0))
     start = b.address + sum(repeat(headers, HEADER_LINES - 1), headers).shift_left(2)  # A product would take a DSP.
     weights = record(m, layouts.location, bank=b.bank, address=start, format=a.format, scale=a.scale)

@@ -73,7 +73,7 @@ def inverted_if(condition: Value, value: Value) -> Value:
 
 def one_hot_mux(*pairs: tuple[Value, Value]) -> Value:
     """Builds an AND-OR multiplexer of (select, value) pairs, which gives 0 if none is selected."""
-    return reduce(or_, (Mux(select, value, 0) for select, value in pairs))
+    return reduce(or_, (Mux(select, value, 0) for select, value in pairs), Const(0))
 
 
 def multiply(m: Module, a: Value, b: Value) -> Value:

@@ -10,7 +10,8 @@ from amaranth.lib import data
 from tandem.isa import encoding
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import LAYOUTS, Choice, Mode, Opcode
-from tandem.rtl.gateware.logic import Value, among, choose, fit, log2, select, wire
+from tandem.rtl.gateware.datapath import one_hot_mux
+from tandem.rtl.gateware.logic import Value, among, choose, fit, log2, wire
 from tandem.rtl.gateware.pipeline import delay
 
 _NUMBERS = {
@@ -113,7 +114,8 @@ def decode_operand(
 
     def field(kind: str) -> Value:
         width = Shape.cast(_KINDS[kind]).width
-        return fit(select(m, [(bit, word[x.offset :][:width]) for x, bit in chosen.items() if x.kind == kind]), width)
+        cases = [(bit, word[x.offset :][:width]) for x, bit in chosen.items() if x.kind == kind]
+        return fit(wire(m, one_hot_mux(*cases)), width)
 
     value, count, place = (data.View(_KINDS[kind], field(kind)) for kind in ("value", "count", "place"))
     counted = Mux(count.in_register, count.number[: encoding.REGISTER.width], 0)

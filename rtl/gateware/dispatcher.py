@@ -6,6 +6,7 @@ from typing import Any
 from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.lib.wiring import In, Out
 
+from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import (
     BLOCK_BYTES,
@@ -36,8 +37,9 @@ from tandem.rtl.gateware.bounds_check import (
 )
 from tandem.rtl.gateware.commands import MATMUL_FLAGS, Layouts, VectorKind, dispatch_port
 from tandem.rtl.gateware.convolution_command import convolution_command, convolution_settings
+from tandem.rtl.gateware.datapath import one_hot_mux
 from tandem.rtl.gateware.decoder import SCALAR_OPCODES, Fields, number_operand
-from tandem.rtl.gateware.logic import Value, among, choose, least, log2, record, select, wire
+from tandem.rtl.gateware.logic import Value, among, choose, least, log2, record, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 from tandem.rtl.gateware.sequencer import ISSUE
 
@@ -101,7 +103,7 @@ class Dispatcher(Block):
             convolves = wire(m, p.convolution.enabled & ~p.empty)
             claims += [(convolves, p.convolution.sums), (convolves, p.convolution.rest)]
             no_such_bank = convolves & Cat(bank >= self.config.banks for bank in p.whole_banks).any()
-        claim = record(m, layouts.claim, pc=p.pc, wait=p.wait, banks=select(m, [(x, 1 << i) for x, i in claims]))
+        claim = record(m, layouts.claim, pc=p.pc, wait=p.wait, banks=one_hot_mux(*((x, 1 << i) for x, i in claims)))
         p.step(claim=claim, bank_conflicts=bank_conflicts, bank_fault=Mux(no_such_bank, Fault.BANK, 0))
         p.put(slots=[x._replace(used=x.used & ~p.empty) for x in p.slots])
         step_cycles = wire(
@@ -159,7 +161,7 @@ class Dispatcher(Block):
         lasts = [wire(m, Mux(present, (number[:byte] - 1)[:byte], 0)) for present, number in given]
         too_large = [x & ~n[-1] & (n[byte + 1 :].any() | n[byte] & n[:byte].any()) for x, n in given]
         nothing = [x & (n[-1] | ~n[: byte + 1].any()) for x, n in given]
-        integers = {name: among(fields[name, "format"], Format.I8, Format.U8) for name in ("to", "a", "b")}
+        integers = {name: among(fields[name, "format"], *INTEGERS) for name in ("to", "a", "b")}
         fetches, first, length = fields.is_(Opcode.FETCH), fields["first"], numbers["length"]
         code_end = first + length[: layouts.pc + 1]
         lacking = [x for x in Format if x not in self.config.formats]

@@ -2,19 +2,25 @@
 
 from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib import wiring
-from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.logic import Value, among, log2, pick, split
+from tandem.rtl.gateware.logic import Value, among, log2, pick, split, wire
+from tandem.rtl.gateware.memories import distributed_ram
 
 
-def has_header(config: ChipConfig, partial: Value, continues: Value, format: Value) -> Value:
+def has_header(config: ChipConfig, format: Value, *, continues: Value, partial: Value) -> Value:
     """Returns whether a conv has a header: if it finishes its sums, or begins sums of floats."""
     return ~partial | ~continues & ~among(format, *INTEGERS) if config.floats else ~partial
+
+
+def command_has_header(m: Module, config: ChipConfig, command: Value, conv: Value) -> Value:
+    """Returns whether a command of the matrix unit, whose part for a conv is given too, has a header."""
+    headed = has_header(config, command.a.first.format, continues=command.accumulate, partial=conv.partial)
+    return wire(m, conv.enabled & headed)
 
 
 def header_words(config: ChipConfig) -> int:
@@ -23,6 +29,7 @@ def header_words(config: ChipConfig) -> int:
 
 
 def header_steps(config: ChipConfig) -> int:
+    """Returns the steps that bring the header of one chunk of N."""
     return HEADER_LINES * config.array // header_words(config)
 
 
@@ -63,13 +70,5 @@ class BiasFifo(Block):
         m.d.sync += oldest.eq(oldest + self.pop)
         for first in range(0, len(self.biases), words):
             write = {"en": header.line[0] & (header.column == first), "addr": header.slot, "data": Cat(header.words)}
-            found = small_ram(m, f"biases_{first}", self.slots, oldest, **write)
+            found = distributed_ram(m, f"biases_{first}", self.slots, oldest, **write)
             m.d.comb += Cat(list(self.biases)[first : first + words]).eq(found)
-
-
-def small_ram(m: Module, name: str, depth: int, read_address: Value, **write: Value) -> Value:
-    """Adds a memory that is read in the same cycle, given its write port's inputs. Returns what is read."""
-    m.submodules[name] = memory = Memory(shape=len(write["data"]), depth=depth, init=[])
-    assign(m, memory.write_port(), **write)
-    assign(m, port := memory.read_port(domain="comb"), addr=read_address)
-    return port.data

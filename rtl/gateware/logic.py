@@ -4,7 +4,6 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from operator import or_
 from typing import Any, TypeAlias
 
 from amaranth import hdl
@@ -59,18 +58,8 @@ def choose(m: Module, selector: Value, cases: Mapping[Any, Value], default: Valu
     return result
 
 
-def leading_one(width: int, position: int) -> str:
-    """Returns the bit pattern, as a key for `choose`, of the values whose highest set bit is at this position."""
-    return "1".rjust(width - position, "0").ljust(width, "-")
-
-
 def pick(m: Module, index: Value, values: Sequence[Value]) -> Value:
     return choose(m, index, dict(enumerate(values[:-1])), values[-1])
-
-
-def select(m: Module, cases: Sequence[tuple[Value, Value]]) -> Value:
-    """Builds a one-hot multiplexer: the OR of the values whose conditions hold."""
-    return wire(m, reduce(or_, (Mux(condition, value, 0) for condition, value in cases), Const(0)))
 
 
 def among(value: Value, *numbers: int) -> Value:
@@ -105,11 +94,6 @@ def rotated(m: Module, value: Value, distance: Value, unit: int) -> Value:
     for i in range(log2(len(value) // unit)):
         value = wire(m, Mux(distance[i], value.rotate_right(unit << i), value))
     return value
-
-
-def below(count: Value, width: int) -> Value:
-    """Returns a mask of the lowest `count` bits."""
-    return Mux(count >= width, 2**width - 1, ~(Const(2**width - 1) << count[: log2(width)])[:width])
 
 
 def log2(power: int) -> int:

@@ -15,10 +15,10 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Filter
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.commands import COORDINATE, Layouts
-from tandem.rtl.gateware.header import has_header, header_steps
+from tandem.rtl.gateware.commands import COORDINATE, Layouts, convolution_of
+from tandem.rtl.gateware.header import command_has_header, header_steps
 from tandem.rtl.gateware.logic import Value, fit, wire
-from tandem.rtl.gateware.pipeline import Pipeline, delay
+from tandem.rtl.gateware.pipeline import Pipeline, count, delay
 
 _STEP = ("starting", "in_header", "first_step", "loading", "walking", "emits", "row_ends", "walk_ends", "pass_ends")
 """A pass is `loading` weights in its first D steps, and `walking` until it has read its pixels. It may then idle."""
@@ -36,17 +36,6 @@ def position_signature(layouts: Layouts) -> wiring.Signature:
         | dict.fromkeys(("lane", "last_lane"), Out(layouts.lane))
         | {"channels": Out(layouts.quarter)}
     )
-
-
-def convolution_of(m: Module, layouts: Layouts, command: Value) -> Value:
-    """Returns a command's part for a conv. It is all zeros for a matmul, and on a chip without convolution."""
-    if "convolution" in layouts.matrix.members:
-        return command.convolution
-    return layouts.convolution(wire(m, fit(0, layouts.convolution.size)))
-
-
-def command_has_header(m: Module, config: ChipConfig, command: Value, conv: Value) -> Value:
-    return wire(m, conv.enabled & has_header(config, conv.partial, command.accumulate, command.a.first.format))
 
 
 class LoopNest(Block):
@@ -91,13 +80,13 @@ class LoopNest(Block):
         m.d.comb += walk_ends.eq(row_ends & self._is_last(m, "row", last_row[:bits], when=row_ends))
 
         # A sliding window first fills, and then gives an output for each stride.
-        slides, skip, filling = wire(m, conv.last_lane.any()), conv.across.window.skip, Signal(reset_less=True)
+        slides, skip, filling = wire(m, conv.last_sliding_tap.any()), conv.across.window.skip, Signal(reset_less=True)
         row_begins = wire(m, self.start | row_ends)
         taken = count(m, "taken", len(skip), when=walking, restarts=self.start | emits, first=1)
         with m.If(self.start | emits):
             m.d.sync += [due.eq(~slides | ~row_begins & (skip == 0)), filling.eq(row_begins)]
         with m.Elif(walking):
-            m.d.sync += due.eq(taken == Mux(filling, conv.last_lane, skip))
+            m.d.sync += due.eq(taken == Mux(filling, conv.last_sliding_tap, skip))
 
         first_step = delay(m, begins, name="first_step")
         elapsed = count(m, "elapsed", (self.shortest_pass - 1).bit_length(), when=1, restarts=begins)
@@ -132,7 +121,7 @@ class LoopNest(Block):
         run = count(m, "run", bits, when=p.pass_ends, restarts=tap_begins)
         taps_left = Signal.like(across.last_tap, name="taps_left", reset_less=True)
         with m.If(tap_begins):
-            m.d.sync += taps_left.eq(Mux(tap_row_begins, across.last_tap, taps_left + ~fit(conv.last_lane, 8)))
+            m.d.sync += taps_left.eq(Mux(tap_row_begins, across.last_tap, taps_left + ~fit(conv.last_sliding_tap, 8)))
         tap_row = count(m, "tap_row", len(down.last_tap), when=tap_row_begins, restarts=chunk_begins)
         chunk = count(m, "chunk", bits, when=chunk_begins, restarts=self.start)
         dense = wire(m, conv.function == Filter.DENSE)
@@ -140,10 +129,10 @@ class LoopNest(Block):
         p.put(
             first_pass=delay(m, chunk_begins, enable=self.start | p.pass_ends, name="first_pass"),
             last_run=run == x.last_depth[lane:][:bits],
-            last_tap=taps_left <= conv.last_lane,
+            last_tap=taps_left <= conv.last_sliding_tap,
             last_tap_row=tap_row == down.last_tap,
             last_chunk=chunk == x.last_column[lane:][:bits],
-            last_lane=Mux(dense, x.last_depth, ~conv.last_lane + taps_left[:lane])[:lane],
+            last_lane=Mux(dense, x.last_depth, ~conv.last_sliding_tap + taps_left[:lane])[:lane],
             channels=Mux(dense, run, chunk),
         )
 
@@ -156,7 +145,7 @@ class LoopNest(Block):
 
         pixel_x = axis("pixel_x", p.walking, self.start | p.row_ends, Mux(p.slides, 0, across.window.skip))
         pixel_y = axis("pixel_y", p.row_ends, self.start | p.walk_ends, down.window.skip)
-        tap_x = axis("tap_x", p.tap_begins, p.tap_row_begins, conv.last_lane | across.window.gap, across.start)
+        tap_x = axis("tap_x", p.tap_begins, p.tap_row_begins, conv.last_sliding_tap | across.window.gap, across.start)
         tap_y = axis("tap_y", p.tap_row_begins, p.chunk_begins, down.window.gap, down.start)
         if self.config.transposed_a:
             transposed, rounded_up = self.command.a_transposed, Signal(reset_less=True)
@@ -166,24 +155,3 @@ class LoopNest(Block):
             p.put(emits=p.emits & ~rounded_up, channels=Mux(transposed, pixel_x[lane:], p.channels))
             pixel_x = Mux(transposed, Cat(pixel_x[:lane], p.run), pixel_x)
         p.put(y=(tap_y + pixel_y)[:bits], x=(tap_x + pixel_x)[:bits])
-
-
-def count(
-    m: Module,
-    name: str,
-    bits: int,
-    *,
-    when: Value,
-    restarts: Value,
-    first: Value = 0,
-    by: Value = 1,
-    skip: Value | None = None,
-) -> Value:
-    """Adds a counter that advances by `by`, or by one more than `skip`. `restarts` comes first, and sets it."""
-    counter = Signal(bits, name=name, reset_less=True)
-    with m.If(restarts):
-        m.d.sync += counter.eq(first)
-    with m.Elif(when):
-        # The low bits carry in the 1, which would otherwise take an adder of its own.
-        m.d.sync += counter.eq(counter + by if skip is None else (Cat(1, counter) + Cat(1, skip))[1:])
-    return counter

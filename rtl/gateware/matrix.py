@@ -14,7 +14,7 @@ pipeline that never stalls.
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.lib import wiring
@@ -37,12 +37,14 @@ from tandem.rtl.gateware.result_writer import ResultWriter, finishing_cycles
 from tandem.rtl.gateware.sliding_window import FloatWindow, IntegerWindow
 from tandem.rtl.gateware.transposer import Transposer
 
+_Run: TypeAlias = dict[str, Any]
+"""These are the members of a run's signature, by name."""
 _RECALL_CYCLES = 2
 """The accumulators' RAM, and the register after it, take this long."""
 
 
 class MatrixUnit(Block):
-    """The unit. Its read ports are for a, for b and its headers, and for sums."""
+    """Runs matmuls and convolutions. Its read ports are for a, for b and its headers, and for sums."""
 
     def __init__(self, config: ChipConfig) -> None:
         self.config, self.layouts = config, Layouts(config)
@@ -65,19 +67,22 @@ class MatrixUnit(Block):
         self._feed(m, p, columns, align_cycles)
         assert p.depth == row_cycles
         p.after(latency - 1)
-        # A header is written two blocks and this pipeline ahead of its chunk, and no chunk is shorter than this.
-        ahead, chunk = 2 * config.array + p.depth + finishing_cycles(config), header_steps(config) + shortest_pass
-        slots = 1 << (-(-ahead // chunk)).bit_length()
-        load_header = delay(m, issued["header"], scratchpad.READ_CYCLES, name="load_header")
-        header = HeaderLoader(config, slots).drive(m, load=load_header, data=self.reads[1].data).header
-        biases = BiasFifo(config, slots).drive(m) if config.floats and config.convolution else None
+        # A header is written two blocks and this pipeline ahead of its chunk.
+        ahead = 2 * config.array + p.depth + finishing_cycles(config)
+        shortest_chunk = header_steps(config) + shortest_pass
+        slots = 1 << (-(-ahead // shortest_chunk)).bit_length()
+        inputs = {name: getattr(p, name) for name in ("finishes", "integers", "last_lane")}
+        writer, biases = ResultWriter(config, slots).drive(m, en=p.stores, at=p.to_at, **inputs), None
+        assign(m, writer, totals=[column.total for column in columns], pops_header=p.chunk_ends & p.has_header)
+        if config.convolution:
+            load_header = delay(m, issued["header"], scratchpad.READ_CYCLES, name="load_header")
+            header = HeaderLoader(config, slots).drive(m, load=load_header, data=self.reads[1].data).header
+            wiring.connect(m, header, writer.header)
+            if config.floats:
+                biases = BiasFifo(config, slots).drive(m)
+                wiring.connect(m, header, biases.header)
         sums.after(lag)
         self._accumulate(m, sums, columns, biases)
-
-        inputs = {name: getattr(p, name) for name in ("finishes", "integers", "last_lane")}
-        writer = ResultWriter(config, slots).drive(m, en=p.stores, at=p.to_at, **inputs)
-        assign(m, writer, totals=[column.total for column in columns], drops_header=p.chunk_ends & p.has_header)
-        wiring.connect(m, header, writer.header, *([biases.header] if biases else []))
         wiring.connect(m, writer.port, wiring.flipped(self.write))
         # `final` came a cycle after its step, and the next instruction takes two from `done` to start and to read.
         p.after(writer.latency + scratchpad.WRITE_CYCLES - 4)
@@ -98,8 +103,8 @@ class MatrixUnit(Block):
             a = Transposer(lanes, width=len(a[0])).drive(m, en=p.advances, row=p.a_row, words=a).transposed
         b = Transposer(lanes, width=len(b[0])).drive(m, en=p.advances, row=p.b_row, words=b).transposed
         a_mask = Mux(p.inside, p.a_mask | p.depthwise.replicate(lanes), 0)
-        a = self._unpack(m, p, a, format=p.a_format, zero=p.a_zero, mask=a_mask, ones=0)
-        b = self._unpack(m, p, b, format=p.b_format, zero=p.b_zero, mask=p.b_mask, ones=p.unweighted)
+        a = self._unpack(m, p, a, format=p.a_format, zero=p.a_zero, mask=a_mask, ones=0, truncates=p.depthwise)
+        b = self._unpack(m, p, b, format=p.b_format, zero=p.b_zero, mask=p.b_mask, ones=p.unweighted, truncates=0)
         p.step()
         row, weights = self._aligned(m, a), self._aligned(m, b)
         windows = [self._window(m, p, element, align_cycles) for element in a] if config.convolution else []
@@ -111,7 +116,8 @@ class MatrixUnit(Block):
         for column, is_next in zip(columns, loaded, strict=True):
             column.drive(m, load=p.load_column & is_next, swap=p.swap)
             assign(m, column.weights, **weights)
-        self._give_rows(m, p, columns, row, windows)
+        for column, run in zip(columns, self._rows(m, p, row, windows), strict=True):
+            assign(m, column.row, **run)
         p.step(padding=p.maximum & ~p.inside)
         for column in columns:
             assign(m, column, integers=p.integers, maximum=p.maximum, padding=p.padding)
@@ -122,11 +128,11 @@ class MatrixUnit(Block):
     def _unpack(self, m: Module, p: Pipeline, elements: list[Value], **inputs: Value) -> list[Value]:
         return list(Unpacker(self.config).drive(m, elements=list(elements), infinities=p.infinities, **inputs).unpacked)
 
-    def _aligned(self, m: Module, unpacked: list[Value]) -> dict[str, Any]:
+    def _aligned(self, m: Module, unpacked: list[Value]) -> _Run:
         if not self.config.floats:
             return {"values": unpacked}
         run = Aligner(len(unpacked)).drive(m, unpacked=unpacked).run
-        return {name: getattr(run, name) for name in run.signature.members}
+        return {name: getattr(run, name) for name in run.signature.members} | {"values": list(run.values)}
 
     def _window(self, m: Module, p: Pipeline, element: Value, latency: int) -> Any:
         taps, inputs = self.layouts.taps, {"en": p.advances, "element": element}
@@ -134,32 +140,32 @@ class MatrixUnit(Block):
             return IntegerWindow(taps).drive(m, **inputs)
         return FloatWindow(taps, latency).drive(m, mask=Mux(p.depthwise, p.a_mask[-taps:], 0), **inputs)
 
-    def _give_rows(
-        self, m: Module, p: Pipeline, columns: list[ArrayColumn], row: dict[str, Any], windows: list[Any]
-    ) -> None:
+    def _rows(self, m: Module, p: Pipeline, row: _Run, windows: list[Any]) -> list[_Run]:
         """Gives each column the row of a, or in its last lanes its own window. The other lanes then have no weights."""
         if not windows:
-            row = {name: delay(m, x, name=f"row_{name}") for name, x in row.items()}
-            for column in columns:
-                assign(m, column.row, **row)
-            return
-        others, values = self.config.array - self.layouts.taps, list(row["values"])
-        shared = {"values": delay(m, values[:others], name="row")}
-        if self.config.floats:
-            dense = {name: wire(m, Mux(p.depthwise, 0, row[name])) for name in ("exponent", *CLASSES)}
-            shared |= {name: delay(m, dense[name][:others], name=f"row_{name}") for name in CLASSES}
-            dense |= {name: dense[name][others:] for name in CLASSES}
-            dense["values"] = [wire(m, Mux(p.depthwise, 0, x)[: len(x)]) for x in values[others:]]
-        for number, (column, window) in enumerate(zip(columns, windows, strict=True)):
-            own = {name: getattr(window.run, name) for name in row}
-            if self.config.floats:
-                assign(m, window.row, **dense)
-                own["values"] = list(own["values"])
-            else:
-                own["values"] = [Mux(p.depthwise, *x) for x in zip(own["values"], values[others:], strict=True)]
-            own = {name: delay(m, x, name=f"column_{number}_{name}") for name, x in own.items()}
-            own |= {name: x + own[name] if name == "values" else Cat(x, own[name]) for name, x in shared.items()}
-            assign(m, column.row, **own)
+            return [{name: delay(m, x, name=f"row_{name}") for name, x in row.items()}] * self.config.array
+        others = self.config.array - self.layouts.taps
+        shared = delay(m, row["values"][:others], name="row")
+        runs = (self._float_taps if self.config.floats else self._integer_taps)(m, p, row, windows, others)
+        return [
+            run | {"values": shared + delay(m, run["values"], name=f"column_{i}_taps")} for i, run in enumerate(runs)
+        ]
+
+    def _integer_taps(self, m: Module, p: Pipeline, row: _Run, windows: list[Any], others: int) -> list[_Run]:
+        lanes = (zip(window.run.values, row["values"][others:], strict=True) for window in windows)
+        return [{"values": [Mux(p.depthwise, *pair) for pair in pairs]} for pairs in lanes]
+
+    def _float_taps(self, m: Module, p: Pipeline, row: _Run, windows: list[Any], others: int) -> list[_Run]:
+        """Returns the values of each column's last lanes, and a cycle later the exponent and classes of all."""
+        dense = {name: wire(m, Mux(p.depthwise, 0, row[name])) for name in ("exponent", *CLASSES)}
+        shared = {name: delay(m, dense[name][:others], name=f"row_{name}") for name in CLASSES}
+        dense |= {name: dense[name][others:] for name in CLASSES}
+        values, runs = [wire(m, Mux(p.depthwise, 0, x)[: len(x)]) for x in row["values"][others:]], []
+        for number, window in enumerate(windows):
+            assign(m, window.row, **dense, values=values)
+            own = {name: delay(m, getattr(window.run, name), name=f"column_{number}_{name}") for name in dense}
+            runs.append(own | {x: Cat(shared[x], own[x]) for x in CLASSES} | {"values": list(window.run.values)})
+        return runs
 
     def _accumulate(self, m: Module, p: Pipeline, columns: list[ArrayColumn], biases: BiasFifo | None) -> None:
         """Gives the columns their sums so far, and keeps their totals."""

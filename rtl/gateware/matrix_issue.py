@@ -10,9 +10,10 @@ from amaranth.hdl import Const, Module, Mux, Signal
 from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Filter, Format
+from tandem.rtl.gateware.commands import convolution_of
 from tandem.rtl.gateware.formats import one_hot
+from tandem.rtl.gateware.header import command_has_header
 from tandem.rtl.gateware.logic import Value, among, choose, log2, pick, record, wire
-from tandem.rtl.gateware.loop_nest import command_has_header, convolution_of
 from tandem.rtl.gateware.pipeline import delay
 from tandem.rtl.gateware.result_writer import finishing_cycles, lanes_in_a_beat
 from tandem.rtl.gateware.window_generator import WindowGenerator
@@ -67,7 +68,7 @@ class IssueStage:
     def _time_steps(self, advances: Value, starts: Value, finishes: Value) -> None:
         """Raises `advances` in each step's last cycle. The first step, which starts the loop nest, has only one."""
         m, config, x, step = self._m, self._config, self._command, self._step
-        outputs = {y: config.array // lanes_in_a_beat(config, y, finishes=True) - 1 for y in config.formats}
+        outputs = {y: config.array // lanes_in_a_beat(config, y) - 1 for y in config.formats}
         words = config.columns_per_lane - 1
         stored = delay(m, Mux(finishes, choose(m, x.to.first.format, outputs), words), name="store_beats")
         # Each of these counts is one less than a power of two, so an OR gives the greatest.

@@ -7,7 +7,7 @@ from amaranth.lib.memory import Memory
 from amaranth.lib.wiring import In, Out
 
 from tandem.rtl.gateware.block import Block, Cell, assign
-from tandem.rtl.gateware.logic import BLOCK_RAM
+from tandem.rtl.gateware.logic import BLOCK_RAM, Value
 
 
 class Ram(Cell):
@@ -76,3 +76,11 @@ class Fifo(Block):
         assign(m, slots.write_port(), en=pushes, addr=tail, data=self.w_data)
         assign(m, read := slots.read_port(domain="comb"), addr=head)
         assign(m, self, r_data=read.data, w_rdy=self.level != self.depth, r_rdy=self.level != 0)
+
+
+def distributed_ram(m: Module, name: str, depth: int, read_address: Value, **write: Value) -> Value:
+    """Adds a memory that is read in the same cycle, given its write port's inputs. Returns what is read."""
+    m.submodules[name] = memory = Memory(shape=len(write["data"]), depth=depth, init=[])
+    assign(m, memory.write_port(), **write)
+    assign(m, port := memory.read_port(domain="comb"), addr=read_address)
+    return port.data

@@ -9,8 +9,9 @@ from tandem.isa.encoding import HEADER_LINES, MULTIPLIER, REQUANTIZATION
 from tandem.rtl.gateware import floats
 from tandem.rtl.gateware.block import Block, Cell
 from tandem.rtl.gateware.datapath import MULTIPLY_CYCLES, multiply
-from tandem.rtl.gateware.header import header_signature, small_ram
+from tandem.rtl.gateware.header import header_signature
 from tandem.rtl.gateware.logic import Value, log2, pick, wire
+from tandem.rtl.gateware.memories import distributed_ram
 from tandem.rtl.gateware.pipeline import Pipeline
 from tandem.rtl.gateware.requantizer import Requantizer
 
@@ -54,7 +55,7 @@ class OutputLane(Cell):
 
     def _header(self, m: Module, line: int, entry: Value) -> Value:
         write = {"en": self.load[line], "addr": self.write_entry, "data": self.header}
-        return small_ram(m, f"header_{line}", self.entries, entry, **write)
+        return distributed_ram(m, f"header_{line}", self.entries, entry, **write)
 
     def _add_or_clamp(self, m: Module, p: Pipeline) -> None:
         """Gives `word`, two stages on. A float from the array is already flushed, and any NaN is the canonical one."""

@@ -1,7 +1,7 @@
 """Helpers for pipelines that never stall. Single bits are control and are reset; wider values are not."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 from amaranth import hdl
@@ -49,7 +49,7 @@ def _update(m: Module, register: Value, value: Value, enable: Value) -> None:
 
 
 def _ring(m: Module, value: Value, cycles: int, enable: Value, name: str) -> Value:
-    names = (f"{name}_ring_{i}" for i in count())
+    names = (f"{name}_ring_{i}" for i in itertools.count())
     memory = Memory(shape=value.shape(), depth=cycles, init=[])
     m.submodules[next(x for x in names if not hasattr(m.submodules, x))] = memory
     slot, write, read = Signal(range(cycles), name=f"{name}_slot"), memory.write_port(), memory.read_port(domain="comb")
@@ -102,3 +102,24 @@ class Pipeline:
 
 def tree_cycles(leaves: int) -> int:
     return leaves.bit_length() // 2
+
+
+def count(
+    m: Module,
+    name: str,
+    bits: int,
+    *,
+    when: Value,
+    restarts: Value,
+    first: Value = 0,
+    by: Value = 1,
+    skip: Value | None = None,
+) -> Value:
+    """Adds a counter that advances by `by`, or by one more than `skip`. `restarts` comes first, and sets it."""
+    counter = Signal(bits, name=name, reset_less=True)
+    with m.If(restarts):
+        m.d.sync += counter.eq(first)
+    with m.Elif(when):
+        # The low bits carry in the 1, which would otherwise take an adder of its own.
+        m.d.sync += counter.eq(counter + by if skip is None else (Cat(1, counter) + Cat(1, skip))[1:])
+    return counter

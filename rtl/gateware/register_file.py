@@ -12,8 +12,9 @@ from tandem.isa.config import OPERANDS, ChipConfig
 from tandem.isa.encoding import OPCODE_BITS, REGISTER, REGISTERS
 from tandem.rtl.gateware.block import Block, assign
 from tandem.rtl.gateware.commands import WORD_BITS
+from tandem.rtl.gateware.datapath import one_hot_mux
 from tandem.rtl.gateware.decoder import SCALAR_OPCODES, decode_operand, sources
-from tandem.rtl.gateware.logic import Value, among, select, wire
+from tandem.rtl.gateware.logic import Value, among, wire
 from tandem.rtl.gateware.memories import Ram
 from tandem.rtl.gateware.pipeline import delay
 
@@ -90,7 +91,7 @@ class RegisterFile(Block):
     def _decode(self, m: Module, wanted: dict[int, Value], stage: Any) -> tuple[Value, Value]:
         number, immediate = decode_operand(m, self.config, self.word, wanted, stage)
         boot = [(stage(self.booting & wanted[i]), x) for i, x in enumerate(self.boot) if i in wanted]
-        return number, immediate | select(m, boot)
+        return number, immediate | wire(m, one_hot_mux(*boot))
 
 
 def _copy(m: Module, name: str, write: dict[str, Value], number: Value) -> Value:

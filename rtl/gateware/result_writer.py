@@ -4,6 +4,7 @@ from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from tandem.isa.arithmetic import INTEGERS
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Format
 from tandem.rtl.gateware import scratchpad
@@ -16,9 +17,9 @@ from tandem.rtl.gateware.output_stage import OutputStage, output_cycles
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 
 
-def lanes_in_a_beat(config: ChipConfig, format: Format, *, finishes: bool) -> int:
-    """Returns how many columns are written in a cycle. With `finishes` they go through the output stage."""
-    return min(config.output_lanes, config.port_bytes // format.size) if finishes else config.lanes
+def lanes_in_a_beat(config: ChipConfig, format: Format) -> int:
+    """Returns how many columns the output stage writes in a cycle."""
+    return min(config.output_lanes, config.port_bytes // format.size)
 
 
 def finishing_cycles(config: ChipConfig) -> int:
@@ -30,15 +31,15 @@ def finishing_cycles(config: ChipConfig) -> int:
 class ResultWriter(Block):
     """Writes the columns up to `last_lane` of `totals`, which come a cycle after `en` and its other inputs.
 
-    With `finishes` they go through the output stage, whose FIFO holds `slots` headers. The next `en` must wait for
-    the beats of this one, and one without `finishes` for those that are still in the output stage.
+    With `finishes` they go through the output stage, whose FIFO holds `slots` headers, and `pops_header` drops
+    the oldest. The next `en` must wait for the beats of this one, and one without `finishes` for the output stage.
     """
 
     def __init__(self, config: ChipConfig, slots: int) -> None:
         self.config, self.slots = config, slots
         self.latency = 1 + config.columns_per_lane
         """The last beat is at the port this many cycles after an `en` without `finishes`."""
-        flags = dict.fromkeys(("en", "finishes", "integers", "drops_header"), In(1))
+        flags = dict.fromkeys(("en", "finishes", "integers", "pops_header"), In(1))
         inputs = {"at": In(place_layout(config)), "last_lane": In(log2(config.array))}
         inputs |= {"totals": In(32).array(config.array), "header": In(header_signature(config, slots))}
         super().__init__(flags | inputs | {"port": Out(scratchpad.write_port(config, config.port_bytes))})
@@ -59,15 +60,15 @@ class ResultWriter(Block):
     def _beats(self, m: Module) -> Pipeline:
         """Gives each beat's first `lane`, from the cycle of the totals on."""
         config, bits = self.config, len(self.last_lane)
-        spans = {x: lanes_in_a_beat(config, x, finishes=True) - 1 for x in config.formats}
-        given = {name: getattr(self, name) for name in ("at", "finishes", "integers", "drops_header")}
+        spans = {x: lanes_in_a_beat(config, x) - 1 for x in config.formats}
+        given = {name: getattr(self, name) for name in ("at", "finishes", "integers", "pops_header")}
         given["mask"] = Cat(at_most(lane, self.last_lane) for lane in range(config.array))
         given["span"] = Mux(self.finishes, choose(m, self.at.format, spans), config.lanes - 1)
         p = Pipeline(m, **{name: delay(m, x, enable=self.en, name=name) for name, x in given.items()})
         en, lane = Signal(name="writing"), Signal(bits, name="lane", reset_less=True)
         last_lane = wire(m, (lane | p.span)[:bits])
         m.d.sync += [en.eq(self.en | en & ~last_lane.all()), lane.eq(Mux(self.en, 0, last_lane + 1))]
-        p.put(en=en, lane=lane, pop=en & p.drops_header & last_lane.all())
+        p.put(en=en, lane=lane, pop=en & p.pops_header & last_lane.all())
         return p
 
     def _outputs(self, m: Module, p: Pipeline, totals: list[Value]) -> OperandWriter:
@@ -77,7 +78,7 @@ class ResultWriter(Block):
             en=p.en & p.finishes,
             at=record(m, p.at.shape(), bank=p.at.bank, address=p.at.address | offset, format=p.at.format),
             mask=pick(m, p.lane[log2(lanes) :], split(p.mask, lanes)),
-            requantizes=among(p.at.format, Format.I8, Format.U8),
+            requantizes=among(p.at.format, *INTEGERS),
         )
         inputs = {name: getattr(p, name) for name in ("lane", "integers", "requantizes", "pop")}
         stage = OutputStage(config, self.slots).drive(m, totals=totals, **inputs)

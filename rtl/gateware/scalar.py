@@ -9,8 +9,9 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import REGISTER, TARGET, Alu, Condition, Opcode
 from tandem.rtl.gateware.block import Block, assign
+from tandem.rtl.gateware.datapath import one_hot_mux
 from tandem.rtl.gateware.decoder import SCALAR_OPCODES, Fields
-from tandem.rtl.gateware.logic import Value, among, choose, fit, record, select, wire
+from tandem.rtl.gateware.logic import Value, among, choose, fit, record, wire
 from tandem.rtl.gateware.pipeline import delay
 
 _LOOPS = (Opcode.LOOP, Opcode.NEXT)
@@ -130,7 +131,7 @@ class ScalarUnit(Block):
             "ends": computed | x.fetches & self.fetched | x.dispatches & self.dispatched,
             "jumps": x.calls | x.returns | x.fetches | x.branches & holds | x.loops & (goes_on == x.again),
             "target": Mux(x.returns, a, staged(x.pc + x.distance, name="destination")),
-            "result": select(m, results),
+            "result": wire(m, one_hot_mux(*results)),
             "writes": computed | counting,
             "register": Mux(counting, x.index, x.to),
         }

@@ -37,7 +37,7 @@ def code_port(config: ChipConfig) -> wiring.Signature:
 
 
 class Sequencer(Block):
-    """An in-order pipeline of two stages of fetch, decode and execute. A jump flushes the first three stages.
+    """An in-order pipeline with two stages to fetch, one to decode and one to execute. A jump flushes the first three.
 
     With a register port for each operand, they are read in decode. With fewer, execute begins by reading them.
     It comes out of reset about to execute a FETCH of the host's program.

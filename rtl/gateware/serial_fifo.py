@@ -1,10 +1,13 @@
 """A FIFO for wide entries that come seldom. It keeps them in one narrow block RAM, a slice to a word."""
 
+from functools import reduce
+from operator import or_
+
 from amaranth.hdl import Cat, Module, Mux, Signal
 from amaranth.lib.wiring import In, Out
 
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.logic import among, select, split
+from tandem.rtl.gateware.logic import among, split
 from tandem.rtl.gateware.memories import Ram
 from tandem.rtl.gateware.pipeline import delay
 
@@ -36,7 +39,7 @@ class SerialFifo(Block):
 
         # Each slice has a register that is clear except in its turn, which makes a cheap multiplexer.
         parts = zip(chosen, split(self.w_data, width), strict=False)
-        written = select(m, [(1, delay(m, Mux(bit, part, 0), name="outgoing")) for bit, part in parts])
+        written = reduce(or_, (delay(m, Mux(bit, part, 0), name="outgoing") for bit, part in parts))
         m.submodules.ram = ram = Ram(width=width, depth=1 << bits + len(tail))
         address = delay(m, Cat(number, tail), name="write_address")
         assign(m, ram, write=1, write_address=address, write_data=written, read=1, read_address=Cat(number, head))

@@ -6,11 +6,22 @@ from amaranth.hdl import Cat, Module, Mux
 from amaranth.lib.wiring import In, Out
 
 from tandem.isa.encoding import ALIGNED_BITS
-from tandem.rtl.gateware.aligner import CLASSES, INTEGER, UNPACKED, distance_below, rounded_to_signed, run_signature
+from tandem.rtl.gateware.aligner import (
+    CLASSES,
+    INTEGER,
+    UNIT,
+    UNPACKED,
+    distance_below,
+    rounded_to_signed,
+    run_signature,
+)
 from tandem.rtl.gateware.block import Cell, assign
-from tandem.rtl.gateware.datapath import Shifted, inverted_if, shift_right
-from tandem.rtl.gateware.logic import Value, fit, greatest
+from tandem.rtl.gateware.datapath import inverted_if
+from tandem.rtl.gateware.logic import Value, fit, greatest, wire
 from tandem.rtl.gateware.pipeline import Pipeline, delay, tree_cycles
+
+assert UNIT % 4 == 3, "an integer must enter a float window without a shift"
+assert ALIGNED_BITS == 17, "a tap's shifter is built for four hexadecimal digits and a bit"
 
 
 class IntegerWindow(Cell):
@@ -30,8 +41,8 @@ class FloatWindow(Cell):
     """A window whose run is in block floating point, and comes `latency` cycles after its newest element.
 
     Lanes outside `mask` are zeros, and `row` is ORed into the run, in the LUTs of the shifters' last level.
-    An element is rounded, given its sign and shifted to a hexadecimal exponent once, as it enters. So a tap's shifter
-    has only two levels, and since it rounds down it needs no adder.
+    An element is truncated to a hexadecimal exponent and given its sign once, as it enters. So a tap's shifter has only
+    two levels, and since it rounds down it needs no adder.
     """
 
     def __init__(self, taps: int, latency: int) -> None:
@@ -48,15 +59,15 @@ class FloatWindow(Cell):
         x = p.element
         p.step(
             exponents=masked(x.exponent[2:], "exponent"),
-            flipped=inverted_if(x.negative, fit(x.significand, ALIGNED_BITS + 2)),
-            lag=~x.exponent[:2],
+            magnitude=Cat(x.significand[0], x.significand[1:] >> ~x.exponent[:2]),
+            negative_element=x.negative,
             **{name: Cat(masked(x[name], name)) for name in CLASSES},
         )
-        p.put(value=rounded_to_signed(p.flipped).as_signed())
+        p.put(flipped=wire(m, inverted_if(p.negative_element, fit(p.magnitude, ALIGNED_BITS + 2))))
         p.tree("largest", partial(greatest, m), p.exponents)
         distances = [distance_below(m, p.largest, exponent) for exponent in p.exponents]
         p.step(
-            value=shift_right(m, Shifted(p.value), p.lag, (1, 0), len(p.value)).value,
+            value=rounded_to_signed(p.flipped),
             digits=[Mux(x[2:].any(), 3, x[:2]) for x in distances],
             far=[x[2:].any() for x in distances],
             four=[x == 4 for x in distances],

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from amaranth.hdl import Cat, Const, Module, Mux, Signal
-from amaranth.lib.memory import Memory
 
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Lane, Mode
 from tandem.rtl.gateware import special_functions
-from tandem.rtl.gateware.block import assign
 from tandem.rtl.gateware.datapath import one_hot_mux
 from tandem.rtl.gateware.logic import Value, among, log2, pick, record, wire
 from tandem.rtl.gateware.lookup_table import LookupTable
+from tandem.rtl.gateware.memories import distributed_ram
 from tandem.rtl.gateware.pipeline import Pipeline, delay
 from tandem.rtl.gateware.reduction_tree import ReductionTree, Sources
 from tandem.rtl.gateware.special_functions import SpecialFunctionUnit
@@ -103,16 +102,14 @@ class OperandNetwork:
 
     def _forwarded(self, results: list[Value]) -> list[Value]:
         """Returns the results of `age` + 1 cycles ago."""
-        m, found = self._m, []
+        m = self._m
         slot = Signal(range(FORWARDED))
         m.d.sync += slot.eq(slot + 1)
         wanted = wire(m, slot + ~self._p.age)
-        for lane, result in enumerate(results):
-            m.submodules[f"results_{lane}"] = memory = Memory(shape=32, depth=FORWARDED, init=[])
-            assign(m, memory.write_port(), en=1, addr=slot, data=result)
-            assign(m, port := memory.read_port(domain="comb"), addr=wanted)
-            found.append(port.data)
-        return found
+        return [
+            distributed_ram(m, f"results_{lane}", FORWARDED, wanted, en=1, addr=slot, data=result)
+            for lane, result in enumerate(results)
+        ]
 
     def _looked_up(self, indices: list[Value]) -> list[Value]:
         """Copies the ALUs' b to the lanes' tables, and returns their entries. A shared table is the first of each."""

@@ -13,12 +13,12 @@ from amaranth.lib.wiring import In, Out
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import HEADER_LINES, Filter, Format
 from tandem.rtl.gateware.block import Block, assign
-from tandem.rtl.gateware.commands import Layouts
+from tandem.rtl.gateware.commands import Layouts, convolution_of
 from tandem.rtl.gateware.header import header_steps
 from tandem.rtl.gateware.logic import Value, fit, log2, record, wire
-from tandem.rtl.gateware.loop_nest import LoopNest, convolution_of, count
+from tandem.rtl.gateware.loop_nest import LoopNest
 from tandem.rtl.gateware.operands import place_layout
-from tandem.rtl.gateware.pipeline import Pipeline, delay
+from tandem.rtl.gateware.pipeline import Pipeline, count, delay
 
 _ADDRESS_STEPS = 9
 """A pixel's address is known this many steps after its coordinates."""
@@ -28,8 +28,8 @@ def step_signature(config: ChipConfig) -> wiring.Signature:
     """Describes what one step reads, multiplies and writes.
 
     `b_row` and `a_row` are for the transposers, and `b_mask` and `a_mask` have the lanes along K that hold weights.
-    A step that `emits` adds to the accumulators at `line`, unless it is in the `first_pass`. That starts from nothing,
-    or if it `loads` from `sums_at`. A step that `stores` writes its lanes up to `last_lane` to `to_at`.
+    A step that `emits` adds to the accumulators at `line`, unless it is in the `first_pass`. That starts from nothing
+    or a float's bias, or if it `loads` from `sums_at`. A step that `stores` writes to `to_at`, up to `last_lane`.
     """
     layouts, reads = Layouts(config), ("header", "read_b", "load_column", "swap", "read_a", "inside")
     sums = ("emits", "first_pass", "loads", "stores", "next_loads", "next_stores", "chunk_ends", "last")
@@ -54,9 +54,9 @@ class WindowGenerator(Block):
 
     def __init__(self, config: ChipConfig, shortest_pass: int) -> None:
         self.config, self.layouts, self.shortest_pass = config, Layouts(config), shortest_pass
-        self.lanes, self.bits = config.array, self.layouts.quarter
-        self._b_stage = max(1, _ADDRESS_STEPS - self.lanes)
-        self._multiply_stage = self._b_stage + 2 * self.lanes
+        self.array, self.bits = config.array, self.layouts.quarter
+        self._b_stage = max(1, _ADDRESS_STEPS - self.array)
+        self._multiply_stage = self._b_stage + 2 * self.array
         assert shortest_pass <= self._multiply_stage + 2  # The last pass has ended before the last step is multiplied.
         ports = {"command": In(self.layouts.matrix), "start": In(1)}
         super().__init__(ports | {"step": Out(step_signature(self.config))})
@@ -73,7 +73,7 @@ class WindowGenerator(Block):
         b, transposed = self.command.b.first, self.command.b_transposed
         dense = wire(m, conv.function == Filter.DENSE)
         past_end = Mux(dense, p.last_run, p.last_tap) & (p.lane > p.last_lane)
-        weighted = wire(m, p.loading & (dense | (p.lane >= ~conv.last_lane)) & ~past_end)
+        weighted = wire(m, p.loading & (dense | (p.lane >= ~conv.last_sliding_tap)) & ~past_end)
         p.step(weighted=weighted, reads=Mux(transposed, p.loading, weighted))
         p.put(row=Mux(p.loading & ~transposed, p.lane, 0))
         p.after(self._b_stage - p.depth)
@@ -81,13 +81,13 @@ class WindowGenerator(Block):
         b_at = self._place(m, b.bank, Mux(p.in_header, self._header_address(m, p, conv), address))
         assign(m, self.step, header=p.in_header, read_b=p.reads, b_row=p.row, b_at=b_at)
 
-        earlier = Signal(self.lanes - 1, name="weighted_lanes", reset_less=True)
+        earlier = Signal(self.array - 1, name="weighted_lanes", reset_less=True)
         m.d.sync += earlier.eq((mask := Cat(earlier, p.weighted))[1:])
-        p.after(self.lanes - 1)
+        p.after(self.array - 1)
         b_mask = delay(m, mask, enable=p.first_step, name="b_mask")
         p.step()
         assign(m, self.step, load_column=p.loading, b_mask=b_mask)
-        p.after(self.lanes - 1)
+        p.after(self.array - 1)
         a_mask = delay(m, b_mask, enable=p.first_step, name="a_mask")
         p.step()
         assign(m, self.step, swap=p.first_step, a_mask=a_mask)
@@ -137,7 +137,7 @@ class WindowGenerator(Block):
             p.step()
         p.put(address=terms[0].value)
 
-        p.after(self._multiply_stage - (self.lanes if self.config.transposed_a else 0) - p.depth)
+        p.after(self._multiply_stage - (self.array if self.config.transposed_a else 0) - p.depth)
         bank, address = Mux(p.in_rest, conv.rest, a.first.bank), p.address.shift_left(self.layouts.lane)
         assign(m, self.step, read_a=p.inside, a_row=p.row, a_at=self._place(m, bank, address))
         p.after(self._multiply_stage - p.depth)
@@ -175,7 +175,7 @@ class WindowGenerator(Block):
             self.step,
             sums_at=Mux(conv.enabled, sums, output),
             to_at=Mux(conv.partial, sums, output),
-            last_lane=Mux(p.last_chunk, x.last_column, Const(self.lanes - 1)),
+            last_lane=Mux(p.last_chunk, x.last_column, Const(self.array - 1)),
             **{x: getattr(p, x) for x in ("emits", "first_pass", "loads", "stores", "line", "chunk_ends", "last")},
         )
 

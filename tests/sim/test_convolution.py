@@ -134,7 +134,7 @@ def test_floats_are_as_close_as_the_array_allows(layer, function, format, rng):
     image, weights = (rng.standard_normal(x).astype(TYPES[format]) for x in shapes(function, layer))
     sums = layer.expected(function, np.float64(image), np.float64(weights))
     bias, low, high = header = np.float32([rng.standard_normal(13), [-np.inf, -1] * 6 + [0], [6] * 6 + [np.inf] * 7])
-    # An aligned operand is within 2⁻¹⁷ of the largest in its run, or in a window 2⁻¹⁴, and none here reaches 8.
+    # An aligned operand is within 2⁻¹⁷ of the largest in its run, or in a window mostly 2⁻¹⁴. None here reaches 8.
     tolerance = 2 ** (-17 if function is Filter.DENSE else -14) * 8 * 4 * weights[..., 0].size ** 0.5
     for twice in (False, True):
         found = layer.simulate(function, (format, ""), image, weights, header, sums.shape, twice=twice, a_zero=9)
@@ -149,6 +149,13 @@ def test_an_infinity_or_a_nan_reaches_only_the_windows_that_hold_it(function, rn
     image[1, 1, 2], image[5, 6, 9] = np.inf, np.nan
     sums = layer.expected(function, np.float64(image), np.float64(weights))
     np.testing.assert_array_equal(layer.simulate(function, ("", ""), image, weights, header, sums.shape), sums)
+
+
+def test_a_window_keeps_the_largest_floats_finite():
+    layer, header = Layer(taps=(1, 1), padding=(0, 0)), np.float32([[-np.inf] * 2, [-np.inf] * 2, [np.inf] * 2])
+    image = np.float32([[[np.finfo(np.float32).min, np.finfo(np.float32).max]]])
+    found = layer.simulate(Filter.MAX, ("", ""), image, np.zeros((1, 1, 1, 2), np.float32), header, image.shape)
+    np.testing.assert_allclose(found, image, rtol=2**-13)
 
 
 def test_sums_beyond_a_float32s_integers_are_exact():

@@ -102,7 +102,7 @@ class _Phase:
             yield range(firsts[0], min(firsts[-1] + self.chunk, channels.stop)), runs
 
     def _inputs(self, outputs: range) -> list[range]:
-        """The input channels that some outputs depend on."""
+        """Returns the input channels that some outputs depend on."""
         assert self.layer.weights
         array = self.layer.weights.array
         if self.layer.kind is WindowKind.CONV:
@@ -118,7 +118,7 @@ class _Phase:
         return run._replace(channels=range(run.channels.start - extra, run.channels.stop), first=run.first - extra)
 
     def _stripes(self, rows: range, taps: range, run: ChannelRun) -> range:
-        """The stripes that some rows of taps read for some rows of the result. There is at least one."""
+        """Returns the stripes that some rows of taps read for some rows of the result. There is at least one."""
         down, source = self.down, run.source
         ends = (rows[i] * down.stride + taps[i] * down.dilation - down.padding >> run.upsampling[0] for i in (0, -1))
         first, last = (min(max(row, 0), source.map.height - 1) // source.height for row in ends)
@@ -157,7 +157,7 @@ class _Phase:
         return best
 
     def _bytes(self, taps: int, depth: int, count: int) -> int:
-        """The size of the header and the weights, for so many rows of taps, inputs and chunks of outputs."""
+        """Returns the size of the header and the weights, for so many rows of taps, inputs and chunks of outputs."""
         terms = {Filter.DENSE: depth, Filter.DEPTHWISE: 1}.get(self.function, 0) * taps * self.across.width
         return count * (HEADER_LINES * self.config.line_bytes + terms * self.chunk * self.image.format.size)
 

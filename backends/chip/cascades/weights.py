@@ -48,6 +48,7 @@ def header(layer: WindowLayer, channels: range, *, integers: bool) -> Array:
         return array[channels.start : channels.stop] if array.ndim else np.full(len(channels), array)
 
     if not integers:
+        assert layer.kind is not WindowKind.MAX or layer.bias is None
         start = part(layer.bias, -np.inf if layer.kind is WindowKind.MAX else 0)
         return np.array([start, part(layer.low, -np.inf), part(layer.high, np.inf)], dtypes.float32)
     words = [part(layer.bias), part(None), part(None)]

@@ -18,7 +18,7 @@ FUNCTIONS = (Fn.ADD, Fn.SUB, Fn.MUL, Fn.MAX, Fn.MIN, *RESCALES)
 
 
 def with_output_stage(term: Term) -> tuple[Term, tuple[WindowLayer, ...]] | None:
-    """The windows that a term is made from, with layers that give the term itself, if there are such."""
+    """Returns the windows that a term is made from, with layers that give the term itself, if there are such."""
     steps: list[tuple[Fn | None, list[Array]]] = []
     dtype = term.dtype
     while not isinstance(term.op, WindowOp):

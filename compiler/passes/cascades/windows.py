@@ -33,7 +33,7 @@ def convolution(weights: Array, window: tuple[Taps, Taps], transposed: bool) -> 
 
 
 def copy(dtype: DType, window: tuple[Taps, Taps] = (Taps(), Taps())) -> WindowLayer:
-    """A layer that gives the pixels of its image unchanged."""
+    """Returns a layer that copies the pixels of its image. Of a float32 it keeps at least 14 bits."""
     return _keeping_codes(WindowLayer(kind=WindowKind.MAX, window=window), dtype)
 
 

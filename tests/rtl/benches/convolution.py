@@ -23,9 +23,9 @@ async def sliding_window(dut):
     """Each run is the latest four floats, oldest first, aligned to the largest of those in the mask."""
     await begin(dut, "mask", "element", "row_exponent", *(f"row_{x}" for x in CLASSES), en=1, row_values=[0] * 4)
     reals = np.ldexp(rng.standard_normal(400, np.float32), rng.integers(-12, 12, 400))
-    words, masks = reals.view(np.uint32) & ~np.uint32(127), rng.integers(1, 16, 400)
+    words, masks = reals.view(np.uint32), rng.integers(1, 16, 400)
     fields = (
-        {"significand": x >> 6 & 2**17 - 1 | 2**17, "exponent": x >> 23 & 255, "negative": x >> 31}
+        {"significand": x >> 6 & 2**17 - 2 | 2**17, "exponent": x >> 23 & 255, "negative": x >> 31}
         for x in words.tolist()
     )
     outputs, elements = (
@@ -36,8 +36,7 @@ async def sliding_window(dut):
     present = np.array([masks >> lane & 1 for lane in range(4)], np.uint32)[:, 3:]
     windows = np.array([np.roll(words, 3 - lane) for lane in range(4)])[:, 3:] * present
     found = np.ldexp((np.array(values) + 2**17) % 2**18 - 2**17, exponents - 127 - 16)
-    units = np.ldexp(1.0, (np.frexp(abs(windows.view(np.float32)).max(0))[1] + 126 | 3) - 143)
-    np.testing.assert_array_equal(found, np.floor(windows.view(np.float32) / units) * units)
+    np.testing.assert_array_equal(found, arithmetic.align_window(windows).values)
 
 
 @cocotb.test()
@@ -127,5 +126,5 @@ async def window_generator(dut):
     assert await generate(dut, dense) == (2 * header_steps(CONFIG), 2 * 18 * 4, stored(pixels), outputs)
 
     pixels = ((2 * y + i - 1, x - 1, chunk) for chunk, i, y, x in product(range(2), range(3), range(2), range(7)))
-    sliding = command | {"convolution": conv | {"function": Filter.DEPTHWISE, "last_lane": 2}}
+    sliding = command | {"convolution": conv | {"function": Filter.DEPTHWISE, "last_sliding_tap": 2}}
     assert await generate(dut, sliding) == (2 * header_steps(CONFIG), 2 * 3 * 4, stored(pixels), outputs)

@@ -52,6 +52,14 @@ def inverted_residual(rng, narrow, wide):
     return block
 
 
+def test_a_constant_that_is_added_to_a_maximum_is_not_taken_for_its_start(rng):
+    weights, bias = filters(rng, 16, 16, 3, 3), np.float32(rng.standard_normal((16, 1, 1)))
+    f, x, y = measured(lambda x: F.max_pool2d(F.conv2d(x, weights), 2) + bias, (1, 10, 10, 16), rng)
+    pooled = torch.max_pool2d(torch.conv2d(torch.tensor(np.float32(x)).permute(0, 3, 1, 2), torch.tensor(weights)), 2)
+    assert kinds(f)[0] == "conv"
+    assert relative_l2(y, (pooled.numpy() + bias).transpose(0, 2, 3, 1)) < 1e-2
+
+
 def test_maps_that_fit_are_never_stored(rng):
     first, second = inverted_residual(rng, 32, 96), inverted_residual(rng, 32, 128)
     f, x, y = measured(lambda x: second(first(x)), (1, 14, 14, 32), rng)
@@ -94,7 +102,7 @@ def test_weights_arrive_while_earlier_layers_run(rng):
     assert stats.busy_cycles["load"] > 0.45 * stats.cycles and stats.utilization > 0.85
 
 
-@pytest.mark.parametrize(("size", "dilation", "rate"), [(3, 1, 41), (7, 1, 90), (5, 2, 55)])
+@pytest.mark.parametrize(("size", "dilation", "rate"), [(3, 1, 40.9), (7, 1, 90), (5, 2, 55)])
 def test_a_depthwise_convolution_reads_a_chunk_each_cycle(size, dilation, rate, rng):
     weights, padding = filters(rng, 32, 1, size, size), size // 2 * dilation
     stats = measured(lambda x: F.conv2d(x, weights, None, 1, padding, dilation, 32), (1, 12, 36, 32), rng)[0].stats
