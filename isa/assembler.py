@@ -20,7 +20,10 @@ _LINE = re.compile(rf'\s*(?:([A-Za-z_]\w*):)?\s*((?:{_STRING}|[^;"])*)(?:;.*)?')
 _DIRECTIVES = {
     "chip": ("PRESET or FIELD=VALUE ...", r"(.+)"),
     "dim": ('REGISTER "NAME" LEAST GREATEST', rf"r(\d+)\s+({_STRING})\s+(\d+)\s+(\d+)"),
-    "input": ('"NAME" DTYPE [SIZE, ...] at OFFSET', rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+)"),
+    "input": (
+        '"NAME" DTYPE [SIZE, ...] at OFFSET, and perhaps `scale SCALE zero CODE`',
+        rf"({_STRING})\s+(\w+)\s*\[(.*)\]\s*at\s+(.+?)(?:\s+scale\s+(\d[\d.e+-]*)\s+zero\s+(-?\d{{1,10}}))?",
+    ),
     "workspace": ("BYTES", r"(.+)"),
     "note": ('"TEXT"', rf"({_STRING})"),
     "section": (
@@ -135,12 +138,14 @@ class _Assembly:
         return self.labels[label] - index
 
 
-def _buffer(name: str, dtype: str, sizes: str, offset: str) -> Buffer:
-    return Buffer(json.loads(name), dtype, _split_sizes(sizes), offset)
+def _buffer(name: str, dtype: str, sizes: str, offset: str, scale: str | None, zero_point: str | None) -> Buffer:
+    return Buffer(json.loads(name), dtype, _split_sizes(sizes), offset, float(scale or 0), int(zero_point or 0))
 
 
 def _declared(directive: str, buffers: Iterable[Buffer]) -> Iterator[str]:
-    return (f".{directive} {json.dumps(x.name)} {x.dtype} [{', '.join(x.shape)}] at {x.offset}" for x in buffers)
+    for x in buffers:
+        encoding = f" scale {x.scale!r} zero {x.zero_point}" if x.scale else ""
+        yield f".{directive} {json.dumps(x.name)} {x.dtype} [{', '.join(x.shape)}] at {x.offset}{encoding}"
 
 
 def _split_sizes(text: str) -> tuple[str, ...]:

@@ -46,6 +46,9 @@ class Buffer:
     dtype: str
     shape: tuple[str, ...]
     offset: str
+    scale: float = 0.0
+    """If this is not 0, an element is a code that stands for `scale * (code - zero_point)`."""
+    zero_point: int = 0
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,8 @@ class Graph:
     output_names: tuple[str, ...]
     effects: tuple[Node, ...] = ()
     """The nodes with side effects, in the order they were made. An unbacked size is therefore read before any use."""
+    quantized_ports: tuple[tuple[str, float, int], ...] = ()
+    """The name, the scale and the zero point of each input and output that holds codes. They are only for the user."""
 
     @staticmethod
     def region(inputs: Iterable[Node], outputs: Iterable[Node], effects: Iterable[Node] = ()) -> Graph:
@@ -175,7 +177,8 @@ class Graph:
     def fingerprint(self) -> str:
         from tandem.compiler.ir.printer import format_graph
 
-        return hashlib.sha256(format_graph(self, expand_regions=False).encode()).hexdigest()
+        text = format_graph(self, expand_regions=False) + "".join(map(repr, self.quantized_ports))
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _sizes_read_by(effects: Iterable[Node]) -> set[Symbol]:

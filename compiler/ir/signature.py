@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem.compiler.ir.dtypes import Array, DType
-from tandem.compiler.ir.graph import Graph
+from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.primitives import Input, Shape
 from tandem.compiler.ir.symbolic import Dim, Size, Symbol, evaluate, product, symbols
 from tandem.errors import InputError
@@ -25,6 +25,9 @@ class Port:
     name: str
     dtype: DType
     shape: Shape
+    scale: float = 0.0
+    """If this is not 0, an element is a code that stands for `scale * (code - zero_point)`."""
+    zero_point: int = 0
 
     @property
     def elements(self) -> Size:
@@ -47,8 +50,13 @@ class Signature:
 
     @staticmethod
     def of(graph: Graph) -> Signature:
-        inputs = (Port(x.op.name, x.dtype, x.shape) for x in graph.inputs if isinstance(x.op, Input))
-        outputs = (Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
+        encodings = {name: (scale, zero_point) for name, scale, zero_point in graph.quantized_ports}
+
+        def port(name: str, node: Node) -> Port:
+            return Port(name, node.dtype, node.shape, *encodings.get(name, (0.0, 0)))
+
+        inputs = (port(x.op.name, x) for x in graph.inputs if isinstance(x.op, Input))
+        outputs = map(port, graph.output_names, graph.outputs)
         return Signature(tuple(dim for dim in graph.dims if isinstance(dim, Dim)), tuple(inputs), tuple(outputs))
 
     def fresh_state(self) -> dict[str, Array]:

@@ -110,7 +110,12 @@ def named_inputs(signature: Signature, sample: Any, state: Mapping[str, Array]) 
     if set(given := {**state, **sample}) != set(names):
         raise InputError(f"the model takes {[x for x in names if x not in state]}, and was given {list(sample)}")
     arrays = [runner.host_array(given[name], f"input {name!r}") for name in names]
-    for name, array in zip(names, arrays, strict=True):
+    for name, port, array in zip(names, signature.inputs, arrays, strict=True):
+        if array.ndim + 1 == len(port.shape):
+            raise InputError(
+                f"input {name!r} has shape {list(array.shape)}, but the program takes {list(port.shape)}; each sample "
+                "needs the batch's axis too, so a file of samples has one axis more than the input"
+            )
         if array.dtype in dtypes.FLOATS and np.isnan(array).any():
             raise InputError(f"input {name!r} holds NaN")
     return arrays

@@ -198,7 +198,10 @@ class Placement:
                     need(end)
                     while end is not node:
                         wanted.add(end := self._continues[end])
-            elif node in wanted and node in self._continues:
+                continue
+            if node not in wanted and self._pools_codes(node, graph):
+                need(node)
+            if node in wanted and node in self._continues:
                 wanted.add(self._continues[node])
             elif node in wanted and node in self._forms:
                 sources = list(map(need, self._needs[node]))
@@ -213,6 +216,18 @@ class Placement:
             (node,) = users
             end = node if self._forms[node] is _Form.CLAMPED else end
         return end
+
+    def _pools_codes(self, node: Node, graph: Graph) -> bool:
+        """Whether a node is an average pooling of a convolution's codes, or a global one that is an output.
+
+        Any other sum may be the mean of a norm, which needs more than 8 bits.
+        """
+        if node not in self._forms or not self._is_sum(node) or node.inputs[0] in self._from_matmuls:
+            return False
+        end = node
+        while len(users := graph.users[end]) == 1 and users[0] in self._continues:
+            (end,) = users
+        return isinstance(node.op, ReduceWindow) or end in graph.outputs
 
     def _share(self, a: Node, b: Node) -> None:
         if self.representative(a) is not self.representative(b):

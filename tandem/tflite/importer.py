@@ -1,6 +1,8 @@
 """Builds a graph from a TFLite model, by running its operations through the tables of operators."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -40,8 +42,12 @@ def import_model(model: TfliteModel, ranges: Ranges) -> Graph:
     dims = Dimensions(ranges, [f"{name}_{axis}" for name, x in named.items() for axis in sorted(x.dynamic_axes)])
     inputs = [_input(name, info, dims) for name, info in named.items()]
     inputs += [Input(name, kind) for name, kind in importer.state.types.items()]
-    outputs = [*_port_names(main.outputs, model.output_names, "output"), *importer.state.types]
-    return model_graph(importer.outputs, dims.finish(), inputs, outputs, ranges)
+    outputs = _port_names(main.outputs, model.output_names, "output")
+    graph = model_graph(importer.outputs, dims.finish(), inputs, [*outputs, *importer.state.types], ranges)
+    ports = [*named.items(), *zip(outputs, main.outputs, strict=True)]
+    coded = [(name, x) for name, x in ports if x.is_quantized and x.scales.size == x.zeros.size == 1]
+    encodings = [(name, float(x.scales.item()), int(x.zeros.item())) for name, x in coded]
+    return replace(graph, quantized_ports=tuple(x for x in encodings if 0 < x[1] < math.inf))
 
 
 def _port_names(tensors: Iterable[TensorInfo], aliases: Mapping[TensorInfo, str], default: str) -> list[str]:

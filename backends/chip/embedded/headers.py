@@ -147,6 +147,8 @@ class _ModelWriter:
                 shape=self._shape(f"{name}{i}_shape", port),
                 offset=self.function(f"{name}{i}_offset", offset),
                 bytes=self.function(f"{name}{i}_bytes", storage_bytes(port)),
+                scale=f"{port.scale:.9e}f",
+                zero_point=port.zero_point,
             )
             for i, (port, offset) in enumerate(buffers)
         )

@@ -50,6 +50,8 @@ typedef struct {
   int64_t (*shape)(const int32_t *dims, unsigned axis);
   int64_t (*offset)(const int32_t *dims);
   int64_t (*bytes)(const int32_t *dims);
+  float scale; /* If this is not 0, an element is a code that stands for scale * (code - zero_point). */
+  int32_t zero_point;
 } tandem_tensor;
 
 typedef enum { TANDEM_FEED, TANDEM_RECEIVE, TANDEM_FAIL } tandem_request_kind;

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import DType, as_dtype
 from tandem.compiler.ir.signature import Costs, Port, Signature, Sizes
@@ -16,6 +18,7 @@ from tandem.errors import FileError, ProgramError, printable
 from tandem.isa.binary import FIRST_DIM_REGISTER, Binary, Buffer, Dimension, Request, TiledBuffer
 from tandem.isa.encoding import REGISTERS
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 STORAGE_TYPES: dict[DType, DType] = {dtypes.int64: dtypes.int32, dtypes.float64: dtypes.float32}
 
 
@@ -48,7 +51,12 @@ def write_port(port: Port, dims: Sequence[Dim]) -> tuple[str, str, tuple[str, ..
 
 
 def read_port(buffer: Buffer | TiledBuffer, dims: Sequence[Dim]) -> Port:
-    return Port(buffer.name, as_dtype(buffer.dtype), tuple(parse(size, by_register(dims)) for size in buffer.shape))
+    port = Port(buffer.name, as_dtype(buffer.dtype), tuple(parse(size, by_register(dims)) for size in buffer.shape))
+    if isinstance(buffer, TiledBuffer):
+        return port
+    if not 0 <= buffer.scale <= _LARGEST_FLOAT32 or not -(2**31) < buffer.zero_point < 2**31:
+        raise ValueError(f"{buffer.name!r} cannot have the scale {buffer.scale} and the zero point {buffer.zero_point}")
+    return replace(port, scale=buffer.scale, zero_point=buffer.zero_point)
 
 
 def check_dims_are_given(dims: Sequence[Dim], inputs: Sequence[Port]) -> None:
@@ -74,7 +82,7 @@ def describe(
 
     def buffers_at(ports: Sequence[Port], starts: Sequence[Size]) -> tuple[Buffer, ...]:
         pairs = zip(ports, starts, strict=False)
-        return tuple(Buffer(*write_port(x, signature.dims), text(start)) for x, start in pairs)
+        return tuple(Buffer(*write_port(x, signature.dims), text(start), x.scale, x.zero_point) for x, start in pairs)
 
     def request(step: HostTransfer | Fail) -> Request:
         if isinstance(step, Fail):

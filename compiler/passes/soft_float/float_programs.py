@@ -25,7 +25,7 @@ def require_quantized(graph: Graph, target: Target) -> None:
     if found:
         raise CompileError(
             f"{target.name} has no floats, and this is a float program ({found[0]}). Quantise the model with "
-            "`tandem compile MODEL --dtype int8 --calibration samples.npz`, or in Python with "
+            "`tandem compile MODEL --chip CHIP --dtype int8 --calibration samples.npz -o model.tdm`, or in Python with "
             '`td.load(model, dtype="int8", calibration=samples)`, which also takes a module after '
             "`torch.export.export`. Or write the program in integers, or choose a chip with floats"
         )

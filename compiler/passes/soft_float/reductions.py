@@ -3,9 +3,11 @@
 Sums are in block floating point: their terms are aligned to the greatest exponent among them, and added as integers.
 """
 
+from functools import reduce
+
 import numpy as np
 
-from tandem.compiler.composites.axes import broadcast, reduced
+from tandem.compiler.composites.axes import broadcast, narrow, reduced
 from tandem.compiler.composites.fixed_point import negated_where_negative, shifted_sum
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped
@@ -16,6 +18,7 @@ from tandem.compiler.ir.primitives import Gather, MatMul, Reduce, Scatter, repla
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.passes.soft_float.arithmetic import BIAS, INFINITY, add, exponent_of, from_fixed, ordered, unpacked
 
+_FEW_TERMS = 9
 _OPERAND_BITS, _LOW_BITS = 13, 7
 """A matmul keeps so many bits of the largest magnitude in a row, of which so many are in a byte of their own."""
 
@@ -39,6 +42,9 @@ def _aligned_to(x: Node, greatest: Node, bits: int) -> tuple[Node, Node]:
 
 
 def total(x: Node, axis: int) -> Node:
+    """Sums along an axis. A few terms are added one by one, since a row kernel would spend its time on latency."""
+    if isinstance(length := x.shape[axis], int) and 0 < length <= _FEW_TERMS:
+        return reshaped(reduce(add, (narrow(x, axis, i, 1) for i in range(length))), *replace_axis(x.shape, axis))
     terms, bits = _aligned(x, axis, 30)
     sums, shift = shifted_sum(terms, axis)
     return reshaped(from_fixed(sums, call(Fn.SUB, bits, shift)), *replace_axis(x.shape, axis))

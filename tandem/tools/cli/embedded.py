@@ -44,7 +44,7 @@ def soc(
     ] = None,
     board: Annotated[str, typer.Option(help="The only one is ulx3s.")] = "ulx3s",
     part: Annotated[str | None, typer.Option(help=f"Its FPGA: {', '.join(PARTS)}. By default {LARGEST.name}.")] = None,
-    mhz: Annotated[float, typer.Option(help="The core's clock, from 25 to 66. Missing it is an error.")] = 50,
+    mhz: Annotated[float, typer.Option(help="The core's clock, from 25 to 66. A slower design is an error.")] = 50,
     route: Annotated[bool, typer.Option(help="Go on from the design's size to its bitstream.")] = True,
     seed: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Picks the placement.")] = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Run the model in the SoC under Verilator.")] = False,

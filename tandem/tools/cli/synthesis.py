@@ -26,7 +26,8 @@ def synth(
     liberty: Annotated[Path | None, typer.Option(help="A liberty file, for an ASIC's area and timing.")] = None,
     route: Annotated[bool, typer.Option(help="On an ECP5, also place and route, which gives the clock.")] = True,
     mhz: Annotated[
-        float | None, typer.Option(min=1, help=f"Missing this clock is an error. On an ECP5 by default {_ECP5_MHZ}.")
+        float | None,
+        typer.Option(min=1, help=f"A slower design is an error. On an ECP5 by default {_ECP5_MHZ}."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Picks an ECP5's placement.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the netlist and logs.")] = None,

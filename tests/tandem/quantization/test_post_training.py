@@ -156,6 +156,15 @@ def test_a_mesh_gives_the_same_codes(plan, tmp_path, rng):
     assert_close(actual, quantized_output(path, "numpy", samples, feed), 1e-6)
 
 
+@pytest.mark.parametrize(("kind", "window"), [("AveragePool", {"kernel_shape": [3, 3]}), ("GlobalAveragePool", {})])
+def test_an_average_that_ends_a_network_is_in_integers(kind, window, tmp_path, rng):
+    path = (n := Network(rng, 1, 3, 10, 14)).save(n.op(kind, n.op("Relu", n.conv("x", 3, 8)), **window), tmp_path)
+    feed, *samples = n.samples(17)
+    sums = [x for x in folded(path, samples).nodes if "Reduce" in type(x.op).__name__]
+    assert not any(x.dtype in FLOATS for x in sums)
+    assert relative_l2(quantized_output(path, "sim", samples, feed, chip="edge"), float_output(path, feed)) < 0.03
+
+
 def test_concatenated_tensors_share_an_encoding(tmp_path, rng):
     """So the only tables are SiLU's and the leaky ReLU's."""
     path = (n := Network(rng, 1, 3, 10, 14)).save(encoder_decoder(n), tmp_path)

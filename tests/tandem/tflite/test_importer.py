@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
 
 import tandem as td
 from tandem.compiler.ir.elementwise import Fn
@@ -12,6 +13,7 @@ from tandem.compiler.ir.primitives import Elementwise
 from tandem.compiler.passes.padding import fold_padding
 from tandem.errors import InputError, ModelError
 from tandem.importers.registry import REGISTERED
+from tandem.isa.assembler import assemble, disassemble
 from tandem.model import import_graph
 from tests.tandem.tflite.cases import CASES, add_conv, fixed, window
 from tests.tandem.tflite.files import (
@@ -222,3 +224,13 @@ def test_commands(tandem, tmp_path, name):
         np.testing.assert_array_equal(next(iter(np.load("y.npz").values())), *LiteRT(path)(x))
     tandem("verify m.tflite --device sim --input x.npy")
     assert "cycles" in tandem("profile m.tflite --device sim --input x.npy")
+
+
+def test_a_binary_keeps_the_scales_of_its_inputs_and_outputs(tmp_path):
+    path = save(tmp_path, classifier())
+    interpreter = Interpreter(str(path))
+    binary = td.load(path, device="sim", chip="edge").save(tmp_path / "m.tdm")
+    signature = td.load(tmp_path / "m.tdm").signature
+    expected = [x["quantization"] for x in (*interpreter.get_input_details(), *interpreter.get_output_details())]
+    assert [(x.scale, x.zero_point) for x in (*signature.inputs, *signature.outputs)] == expected
+    assert assemble(disassemble(binary), tmp_path).inputs == binary.inputs

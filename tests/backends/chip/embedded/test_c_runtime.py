@@ -37,7 +37,14 @@ def structure(**fields):
 
 
 Tensor = structure(
-    name=c_char_p, dtype=c_int, rank=c_uint, shape=CFUNCTYPE(c_int64, c_void_p, c_uint), offset=SIZE, bytes=SIZE
+    name=c_char_p,
+    dtype=c_int,
+    rank=c_uint,
+    shape=CFUNCTYPE(c_int64, c_void_p, c_uint),
+    offset=SIZE,
+    bytes=SIZE,
+    scale=ctypes.c_float,
+    zero_point=c_int32,
 )
 CRequest = structure(kind=c_int, channel=c_uint32, message=c_char_p, count=c_uint, tensors=POINTER(Tensor))
 Fault = structure(code=c_uint32, pc=c_uint32, instruction=c_uint32 * 4, index=c_int32, limit=c_int32)
@@ -237,7 +244,7 @@ def test_names_stay_text_and_sizes_round_down(tmp_path):
     binary = replace(
         SCALE,
         dims=(Dimension(names[0], 0, 99),),
-        inputs=(Buffer(names[1], "int64", ("r4",), "0"),),
+        inputs=(Buffer(names[1], "int64", ("r4",), "0", 2**-20, -3),),
         outputs=(Buffer(names[2], "bool", ("9 + (3 - 2*r4) // (r4 - 1)", "max(r4 - 4, 0)"), "400"),),
         workspace="600",
         requests=(Request("fail", names[0] + "\0\ud800"),),
@@ -245,6 +252,7 @@ def test_names_stay_text_and_sizes_round_down(tmp_path):
     system, signature = System(binary, tmp_path), Interface.of(binary).signature
     assert (system.open(), system.c.dim_name(0).decode()) == ("OK", names[0])
     assert dtypes.ALL[system.c.input(names[1].encode()).contents.dtype] == np.int32
+    assert [getattr(system.c.input(names[1].encode()).contents, x) for x in ("scale", "zero_point")] == [2**-20, -3]
     assert not system.c.input(b"trigraph")
     for size in range(8):
         assert system.set_dims(size) == "OK"
