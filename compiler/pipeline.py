@@ -40,8 +40,10 @@ from tandem.compiler.passes.flash_attention import fuse_attention
 from tandem.compiler.passes.gather_rows import gather_whole_rows
 from tandem.compiler.passes.horizontal_gemm import fuse_horizontal_gemms
 from tandem.compiler.passes.implicit_gemm import lower_convolutions
+from tandem.compiler.passes.known_indices import fold_known_indices
 from tandem.compiler.passes.layout import propagate_layouts
 from tandem.compiler.passes.legalize import legalize
+from tandem.compiler.passes.matmul_rows import split_matmul_rows
 from tandem.compiler.passes.overflow import with_overflow_checks
 from tandem.compiler.passes.padding import fold_padding
 from tandem.compiler.passes.precision import in_precision
@@ -196,6 +198,10 @@ class KernelPass:
     applies: Callable[[Target], object] = lambda target: True
 
 
+def _then_simplified(rewrite: Callable[[Graph], Graph]) -> Callable[[Graph, Target], Graph]:
+    return lambda graph, target: graph if (new := rewrite(graph)) is graph else simplify(new, target.precision)
+
+
 PROGRAM_PASSES = (
     GraphPass("traced", lambda graph, target: graph),
     GraphPass("raised", lambda graph, target: raise_composites(graph)),
@@ -207,6 +213,8 @@ PROGRAM_PASSES = (
 )
 GRAPH_PASSES = (
     GraphPass("simplified", lambda graph, target: simplify(graph, target.precision)),
+    GraphPass("indices", _then_simplified(fold_known_indices), applies=lambda target: target.caches_loads),
+    GraphPass("epilogues", _then_simplified(split_matmul_rows), applies=lambda target: target.caches_loads),
     GraphPass("cascades", form_cascades, applies=lambda target: target.cascades),
     GraphPass("checked", with_overflow_checks, applies=lambda target: target.legalized_types),
     GraphPass("emulated", emulate_remaining, applies=lambda target: not target.has_floats),

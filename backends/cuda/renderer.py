@@ -240,7 +240,7 @@ class CudaRenderer(Renderer):
                 assert isinstance(op.rhs, Address)
                 self._load_matrix(self.element(b), op.rhs, n, k, wide_first=False)
             with self.each((*more_m, *more_n, n[-1])):
-                sums = (self.element(op.result, {m[1].name: i, n[0].name: j}) for i in "01" for j in "01")
+                sums = (self.element(op.result, {in_registers(m)[0].name: i, n[0].name: j}) for i in "01" for j in "01")
                 fragments = f"{self.element(a)}, {self.element(b)} + 2 * {self.size(n[-1])}"
                 self.line(f"{self._mma_function(instruction)}({', '.join(sums)}, {fragments});")
 
@@ -259,7 +259,7 @@ class CudaRenderer(Renderer):
     def _pack(self, target: str, tile: Tile, m: Layout, k: Layout, instruction: MatrixInstruction) -> None:
         """Rounds 16 × 16 accumulators to a fragment of the lhs, which has the same layout."""
         for word in range(4):
-            at = {m[1].name: str(word % 2), k[-1].name: str(word // 2)}
+            at = {in_registers(m)[0].name: str(word % 2), k[-1].name: str(word // 2)}
             pair = ", ".join(self.element(tile, {**at, k[0].name: i}) for i in "01")
             self.line(f"{target}[{word}] = pack_{TYPE_NAMES[instruction.operands]}({pair});")
 
@@ -289,7 +289,7 @@ class CudaRenderer(Renderer):
         self.line("wgmma_fence();")
         with self.each((*more_k[::-1], *more_m)):
             lhs = self.element(packed) if isinstance(op.lhs, Tile) else self._descriptor(op.lhs, (*m, *k), k)
-            rows = ", ".join(f"&{self.element(op.result, {**zeros(op.n), m[1].name: i})}" for i in "01")
+            rows = ", ".join(f"&{self.element(op.result, {**zeros(op.n), in_registers(m)[0].name: i})}" for i in "01")
             adds = "true" if op.accumulates else f"{self.size(ir.coordinate(more_k))} > 0"
             rhs = self._descriptor(op.rhs, (*op.n, *k), k)
             self.line(f"{self._wgmma_function(op, instruction)}({rows}, {lhs}, {rhs}, {adds});")

@@ -244,13 +244,19 @@ def as_kernels(program: Program, dialect: Dialect, choose: Choose | None = None)
         if not isinstance(step, KernelCall):
             return step
         if (key := (step.kernel, len(step.calls))) not in numbers:
-            defaults, name = dialect.candidates(step.kernel), f"k{len(numbers)}{label(step.layers)}"
+            defaults, name = dialect.candidates(step.kernel), f"k{len(numbers)}{label(step.layers)}_{_shape(step)}"
             functions.append(_function(*key, name, dialect, choose(step.kernel, defaults) if choose else defaults))
             numbers[key] = len(numbers)
         return Launch(step.places, numbers[key], step.may_fail)
 
     launches = map_steps(program.steps, launch)
     return Manifest(program.signature, program.costs, dialect.prelude(), tuple(functions), launches)
+
+
+def _shape(call: KernelCall) -> str:
+    """Spells a kernel's family and extents for its name, which is all that a GPU's own profiler shows of it."""
+    extents = (str(x.extent) if isinstance(x.extent, int) else "n" for x in call.kernel.all_axes)
+    return "_".join(filter(None, [call.kernel.family, "x".join(extents)]))
 
 
 def _function(kernel: Kernel, calls: int, name: str, dialect: Dialect, candidates: list[Candidate]) -> Function:

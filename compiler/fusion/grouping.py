@@ -39,13 +39,14 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
-from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symbolic import Size, product, vmax
 from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
 Element: TypeAlias = tuple[Node, Shape]
 
 _MOST_SCORES = 2
+_LEAST_REPEATS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +187,8 @@ def fuse(graph: Graph, target: Target, limits: Mapping[Node, FusionLimits]) -> l
             group, index = asked[0]
             # An epilogue costs nothing beside its matmul, and would cost its full time in a reduction kernel.
             stays_with_matmul = node in epilogues and group.anchor.column is not None
-            if not stays_with_matmul and not _is_better_stored(node, group, index, target):
+            is_hoisted = _is_worth_hoisting(node, group, target)
+            if not (stays_with_matmul or is_hoisted or _is_better_stored(node, group, index, target, graph)):
                 anchor = _anchor_with(node, group, index)
                 group.anchor = anchor or group.anchor
         cheap = len(asked) <= duplicated.get(node, -1) and all(group.has_room for group, _ in asked)
@@ -299,12 +301,28 @@ def _is_free(node: Node) -> bool:
     return isinstance(node.op, View | Iota | Patches) or uniform_value(node) is not None
 
 
-def _is_better_stored(node: Node, group: Group, index: Shape, target: Target) -> bool:
-    """Whether a cast rounds a large matmul that the group cannot compute, which would otherwise be stored wide."""
-    if not (isinstance(node.op, Cast) and isinstance((matmul := node.inputs[0]).op, Contraction)):
+def _is_better_stored(node: Node, group: Group, index: Shape, target: Target, graph: Graph) -> bool:
+    """Whether a cast ends the epilogue of a large matmul that the group cannot compute, which would be stored wide."""
+    if not isinstance(node.op, Cast) or not target.is_large(node.shape):
         return False
-    narrows = node.dtype.itemsize < matmul.dtype.itemsize
-    return narrows and target.is_large(node.shape) and _anchor_with(matmul, group, index) is None
+
+    def earlier(x: Node) -> list[Node]:
+        is_step = x is node or (isinstance(x.op, Elementwise) and not target.costs.overlaps_epilogues)
+        return [y for y in x.inputs if x is node or len(graph.users[y]) == 1] if is_step else []
+
+    matmuls = (x for x in post_order([node], earlier) if isinstance(x.op, Contraction))
+    return any(node.dtype.itemsize < x.dtype.itemsize and _anchor_with(x, group, index) is None for x in matmuls)
+
+
+def _is_worth_hoisting(node: Node, group: Group, target: Target) -> bool:
+    """Whether a large kernel would work a small tensor out of several inputs over and over, as a batch norm's scale."""
+    if not (target.launch_pointers and isinstance(node.op, Elementwise) and target.is_large(group.output.shape)):
+        return False
+    if vmax(product(node.shape)) * _LEAST_REPEATS > vmax(product(group.output.shape)):
+        return False
+    steps = post_order([node], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast | View) else ())
+    sources = [x for x in steps if not isinstance(x.op, Elementwise | Cast | View | Constant)]
+    return node.dtype in dtypes.FLOATS and len(sources) > 1 and all(isinstance(x.op, Input) for x in sources)
 
 
 def _anchor_with(node: Node, group: Group, index: Shape) -> Anchor | None:

@@ -15,6 +15,9 @@ from tandem.compiler.ir.primitives import Contraction, Known, MatMul, Primitive,
 class Scores(Contraction):
     """The matmul QKᵀ, which the flash attention kernel that needs it computes a block at a time."""
 
+    copy: int = 0
+    """Each kernel has a copy of its own. This number keeps CSE from joining them again."""
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return MatMul().infer(inputs)
 

@@ -1,6 +1,6 @@
 """Analyses of chains of views and of in-place updates."""
 
-from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Broadcast, Reshape, Shape, Update, View
 from tandem.compiler.ir.symbolic import Size, product
 
@@ -10,6 +10,24 @@ _MOST_UPDATES = 8
 def merges_axes(node: Node) -> bool:
     """Whether a node is a reshape that only a dense source can serve without division."""
     return isinstance(node.op, Reshape) and node.op.source_index((0,) * len(node.shape), node.inputs[0].shape) is None
+
+
+def reshaped_broadcast(broadcast: Node, shape: Shape) -> Node | None:
+    """Reshapes what a broadcast repeats instead, if no axis of the new shape joins repeated axes and others."""
+    (source,) = broadcast.inputs
+    own = (1,) * (len(broadcast.shape) - len(source.shape)) + source.shape
+    axes, small = iter(zip(broadcast.shape, own, strict=True)), []
+    for wanted in shape:
+        covered: Size = 1
+        held: Size = 1
+        while covered != wanted and (axis := next(axes, None)):
+            covered, held = covered * axis[0], held * axis[1]
+        if covered != wanted or held not in (1, wanted):
+            return None
+        small.append(held)
+    if product(small) != product(source.shape):
+        return None
+    return apply(Broadcast(shape), apply(Reshape(tuple(small)), source))
 
 
 def unravelled(flat: Size, shape: Shape) -> Shape:

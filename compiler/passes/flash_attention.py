@@ -7,8 +7,11 @@ matmuls, which rematerialise the weights from each row's log-sum-exp.
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import count
 
 import numpy as np
 
@@ -221,6 +224,7 @@ class _Rematerializer:
         self._new: dict[Node, Node] = {}
         self._log_sum_exps: dict[Node, list[Node]] = {}
         """For each softmax, the terms of its log-sum-exp."""
+        self._copies = defaultdict[Node, Iterator[int]](count)
         self._materialized: dict[Node, Node | None] = {}
         self._costs: dict[Node, int] = {}
         """The node counts of what kernels recompute: functions of positions, and masks made from smaller tensors."""
@@ -271,7 +275,7 @@ class _Rematerializer:
         copies: dict[Node, Node] = {}
         for node in post_order([root], region_inputs):
             if isinstance(node.op, MatMul):
-                copies[node] = replace(self._new[node], op=Scores())
+                copies[node] = replace(self._new[node], op=Scores(next(self._copies[node])))
                 continue
             inputs = tuple(copies.get(x) or self._operand(x) for x in node.inputs)
             if isinstance(node.op, Softmax):

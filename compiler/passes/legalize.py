@@ -12,6 +12,7 @@ from tandem.compiler.ir.graph import Graph, Node, apply, layer
 from tandem.compiler.ir.im2col import Convolve
 from tandem.compiler.ir.kernel import SKINNY, Access, new_axis
 from tandem.compiler.ir.primitives import (
+    Broadcast,
     Constant,
     Contraction,
     Copy,
@@ -24,14 +25,21 @@ from tandem.compiler.ir.prologue import FusedMatMul
 from tandem.compiler.ir.storage_types import rounds_operands
 from tandem.compiler.ir.symbolic import is_multiple, product, symbols, vmax, vmin
 from tandem.compiler.ir.unbacked import unbacked
-from tandem.compiler.ir.views import base_of, before_batching
+from tandem.compiler.ir.views import base_of, before_batching, merges_axes, reshaped_broadcast
 from tandem.compiler.target import Target
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
     """Gives outputs and whatever is overwritten tensors of their own, and matmuls operands that they can read."""
-    graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_matmul(node, target))))
+    graph = _separate_outputs(graph.rewrite(lambda node: _own_operands(_expand_matmul(_unmerged(node), target))))
     return with_readable_operands(_with_narrow_bases(graph, target), target)
+
+
+def _unmerged(node: Node) -> Node:
+    """Reshapes what a broadcast repeats, where to reshape the broadcast would store it whole."""
+    if merges_axes(node) and isinstance(node.inputs[0].op, Broadcast):
+        return reshaped_broadcast(node.inputs[0], node.shape) or node
+    return node
 
 
 def with_readable_operands(graph: Graph, target: Target) -> Graph:

@@ -309,6 +309,10 @@ def algebra(node: Node) -> Node | None:
             return first
         case Fn.SUB, [_, float(zero)] if zero == 0 and not np.signbit(zero):
             return first
+        case Fn.AND, [_, True] if node.dtype == dtypes.bool_:
+            return first
+        case Fn.AND, [True, _] if node.dtype == dtypes.bool_:
+            return last
         case Fn.MUL, [0, _] | [_, 0] if whole:
             return filled(np.zeros((), node.dtype), node.shape)
         case Fn.ADD | Fn.OR | Fn.XOR, [0, _] if whole:

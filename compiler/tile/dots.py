@@ -1,11 +1,11 @@
 """What matmuls and attention share: the staging of operands, the fragment layouts, the dot, and the epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tandem.compiler.ir.dtypes import DType
-from tandem.compiler.ir.kernel import Access, Axis, Load, Value
-from tandem.compiler.ir.symbolic import Size, substitute
+from tandem.compiler.ir.kernel import Access, Axis, Kernel, Load, MatmulKernel, Value
+from tandem.compiler.ir.symbolic import Size, is_multiple, substitute, vmax
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.body import Binding, Body
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span
@@ -108,9 +108,20 @@ def microkernel(dtype: DType, rows: int, columns: int, lanes: int) -> MatrixInst
 
 
 def fragment_rows(b: Builder, size: int, warps: int, stride: int = WARP) -> Layout:
-    """Returns the layout of the M of a tensor core's accumulators, of which a warp's fragment has 16."""
-    low = min(warps, 4) if warps % 4 == 0 else 1
-    return b.layout("i", (8, 4), _PAIR, (low, stride), (warps // low, stride * low), (size // (16 * warps), REGISTERS))
+    """Returns the layout of the M of a tensor core's accumulators, of which a warp's fragment has 16.
+
+    Where the epilogue will shuffle rows, each bit of the lane is a dimension of its own.
+    """
+    low, lanes = min(warps, 4) if warps % 4 == 0 else 1, [(2, 4), (2, 8), (2, 16)] if _ragged(b.kernel) else [(8, 4)]
+    return b.layout("i", *lanes, _PAIR, (low, stride), (warps // low, stride * low), (size // (16 * warps), REGISTERS))
+
+
+def _ragged(kernel: Kernel) -> bool:
+    """Whether a matmul stores long rows that do not all start at a multiple of a vector's size."""
+    store, pitch = kernel.store, kernel.store.stride(kernel.rows)
+    if not isinstance(kernel, MatmulKernel) or not isinstance(pitch, int) or store.stride(kernel.columns) != 1:
+        return False
+    return pitch * kernel.slots[0].itemsize % VECTOR_BYTES != 0 and vmax(kernel.columns.extent) >= WARP
 
 
 def fragment_columns(b: Builder, size: int, warps: int = 1) -> Layout:
@@ -164,16 +175,16 @@ def epilogue(
     tile: Tile,
     spans: tuple[Span, Span],
     chunks: Layout = (),
-    lanes: Layout = (),
+    exchanges: Iterable[tuple[Dimension, Dimension]] = (),
 ) -> None:
     """Computes and stores the kernel's results from the tile that stands for its `value`.
 
-    It takes one index of the `chunks` dimensions at a time, to bound the registers. If `lanes` is the layout of a
-    fragment's columns, shuffles first give each thread up to 8 neighbours, which it stores as one vector.
+    It takes one index of the `chunks` dimensions at a time, to bound the registers. Shuffles first exchange each pair
+    of a lane's and a register's dimension.
     """
     with b.unrolled(chunks) as indices:
         tile, moved = b.extract(tile, chunks, indices), dict[Dimension, Size](zip(chunks, indices, strict=True))
-        for lane, register in zip(lanes[1:3], lanes[3:5], strict=False):
+        for lane, register in exchanges:
             if not register.stride and register.capacity == 2 and register not in moved:
                 tile, new = b.shuffle(tile, lane, register)
                 moved |= new
@@ -186,10 +197,18 @@ def epilogue(
 def fragment_epilogue(
     body: Body, b: Builder, value: int, tile: Tile, layouts: tuple[Layout, Layout], spans: tuple[Span, Span]
 ) -> None:
-    """The epilogue of a tensor core's accumulators, in chunks of 16 rows and up to 64 columns for each warp."""
+    """The epilogue of a tensor core's accumulators, in chunks of 16 rows and up to 64 columns for each warp.
+
+    Each thread gets up to 8 neighbours, which it stores as one vector. If that would not be aligned, the warp gets a
+    run of one row instead, so that its narrow stores coalesce.
+    """
     m, n = layouts
+    exchanges = zip(n[1:3], n[3:5], strict=False)
+    if _ragged(b.kernel):
+        in_pairs = is_multiple(b.kernel.store.stride(b.kernel.rows), 2)
+        exchanges = zip(m[:3], n[3:6] if in_pairs else (n[0], *n[3:5]), strict=False)
     chunks = ir.in_registers((*split(m, 16)[1], *split(n, 64)[1]))
-    epilogue(body, b, value, tile, spans, chunks, n)
+    epilogue(body, b, value, tile, spans, chunks, exchanges)
 
 
 def _substituted(span: Span, values: dict[Dimension, Size]) -> Span:

@@ -138,3 +138,22 @@ def test_a_pointwise_schedule_without_strips_streams_its_rows(rng, lanes):
     schedule = Pointwise(width=min(lanes, 4), lanes=lanes, rows=min(lanes, 2), strips=0)
     f = td.jit(lambda x, y: x * y, device="opencl", mode="graph", schedules=lambda *_: schedule)
     np.testing.assert_array_equal(f(x, y), x * y)
+
+
+@pytest.mark.parametrize("device", ["interpreted_sm90", "interpreted_sm80", "cuda_graph", "cuda_mma"], indirect=True)
+@pytest.mark.parametrize("columns", [131, 134])
+def test_a_matmul_stores_rows_that_are_not_aligned(device, columns, rng):
+    a, b, bias = (rng.standard_normal(x).astype(td.bfloat16) for x in ((70, 64), (columns, 64), (columns,)))
+    found = td.jit(lambda a, b, bias: a @ b.mT + bias, device=device, mode="graph")(a, b, bias)
+    assert_close(np.float32(found.numpy()), np.float64(a) @ np.float64(b).T + np.float64(bias), 1e-2)
+
+
+def test_attention_beside_a_convolution_has_a_gradient_in_flash_attention():
+    def loss(w, x):
+        y = td.permute_dims(td.reshape(td.nn.functional.conv2d(x, w), (4, 2, 32, 256)), (0, 1, 3, 2))
+        return td.sum(td.astype(td.nn.functional.scaled_dot_product_attention(y, y, y), td.float32) ** 2)
+
+    graph = td.jit(td.grad(loss)).graph(np.zeros((64, 8, 3, 3), td.bfloat16), np.zeros((4, 8, 18, 18), td.bfloat16))
+    kernels = [x.kernel for x in compile_graph(graph, Cuda().target(td.float32)).launches]
+    attentions = [x for x in kernels if x.family == "attention"]
+    assert attentions and all(x.scores for x in attentions)
