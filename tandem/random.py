@@ -6,6 +6,7 @@ Each is Threefry of the seed, the number of the draw and the element's position.
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ from tandem.frontend.state import assign_all, copies
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.creation import TensorLike, as_shape
 from tandem.functions.shapes import broadcast_shapes
-from tandem.support.transactions import Change, Transaction, commit
+from tandem.support.transactions import Change, Transaction
 
 Sizes: TypeAlias = Size | Iterable[Size]
 
@@ -36,31 +37,25 @@ class _State(Tensor):
 
 
 _key, _draws = _State(np.zeros(2, np.int32)), _State(np.zeros((), np.int32))
+_source = ContextVar[tuple[Tensor, Tensor]]("source", default=(_key, _draws))
 _initializer = np.random.default_rng(0)
 
 
 def seed(number: int) -> None:
     """Seeds the random numbers, and the initial weights of new layers. Until it is called, the seed is 0."""
     require(isinstance(number, int | np.integer) and 0 <= number < 2**64, f"a seed is 0 to 2**64 - 1, not {number!r}")
-    load_state_dict({**_start(number), "host": np.random.default_rng(number).bit_generator.state})
-
-
-def _start(seed: int) -> dict[str, Any]:
-    return {"key": np.array([seed], "<u8").view("<i4"), "draws": np.zeros((), np.int32)}
+    start = {"key": np.array([number], "<u8").view("<i4"), "draws": np.zeros((), np.int32)}
+    load_state_dict({**start, "host": np.random.default_rng(number).bit_generator.state})
 
 
 @contextmanager
-def seeded(number: int) -> Iterator[None]:
-    """Uses this seed for the draws inside the `with` block, and restores the random state after it."""
-    transaction, start = Transaction([_key, _draws]), _start(number)
-    with transaction.lock:
-        transaction.begin()
-        before = [x.change_to(x.realize(), None) for x in (_key, _draws)]
-        try:
-            commit([_key.change_to(start["key"], None), _draws.change_to(start["draws"], None)])
-            yield
-        finally:
-            commit(before)
+def keyed(key: Tensor) -> Iterator[None]:
+    """Makes the draws of a trace from this key of two int32, instead of from the random state."""
+    token = _source.set((key, F.zeros((), dtypes.int32)))
+    try:
+        yield
+    finally:
+        _source.reset(token)
 
 
 def host_generator() -> np.random.Generator:
@@ -107,9 +102,9 @@ def _random_bits(shape: Sizes) -> tuple[Tensor, Tensor]:
 def _take_draw() -> tuple[Tensor, Tensor]:
     """Returns the key and the number of the next draw, and counts that draw."""
     if is_tracing():
-        draw = _draws.copy()
-        _draws.assign(draw + 1)
-        return _key, draw
+        key, draws = _source.get()
+        draws.assign((draw := draws.copy()) + 1)
+        return key, draw
     number = _draws.numpy()
     _draws.assign((number.astype(np.int64) + 1).astype(np.int32))
     return _key.copy(), Tensor.holding(number, None)  # As a constant, each draw would be compiled anew.

@@ -1,21 +1,27 @@
 """Launches batches of kernels, and replays them as CUDA graphs, whose conditional nodes run branches and loops."""
 
 import weakref
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from itertools import compress, count
+from operator import ne
+from threading import Lock
+from typing import Any, Self, cast
 
 from cuda.bindings import driver
 
-from tandem.backends.cuda.launches import KernelLauncher
+from tandem.backends.cuda.launches import KernelLauncher, launch_control
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.gpu.module import Manifest
 from tandem.backends.gpu.plan import FAULT, Batch, BoundStep
 from tandem.backends.gpu.runtime import Buffer
 from tandem.compiler.ir.steps import Fail, While
 
-_GRAPHS_KEPT = 256
+_BATCHES_KEPT = 256
+_GRAPHS_OF_A_BATCH = 4
+"""An allocator soon repeats itself, with so many sets of addresses or fewer."""
+_CAPTURE_LOCK = Lock()
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _KINDS = driver.CUgraphConditionalNodeType
 _NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
@@ -23,81 +29,77 @@ _NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
 
 
 class GraphLauncher:
-    """Launches batches, and keeps a CUDA graph for each batch and set of addresses, since a graph fixes both.
-
-    The pool hands out the same buffers again and again, so a loop soon repeats itself. A batch without control flow is
-    launched kernel by kernel the first time, and captured the second.
-    """
+    """Launches the batches of one module, kernel by kernel or as CUDA graphs."""
 
     def __init__(
         self,
         manifest: Manifest,
         modules: Iterator[Any],
         control_kernel: Callable[[str], Any],
-        stream: Any,
+        streams: tuple[Any, Any],
         dependent_launch: bool = False,
     ) -> None:
-        """`dependent_launch` turns on programmatic dependent launch: a kernel starts before the previous one ends."""
-        self._stream, self._control_kernel, self._dependent_launch = stream, control_kernel, dependent_launch
-        self._graphs: OrderedDict[tuple[Batch, tuple[int, ...]], _Graph | None] = OrderedDict()
+        """`streams` are the device's own and one to capture on.
+
+        `dependent_launch` turns on programmatic dependent launch: a kernel starts before the previous one ends.
+        """
+        self._stream, self._capturing = (stream.handle for stream in streams)
+        self._control_kernel, self._dependent_launch = control_kernel, dependent_launch
+        self._replays = lru_cache(_BATCHES_KEPT)(partial(Replay, cast(Self, weakref.proxy(self))))
         self._kernels = {
-            variant.name: KernelLauncher(next(modules), function, variant, stream)
+            variant.name: KernelLauncher(next(modules), function, variant)
             for function in manifest.functions
             for variant in function.variants
         }
 
     def __call__(self, batch: Batch, buffers: Sequence[Buffer]) -> None:
-        addresses = tuple(map(int, buffers))
-        key = (batch, addresses)
-        if (batch.launches > 1 and key in self._graphs) or any(step.bodies for step in batch.steps):
-            graph = self._graphs[key] = self._graphs.pop(key, None) or self._instantiate(batch, addresses)
-            checked(driver.cuGraphLaunch(graph.handle, self._stream.handle))
-        else:
-            for before, step in zip([None, *batch.steps], batch.steps, strict=False):
-                self._launch(step, addresses, before)
-            self._graphs[key] = None
-        if len(self._graphs) > _GRAPHS_KEPT:
-            self._graphs.popitem(last=False)
+        self._replays(batch)(tuple(map(int, buffers)), self._stream)
 
-    def _launch(self, step: BoundStep, addresses: Sequence[int], before: BoundStep | None) -> None:
+    def launch_each(self, batch: Batch, addresses: Sequence[int], stream: int) -> None:
+        for before, step in zip([None, *batch.steps], batch.steps, strict=False):
+            self._launch(step, addresses, before, stream)
+
+    def update(self, graph: "_Graph", step: BoundStep, node: Any, addresses: Sequence[int]) -> None:
+        assert step.variant
+        self._kernels[step.variant.name].update(graph.handle, node, step, addresses)
+
+    def _launch(self, step: BoundStep, addresses: Sequence[int], before: BoundStep | None, stream: int) -> None:
         if step.variant:
             dependent = self._dependent_launch and step.variant.starts_early and bool(before and before.variant)
-            self._kernels[step.variant.name](step, addresses, dependent=dependent)
+            self._kernels[step.variant.name](step, addresses, stream, dependent=dependent)
         else:
             assert isinstance(step.step, Fail)
-            self._launch_control("check", step.number, step, addresses)
+            self._launch_control("check", step.number, step, addresses, stream)
 
-    def _launch_control(self, name: str, number: int, step: BoundStep, addresses: Sequence[int]) -> None:
+    def _launch_control(self, name: str, number: int, step: BoundStep, addresses: Sequence[int], stream: int) -> None:
         """Launches one of the one-thread kernels that read a condition and set a conditional node or a fault."""
         condition = addresses[step.buffers[0][0]] + step.buffers[0][1]
-        self._control_kernel(name).prepared_async_call(
-            (1, 1), (1, 1, 1), self._stream, number, condition, addresses[FAULT]
-        )
+        launch_control(self._control_kernel(name), stream, number, condition, addresses[FAULT])
 
-    def _instantiate(self, batch: Batch, addresses: Sequence[int]) -> "_Graph":
+    def instantiate(self, batch: Batch, addresses: tuple[int, ...]) -> "_Graph":
         """Captures a batch as a CUDA graph.
 
         A stream captures one graph at a time, so the bodies of conditional nodes are captured afterwards.
         """
-        root = checked(driver.cuGraphCreate(0))
-        try:
-            pending: list[tuple[Any, Sequence[Batch], Callable[[], None]]] = [(root, [batch], lambda: None)]
-            while pending:
-                graph, batches, finish = pending.pop()
-                checked(driver.cuStreamBeginCaptureToGraph(self._stream.handle, graph, None, None, 0, _RELAXED))
+        result, stream = _Graph(addresses), self._capturing
+        pending: list[tuple[Any, Sequence[Batch], Callable[[], None]]] = [(result.source, [batch], lambda: None)]
+        while pending:
+            graph, batches, finish = pending.pop()
+            with _CAPTURE_LOCK:
+                checked(driver.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _RELAXED))
                 try:
                     steps = [step for batch in batches for step in batch.steps]
                     for before, step in zip([None, *steps], steps, strict=False):
                         if step.bodies:
                             pending += self._conditional(graph, step, addresses)
                         else:
-                            self._launch(step, addresses, before)
+                            self._launch(step, addresses, before, stream)
+                            result.nodes.append(driver.CUgraphNode(int(driver.cuStreamGetCaptureInfo(stream)[4][0])))
                     finish()
                 finally:
-                    checked(driver.cuStreamEndCapture(self._stream.handle))
-            return _Graph(checked(driver.cuGraphInstantiate(root, 0)))
-        finally:
-            checked(driver.cuGraphDestroy(root))
+                    checked(driver.cuStreamEndCapture(stream))
+        result.instantiate()
+        return result
 
     def _conditional(
         self, graph: Any, step: BoundStep, addresses: Sequence[int]
@@ -106,9 +108,9 @@ class GraphLauncher:
 
         It returns each empty body graph, with its batches and the function that ends it.
         """
-        loops, stream, context = isinstance(step.step, While), self._stream.handle, checked(driver.cuCtxGetCurrent())
+        loops, stream, context = isinstance(step.step, While), self._capturing, checked(driver.cuCtxGetCurrent())
         handle = checked(driver.cuGraphConditionalHandleCreate(graph, context, 0, 0))
-        decide = partial(self._launch_control, "go_on" if loops else "choose", int(handle), step, addresses)
+        decide = partial(self._launch_control, "go_on" if loops else "choose", int(handle), step, addresses, stream)
         decide()
         parameters = driver.CUgraphNodeParams()
         parameters.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
@@ -124,6 +126,55 @@ class GraphLauncher:
 
 
 class _Graph:
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        weakref.finalize(self, driver.cuGraphExecDestroy, handle)
+    """An executable graph, the addresses that it has now, and the node of each step in the graph that it came from."""
+
+    def __init__(self, addresses: tuple[int, ...]) -> None:
+        self.addresses, self.nodes, self.source = addresses, list[Any](), checked(driver.cuGraphCreate(0))
+        weakref.finalize(self, driver.cuGraphDestroy, self.source)
+
+    def instantiate(self) -> None:
+        self.handle = checked(driver.cuGraphInstantiate(self.source, 0))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.handle)
+
+
+class Replay:
+    """Launches one batch: kernel by kernel the first time, unless it has control flow, and then as a CUDA graph.
+
+    A graph fixes its addresses, so there are a few. For still other addresses, the oldest graph is updated, which takes
+    time only for the kernels whose addresses differ.
+    """
+
+    def __init__(self, launcher: GraphLauncher, batch: Batch) -> None:
+        self._launcher, self._batch, self._graphs = launcher, batch, list[_Graph]()
+        self._is_new = not any(step.bodies for step in batch.steps)
+        self._users: dict[int, list[int]] = defaultdict(list)
+        """These are the numbers of the steps that use each buffer."""
+
+    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
+        for graph in self._graphs:
+            if graph.addresses == addresses:
+                break
+        else:
+            if self._is_new or not self._batch.steps:
+                self._is_new = False
+                return self._launcher.launch_each(self._batch, addresses, stream)
+            graph = self._graph_for(addresses)
+        checked(driver.cuGraphLaunch(graph.handle, stream))
+        return None
+
+    def _graph_for(self, addresses: tuple[int, ...]) -> _Graph:
+        graphs, steps = self._graphs, self._batch.steps
+        if len(graphs) < _GRAPHS_OF_A_BATCH or not (self._users or all(step.variant for step in steps)):
+            graphs[:] = self._launcher.instantiate(self._batch, addresses), *graphs[: _GRAPHS_OF_A_BATCH - 1]
+            return graphs[0]
+        if not self._users:
+            for number, step in enumerate(steps):
+                for which, _ in step.buffers:
+                    self._users[which].append(number)
+        graph = graphs.pop()
+        changed = compress(count(), map(ne, graph.addresses, addresses))
+        for number in {number for which in changed for number in self._users[which]}:
+            self._launcher.update(graph, steps[number], graph.nodes[number], addresses)
+        graph.addresses = addresses
+        graphs.insert(0, graph)
+        return graph

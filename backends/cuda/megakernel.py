@@ -39,7 +39,7 @@ class MegakernelLauncher:
         self, device: Gpu, kernel: Any, step: Megakernel, blocks: int, threads: int, shared_bytes: int
     ) -> None:
         self._device, self._kernel, self._step = device, kernel, step
-        config = self._config = configured(kernel, threads, shared_bytes, device.stream)
+        config = self._config = configured(kernel, threads, shared_bytes, device.stream.handle)
         config.gridDimX = blocks
         scope = driver.CUlaunchAttribute()
         if step.scope == "cluster":

@@ -17,6 +17,7 @@ from cuda.bindings import driver
 from tandem.backends.cuda import nvrtc
 from tandem.backends.cuda.dialect import Cuda
 from tandem.backends.cuda.graphs import GraphLauncher
+from tandem.backends.cuda.launches import launch_control
 from tandem.backends.cuda.megakernel import MegakernelLauncher
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.cuda.p2p import Event, PeerBuffer
@@ -87,11 +88,10 @@ class CudaDevice(Device):
         self.open_rings: set[Rings] = set()
         with self.active():
             non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            self.stream, self._side_stream = cuda.Stream(non_blocking), cuda.Stream(non_blocking)
+            self.stream, self._side_stream, self._capture_stream = (cuda.Stream(non_blocking) for _ in range(3))
         self._spare_pinned: dict[int, list[Array]] = defaultdict(list)
         self._modules = cache(lambda code: checked(driver.cuModuleLoadData(code)))
         self._spare: dict[int, list[Any]] = defaultdict(list)
-        self._loaded = cache(cuda.module_from_buffer)  # Never unloaded: PyCUDA cannot, from another thread.
         self._control_kernel = cache(self._load_control_kernel)
         self._unpacking: deque[Event] = deque()
         self._enable_peer_access = cache(lambda peer: driver.cuCtxEnablePeerAccess(peer, 0))
@@ -99,7 +99,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self._lock, self.current():  # A capture must see no other thread's work on the stream.
+        with self._lock, self.current():
             for rings in list(self.open_rings):  # Their kernel may be waiting for the very code that is here.
                 rings.request_pause()
             yield
@@ -201,17 +201,16 @@ class CudaDevice(Device):
 
     def load(self, module: Module) -> Launcher:
         dependent_launch = self.dialect.architecture >= 90
-        return GraphLauncher(
-            module.manifest, map(self._modules, module.binaries), self._control_kernel, self.stream, dependent_launch
-        )
+        modules, streams = map(self._modules, module.binaries), (self.stream, self._capture_stream)
+        return GraphLauncher(module.manifest, modules, self._control_kernel, streams, dependent_launch)
 
     def _load_control_kernel(self, name: str) -> Any:
         code = nvrtc.compile_source(device_code("cuda/conditional_nodes.cuh"), self.dialect.architecture)
-        return self._loaded(code).get_function(name).prepare("QPP")
+        return checked(driver.cuModuleGetFunction(self._modules(code), name.encode()))
 
     def seconds(self, launch: Launcher, batch: Batch, buffers: Sequence[Buffer]) -> float:
         start, end, cycles = cuda.Event(), cuda.Event(), _DELAY_CYCLES + _DELAY_CYCLES_PER_BUFFER * len(buffers)
-        self._control_kernel("hold").prepared_async_call((1, 1), (1, 1, 1), self.stream, cycles, 0, 0)
+        launch_control(self._control_kernel("hold"), self.stream.handle, cycles, 0, 0)
         start.record(self.stream)
         launch(batch, buffers)
         end.record(self.stream)

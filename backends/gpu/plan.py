@@ -29,7 +29,7 @@ from tandem.compiler.ir.steps import (
     walk,
 )
 from tandem.compiler.ir.symbolic import evaluate
-from tandem.errors import DeviceError
+from tandem.errors import DeviceError, IndexRangeError, RunError
 
 WEIGHTS, ARENA, FAULT, FIRST_INPUT = range(4)
 """The positions of a call's buffers.
@@ -48,6 +48,15 @@ STATE_WORDS = 8
 A megakernel keeps in the rest the basic block at which it paused, the host transfer that it waits for, and its own
 state.
 """
+
+
+def raise_fault(fault: Sequence[int], messages: Sequence[str]) -> None:
+    """Raises the error in a fault record, if it has one."""
+    match fault:
+        case [1, index, limit]:
+            raise IndexRangeError(index, limit)
+        case [2, number, _]:
+            raise RunError(messages[number])
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,10 @@ class Plan:
 
     It starts only once the call is known to succeed.
     """
+
+    @property
+    def launches(self) -> int:
+        return sum(batch.launches for batch in (*self.batches, *self.tail, *self.donating))
 
 
 def make_plan(

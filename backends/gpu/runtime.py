@@ -17,7 +17,7 @@ from tandem.backends.cache import cached
 from tandem.backends.gpu.allocations import split_space
 from tandem.backends.gpu.dialect import Dialect
 from tandem.backends.gpu.module import Launch, Manifest, Megakernel, Module, generate
-from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, BoundStep, Plan, make_plan
+from tandem.backends.gpu.plan import FAULT, NO_FAULT, STATE_WORDS, Batch, BoundStep, Plan, make_plan, raise_fault
 from tandem.backends.gpu.schedule_overrides import ScheduleOverrides
 from tandem.backends.protocol import NO_HOST, AnyArray, DeviceArray, Donation, Host, Options, Stats, to_host
 from tandem.compiler.ir import dtypes
@@ -25,7 +25,7 @@ from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.signature import Sizes
 from tandem.compiler.ir.steps import Fail, HostTransfer, MemorySpace, Message, Switch, Wait, While, walk
-from tandem.errors import DeviceError, IndexRangeError, RunError, host_memory
+from tandem.errors import DeviceError, RunError, host_memory
 from tandem.profiles.parts import Roof
 from tandem.support import progress
 from tandem.support.finalizer import Finalizer
@@ -240,7 +240,7 @@ class DeviceProgram:
         device, plan = self.device, self.plan(tuple(sizes[dim] for dim in self.signature.dims))
         with self._lock:
             with device.active():
-                (weights, *more_weights), (arena, *more_arena) = self._weight_buffers(), self._arena_buffers(plan)
+                (weights, *more_weights), (arena, *more_arena) = self.weight_buffers(), self._arena_buffers(plan)
                 given = [self._on_device(array) for array in inputs]
                 outputs = self._outputs(plan, {output: given[i] for output, i in donate})
             ports = [x.buffer for x in (*given, *outputs)]
@@ -255,7 +255,7 @@ class DeviceProgram:
                 raise
         return list(outputs), replace(plan.stats, launches=run.launches)
 
-    def _weight_buffers(self) -> list[Buffer]:
+    def weight_buffers(self) -> list[Buffer]:
         if isinstance(self._weights, bytes):
             data = np.frombuffer(self._weights, np.uint8)
             self._weights = [self.device.upload(data[part.start : part.stop]) for part in self._weight_parts]
@@ -319,14 +319,7 @@ class _Execution:
             return self.batches(meanwhile)
         with self.device.reading(self.buffers[FAULT], fault := NO_FAULT.copy()):
             self.batches(meanwhile)
-        return self._raise(fault.tolist())
-
-    def _raise(self, fault: Sequence[int]) -> None:
-        match fault:
-            case [1, index, limit]:
-                raise IndexRangeError(index, limit)
-            case [2, number, _]:
-                raise RunError(self.plan.messages[number])
+        return raise_fault(fault.tolist(), self.plan.messages)
 
     def _run_on_host(self, bound: BoundStep) -> None:
         match step := bound.step:
@@ -375,7 +368,7 @@ class _Execution:
                 return
             *fault, resume_at, transfer = self._read((FAULT, 0), NO_FAULT.dtype, (len(NO_FAULT) + 2,)).tolist()
             self.host.poll()
-            self._raise(fault)
+            raise_fault(fault, self.plan.messages)
             if transfer >= 0:
                 self._run_on_host(*bound.bodies[0][transfer].steps)
 

@@ -50,13 +50,14 @@ class Domain:
 
 class DynamicSizes:
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
-        self._places: dict[Any, tuple[fx.Node, int | None]] = {}
+        self._places: dict[Any, tuple[int, int | None]] = {}
         self._limits: dict[Any, Any] = {}
-        for node in inputs:
+        for position, node in enumerate(inputs):
             like = node.meta.get("val")
             for axis, size in enumerate(like.shape) if isinstance(like, torch.Tensor) else [(None, like)]:
                 if isinstance(size, torch.SymInt) and (symbol := expression(size)).is_Symbol:
-                    self._places[symbol], self._limits[symbol] = (node, axis), size.node.shape_env.bound_sympy(symbol)
+                    self._places[symbol] = position, axis
+                    self._limits[symbol] = size.node.shape_env.bound_sympy(symbol)
         self._leaders = dict.fromkeys(self._places)
         """For each symbol, the first of those that it has equalled in every call that was compiled for."""
 
@@ -64,11 +65,10 @@ class DynamicSizes:
     def symbols(self) -> Collection[Any]:
         return self._places
 
-    def values(self, given: Mapping[fx.Node, Any]) -> Values:
-        places = self._places.items()
-        return {
-            symbol: int(given[node] if axis is None else given[node].shape[axis]) for symbol, (node, axis) in places
-        }
+    def values(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Returns the value of each symbol in a call."""
+        places = self._places.values()
+        return tuple([int(arguments[i] if axis is None else arguments[i].shape[axis]) for i, axis in places])
 
     def around(self, values: Values, room: int) -> Domain:
         """The domain around one call's sizes, in which each may grow to `room` times its value."""

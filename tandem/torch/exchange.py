@@ -11,7 +11,7 @@ from tandem.backends.gpu.runtime import ArrayType, DeviceBuffer, DeviceProgram
 from tandem.backends.protocol import AnyArray, Backend, Executable, to_host
 from tandem.torch.values import TORCH_TYPES, element_type, to_array, to_tensor
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 """The bytes of the widest load that a kernel makes."""
 
 
@@ -21,8 +21,17 @@ def exchange_with(device: Backend, place: torch.device | None) -> "Exchange":
     return SharedGpu(device, place) if shared and place else Exchange()
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, or a copy of it that is row-major and aligned."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
 class Exchange:
     """Passes tensors through the host's memory."""
+
+    place = torch.device("cpu")
+    """The tensors that need the least copying are here."""
 
     def given(self, tensor: torch.Tensor) -> AnyArray:
         return to_array(tensor)
@@ -43,14 +52,13 @@ class SharedGpu(Exchange):
     """
 
     def __init__(self, device: Any, place: torch.device) -> None:
-        self._device, self._place = device, place
+        self._device, self.place = device, place
         self._stream = torch.cuda.ExternalStream(device.stream.handle, place)  # type: ignore[no-untyped-call]
 
     def given(self, tensor: torch.Tensor) -> AnyArray:
-        if tensor.device != self._place:
+        if tensor.device != self.place:
             return super().given(tensor)
-        dense = tensor.contiguous()
-        return self._lent(dense.clone() if dense.data_ptr() % _ALIGNMENT else dense)
+        return self._lent(dense(tensor))
 
     @contextmanager
     def running(self, executable: Executable) -> Iterator[None]:
@@ -60,7 +68,7 @@ class SharedGpu(Exchange):
             yield
         finally:
             with self._device.active():
-                torch.cuda.current_stream(self._place).wait_stream(self._stream)
+                torch.cuda.current_stream(self.place).wait_stream(self._stream)
 
     def taken(self, array: AnyArray) -> torch.Tensor:
         tensor: torch.Tensor = array.buffer.tensor if isinstance(array, DeviceBuffer) else super().taken(array)
@@ -68,8 +76,8 @@ class SharedGpu(Exchange):
 
     def _new_outputs(self, kinds: Sequence[ArrayType]) -> list[DeviceBuffer]:
         """Allocates the outputs and then waits, since PyTorch hands out memory that queued work may be using."""
-        tensors = [torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self._place) for dtype, shape in kinds]
-        self._stream.wait_stream(torch.cuda.current_stream(self._place))
+        tensors = [torch.empty(shape, dtype=TORCH_TYPES[dtype], device=self.place) for dtype, shape in kinds]
+        self._stream.wait_stream(torch.cuda.current_stream(self.place))
         return list(map(self._lent, tensors))
 
     def _lent(self, tensor: torch.Tensor) -> DeviceBuffer:

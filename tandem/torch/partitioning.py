@@ -9,9 +9,12 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tandem.torch.values import expression
+from tandem.compiler.ir.graph import post_order
+from tandem.torch.values import expression, is_dense
 from tandem.torch.views import changed_inputs, is_view
 
+_MASK = 5
+"""The mask is this argument of attention's gradient."""
 SAVED_ORDER = "tandem_memory_order"
 """The key, in a node's metadata, of the order in memory that Tandem has chosen for a saved tensor's axes."""
 
@@ -19,6 +22,8 @@ SAVED_ORDER = "tandem_memory_order"
 def partition(joint: fx.GraphModule, *arguments: Any, saves_channels_last: bool, **options: Any) -> Any:
     _keep_random_numbers(joint.graph)
     _keep_what_inputs_give(joint.graph, options.get("static_lifetime_input_indices") or ())
+    _recompute_masks(joint.graph)
+    _recompute_sparse_views(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **options)
     if saves_channels_last:
         _save_images_channels_last(forward.graph, backward.graph, options["num_fwd_outputs"])
@@ -61,6 +66,45 @@ def _keep_random_numbers(graph: fx.Graph) -> None:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
                 drawn.meta.pop("recompute", None)
+
+
+def _recompute_masks(graph: fx.Graph) -> None:
+    """Has the backward graph make attention's masks again. Its kernels can then skip blocks, and read no mask."""
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        return [x for x in node.all_input_nodes if _is_index_work(x)]
+
+    gradients = graph.find_nodes(op="call_function", target=torch.ops.tandem.attention_backward.default)
+    masks = [x for node in gradients if isinstance(x := node.args[_MASK], fx.Node) and _is_index_work(x)]
+    for node in post_order(masks, sources):
+        _recompute(node)
+
+
+def _recompute_sparse_views(graph: fx.Graph) -> None:
+    """Saves the tensor that a slice or a broadcast views, since a graph would have to copy an input with gaps."""
+
+    def is_sparse(node: fx.Node) -> bool:
+        like: Any = node.meta.get("val")
+        parts = like if isinstance(like, list | tuple) else [like]
+        return is_view(node) and "recompute" not in node.meta and not all(map(is_dense, parts))
+
+    for node in filter(is_sparse, graph.nodes):
+        if node.target is not torch.ops.aten.as_strided.default:
+            _recompute(node)
+
+
+def _recompute(node: fx.Node) -> None:
+    node.meta.setdefault("ac_graph_id", 0)
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _is_index_work(node: fx.Node) -> bool:
+    """Whether a node computes integers or booleans, the same each time, and nothing says yet whether to save them."""
+    like, tags = node.meta.get("val"), getattr(node.target, "tags", None)
+    if tags is None or not isinstance(like, torch.Tensor) or like.is_floating_point() or "recompute" in node.meta:
+        return False
+    floats = (x for x in node.all_input_nodes if getattr(x.meta.get("val"), "is_floating_point", bool)())
+    return torch.Tag.nondeterministic_seeded not in tags and not any(floats)
 
 
 def _keep_what_inputs_give(graph: fx.Graph, weights: Container[int]) -> None:

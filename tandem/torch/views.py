@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +76,25 @@ def split_off_views(module: fx.GraphModule) -> tuple[list[Any], list[fx.Node]]:
             views.append(node)
     last.args = ([node for node in wanted if node.op != "placeholder"],)
     return outputs, views[::-1]
+
+
+def output_builder(
+    given: Sequence[fx.Node], views: Sequence[fx.Node], outputs: list[Any], aliased: Mapping[fx.Node, fx.Node]
+) -> Callable[..., list[Any]]:
+    """Returns a function that makes the views and lists the outputs, from the values of the `given` nodes.
+
+    PyTorch makes a view of a changed input anew, with the strides of the same view of that input's new value. So each
+    such value, a key of `aliased`, is first laid out as its input is.
+    """
+    graph = fx.Graph()
+    new = {node: graph.placeholder(f"given_{i}") for i, node in enumerate(given)}
+    for node in (*given, *views):
+        if node not in new:
+            new[node] = graph.create_node(node.op, node.target, *fx.node.map_arg((node.args, node.kwargs), new.get))
+        if node in aliased:
+            new[node] = graph.call_function(laid_out_as, (new[node], new[aliased[node]]))
+    graph.output(list(fx.node.map_arg(outputs, new.get)))
+    return fx.GraphModule({}, graph).forward
 
 
 def changed_inputs(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

@@ -79,9 +79,9 @@ def sweep(
     )
     fpga = None if part == "none" else Part.of(part)
     fixed = {"mesh": mesh, "shard": shard, "micro_batches": micro_batches}
-    if "preset" in (varied := parse_settings(vary)) and chip is not None:
+    if "preset" in (choices := parse_settings(vary)) and chip is not None:
         raise ConfigError("--vary preset chooses the chips to start from, so leave out --chip")
-    chips = sweeps.grid(options.chip, {name: [x] for name, x in fixed.items() if x} | varied)
+    chips = sweeps.grid(options.chip, {name: [x] for name, x in fixed.items() if x} | choices)
     path, plot = uncompiled(model, "sweep"), output.with_suffix(".pareto.html")
     if output.suffix.lower() != ".csv":
         raise ConfigError(f"a sweep is written as CSV, so its name must end in .csv, unlike {output}")

@@ -1,8 +1,8 @@
-"""The batched matmul, with the batch axes that PyTorch joined for it taken apart again."""
+"""The batched matmul, with the batch axes that PyTorch joined for it taken apart again, and the grouped one."""
 
 from tandem import functions as td
 from tandem.compiler.ir.graph import Node
-from tandem.compiler.ir.primitives import Permute, Reshape, Shape, TensorType
+from tandem.compiler.ir.primitives import Permute, Reshape, Shape, TensorType, require
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import wide_matmul
 from tandem.torch.table import operator
@@ -18,6 +18,24 @@ def _bmm(out: TensorType, a: Tensor, b: Tensor, *_: object) -> Tensor:
     apart = [(td.reshape(Tensor(x), (*batch, *x.shape[1:])), transposed) for x, transposed in operands]
     result = wide_matmul(*(x.mT if transposed else x for x, transposed in apart))
     return td.reshape(result, (a.node.shape[0], *result.node.shape[2:]))
+
+
+@operator("_grouped_mm")
+def _grouped_mm(out: TensorType, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, *_: object) -> Tensor:
+    """Group i has the rows, the columns or the terms from `ends[i - 1]` to `ends[i]`, as a mixture of experts needs.
+
+    Every group multiplies all of them, with those of the others as zeros.
+    """
+    require(bias is None, "a bias is not supported")
+    if ends is None:
+        return wide_matmul(a, b)
+    if a.ndim == 3:
+        return _grouped_mm(out, b.mT, a.mT, ends, None).mT
+    positions = td.arange(a.raw_shape[0] if b.ndim == 3 else a.raw_shape[1])
+    inside = (td.pad(ends, (1, 0))[:-1, None] <= positions) & (positions < ends[:, None])
+    if b.ndim == 2:
+        return wide_matmul(td.where(inside[:, None], a, 0), b)
+    return wide_matmul(td.flatten(td.where(inside.mT[..., None], a[:, None], 0), 1), td.flatten(b, 0, 1))
 
 
 def _untransposed(x: Node) -> tuple[Node, bool]:

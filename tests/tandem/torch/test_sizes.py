@@ -21,7 +21,7 @@ from tandem.importers.building import model_graph
 from tandem.model import Model
 from tandem.runtime.runner import make_options
 from tandem.support.variants import RecompileWarning
-from tandem.torch.compiling import _Variant
+from tandem.torch.compiled_graph import _Variant
 from tandem.torch.guards import check_traced
 
 
