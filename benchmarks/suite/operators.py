@@ -50,7 +50,7 @@ OPERATORS = {
     "add": (torch.add, rows(1024, 2)),
     "gelu": (F.gelu, rows(1024)),
     "swiglu": (lambda a, b: F.silu(a) * b, rows(1024, 2)),
-    "cast": (torch.Tensor.float, rows(1000)),
+    "cast": (lambda x: x.float(), rows(1000)),
     "transpose": (lambda x: x.T.contiguous(), rows(1024)),
     "cat": (lambda a, b: torch.cat([a, b], 1), rows(384, 2)),
     "pad": (lambda x: F.pad(x, (3, 4)), rows(1000)),

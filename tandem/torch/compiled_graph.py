@@ -15,6 +15,8 @@ from tandem import random
 from tandem.backends.gpu.runtime import DeviceProgram
 from tandem.backends.protocol import AnyArray, Backend, Executable, Options, Stats, to_host
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.control import RegionOp
+from tandem.compiler.ir.graph import Graph
 from tandem.compiler.ir.primitives import Input, TensorType
 from tandem.compiler.ir.shape_guards import Solution, shape_guards
 from tandem.compiler.ir.symbolic import substitute
@@ -241,7 +243,13 @@ class CompiledGraph:
         if violation := domain.violation(values):
             raise ProgramError(violation)
         trace = ClosedTrace(replace(traced, effects=[node for node in traced.effects if node not in guards]), dims)
-        return _Variant(domain, list(carried), trace, self._device.compile(trace.graph, self._options))
+        return _Variant(domain, list(carried), trace, self._device.compile(trace.graph, self._options_for(trace.graph)))
+
+    def _options_for(self, graph: Graph) -> Options:
+        """A megakernel cannot be replayed, and only one with a loop or a branch saves more than its call costs."""
+        is_straight = not any(isinstance(node.op, RegionOp) for node in graph.nodes)
+        replays = isinstance(self._exchange, SharedGpu) and self._options.mode == "auto" and is_straight
+        return replace(self._options, mode="graph") if replays else self._options
 
     def _build(self, sizes: Symbols, solution: Solution, _: Tensor, key: Tensor, *tensors: Tensor) -> list[Tensor]:
         sizes = {symbol: substitute(size, solution) for symbol, size in sizes.items()}

@@ -35,7 +35,7 @@ def test_the_forward_pass_is_one_operation_on_scores():
 %0: bfloat16[64, 16] = Input('q')
 %1: bfloat16[16, 80] = Input('k')
 %2: bfloat16[80, 8] = Input('v')
-%3: float32[64, 80] = Scores() %0 %1
+%3: float32[64, 80] = Scores(copy=1) %0 %1
 %4: float32[64, 8] = Attend(softmax=True) %3 %2
 output 'y' %4""",
     )
@@ -54,9 +54,9 @@ def test_another_user_rematerialises_the_weights_from_the_log_sum_exp():
 %1: bfloat16[16, 80] = Input('k')
 %2: bfloat16[80, 8] = Input('v')
 %3: bfloat16[64, 8] = Input('g')
-%4: float32[64, 80] = Scores() %0 %1
+%4: float32[64, 80] = Scores(copy=1) %0 %1
 %5: float32[64, 8] = Attend(softmax=True) %4 %2
-%6: float32[64, 80] = Scores() %0 %1
+%6: float32[64, 80] = Scores(copy=2) %0 %1
 %7: float32[64, 80] = Scores() %0 %1
 %8: float32[64] = Summary(Fn.ADD, axis=1, softmax=True) %7
 %9: float32[64, 1] = Reshape((64, 1)) %8

@@ -242,7 +242,7 @@ def test_sources_of_a_single_kernel(tandem):
 
 
 def test_inspect_and_tune(tandem):
-    assert "k1_linear: contraction" in tandem("inspect m.onnx --device cuda")
+    assert "k1_linear_contraction_nx37x24: contraction" in tandem("inspect m.onnx --device cuda")
     assert "MatMul" in tandem("inspect m.onnx --device cuda --after simplified")
     assert ".entry k2_softmax" in tandem("inspect m.onnx --device cuda --kernel 2 --ptx")
     assert "Reduce(MAX" in tandem("inspect m.onnx --device cuda --kernel 2 --tiles")
