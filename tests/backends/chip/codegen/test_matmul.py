@@ -6,6 +6,7 @@ import torch
 
 import tandem as td
 from tandem.backends.chip.codegen import matmul, plans
+from tandem.isa.config import PRESETS
 from tandem.nn import functional
 from tests.backends.chip.codegen.chips import CHIPS, kinds
 from tests.support import Chooser, assert_close, relative_l2, seeds
@@ -104,3 +105,10 @@ def test_weights_arrive_while_the_layer_before_finishes(rng):
     bars = [bar for bar in f.stats.profile.timeline if bar.end - bar.start > 100]
     weights = next(bar for bar in bars if (bar.track, bar.layer.kind) == ("load", "contraction"))
     assert weights.end < next(bar for bar in bars if bar.track == "store").start
+
+
+def test_the_best_plan_leaves_no_last_tile_too_short_to_hide_the_loading_of_weights():
+    operands = plans.Operand(2, True, 1), plans.Operand(1, False, 1, in_panels=True)
+    problem = plans.MatmulProblem(1, 197, 768, 3072, 1, 1, *operands, plans.Epilogue(1, 2, 2, 4, 1, 1, 0))
+    ((_, (best, *_)),) = plans.best_plans(problem, PRESETS["base"], 1)
+    assert 197 % best.tile_m >= 16
