@@ -18,7 +18,7 @@ from tandem.compiler.ir.symbolic import Size, Symbol, evaluate, symbols, vmax
 from tandem.isa.config import ChipConfig
 from tandem.isa.encoding import Unit
 from tandem.isa.memory import MemoryModel
-from tandem.sim.timing import MATRIX_LEAD, TRANSFER_LEAD, array_cycles, latency
+from tandem.sim.timing import MATRIX_LEAD, TRANSFER_LEAD, array_cycles, latency, shortest_pass
 
 _GROUPS = (1, 2, 3, 4, 6, 8, 12)
 _STRIPS = (1, 2, 4, 8, 16)
@@ -202,11 +202,15 @@ def _cycles(
     packed, cuts = np.maximum(plan.tile_k // run, 1), np.ceil(run / plan.tile_k)
     steps = np.ceil(problem.taps / packed) * cuts
     mean_m, mean_n, mean_k = m / m_tiles, n / n_tiles, run * problem.taps / steps
+    # Tiles have whole chunks of rows, or whole planes, so the last may be too short to hide the loading of weights.
+    unit = problem.m_unit if problem.m_unit > 1 else lanes
+    last_m = m - (m_tiles - 1) * np.ceil(mean_m / unit) * unit
+    idle_steps = np.maximum(shortest_pass(config) - last_m, 0) * (m_tiles > 1)
     multiply = (MATRIX_LEAD + matrix_latency) + array_cycles(
         config,
         panels=np.ceil(n / lanes) / n_tiles,
         passes=np.where(packed > 1, np.ceil(mean_k / lanes), np.ceil(run / lanes) / cuts),
-        steps=mean_m,
+        steps=mean_m + idle_steps / m_tiles,
         outputs=mean_m,
         size=max(problem.lhs.itemsize, problem.rhs.itemsize),
         loads=1 - 1 / steps,
