@@ -14,6 +14,7 @@ from tandem.sim import compute, timing
 from tandem.sim.causes import Causes
 from tandem.sim.dma import DmaEngines
 from tandem.sim.event_driven import EventDrivenScoreboard
+from tandem.sim.host_settings import undisturbed
 from tandem.sim.links import Links, Stalled
 from tandem.sim.scalar import SCALARS, Action
 from tandem.sim.scratchpad import Scratchpad
@@ -74,7 +75,7 @@ class Machine(HostMemory):
         if limit is not None and board.now > limit:
             raise CycleLimitError(limit, CycleLimitError.FETCHING)
         before = board.now
-        with suppress(Stalled):
+        with undisturbed(), suppress(Stalled):
             if limit is None:
                 self._run_freely()
             else:
