@@ -156,8 +156,9 @@ class Driver:
         return position(unit, pc, self._instruction(pc))
 
     def _fault(self, code: Fault) -> ChipFault:
-        pc, index, limit = map(signed32, self._words(Register.FAULT_PC, 3))
-        fault = ChipFault(code, _FAULT_MESSAGES[code], (index, limit) if code is Fault.INDEX else ())
+        registers_set = 3 if code is Fault.INDEX else 1  # Other faults leave the index and its limit unspecified.
+        pc, *operands = map(signed32, self._words(Register.FAULT_PC, registers_set))
+        fault = ChipFault(code, _FAULT_MESSAGES[code], tuple(operands))
         fault.pc, fault.instruction = pc, self._instruction(pc)
         return fault
 

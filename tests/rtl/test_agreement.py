@@ -194,7 +194,7 @@ PLANTED = {
     "rescale keeps its zero point": ("alu", "fit(scaling.zero, 32)", "0"),
     "a table's bytes are reversed": ("lookup_table", "byte=self.index[:2]", "byte=~self.index[:2]"),
     "a counter drops its carries": ("counters", "p.high + p.wrapped", "p.high"),
-    "a third operand gets no turn": ("vector_loops", "Cat(0, a_c)", "0"),
+    "a third operand gets no turn": ("vector_loops", "Cat(0, a_c)", "Cat(0, 0)"),
     "b and c read their port at once": ("vector_loops", "self._config.vector_read_ports < 3", "0"),
     "a counter misses idle cycles": ("scoreboard", "idle=self.ready & ~offered", "idle=self.empty"),
 }
