@@ -33,6 +33,7 @@ from tandem.compiler.memory.donation import donations
 from tandem.compiler.memory.emission import Block, StepEmitter
 from tandem.compiler.memory.ordering import order_tasks
 from tandem.compiler.memory.planning import Weights, plan_memory
+from tandem.compiler.passes.atomic_scatters import use_atomic_scatters
 from tandem.compiler.passes.block_floating_point import with_accurate_matmuls
 from tandem.compiler.passes.cascades import form_cascades
 from tandem.compiler.passes.decompose import decompose_unsupported
@@ -46,6 +47,7 @@ from tandem.compiler.passes.legalize import legalize
 from tandem.compiler.passes.matmul_rows import split_matmul_rows
 from tandem.compiler.passes.overflow import with_overflow_checks
 from tandem.compiler.passes.padding import fold_padding
+from tandem.compiler.passes.pointwise_concats import inline_concats
 from tandem.compiler.passes.precision import in_precision
 from tandem.compiler.passes.prologues import fuse_prologues
 from tandem.compiler.passes.quantization.folding import fold_quantization
@@ -227,6 +229,8 @@ GRAPH_PASSES = (
     GraphPass("orders", propagate_layouts),
     GraphPass("parts", split_reductions),
     GraphPass("scans", lower_scans, applies=lambda target: target.scans),
+    GraphPass("concats", inline_concats, applies=lambda target: target.pads and target.caches_loads),
+    GraphPass("atomics", use_atomic_scatters, applies=lambda target: target.atomics),
     GraphPass("prologues", fuse_prologues, applies=lambda target: target.prologues),
     GraphPass("copies", legalize),
 )

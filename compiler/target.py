@@ -164,6 +164,10 @@ class Target:
     """Whether a matmul can compute its operands as it reads them."""
     scans: bool = field(default=False, kw_only=True)
     """Whether it has scan kernels. Otherwise a scan is decomposed."""
+    grouped_matmuls: bool = field(default=False, kw_only=True)
+    """Whether it has grouped GEMM kernels. Otherwise every group multiplies all the rows."""
+    atomics: bool = field(default=False, kw_only=True)
+    """Whether a scatter of many indices is quicker with integer atomics than in order."""
     transposes_lhs: bool = True
     """Whether a matmul reads its lhs either way round. Otherwise that must be contiguous along K."""
 

@@ -23,6 +23,9 @@ typedef unsigned short fp16;
 #define VECTORIZE
 #define ALIGNED
 #define CLAIM(flag) (atomicCAS((int*)(flag), 0, 1) == 0)
+#define atomic_add_i32 atomicAdd
+#define atomic_max_i32 atomicMax
+#define atomic_add_i64(address, x) atomicAdd((u64*)(address), (u64)(x))
 
 #define bits_to_float __uint_as_float
 #define float_to_bits __float_as_uint

@@ -8,6 +8,7 @@ from tandem.compiler.ir.kernel import AttentionKernel, MatmulKernel
 from tandem.compiler.ir.symbolic import Size, ceil_div, round_up, vmax
 from tandem.compiler.tile.builders.attention import MmaAttention, WarpSpecializedAttention
 from tandem.compiler.tile.builders.gemm import MultistageGemm, Operand, WarpSpecializedGemm, contiguous_axis, operand
+from tandem.compiler.tile.builders.grouped_gemm import groups_depth
 from tandem.compiler.tile.ir import Less, MatrixInstruction
 
 MAX_HEAD_DIM = 256
@@ -109,9 +110,10 @@ def specialized_gemms(
     if kernel.unbacked or not (_feeds_wgmma(kernel, "lhs") and _feeds_wgmma(kernel, "rhs")):
         return []
     result = []
-    steps = ceil_div(kernel.depth.extent, BOX_BYTES // instruction.operands.itemsize)
+    depth = kernel.depth.extent // kernel.axes[0].extent if groups_depth(kernel) else kernel.depth.extent
+    steps = ceil_div(depth, BOX_BYTES // instruction.operands.itemsize)
     loaded = sum(kernel.slots[x.slot].itemsize for x in kernel.loads if 0 not in map(x.stride, kernel.axes[-2:]))
-    for shape in (x for x in _SPECIALIZED if x.step_cycles):
+    for shape in (x for x in _SPECIALIZED if x.step_cycles and not (x.alternate and groups_depth(kernel))):
         schedule = replace(shape.schedule(instruction, processors), stages=min(shape.stages, max(2 * vmax(steps), 2)))
         waiting = _EPILOGUE_LOAD_CYCLES * loaded * shape.rows * shape.columns // (4 * 128 * 256)
         each = steps * shape.step_cycles + shape.tile_cycles + (waiting // 3 if shape.alternate else waiting)

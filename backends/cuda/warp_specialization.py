@@ -31,6 +31,7 @@ from tandem.compiler.tile.ir import (
 from tandem.compiler.tile.passes.pipelining import replace_copies
 
 MBARRIERS = "mbarriers"
+_SCALAR_WORK = (ir.Constant, ir.Index, ir.Load, ir.Map, ir.Cast, ir.Where, ir.Assign, ir.Loop, ir.When)
 
 
 @dataclass(frozen=True)
@@ -192,10 +193,10 @@ class _Splitter:
         for op in block:
             if isinstance(op, ir.Pipeline):
                 yield self._steps(op, Action.ACQUIRE, [*self._produce(op), *self.producer(op.consume)])
-            elif isinstance(op, ir.Index) and not op.result.dimensions:
-                yield op
             elif any(isinstance(x, ir.Pipeline) for x in walk([op])):
                 yield op.with_bodies(*(tuple(self.producer(body)) for body in op.bodies))
+            elif all(map(_is_scalar_work, walk([op]))):
+                yield op
 
     def _produce(self, pipeline: ir.Pipeline) -> Iterator[Op]:
         ring, buffers = _ring(pipeline), self._program.buffers
@@ -253,6 +254,12 @@ class _Splitter:
         if self._ping_pong:
             yield PingPong(waits=False)
         yield from (WaitWgmma(0), fence, ir.When((Less(0, pipeline.count),), (release,)))
+
+
+def _is_scalar_work(op: Op) -> bool:
+    """Whether an operation works out a number that is the same for all threads, as where a tile lies is."""
+    result = op.result if isinstance(op, ir.Definition) else ()
+    return isinstance(op, _SCALAR_WORK) and not dimensions_of(tuple(op.parts), result)
 
 
 def _dots_up_to(block: Block, last: int) -> Iterator[ir.Dot]:

@@ -9,6 +9,7 @@ from tandem.compiler.tile.builders.attention import SimtAttention
 from tandem.compiler.tile.builders.gemm import SimtGemm
 from tandem.compiler.tile.builders.pointwise import RowWise, TiledTranspose
 from tandem.compiler.tile.builders.reduction import ColumnReduce
+from tandem.compiler.tile.builders.register_blocking import RegisterBlocked
 from tandem.compiler.tile.builders.scatter import OrderedScatter
 from tandem.errors import CompileError
 
@@ -58,6 +59,8 @@ def _smaller(schedule: Schedule, kernel: Kernel) -> Schedule | None:
             return replace(schedule, across=across // 2)
         case TiledTranspose(down=down, together=together) if down > 1:
             return replace(schedule, down=down // 2, together=min(together, down // 2))
+        case RegisterBlocked(threads=threads) if threads > 1:
+            return replace(schedule, threads=threads // 2)
         case OrderedScatter(lanes=lanes) if lanes > 1:
             return replace(schedule, lanes=lanes // 2)
         case SimtAttention() if schedule in SIMT_ATTENTIONS[:-1]:

@@ -21,7 +21,7 @@ from tandem.backends.protocol import Mode
 from tandem.backends.records import decode, encode
 from tandem.compiler.ir.dtypes import DType
 from tandem.compiler.ir.graph import Graph
-from tandem.compiler.ir.kernel import AttentionKernel, Kernel
+from tandem.compiler.ir.kernel import AtomicScatterKernel, AttentionKernel, GroupedMatmulKernel, Kernel
 from tandem.compiler.ir.signature import Costs, Signature
 from tandem.compiler.ir.steps import HostTransfer, KernelCall, Step, map_steps, walk
 from tandem.compiler.ir.symbolic import Dim, Size, evaluate, sample_points, symbols, vmax
@@ -172,10 +172,14 @@ def generate(
 def target_for(dialect: Dialect, precision: DType, mode: Mode) -> Target:
     """Returns the dialect's target for a mode.
 
-    A megakernel has no flash attention, which needs a launch of its own, and no access that is not strided.
+    A megakernel has no kernel that needs a launch of its own, and no access that is not strided.
     """
     target = dialect.target(precision)
-    return replace(target, max_head_dim=0, convolves=False, pads=False, prologues=False) if mode == "single" else target
+    if mode != "single":
+        return target
+    return replace(
+        target, max_head_dim=0, convolves=False, pads=False, prologues=False, grouped_matmuls=False, atomics=False
+    )
 
 
 def program_for(graph: Graph, dialect: Dialect, precision: DType, mode: Mode) -> Program:
@@ -193,7 +197,9 @@ def _may_suit_a_megakernel(program: Program, dialect: Dialect) -> bool:
 
 
 def _needs_own_launch(kernel: Kernel) -> bool:
-    return isinstance(kernel, AttentionKernel) or not all(is_strided(kernel, access) for access in kernel.accesses)
+    if isinstance(kernel, AttentionKernel | GroupedMatmulKernel | AtomicScatterKernel):
+        return True
+    return not all(is_strided(kernel, access) for access in kernel.accesses)
 
 
 def megakernel_source(

@@ -46,7 +46,7 @@ Argument: TypeAlias = tuple[str, str]
 """C for some parameters of an entry point, and for what it then passes to its tile function."""
 LOOPED: Indices = MappingProxyType({})
 _UNROLL = {Unroll.NONE: "UNROLL_NONE", Unroll.PARTLY: "UNROLL_SOME", Unroll.FULLY: "UNROLL"}
-_ELEMENTWISE = (ir.Index, ir.Map, ir.Cast, ir.Where, ir.Assign, ir.CheckIndex, ir.Extract, ir.Prefetch)
+_ELEMENTWISE = (ir.Index, ir.Map, ir.Cast, ir.Where, ir.Assign, ir.CheckIndex, ir.Extract, ir.Prefetch, ir.Atomic)
 _LONG_RUN = 64
 """From this length on, a CPU reduces a run in several vector accumulators."""
 
@@ -342,6 +342,10 @@ class Renderer(ABC):
             case ir.Store(address, value, mask):
                 store = f"{address.buffer}[{self.offset(address)}] = {self.element(value)};"
                 return f"if ({self.condition(mask)}) {store}" if mask else store
+            case ir.Atomic(fn, address, value, mask):
+                function = f"atomic_{fn.name.lower()}_{TYPE_NAMES[value.dtype]}"
+                call = f"{function}({address.buffer} + {self.offset(address)}, {self.element(value)});"
+                return f"if ({self.condition(mask)}) {call}" if mask else call
             case ir.Definition(result) if result.name in self._scalars:
                 return f"const {TYPE_NAMES[result.dtype]} {result.name} = {self._value(op)};"
             case ir.Definition(result):

@@ -6,8 +6,16 @@ from tandem.backends.gpu.dialect import Candidate
 from tandem.backends.gpu.implicit_gemm import CHANNELS, flattened
 from tandem.backends.gpu.megakernel.machine import GpuModel
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.kernel import AttentionKernel, Kernel, MatmulKernel, ReductionKernel, ScanKernel, ScatterKernel
-from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, vmax, vmin
+from tandem.compiler.ir.kernel import (
+    AtomicScatterKernel,
+    AttentionKernel,
+    Kernel,
+    MatmulKernel,
+    ReductionKernel,
+    ScanKernel,
+    ScatterKernel,
+)
+from tandem.compiler.ir.symbolic import Size, ceil_div, is_multiple, positive_part, product, vmax, vmin
 from tandem.compiler.target import Target
 from tandem.compiler.tile.builder import Schedule
 from tandem.compiler.tile.builders.attention import SimtAttention
@@ -15,8 +23,9 @@ from tandem.compiler.tile.builders.gemm import SimtGemm
 from tandem.compiler.tile.builders.gemv import Gemv, gemv_schedule
 from tandem.compiler.tile.builders.pointwise import Pointwise, TiledTranspose, transposed_axis
 from tandem.compiler.tile.builders.reduction import ColumnReduce, RowReduce, column_itemsizes
+from tandem.compiler.tile.builders.register_blocking import RegisterBlocked, register_blocked
 from tandem.compiler.tile.builders.scan import RowScan
-from tandem.compiler.tile.builders.scatter import CompactingScatter, OrderedScatter
+from tandem.compiler.tile.builders.scatter import CompactingScatter, OrderedScatter, UnorderedScatter
 
 _LEAST_IM2COL = 1 << 19
 """A smaller im2col buffer costs less to store than a launch does."""
@@ -44,6 +53,7 @@ def on_gpu(target: Target) -> Target:
     return replace(
         target,
         overwrites=True,
+        atomics=True,
         convolves=True,
         pads=True,
         channels=CHANNELS,
@@ -63,8 +73,13 @@ def gpu_candidates(kernel: Kernel, machine: GpuModel) -> list[Candidate]:
             return [Candidate(SIMT_ATTENTIONS[0])]
         case ScanKernel():
             return [Candidate(_row_scan(kernel, 2 * _THREADS))]
+        case AtomicScatterKernel():
+            lanes = min(_power_of_two(vmax(kernel.columns.extent)), _THREADS // 4)
+            return [Candidate(UnorderedScatter(width=1, lanes=lanes, rows=_THREADS // lanes))]
         case ScatterKernel():
             return [Candidate(_scatter(kernel))]
+        case _ if blocked := register_blocked(kernel, machine.processors * _THREADS):
+            return [Candidate(blocked)]
         case ReductionKernel():
             return [Candidate(by_columns)] if (by_columns := _column_reduce(kernel)) else _row_reduces(kernel)
     return [Candidate(_pointwise(kernel))]
@@ -193,14 +208,19 @@ def gpu_alternatives(kernel: Kernel, machine: GpuModel) -> list[Schedule]:
             ]
         case SimtAttention():
             return list(SIMT_ATTENTIONS)
+        case RegisterBlocked(axis=axis) as usual:
+            last = kernel.rows if isinstance(kernel, ReductionKernel) else kernel.columns
+            widths = [x for x in (2, 4, 8) if is_multiple(last.extent, x)]
+            blocks = [x for x in (1, 2, 4, 7, 8) if x <= vmin(kernel.axes[axis].extent)]
+            return [replace(usual, width=width, block=block) for width in widths for block in blocks]
         case TiledTranspose(width):
             return [TiledTranspose(width, down, across) for down, across in ((16, 16), (8, 32), (32, 8), (8, 8))]
         case ColumnReduce(width):
             shapes = ((8, 32), (4, 64), (16, 16), (32, 8), (8, 64))
             return [ColumnReduce(width, across, along) for across, along in shapes]
-        case Pointwise(width, lanes):
+        case Pointwise(lanes=lanes) as usual:
             blocks = ((128, 2), (256, 1), (128, 4), (256, 2))
-            return [Pointwise(width, lanes, threads // lanes, strips=strips) for threads, strips in blocks]
+            return [replace(usual, rows=threads // lanes, strips=strips) for threads, strips in blocks]
         case RowReduce(width):
             vectors = int(ceil_div(max(vmax(kernel.columns.extent), 1), width))
             each = {lanes: -(-vectors // lanes) for lanes in (32, 16, 64, 8, 128, 256) if lanes < 2 * vectors}

@@ -45,7 +45,7 @@ def describe(
         len(batches) <= _MOST_BATCH_AXES
         and symbols(inner.position, outer.position).isdisjoint(batches)
         and not any(isinstance(x, Dimension) for x in batches)
-        and not any(isinstance(x, Axis) for x in symbols(start, *strides))
+        and not any(isinstance(x, Axis) for x in symbols(start, *strides, *extents))
         and all(is_multiple(x, 16) and vmin(x) >= 0 and vmax(x) < 2**40 for x in (start, *strides))
         and (pitch != 0 or outer.limit == 1)
         and max(map(vmax, extents)) < 2**30

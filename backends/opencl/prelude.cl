@@ -27,6 +27,14 @@ typedef ushort fp16;
 #define VECTORIZE _Pragma("clang loop vectorize(enable)")
 #define ALIGNED __attribute__((aligned(64)))
 #define CLAIM(flag) (atomic_cmpxchg((volatile __global int*)(flag), 0, 1) == 0)
+#define atomic_add_i32 atomic_add
+#define atomic_max_i32 atomic_max
+
+// OpenCL 1.2 promises only 32-bit atomics. Each addition to the low word passes on its own carry.
+INLINE void atomic_add_i64(GLOBAL i64* address, i64 x) {
+  const u32 low = x, before = atomic_add((GLOBAL u32*)address, low);
+  atomic_add((GLOBAL u32*)address + 1, (u32)(x >> 32) + (before + low < low));
+}
 
 #define bits_to_float as_float
 #define float_to_bits as_uint

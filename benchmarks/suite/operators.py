@@ -111,7 +111,8 @@ class Contest:
         self.operands, self.calls, self.found = {n: operands(n) for n in SCALES}, {}, {}
 
     def prepare(self, contender):
-        compiled = torch.compile(lambda *x: self.function(*x), backend="tandem", dynamic=False, fullgraph=True)
+        function = self.function
+        compiled = torch.compile(lambda *x: function(*x), backend="tandem", dynamic=False, fullgraph=True)
         for n, operands in self.operands.items():
             call = self.calls[contender, n] = partial(self.function if contender == "eager" else compiled, *operands)
             expected = self.function(*(x.double() if x.is_floating_point() else x for x in operands)).double()

@@ -6,8 +6,10 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from tandem.compiler.composites.grouped_matmul import GroupedMatMul
 from tandem.compiler.fusion.grouping import Element, Group
 from tandem.compiler.ir import dtypes
+from tandem.compiler.ir.atomic_scatter import AtomicScatter
 from tandem.compiler.ir.block_scan import BlockScan
 from tandem.compiler.ir.buffer_layout import Layouts, flatten, narrow_constant
 from tandem.compiler.ir.dtypes import DType
@@ -20,11 +22,13 @@ from tandem.compiler.ir.kernel import (
     Accumulator,
     AffineIndex,
     Apply,
+    AtomicScatterKernel,
     Attended,
     AttentionKernel,
     Axis,
     Convert,
     ConvolutionKernel,
+    GroupedMatmulKernel,
     IndirectIndex,
     Kernel,
     Literal,
@@ -139,16 +143,19 @@ class _Builder:
     def scatter(self, op: Scatter, indirect: IndirectIndex, body: tuple[Value, ...]) -> Kernel:
         group, row, dtype = self.group, self.group.store_index[op.axis], body[-1].dtype
         store = Access(0, flatten(replace_axis(group.store_index, op.axis, 0), group.output.shape), indirect)
+        family, fn = (AtomicScatterKernel, op.fn) if isinstance(op, AtomicScatter) else (ScatterKernel, Fn.ADD)
         if op.adds:
-            body += (Load(dtype, store), Apply(dtype, Fn.ADD, (len(body), len(body) - 1)))
+            body += (Load(dtype, store), Apply(dtype, fn, (len(body), len(body) - 1)))
         rows = _axis(row, "row")
         others = tuple(axis for axis in group.axes if axis != rows) or (new_axis("column", 1),)
-        kernel = _merged(ScatterKernel(self.slot_types, others, body, store))
+        kernel = _merged(family(self.slot_types, others, body, store))
         return replace(kernel, axes=(*kernel.axes[:-1], rows, kernel.axes[-1]))
 
     def matmul(self, epilogue: Kernel, node: Node, index: Shape) -> Kernel:
         if isinstance(node.op, Convolve):
             return self.convolution(epilogue, node, node.op, index)
+        if isinstance(node.op, GroupedMatMul):
+            return self.grouped_matmul(epilogue, node, node.op, index)
         assert isinstance(node.op, Contraction)
         *batch, row, column = index
         prologues = node.op.prologues if isinstance(node.op, FusedMatMul) else (None, None)
@@ -171,6 +178,19 @@ class _Builder:
             return kernel
         swapped = (*kernel.axes[:-2], kernel.columns, kernel.rows)
         return replace(kernel, axes=swapped, lhs=kernel.rhs, rhs=kernel.lhs, prologues=kernel.prologues[::-1])
+
+    def grouped_matmul(self, epilogue: Kernel, node: Node, op: GroupedMatMul, index: Shape) -> Kernel:
+        (a, _, ends), axes = node.inputs, tuple(_axis(x, "unit") for x in index)
+        depth, group = new_axis("depth", a.shape[1]), new_axis("group", ends.shape[0]) if len(axes) == 2 else None
+        row, column = axes[-2:]
+        places = (
+            (row, depth),
+            (depth, column) if group is None else (group, depth, column),
+            (axes[0] if group is None else group,),
+        )
+        lhs, rhs, of_ends = (self.access(*self.layouts.locate(*x)) for x in zip(node.inputs, places, strict=True))
+        fields = self.slot_types, axes, epilogue.body, epilogue.store, depth, lhs, rhs, of_ends, group
+        return GroupedMatmulKernel(*fields, extras=epilogue.extras, full_precision=op.full_precision)
 
     def operand(
         self, matmul: Node, side: int, prologue: Graph | None, index: Shape

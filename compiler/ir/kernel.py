@@ -406,6 +406,11 @@ class ScatterKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class AtomicScatterKernel(ScatterKernel):
+    """A scatter kernel that ends with an integer sum or maximum, so its rows may take effect in any order."""
+
+
+@dataclass(frozen=True)
 class ReductionKernel(Kernel):
     """A kernel of reductions along the columns, with elementwise work before, between and after them."""
 
@@ -496,6 +501,38 @@ class ConvolutionKernel(MatmulKernel):
     family = "convolution"
 
     window: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class GroupedMatmulKernel(MatmulKernel):
+    """A grouped GEMM. With a `group` axis the rows are grouped, and otherwise K is, and the batch axis is the group."""
+
+    ends: Access
+    group: Axis | None
+
+    @property
+    def matrices(self) -> list[Access]:
+        return [*super().matrices, self.ends]
+
+    @property
+    def macs(self) -> Size:
+        return self.rows.extent * self.columns.extent * self.depth.extent
+
+    @property
+    def is_skinny(self) -> bool:
+        return False
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return super().all_axes if self.group is None else (self.group, *super().all_axes)
+
+    @property
+    def bytes_and_operations(self) -> tuple[Size, Size]:
+        moved, operations = super().bytes_and_operations
+        return moved, operations - 2 * (product(axis.extent for axis in self.all_axes) - self.macs)
+
+    def map_linear_forms(self, change: Callable[[Size], Size]) -> Self:
+        return replace(super().map_linear_forms(change), ends=self.ends.map_offset(change))
 
 
 @dataclass(frozen=True)

@@ -270,10 +270,10 @@ class Gather(Primitive):
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         table, indices = inputs
-        return np.asarray(np.take(table, _checked(indices, table.shape[self.axis]), self.axis), table.dtype)
+        return np.asarray(np.take(table, checked_indices(indices, table.shape[self.axis]), self.axis), table.dtype)
 
 
-def _checked(indices: Array, limit: int) -> Array:
+def checked_indices(indices: Array, limit: int) -> Array:
     if (stray := indices[(indices < -limit) | (indices >= limit)]).size:
         raise IndexRangeError(stray[0], limit)
     return indices
@@ -299,7 +299,7 @@ class Scatter(Overwrite):
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         result, indices, values = np.array(inputs[0]), inputs[1], inputs[2]
-        where: Any = (*[slice(None)] * self.axis, _checked(indices, result.shape[self.axis]))
+        where: Any = (*[slice(None)] * self.axis, checked_indices(indices, result.shape[self.axis]))
         if self.adds:
             np.add.at(result, where, values)
         else:

@@ -182,7 +182,7 @@ def _weight_gradient(op: ConvWeightGradient, image: Node, result: Node, *, targe
     """A matmul in which M is the outputs, N the taps and the inputs, and K the pixels of the whole batch."""
     (groups, inputs), outputs, rank = image.shape[1:3], result.shape[2], len(image.shape)
     if _is_stencil(groups, inputs):
-        return stencils.direct_weight_gradient(op.window, image, result)
+        return stencils.direct_weight_gradient(op.window, image, result, target)
     channels = round_up(inputs, target.channels) if groups == 1 and inputs != 1 else inputs
     columns = _im2col(op, image, channels if groups == 1 else None)
     rows = reshaped(_channels_last(result), columns.shape[1], groups * outputs)

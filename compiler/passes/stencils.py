@@ -29,11 +29,13 @@ from tandem.compiler.ir.elementwise import Fn, identity
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.im2col import Patches
 from tandem.compiler.ir.primitives import Broadcast, Constant, Hint, Iota, Reduce, Shape, Slice, Update
-from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product, vmax
+from tandem.compiler.ir.symbolic import Size, ceil_div, is_multiple, positive_part, product, vmax
 from tandem.compiler.target import Target
 
 MOST_UNROLLED_LOADS = 32
 """A stencil with more loads than this has a reduction loop along its longest side, since they would spill registers."""
+_LONGEST_RUN = 8
+"""The pixels of a row that a weight gradient sums without a loop."""
 
 Walk: TypeAlias = tuple[int, int]
 """The axis of a source that an axis of its patches moves along, and the step. A step of 0 broadcasts."""
@@ -202,16 +204,28 @@ def direct_conv(window: WindowDims, image: Node, weights: Node, target: Target) 
     return _finished(_reduced(Fn.ADD, (call(Fn.MUL, *tap) for tap in taps), rank), target)
 
 
-def direct_weight_gradient(window: WindowDims, image: Node, result: Node) -> Node:
-    """Reduces the batch and the pixels one axis at a time, the longest first, so that the partial sums are few."""
+def direct_weight_gradient(window: WindowDims, image: Node, result: Node, target: Target) -> Node:
+    """Reduces the batch and the pixels one axis at a time, the longest first, so that the partial sums are few.
+
+    With a cache, short runs of a row's pixels are first summed as a stencil's taps are, so that neighbours share loads.
+    """
     (batch, groups, inputs), outputs, rank = image.shape[:3], result.shape[2], len(image.shape)
     kept = [(groups, (1, 1)), (outputs, (1, 0)), (inputs, (2, 1)), *tap_axes(window, 3)]
     patches = image_patches(image, window, 3, [*kept, (batch, (0, 1)), *pixel_axes(window, 3)])
     spatial = range(3, rank)
     walks = ((1, 1), (2, 1), (1, 0), *((axis, 0) for axis in spatial), (0, 1), *((axis, 1) for axis in spatial))
-    factors = apply(patches, image), apply(Patches(patches.shape, walks, (0,) * rank), result)
-    x = call(Fn.MUL, *(cast(factor, dtypes.arithmetic_type(image.dtype)) for factor in factors))
+    sources = [(image, patches), (result, Patches(patches.shape, walks, (0,) * rank))]
+    longest = _LONGEST_RUN if target.pads and window else 1
+    run = next(n for n in range(longest, 0, -1) if is_multiple(patches.shape[-1], n))
+    taps = _taps([(x, _in_runs(own, run)) for x, own in sources], len(patches.shape), target)
+    x = reduce(partial(call, Fn.ADD), (call(Fn.MUL, *tap) for tap in taps))
     while len(x.shape) > rank:
         lengths = [vmax(size) for size in x.shape[rank:]]
         x = apply(Reduce(Fn.ADD, rank + lengths.index(max(lengths))), x)
     return x
+
+
+def _in_runs(patches: Patches, run: int) -> Patches:
+    """Splits the last axis into its runs and the elements of one."""
+    (*sizes, length), (*walks, (axis, step)) = patches.shape, patches.walks
+    return replace(patches, shape=(*sizes, length // run, run), walks=(*walks, (axis, step * run), (axis, step)))

@@ -1,7 +1,8 @@
 """Evaluates a kernel's values on a tile. Pointwise kernels, prologues and epilogues are all made of this."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
+from functools import cache
 from typing import TypeAlias
 
 from tandem.compiler.ir import dtypes
@@ -49,6 +50,13 @@ class Body:
         self._indices: dict[int, Size] = {}
         """The integer values that are small symbolic sizes. Arithmetic on them stays symbolic, and so in 32 bits."""
         self._checked: dict[tuple[int, Size], Variable] = {}
+        self._load: Callable[[Address, Mask, Mask], Tile] = b.load
+
+    def reusing_loads(self) -> "Body":
+        """Returns the body, after which it and all that `at` makes of it emit equal loads once. They share a scope."""
+        load = cache(self._b.load)
+        self._load = lambda address, mask, valid: load(address, tuple(x for x in mask if not x.always_holds()), valid)
+        return self
 
     def at(self, more: Binding) -> "Body":
         """Returns the body with more axes bound. It shares the values so far, which cannot depend on those."""
@@ -132,7 +140,7 @@ class Body:
                 return b.emit(ir.Map(b.new_tile(dtype, tiles), fn, tiles))
             case Load(_, access):
                 address, mask, self._valid[i] = self.locate(access)
-                return b.load(address, mask, self._valid[i])
+                return self._load(address, mask, self._valid[i])
         raise AssertionError(f"the kernel's builder must provide {value}")
 
     def _index(self, i: int, size: Size, dtype: DType) -> Tile:

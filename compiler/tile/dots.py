@@ -38,6 +38,15 @@ class Side:
     size: int
     zeroed: bool = False
     """Whether positions past the axis's end must read as zero, as those along K must."""
+    end: Size | None = None
+    """Where it ends, if that is before its axis does."""
+
+    @property
+    def limit(self) -> Size:
+        return self.axis.extent if self.end is None else self.end
+
+    def span(self, layout: Layout) -> Span:
+        return Span.of(layout, self.origin, self.limit)
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ def stage(
         placed = {x.axis: _serial_side(b, x) for x in (slow, fast)}
     else:
         layouts = b.blocked(slow.size, fast.size, VECTOR_BYTES // dtype.itemsize, threads)
-        placed = {x.axis: (y, Span.of(y, x.origin, x.axis.extent)) for x, y in zip((slow, fast), layouts, strict=True)}
+        placed = {x.axis: (y, x.span(y)) for x, y in zip((slow, fast), layouts, strict=True)}
     zeroed = tuple(less for side in sides if side.zeroed for less in placed[side.axis][1].valid)
     tile = read(b, values, {**binding, **{axis: span for axis, (_, span) in placed.items()}}, zeroed)
     buffer = b.allocate("operand", dtype, *(side.size for side in sides))
@@ -98,8 +107,8 @@ def _serial_side(b: Builder, side: Side) -> tuple[Layout, Span]:
     A CPU's dot reads whole vectors, so such a side is padded with zeros. It stops at the end of any other.
     """
     if not side.zeroed:
-        return b.serial("k", side.origin, side.axis.extent, side.size)
-    return (layout := b.layout("j", (side.size, REGISTERS))), Span.of(layout, side.origin, side.axis.extent)
+        return b.serial("k", side.origin, side.limit, side.size)
+    return (layout := b.layout("j", (side.size, REGISTERS))), side.span(layout)
 
 
 def microkernel(dtype: DType, rows: int, columns: int, lanes: int) -> MatrixInstruction:

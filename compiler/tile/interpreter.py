@@ -13,7 +13,7 @@ import numpy as np
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
-from tandem.compiler.ir.elementwise import MEANINGS, identity
+from tandem.compiler.ir.elementwise import MEANINGS, REDUCTIONS, identity
 from tandem.compiler.ir.symbolic import Atom, PositivePart, Quotient, Size, Symbol, terms
 from tandem.compiler.tile import ir
 from tandem.compiler.tile.ir import Address, Block, Dimension, Layout, Mask, Op, Program, Tile, Variable, dimensions_of
@@ -156,6 +156,10 @@ class Interpreter:
             case ir.Store(address, value, mask):
                 over = dimensions_of(address, value, mask)
                 self._writer(address, self.mask(mask, over), over)(self.tile(value, over))
+            case ir.Atomic(fn, address, value, mask):
+                wanted = self.mask(mask, over := dimensions_of(address, value, mask))
+                terms = np.broadcast_to(self.tile(value, over), wanted.shape)[wanted]
+                REDUCTIONS[fn].at(self.array(address.buffer), self._index(address, wanted, over), terms)
             case ir.AsyncCopy(address, source, mask):
                 over = dimensions_of(address, source, mask)
                 write = self._writer(address, self.mask((), over), over)

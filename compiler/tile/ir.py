@@ -304,6 +304,16 @@ class Store(Op):
 
 
 @dataclass(frozen=True)
+class Atomic(Op):
+    """Adds integers to global memory, or keeps the greater of 32-bit ones, whatever other threads do meanwhile."""
+
+    fn: Fn
+    address: Address
+    value: Tile
+    mask: Mask = ()
+
+
+@dataclass(frozen=True)
 class Reduce(Definition):
     """Reduces over dimensions that lie in registers or within a warp. Every thread that took part gets the result."""
 
@@ -538,7 +548,7 @@ def accesses(op: Op) -> tuple[list[Address], list[Address]]:
     match op:
         case Load():
             return [op.address], []
-        case Store():
+        case Store() | Atomic():
             return [], [op.address]
         case AsyncCopy():
             return [op.source], [op.address]

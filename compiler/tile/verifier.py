@@ -160,7 +160,7 @@ class _Verifier:
                 _same_type(result.dtype, dtypes.bool_ if meaning.compares else operands[0].dtype)
             case ir.Load(result, address):
                 _same_type(result.dtype, buffers[address.buffer].dtype)
-            case ir.Store(address, value):
+            case ir.Store(address, value) | ir.Atomic(_, address, value):
                 _same_type(value.dtype, buffers[address.buffer].dtype)
             case ir.Constant(result, value):
                 _same_type(result.dtype, value.dtype)

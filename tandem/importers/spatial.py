@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from tandem import functions as F
-from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part, product
+from tandem.compiler.ir.symbolic import Size, ceil_div, positive_part
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import widened
+from tandem.functions.reductions import var_mean
 from tandem.nn.windows import Windows
 
 
@@ -19,14 +20,22 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return F.mean(x, axes, keepdims=True), F.var(x, axes, keepdims=True)
 
 
-def grouped(x: Tensor, groups: Size) -> Tensor:
-    return F.reshape(x, (x.raw_shape[0], groups, x.raw_shape[1] // groups * product(x.raw_shape[2:])))
+def group_moments(x: Tensor, groups: Size) -> tuple[Tensor, Tensor]:
+    """Merges each channel's moments, which are as quick to find with the channels last as first, into its group's."""
+    (batch, channels), pixels = x.raw_shape[:2], x if x.ndim > 2 else x[..., None]
+    of_channels = var_mean(widened(pixels)[0], range(2, pixels.ndim))
+    variances, means = (F.reshape(y, (batch, groups, channels // groups)) for y in of_channels)
+    mean = F.mean(means, 2)
+    return mean, F.mean(variances + F.square(means - mean[..., None]), 2)
 
 
 def group_norm(x: Tensor, groups: Size, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    wide, dtype = widened(x)
-    y = F.reshape(F.layer_norm(grouped(wide, groups), eps=eps), x.raw_shape)
-    y = y if weight is None else y * per_channel(weight, x)
+    (wide, dtype), (batch, channels), (mean, variance) = widened(x), x.raw_shape[:2], group_moments(x, groups)
+    centre, scale = (
+        F.reshape(F.broadcast_to(y[..., None], (batch, groups, channels // groups)), (batch, channels))
+        for y in (mean, F.rsqrt(variance + eps))
+    )
+    y = (wide - per_channel(centre, x)) * per_channel(scale if weight is None else scale * weight, x)
     return F.astype(y if bias is None else y + per_channel(bias, x), dtype)
 
 

@@ -95,9 +95,7 @@ def scaled_dot_product_attention(
         and query.ndim == key.ndim == value.ndim == 4
         and query.raw_shape[1] == key.raw_shape[1] == value.raw_shape[1]
     ):
-        fewer = _unrepeated(key), _unrepeated(value)
-        if fewer[0].raw_shape[1] == fewer[1].raw_shape[1] != key.raw_shape[1]:
-            (key, value), enable_gqa = fewer, True
+        (key, value), enable_gqa = without_repeated_heads(key, value), True
     options: Any = {"is_causal": is_causal, "scale": scale, "weight_mod": partial(dropout, p=dropout_p)}
     if enable_gqa:
         return grouped_query_attention(query, key, value, masks, score_mod=score_mod, **options)
@@ -126,6 +124,12 @@ def grouped_query_attention(
         return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
     result, _ = attention_and_weights(query, key, value, [_in_groups(x, groups) for x in masks], **options)
     return F.flatten(result, 1, 2)
+
+
+def without_repeated_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the keys and the values as they were before a model repeated each head for its group of queries."""
+    fewer = _unrepeated(key), _unrepeated(value)
+    return fewer if fewer[0].raw_shape[1] == fewer[1].raw_shape[1] else (key, value)
 
 
 def _unrepeated(x: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ from tandem.torch.values import (
     is_contiguous,
     memory_order,
 )
+from tandem.torch.write_back import only_writes_data, with_write_back
 
 _OPTIONS = ("device", "dtype", "chip", "mode", "report")
 
@@ -58,14 +59,22 @@ def backend(
     device = backend_for_gpu(str(gpu)) if gpu and not name else get_backend(name)
     settings = runner.make_options(given.get("dtype"), given.get("chip"), given.get("mode"))
 
-    def compiler(graph: fx.GraphModule, _: Any, *, is_backward: bool) -> CompiledGraph:
+    def functional(graph: fx.GraphModule, *, is_backward: bool) -> CompiledGraph:
         orders, exchange = _eager_orders(module, graph), exchange_with(device, gpu)
         return CompiledGraph(graph, orders, device, settings, exchange, given.get("report"), is_backward=is_backward)
+
+    def compiler(graph: fx.GraphModule, _: Any, *, is_backward: bool) -> Any:
+        return with_write_back(graph, partial(functional, is_backward=is_backward))
 
     partitioner = partial(partition, saves_channels_last=_prefers_channels_last(device))
     compilers = {name: partial(compiler, is_backward=name == "bw_compiler") for name in ("fw_compiler", "bw_compiler")}
     rules = decompositions() | {op: x for op, x in DECOMPOSITIONS.items() if name_of(op) not in REGISTERED}
-    split = aot_autograd(**compilers, decompositions=rules, partition_fn=partitioner)
+    split = aot_autograd(
+        **compilers,
+        decompositions=rules,
+        partition_fn=partitioner,
+        keep_inference_input_mutations=only_writes_data(module),
+    )
     strided = annotate_strided(module)
     changed = [i for i, x in enumerate(module.graph.find_nodes(op="placeholder")) if _is_changed(x, strided)]
     at_risk = any(_is_changed(x, ()) and not is_contiguous(x.meta["example_value"]) for x in module.graph.nodes)

@@ -53,27 +53,10 @@ def _frozen_batch_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, varia
     return found, *statistics
 
 
-def _group_norm(x: torch.Tensor, weight: Any, bias: Any, batch: int, channels: int, *options: Any) -> Any:
-    """Merges the statistics of each channel, which are as quick to find with the channels last as first."""
-    (_, groups, eps), wide = options, _wide(x)
-    pixels = wide if x.ndim > 2 else wide[..., None]
-    variances, means = (
-        y.reshape(batch, groups, channels // groups)
-        for y in torch.var_mean(pixels, list(range(2, pixels.ndim)), correction=0)
-    )
-    mean = means.mean(2, keepdim=True)
-    inverse = torch.rsqrt((variances + (means - mean) ** 2).mean(2, keepdim=True) + eps)
-    centre, scale = (y.expand(means.shape).reshape(batch, channels) for y in (mean, inverse))
-    y = (wide - _per_channel(centre, x)) * _per_channel(scale if weight is None else scale * weight, x)
-    y = y if bias is None else y + _per_channel(bias, x)
-    return y.to(x.dtype), mean[..., 0].to(x.dtype), inverse[..., 0].to(x.dtype)
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: standard.nop_decomposition,  # The partitioner would save whatever autograd detaches.
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten._log_softmax.default: standard._log_softmax,  # The partitioner then saves its statistics, not its result.
     aten._native_batch_norm_legit_no_training.default: _frozen_batch_norm,
-    aten.native_group_norm.default: _group_norm,
 }

@@ -5,6 +5,7 @@ PyTorch traces those calls, and so takes out their mutations and decomposes them
 
 import math
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
@@ -19,6 +20,7 @@ from tandem.torch.archive import scalar_type
 from tandem.torch.as_strided import annotation
 from tandem.torch.mutations import call_keeping_strides
 from tandem.torch.recorded_strides import in_recorded_order
+from tandem.torch.table import OPERATORS
 from tandem.torch.values import OPERATIONS
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d, torch.preserve_format)
@@ -50,8 +52,8 @@ def _function(target: str) -> Callable[..., Any] | None:
     match target.split("."):
         case ["torch", "ops", space, name, overload] if f"{space}::{name}" not in _OUTSIDE:
             found: Any = getattr(getattr(getattr(torch.ops, space, None), name, None), overload, None)
-            is_operator = isinstance(found, torch._ops.OpOverload) and space in ("aten", "prims")
-            is_operator |= isinstance(found, torch._ops.OpOverload) and f"{space}::{name}" in REGISTERED
+            is_known = space in ("aten", "prims") or f"{space}::{name}" in ChainMap(REGISTERED, OPERATORS)
+            is_operator = isinstance(found, torch._ops.OpOverload) and is_known
             if is_operator and (torch._C._dispatch_has_kernel(found.name()) or name.startswith("sym_")):
                 return cast(Callable[..., Any], found)
     return _FUNCTIONS.get(target)

@@ -98,11 +98,13 @@ def output_builder(
 
 
 def changed_inputs(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each output that is an input's new value, that input."""
+    """For each node that is an input's new value, as an output or as the source of a copy, that input."""
     last: Any = graph.output_node()
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     outputs = zip(last.args[0], last.meta.get("desc", ()), strict=False)
-    return {node: inputs[x.mutated_input] for node, x in outputs if isinstance(x, InputMutationAOTOutput)}
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    returned = {node: inputs[x.mutated_input] for node, x in outputs if isinstance(x, InputMutationAOTOutput)}
+    return returned | {copy.args[1]: copy.args[0] for copy in copies}
 
 
 def laid_out_as(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

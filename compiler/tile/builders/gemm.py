@@ -1,15 +1,16 @@
 """Tiled matmuls. Each stages blocks of both operands in a pipeline along K, and ends with the kernel's epilogue."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.kernel import Access, Axis, Kernel, MatmulKernel, Value
-from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product
+from tandem.compiler.ir.kernel import Access, Axis, GroupedMatmulKernel, Kernel, MatmulKernel, Value
+from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, positive_part, product
 from tandem.compiler.tile import dots, ir
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
+from tandem.compiler.tile.builders import grouped_gemm
 from tandem.compiler.tile.dots import WARP, WARPGROUP, Matrix, Side
 from tandem.compiler.tile.ir import Layout, MatrixInstruction, Tile, in_registers
 from tandem.errors import ConfigError
@@ -36,30 +37,71 @@ def contiguous_axis(kernel: MatmulKernel, name: Operand) -> Axis:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Where a tile lies."""
+
+    body: Body
+    """This has the batch axes bound, or the group."""
+    rows: Side
+    columns: Side
+    depths: tuple[Size, Size]
+    """Where its K starts and ends."""
+    exists: Size = 1
+    """This is 0 for a tile that a grouped GEMM turns out not to need."""
+
+    def steps(self, depth: int) -> Size:
+        return ceil_div(positive_part(self.depths[1] - self.depths[0]), depth) * self.exists
+
+    def along_depth(self, kernel: MatmulKernel, step: Size, depth: int, *, zeroed: bool) -> Side:
+        return Side(kernel.depth, self.depths[0] + step * depth, depth, zeroed, self.depths[1])
+
+    def spans(self, layouts: tuple[Layout, Layout]) -> tuple[Span, Span]:
+        return self.rows.span(layouts[0]), self.columns.span(layouts[1])
+
+
+@dataclass(frozen=True)
 class Gemm:
     """The base of matmul schedules. A tile is `rows` of M by `columns` of N."""
 
     rows: int
     columns: int
 
+    @property
+    def height(self) -> int:
+        """The rows of the tiles that are placed together."""
+        return self.rows
+
     def tiles(self, kernel: Kernel) -> Size:
         return product(self.grid(kernel).values())
 
     def grid(self, kernel: Kernel) -> dict[str, Size]:
-        batches = product(axis.extent for axis in kernel.axes[:-2])
-        down, across = ceil_div(kernel.rows.extent, self.rows), ceil_div(kernel.columns.extent, self.columns)
-        return {"batch": batches, "m": down, "n": across}
+        batches, across = product(x.extent for x in kernel.axes[:-2]), ceil_div(kernel.columns.extent, self.columns)
+        return {"batch": batches, "m": grouped_gemm.most_row_tiles(kernel, self.height), "n": across}
 
-    def place(self, b: Builder) -> tuple[Body, Size, Size]:
-        """Returns the body with its batch axes bound, and the tile's first row and first column."""
-        batch, down, across = b.unravel(b.tile, self.grid(b.kernel))
-        return Body(b, unravelled(b, batch, b.kernel.axes[:-2])), down * self.rows, across * self.columns
+    def place(self, b: Builder) -> Placement:
+        """Places the block's only tile."""
+        placement = self.placement(b, *b.unravel(b.tile, self.grid(b.kernel)))
+        if grouped_gemm.groups_rows(b.kernel):
+            return replace(
+                placement, exists=b.let("exists", minimum(placement.rows.limit - placement.rows.origin, 1), 2)
+            )
+        return placement
+
+    def placement(self, b: Builder, batch: Size, down: Size, across: Size, rank: Size = 0) -> Placement:
+        kernel = b.kernel
+        assert isinstance(kernel, MatmulKernel)
+        body, first, end = Body(b, unravelled(b, batch, kernel.axes[:-2])), down * self.height, None
+        if isinstance(kernel, GroupedMatmulKernel) and kernel.group is not None:
+            tile = grouped_gemm.find_tile(b, down, self.height)
+            body, first, end = body.at({kernel.group: Span(tile.group)}), tile.first, tile.end
+        depths = grouped_gemm.depth_range(b, body) if grouped_gemm.groups_depth(kernel) else (0, kernel.depth.extent)
+        rows = Side(kernel.rows, first + rank * self.rows, self.rows, end=end)
+        return Placement(body, rows, Side(kernel.columns, across * self.columns, self.columns), depths)
 
     def main_loop(
         self,
         b: Builder,
-        body: Body,
-        origins: tuple[Size, Size],
+        at: Placement,
         layouts: tuple[Layout, Layout],
         depth: int,
         stages: int,
@@ -73,25 +115,22 @@ class Gemm:
         dtype = instruction.operands if instruction else result.dtype
         if instruction and dtype != kernel.operand_type:
             raise ConfigError(f"{self} cannot multiply operands of {kernel.operand_type}")
-        with b.pipeline("step", ceil_div(kernel.depth.extent, depth), stages) as stage:
-            k, matrices = Side(kernel.depth, stage.step * depth, depth, zeroed=True), []
-            names: tuple[Operand, ...] = ("lhs", "rhs")
-            for name, origin, size in zip(names, origins, (self.rows, self.columns), strict=True):
-                wide, along = Side(operand(kernel, name)[1], origin, size), contiguous_axis(kernel, name)
+        with b.pipeline("step", at.steps(depth), stages) as stage:
+            k, matrices = at.along_depth(kernel, stage.step, depth, zeroed=True), []
+            # To read on into the next group's rows does no harm, and lets TMA do it.
+            wides: dict[Operand, Side] = {"lhs": replace(at.rows, end=None), "rhs": at.columns}
+            for name, wide in wides.items():
+                along = contiguous_axis(kernel, name)
                 # Tensor cores transpose 16-bit operands only, and multiply-adds want vectors along M and N.
                 k_major = instruction is not None and (along == kernel.depth or dtype.itemsize != 2)
                 sides = (wide, k) if k_major else (k, wide)
-                buffer = dots.stage(b, operand_values(b, name), body.binding, sides, along, dtype, producers)
+                buffer = dots.stage(b, operand_values(b, name), at.body.binding, sides, along, dtype, producers)
                 matrices.append(Matrix(buffer, k_major))
             stage.consume()
             dots.dot(
                 b, result, matrices[0], matrices[1], (*layouts, dots.depth_layout(b, depth, instruction)), instruction
             )
         return result
-
-
-def _spans(kernel: Kernel, layouts: tuple[Layout, Layout], origins: tuple[Size, Size]) -> tuple[Span, Span]:
-    return Span.of(layouts[0], origins[0], kernel.rows.extent), Span.of(layouts[1], origins[1], kernel.columns.extent)
 
 
 @dataclass(frozen=True)
@@ -125,13 +164,13 @@ class SimtGemm(Gemm):
 
     def build(self, b: Builder) -> None:
         assert isinstance(b.kernel, MatmulKernel)
-        (body, row, column), wide, vector = self.place(b), self.square * self.stretch, (4, REGISTERS)
+        at, wide, vector = self.place(b), self.square * self.stretch, (4, REGISTERS)
         warps_down, warps_across = self.rows // (4 * self.square), self.columns // (8 * wide)
         m = b.layout("i", vector, (4, 8), (warps_down, WARP * warps_across), (self.square // 4, REGISTERS))
         n = b.layout("j", vector, (8, 1), (warps_across, WARP), (wide // 4, REGISTERS))
-        result = self.main_loop(b, body, (row, column), (m, n), self.depth, 2, None, self.threads)
+        result = self.main_loop(b, at, (m, n), self.depth, 2, None, self.threads)
         chunks = in_registers((*m[1:], *n[1:]))
-        dots.epilogue(body, b, b.kernel.accumulator, result, _spans(b.kernel, (m, n), (row, column)), chunks)
+        dots.epilogue(at.body, b, b.kernel.accumulator, result, at.spans((m, n)), chunks)
 
 
 @dataclass(frozen=True)
@@ -161,12 +200,11 @@ class MultistageGemm(Gemm):
 
     def build(self, b: Builder) -> None:
         assert isinstance(b.kernel, MatmulKernel)
-        body, row, column = self.place(b)
+        at = self.place(b)
         m = dots.fragment_rows(b, self.rows, self.warps_down, WARP * self.warps_across)
         n = dots.fragment_columns(b, self.columns, self.warps_across)
-        origins, layouts = (row, column), (m, n)
-        result = self.main_loop(b, body, origins, layouts, self.depth, self.stages, self.instruction, self.threads)
-        dots.fragment_epilogue(body, b, b.kernel.accumulator, result, layouts, _spans(b.kernel, layouts, origins))
+        result = self.main_loop(b, at, (m, n), self.depth, self.stages, self.instruction, self.threads)
+        dots.fragment_epilogue(at.body, b, b.kernel.accumulator, result, (m, n), at.spans((m, n)))
 
 
 @dataclass(frozen=True)
@@ -213,42 +251,43 @@ class WarpSpecializedGemm(Gemm):
         """Returns the tile iterations of all clusters together."""
         return product(self.grid(kernel).values())
 
-    def grid(self, kernel: Kernel) -> dict[str, Size]:
-        return super().grid(kernel) | {"m": ceil_div(kernel.rows.extent, self.rows * self.cluster)}
+    @property
+    def height(self) -> int:
+        return self.rows * self.cluster
 
     def build(self, b: Builder) -> None:
-        kernel, grid, height = b.kernel, self.grid(b.kernel), self.rows * self.cluster
+        kernel, grid = b.kernel, self.grid(b.kernel)
         assert isinstance(kernel, MatmulKernel)
+        if grouped_gemm.groups_rows(kernel):
+            grid["m"] = grouped_gemm.find_tile(b, 0, self.height).count
+        if self.alternate and grouped_gemm.groups_depth(kernel):
+            raise ConfigError(f"{self} alternates, and so needs the same K for every tile")
         b.threads, b.approximate = WARPGROUP * self.consumers, self.instruction.operands in dtypes.FLOATS
         first, rank = b.let("cluster", b.tile // self.cluster), b.cluster_rank(self.cluster)
-        iterations, group = b.let("iterations", self.iterations(kernel)), max(_GROUP_ROWS // height, 1)
+        iterations, group = b.let("iterations", product(grid.values())), max(_GROUP_ROWS // self.height, 1)
         with b.persistent_loop(iterations, first, b.let("clusters", self._clusters(kernel))) as iteration:
             batch, flat = b.unravel(iteration, {"batch": grid["batch"], "flat": grid["m"] * grid["n"]})
             top = b.let("group", flat // (grid["n"] * group)) * group
             high = b.let("high", minimum(grid["m"] - top, group))
             within = b.let("within", flat - top * grid["n"], grid["n"] * group)
             across = b.let("n", within // high, grid["n"])
-            down = b.let("m", top + within - across * high, grid["m"])
-            body, origins = (
-                Body(b, unravelled(b, batch, kernel.axes[:-2])),
-                (down * height + rank * self.rows, across * self.columns),
-            )
-            self._prefetch(b, body, origins)
+            at = self.placement(b, batch, b.let("m", top + within - across * high, grid["m"]), across, rank)
+            self._prefetch(b, at)
             layouts = dots.fragment_rows(b, self.rows, 4 * self.consumers), dots.fragment_columns(b, self.columns)
-            result = self.main_loop(b, body, origins, layouts, self.depth, self.stages, self.instruction, WARPGROUP)
-            dots.fragment_epilogue(body, b, kernel.accumulator, result, layouts, _spans(kernel, layouts, origins))
+            result = self.main_loop(b, at, layouts, self.depth, self.stages, self.instruction, WARPGROUP)
+            dots.fragment_epilogue(at.body, b, kernel.accumulator, result, layouts, at.spans(layouts))
 
-    def _prefetch(self, b: Builder, body: Body, origins: tuple[Size, Size]) -> None:
+    def _prefetch(self, b: Builder, at: Placement) -> None:
         """What the epilogue reads for each element is on its way to L2 while the tile is multiplied."""
         kernel = b.kernel
         for access in kernel.loads:
             if access.stride(kernel.rows) != 0 and access.stride(kernel.columns) == 1 and not access.indirect:
                 each = _CACHE_LINE // kernel.slots[access.slot].itemsize
                 rows, lines = b.blocked(self.rows, -(-self.columns // each), 1, b.threads)
-                column = origins[1] + each * ir.coordinate(lines)
+                column = at.columns.origin + each * ir.coordinate(lines)
                 columns = Span(column, (ir.Less(column, kernel.columns.extent),))
-                spans = {kernel.rows: Span.of(rows, origins[0], kernel.rows.extent), kernel.columns: columns}
-                address, mask, valid = body.at(spans).locate(access)
+                spans = {kernel.rows: at.rows.span(rows), kernel.columns: columns}
+                address, mask, valid = at.body.at(spans).locate(access)
                 b.ops.append(ir.Prefetch(address, (*mask, *valid), level=2))
 
 
@@ -273,25 +312,20 @@ class PackedGemm(Gemm):
         return 0
 
     def build(self, b: Builder) -> None:
-        kernel, (body, row, column) = b.kernel, self.place(b)
+        kernel, at = b.kernel, self.place(b)
         assert isinstance(kernel, MatmulKernel)
-        dtype = kernel.accumulator_type
-        (m, rows), n = b.serial("i", row, kernel.rows.extent, self.rows), b.layout("j", (self.columns, REGISTERS))
+        dtype, binding = kernel.accumulator_type, at.body.binding
+        (m, rows), n = b.serial("i", at.rows.origin, at.rows.limit, self.rows), b.layout("j", (self.columns, REGISTERS))
         result = b.mutable("accumulators", 0, dtype, m, n)
-        with b.loop("step", ceil_div(kernel.depth.extent, self.depth)) as step:
-            across = Side(kernel.columns, column, self.columns, zeroed=True)
-            sides = Side(kernel.depth, step * self.depth, self.depth), across
-            panel = dots.stage(
-                b, operand_values(b, "rhs"), body.binding, sides, contiguous_axis(kernel, "rhs"), dtype, 1
-            )
-            k, depths = b.serial("k", step * self.depth, kernel.depth.extent, self.depth)
-            lhs = body.at({kernel.rows: rows, kernel.depth: depths}).locate(kernel.lhs)[0]
-            if kernel.prologues[0]:
-                sides = Side(kernel.rows, row, self.rows), sides[0]
-                packed = dots.stage(
-                    b, kernel.prologues[0], body.binding, sides, contiguous_axis(kernel, "lhs"), dtype, 1
-                )
+        with b.loop("step", at.steps(self.depth)) as step:
+            down = at.along_depth(kernel, step, self.depth, zeroed=False)
+            sides = down, replace(at.columns, zeroed=True)
+            panel = dots.stage(b, operand_values(b, "rhs"), binding, sides, contiguous_axis(kernel, "rhs"), dtype, 1)
+            k, depths = b.serial("k", down.origin, down.limit, self.depth)
+            lhs = at.body.at({kernel.rows: rows, kernel.depth: depths}).locate(kernel.lhs)[0]
+            if prologue := kernel.prologues[0]:
+                packed = dots.stage(b, prologue, binding, (at.rows, down), contiguous_axis(kernel, "lhs"), dtype, 1)
                 lhs = Matrix(packed, k_major=True).at(m, k)
             instruction = dots.microkernel(dtype, self.block_rows, self.columns, self.lanes)
             b.emit(ir.Dot(result, lhs, Matrix(panel, k_major=False).at(n, k), m, n, k, instruction))
-        dots.epilogue(body, b, kernel.accumulator, result, (rows, Span.of(n, column, kernel.columns.extent)))
+        dots.epilogue(at.body, b, kernel.accumulator, result, (rows, at.columns.span(n)))

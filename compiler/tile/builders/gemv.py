@@ -40,7 +40,7 @@ class Gemv(Gemm):
         return 0
 
     def build(self, b: Builder) -> None:
-        kernel, (body, row, column) = b.kernel, self.place(b)
+        kernel, at = b.kernel, self.place(b)
         assert isinstance(kernel, MatmulKernel)
         deep, across = self.depth // (self.own_depth * self.steps), self.columns // self.own_columns
         nearest = deep if self.depth_first else 1
@@ -51,15 +51,12 @@ class Gemv(Gemm):
         result = b.mutable("accumulators", 0, kernel.accumulator_type, m, n, lanes)
         with b.loop("block", ceil_div(kernel.depth.extent, self.depth)) as block:
             k = Span.of((*vector, *lanes, *steps), block * self.depth, kernel.depth.extent)
-            sides: dict[Operand, Span] = {
-                "lhs": Span.of(m, row, kernel.rows.extent),
-                "rhs": Span.of(n, column, kernel.columns.extent),
-            }
+            sides: dict[Operand, Span] = {"lhs": at.rows.span(m), "rhs": at.columns.span(n)}
             tiles = [
                 dots.read(
                     b,
                     operand_values(b, name),
-                    {**body.binding, operand(kernel, name)[1]: span, kernel.depth: k},
+                    {**at.body.binding, operand(kernel, name)[1]: span, kernel.depth: k},
                     k.valid,
                 )
                 for name, span in sides.items()
@@ -67,8 +64,7 @@ class Gemv(Gemm):
             lhs, rhs = (b.cast(tile, result.dtype) for tile in tiles)
             b.emit(ir.Dot(result, lhs, rhs, m, n, (*vector, *steps)))
         result, (m, n) = collectives.reduce_scatter(b, result, lanes, (m, n))
-        spans = Span.of(m, row, kernel.rows.extent), Span.of(n, column, kernel.columns.extent)
-        dots.epilogue(body, b, kernel.accumulator, result, spans)
+        dots.epilogue(at.body, b, kernel.accumulator, result, at.spans((m, n)))
 
 
 def _bits(extent: int, stride: int) -> list[Digit]:

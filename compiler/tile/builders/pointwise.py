@@ -95,7 +95,10 @@ class Pointwise(RowWise):
         with self.each_row(b, group) as row, b.loop("step", streamed) as step:
             origin = (segment + step) * self.width * self.lanes * strips
             _, columns = self.columns(b, self.lane_layout(b), origin, strips)
-            row.at({kernel.columns: columns}).store(kernel.stores)
+            self.finish(b, row.at({kernel.columns: columns}))
+
+    def finish(self, b: Builder, body: Body) -> None:
+        body.store(b.kernel.stores)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,33 @@
-"""Scatter kernels, without atomics.
+"""Scatter kernels, whose results have the same bits in every run.
 
-Each element of the output belongs to one thread, which takes the indices in order, so a sum has the same bits in every
-run.
+Either each element of the output belongs to one thread, which takes the indices in order, or they use integer atomics.
 """
 
 from dataclasses import dataclass
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.kernel import Kernel, ScatterKernel, operands
+from tandem.compiler.ir.kernel import Apply, Kernel, ScatterKernel, operands
 from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, product
 from tandem.compiler.tile import collectives, ir
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
+from tandem.compiler.tile.builders.pointwise import Pointwise
 from tandem.compiler.tile.ir import Address, Less, Mask, Variable, coordinate
 
 _BATCH = 8
 """Rows that a thread loads at once, so that their latencies overlap."""
+
+
+@dataclass(frozen=True)
+class UnorderedScatter(Pointwise):
+    """The schedule of an atomic scatter, which is elementwise work that ends in an atomic."""
+
+    def finish(self, b: Builder, body: Body) -> None:
+        combined = b.kernel.body[-1]
+        assert isinstance(combined, Apply)
+        (value,), (address, _, valid) = body.evaluate(combined.operands[1]), body.locate(b.kernel.store)
+        b.ops.append(ir.Atomic(combined.fn, address, value, (*valid, *body.valid(body.binding))))
 
 
 @dataclass(frozen=True)

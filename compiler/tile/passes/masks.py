@@ -21,7 +21,7 @@ def simplify_masks(program: Program) -> Program:
                 return (replace(op, condition=needed(op.condition)),)
             case ir.Load() if op.mask or op.valid:
                 return (replace(op, mask=needed(op.mask), valid=needed(op.valid)),)
-            case ir.Store() | ir.Where() | ir.Prefetch() if op.mask:
+            case ir.Store() | ir.Atomic() | ir.Where() | ir.Prefetch() if op.mask:
                 return (replace(op, mask=needed(op.mask)),)
             case ir.CheckIndex():
                 return (replace(op, valid=needed(op.valid)),)

@@ -1,10 +1,15 @@
 """The batched matmul, with the batch axes that PyTorch joined for it taken apart again, and the grouped one."""
 
+from typing import Any
+
 from tandem import functions as td
+from tandem.compiler.composites.grouped_matmul import GroupedMatMul
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.graph import Node
 from tandem.compiler.ir.primitives import Permute, Reshape, Shape, TensorType, require
 from tandem.frontend.tensor import Tensor
 from tandem.functions.arithmetic import wide_matmul
+from tandem.functions.creation import build
 from tandem.torch.table import operator
 
 
@@ -20,22 +25,21 @@ def _bmm(out: TensorType, a: Tensor, b: Tensor, *_: object) -> Tensor:
     return td.reshape(result, (a.node.shape[0], *result.node.shape[2:]))
 
 
-@operator("_grouped_mm")
-def _grouped_mm(out: TensorType, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, *_: object) -> Tensor:
-    """Group i has the rows, the columns or the terms from `ends[i - 1]` to `ends[i]`, as a mixture of experts needs.
-
-    Every group multiplies all of them, with those of the others as zeros.
-    """
+@operator("_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_mm(out: TensorType, a: Tensor, b: Tensor, ends: Tensor | None, bias: Any = None, *_: object) -> Tensor:
+    """Group i has the rows, the columns or the terms from `ends[i - 1]` to `ends[i]`. Those of no group give zeros."""
     require(bias is None, "a bias is not supported")
     if ends is None:
         return wide_matmul(a, b)
     if a.ndim == 3:
-        return _grouped_mm(out, b.mT, a.mT, ends, None).mT
-    positions = td.arange(a.raw_shape[0] if b.ndim == 3 else a.raw_shape[1])
-    inside = (td.pad(ends, (1, 0))[:-1, None] <= positions) & (positions < ends[:, None])
-    if b.ndim == 2:
-        return wide_matmul(td.where(inside[:, None], a, 0), b)
-    return wide_matmul(td.flatten(td.where(inside.mT[..., None], a[:, None], 0), 1), td.flatten(b, 0, 1))
+        return _grouped_mm(out, b.mT, a.mT, ends).mT
+    result = build(GroupedMatMul(), a, b, ends := td.astype(ends, dtypes.int32))
+    return result if b.ndim == 2 else td.where(td.arange(a.raw_shape[0])[:, None] < ends[-1], result, 0)
+
+
+@operator("transformers::grouped_mm_fallback_backward")
+def _grouped_mm_backward(out: TensorType, a: Tensor, b: Tensor, ends: Tensor, cotangent: Tensor) -> list[Tensor]:
+    return [_grouped_mm(out, cotangent, b.mT, ends), _grouped_mm(out, a.mT, cotangent, ends)]
 
 
 def _untransposed(x: Node) -> tuple[Node, bool]:

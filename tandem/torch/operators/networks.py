@@ -144,8 +144,8 @@ def _layer_norm(out: TensorType, x: Tensor, shape: Sequence[Size], weight: Any, 
 @operator("native_group_norm")
 def _group_norm(out: TensorType, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
     *_, groups, eps = rest
-    mean, variance = spatial.moments(spatial.grouped(x, groups), [2])
-    return [spatial.group_norm(x, groups, weight, bias, eps), mean[..., 0], td.rsqrt(variance[..., 0] + eps)]
+    mean, variance = spatial.group_moments(x, groups)
+    return [spatial.group_norm(x, groups, weight, bias, eps), mean, td.rsqrt(variance + eps)]
 
 
 @operator("_weight_norm_interface_backward")

@@ -14,7 +14,7 @@ from tandem import functions as td
 from tandem.compiler.ir.primitives import TensorType
 from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
-from tandem.nn.attention import grouped_query_attention
+from tandem.nn.attention import grouped_query_attention, without_repeated_heads
 from tandem.torch.operators.networks import pulled_back
 from tandem.torch.table import operator
 
@@ -92,6 +92,10 @@ torch.library.register_autograd("tandem::attention", _backward, setup_context=_s
 
 @operator("tandem::attention")
 def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    return _attended(query, *without_repeated_heads(key, value), *options)
+
+
+def _attended(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
     mask, kept, gain, causal, scale = options
 
     def dropout(weights: Tensor) -> Tensor:
@@ -103,4 +107,4 @@ def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, *opti
 
 @operator("tandem::attention_backward")
 def _attention_backward(out: TensorType, cotangent: Tensor, count: int, *arguments: Any) -> list[Tensor]:
-    return pulled_back(lambda *inputs: _attention(out, *inputs, *arguments[count:]), cotangent, *arguments[:count])
+    return pulled_back(lambda *inputs: _attended(*inputs, *arguments[count:]), cotangent, *arguments[:count])
