@@ -52,6 +52,7 @@ from tandem.compiler.passes.precision import in_precision
 from tandem.compiler.passes.prologues import fuse_prologues
 from tandem.compiler.passes.quantization.folding import fold_quantization
 from tandem.compiler.passes.raise_composites import raise_composites
+from tandem.compiler.passes.reshape_sinking import sink_reshapes
 from tandem.compiler.passes.scans import lower_scans
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.passes.soft_float import emulate_remaining, soften_floats
@@ -227,10 +228,11 @@ GRAPH_PASSES = (
     GraphPass("windows", lower_convolutions, applies=lambda target: target.convolves),
     GraphPass("gathers", gather_whole_rows, applies=lambda target: target.costs.index_cycles),
     GraphPass("orders", propagate_layouts),
+    GraphPass("reshapes", lambda graph, target: sink_reshapes(graph), applies=lambda target: target.caches_loads),
+    GraphPass("atomics", use_atomic_scatters, applies=lambda target: target.atomics),
     GraphPass("parts", split_reductions),
     GraphPass("scans", lower_scans, applies=lambda target: target.scans),
     GraphPass("concats", inline_concats, applies=lambda target: target.pads and target.caches_loads),
-    GraphPass("atomics", use_atomic_scatters, applies=lambda target: target.atomics),
     GraphPass("prologues", fuse_prologues, applies=lambda target: target.prologues),
     GraphPass("copies", legalize),
 )

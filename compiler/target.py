@@ -145,6 +145,8 @@ class Target:
     """Attention with fewer scores is not fused, so that on a GPU the program may still be a megakernel."""
     attention_gradient_types: tuple[DType, ...] = ()
     """The types for which it also fuses attention whose scores have several users, which each compute them again."""
+    attention_trains: bool = field(default=False, kw_only=True)
+    """Whether flash attention can also apply dropout after its online softmax, and store the log-sum-exp."""
     max_outputs: int = 5
     """The tensors that multi-output fusion may have one kernel store."""
     launch_pointers: int = 0

@@ -79,6 +79,8 @@ struct StageRing {
   }
 };
 
+INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Where a block of an operand starts in its tensor.
 struct Coordinates {
   int column, row, a, b, c;

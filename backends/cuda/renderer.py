@@ -58,12 +58,12 @@ class CudaRenderer(Renderer):
     def kernel_definition(self, name: str, schedule: Schedule, parameters: str, arguments: str) -> str:
         bounds = f"__launch_bounds__({schedule.threads}, {getattr(schedule, 'resident', 0)})"
         cluster = f" __cluster_dims__({size})" if (size := getattr(schedule, "cluster", 1)) > 1 else ""
+        wait = "" if self._is_specialized else "  wait_for_previous_kernel();\n"
         return (
             f'extern "C" __global__ void {bounds}{cluster}\n'
             f"{name}({parameters}) {{\n"
             "  extern __shared__ __align__(128) char shared[];\n"
-            "  wait_for_previous_kernel();\n"
-            f"  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
+            f"{wait}  {name}_tile(blockIdx.x, threadIdx.x, shared, {arguments});\n}}\n"
         )
 
     def prologue(self) -> None:
@@ -71,6 +71,8 @@ class CudaRenderer(Renderer):
             self.line(f"shared += -shared_address(shared) % {_SWIZZLE_ALIGNMENT};")
         if self.program.approximate:
             self.line("APPROXIMATE_FUNCTIONS;")
+        if self.program.approximate_division:
+            self.line("APPROXIMATE_DIVISION;")
         super().prologue()
 
     def thread_digit(self, x: ir.Dimension) -> str:
@@ -185,14 +187,19 @@ class CudaRenderer(Renderer):
             self.line(f"copy_async<{str(overlaps).lower()}>({ends}, {size} * ({count}));")
 
     def _tma_copy(self, op: hopper.TmaCopy) -> None:
-        buffer, name = self.program.buffers[op.buffer], self.maps.setdefault(op.map, f"map{len(self.maps)}")
+        buffer, name = self.program.buffers[op.buffer], self.maps[op.map]
         (rows, columns), width = buffer.shape, BOX_BYTES // buffer.dtype.itemsize
         shape = f"{rows // BOX_ROWS}, {columns // width}, {width}, {self._cluster if op.multicast else 1}"
         coordinates = ", ".join(f"(int){self.size(x)}" for x in op.coordinates)
         self.line(f"tma_copy<{shape}>(shared_address({op.buffer}), {name}, {op.ring}.full(), {{{coordinates}}}, tile);")
 
     def _specialize(self, op: hopper.Specialize) -> None:
+        """Fetches the descriptors and sets the mbarriers up while the previous kernel may still be running."""
         self._cluster, start = op.cluster, 0
+        for copy in (x for x in ir.walk(op.producer) if isinstance(x, hopper.TmaCopy)):
+            self.line(
+                f"if (thread == 0) prefetch_tensor_map({self.maps.setdefault(copy.map, f'map{len(self.maps)}')});"
+            )
         for ring in op.rings:
             arguments = f"shared_address({hopper.MBARRIERS} + {start}), {ring.arrivals}, {op.consumers}, thread"
             self.line(f"StageRing<{ring.stages}, {op.cluster}> {ring.name}({arguments});")
@@ -200,6 +207,7 @@ class CudaRenderer(Renderer):
         registers = _TMA_REGISTERS if op.only_tma else _COPYING_REGISTERS
         self.line(f"const int {ir.CONSUMER} = __shfl_sync(~0u, thread / {WARPGROUP}, 0) - 1;")
         self.line(f"sync_cluster<{op.cluster}>();")
+        self.line("wait_for_previous_kernel();")
         with self.scope(f"if ({ir.CONSUMER} < 0)"):
             self.line(f"become_producer<{registers}>();")
             with self.scope("if (thread == 0)" if op.only_tma else ""), self.thread_scope():

@@ -29,12 +29,14 @@ class _Multistage:
     """What it sustains on one SM."""
     overhead: int
     """The time to fill its pipeline and to run an epilogue, as more K."""
+    warps_down: int = 2
 
 
 _MULTISTAGE = (
     _Multistage(rows=128, columns=256, stages=3, warps_across=4, macs_per_cycle=1080, overhead=200),
     _Multistage(rows=128, columns=128, stages=3, warps_across=2, macs_per_cycle=960, overhead=150),
     _Multistage(rows=128, columns=64, stages=3, warps_across=2, macs_per_cycle=870, overhead=150),
+    _Multistage(rows=256, columns=32, stages=3, warps_down=4, warps_across=1, macs_per_cycle=700, overhead=110),
     _Multistage(rows=64, columns=64, stages=3, warps_across=2, macs_per_cycle=670, overhead=100),
     _Multistage(rows=64, columns=32, stages=3, warps_across=2, macs_per_cycle=480, overhead=110),
     _Multistage(rows=32, columns=32, stages=6, warps_across=2, macs_per_cycle=335, overhead=75),
@@ -48,9 +50,9 @@ def multistage_gemms(
     result = []
     for shape in _MULTISTAGE:
         shallow = vmax(kernel.depth.extent) <= 2 * instruction.k
-        depth, stages = (2 * instruction.k, 2) if shallow else (4 * instruction.k, shape.stages)
+        depth, stages = (2 if shallow or shape.rows > 128 else 4) * instruction.k, 2 if shallow else shape.stages
         schedule = MultistageGemm(
-            shape.rows, shape.columns, depth, stages, 2, shape.warps_across, instruction=instruction
+            shape.rows, shape.columns, depth, stages, shape.warps_down, shape.warps_across, instruction=instruction
         )
         if schedule.shared_bytes(kernel) <= shared_limit:
             work = shape.rows * shape.columns * (round_up(kernel.depth.extent, depth) + shape.overhead)
@@ -76,6 +78,8 @@ class _Specialized:
     step_cycles: int = 0
     tile_cycles: int = 0
     """What a tile takes beside its steps."""
+    static: bool = False
+    """Whether it only serves to fill the last wave of tiles, and so is not worth compiling for dynamic sizes."""
 
     def schedule(self, instruction: MatrixInstruction, processors: int) -> WarpSpecializedGemm:
         shape = self.rows, self.columns, self.stages, self.alternate, self.cluster
@@ -89,7 +93,10 @@ _SPECIALIZED = (
     _Specialized(rows=128, columns=128, stages=7, alternate=True, step_cycles=660, tile_cycles=1700),
     _Specialized(rows=64, columns=128, stages=8, alternate=True, step_cycles=410, tile_cycles=850),
     _Specialized(rows=128, columns=64, stages=8, alternate=True, step_cycles=545, tile_cycles=850),
-    _Specialized(rows=64, columns=64, stages=8, alternate=True, step_cycles=310, tile_cycles=250),
+    _Specialized(rows=64, columns=64, stages=8, alternate=True, step_cycles=310, tile_cycles=550),
+    _Specialized(rows=128, columns=224, stages=4, step_cycles=960, tile_cycles=4800, static=True),
+    _Specialized(rows=128, columns=160, stages=5, step_cycles=720, tile_cycles=3700, static=True),
+    _Specialized(rows=128, columns=144, stages=5, step_cycles=680, tile_cycles=3900, static=True),
     _Specialized(rows=128, columns=256, stages=4, cluster=2),
     _Specialized(rows=256, columns=128, stages=4),
     _Specialized(rows=128, columns=192, stages=5, cluster=2),
@@ -99,6 +106,10 @@ _SPECIALIZED = (
 )
 _CLUSTER_CYCLES = 3000
 """What a cluster adds to a launch."""
+_LEAST_CLUSTER_STEPS = 7
+"""With a shorter K the epilogue is the limit, and multicast only ties two blocks together."""
+_NARROW_BYTES = 64
+"""An N or a K of no more would leave half of each TMA box empty, and many small blocks then hide latency better."""
 _EPILOGUE_LOAD_CYCLES = 12_000
 """What waiting for an epilogue's loads adds, for 4 bytes × 128 × 256."""
 
@@ -109,17 +120,26 @@ def specialized_gemms(
     """Returns each default with the cycles of its busiest SM, or none if the operands do not suit."""
     if kernel.unbacked or not (_feeds_wgmma(kernel, "lhs") and _feeds_wgmma(kernel, "rhs")):
         return []
+    if min(vmax(kernel.columns.extent), vmax(kernel.depth.extent)) * kernel.operand_type.itemsize <= _NARROW_BYTES:
+        return []
     result = []
     depth = kernel.depth.extent // kernel.axes[0].extent if groups_depth(kernel) else kernel.depth.extent
     steps = ceil_div(depth, BOX_BYTES // instruction.operands.itemsize)
     loaded = sum(kernel.slots[x.slot].itemsize for x in kernel.loads if 0 not in map(x.stride, kernel.axes[-2:]))
-    for shape in (x for x in _SPECIALIZED if x.step_cycles and not (x.alternate and groups_depth(kernel))):
-        schedule = replace(shape.schedule(instruction, processors), stages=min(shape.stages, max(2 * vmax(steps), 2)))
+    for shape in (x for x in _SPECIALIZED if _suits(x, kernel, vmax(steps))):
+        schedule = shape.schedule(instruction, processors)
+        iterations = ceil_div(schedule.iterations(kernel), processors // shape.cluster)
+        schedule = replace(schedule, stages=min(shape.stages, max(vmax(iterations * steps), 2)))
         waiting = _EPILOGUE_LOAD_CYCLES * loaded * shape.rows * shape.columns // (4 * 128 * 256)
         each = steps * shape.step_cycles + shape.tile_cycles + (waiting // 3 if shape.alternate else waiting)
-        iterations = ceil_div(schedule.iterations(kernel), processors // shape.cluster)
         result.append((schedule, iterations * each + (_CLUSTER_CYCLES if shape.cluster > 1 else 0)))
     return result
+
+
+def _suits(shape: _Specialized, kernel: MatmulKernel, steps: int) -> bool:
+    if not shape.step_cycles or (shape.static and kernel.dims) or (shape.alternate and groups_depth(kernel)):
+        return False
+    return shape.cluster == 1 or steps >= _LEAST_CLUSTER_STEPS
 
 
 def other_specialized_gemms(instruction: MatrixInstruction, processors: int) -> list[WarpSpecializedGemm]:

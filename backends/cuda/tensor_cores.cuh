@@ -54,6 +54,13 @@ INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 
 
 // Few warps run an epilogue or a softmax, so its functions are short. They are within 3e-5.
 #define APPROXIMATE_FUNCTIONS const auto exp_float = quick_exp, tanh_float = quick_tanh, erf_float = quick_erf
+#define APPROXIMATE_DIVISION const auto div_float = quick_div
+
+// The exact division has a branch, which keeps the compiler from overlapping one element's work with the next's.
+INLINE float quick_div(float a, float b) {
+  asm("div.full.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
 
 INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
@@ -76,4 +83,7 @@ INLINE float quick_erf(float x) {
   return size < 0.0078125f ? x * 1.1283792f : copysignf(1 - power_of_two(tail * size), x);
 }
 
+#else
+#define APPROXIMATE_FUNCTIONS
+#define APPROXIMATE_DIVISION
 #endif

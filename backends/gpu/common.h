@@ -51,6 +51,7 @@ INLINE i32 rescale(i32 x, i32 multiplier, i32 shift, int double_rounding) {
 #define REAL_FUNCTIONS(T)                                                         \
   INLINE T add_##T(T a, T b) { return a + b; }                                    \
   INLINE T mul_##T(T a, T b) { return a * b; }                                    \
+  INLINE T div_##T(T a, T b) { return a / b; }                                    \
   INLINE T mad_##T(T a, T b, T c) { return fma(a, b, c); }
 #define EXTREMES(T)                                                               \
   INLINE T max_##T(T a, T b) { return (a > b) | (a != a) ? a : b; }               \

@@ -92,7 +92,7 @@ class Dialect(ABC):
 
 def tile_target(target: Target) -> Target:
     """Returns the target with what every device gains from the tile IR."""
-    return replace(target, prologues=True, scans=True, grouped_matmuls=True)
+    return replace(target, prologues=True, scans=True, grouped_matmuls=True, attention_trains=True)
 
 
 def device_code(*names: str) -> str:

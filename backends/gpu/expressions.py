@@ -40,7 +40,7 @@ _REAL = _ANY_TYPE | {
     Fn.SUB: "{0} - {1}",
     Fn.MUL: "{0} * {1}",
     Fn.SCALE: "{0} == 0 ? {0} : {0} * {1}",
-    Fn.DIV: "{0} / {1}",
+    Fn.DIV: "div_{T}({0}, {1})",
     Fn.FMOD: "fmod({0}, {1})",
     Fn.POW: "pow_{T}({0}, {1})",
     Fn.COPYSIGN: "copysign({0}, {1})",

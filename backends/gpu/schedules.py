@@ -1,5 +1,6 @@
 """The default schedule of each kernel family on any GPU, and the alternatives that the autotuner tries."""
 
+import math
 from dataclasses import replace
 
 from tandem.backends.gpu.dialect import Candidate
@@ -30,6 +31,10 @@ from tandem.compiler.tile.builders.scatter import CompactingScatter, OrderedScat
 _LEAST_IM2COL = 1 << 19
 """A smaller im2col buffer costs less to store than a launch does."""
 _THREADS = 128
+_MANY_VECTORS = 1 << 18
+"""From so many on, the rate at which blocks start would limit a pointwise kernel, so its blocks are larger."""
+_LONG_ROW, _LONG_ROW_LANES = 1 << 14, 1024
+"""So many lanes share a long row, so that the rows in flight are few, and stay in L2 from one pass to the next."""
 _ROW_BUCKETS = {32: 4, 128: 8, 512: 16, 1024: 32, 4096: 128, 8192: 256}
 """For the longest row of each size bucket, the most lanes that share one. Longer rows stream through 256 lanes."""
 _LARGE_SIMT_GEMM = SimtGemm(rows=128, columns=128, depth=16, square=8, resident=2)
@@ -90,9 +95,13 @@ def _pointwise(kernel: Kernel) -> Pointwise | TiledTranspose:
         width = 8 if max(x.itemsize for x in kernel.slots) <= 2 else 4
         down, across = (min(_power_of_two(-(-vmax(x.extent) // width)), 16) for x in (axis, kernel.columns))
         return TiledTranspose(width, down, across, together=min(down, 8))
-    width = _width(kernel)
-    lanes = min(_power_of_two(-(-vmax(kernel.columns.extent) // width)), _THREADS)
-    return Pointwise(width, lanes, _THREADS // lanes, strips=1)
+    width = _aligned_width(kernel)
+    vectors = -(-vmax(kernel.columns.extent) // width)
+    if vectors * vmax(product(axis.extent for axis in kernel.axes[:-1])) < _MANY_VECTORS:
+        return Pointwise(width, lanes := min(_power_of_two(vectors), _THREADS), _THREADS // lanes, strips=1)
+    strips = min(4 if width < 4 or not kernel.loads else 1, -(-vectors // 32))
+    lanes = min(_power_of_two(-(-vectors // strips)), 2 * _THREADS)
+    return Pointwise(width, lanes, 2 * _THREADS // lanes, strips=strips)
 
 
 def _scatter(kernel: ScatterKernel) -> OrderedScatter:
@@ -104,7 +113,7 @@ def _scatter(kernel: ScatterKernel) -> OrderedScatter:
 
 def _row_reduces(kernel: ReductionKernel) -> list[Candidate]:
     """Returns a schedule for each size bucket that a row's length may fall in."""
-    length, width = kernel.columns.extent, _width(kernel)
+    length, width = kernel.columns.extent, _aligned_width(kernel)
     if not _contiguous_itemsizes(kernel) and vmin(product(axis.extent for axis in kernel.axes[:-1])) >= _THREADS:
         return [Candidate(RowReduce(width=1, lanes=1, rows=_THREADS))]  # Neighbouring rows are neighbours in memory.
     candidates = []
@@ -116,7 +125,8 @@ def _row_reduces(kernel: ReductionKernel) -> list[Candidate]:
             candidates.append(Candidate(schedule, rank + positive_part(length - longest) * 100, exact=True))
         if vmax(length) <= longest:
             return candidates
-    return [*candidates, Candidate(RowReduce(width, lanes=256, rows=1), len(_ROW_BUCKETS), exact=True)]
+    lanes = _LONG_ROW_LANES if vmin(length) >= _LONG_ROW and len(kernel.passes) > 1 else 256
+    return [*candidates, Candidate(RowReduce(width, lanes, rows=1), len(_ROW_BUCKETS), exact=True)]
 
 
 def _row_scan(kernel: ScanKernel, threads: int) -> RowScan:
@@ -184,6 +194,13 @@ def _width(kernel: Kernel) -> int:
     return min(8 if min(itemsizes) <= 2 else 4, _power_of_two(vmax(kernel.columns.extent))) if itemsizes else 1
 
 
+def _aligned_width(kernel: Kernel) -> int:
+    """Returns a width that every row of known pitch starts at a multiple of. A misaligned vector moves in pieces."""
+    contiguous = (x for x in kernel.accesses if x.stride(kernel.columns) == 1 and not x.bounds)
+    pitches = (x.stride(axis) for x in contiguous for axis in kernel.axes[:-1])
+    return math.gcd(_width(kernel), *(pitch for pitch in pitches if isinstance(pitch, int)))
+
+
 def _partitions(kernel: ScatterKernel, most: int) -> int:
     return min(
         _power_of_two(vmax(kernel.rows.extent) // 8), _power_of_two(vmax(kernel.indirect_indices[0].limit)), most
@@ -220,7 +237,7 @@ def gpu_alternatives(kernel: Kernel, machine: GpuModel) -> list[Schedule]:
             return [ColumnReduce(width, across, along) for across, along in shapes]
         case Pointwise(lanes=lanes) as usual:
             blocks = ((128, 2), (256, 1), (128, 4), (256, 2))
-            return [replace(usual, rows=threads // lanes, strips=strips) for threads, strips in blocks]
+            return [replace(usual, rows=max(threads // lanes, 1), strips=strips) for threads, strips in blocks]
         case RowReduce(width):
             vectors = int(ceil_div(max(vmax(kernel.columns.extent), 1), width))
             each = {lanes: -(-vectors // lanes) for lanes in (32, 16, 64, 8, 128, 256) if lanes < 2 * vectors}

@@ -97,6 +97,9 @@ class Contest:
         model = Loss(self._on_gpu(copy.deepcopy(self.model)))
         forward, inputs = _COMPILERS[contender](model), list(map(self._on_gpu, self.inputs))
         optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()  # Its state must exist when a CUDA graph is captured, or that graph's peak would leave it out.
 
         def backward():
             optimizer.zero_grad()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from tandem.compiler.composites.axes import broadcast, reduced
 from tandem.compiler.composites.scalar_functions import is_pointwise
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import call
+from tandem.compiler.ir.builders import call, reshaped
 from tandem.compiler.ir.composite import Composite, SharedAxis, other_axes
 from tandem.compiler.ir.elementwise import Fn
-from tandem.compiler.ir.graph import Node, post_order
-from tandem.compiler.ir.primitives import Identity, MatMul, Shape, TensorType, View
+from tandem.compiler.ir.graph import Node, apply, post_order
+from tandem.compiler.ir.primitives import Concat, Identity, MatMul, Shape, TensorType, View
 from tandem.compiler.ir.symbolic import vmax
 from tandem.compiler.ir.views import before_batching
 from tandem.compiler.ir.vjp_registry import Gradients, vjp
@@ -61,11 +61,17 @@ class _Normalization(Composite):
         """Only attention's stays whole. Tensor parallelism may split the classes of any other, such as a loss's."""
         return not all(map(_is_linear_layer, matmuls_behind(node.inputs[0])))
 
-    def _minus_maximum(self, x: Node) -> Node:
+    def _may_be_attention(self, logits: Node, *, target: Target) -> bool:
+        """Whether it waits for the flash attention pass, which fuses or decomposes it."""
+        along_keys = self.axis == len(logits.shape) - 1 and fills_tiles(logits.shape)
+        return bool(target.max_head_dim) and along_keys and logits.dtype == dtypes.float32
+
+    def _maximum(self, x: Node) -> Node:
         shift = reduced(Fn.MAX, x, self.axis)
-        if self.safe:
-            shift = call(Fn.SELECT, call(Fn.EQ, shift, -math.inf), 0, shift)
-        return call(Fn.SUB, x, broadcast(shift, x.shape))
+        return call(Fn.SELECT, call(Fn.EQ, shift, -math.inf), 0, shift) if self.safe else shift
+
+    def _minus_maximum(self, x: Node) -> Node:
+        return call(Fn.SUB, x, broadcast(self._maximum(x), x.shape))
 
     def _denominator(self, exponentials: Node) -> Node:
         total = reduced(Fn.ADD, exponentials, self.axis)
@@ -78,9 +84,7 @@ class Softmax(_Normalization):
     """`exp(x) / sum(exp(x))` along an axis, computed after subtracting the maximum."""
 
     def is_native(self, node: Node, target: Target) -> bool:
-        """A softmax that may be attention's waits for the flash attention pass, which fuses or decomposes it."""
-        along_keys = self.axis == len(node.shape) - 1 and fills_tiles(node.shape)
-        return bool(target.max_head_dim) and along_keys and node.dtype == dtypes.float32
+        return self._may_be_attention(*node.inputs, target=target)
 
     def decompose(self, *inputs: Node) -> Node:
         exponentials = call(Fn.EXP, self._minus_maximum(*inputs))
@@ -95,6 +99,32 @@ class LogSoftmax(_Normalization):
     def decompose(self, *inputs: Node) -> Node:
         shifted = self._minus_maximum(*inputs)
         return call(Fn.SUB, shifted, broadcast(call(Fn.LOG, self._denominator(call(Fn.EXP, shifted))), shifted.shape))
+
+
+@dataclass(frozen=True)
+class LogSumExp(_Normalization):
+    """The log-sum-exp of each row of attention's logits, from which its gradient computes the weights again.
+
+    `[..., query, key]` gives `[..., term, query]`. Two terms are the maximum and the rest, which that would round away
+    if it were huge.
+    """
+
+    terms: int = 1
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        x = super().infer(inputs)
+        return TensorType(x.dtype, (*x.shape[:-2], self.terms, x.shape[-2]))
+
+    def shared_axes(self, shapes: Sequence[Shape]) -> Iterator[SharedAxis]:
+        return ((axis, axis) for axis in range(self.axis - 1))
+
+    def is_native(self, node: Node, target: Target) -> bool:
+        return self._may_be_attention(*node.inputs, target=target)
+
+    def decompose(self, *inputs: Node) -> Node:
+        terms = self._maximum(*inputs), call(Fn.LOG, self._denominator(call(Fn.EXP, self._minus_maximum(*inputs))))
+        rows = [reshaped(x, *x.shape[:-2], 1, x.shape[-2]) for x in terms]
+        return call(Fn.ADD, *rows) if self.terms == 1 else apply(Concat(self.axis - 1), *rows)
 
 
 @vjp(Softmax)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from tandem.compiler.composites.rewriting import replace_nodes
 from tandem.compiler.composites.softmax import Softmax
 from tandem.compiler.fusion.grouping import FusionLimits, Group
-from tandem.compiler.ir.builders import cast
+from tandem.compiler.ir.builders import call, cast
+from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.flash_attention import Attend, Scores
 from tandem.compiler.ir.graph import Graph, Node, apply
 from tandem.compiler.ir.primitives import MatMul
@@ -26,10 +27,11 @@ def materialize_attention(graph: Graph, misfits: Iterable[Group], target: Target
 
 
 def _as_matmul(node: Node) -> Node:
-    lhs, rhs = node.inputs
+    lhs, rhs, *factors = node.inputs
     if isinstance(node.op, Attend) and node.op.softmax:
         lhs = Softmax(len(lhs.shape) - 1, node.op.safe).decompose(lhs)
-    return apply(MatMul(), cast(lhs, rhs.dtype), rhs)
+    weights = call(Fn.MUL, lhs, *factors) if factors else lhs
+    return apply(MatMul(), cast(weights, rhs.dtype), rhs)
 
 
 def tighter_limits(misfits: Iterable[Group]) -> Mapping[Node, FusionLimits]:

@@ -100,6 +100,8 @@ class Group:
     """The tensors that it reads as a stencil or by computed indices. All loads of one count as one operand."""
     extras: tuple[Element, ...] = ()
     """The further whole tensors that it stores, after multi-output fusion."""
+    log_sum_exp: Element | None = None
+    """Where flash attention also stores the statistics of its softmax. Of two terms, the column picks one."""
 
     @property
     def has_room(self) -> bool:
@@ -107,7 +109,7 @@ class Group:
 
     @property
     def outputs(self) -> list[Node]:
-        return [self.output, *(node for node, _ in self.extras)]
+        return [self.output, *(node for node, _ in filter(None, (*self.extras, self.log_sum_exp)))]
 
     @cached_property
     def reads(self) -> list[tuple[Node, Shape | None]]:
@@ -133,7 +135,8 @@ class Group:
                 return [(node.inputs[1], index[axis : axis + len(node.inputs[1].shape)])]
             case Attend() | Summary():
                 assert self.anchor.key is not None
-                return [(node.inputs[0], (*index[: len(node.inputs[0].shape) - 1], self.anchor.key))]
+                at = (*index[: len(node.inputs[0].shape) - 1], self.anchor.key)
+                return [(x, at) for x in node.inputs[::2]]
             case Reduce(_, axis):
                 assert self.anchor.column is not None
                 return [(node.inputs[0], (*index[:axis], self.anchor.column, *index[axis:]))]

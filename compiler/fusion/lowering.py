@@ -41,6 +41,7 @@ from tandem.compiler.ir.kernel import (
     ScanKernel,
     ScatterKernel,
     Score,
+    Statistics,
     Value,
     new_axis,
 )
@@ -67,6 +68,7 @@ from tandem.compiler.ir.views import base_of, divided_index
 from tandem.compiler.target import Target
 
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
+_Stores: TypeAlias = tuple[tuple[int, Access], ...]
 RangeCheck: TypeAlias = tuple[Node, Size]
 """A tensor of indices, and the limit that they are checked against."""
 
@@ -105,7 +107,7 @@ class _Builder:
     def build(self) -> Kernel:
         group = self.group
         indirect = self.scatter_index(group.output.op) if isinstance(group.output.op, Scatter) else None
-        extras: list[tuple[int, Access]] = []
+        extras = [self.statistics(*group.log_sum_exp)] if group.log_sum_exp else []
         for node, index in group.elements:
             if (node, index) in group.computed:
                 operands = tuple(self.values[element] for element in group.operands_of((node, index)))
@@ -125,7 +127,7 @@ class _Builder:
             return self.scatter(group.output.op, indirect, body)
         store = Access(0, flatten(group.store_index, layout.shape))
         if group.anchor.contraction and group.anchor.key is not None:
-            return self.attention(body, store, group.anchor.key, *group.anchor.contraction)
+            return self.attention(body, store, tuple(extras), group.anchor.key, *group.anchor.contraction)
         kernel = PointwiseKernel(self.slot_types, tuple(group.axes), body, store, extras=tuple(extras))
         if group.anchor.contraction:
             return self.matmul(kernel, *group.anchor.contraction)
@@ -263,11 +265,19 @@ class _Builder:
             value = self.add(Apply(dtype, Fn.SELECT, (self.add(Apply(dtypes.bool_, Fn.LT, pair)), fill, value)))
         return value
 
-    def attention(self, body: tuple[Value, ...], store: Access, key: Axis, node: Node, index: Shape) -> Kernel:
+    def statistics(self, node: Node, index: Shape) -> tuple[int, Access]:
+        assert self.group.anchor.contraction
+        terms, layout = 2 if self.group.anchor.contraction[1][-1] in index else 1, self.layouts[node]
+        value = self.convert(self.add(Statistics(node.dtype, terms)), layout.dtype)
+        return value, self.access(node, flatten(index, layout.shape))
+
+    def attention(
+        self, body: tuple[Value, ...], store: Access, extras: _Stores, key: Axis, node: Node, index: Shape
+    ) -> Kernel:
         row, column = index[-2:] if isinstance(node.op, Attend | SplitLogSumExp) else (index[-1], new_axis("column", 1))
         assert isinstance(row, Axis) and isinstance(column, Axis)
         axes = (*(axis for axis in self.group.axes if axis not in (row, column)), row, column)
-        return _merged(AttentionKernel(self.slot_types, axes, body, store, key), fixed=2)
+        return _merged(AttentionKernel(self.slot_types, axes, body, store, key, extras=extras), fixed=2)
 
     def score(self, node: Node, index: Shape, dtype: DType) -> Score:
         (a, b), depth, (*batch, down, across) = node.inputs, new_axis("depth", node.inputs[0].shape[-1]), index
@@ -294,7 +304,9 @@ class _Builder:
             case Attend(softmax, safe):
                 assert self.group.anchor.key is not None
                 values = self.layouts.locate(node.inputs[1], (*index[:-2], self.group.anchor.key, index[-1]))
-                return self.add(Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax, safe))
+                return self.add(
+                    Attended(dtype, operands[0], self.access(*values), Fn.ADD, softmax, safe, *operands[1:])
+                )
             case Summary(fn, _, softmax, safe):
                 return self.add(Attended(dtype, operands[0], None, fn, softmax, safe))
             case Scores() if self.group.anchor.key is not None:

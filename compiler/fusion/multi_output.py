@@ -12,7 +12,9 @@ from typing import TypeAlias
 
 from tandem.compiler.fusion.grouping import Anchor, Element, Group
 from tandem.compiler.ir.control import may_stop
+from tandem.compiler.ir.flash_attention import Attend, Summary
 from tandem.compiler.ir.graph import Graph, Node
+from tandem.compiler.ir.im2col import Patches
 from tandem.compiler.ir.kernel import Axis
 from tandem.compiler.ir.primitives import Hint, Shape
 from tandem.compiler.ir.symbolic import Size, Symbol, product, substitute, symbols, vmax
@@ -26,6 +28,7 @@ _AxisMap: TypeAlias = dict[Symbol, Size]
 
 _MOST_SIBLINGS = 8
 """The earlier readers of a tensor that are tried, so that a tensor with very many takes linear time."""
+_MOST_TAPS = 4
 _SHORT_COLUMN, _THREADS = 128, 256
 """One thread may reduce a column alone if that is no longer than this, or if each processor gets this many."""
 
@@ -53,6 +56,8 @@ class _Merger:
         self._visited: dict[Node, list[Node]] = defaultdict(list)
         """For each tensor, an output of each group so far that reads it."""
         self._producers: dict[Node, int] = {}
+        self._of_logits: dict[int, int] = {}
+        """The first group so far that takes the softmax or the log-sum-exp of some logits, by their number."""
         for i, reads in enumerate(self._reads):
             for node, _ in reads:
                 self._readers[node].add(i)
@@ -63,7 +68,9 @@ class _Merger:
             if isinstance(group, Node) and may_stop(group):
                 barrier = i
             self._producers |= dict.fromkeys(group.outputs if isinstance(group, Group) else [group], i)
-            if isinstance(group, Group) and _is_plain(group) and not group.anchor.contraction:
+            if isinstance(group, Group) and self._target.attention_trains and (number := _logits_number(group)):
+                self._merge_statistics(group, i, barrier, number)
+            elif isinstance(group, Group) and _is_plain(group) and not group.anchor.contraction:
                 if not unbacked(*(size for node, _ in group.computed for size in node.dims)):
                     self._merge(group, i, barrier)
                 for node, _ in self._reads[i]:
@@ -71,27 +78,40 @@ class _Merger:
         return [self._groups[i] for i in sorted(self._groups)]
 
     def _merge(self, later: Group, i: int, barrier: int) -> None:
-        """Merges a group with its first partner that is legal and pays.
-
-        The later group moves up to the earlier, or else that moves down, where nothing between them forbids it.
-        """
-        ready = max([barrier, *(self._position(node) for node, _ in self._reads[i])])
+        """Merges a group with its first partner that is legal and pays."""
         for j, earlier, axes in self._partners(later, i):
-            if ready > j and any(j < reader < i for node in earlier.outputs for reader in self._readers[node]):
+            if (place := self._meeting_place(i, j, barrier)) is None:
                 continue
-            if not (both := _merged(earlier, later, axes, self._target)) or not self._pays(earlier, later, both):
-                continue
-            kept, gone = (j, i) if ready <= j else (i, j)
-            for node in {node for node, _ in (*self._reads[j], *self._reads[i])}:
-                self._readers[node] -= {i, j}
-                if node not in both.outputs:
-                    self._readers[node].add(kept)
-            self._producers |= dict.fromkeys(both.outputs, kept)
-            needed = tuple(x for x in both.extras if self._readers[x[0]] or x[0] in self._outputs)
-            self._groups[kept] = both if needed == both.extras else replace(both, extras=needed)
-            self._reads[kept] = both.reads
-            del self._groups[gone]
-            return
+            if (both := _merged(earlier, later, axes, self._target)) and self._pays(earlier, later, both):
+                return self._replace(i, j, place, both)
+        return None
+
+    def _merge_statistics(self, later: Group, i: int, barrier: int, number: int) -> None:
+        """Has flash attention store the log-sum-exp that it finds anyway, in place of a kernel that finds only that."""
+        earlier = self._groups.get(j := self._of_logits.setdefault(number, i))
+        if j != i and isinstance(earlier, Group) and (place := self._meeting_place(i, j, barrier)) is not None:
+            is_independent = not any(node in earlier.outputs for node, _ in later.reads)
+            if is_independent and (both := _with_statistics(earlier, later) or _with_statistics(later, earlier)):
+                self._replace(i, j, place, both)
+
+    def _meeting_place(self, i: int, j: int, barrier: int) -> int | None:
+        """The later group moves up to the earlier, or else that moves down, where nothing between them forbids it."""
+        if max([barrier, *(self._position(node) for node, _ in self._reads[i])]) <= j:
+            return j
+        earlier = self._groups[j]
+        assert isinstance(earlier, Group)
+        return None if any(j < reader < i for node in earlier.outputs for reader in self._readers[node]) else i
+
+    def _replace(self, i: int, j: int, place: int, both: Group) -> None:
+        for node in {node for node, _ in (*self._reads[j], *self._reads[i])}:
+            self._readers[node] -= {i, j}
+            if node not in both.outputs:
+                self._readers[node].add(place)
+        self._producers |= dict.fromkeys(both.outputs, place)
+        needed = tuple(x for x in both.extras if self._readers[x[0]] or x[0] in self._outputs)
+        self._groups[place] = both if needed == both.extras else replace(both, extras=needed)
+        self._reads[place] = both.reads
+        del self._groups[i + j - place]
 
     def _position(self, node: Node) -> int:
         """Where a stored tensor is made, or -1 for an input or a constant."""
@@ -137,6 +157,8 @@ class _Merger:
         innermost = set(map(_innermost, widest))
         if len(innermost | ({both.anchor.column} - {None})) > 1:
             return False
+        if both.anchor != earlier.anchor and sum(isinstance(x.op, Patches) for x, _ in earlier.computed) > _MOST_TAPS:
+            return False  # A reduction kernel would not share a stencil's loads.
         if not both.anchor.contraction:
             return not self._adds_a_slow_pass(earlier, later)
         # A matmul has few threads, and streams more large tensors slower than a pointwise kernel does.
@@ -154,6 +176,22 @@ class _Merger:
             column in symbols(*index) and column not in symbols(_innermost(index)) for _, index in _loads(earlier)
         )
         return strided and any(node in reduced for node, _ in later.reads)
+
+
+def _logits_number(group: Group) -> int:
+    op = group.anchor.contraction[0].op if group.anchor.contraction else None
+    return op.logits if isinstance(op, Attend | Summary) else 0
+
+
+def _with_statistics(attention: Group, statistics: Group) -> Group | None:
+    assert attention.anchor.contraction and statistics.anchor.contraction
+    (attend, at), (summary, own) = attention.anchor.contraction, statistics.anchor.contraction
+    if not (isinstance(attend.op, Attend) and isinstance(summary.op, Summary) and attention.limits.outputs > 1):
+        return None
+    if attention.log_sum_exp or attention.value[0] is not attention.output or statistics.output.op != Hint(stored=True):
+        return None
+    axes: _AxisMap = {ours: theirs for ours, theirs in zip(own, at, strict=False) if isinstance(ours, Axis)}
+    return replace(attention, log_sum_exp=_moved(statistics.value, axes))
 
 
 def _innermost(index: Shape) -> Size:

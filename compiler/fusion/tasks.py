@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 
 from tandem.compiler.fusion.grouping import Group
 from tandem.compiler.fusion.lowering import Lowered, lower
@@ -10,8 +11,9 @@ from tandem.compiler.ir.buffer_layout import Layouts
 from tandem.compiler.ir.control import Loop, ReadSize, Result, results_of
 from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Load
-from tandem.compiler.ir.primitives import MultiResult, Overwrite
+from tandem.compiler.ir.primitives import MultiResult, Overwrite, Update
 from tandem.compiler.ir.unbacked import Unbacked, only_unbacked
+from tandem.compiler.ir.views import interleaves
 from tandem.compiler.target import Target
 
 
@@ -53,14 +55,28 @@ def make_tasks(
 ) -> list[Task]:
     """Lowers each group to a kernel. `scalars` gives the device scalar that holds each unbacked size."""
     used = {(node.inputs[0], node.op.index): node for node in graph.nodes if isinstance(node.op, Result)}
-    tasks: dict[Node, Task] = {}
+    tasks, unread = dict[Node, Task](), _overwritten_whole(graph)
     for work in groups:
         if isinstance(work, Group):
             task = tasks.setdefault(work.output, Task(work.output, work.outputs))
-            if 0 not in work.value[0].shape:
+            if 0 not in work.value[0].shape and work.output not in unread:
                 task.kernels.append(lowered := lower(work, layouts, target))
                 task.scalars += (scalars[size] for size in lowered.kernel.unbacked)
         elif not isinstance(work.op, ReadSize):
             task = tasks[work] = Task(work, [used.get((work, i), spare) for i, spare in enumerate(results_of(work))])
             task.scalars += (scalars[size] for size in only_unbacked(work.dims))
     return list(tasks.values())
+
+
+def _overwritten_whole(graph: Graph) -> set[Node]:
+    """The tensors whose contents do not matter, since updates replace every element before anything reads one."""
+    found = set()
+    for last in (node for node in graph.nodes if isinstance(node.op, Update)):
+        chain = [last]
+        while isinstance((before := chain[-1].inputs[0].inputs[0]).op, Update):  # Each changes a copy of the last.
+            if len(graph.users[before]) > 1 or before in graph.outputs or len(chain) >= prod(before.op.steps):
+                break
+            chain.append(before)
+        if interleaves(chain):
+            found.add(chain[-1].inputs[0])
+    return found

@@ -27,20 +27,26 @@ class Scores(Contraction):
 
 @dataclass(frozen=True)
 class Attend(Contraction):
-    """The matmul PV, whose lhs is computed from `Scores`. With `softmax`, each row of that first goes through one."""
+    """The matmul PV, whose lhs is computed from `Scores`. With `softmax`, each row of that first goes through one.
+
+    A third operand multiplies the weights after the softmax, as dropout does.
+    """
 
     softmax: bool
     safe: bool = True
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
+    logits: int = 0
+    """With `softmax`, a number that it shares with the `Summary` of the same logits, which its kernel can store too."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return MatMul().infer([TensorType(inputs[1].dtype, inputs[0].shape), inputs[1]])
 
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
-        weights, values = inputs
+        weights, values, *factors = inputs
         if self.softmax:
             peak, rest = np.split(_softmax_statistics(weights, self.safe), 2, -1)
             weights = np.exp(weights - peak - rest)
+        weights = weights * factors[0] if factors else weights
         return MatMul().compute([dtypes.convert(weights, values.dtype), values], known)
 
 
@@ -53,6 +59,7 @@ class Summary(Primitive):
     softmax: bool
     safe: bool = True
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
+    logits: int = 0
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         return Reduce(self.fn, self.axis).infer(inputs)

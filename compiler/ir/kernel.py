@@ -172,15 +172,29 @@ class Attended:
     softmax: bool
     safe: bool = True
     """Whether a fully masked row has weights of zero. Otherwise they are NaN, and its log-sum-exp is -inf."""
+    factor: int | None = None
+    """The value that multiplies each weight after the softmax."""
 
 
-Value: TypeAlias = Literal | AffineIndex | Load | Convert | Apply | Reduction | Prefix | Accumulator | Score | Attended
+@dataclass(frozen=True)
+class Statistics:
+    """The log-sum-exp that an attention kernel's online softmax ends with. Two terms are its first two columns."""
+
+    dtype: DType
+    terms: int
+
+
+Value: TypeAlias = (
+    Literal | AffineIndex | Load | Convert | Apply | Reduction | Prefix | Accumulator | Score | Attended | Statistics
+)
 
 
 def operands(value: Value) -> tuple[int, ...]:
     match value:
         case Apply():
             return value.operands
+        case Attended(factor=int(factor)):
+            return value.operand, factor
         case Convert() | Reduction() | Prefix() | Attended():
             return (value.operand,)
         case Load(access=Access(indirect=IndirectIndex(index))):

@@ -2,7 +2,7 @@
 
 from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Broadcast, Reshape, Shape, Update, View
-from tandem.compiler.ir.symbolic import Size, product
+from tandem.compiler.ir.symbolic import Size, product, total, vmax
 
 _MOST_UPDATES = 8
 
@@ -74,6 +74,16 @@ def update_chain(node: Node) -> tuple[Node, list[Node]]:
         chain.append(node)
         node = node.inputs[0]
     return node, chain
+
+
+def interleaves(chain: list[Node]) -> bool:
+    """Whether updates write every element once between them, as the phases of a strided convolution's gradient do."""
+    ops = [x.op for x in chain if isinstance(x.op, Update)]
+    is_phase = all(vmax(start) < step for op in ops for start, step in zip(op.starts, op.steps, strict=True))
+    are_distinct = (
+        len({op.steps for op in ops}) == 1 and len({op.starts for op in ops}) == len(ops) and not chain[0].dims
+    )
+    return is_phase and are_distinct and total(product(x.inputs[1].shape) for x in chain) == product(chain[0].shape)
 
 
 def update_windows(node: Node) -> list[tuple[Size, Size]]:

@@ -8,19 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from tandem.compiler.composites.axes import broadcast, is_nan
+from tandem.compiler.composites.axes import broadcast, is_nan, positions, repeated
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.atomic_scatter import AtomicScatter
 from tandem.compiler.ir.builders import call, cast, reshaped, zeros
 from tandem.compiler.ir.constants import filled
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply
-from tandem.compiler.ir.primitives import Concat, Gather, Iota, Scatter, replace_axis
+from tandem.compiler.ir.primitives import Concat, Gather, Iota, Reduce, Scatter, replace_axis
 from tandem.compiler.ir.symbolic import product, vmax
 from tandem.compiler.target import Target
 
 _LEAST_INDICES = 128
 """Fewer are taken in order, so that a small program may still be a megakernel."""
+_FEW_ROWS = 4
+"""Into a table of so few rows, as that of token types is, each row is a sum over all the values."""
 _WIDE = 32
 _NARROW_CYCLES, _WIDE_CYCLES = 230, 10
 """What a scatter that takes its indices in order needs for each on an H100, with rows shorter than `_WIDE` and not."""
@@ -40,6 +42,8 @@ def _rewritten(op: Scatter, node: Node, target: Target) -> Node:
     table, indices, values = node.inputs
     if not _LEAST_INDICES <= vmax(indices.shape[0]) < 2**31 - 1:
         return node
+    if op.adds and vmax(table.shape[op.axis]) <= _FEW_ROWS:
+        return _masked_sums(op, *node.inputs)
     if op.adds and node.dtype in (dtypes.int32, dtypes.int64):
         return apply(AtomicScatter(op.axis, op.site, fn=Fn.ADD), *node.inputs)
     if not _atomics_are_quicker(op, table, values, target):
@@ -54,6 +58,15 @@ def _atomics_are_quicker(op: Scatter, table: Node, values: Node, target: Target)
     in_order = vmax(values.shape[op.axis]) * (_WIDE_CYCLES if is_wide else _NARROW_CYCLES)
     traffic = _TABLE_BYTES * vmax(product(table.shape)) + _VALUE_BYTES * vmax(product(values.shape))
     return _LAUNCHES * target.costs.streaming_cycles(traffic / _LAUNCHES) < in_order
+
+
+def _masked_sums(op: Scatter, table: Node, indices: Node, values: Node) -> Node:
+    (count,), length, axis = indices.shape, table.shape[op.axis], op.axis
+    rows = apply(Gather(0, op.site), positions((length,), 0), indices)  # This checks and wraps them.
+    is_own = call(Fn.EQ, repeated(rows, 0, length), positions((length, count), 0))
+    terms = repeated(values, axis, length)
+    is_own = broadcast(reshaped(is_own, length, count, *(1 for _ in table.shape[axis + 1 :])), terms.shape)
+    return call(Fn.ADD, table, apply(Reduce(Fn.ADD, axis + 1), call(Fn.SELECT, is_own, terms, 0)))
 
 
 def _last_writes(op: Scatter, table: Node, indices: Node, values: Node) -> Node:

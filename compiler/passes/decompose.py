@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tandem.compiler.composites.attention import Attention
+from tandem.compiler.composites.convolution import Convolution
+from tandem.compiler.composites.reduce_window import Pooling
 from tandem.compiler.composites.rewriting import decompose_nodes
 from tandem.compiler.ir.composite import Composite, Decomposable, MultiComposite
 from tandem.compiler.ir.control import RegionOp, Result
@@ -13,7 +15,12 @@ from tandem.compiler.target import Target
 
 
 def decompose_unsupported(graph: Graph, target: Target, *, regions: bool = True) -> Graph:
-    """Decomposes the composites that are not native to a target, each in the way that suits it."""
+    """Decomposes the composites that are not native to a target, each in the way that suits it.
+
+    One convolution that reads its windows in place already rules a megakernel out, so then the small ones do too.
+    """
+    if any(isinstance(x.op, Convolution | Pooling) and x.op.is_native(x, target) for x in graph.nodes):
+        target = replace(target, least_windows=0)
     return decompose(graph, lambda op, node: op.is_native(node, target), target, regions=regions)
 
 

@@ -8,19 +8,19 @@ matmuls, which rematerialise the weights from each row's log-sum-exp.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 
-from tandem.compiler.composites.axes import broadcast
+from tandem.compiler.composites.axes import broadcast, narrow
 from tandem.compiler.composites.rewriting import decompose_nodes
-from tandem.compiler.composites.softmax import Softmax, fills_tiles
+from tandem.compiler.composites.softmax import LogSumExp, Softmax, fills_tiles
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, cast, reshaped, transposed
-from tandem.compiler.ir.constants import uniform_value
+from tandem.compiler.ir.constants import filled, uniform_value
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.flash_attention import Attend, Scores, SplitLogSumExp, Summary
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
@@ -33,7 +33,6 @@ from tandem.compiler.ir.primitives import (
     MatMul,
     Permute,
     Reduce,
-    Slice,
     View,
 )
 from tandem.compiler.ir.symbolic import Size, product, vmax
@@ -60,15 +59,15 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
     if scores and (shorter := _with_row_sums_from_output(graph, scores)) is not graph:
         scores = _fusible_scores(graph := simplify(shorter, target.precision), target)
     # A decomposition may repeat what another user of the logits computes, and CSE cannot follow rematerialisation.
-    if shared := {x for x in _softmaxes(graph) - scores if len(graph.users[x.inputs[0]]) > 1}:
+    if shared := {x for x in _softmaxes(graph) if x.inputs[0] not in scores and len(graph.users[x.inputs[0]]) > 1}:
         scores = _fusible_scores(graph := simplify(decompose_nodes(graph, shared), target.precision), target)
     if scores:
-        graph = _Rematerializer(graph, scores).graph
+        graph = _Rematerializer(graph, scores, target).graph
     return decompose_nodes(graph, unfused) if (unfused := _softmaxes(graph)) else graph
 
 
 def _softmaxes(graph: Graph) -> set[Node]:
-    return {node for node in graph.nodes if isinstance(node.op, Softmax)}
+    return {node for node in graph.nodes if isinstance(node.op, Softmax | LogSumExp)}
 
 
 def _score_regions(graph: Graph, target: Target) -> list[list[Node]]:
@@ -94,7 +93,7 @@ def _fusible_scores(graph: Graph, target: Target) -> set[Node]:
     fused: set[Node] = set()
     for region in sorted(_score_regions(graph, target), key=_has_softmax, reverse=True):
         types = {_stored_type(x.inputs[0], target) for x in region if isinstance(x.op, MatMul)}
-        supported = types.issubset(target.attention_gradient_types) or _is_forward_only(region, graph)
+        supported = types.issubset(target.attention_gradient_types) or _is_forward_only(region, graph, target)
         if supported and _is_attention(region, graph) and _is_fusible(region, fused, graph, target):
             fused.update(region)
     return fused
@@ -106,7 +105,8 @@ def _is_fusible(region: list[Node], fused: set[Node], graph: Graph, target: Targ
 
     def can_fuse(user: Node, node: Node) -> bool:
         if not isinstance(user.op, MatMul):
-            return _continues_region(user) or (_reduces_rows(user) and user.dtype == dtypes.float32)
+            keeps_rows = _continues_region(user) or isinstance(user.op, LogSumExp)
+            return keeps_rows or (_reduces_rows(user) and user.dtype == dtypes.float32)
         is_lhs = node is user.inputs[0]
         other, head_dim = (user.inputs[1], user.shape[-1]) if is_lhs else (user.inputs[0], user.shape[-2])
         return unstored.isdisjoint((user, other)) and not user.op.full_precision and _fits_head(other, head_dim, target)
@@ -135,17 +135,36 @@ def _is_attention(region: list[Node], graph: Graph) -> bool:
     return weighs and all(len(before_batching(x).shape) > 2 for x in _score_operands(region))
 
 
-def _is_forward_only(region: list[Node], graph: Graph) -> bool:
+def _is_forward_only(region: list[Node], graph: Graph, target: Target) -> bool:
     """Whether a region is one QKᵀ and one softmax, whose only user is the PV matmul."""
     users = [user for node in region for user in graph.users[node] if not _continues_region(user)]
+    users = [user for user in users if not (target.attention_trains and isinstance(user.op, LogSumExp))]
     matmuls, softmaxes = (sum(isinstance(node.op, kind) for node in region) for kind in (MatMul, Softmax))
     if (len(users), matmuls, softmaxes) != (1, 1, 1):
         return False
-    return isinstance(users[0].op, MatMul) and isinstance(_uncast(users[0].inputs[0]).op, Softmax)
+    return isinstance(users[0].op, MatMul) and _from_softmax(users[0].inputs[0], set(region), target) is not None
 
 
-def _uncast(node: Node) -> Node:
-    return node.inputs[0] if isinstance(node.op, Cast) else node
+def _from_softmax(weights: Node, scores: Set[Node], target: Target) -> list[Node] | None:
+    """Returns a softmax and the steps from it to some weights, if those only round it, scale it and drop parts."""
+    steps = [weights]
+    while not isinstance((node := steps[-1]).op, Softmax):
+        inside = [x for x in node.inputs if x in scores]
+        match node.op:
+            case Cast() if node.dtype in dtypes.FLOATS:
+                pass
+            case _ if not target.attention_trains:
+                return None
+            case Elementwise(Fn.MUL) if len(inside) == 1:
+                pass
+            case Elementwise(Fn.DIV) if inside == [node.inputs[0]]:
+                pass
+            case Elementwise(Fn.SELECT) if len(inside) == 1 and 0 in map(uniform_value, node.inputs[1:]):
+                pass
+            case _:
+                return None
+        steps += inside
+    return steps[::-1]
 
 
 def _is_score_matmul(node: Node, target: Target) -> bool:
@@ -219,11 +238,13 @@ def _with_row_sums_from_output(graph: Graph, scores: set[Node]) -> Graph:
 class _Rematerializer:
     """Gives each user of a score region its own copy of the region."""
 
-    def __init__(self, graph: Graph, scores: set[Node]) -> None:
-        self._scores, self._ranges = scores, ValueRanges(graph.nodes)
+    def __init__(self, graph: Graph, scores: set[Node], target: Target) -> None:
+        self._scores, self._ranges, self._target = scores, ValueRanges(graph.nodes), target
         self._new: dict[Node, Node] = {}
         self._log_sum_exps: dict[Node, list[Node]] = {}
         """For each softmax, the terms of its log-sum-exp."""
+        self._numbers = defaultdict[Node, int](count(1).__next__)
+        """A number for the logits of each softmax."""
         self._copies = defaultdict[Node, Iterator[int]](count)
         self._materialized: dict[Node, Node | None] = {}
         self._costs: dict[Node, int] = {}
@@ -252,21 +273,42 @@ class _Rematerializer:
 
     def _log_sum_exp(self, op: Softmax, logits: Node) -> list[Node]:
         """Returns one term where the logits are of the scores' own size, and otherwise two, each stored densely."""
-        if not _may_be_huge(logits, self._ranges):
-            return [apply(Summary(Fn.ADD, op.axis, softmax=True, safe=op.safe), self._copy(logits))]
-        terms = apply(SplitLogSumExp(Fn.ADD, op.axis, softmax=True, safe=op.safe), self._copy(logits))
-        stored = apply(Hint(stored=True), transposed(terms))
-        return [transposed(apply(Slice(op.axis - 1, i, 1, 1), stored)) for i in range(2)]
+        terms = 2 if _may_be_huge(logits, self._ranges) else 1
+        stored = self._statistics(LogSumExp(op.axis, op.safe, terms), logits)
+        return [narrow(stored, op.axis - 1, i, 1) for i in range(terms)]
+
+    def _statistics(self, op: LogSumExp, logits: Node) -> Node:
+        kind = Summary if op.terms == 1 else SplitLogSumExp
+        terms = apply(
+            kind(Fn.ADD, op.axis, softmax=True, safe=op.safe, logits=self._numbers[logits]), self._copy(logits)
+        )
+        if op.terms == 1:
+            return reshaped(apply(Hint(stored=True), terms), *terms.shape[:-1], 1, terms.shape[-1])
+        return apply(Hint(stored=True), transposed(terms))
 
     def _fused_user(self, node: Node) -> Node:
+        if isinstance(node.op, LogSumExp):
+            return self._statistics(node.op, *node.inputs)
         if isinstance(node.op, Reduce):
             return apply(Summary(node.op.fn, node.op.axis, softmax=False), self._copy(node.inputs[0]))
         a, b = node.inputs
         if b in self._scores:
             return transposed(apply(Attend(softmax=False), transposed(self._copy(b)), transposed(self._new[a])))
-        if isinstance((weights := _uncast(a)).op, Softmax):
-            return apply(Attend(softmax=True, safe=weights.op.safe), self._copy(*weights.inputs), self._new[b])
-        return apply(Attend(softmax=False), self._copy(a), self._new[b])
+        if not (steps := _from_softmax(a, self._scores, self._target)):
+            return apply(Attend(softmax=False), self._copy(a), self._new[b])
+        softmax, (logits,) = steps[0].op, steps[0].inputs
+        assert isinstance(softmax, Softmax)
+        op = Attend(softmax=True, safe=softmax.safe, logits=self._numbers[logits])
+        return apply(op, self._copy(logits), self._new[b], *self._factor(steps))
+
+    def _factor(self, steps: list[Node]) -> list[Node]:
+        """Returns what the steps after a softmax make of a weight of 1, unless they only round it."""
+        factor = ones = filled(np.ones((), dtypes.float32), steps[0].shape)
+        for before, step in pairwise(steps):
+            if not isinstance(step.op, Cast):
+                operands = (cast(factor, x.dtype) if x is before else self._operand(x) for x in step.inputs)
+                factor = apply(step.op, *operands)
+        return [] if factor is ones else [cast(factor, dtypes.float32)]
 
     def _copy(self, root: Node) -> Node:
         def region_inputs(node: Node) -> list[Node]:
@@ -279,7 +321,7 @@ class _Rematerializer:
                 continue
             inputs = tuple(copies.get(x) or self._operand(x) for x in node.inputs)
             if isinstance(node.op, Softmax):
-                terms = (broadcast(reshaped(x, *node.shape[:-1], 1), node.shape) for x in self._log_sum_exps[node])
+                terms = (broadcast(transposed(x), node.shape) for x in self._log_sum_exps[node])
                 copies[node] = call(Fn.EXP, reduce(partial(call, Fn.SUB), terms, *inputs))
             else:
                 copies[node] = replace(node, inputs=inputs)

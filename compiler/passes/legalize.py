@@ -1,5 +1,6 @@
 """Legalisation: inserts the copies that a target needs where a view will not do."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tandem.compiler.ir import dtypes
@@ -10,13 +11,14 @@ from tandem.compiler.ir.control import Loop, Outfeed
 from tandem.compiler.ir.flash_attention import Attend, Scores
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
 from tandem.compiler.ir.im2col import Convolve
-from tandem.compiler.ir.kernel import SKINNY, Access, new_axis
+from tandem.compiler.ir.kernel import SKINNY, Access, Axis, new_axis
 from tandem.compiler.ir.primitives import (
     Broadcast,
     Constant,
     Contraction,
     Copy,
     Input,
+    MatMul,
     Overwrite,
     Permute,
     Reshape,
@@ -27,6 +29,8 @@ from tandem.compiler.ir.symbolic import is_multiple, product, symbols, vmax, vmi
 from tandem.compiler.ir.unbacked import unbacked
 from tandem.compiler.ir.views import base_of, before_batching, merges_axes, reshaped_broadcast
 from tandem.compiler.target import Target
+
+_SHORT_RUN = 128
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
@@ -151,6 +155,8 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
     if stored != (target.precision if held == dtypes.float32 and rounds_operands(node) else held):
         return False
     access = Access(0, offset)
+    if side == 0 and target.caches_loads and _is_batch_of_short_runs(node, access, axes):
+        return False
     step = target.row_alignment // stored.itemsize if stored in target.aligned_operands else 1
     runs = axes[-2:]
     if isinstance(node.op, Attend) or _needs_k_major(node, side, target):
@@ -163,6 +169,15 @@ def _is_readable(node: Node, side: int, layouts: Layouts, target: Target) -> boo
     elif side == 0 and (isinstance(node.op, Convolve) or not target.transposes_lhs):
         runs = axes[-1:]
     return any(access.is_contiguous(axis) and is_multiple(offset - axis * access.stride(axis), step) for axis in runs)
+
+
+def _is_batch_of_short_runs(node: Node, lhs: Access, axes: Sequence[Axis]) -> bool:
+    """Whether a copy of the lhs would turn a batch of matmuls that leave most of each tile empty into one matmul."""
+    if node.op != MatMul() or len(axes) < 3 or len(before_batching(node.inputs[1]).shape) > 2:
+        return False
+    batch, rows, depth = axes[-3:]
+    is_one_run = lhs.stride(batch) == lhs.stride(rows) * rows.extent or 1 in (batch.extent, rows.extent)
+    return not is_one_run and lhs.stride(depth) == 1 and vmax(rows.extent) < _SHORT_RUN <= vmax(node.shape[-1]) // 4
 
 
 def _expand_matmul(node: Node, target: Target) -> Node:

@@ -2,7 +2,7 @@
 
 from tandem.compiler.composites.attention import as_attention
 from tandem.compiler.composites.scalar_functions import is_pointwise, pointwise_sources
-from tandem.compiler.composites.softmax import Softmax
+from tandem.compiler.composites.softmax import LogSumExp, Softmax
 from tandem.compiler.composites.softmax_patterns import raise_softmax
 from tandem.compiler.ir.control import in_regions
 from tandem.compiler.ir.graph import Graph, Node, layer
@@ -27,6 +27,8 @@ def raise_composites(graph: Graph) -> Graph:
 
 def _attention_around(softmax: Node, graph: Graph) -> tuple[Node, tuple[Node, Node]] | None:
     """The matmul that the softmax's weights go into, with the matmul that makes its scores and the softmax itself."""
+    if any(isinstance(x.op, LogSumExp) for x in graph.users[softmax.inputs[0]]):
+        return None  # Flash attention must see that both read the same logits.
     weights = softmax
     while len(users := graph.users[weights]) == 1 and is_pointwise(users[0]):
         (weights,) = users

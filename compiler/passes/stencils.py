@@ -36,6 +36,8 @@ MOST_UNROLLED_LOADS = 32
 """A stencil with more loads than this has a reduction loop along its longest side, since they would spill registers."""
 _LONGEST_RUN = 8
 """The pixels of a row that a weight gradient sums without a loop."""
+_SERIAL_LENGTHS = range(7, 57)
+"""A thread that sums fewer terms leaves too many partial sums, and one that sums more waits too long for its loads."""
 
 Walk: TypeAlias = tuple[int, int]
 """The axis of a source that an axis of its patches moves along, and the step. A step of 0 broadcasts."""
@@ -205,7 +207,7 @@ def direct_conv(window: WindowDims, image: Node, weights: Node, target: Target) 
 
 
 def direct_weight_gradient(window: WindowDims, image: Node, result: Node, target: Target) -> Node:
-    """Reduces the batch and the pixels one axis at a time, the longest first, so that the partial sums are few.
+    """Reduces the batch and the pixels one axis at a time. The first is the longest that one thread can sum.
 
     With a cache, short runs of a row's pixels are first summed as a stencil's taps are, so that neighbours share loads.
     """
@@ -221,7 +223,9 @@ def direct_weight_gradient(window: WindowDims, image: Node, result: Node, target
     x = reduce(partial(call, Fn.ADD), (call(Fn.MUL, *tap) for tap in taps))
     while len(x.shape) > rank:
         lengths = [vmax(size) for size in x.shape[rank:]]
-        x = apply(Reduce(Fn.ADD, rank + lengths.index(max(lengths))), x)
+        is_first = len(x.shape) == len(patches.shape) and target.pads
+        fitting = [n for n in lengths if is_first and n in _SERIAL_LENGTHS] or lengths
+        x = apply(Reduce(Fn.ADD, rank + lengths.index(max(fitting))), x)
     return x
 
 

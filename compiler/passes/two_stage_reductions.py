@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tandem.compiler.composites.axes import broadcast, is_nan, positions, repeated, size_value, unreduced
+from tandem.compiler.composites.axes import broadcast, is_nan, narrow, positions, repeated, size_value, unreduced
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import call, reshaped
 from tandem.compiler.ir.elementwise import Fn
@@ -28,7 +28,7 @@ from tandem.compiler.ir.primitives import (
     Window,
     replace_axis,
 )
-from tandem.compiler.ir.symbolic import product, vmax
+from tandem.compiler.ir.symbolic import product, vmax, vmin
 from tandem.compiler.ir.views import merges_axes
 from tandem.compiler.target import Target
 
@@ -147,6 +147,8 @@ def _squared_deviations(total: _Split, mean: Node) -> Node:
     For a part of n elements and any c, it is `Σ(x - c)² + (c - mean)(2Σ(x - c) + n(c - mean))`. With the part's own
     mean as c, nothing large cancels, and `Σ(x - c)` makes up for the rounding of c. Nodes are built again for each of
     their users, since fusion would store one that has two.
+
+    Elements of 16 bits take one pass. About a part's first element, float32 loses to cancellation only bits they lack.
     """
     x, sums = total.parts, total.partials
 
@@ -161,13 +163,25 @@ def _squared_deviations(total: _Split, mean: Node) -> Node:
 
     if not total.merged_axes:
         return squares(mean)
-    within = total.joined(squares(own_means(sums, joined=False)))
-    residues = total.joined(total.reduced(Fn.ADD, deviations(own_means(sums, joined=False))))
     means = own_means(total.joined(sums), joined=True)
     offsets = call(Fn.SUB, means, unreduced(mean, means.shape, total.axes[:1]))
     # The mean of no elements is NaN, which `SCALE` by their count of 0 drops.
-    factors = call(Fn.ADD, call(Fn.MUL, residues, 2), call(Fn.SCALE, total.counts(means, joined=True), offsets))
+    factors = call(Fn.SCALE, total.counts(means, joined=True), offsets)
+    if _is_widened(x) and vmin(x.shape[total.axis]) > 0:
+        firsts = reshaped(narrow(x, total.axis, 0, 1), *sums.shape)
+        residues = total.reduced(Fn.ADD, deviations(firsts))
+        within = total.joined(call(Fn.SUB, squares(firsts), call(Fn.MUL, residues, own_means(residues, joined=False))))
+    else:
+        within = total.joined(squares(own_means(sums, joined=False)))
+        residues = total.joined(total.reduced(Fn.ADD, deviations(own_means(sums, joined=False))))
+        factors = call(Fn.ADD, call(Fn.MUL, residues, 2), factors)
     return total.merged(Fn.ADD, call(Fn.MAX, call(Fn.ADD, within, call(Fn.SCALE, factors, offsets)), 0))
+
+
+def _is_widened(x: Node) -> bool:
+    while isinstance(x.op, View):
+        (x,) = x.inputs
+    return isinstance(x.op, Cast) and x.inputs[0].dtype in (dtypes.bfloat16, dtypes.float16)
 
 
 class _Splitter:

@@ -13,7 +13,7 @@ import numpy as np
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.dtypes import Array, DType
 from tandem.compiler.ir.elementwise import MEANINGS, Fn
-from tandem.compiler.ir.kernel import Kernel, Literal, last_index
+from tandem.compiler.ir.kernel import Apply, Attended, Convert, Kernel, Literal, Value, last_index
 from tandem.compiler.ir.symbolic import (
     PositivePart,
     Quotient,
@@ -106,7 +106,22 @@ def build(kernel: Kernel, schedule: Schedule, warp: int = 1, in_shared: frozense
     """Builds a kernel's tile program. `warp` threads can exchange registers, and `in_shared` slots are not global."""
     b = Builder(kernel, schedule, warp, in_shared)
     schedule.build(b)
-    return Program(b.threads, b.index_type, b.buffers, tuple(b.ops), approximate=b.approximate)
+    rounds = b.approximate or all(dtype == dtypes.bfloat16 for dtype in kernel.slots[: len(kernel.stores)])
+    approximate = rounds and any(isinstance(x, Apply | Attended) for x in kernel.body)
+    fields = b.threads, b.index_type, b.buffers, tuple(b.ops)
+    return Program(*fields, approximate=approximate, approximate_division=approximate and _divides_smoothly(kernel))
+
+
+def _divides_smoothly(kernel: Kernel) -> bool:
+    """Whether a kernel divides, and neither truncates nor compares what follows, where a last bit can change much."""
+
+    def jumps(value: Value) -> bool:
+        if isinstance(value, Apply):
+            return value.fn in (Fn.FLOOR, Fn.ROUND, Fn.FMOD) or MEANINGS[value.fn].compares
+        return isinstance(value, Convert) and value.dtype not in dtypes.FLOATS
+
+    quotients = {i for i, x in enumerate(kernel.body) if isinstance(x, Apply) and x.fn is Fn.DIV}
+    return bool(quotients) and quotients.isdisjoint(kernel.needed(i for i, x in enumerate(kernel.body) if jumps(x)))
 
 
 class Builder:

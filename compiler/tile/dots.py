@@ -1,5 +1,6 @@
 """What matmuls and attention share: the staging of operands, the fragment layouts, the dot, and the epilogue."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -186,7 +187,7 @@ def epilogue(
     chunks: Layout = (),
     exchanges: Iterable[tuple[Dimension, Dimension]] = (),
 ) -> None:
-    """Computes and stores the kernel's results from the tile that stands for its `value`.
+    """Computes and stores those of the kernel's results that follow from `value`, given the tile that stands for it.
 
     It takes one index of the `chunks` dimensions at a time, to bound the registers. Shuffles first exchange each pair
     of a lane's and a register's dimension.
@@ -200,7 +201,12 @@ def epilogue(
         rows, columns = (_substituted(span, moved) for span in spans)
         chunk = body.at({b.kernel.rows: rows, b.kernel.columns: columns})
         chunk.tiles[value] = tile
-        chunk.store(b.kernel.stores)
+        chunk.store(_stores_after(b.kernel, value))
+
+
+def _stores_after(kernel: Kernel, value: int) -> list[tuple[int, Access]]:
+    """Returns all the stores of a matmul. Those of attention follow either from its result or from its statistics."""
+    return [x for x in kernel.stores if isinstance(kernel, MatmulKernel) or value in kernel.needed([x[0]])]
 
 
 def fragment_epilogue(
@@ -216,7 +222,7 @@ def fragment_epilogue(
     if _ragged(b.kernel):
         in_pairs = is_multiple(b.kernel.store.stride(b.kernel.rows), 2)
         exchanges = zip(m[:3], n[3:6] if in_pairs else (n[0], *n[3:5]), strict=False)
-    chunks = ir.in_registers((*split(m, 16)[1], *split(n, 64)[1]))
+    chunks = ir.in_registers((*split(m, 16)[1], *split(n, math.gcd(capacity(n), 64))[1]))
     epilogue(body, b, value, tile, spans, chunks, exchanges)
 
 

@@ -503,7 +503,9 @@ class Program:
     buffers: Mapping[str, Buffer]
     body: Block
     approximate: bool = field(default=False, kw_only=True)
-    """Whether exp, tanh and erf may be off by 3e-5, which is far below the rounding of its matmul's operands."""
+    """Whether exp, tanh and erf may be off by 3e-5, which is far below the rounding of its operands or results."""
+    approximate_division: bool = field(default=False, kw_only=True)
+    """Whether a quotient may be off by two units in the last place."""
 
     def __str__(self) -> str:
         from tandem.compiler.tile.printer import format_program

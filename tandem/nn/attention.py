@@ -29,6 +29,24 @@ Modifier: TypeAlias = Callable[[Tensor], Tensor]
 _FOUR_AXES = "score, mask and enable_gqa need tensors of [batch, head, position, feature]"
 
 
+def default_scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(int(query.raw_shape[-1])) if scale is None else scale
+
+
+def attention_logits(
+    scores: Tensor, scale: float, masks: Iterable[Tensor], *, is_causal: bool, score_mod: Modifier | None = None
+) -> Tensor:
+    logits = scores * scale
+    if score_mod:
+        logits = F.broadcast_to(score_mod(logits), logits.raw_shape)
+    if is_causal:
+        masks = [*masks, F.tril(F.ones(logits.raw_shape[-2:], dtypes.bool_))]
+    for mask in masks:
+        require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
+        logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
+    return logits
+
+
 def attention_and_weights(
     query: Tensor,
     key: Tensor,
@@ -46,14 +64,7 @@ def attention_and_weights(
     """
     query, key = promoted(query, key)
     scores = wide_matmul(query, key.mT)
-    logits = scores * (1 / math.sqrt(int(query.raw_shape[-1])) if scale is None else scale)
-    if score_mod:
-        logits = F.broadcast_to(score_mod(logits), logits.raw_shape)
-    if is_causal:
-        masks = [*masks, F.tril(F.ones(logits.raw_shape[-2:], dtypes.bool_))]
-    for mask in masks:
-        require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
-        logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
+    logits = attention_logits(scores, default_scale(query, scale), masks, is_causal=is_causal, score_mod=score_mod)
     wide, dtype = widened(logits)
     softmax = F.softmax(wide)
     weights = weight_mod(softmax.astype(query.dtype if query.dtype in dtypes.FLOATS else dtype))
@@ -116,13 +127,13 @@ def grouped_query_attention(
         return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
     heads, groups = int(query.raw_shape[1]), int(key.raw_shape[1])
     require(groups > 0 and heads % groups == 0, f"{groups} heads of keys cannot serve {heads} of queries")
-    query, key, value = (_in_groups(x, groups) for x in (query, key, value))
+    query, key, value = (in_groups(x, groups) for x in (query, key, value))
     if score_mod:  # It may close over tensors that have an axis of all the heads, so the keys are repeated.
         query, key, value = (
             F.flatten(F.broadcast_to(x, (*query.raw_shape[:3], *x.raw_shape[3:])), 1, 2) for x in (query, key, value)
         )
         return attention_and_weights(query, key, value, masks, score_mod=score_mod, **options)[0]
-    result, _ = attention_and_weights(query, key, value, [_in_groups(x, groups) for x in masks], **options)
+    result, _ = attention_and_weights(query, key, value, [in_groups(x, groups) for x in masks], **options)
     return F.flatten(result, 1, 2)
 
 
@@ -152,7 +163,7 @@ def _positions(*sizes: Size) -> list[Tensor]:
     return [F.reshape(x, (*[1] * i, sizes[i], *[1] * (len(sizes) - 1 - i))) for i, x in enumerate(ramps)]
 
 
-def _in_groups(x: Tensor, groups: int) -> Tensor:
+def in_groups(x: Tensor, groups: int) -> Tensor:
     """Splits the axis of heads into groups, and heads within a group."""
     if x.ndim < 3:
         return x

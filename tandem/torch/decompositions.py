@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch._decomp import decompositions as standard
 
+from tandem.torch.dropout import native_dropout
+
 _NONE, _MEAN, _SUM = range(3)
 aten = torch.ops.aten
 
@@ -55,6 +57,7 @@ def _frozen_batch_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, varia
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: standard.nop_decomposition,  # The partitioner would save whatever autograd detaches.
+    aten.native_dropout.default: native_dropout,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten._log_softmax.default: standard._log_softmax,  # The partitioner then saves its statistics, not its result.

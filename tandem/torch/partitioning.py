@@ -13,7 +13,7 @@ from tandem.compiler.ir.graph import post_order
 from tandem.torch.values import expression, is_dense
 from tandem.torch.views import changed_inputs, is_view
 
-_MASK = 5
+_MASK = 3
 """The mask is this argument of attention's gradient."""
 SAVED_ORDER = "tandem_memory_order"
 """The key, in a node's metadata, of the order in memory that Tandem has chosen for a saved tensor's axes."""

@@ -82,7 +82,7 @@ def fused_kernels(program):
 def test_the_fused_graph_means_the_same(case, rng):
     given, options = arrays(case, rng), CASES[case][0]
     graph = fused_graph(td.jit(with_gradients(options)).graph(*given))
-    assert "Attend(softmax=True)" in str(graph)
+    assert "Attend(softmax=True" in str(graph)
     results, _ = get_backend("numpy").compile(graph, Options()).run(given, {})
     assert max(map(relative_l2, results, expected(options, *given))) < 8e-3
 
@@ -158,7 +158,7 @@ def test_a_row_that_a_huge_number_masks_keeps_its_gradient(padding, rng):
     actual, wanted = (get_backend("numpy").compile(x, Options()).run(given, {})[0] for x in (fused, graph))
     assert max(map(relative_l2, actual, wanted)) < 8e-3
     program = program_for(graph, Cuda(), td.float32, "graph")
-    assert len(fused_kernels(program)) == 5
+    assert len(fused_kernels(program)) == 4
     assert all(x.startswith(b"\x7fELF") for x in compile_manifest(as_kernels(program, Cuda()), 90))
 
 
@@ -179,7 +179,7 @@ def test_a_training_step_stores_no_scores_and_compiles():
     given = [np.zeros((1, 4, 2048, 64), td.bfloat16)] * 4
     program = program_for(td.jit(with_gradients(CASES["alibi"][0])).graph(*given), Cuda(), td.float32, "auto")
     assert vmax(program.costs.arena) < 2048 * 2048
-    assert [len(kernel.scores) for kernel in fused_kernels(program)].count(2) == 2 == len(fused_kernels(program)) - 3
+    assert [len(kernel.scores) for kernel in fused_kernels(program)].count(2) == 2 == len(fused_kernels(program)) - 2
     assert all(x.startswith(b"\x7fELF") for x in compile_manifest(as_kernels(program, Cuda()), 90))
 
 

@@ -136,6 +136,8 @@ def test_tiny_fits_an_ecp5_with_its_memories_and_multipliers_in_blocks():
 
 @pytest.mark.parametrize("chip", [TINY, pytest.param(PLAIN, marks=pytest.mark.full)], ids=["tiny", "plain"])
 def test_convolution_and_attention(chip, rng):
+    chip = replace(chip, counters=True)
+
     def function(x, w):
         y = td.gelu(td.nn.functional.max_pool2d(td.nn.functional.conv2d(x, w, padding=1), 3, 1, 1))
         places = td.reshape(y, (1, 8, 72)).mT

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.elementwise import Fn, identity
-from tandem.compiler.ir.kernel import Access, AttentionKernel, Axis, Convert, Kernel
+from tandem.compiler.ir.kernel import Access, AttentionKernel, Axis, Convert, Kernel, Statistics
 from tandem.compiler.ir.symbolic import Size, ceil_div, product, substitute
 from tandem.compiler.tile import collectives, dots, ir
 from tandem.compiler.tile.block_masks import BlockMask, block_masks
@@ -196,6 +196,9 @@ class _Attention:
                 elif not result:
                     part = collectives.reduce(b, attended.fn, weights, in_registers(keys))
                     b.assign(total, b.map(attended.fn, total, part))
+                if attended.factor is not None:
+                    body = self.body.at({kernel.rows: self.row_span, kernel.key: span, kernel.columns: Span(0)})
+                    weights = b.map(Fn.MUL, weights, b.where(span.valid, body.evaluate(attended.factor)[0], 0))
                 if result:
                     schedule.accumulate_values(b, result, weights, buffers[-1], (self.rows, features, keys))
             b.ops[before:before] = start
@@ -205,9 +208,14 @@ class _Attention:
                 total = b.map(Fn.MAX, total, 1)
             if result:
                 result = b.map(Fn.MUL, result, b.map(Fn.DIV, 1, total)) if attended.softmax else result
+                for i, value in enumerate(kernel.body):
+                    if isinstance(value, Statistics):
+                        self._store_log_sum_exp(i, value.terms, peak, total)
                 schedule.finish(self.body, b, self.result, result, (self.rows, features), (self.row_span, feature_span))
+            elif attended.softmax:
+                self._store_log_sum_exp(self.result, int(kernel.columns.extent), peak, total)
             else:
-                self._store_statistic(peak, total)
+                dots.epilogue(self.body, b, self.result, total, (self.row_span, Span(0)))
 
     def _stage(self, operands: list[Operand], positions: Side) -> list[str]:
         buffers: dict[tuple[object, ...], str] = {}
@@ -274,12 +282,8 @@ class _Attention:
     def _shift(self, peak: Tile) -> Tile:
         return self.b.map(Fn.SELECT, self.b.map(Fn.EQ, peak, -math.inf), 0, peak)
 
-    def _store_statistic(self, peak: Tile, total: Tile) -> None:
-        """Stores a reduction of the weights, or their log-sum-exp: as one number, or as its two terms."""
-        b, kernel = self.b, self.kernel
-        terms = [total]
-        if self.attended.softmax:
-            terms = [self._shift(peak), b.map(Fn.LOG, total)]
-            terms = terms if kernel.columns.extent == 2 else [b.map(Fn.ADD, *terms)]
-        for column, term in enumerate(terms):
-            dots.epilogue(self.body, b, self.result, term, (self.row_span, Span(column)))
+    def _store_log_sum_exp(self, value: int, count: int, peak: Tile, total: Tile) -> None:
+        """Stores it as one number, or as its two terms."""
+        terms = [self._shift(peak), self.b.map(Fn.LOG, total)]
+        for column, term in enumerate(terms if count == 2 else [self.b.map(Fn.ADD, *terms)]):
+            dots.epilogue(self.body, self.b, value, term, (self.row_span, Span(column)))

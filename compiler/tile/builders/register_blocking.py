@@ -16,12 +16,12 @@ from tandem.errors import ConfigError
 
 _LONGEST_COLUMN = 256
 """One thread reduces a whole column, so that must be short."""
-_LEAST_SAVING = 1.5
+_LEAST_SAVING = 1.4
 """Blocking must divide the loads by this much."""
 _MOST_BLOCK, _MOST_VALUES = 8, 1000
 """The greatest block, and the values of a kernel's body times its block."""
-_MANY_LOADS = 6
-"""With more loads than this for each result, a thread holds vectors of four elements, and not of eight."""
+_FEW_LOADS, _MANY_LOADS = 4, 9
+"""With few loads for each result a thread holds vectors of eight elements, not four. With many, its block is long."""
 _THREADS = 128
 
 
@@ -104,8 +104,9 @@ def register_blocked(kernel: Kernel, least_threads: int) -> RegisterBlocked | No
     if not _suits(kernel, last):
         return None
     narrowest = min(kernel.slots[x.slot].itemsize for x in kernel.accesses if x.stride(last) == 1)
-    width = 8 if narrowest <= 2 and len(kernel.loads) <= _MANY_LOADS and is_multiple(last.extent, 8) else 4
-    most = _MOST_BLOCK if isinstance(kernel, ReductionKernel) else _MOST_BLOCK // 2
+    is_stencil = isinstance(kernel, ReductionKernel) or len(kernel.loads) >= _MANY_LOADS
+    width = 8 if narrowest <= 2 and len(kernel.loads) <= _FEW_LOADS and is_multiple(last.extent, 8) else 4
+    most = _MOST_BLOCK if is_stencil else _MOST_BLOCK // 2 if width == 4 else 2
     blocks = range(2, min(most, _MOST_VALUES // len(kernel.body)) + 1)
     options = (
         RegisterBlocked(width, i, n) for (i, x), n in combinations(enumerate(outer), blocks) if n <= vmin(x.extent)

@@ -5,24 +5,34 @@ Otherwise PyTorch traces either a vendor's kernel or the math, and the math save
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tandem import functions as td
+from tandem.compiler.composites.softmax import LogSumExp
+from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.primitives import TensorType
 from tandem.compiler.ir.symint import unwrap
 from tandem.frontend.tensor import Tensor
-from tandem.nn.attention import grouped_query_attention, without_repeated_heads
+from tandem.functions.arithmetic import wide_matmul
+from tandem.functions.creation import build
+from tandem.nn.attention import attention_logits, default_scale, in_groups, without_repeated_heads
+from tandem.torch.dropout import draw_seeds, is_kept
 from tandem.torch.operators.networks import pulled_back
 from tandem.torch.table import operator
 
-_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? kept, float gain, bool causal, float? scale"
-"""`kept` is dropout's mask, and `gain` its factor for the weights that it keeps."""
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, float dropout, bool causal, float? scale"
+)
+"""Dropout's `seeds` are one for each of a head's queries, and then for each of its keys."""
+_SAVED = "Tensor cotangent, Tensor result, Tensor statistics, bool learns_mask"
 
-torch.library.define("tandem::attention", f"({_ARGUMENTS}) -> Tensor")
-torch.library.define("tandem::attention_backward", f"(Tensor cotangent, int count, {_ARGUMENTS}) -> Tensor[]")
+torch.library.define("tandem::attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+torch.library.define("tandem::attention_backward", f"({_ARGUMENTS}, {_SAVED}) -> Tensor[]")
 
 
 @contextmanager
@@ -62,49 +72,99 @@ def _as_custom_operator(
     same_heads = key.shape[1] == value.shape[1] and (enable_gqa or query.shape[1] == key.shape[1])
     if not (same_heads and query.shape[0] == key.shape[0] == value.shape[0]):
         return None
-    kept = torch.rand(*query.shape[:-1], key.shape[-2], device=query.device) >= dropout_p if dropout_p else None
-    return torch.ops.tandem.attention(query, key, value, attn_mask, kept, 1 / (1 - dropout_p), is_causal, scale)
+    shape = (*query.shape[:2], query.shape[2] + key.shape[2])
+    seeds = draw_seeds(shape, query.device) if dropout_p else None
+    return torch.ops.tandem.attention(query, key, value, attn_mask, seeds, dropout_p, is_causal, scale)[0]
 
 
-def _result_like(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> torch.Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+def _results_like(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, *_: Any) -> Any:
+    """The result is laid out as the query is. A mask of floats may be huge, so the log-sum-exp then has two terms."""
+    (batch, heads, queries, _), terms = query.shape, 2 if mask is not None and mask.is_floating_point() else 1
+    statistics = query.new_empty((batch, heads, terms, queries), dtype=torch.promote_types(query.dtype, torch.float32))
+    if not statically_known_true(query.stride(1) < query.stride(2)):
+        return query.new_empty((batch, heads, queries, value.shape[-1])), statistics
+    return query.new_empty((batch, queries, heads, value.shape[-1])).transpose(1, 2), statistics
 
 
-def _gradients_like(cotangent: torch.Tensor, count: int, *arguments: Any) -> list[torch.Tensor]:
-    return [x.new_empty(unwrap(x.shape)) for x in arguments[:count]]
+def _gradients_like(*arguments: Any) -> list[torch.Tensor]:
+    return [x.new_empty(unwrap(x.shape)) for x in arguments[: 4 if arguments[-1] else 3]]
 
 
-def _save_arguments(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _save(ctx: Any, inputs: Any, output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(output[1])
     ctx.options = inputs[5:]
 
 
-def _backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, cotangent: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
     """The query, the key and the value get gradients, and so does a mask that is a learned bias."""
-    arguments, count = (*ctx.saved_tensors, *ctx.options), 4 if ctx.needs_input_grad[3] else 3
-    return *torch.ops.tandem.attention_backward(cotangent, count, *arguments), *(None for _ in arguments[count:])
+    arguments, outputs = (*ctx.saved_tensors[:5], *ctx.options), ctx.saved_tensors[5:]
+    gradients = torch.ops.tandem.attention_backward(*arguments, cotangent, *outputs, ctx.needs_input_grad[3])
+    return *gradients, *(None for _ in arguments[len(gradients) :])
 
 
-torch.library.register_fake("tandem::attention", _result_like)
+torch.library.register_fake("tandem::attention", _results_like)
 torch.library.register_fake("tandem::attention_backward", _gradients_like)
-torch.library.register_autograd("tandem::attention", _backward, setup_context=_save_arguments)
+torch.library.register_autograd("tandem::attention", _backward, setup_context=_save)
+
+
+class _Heads:
+    """Attention's operands, with the heads in groups if the keys have fewer than the queries."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> None:
+        mask, self._seeds, self._dropout, causal, scale = options
+        self._groups = None if key.raw_shape[1] == query.raw_shape[1] else int(key.raw_shape[1])
+        self.query, self.scale = self.split(query), default_scale(query, scale)
+        self.key, self.value = (
+            td.broadcast_to(self.split(x), (*self.query.raw_shape[:-2], *x.raw_shape[2:])) for x in (key, value)
+        )
+        masks = [] if mask is None else [self.split(mask)]
+        self.logits = attention_logits(wide_matmul(self.query, self.key.mT), self.scale, masks, is_causal=causal)
+
+    def split(self, x: Tensor) -> Tensor:
+        return in_groups(x, self._groups) if self._groups else x
+
+    def joined(self, x: Tensor) -> Tensor:
+        return td.flatten(x, 1, 2) if self._groups else x
+
+    def summed(self, x: Tensor) -> Tensor:
+        return td.sum(x, 2) if self._groups else x
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        if self._seeds is None:
+            return weights
+        seeds, queries = self.split(self._seeds[:, :, None]), self.query.raw_shape[-2]
+        kept = is_kept(seeds[..., :queries].mT, seeds[..., queries:], self._dropout)
+        return td.where(kept, weights * (1 / (1 - self._dropout)), 0)
 
 
 @operator("tandem::attention")
-def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-    return _attended(query, *without_repeated_heads(key, value), *options)
-
-
-def _attended(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-    mask, kept, gain, causal, scale = options
-
-    def dropout(weights: Tensor) -> Tensor:
-        return weights if kept is None else td.where(td.reshape(kept, weights.raw_shape), weights * gain, 0)
-
-    masks = [] if mask is None else [mask]
-    return grouped_query_attention(query, key, value, masks, is_causal=causal, scale=scale, weight_mod=dropout)
+def _attention(out: TensorType, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> list[Tensor]:
+    heads, mask = _Heads(query, *without_repeated_heads(key, value), *options), options[0]
+    weights = heads.dropped(td.softmax(heads.logits)).astype(value.dtype)
+    terms = 2 if mask is not None and mask.dtype in dtypes.FLOATS else 1
+    statistics = build(LogSumExp(heads.logits.ndim - 1, terms=terms), heads.logits)
+    return [heads.joined(wide_matmul(weights, heads.value).astype(value.dtype)), heads.joined(statistics)]
 
 
 @operator("tandem::attention_backward")
-def _attention_backward(out: TensorType, cotangent: Tensor, count: int, *arguments: Any) -> list[Tensor]:
-    return pulled_back(lambda *inputs: _attended(*inputs, *arguments[count:]), cotangent, *arguments[:count])
+def _attention_backward(out: TensorType, *arguments: Any) -> list[Tensor]:
+    """Computes the weights again from their log-sum-exp, and `rowsum(dP * P)` as `rowsum(dO * O)`."""
+    *forward, learns_mask = arguments
+    heads, mask, dtype = _Heads(*forward[:-3]), forward[3], forward[0].dtype
+    cotangent, result, statistics = map(heads.split, forward[-3:])
+    terms = (statistics[..., i, :, None] for i in range(int(statistics.raw_shape[-2])))
+    weights, wide = td.exp(reduce(td.subtract, terms, heads.logits)), statistics.dtype
+    if learns_mask:  # Then both matrices are stored.
+        weights = weights.astype(dtype).astype(wide)
+    expectation = td.sum(cotangent.astype(wide) * result.astype(wide), -1, keepdims=True)
+    slopes = (weights * (heads.dropped(wide_matmul(cotangent, heads.value.mT)) - expectation)).astype(dtype)
+    gradients = [
+        heads.joined((wide_matmul(slopes, heads.key) * heads.scale).astype(dtype)),
+        heads.summed(wide_matmul(slopes.mT, heads.query) * heads.scale),
+        heads.summed(wide_matmul(heads.dropped(weights).astype(dtype).mT, cotangent)),
+    ]
+    if learns_mask:
+        slopes = heads.joined(slopes)
+        gradients += pulled_back(lambda bias: td.broadcast_to(bias, slopes.raw_shape), slopes, mask.astype(wide))
+    return gradients

@@ -97,6 +97,7 @@ mbarriers = Buffer(uint64, SHARED, shape=[4], start=16384)""",
 Specialize(rings=[Ring('step_ring', stages=2, arrivals=1)], cluster=1, consumers=2):
 producer:
   batch: int32 < 3 = Loop(stop=3, persistent=True):
+    zero: float32 = Constant(0.0)
     step: int32 < 4 = Loop(stop=4):
       When():
         RingOp('step_ring', ACQUIRE)
@@ -108,7 +109,7 @@ producer:
         RingOp('step_ring', ADVANCE)
 consumer:
   batch = Loop(stop=3, persistent=True):
-    zero: float32 = Constant(0.0)
+    zero = Constant(0.0)
     sums: float32[i, j] = Assign(zero)
     FenceRegisters([sums])
     step = Loop(stop=4):
@@ -137,7 +138,7 @@ def test_in_ping_pong_each_consumer_skips_the_others_stages():
     RingOp('step_ring', SKIP, operands=[4])
     PingPong(waits=False)
   batch = Loop(start=consumer, stop=3, step=2, persistent=True):
-    zero: float32 = Constant(0.0)
+    zero = Constant(0.0)
     sums: float32[i, j] = Assign(zero)
     FenceRegisters([sums])
     PingPong(waits=True)
@@ -167,7 +168,7 @@ def test_a_consumer_that_does_more_than_dots_releases_a_stage_after_the_last():
         operations(program).partition("consumer:\n")[2],
         """\
   batch = Loop(stop=3, persistent=True):
-    zero: float32 = Constant(0.0)
+    zero = Constant(0.0)
     sums: float32[i, j] = Assign(zero)
     step = Loop(stop=4):
       When():

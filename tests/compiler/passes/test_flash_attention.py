@@ -36,7 +36,7 @@ def test_the_forward_pass_is_one_operation_on_scores():
 %1: bfloat16[16, 80] = Input('k')
 %2: bfloat16[80, 8] = Input('v')
 %3: float32[64, 80] = Scores(copy=1) %0 %1
-%4: float32[64, 8] = Attend(softmax=True) %3 %2
+%4: float32[64, 8] = Attend(softmax=True, logits=1) %3 %2
 output 'y' %4""",
     )
 
@@ -55,19 +55,21 @@ def test_another_user_rematerialises_the_weights_from_the_log_sum_exp():
 %2: bfloat16[80, 8] = Input('v')
 %3: bfloat16[64, 8] = Input('g')
 %4: float32[64, 80] = Scores(copy=1) %0 %1
-%5: float32[64, 8] = Attend(softmax=True) %4 %2
+%5: float32[64, 8] = Attend(softmax=True, logits=1) %4 %2
 %6: float32[64, 80] = Scores(copy=2) %0 %1
 %7: float32[64, 80] = Scores() %0 %1
-%8: float32[64] = Summary(Fn.ADD, axis=1, softmax=True) %7
-%9: float32[64, 1] = Reshape((64, 1)) %8
-%10: float32[64, 80] = Broadcast((64, 80)) %9
-%11: float32[64, 80] = Elementwise(Fn.SUB) %6 %10
-%12: float32[64, 80] = Elementwise(Fn.EXP) %11
-%13: bfloat16[64, 80] = Cast(bfloat16) %12
-%14: bfloat16[80, 64] = Permute((1, 0)) %13
-%15: float32[80, 8] = Attend(softmax=False) %14 %3
+%8: float32[64] = Summary(Fn.ADD, axis=1, softmax=True, logits=1) %7
+%9: float32[64] = Hint(stored=True) %8
+%10: float32[1, 64] = Reshape((1, 64)) %9
+%11: float32[64, 1] = Permute((1, 0)) %10
+%12: float32[64, 80] = Broadcast((64, 80)) %11
+%13: float32[64, 80] = Elementwise(Fn.SUB) %6 %12
+%14: float32[64, 80] = Elementwise(Fn.EXP) %13
+%15: bfloat16[64, 80] = Cast(bfloat16) %14
+%16: bfloat16[80, 64] = Permute((1, 0)) %15
+%17: float32[80, 8] = Attend(softmax=False) %16 %3
 output 'y' %5
-output 'dv' %15""",
+output 'dv' %17""",
     )
 
 

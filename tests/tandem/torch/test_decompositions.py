@@ -79,7 +79,7 @@ def test_attention_saves_no_mask_and_no_slices():
         return functional.scaled_dot_product_attention(query, key, value, mask, dropout_p=0.5)
 
     saved = saved_by(attend, torch.randn(3, 9, 24, requires_grad=True), torch.tensor([9, 4, 1]))
-    assert [x.shape for x in saved if x.dtype == torch.bool and x.numel() > 3 * 9] == [(3, 2, 9, 9)]  # Dropout's.
+    assert not [x.shape for x in saved if x.dtype == torch.bool and x.numel() > 3 * 9]
     assert all(x.numel() == x.untyped_storage().nbytes() // x.element_size() for x in saved)
 
 
