@@ -1,9 +1,9 @@
 """Launches batches of kernels, and replays them as CUDA graphs, whose conditional nodes run branches and loops."""
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import compress, count
 from operator import ne
 from threading import Lock
@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 from cuda.bindings import driver
 
-from tandem.backends.cuda.launches import KernelLauncher, launch_control
+from tandem.backends.cuda.launches import KernelLauncher, launch_control, update_control
 from tandem.backends.cuda.nvrtc import checked
 from tandem.backends.gpu.module import Manifest
 from tandem.backends.gpu.plan import FAULT, Batch, BoundStep
@@ -60,8 +60,10 @@ class GraphLauncher:
             self._launch(step, addresses, before, stream)
 
     def update(self, graph: "_Graph", step: BoundStep, node: Any, addresses: Sequence[int]) -> None:
-        assert step.variant
-        self._kernels[step.variant.name].update(graph.handle, node, step, addresses)
+        if step.variant:
+            self._kernels[step.variant.name].update(graph.handle, node, step, addresses)
+        else:
+            update_control(self._control_kernel("check"), graph.handle, node, step.number, *_flags(step, addresses))
 
     def _launch(self, step: BoundStep, addresses: Sequence[int], before: BoundStep | None, stream: int) -> None:
         if step.variant:
@@ -73,8 +75,7 @@ class GraphLauncher:
 
     def _launch_control(self, name: str, number: int, step: BoundStep, addresses: Sequence[int], stream: int) -> None:
         """Launches one of the one-thread kernels that read a condition and set a conditional node or a fault."""
-        condition = addresses[step.buffers[0][0]] + step.buffers[0][1]
-        launch_control(self._control_kernel(name), stream, number, condition, addresses[FAULT])
+        launch_control(self._control_kernel(name), stream, number, *_flags(step, addresses))
 
     def instantiate(self, batch: Batch, addresses: tuple[int, ...]) -> "_Graph":
         """Captures a batch as a CUDA graph.
@@ -125,6 +126,11 @@ class GraphLauncher:
         return [(graph, body, decide if loops else lambda: None) for graph, body in bodies]
 
 
+def _flags(step: BoundStep, addresses: Sequence[int]) -> tuple[int, int]:
+    """Returns the addresses of a step's condition and of the fault record."""
+    return addresses[step.buffers[0][0]] + step.buffers[0][1], addresses[FAULT]
+
+
 class _Graph:
     """An executable graph, the addresses that it has now, and the node of each step in the graph that it came from."""
 
@@ -140,41 +146,48 @@ class _Graph:
 class Replay:
     """Launches one batch: kernel by kernel the first time, unless it has control flow, and then as a CUDA graph.
 
-    A graph fixes its addresses, so there are a few. For still other addresses, the oldest graph is updated, which takes
-    time only for the kernels whose addresses differ.
+    A graph fixes its addresses. For new ones the oldest graph is updated, which takes time only for the kernels whose
+    addresses differ. Addresses that come back, as those of two alternating buffers do, get a graph of their own.
     """
 
     def __init__(self, launcher: GraphLauncher, batch: Batch) -> None:
         self._launcher, self._batch, self._graphs = launcher, batch, list[_Graph]()
-        self._is_new = not any(step.bodies for step in batch.steps)
-        self._users: dict[int, list[int]] = defaultdict(list)
-        """These are the numbers of the steps that use each buffer."""
+        self._is_updatable = all(step.variant or isinstance(step.step, Fail) for step in batch.steps)
+        self._displaced = deque[tuple[int, ...]](maxlen=_GRAPHS_OF_A_BATCH)
+        """The latest addresses that were used, and that no graph has now."""
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
         for graph in self._graphs:
             if graph.addresses == addresses:
                 break
         else:
-            if self._is_new or not self._batch.steps:
-                self._is_new = False
+            if self._is_updatable and not (self._batch.steps and (self._graphs or self._displaced)):
+                self._displaced.append(addresses)
                 return self._launcher.launch_each(self._batch, addresses, stream)
             graph = self._graph_for(addresses)
         checked(driver.cuGraphLaunch(graph.handle, stream))
         return None
 
+    @cached_property
+    def _users(self) -> dict[int, list[int]]:
+        """The numbers of the steps that use each buffer."""
+        users = defaultdict[int, list[int]](list)
+        for number, step in enumerate(self._batch.steps):
+            for which in (*(which for which, _ in step.buffers), *([] if step.variant else [FAULT])):
+                users[which].append(number)
+        return users
+
     def _graph_for(self, addresses: tuple[int, ...]) -> _Graph:
         graphs, steps = self._graphs, self._batch.steps
-        if len(graphs) < _GRAPHS_OF_A_BATCH or not (self._users or all(step.variant for step in steps)):
+        deserves_one = addresses in self._displaced and len(graphs) < _GRAPHS_OF_A_BATCH
+        if not graphs or not self._is_updatable or deserves_one:
             graphs[:] = self._launcher.instantiate(self._batch, addresses), *graphs[: _GRAPHS_OF_A_BATCH - 1]
             return graphs[0]
-        if not self._users:
-            for number, step in enumerate(steps):
-                for which, _ in step.buffers:
-                    self._users[which].append(number)
         graph = graphs.pop()
         changed = compress(count(), map(ne, graph.addresses, addresses))
         for number in {number for which in changed for number in self._users[which]}:
             self._launcher.update(graph, steps[number], graph.nodes[number], addresses)
+        self._displaced.append(graph.addresses)
         graph.addresses = addresses
         graphs.insert(0, graph)
         return graph

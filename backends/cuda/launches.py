@@ -36,6 +36,16 @@ def launch_control(kernel: Any, stream: int, *arguments: int) -> None:
     checked(driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, typed, 0))
 
 
+def update_control(kernel: Any, graph: Any, node: Any, *arguments: int) -> None:
+    """Gives other arguments to the node of an executable graph that `launch_control` made."""
+    values, parameters = np.array(arguments, np.uint64), driver.CUDA_KERNEL_NODE_PARAMS()
+    pointers = values.ctypes.data + values.itemsize * np.arange(len(values))
+    parameters.func, parameters.kernelParams = kernel, pointers.ctypes.data
+    parameters.gridDimX = parameters.gridDimY = parameters.gridDimZ = 1
+    parameters.blockDimX = parameters.blockDimY = parameters.blockDimZ = 1
+    checked(driver.cuGraphExecKernelNodeSetParams(graph, node, parameters))
+
+
 class KernelLauncher:
     """Launches one kernel, or changes the addresses in a graph node that does."""
 

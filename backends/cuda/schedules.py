@@ -78,8 +78,6 @@ class _Specialized:
     step_cycles: int = 0
     tile_cycles: int = 0
     """What a tile takes beside its steps."""
-    static: bool = False
-    """Whether it only serves to fill the last wave of tiles, and so is not worth compiling for dynamic sizes."""
 
     def schedule(self, instruction: MatrixInstruction, processors: int) -> WarpSpecializedGemm:
         shape = self.rows, self.columns, self.stages, self.alternate, self.cluster
@@ -94,9 +92,6 @@ _SPECIALIZED = (
     _Specialized(rows=64, columns=128, stages=8, alternate=True, step_cycles=410, tile_cycles=850),
     _Specialized(rows=128, columns=64, stages=8, alternate=True, step_cycles=545, tile_cycles=850),
     _Specialized(rows=64, columns=64, stages=8, alternate=True, step_cycles=310, tile_cycles=550),
-    _Specialized(rows=128, columns=224, stages=4, step_cycles=960, tile_cycles=4800, static=True),
-    _Specialized(rows=128, columns=160, stages=5, step_cycles=720, tile_cycles=3700, static=True),
-    _Specialized(rows=128, columns=144, stages=5, step_cycles=680, tile_cycles=3900, static=True),
     _Specialized(rows=128, columns=256, stages=4, cluster=2),
     _Specialized(rows=256, columns=128, stages=4),
     _Specialized(rows=128, columns=192, stages=5, cluster=2),
@@ -137,7 +132,7 @@ def specialized_gemms(
 
 
 def _suits(shape: _Specialized, kernel: MatmulKernel, steps: int) -> bool:
-    if not shape.step_cycles or (shape.static and kernel.dims) or (shape.alternate and groups_depth(kernel)):
+    if not shape.step_cycles or (shape.alternate and groups_depth(kernel)):
         return False
     return shape.cluster == 1 or steps >= _LEAST_CLUSTER_STEPS
 

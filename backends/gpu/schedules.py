@@ -228,8 +228,8 @@ def gpu_alternatives(kernel: Kernel, machine: GpuModel) -> list[Schedule]:
         case RegisterBlocked(axis=axis) as usual:
             last = kernel.rows if isinstance(kernel, ReductionKernel) else kernel.columns
             widths = [x for x in (2, 4, 8) if is_multiple(last.extent, x)]
-            blocks = [x for x in (1, 2, 4, 7, 8) if x <= vmin(kernel.axes[axis].extent)]
-            return [replace(usual, width=width, block=block) for width in widths for block in blocks]
+            lengths = [x for x in (1, 2, 4, 7, 8) if x <= vmin(kernel.axes[axis].extent)]
+            return [replace(usual, width=width, block=block) for width in widths for block in lengths]
         case TiledTranspose(width):
             return [TiledTranspose(width, down, across) for down, across in ((16, 16), (8, 32), (32, 8), (8, 8))]
         case ColumnReduce(width):

@@ -21,6 +21,7 @@ from tandem.compiler.ir.views import base_of, merges_axes
 from tandem.compiler.target import Target
 
 _MOST_COPIES = 8
+_MOST_INDEX_STEPS = 12
 
 
 def duplicated_producers(graph: Graph, target: Target) -> dict[Node, int]:
@@ -28,7 +29,22 @@ def duplicated_producers(graph: Graph, target: Target) -> dict[Node, int]:
     hints = (node for node in graph.nodes if node.op == Hint(stored=False))
     hinted = post_order(hints, lambda node: [x for x in node.inputs if isinstance(x.op, Elementwise | Cast | View)])
     cheap = () if target.costs.overlaps_epilogues else (*_cheap(graph, target), *_sizes(graph))
-    return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(hinted, len(graph.nodes))
+    free = (*hinted, *(_flat_indices(graph, target) if target.computes_indices else ()))
+    return dict.fromkeys(cheap, _MOST_COPIES) | dict.fromkeys(free, len(graph.nodes))
+
+
+def _flat_indices(graph: Graph, target: Target) -> list[Node]:
+    """The large indices that a few steps make from small tensors, as those of `take_along_axis` often are."""
+
+    def large_operands(node: Node) -> list[Node]:
+        return [x for x in node.inputs if target.is_large(x.shape)]
+
+    found = []
+    for indices in {node.inputs[1] for node in graph.nodes if isinstance(node.op, Gather)}:
+        steps = post_order([indices], large_operands) if target.is_large(indices.shape) else []
+        if len(steps) <= _MOST_INDEX_STEPS and all(isinstance(x.op, Elementwise | Cast | View) for x in steps):
+            found += steps
+    return found
 
 
 def _cheap(graph: Graph, target: Target) -> set[Node]:

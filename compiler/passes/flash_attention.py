@@ -159,7 +159,7 @@ def _from_softmax(weights: Node, scores: Set[Node], target: Target) -> list[Node
                 pass
             case Elementwise(Fn.DIV) if inside == [node.inputs[0]]:
                 pass
-            case Elementwise(Fn.SELECT) if len(inside) == 1 and 0 in map(uniform_value, node.inputs[1:]):
+            case Elementwise(Fn.SELECT) if len(inside) == 1 and any(uniform_value(x) == 0 for x in node.inputs[1:]):
                 pass
             case _:
                 return None

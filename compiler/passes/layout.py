@@ -27,6 +27,7 @@ from tandem.compiler.ir.primitives import (
     Gather,
     Hint,
     Input,
+    MatMul,
     Overwrite,
     Permute,
     Reduce,
@@ -39,7 +40,7 @@ from tandem.compiler.ir.primitives import (
     replace_axis,
 )
 from tandem.compiler.ir.symbolic import product, vmax
-from tandem.compiler.ir.views import merges_axes
+from tandem.compiler.ir.views import before_batching, merges_axes
 from tandem.compiler.passes.simplify import simplify
 from tandem.compiler.target import Target
 
@@ -53,11 +54,12 @@ Order: TypeAlias = tuple[int, ...]
 
 
 def propagate_layouts(graph: Graph, target: Target) -> Graph:
-    """The layout pass. The orders of implicit GEMM spread first, and then those of the inputs."""
+    """The layout pass. The orders of implicit GEMM spread first, then those of attention, and last the inputs'."""
     gemms = [node for node in graph.nodes if isinstance(node.op, Convolve) or _is_im2col(node, graph)]
     if gemms or any(map(_moves_channels_first, graph.nodes)):
         orders = _Propagation(graph)
         orders.spread_from([*gemms, *(node.inputs[0] for node in gemms)])
+        orders.spread_from(x for x in graph.nodes if _is_batched_matmul(x))
         orders.spread_from(x for x in graph.inputs if len(x.shape) >= 4)
         graph = simplify(_with_stencil_weights_transposed(_reordered(graph, orders.of)), target.precision)
         graph = _with_images_stored(_with_statistics_fused(graph, target))
@@ -67,6 +69,11 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
 def _is_im2col(node: Node, graph: Graph) -> bool:
     """Whether a node is the patches that a matmul reads as a matrix."""
     return isinstance(node.op, Patches) and any(map(merges_axes, graph.users[node]))
+
+
+def _is_batched_matmul(node: Node) -> bool:
+    """Whether a node is a matmul for each of many heads, whose epilogue cannot have the heads last."""
+    return isinstance(node.op, MatMul) and len(node.shape) >= 4 and len(before_batching(node.inputs[1]).shape) > 2
 
 
 def _moves_channels_first(node: Node) -> bool:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.builders import call
+from tandem.compiler.ir.builders import call, reshaped
 from tandem.compiler.ir.constants import constant_array, filled, uniform_value
 from tandem.compiler.ir.control import CustomVJP, Loop, Match, Result
 from tandem.compiler.ir.dtypes import DType
@@ -44,7 +44,7 @@ from tandem.compiler.ir.primitives import (
     replace_axis,
 )
 from tandem.compiler.ir.storage_types import is_matrix
-from tandem.compiler.ir.symbolic import product, total
+from tandem.compiler.ir.symbolic import product, total, vmin
 from tandem.compiler.ir.views import base_of, update_chain, update_windows
 from tandem.errors import IndexRangeError
 
@@ -283,6 +283,26 @@ def compute_before_broadcast(node: Node) -> Node | None:
     if shape == node.shape:
         return None
     return apply(Broadcast(node.shape), apply(node.op, *(apply(Broadcast(shape), source) for source in sources)))
+
+
+@rule
+def gather_before_broadcast(node: Node) -> Node | None:
+    if not isinstance(node.op, Gather) or not isinstance((wide := node.inputs[1]).op, Broadcast) or node.dims:
+        return None
+    (table, _), (indices,) = node.inputs, wide.inputs
+    aligned = reshaped(indices, *(1,) * (len(wide.shape) - len(indices.shape)), *indices.shape)
+    return apply(Broadcast(node.shape), apply(node.op, table, aligned))
+
+
+@rule
+def extreme_before_broadcast(node: Node) -> Node | None:
+    if node.op not in (Reduce(Fn.MAX, 0), Reduce(Fn.MIN, 0)) or node.shape:
+        return None
+    (x,) = node.inputs
+    wide = x.inputs[0] if isinstance(x.op, Reshape) else x
+    if not isinstance(wide.op, Broadcast) or vmin(x.shape[0]) == 0:
+        return None
+    return apply(node.op, reshaped(wide.inputs[0], product(wide.inputs[0].shape)))
 
 
 def _covering_shape(shapes: Sequence[Shape]) -> Shape:

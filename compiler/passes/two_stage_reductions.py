@@ -167,7 +167,8 @@ def _squared_deviations(total: _Split, mean: Node) -> Node:
     offsets = call(Fn.SUB, means, unreduced(mean, means.shape, total.axes[:1]))
     # The mean of no elements is NaN, which `SCALE` by their count of 0 drops.
     factors = call(Fn.SCALE, total.counts(means, joined=True), offsets)
-    if _is_widened(x) and vmin(x.shape[total.axis]) > 0:
+    is_narrow = _is_widened(x) or (total.target.precision.itemsize == 2 and merges_axes(total.source))
+    if is_narrow and vmin(x.shape[total.axis]) > 0:
         firsts = reshaped(narrow(x, total.axis, 0, 1), *sums.shape)
         residues = total.reduced(Fn.ADD, deviations(firsts))
         within = total.joined(call(Fn.SUB, squares(firsts), call(Fn.MUL, residues, own_means(residues, joined=False))))
@@ -214,7 +215,7 @@ class _Splitter:
     def _reduction(self, node: Node, fn: Fn) -> Node:
         x, axes = self._operand(node)
         source = self._new[x]
-        if merges_axes(x) and isinstance(x.inputs[0].op, Elementwise | Cast):  # That would have to be stored.
+        if merges_axes(x) and self._is_better_unstored(x.inputs[0]):
             apart = _axes_before_reshape(x, axes) if self._target.is_large(x.shape) else None
             if flat := self._reshaped_at_inputs(x, only_shared=apart is not None):
                 source = flat
@@ -222,6 +223,14 @@ class _Splitter:
                 source, axes = source.inputs[0], apart
         self._splits[node] = _Split(fn, source, axes, self._target)
         return self._splits[node].result()
+
+    def _is_better_unstored(self, x: Node) -> bool:
+        """Whether a tensor would be stored only so that its axes can be joined."""
+        if isinstance(x.op, Elementwise):
+            return (
+                len(self._graph.users[x]) == 1 or self._target.precision.itemsize > 2 or not self._target.caches_loads
+            )
+        return isinstance(x.op, Cast)
 
     def _reshaped_at_inputs(self, reshape: Node, *, only_shared: bool) -> Node | None:
         """A reshape of a few operations on inputs and scalars, as those operations on reshaped inputs.

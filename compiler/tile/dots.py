@@ -1,6 +1,5 @@
 """What matmuls and attention share: the staging of operands, the fragment layouts, the dot, and the epilogue."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -222,7 +221,7 @@ def fragment_epilogue(
     if _ragged(b.kernel):
         in_pairs = is_multiple(b.kernel.store.stride(b.kernel.rows), 2)
         exchanges = zip(m[:3], n[3:6] if in_pairs else (n[0], *n[3:5]), strict=False)
-    chunks = ir.in_registers((*split(m, 16)[1], *split(n, math.gcd(capacity(n), 64))[1]))
+    chunks = ir.in_registers((*split(m, 16)[1], *split(n, 64)[1]))
     epilogue(body, b, value, tile, spans, chunks, exchanges)
 
 

@@ -8,14 +8,15 @@ from typing import Any, TypeAlias
 from tandem import functions as F
 from tandem.compiler.composites.attention import as_attention
 from tandem.compiler.ir import dtypes
-from tandem.compiler.ir.primitives import Broadcast, Reshape, require
+from tandem.compiler.ir.graph import Node, post_order
+from tandem.compiler.ir.primitives import Broadcast, Cast, Elementwise, Hint, Permute, Reshape, View, require
 from tandem.compiler.ir.symbolic import Size
 from tandem.compiler.ir.symint import unwrap
 from tandem.compiler.ir.unbacked import clamped, is_never_negative
 from tandem.frontend.closed_trace import implicit_jit
 from tandem.frontend.tensor import Tensor, is_tracing
 from tandem.functions.arithmetic import promoted, wide_matmul, widened
-from tandem.functions.creation import TensorLike, as_size
+from tandem.functions.creation import TensorLike, as_size, build
 from tandem.functions.sizes import as_symbolic, check, unbacked_size
 from tandem.nn import init
 from tandem.nn.layers import Linear, dropout, linear
@@ -43,8 +44,24 @@ def attention_logits(
         masks = [*masks, F.tril(F.ones(logits.raw_shape[-2:], dtypes.bool_))]
     for mask in masks:
         require(mask.dtype in (dtypes.bool_, *dtypes.FLOATS), f"a mask is booleans or floats, not {mask.dtype}")
-        logits = F.where(mask, logits, -math.inf) if mask.dtype == dtypes.bool_ else logits + mask.astype(logits.dtype)
+        if mask.dtype == dtypes.bool_:
+            logits = F.where(mask, logits, -math.inf)
+        else:
+            logits = logits + _with_keys_last(mask).astype(logits.dtype)
     return logits
+
+
+def _with_keys_last(bias: Tensor) -> Tensor:
+    """Stores a bias that is made from a tensor with the heads last, as a table of relative positions gives them."""
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        return node.inputs if isinstance(node.op, Elementwise | Cast | View) and node.dtype in dtypes.FLOATS else ()
+
+    steps = post_order([bias.node], sources) if is_tracing() else []
+    is_transposed = any(
+        isinstance(x.op, Permute) and len(x.shape) > 2 and x.op.axes[-1] != len(x.shape) - 1 for x in steps
+    )
+    return build(Hint(stored=True), bias) if is_transposed else bias
 
 
 def attention_and_weights(

@@ -30,7 +30,7 @@ from tandem.support.variants import Variants
 from tandem.torch.dynamic_sizes import Domain, DynamicSizes, Values
 from tandem.torch.exchange import Exchange, SharedGpu
 from tandem.torch.graphs import check_operators, run_graph
-from tandem.torch.partitioning import SAVED_ORDER
+from tandem.torch.partitioning import LIFETIME, SAVED_ORDER
 from tandem.torch.values import (
     NUMBER_TYPES,
     Symbols,
@@ -107,6 +107,7 @@ class CompiledGraph:
             x: (axes, inverse_order(axes)) for x, axes in self._orders.items() if axes != sorted(axes)
         }
         """For each tensor that is not row-major, the permutations to its order in memory and back."""
+        self._lifetimes = {x: x.meta.get(LIFETIME) for x in self._computed if x not in viewed}
         aliased = {node: source for node, source in changed.items() if node in viewed}
         self._build_outputs = output_builder([*self._inputs, *self._computed], views, outputs, aliased)
         self._places = {x: x.meta["val"].device for x in self._computed if x in self._orders}
@@ -151,7 +152,8 @@ class CompiledGraph:
         orders, unread = [self._orders[x] for x in tensors], 1 if variant.draws else 2
         if variant.draws:
             orders.insert(0, [0])
-        replay = ReplayedGraph(program, plan, place.index, orders, unread, is_backward=self._is_backward)
+        lifetimes = list(map(self._lifetimes.get, results))
+        replay = ReplayedGraph(program, plan, place.index, orders, lifetimes, unread, is_backward=self._is_backward)
         numbers = [(i, self._result(x, values, iter(()))) for i, x in enumerate(self._computed) if x not in results]
         stats = replace(plan.stats, launches=plan.launches, compiles=self._variants.compiles)
 

@@ -1,6 +1,6 @@
 """The backend of `torch.compile`. PyTorch hands it a forward graph, and for training a backward one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput, PlainAOTOutput
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandem.backends import backend_for_gpu, get_backend
@@ -26,7 +26,7 @@ from tandem.torch.mutations import KeepingStrides
 from tandem.torch.operators import decompositions
 from tandem.torch.operators.resize import keeping_resize_whole
 from tandem.torch.operators.whole_attention import keeping_attention_whole
-from tandem.torch.partitioning import partition
+from tandem.torch.partitioning import LIFETIME, partition
 from tandem.torch.table import name_of, without_libraries
 from tandem.torch.values import (
     element_type,
@@ -59,7 +59,10 @@ def backend(
     device = backend_for_gpu(str(gpu)) if gpu and not name else get_backend(name)
     settings = runner.make_options(given.get("dtype"), given.get("chip"), given.get("mode"))
 
+    weights = {i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
+
     def functional(graph: fx.GraphModule, *, is_backward: bool) -> CompiledGraph:
+        _mark_weight_gradients(graph, weights)
         orders, exchange = _eager_orders(module, graph), exchange_with(device, gpu)
         return CompiledGraph(graph, orders, device, settings, exchange, given.get("report"), is_backward=is_backward)
 
@@ -105,6 +108,13 @@ def _is_changed(node: fx.Node, strided: Sequence[fx.Node]) -> bool:
     if not isinstance(like := node.meta.get("example_value"), torch.Tensor) or like.is_inference():
         return False
     return like._version > 0 or any("scatter" in str(call.target) and call.args[0] is node for call in strided)
+
+
+def _mark_weight_gradients(traced: fx.GraphModule, weights: Container[int]) -> None:
+    last: Any = traced.graph.output_node()
+    for node, x in zip(last.args[0], last.meta.get("desc", ()), strict=False):
+        if node and isinstance(x, GradAOTOutput) and isinstance(x.grad_of, PlainAOTInput) and x.grad_of.idx in weights:
+            node.meta[LIFETIME] = "until the optimizer's step"
 
 
 def _eager_orders(module: fx.GraphModule, traced: fx.GraphModule) -> dict[fx.Node, list[int]]:

@@ -17,6 +17,8 @@ _MASK = 3
 """The mask is this argument of attention's gradient."""
 SAVED_ORDER = "tandem_memory_order"
 """The key, in a node's metadata, of the order in memory that Tandem has chosen for a saved tensor's axes."""
+LIFETIME = "tandem_lifetime"
+"""The key of a name for how long an output lives. Outputs with one name may share an allocation."""
 
 
 def partition(joint: fx.GraphModule, *arguments: Any, saves_channels_last: bool, **options: Any) -> Any:
@@ -25,24 +27,31 @@ def partition(joint: fx.GraphModule, *arguments: Any, saves_channels_last: bool,
     _recompute_masks(joint.graph)
     _recompute_sparse_views(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **options)
+    private = _private_activations(forward.graph, backward.graph, options["num_fwd_outputs"])
+    for node in private:
+        node.meta[LIFETIME] = "until the backward pass"
     if saves_channels_last:
-        _save_images_channels_last(forward.graph, backward.graph, options["num_fwd_outputs"])
+        _save_images_channels_last(forward.graph, private)
     return forward, backward
 
 
-def _save_images_channels_last(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
-    """Only the backward graph reads a saved activation, so it can stay NHWC even where PyTorch would have NCHW.
-
-    That applies to those with the shape of a convolution's image or result. The first `visible` outputs are the user's.
-    """
-    convolutions = forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
-    shapes = {_shape(x) for node in convolutions for x in (node, node.all_input_nodes[0])}
+def _private_activations(forward: fx.Graph, backward: fx.Graph, visible: int) -> dict[fx.Node, fx.Node]:
+    """The saved tensors that only kernels read, with the input that each becomes. The first outputs are the user's."""
     outputs: Any = forward.output_node().args[0]
     received = {node.name: node for node in backward.find_nodes(op="placeholder")}
-    for node in outputs[visible:]:
-        is_private = node.op != "placeholder" and node not in outputs[:visible] and node.name in received
-        if is_private and (shape := _shape(node)) in shapes and not _shows_strides(received[node.name]):
-            node.meta[SAVED_ORDER] = received[node.name].meta[SAVED_ORDER] = [0, *range(2, len(shape)), 1]
+    saved = (
+        x for x in outputs[visible:] if x.op != "placeholder" and x not in outputs[:visible] and x.name in received
+    )
+    return {node: received[node.name] for node in saved if not _shows_strides(received[node.name])}
+
+
+def _save_images_channels_last(forward: fx.Graph, private: dict[fx.Node, fx.Node]) -> None:
+    """Keeps those with the shape of a convolution's image or result NHWC, even where PyTorch would have NCHW."""
+    convolutions = forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    shapes = {_shape(x) for node in convolutions for x in (node, node.all_input_nodes[0])}
+    for node, received in private.items():
+        if (shape := _shape(node)) in shapes:
+            node.meta[SAVED_ORDER] = received.meta[SAVED_ORDER] = [0, *range(2, len(shape)), 1]
 
 
 def _shape(node: fx.Node) -> tuple[Any, ...]:

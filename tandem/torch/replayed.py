@@ -13,6 +13,7 @@ from tandem.backends.cuda.caller_stream import StreamCall
 from tandem.backends.gpu.plan import Plan
 from tandem.backends.gpu.runtime import DeviceProgram
 from tandem.torch.exchange import ALIGNMENT, dense
+from tandem.torch.output_allocator import OutputAllocator
 from tandem.torch.values import TORCH_TYPES, inverse_order
 
 _ADDRESS, _STRIDES = torch.Tensor.data_ptr, torch.Tensor.stride
@@ -49,6 +50,7 @@ class ReplayedGraph:
         plan: Plan,
         gpu: int,
         orders: Sequence[list[int]],
+        lifetimes: Sequence[str | None],
         unread: int,
         *,
         is_backward: bool,
@@ -57,7 +59,8 @@ class ReplayedGraph:
         self._arena_bytes, self._unread, self._is_backward = plan.stats.arena_bytes, (0,) * unread, is_backward
         self._orders, self._arenas = orders[: len(orders) - len(plan.output_shapes)], dict[int, _Arena]()
         outputs = zip(plan.output_shapes, orders[len(self._orders) :], program.signature.outputs, strict=True)
-        self._outputs = [(*_layout(shape, order), TORCH_TYPES[port.dtype]) for shape, order, port in outputs]
+        kinds = [(*_layout(shape, order), TORCH_TYPES[port.dtype]) for shape, order, port in outputs]
+        self._new_outputs = OutputAllocator(kinds, lifetimes)
         self._strides: list[tuple[int, ...]] | None = None
         self._copied: list[int] = []
         """With those strides, these inputs are not dense in their order."""
@@ -72,7 +75,7 @@ class ReplayedGraph:
                 arena = self._arenas[stream] = _arenas.setdefault((self._gpu, stream), _Arena())
             if arena.size < self._arena_bytes:
                 arena.grow(self._arena_bytes)
-            outputs = [_empty_strided_cuda(*x) for x in self._outputs]
+            outputs = self._new_outputs()
             self._call(arena.address, (*self._unread, *inputs, *map(_ADDRESS, outputs)), stream)
         return outputs
 

@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
+from tandem.torch.partitioning import LIFETIME
 from tandem.torch.views import base_of
 
 _Boxed: TypeAlias = Callable[[list[Any]], list[Any]]
@@ -38,6 +40,8 @@ def with_write_back(module: fx.GraphModule, compile_graph: Callable[[fx.GraphMod
             with graph.inserting_before(copy):
                 value = graph.call_function(torch.ops.aten.clone.default, (value,))
             value.meta["val"] = copy.meta["val"]
+        if not any(x in last.all_input_nodes for x in (copy, value)):
+            value.meta[LIFETIME] = "until it is copied"
         copy.replace_all_uses_with(value)
         graph.erase_node(copy)
         last.args = ([*last.args[0], value],)
@@ -48,7 +52,7 @@ def with_write_back(module: fx.GraphModule, compile_graph: Callable[[fx.GraphMod
     def call(arguments: list[Any]) -> list[Any]:
         targets = [[arguments[i] for i, _ in group] for group in groups]
         outputs = compiled(arguments)
-        with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(_versioned(targets)):
+        with torch.no_grad(), _unsafe_preserve_version_counter(_versioned(targets)):
             for own, group in zip(targets, groups, strict=True):
                 torch._foreach_copy_(own, [outputs[i] for _, i in group])
         return outputs[:count]

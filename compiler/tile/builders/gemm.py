@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.kernel import Access, Axis, GroupedMatmulKernel, Kernel, MatmulKernel, Value
-from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, positive_part, product, round_up
+from tandem.compiler.ir.symbolic import Size, ceil_div, minimum, positive_part, product
 from tandem.compiler.tile import dots, ir
 from tandem.compiler.tile.body import Body, unravelled
 from tandem.compiler.tile.builder import REGISTERS, Builder, Span, require_multiples
@@ -71,10 +71,6 @@ class Gemm:
         """The rows of the tiles that are placed together."""
         return self.rows
 
-    @property
-    def staged_columns(self) -> int:
-        return self.columns
-
     def tiles(self, kernel: Kernel) -> Size:
         return product(self.grid(kernel).values())
 
@@ -124,7 +120,7 @@ class Gemm:
             # To read on into the next group's rows does no harm, and lets TMA do it.
             wides: dict[Operand, Side] = {
                 "lhs": replace(at.rows, end=None),
-                "rhs": replace(at.columns, size=self.staged_columns),
+                "rhs": at.columns,
             }
             for name, wide in wides.items():
                 along = contiguous_axis(kernel, name)
@@ -231,7 +227,7 @@ class WarpSpecializedGemm(Gemm):
     threads, resident = 3 * WARPGROUP, 1
 
     def __post_init__(self) -> None:
-        require_multiples(self, rows=64 * self.consumers, columns=16, stages=1, cluster=1, blocks=1)
+        require_multiples(self, rows=64 * self.consumers, columns=64, stages=1, cluster=1, blocks=1)
         if self.stages < 2 or self.blocks < self.cluster:
             raise ConfigError(f"{self} needs two stages or more, and the blocks of at least one cluster")
 
@@ -245,7 +241,7 @@ class WarpSpecializedGemm(Gemm):
         return 4 * self.instruction.k
 
     def shared_bytes(self, kernel: Kernel) -> int:
-        return self.stages * (self.rows + self.staged_columns) * 128 + dots.SPECIALIZATION_BYTES
+        return self.stages * (self.rows + self.columns) * 128 + dots.SPECIALIZATION_BYTES
 
     def tiles(self, kernel: Kernel) -> Size:
         """To the launch, a tile is all that one persistent block does."""
@@ -261,11 +257,6 @@ class WarpSpecializedGemm(Gemm):
     @property
     def height(self) -> int:
         return self.rows * self.cluster
-
-    @property
-    def staged_columns(self) -> int:
-        """TMA moves whole boxes."""
-        return int(round_up(self.columns, 64))
 
     def build(self, b: Builder) -> None:
         kernel, grid = b.kernel, self.grid(b.kernel)

@@ -79,7 +79,7 @@ def _as_custom_operator(
 
 def _results_like(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, *_: Any) -> Any:
     """The result is laid out as the query is. A mask of floats may be huge, so the log-sum-exp then has two terms."""
-    (batch, heads, queries, _), terms = query.shape, 2 if mask is not None and mask.is_floating_point() else 1
+    (batch, heads, queries), terms = query.shape[:3], 2 if mask is not None and mask.is_floating_point() else 1
     statistics = query.new_empty((batch, heads, terms, queries), dtype=torch.promote_types(query.dtype, torch.float32))
     if not statically_known_true(query.stride(1) < query.stride(2)):
         return query.new_empty((batch, heads, queries, value.shape[-1])), statistics

@@ -77,3 +77,13 @@ def test_an_index_out_of_range_is_reported(device):
 def test_wide_rows_into_a_large_table_stay_in_place():
     table, values = (np.broadcast_to(np.float32(0), (rows, 768)) for rows in (50_000, 4096))
     assert atomic_kernels(added, table, np.zeros(4096, np.int64), values) == 0
+
+
+@on_gpus
+def test_a_table_of_few_rows_is_a_masked_sum(device, rng):
+    table, values = (rng.integers(-9, 9, (rows, 19)).astype(np.float32) for rows in (2, 1001))
+    np.add.at(expected := table.copy(), indices := rng.integers(-2, 2, 1001), values)
+    np.testing.assert_array_equal((f := td.jit(added, device=device))(table, indices, values), expected)
+    assert atomic_kernels(added, table, indices, values) == 0
+    with pytest.raises(IndexRangeError, match="index 2 "):
+        np.array(f(table, np.maximum(indices + 1, 0), values))

@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 
 import tandem as td
 from tandem.compiler.ir.parser import parse_graph
-from tandem.compiler.ir.primitives import Constant
+from tandem.compiler.ir.primitives import Constant, Gather, Reduce
 from tandem.compiler.passes.simplify import simplify
 
 
@@ -80,3 +80,16 @@ def test_casts_cancel_across_views_only_if_the_first_is_exact():
     x = np.ones(6, td.bfloat16)
     graphs = (td.jit(lambda x, dtype=dtype: there_and_back(x, dtype)).graph(x) for dtype in (td.float32, td.float16))
     assert [str(simplify(graph)).count("Cast") for graph in graphs] == [0, 2]
+
+
+def test_gathers_and_extremes_do_not_repeat_what_is_broadcast(rng):
+    def function(xp, table, indices):
+        wide = xp.broadcast_to(indices, (9, 4, 5))
+        return xp.take(table, wide, axis=1), xp.any(wide < 0), xp.min(wide)
+
+    table, indices = rng.standard_normal((2, 7, 3), np.float32), rng.integers(-7, 7, (4, 1))
+    f = td.jit(lambda table, indices: function(td, table, indices), device="opencl")
+    for found, expected in zip(f(table, indices), function(np, table, indices), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    work = [x for x in simplify(f.graph(table, indices)).nodes if isinstance(x.op, Gather | Reduce)]
+    assert [np.prod(x.inputs[-1].shape) for x in work] == [4, 4, 4]

@@ -138,3 +138,16 @@ def test_a_computed_tensor_is_never_stored():
     found = calls(lambda x: everything(td, x + x[::-1], None)[:-2], np.zeros((4096, 1024), np.float32))
     assert len(found) == 2
     assert max(place.nbytes for call in found for place in call.places if place.space is MemorySpace.ARENA) < 2**20
+
+
+@pytest.mark.usefixtures("splitting_early")
+@pytest.mark.parametrize("device", [DEVICES[0], DEVICES[-1]], indirect=True)
+def test_group_statistics_in_16_bits_bear_a_mean_far_from_zero(device, rng):
+    def function(xp, x, shift):
+        image = xp.tanh(x) + shift
+        return image, *moments(xp, xp.reshape(image, (2, 3, -1)), 2)
+
+    x, shift = rng.standard_normal((2, 6, 31, 33), np.float32), np.full((6, 1, 1), 20, np.float32)
+    found = td.jit(lambda x, shift: function(td, x, shift), device=device, dtype=td.float16)(x, shift)
+    for ours, expected in zip(found, function(np, np.float64(x), shift), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=2e-3)

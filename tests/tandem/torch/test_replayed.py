@@ -1,5 +1,7 @@
 """Calls of `torch.compile` on a GPU, which replay CUDA graphs on PyTorch's stream and in its memory."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn import functional
@@ -71,3 +73,27 @@ def test_graphs_on_two_streams_keep_their_intermediates_apart(device):
             found.append(function(x))
     torch.cuda.synchronize()
     torch.testing.assert_close(found, list(map(layers, inputs)), rtol=1e-3, atol=1e-3)
+
+
+def test_a_training_step_shares_allocations_but_not_with_what_the_user_keeps(device):
+    layers = torch.nn.Linear(40, 72), torch.nn.BatchNorm1d(72), torch.nn.GELU(), torch.nn.Linear(72, 9)
+    ours, inputs = torch.nn.Sequential(*layers).to(device), torch.randn(8, 33, 40, device=device)
+    theirs, held = copy.deepcopy(ours), []
+
+    def loss(model, x, labels):
+        return functional.cross_entropy(model(x), labels)
+
+    function = compiled(loss)
+    for x in inputs:
+        held.append(labels := torch.randint(9, (33,), device=device))  # So each step has other addresses.
+        copies = x.clone().requires_grad_(), x.clone().requires_grad_()
+        for call, model, given in zip((function, loss), (ours, theirs), copies, strict=True):
+            model.zero_grad()
+            call(model, given, labels).backward()
+        torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (ours, theirs)))
+        torch.testing.assert_close(copies[0].grad, copies[1].grad)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert len({x.grad.untyped_storage().data_ptr() for x in ours.parameters()}) == 1
+    assert copies[0].grad.untyped_storage().nbytes() == copies[0].nbytes
+    with pytest.raises(td.TandemError, match="label"):
+        function(ours, copies[0], labels + 9)
