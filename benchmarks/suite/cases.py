@@ -24,6 +24,7 @@ _COMPILERS = {
     "torch.compile": partial(torch.compile, backend="tandem"),
 }
 _WARM_UP_CALLS = 4
+_DROPOUT = 1e-6
 
 
 class Case(NamedTuple):
@@ -55,6 +56,18 @@ class Loss(nn.Module):
         return nn.functional.cross_entropy(self.model(*inputs).flatten(0, -2), labels)
 
 
+def _expose_errors(model):
+    """Changes what would hide a wrong result: weights of zero, and dropout, whose work is the same at any rate."""
+    for name, values in model.named_parameters():
+        if values.abs().max() < 1e-4 and not name.endswith("bias"):
+            values.data += 0.1 if values.ndim == 1 else 0.02 * torch.randn_like(values)
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = "dropout" in name or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float) and value:
+                setattr(module, name, _DROPOUT)
+
+
 class Contest:
     """Prepares a case's contenders, which is mostly compiling, and then times them in turns."""
 
@@ -65,9 +78,7 @@ class Contest:
         architecture = ARCHITECTURES[case.name]
         self.case, self.clock, self.calls, self.found = case, clock, {}, {}
         self.model, self.inputs = architecture.build().train(case.trains), architecture.inputs(case.batch)
-        for name, values in self.model.named_parameters():
-            if values.ndim == 1 and values.abs().max() < 1e-4 and not name.endswith("bias"):
-                values.data += 0.1  # A residual branch that starts at zero would hide its errors.
+        _expose_errors(self.model)
         with torch.no_grad():
             self.expected = self._on_gpu(copy.deepcopy(self.model))(*map(self._on_gpu, self.inputs))
         if case.trains:
@@ -118,7 +129,6 @@ class Contest:
         return step, gradients
 
     def prepare(self, contender):
-        """With dropout, the error is mostly that of other masks, and eager PyTorch has it too."""
         before, start = torch.cuda.memory_allocated(), self.clock()
         call, result = (self._trainer if self.case.trains else self._predictor)(contender)
         found = result()

@@ -16,7 +16,7 @@ from tandem.compiler.composites.rewriting import replace_nodes
 from tandem.compiler.ir import dtypes
 from tandem.compiler.ir.builders import reshaped
 from tandem.compiler.ir.constants import uniform_value
-from tandem.compiler.ir.graph import Graph, Node, apply, layer
+from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
 from tandem.compiler.ir.im2col import Convolve, Patches
 from tandem.compiler.ir.primitives import (
     Broadcast,
@@ -63,7 +63,8 @@ def propagate_layouts(graph: Graph, target: Target) -> Graph:
         orders.spread_from(x for x in graph.inputs if len(x.shape) >= 4)
         graph = simplify(_with_stencil_weights_transposed(_reordered(graph, orders.of)), target.precision)
         graph = _with_images_stored(_with_statistics_fused(graph, target))
-    return _with_results_transposed(graph, target)
+    graph = _with_results_transposed(graph, target)
+    return _with_crossing_operands_stored(graph, target) if target.caches_loads else graph
 
 
 def _is_im2col(node: Node, graph: Graph) -> bool:
@@ -376,6 +377,25 @@ def _with_images_stored(graph: Graph) -> Graph:
     """Stores an image that implicit GEMM reads through a transpose in that order, once for all of its readers."""
     images = (node.inputs[0] for node in graph.nodes if isinstance(node.op, Convolve) or _is_im2col(node, graph))
     crossing = {x for x in images if isinstance(x.op, Permute) and x.op.axes[-1] != len(x.shape) - 1}
+    return replace_nodes(graph, crossing, lambda node: apply(Hint(stored=True), node))
+
+
+def _with_crossing_operands_stored(graph: Graph, target: Target) -> Graph:
+    """A reduction that reads one tensor along its rows and another across them gets the second as a transposed copy."""
+
+    def operands(node: Node) -> list[Node]:
+        is_step = isinstance(node.op, Elementwise | Cast) and node not in seen
+        return [x for x in node.inputs if is_step and not isinstance(x.op, Broadcast)]
+
+    crossing, seen = set[Node](), set[Node]()
+    for node in graph.nodes:
+        if isinstance(node.op, Reduce) and node.op.axis == len(node.shape) and target.is_large(node.inputs[0].shape):
+            steps = post_order(node.inputs, operands)
+            sources = [x for x in steps if not operands(x) and uniform_value(x) is None]
+            across = {x for x in sources if isinstance(x.op, Permute) and not _is_innermost(x, node.op.axis)}
+            if len(across) < len(sources):
+                crossing |= across
+                seen.update(steps)
     return replace_nodes(graph, crossing, lambda node: apply(Hint(stored=True), node))
 
 

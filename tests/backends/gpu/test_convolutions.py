@@ -136,7 +136,7 @@ def test_windows_of_one_place_are_a_plain_product(rng):
 
 @pytest.mark.parametrize(("start", "stop"), [(1, 41), (0, 40), (8, 11)])
 def test_any_slice_of_the_channels_suits_the_tensor_cores(start, stop, rng):
-    weights = integers(rng, 16, stop - start, 3, 3)
+    weights = integers(rng, 64, stop - start, 3, 3)
     graph = td.jit(lambda x: functional.conv2d(x[:, start:stop], weights, padding=1)).graph(integers(rng, 2, 41, 9, 9))
     assert "wgmma" in generate(graph, Cuda(), td.bfloat16)[0].variants[-1].source
 

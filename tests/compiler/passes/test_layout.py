@@ -10,6 +10,7 @@ from expecttest import assert_expected_inline
 import tandem as td
 from tandem import nn
 from tandem.backends.cuda.dialect import Cuda
+from tandem.backends.gpu.module import program_for
 from tandem.compiler.composites.resize import LINEAR, Points, Ratio
 from tandem.compiler.ir.kernel import MatmulKernel
 from tandem.compiler.ir.parser import parse_graph
@@ -167,3 +168,16 @@ def test_a_training_step_transposes_only_its_images():
 
     graph = td.jit(td.grad(loss)).graph(model, np.broadcast_to(np.float32(0), (64, 16, 192, 192)))
     assert len(transposing_kernels(compile_graph(graph, Cuda().target(td.bfloat16)))) == 1
+
+
+def test_a_reduction_reads_nothing_across_its_rows(rng):
+    def function(x, y):
+        return td.softmax(x + y.mT, -1)
+
+    x, y = rng.standard_normal((11, 197, 259), np.float32), rng.standard_normal((11, 259, 197), np.float32)
+    copy, softmax = (
+        call.kernel for call in program_for(td.jit(function).graph(x, y), Cuda(), td.float32, "graph").calls
+    )
+    assert copy.family == "map" and {load.stride(softmax.columns) for load in softmax.loads} == {1}
+    terms = np.exp(np.float64(x) + y.mT)
+    np.testing.assert_allclose(td.jit(function, device="opencl")(x, y), terms / terms.sum(-1, keepdims=True), rtol=1e-5)

@@ -102,7 +102,7 @@ def test_each_spelling_is_one_kernel_and_its_gradient_is_fused(name):
     x = np.zeros((2, 4, 512, 64), td.bfloat16)
     attend = attention(name, np.tri(512, dtype=bool))
     assert families(attend, x, x, x) == ["attention"]
-    assert families(with_gradients(attend), x, x, x).count("attention") == 5
+    assert families(with_gradients(attend), x, x, x).count("attention") == 4
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

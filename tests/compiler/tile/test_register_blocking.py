@@ -50,10 +50,10 @@ def test_rows_share_what_is_broadcast_over_them_at_any_size(device, rng):
     assert spy.names == {"RegisterBlocked"}
 
 
-def test_four_neighbours_of_a_3x3_stencil_load_18_taps_and_9_weights():
+def test_eight_neighbours_of_a_3x3_stencil_load_30_taps_and_9_weights():
     x, w = np.zeros((32, 56, 56, 96), td.bfloat16), np.ones((96, 1, 3, 3), td.bfloat16)
     graph = td.jit(channels_last(functional.conv2d, td.permute_dims, 1, 1, 1, 96)).graph(x, w)
     kernel = program_for(graph, Cuda(), td.float32, "graph").calls[-1].kernel
     (candidate,) = Cuda().candidates(kernel)
     assert isinstance(candidate.schedule, RegisterBlocked)
-    assert sum(isinstance(op, ir.Load) for op in ir.walk(Cuda().tile_program(kernel, candidate.schedule).body)) == 27
+    assert sum(isinstance(op, ir.Load) for op in ir.walk(Cuda().tile_program(kernel, candidate.schedule).body)) == 39
