@@ -161,7 +161,7 @@ class _Region:
         plan = plan_memory(
             self.tasks, self.buffers, self._inputs, outputs, arenas, self._layouts, self._builder.weights
         )
-        emitter = StepEmitter(plan, self._scalars, regions, self.target)
+        emitter = StepEmitter(self.graph, plan, self._scalars, regions, self.target)
         copies = (
             Lowered(copy_kernel(self._layouts[output].dtype, product(output.shape)), (replaced, output), ())
             for output, replaced in self._carried.items()

@@ -46,7 +46,8 @@ from tandem.compiler.target import Target
 Element: TypeAlias = tuple[Node, Shape]
 
 _MOST_SCORES = 2
-_LEAST_REPEATS = 1024
+_LEAST_REPEATS, _LEAST_LOOKUPS = 1024, 32
+"""How often a kernel must repeat a small tensor's arithmetic, or its gather, for that to get a kernel of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,11 +320,14 @@ def _is_better_stored(node: Node, group: Group, index: Shape, target: Target, gr
 
 def _is_worth_hoisting(node: Node, group: Group, target: Target) -> bool:
     """Whether a large kernel would work a small tensor out of several inputs over and over, as a batch norm's scale."""
-    if not (target.launch_pointers and isinstance(node.op, Elementwise) and target.is_large(group.output.shape)):
+    if not (
+        target.launch_pointers and isinstance(node.op, Elementwise | Gather) and target.is_large(group.output.shape)
+    ):
         return False
-    if vmax(product(node.shape)) * _LEAST_REPEATS > vmax(product(group.output.shape)):
+    repeats = _LEAST_LOOKUPS if isinstance(node.op, Gather) else _LEAST_REPEATS
+    if vmax(product(node.shape)) * repeats > vmax(product(group.output.shape)):
         return False
-    steps = post_order([node], lambda x: x.inputs if isinstance(x.op, Elementwise | Cast | View) else ())
+    steps = post_order(node.inputs, lambda x: x.inputs if isinstance(x.op, Elementwise | Cast | View) else ())
     sources = [x for x in steps if not isinstance(x.op, Elementwise | Cast | View | Constant)]
     return node.dtype in dtypes.FLOATS and len(sources) > 1 and all(isinstance(x.op, Input) for x in sources)
 

@@ -56,13 +56,13 @@ class KernelCall(Step):
 
     kernel: Kernel
     layers: tuple[str, ...]
-    rechecks: bool = field(default=False, kw_only=True)
-    """Whether earlier calls have checked all of its indirect indices."""
+    in_range: bool = field(default=False, kw_only=True)
+    """Whether earlier calls or range analysis have shown all of its indirect indices to be in range."""
 
     @property
     def may_fail(self) -> bool:
         """Whether it can be the first to find an index out of range."""
-        return bool(self.kernel.indirect_indices) and not self.rechecks
+        return bool(self.kernel.indirect_indices) and not self.in_range
 
     @property
     def calls(self) -> tuple[KernelCall, ...]:
@@ -86,13 +86,13 @@ class FusedLaunch(KernelCall):
     def of(calls: Sequence[KernelCall]) -> FusedLaunch:
         places = tuple(place for call in calls for place in call.places)
         layers = tuple(dict.fromkeys(layer for call in calls for layer in call.layers))
-        return FusedLaunch(places, calls[0].kernel, layers, rechecks=all(call.rechecks for call in calls))
+        return FusedLaunch(places, calls[0].kernel, layers, in_range=all(call.in_range for call in calls))
 
     @property
     def calls(self) -> tuple[KernelCall, ...]:
         each = len(self.kernel.slots)
         return tuple(
-            KernelCall(self.places[i : i + each], self.kernel, self.layers, rechecks=self.rechecks)
+            KernelCall(self.places[i : i + each], self.kernel, self.layers, in_range=self.in_range)
             for i in range(0, len(self.places), each)
         )
 

@@ -63,6 +63,12 @@ class ValueRanges:
     def __getitem__(self, node: Node) -> Interval:
         return self._intervals[node]
 
+    def _is_never_true(self, condition: Node) -> bool:
+        """Whether a condition is `a < b` of integers that cannot be so, as that of wrapping an index often is."""
+        if condition.op != Elementwise(Fn.LT) or condition.inputs[0].dtype in dtypes.FLOATS:
+            return False
+        return self[condition.inputs[0]][0] >= self[condition.inputs[1]][1]
+
     def _exact(self, node: Node) -> Interval | None:
         """The interval if nothing wrapped, or None for a node that computes nothing, such as an input."""
         given = [self._intervals.get(x, limits(dtypes.int64)) for x in node.inputs]
@@ -74,6 +80,8 @@ class ValueRanges:
             case Elementwise() if is_remainder(node):
                 low, high = self._intervals[node.inputs[1].inputs[1]]
                 return _union((min(low + 1, 0), max(high - 1, 0)), given[0] if low <= 0 <= high else (0, 0))
+            case Elementwise(Fn.SELECT) if self._is_never_true(node.inputs[0]):
+                return given[2]
             case Elementwise(fn):
                 return _elementwise(fn, given[-1], given[-2:][0])
             case Reduce(Fn.ADD, axis):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 from tandem.compiler.fusion.horizontal import most_calls
@@ -9,7 +10,7 @@ from tandem.compiler.fusion.lowering import Lowered, RangeCheck
 from tandem.compiler.fusion.tasks import Task
 from tandem.compiler.ir import control
 from tandem.compiler.ir.cascade import Cascade
-from tandem.compiler.ir.graph import Node
+from tandem.compiler.ir.graph import Graph, Node
 from tandem.compiler.ir.kernel import Kernel
 from tandem.compiler.ir.signature import Port
 from tandem.compiler.ir.steps import (
@@ -27,7 +28,9 @@ from tandem.compiler.ir.steps import (
     While,
     map_steps,
 )
+from tandem.compiler.ir.symbolic import Size, vmin
 from tandem.compiler.ir.unbacked import Unbacked, unbacked
+from tandem.compiler.ir.value_ranges import ValueRanges, within
 from tandem.compiler.memory.dependencies import step_dependencies
 from tandem.compiler.memory.planning import MemoryPlan
 from tandem.compiler.memory.tetris import Packing
@@ -68,13 +71,21 @@ class StepEmitter:
 
     def __init__(
         self,
+        graph: Graph,
         plan: MemoryPlan,
         scalars: Mapping[Unbacked, Node],
         regions: Mapping[Task, Sequence[Block]],
         target: Target,
     ) -> None:
         self._plan, self._scalars, self._regions, self._target = plan, scalars, regions, target
-        self._checked: set[RangeCheck] = set()
+        self._graph, self._checked = graph, set[RangeCheck]()
+
+    @cached_property
+    def _ranges(self) -> ValueRanges:
+        return ValueRanges(self._graph.nodes, self._target.storage_dtype)
+
+    def _is_in_range(self, indices: Node, limit: Size) -> bool:
+        return (indices, limit) in self._checked or within(self._ranges[indices], (-vmin(limit), vmin(limit) - 1))
 
     def steps(self, tasks: Sequence[Task]) -> Iterator[Step]:
         for launch, members in groupby(tasks, lambda task: task.launch):
@@ -107,9 +118,9 @@ class StepEmitter:
             slots = range(len(lowered.buffers))
             kernel = lowered.kernel.reading_in_place({slot for slot in slots if places[slot] is places[0]})
             if not kernel.changes_nothing:
-                rechecks = self._checked.issuperset(check for check, _ in lowered.checks)
+                in_range = all(self._is_in_range(*check) for check, _ in lowered.checks)
                 self._checked.update(check for check, whole in lowered.checks if whole)
-                yield KernelCall(places, kernel, lowered.layers, rechecks=rechecks)
+                yield KernelCall(places, kernel, lowered.layers, in_range=in_range)
 
     def _steps(self, task: Task) -> Sequence[Step]:
         node = task.node

@@ -30,11 +30,11 @@ class _Item:
 
 
 def order_tasks(tasks: Sequence[Task], carried: Mapping[Node, Node], target: Target) -> list[Task]:
-    """Keeps the given order, with three exceptions. `carried` maps a loop body's outputs to the inputs they replace.
+    """Keeps the given order, with four exceptions. `carried` maps a loop body's outputs to the inputs they replace.
 
     A task waits for the other readers of a tensor that it could overwrite. A task that makes much less of a large
     tensor, as a weight's gradient does, runs at once, so that the tensor can be freed. A task that needs a message lets
-    others go first, until the message is expected.
+    others go first, until the message is expected. A GPU's small lookups go early, since a call waits for their checks.
     """
     dependencies = task_dependencies(tasks)
     producers = {node: task for task in tasks for node in task.writes}
@@ -49,6 +49,8 @@ def order_tasks(tasks: Sequence[Task], carried: Mapping[Node, Node], target: Tar
         item.anti_dependencies |= {item_of[i] for x in overwritten for i in dependencies.readers[x]} - {number}
         if arrivals.keys().isdisjoint(task.reads):
             item.urgent |= any(x in producers and _shrinks(x, task, target) for x in task.reads)
+        if target.launch_pointers and not target.is_large(task.node.shape):
+            item.urgent |= any(kernel.checks for kernel in task.kernels)
         if arrivals:
             item.macs += sum(vmax(x.kernel.macs) for x in task.kernels)
             times = (

@@ -13,7 +13,7 @@ from tandem.compiler.composites.reduce_window import ArgReduceWindow, Pooling, R
 from tandem.compiler.composites.window import WindowDim, counts, phases, widths
 from tandem.compiler.ir.builders import cast, permuted, reshaped, transposed, zeros
 from tandem.compiler.ir.constants import constant_array
-from tandem.compiler.ir.dtypes import DType
+from tandem.compiler.ir.dtypes import DType, float32
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
 from tandem.compiler.ir.im2col import Convolve, Patches
 from tandem.compiler.ir.primitives import (
@@ -41,6 +41,7 @@ _MOST_DMA_TERMS = 49
 """The most taps times input channels of a stencil on a device without a cache, where each is a transfer of its own."""
 _MOST_DIRECT_CHANNELS = 4
 """The most input channels in a group for which a grouped convolution is a stencil."""
+_MERGED_CHANNELS = 32
 
 
 def lower_convolutions(graph: Graph, target: Target) -> Graph:
@@ -54,7 +55,7 @@ def lower_convolutions(graph: Graph, target: Target) -> Graph:
         with layer(old.layer):
             match node.op:
                 case Conv() as op:
-                    node = _forward(op, *node.inputs, target=target)
+                    node = cast(_forward(op, *node.inputs, dtype=_type_needed(graph, old), target=target), node.dtype)
                 case ConvTranspose() as op:
                     dtype = _type_needed(graph, old)
                     node = cast(_data_gradient(op, *node.inputs, dtype=dtype, target=target), node.dtype)
@@ -97,8 +98,11 @@ def _is_stencil(groups: Size, inputs: Size) -> bool:
     return groups != 1 and isinstance(inputs, int) and inputs <= _MOST_DIRECT_CHANNELS
 
 
-def _forward(op: Conv, image: Node, weights: Node, *, target: Target) -> Node:
-    """Picks implicit GEMM for one group, a stencil for small groups, and otherwise a batched matmul over im2col."""
+def _forward(op: Conv, image: Node, weights: Node, *, dtype: DType, target: Target) -> Node:
+    """Picks implicit GEMM for one group, a stencil for small groups, and otherwise a batched matmul over im2col.
+
+    That matmul rounds its result to `dtype` itself, since no work fuses with it once its rows are split into pixels.
+    """
     groups, _, inputs = weights.shape[:3]
     if groups == 1 and isinstance(inputs, int) and (inputs > 1 or _rows_are_runs(op, target)):
         return _implicit_gemm(op, image, weights, target)
@@ -110,7 +114,7 @@ def _forward(op: Conv, image: Node, weights: Node, *, target: Target) -> Node:
     rank = len(image.shape)
     matrix = permuted(weights, 0, *range(3, rank), 2, 1)
     matrix = _folded(reshaped(matrix, groups, product(matrix.shape[1:-1]), matrix.shape[-1]))
-    result = apply(MatMul(full_precision=op.full_precision), _im2col(op, image), matrix)
+    result = cast(apply(MatMul(full_precision=op.full_precision), _im2col(op, image), matrix), dtype)
     result = reshaped(result, groups, image.shape[0], *counts(op.window), weights.shape[1])
     return permuted(result, 1, 0, rank - 1, *range(2, rank - 1))
 
@@ -181,6 +185,8 @@ def _im2col(op: Convolution, image: Node, channels: Size | None = None) -> Node:
 def _weight_gradient(op: ConvWeightGradient, image: Node, result: Node, *, target: Target) -> Node:
     """A matmul in which M is the outputs, N the taps and the inputs, and K the pixels of the whole batch."""
     (groups, inputs), outputs, rank = image.shape[1:3], result.shape[2], len(image.shape)
+    if (merged := _groups_to_merge(groups, inputs, outputs)) > 1 and _has_tensor_cores(op, image.dtype, target):
+        return _merged_weight_gradient(op, image, result, merged, target)
     if _is_stencil(groups, inputs):
         return stencils.direct_weight_gradient(op.window, image, result, target)
     channels = round_up(inputs, target.channels) if groups == 1 and inputs != 1 else inputs
@@ -193,6 +199,32 @@ def _weight_gradient(op: ConvWeightGradient, image: Node, result: Node, *, targe
     weights = apply(MatMul(full_precision=op.full_precision), rows, columns)
     weights = apply(Slice(rank - 1, 0, 1, inputs), reshaped(weights, groups, outputs, *widths(op.window), channels))
     return permuted(weights, 0, 1, rank - 1, *range(2, rank - 1))
+
+
+def _groups_to_merge(groups: Size, inputs: Size, outputs: Size) -> int:
+    """So many narrow groups of a weight gradient fill a tile of the tensor cores together."""
+    if not (isinstance(groups, int) and isinstance(inputs, int) and isinstance(outputs, int)):
+        return 1
+    if min(inputs, outputs) < _MOST_DIRECT_CHANNELS:
+        return 1
+    return max((n for n in range(1, _MERGED_CHANNELS // min(inputs, outputs) + 1) if groups % n == 0), default=1)
+
+
+def _has_tensor_cores(op: Convolution, dtype: DType, target: Target) -> bool:
+    return (target.precision if dtype == float32 and not op.full_precision else dtype) in target.aligned_operands
+
+
+def _merged_weight_gradient(op: ConvWeightGradient, image: Node, result: Node, merged: int, target: Target) -> Node:
+    """Takes neighbouring groups as one, and keeps the diagonal blocks of that one's gradient."""
+    groups, inputs, outputs, taps = image.shape[1] // merged, image.shape[2], result.shape[2], widths(op.window)
+    image, result = (reshaped(x, x.shape[0], groups, merged * x.shape[2], *x.shape[3:]) for x in (image, result))
+    blocks = reshaped(
+        _weight_gradient(op, image, result, target=target), groups, merged, outputs, merged, inputs, *taps
+    )
+    blocks = reshaped(
+        permuted(blocks, 0, 1, 3, 2, *range(4, len(blocks.shape))), groups, merged**2, outputs, inputs, *taps
+    )
+    return reshaped(apply(Slice(1, 0, merged + 1, merged), blocks), groups * merged, outputs, inputs, *taps)
 
 
 def _type_needed(graph: Graph, node: Node) -> DType:
@@ -220,7 +252,7 @@ def _data_gradient(op: ConvTranspose, result: Node, weights: Node, *, dtype: DTy
         taps = permuted(weights, 0, 2, 1, *range(3, rank))
         for piece in slices:
             taps = apply(piece, taps)
-        part = _forward(Conv(dims, full_precision=op.full_precision), result, taps, target=target)
+        part = _forward(Conv(dims, full_precision=op.full_precision), result, taps, dtype=dtype, target=target)
         image = apply(Update((0, 0, 0, *starts), strides), image, cast(part, dtype))
     for axis, (cut, size) in enumerate(zip(cuts, op.image, strict=True), 3):
         image = apply(Slice(axis, cut, 1, size), image)

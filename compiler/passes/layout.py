@@ -392,11 +392,19 @@ def _with_crossing_operands_stored(graph: Graph, target: Target) -> Graph:
         if isinstance(node.op, Reduce) and node.op.axis == len(node.shape) and target.is_large(node.inputs[0].shape):
             steps = post_order(node.inputs, operands)
             sources = [x for x in steps if not operands(x) and uniform_value(x) is None]
-            across = {x for x in sources if isinstance(x.op, Permute) and not _is_innermost(x, node.op.axis)}
+            across = {x for x in sources if _is_whole_transpose(x) and not _is_innermost(x, node.op.axis)}
             if len(across) < len(sources):
                 crossing |= across
                 seen.update(steps)
     return replace_nodes(graph, crossing, lambda node: apply(Hint(stored=True), node))
+
+
+def _is_whole_transpose(x: Node) -> bool:
+    """Whether a node transposes a tensor that is as large as it, as a stencil's broadcast weights are not."""
+    base = x
+    while isinstance(base.op, Permute | Reshape | Cast):
+        (base,) = base.inputs
+    return isinstance(x.op, Permute) and not isinstance(base.op, Broadcast | Patches)
 
 
 def _with_results_transposed(graph: Graph, target: Target) -> Graph:

@@ -6,6 +6,7 @@ from tandem.compiler.ir.builders import call, multiply_and_sum, reshaped
 from tandem.compiler.ir.dtypes import FLOATS
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.graph import Graph, Node, apply
+from tandem.compiler.ir.kernel import SKINNY
 from tandem.compiler.ir.primitives import Known, MatMul, Permute, Reduce, Slice
 from tandem.compiler.ir.storage_types import rounds_operands
 from tandem.compiler.ir.symbolic import Size, evaluate, is_multiple, product, round_up, symbols, vmax
@@ -15,8 +16,8 @@ from tandem.compiler.target import Target, pays
 
 _LONG_K = 8
 """The least K that is split, in parts of the shortest length."""
-_K_STEP, _NARROW = 64, 16
-"""The K that a matmul's main loop takes at a time, and the M or N below which its own schedule splits K."""
+_K_STEP = 64
+"""The K that a matmul's main loop takes at a time."""
 _BLOCK, _MOST_BLOCKS, _MOST_ROUNDED_BLOCKS = 1024, 8, 128
 """A K of more blocks than this is split for accuracy. The last is for operands of 16 bits or fewer."""
 _FEW_RESULTS = 16
@@ -36,7 +37,7 @@ def _split_k(node: Node, target: Target) -> Node | None:
     """Split-K that keeps every processor busy: equal parts of K as a batch, and one more matmul for any remainder."""
     k, (*batch, m, n), costs = node.inputs[0].shape[-1], node.shape, target.costs
     most = int(vmax(k) / shortest_part(target))
-    if most < _LONG_K or unbacked(k) or min(vmax(m), vmax(n)) < _NARROW:
+    if most < _LONG_K or unbacked(k) or min(vmax(m), vmax(n)) <= SKINNY:  # A GEMV splits K itself.
         return None
     most = min(most, costs.processors // max(costs.matmul_tiles(vmax(product(batch)), vmax(m), vmax(n)), 1))
     if not (counts := range(most, max(most // 2, LEAST_PARTS - 1), -1)):

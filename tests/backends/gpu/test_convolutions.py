@@ -38,7 +38,7 @@ def test_gradients(device, make, seed):
 
 
 @pytest.mark.parametrize(
-    ("width", "stride", "groups"), [(3, 1, 1), (3, 2, 1), (1, 2, 1), (4, 3, 1), (3, 1, 2), (3, 2, 48)]
+    ("width", "stride", "groups"), [(3, 1, 1), (3, 2, 1), (1, 2, 1), (4, 3, 1), (3, 1, 2), (3, 2, 12), (3, 2, 48)]
 )
 @pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
 def test_gradients_on_the_tensor_cores(device, width, stride, groups, rng):
@@ -51,6 +51,29 @@ def test_gradients_on_the_tensor_cores(device, width, stride, groups, rng):
     )
     for actual, expected in zip(run(device, case.with_gradients, *arrays, dtype="bf16"), case.expected(), strict=True):
         assert_close(actual, expected, 1e-2)
+
+
+@pytest.mark.parametrize("device", ["interpreted_sm90", "cuda_graph"], indirect=True)
+def test_narrow_groups_share_the_matmul_of_their_weight_gradient(device, rng):
+    def gradient(x, weights, cotangent):
+        return td.grad(lambda w: td.sum(functional.conv2d(x, w, None, 2, 1, 1, 12) * cotangent))(weights)
+
+    x, weights, cotangent = (integers(rng, *shape) for shape in [(2, 48, 7, 5), (60, 4, 3, 3), (2, 60, 4, 3)])
+    expected = torch.nn.grad.conv2d_weight(torch.tensor(x), weights.shape, torch.tensor(cotangent), 2, 1, 1, 12)
+    assert_close((f := td.jit(gradient, device=device, dtype="fp16"))(x, weights, cotangent), expected.numpy(), 0)
+    calls = program_for(f.graph(x, weights, cotangent), Cuda(), td.float16, "graph").calls
+    assert [[axis.extent for axis in call.kernel.axes] for call in calls if call.kernel.matrices] == [[2, 30, 216]]
+
+
+def test_a_stencil_copies_no_broadcast_of_its_weights():
+    def gradient(x, weights):
+        def loss(x):
+            return td.sum(functional.conv2d(td.permute_dims(x, (0, 3, 1, 2)), weights, None, 1, 1, 1, 32) ** 2)
+
+        return td.grad(loss)(x)
+
+    x, weights = np.zeros((8, 56, 56, 128), td.bfloat16), np.zeros((128, 4, 3, 3), td.bfloat16)
+    assert program_for(td.jit(gradient).graph(x, weights), Cuda(), td.float32, "graph").costs.arena < 5 * x.nbytes
 
 
 def check_a_random_network(device, seed, dtype, tolerance):

@@ -39,3 +39,16 @@ def test_a_mask_that_is_true_throughout_disappears():
 
     (launch,) = launches(masked, np.zeros((3000, 3000), np.float32))
     assert len(launch.kernel.loads) == 1
+
+
+@pytest.mark.parametrize(("most", "may_fail"), [(29, False), (30, True)])
+def test_clamped_indices_cannot_fail(most, may_fail):
+    x, indices = np.zeros((40, 30), np.float32), np.zeros((40, 7), np.int64)
+    found = launches(lambda x, i: td.take_along_axis(x, td.clip(i, 0, most), axis=1), x, indices)
+    assert any(launch.may_fail for launch in found) == may_fail
+
+
+def test_a_small_lookup_is_checked_before_the_work_that_does_not_need_it():
+    x, table, indices = np.zeros((512, 49, 49), np.float32), np.zeros(169, np.float32), np.zeros((49, 49), np.int64)
+    found = launches(lambda x, table, i: td.softmax(x @ x + table[i], -1), x, table, indices)
+    assert [launch.may_fail for launch in found] == [True, False, False]
