@@ -22,6 +22,7 @@ from tandem.compiler.ir.primitives import (
     View,
     replace_axis,
 )
+from tandem.compiler.ir.symbolic import product
 from tandem.compiler.ir.views import merges_axes
 
 
@@ -89,7 +90,8 @@ def _past_concat(old: Node, node: Node, graph: Graph) -> Node | None:
 
     if len(layouts := set(map(layout, node.inputs))) > 1 or not (common := layouts.pop()):
         return None
-    return reshaped(apply(Concat(common[0]), *(part.inputs[0] for part in node.inputs)), *node.shape)
+    whole = apply(Concat(common[0]), *(part.inputs[0] for part in node.inputs))
+    return reshaped(whole, *node.shape) if product(whole.shape) == product(node.shape) else None
 
 
 def _past_elementwise(graph: Graph) -> Graph:
