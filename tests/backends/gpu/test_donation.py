@@ -170,7 +170,8 @@ def test_a_copy_that_another_thread_takes_during_a_step_never_changes(device, mo
         (lambda x, y, i: (x @ x + y,), {(0, 1)}),
         (lambda x, y, i: (x + 1, x + 2), {(0, 0), (1, 0)}),
         (lambda x, y, i: (td.stored(x + 1), x + 2), {(1, 0)}),
-        (lambda x, y, i: (x + 1, y[i]), set()),
+        (lambda x, y, i: (x + 1, y[i]), {(0, 0)}),
+        (lambda x, y, i: (z := td.stored(x + 1), z[i]), set()),
     ],
 )
 def test_which_inputs_can_be_overwritten(function, expected):
