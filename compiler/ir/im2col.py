@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.compiler.ir.dtypes import Array
+from tandem.compiler.ir.graph import Node, apply
 from tandem.compiler.ir.primitives import Contraction, Known, MatMul, Primitive, Shape, TensorType
 from tandem.compiler.ir.symbolic import product, total
 
@@ -62,3 +63,9 @@ class Convolve(Contraction):
     def compute(self, inputs: Sequence[Array], known: Known) -> Array:
         patches = self.patches.compute(inputs[:1], known)
         return MatMul().compute([patches.reshape(*patches.shape[: -self.window], len(inputs[1])), inputs[1]], known)
+
+
+def zero_padded(x: Node, shape: Shape, starts: Shape) -> Node:
+    """Places a tensor within a larger shape, as a predicated load that gives zeros around it."""
+    axes = tuple(i for i, size in enumerate(shape) if size != x.shape[i])
+    return apply(Patches(shape, tuple((i, 1) for i in range(len(shape))), tuple(-start for start in starts), axes), x)

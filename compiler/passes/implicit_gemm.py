@@ -15,7 +15,7 @@ from tandem.compiler.ir.builders import cast, permuted, reshaped, transposed, ze
 from tandem.compiler.ir.constants import constant_array
 from tandem.compiler.ir.dtypes import DType, float32
 from tandem.compiler.ir.graph import Graph, Node, apply, layer, post_order
-from tandem.compiler.ir.im2col import Convolve, Patches
+from tandem.compiler.ir.im2col import Convolve, Patches, zero_padded
 from tandem.compiler.ir.primitives import (
     Cast,
     Constant,
@@ -154,8 +154,7 @@ def _lengthened(x: Node, axis: int, length: Size) -> Node:
     """Appends zeros to an axis."""
     if x.shape[axis] == length:
         return x
-    walks = tuple((i, 1) for i in range(len(x.shape)))
-    return apply(Patches(replace_axis(x.shape, axis, length), walks, (0,) * len(walks), (axis,)), x)
+    return zero_padded(x, replace_axis(x.shape, axis, length), (0,) * len(x.shape))
 
 
 def _folded(x: Node) -> Node:

@@ -11,7 +11,7 @@ from tandem.compiler.ir.constants import filled, uniform_value
 from tandem.compiler.ir.elementwise import Fn
 from tandem.compiler.ir.flash_attention import Attend
 from tandem.compiler.ir.graph import Graph, Node, apply, layer
-from tandem.compiler.ir.im2col import Convolve, Patches
+from tandem.compiler.ir.im2col import Convolve, Patches, zero_padded
 from tandem.compiler.ir.primitives import (
     Cast,
     Concat,
@@ -19,7 +19,6 @@ from tandem.compiler.ir.primitives import (
     Elementwise,
     Input,
     Overwrite,
-    Shape,
     Update,
     View,
     replace_axis,
@@ -60,7 +59,7 @@ class _Inliner:
                 return self._selected(axis)
             case Update(starts, steps) if {*steps} == {1} and _has_no_bits_set(node.inputs[0]):
                 if is_fused or self._is_at_hand(node.inputs[1], steps=0):
-                    return _padded(self._new[node.inputs[1]], node.shape, starts)
+                    return zero_padded(self._new[node.inputs[1]], node.shape, starts)
         return None
 
     def _is_step(self, x: Node) -> bool:
@@ -90,13 +89,8 @@ class _Inliner:
             return filled(value, shape)
         if self._is_step(x):
             return apply(x.op, *(self._shifted(y, axis, start) for y in x.inputs))
-        return _padded(self._new[x], shape, replace_axis((0,) * len(shape), axis, start))
+        return zero_padded(self._new[x], shape, replace_axis((0,) * len(shape), axis, start))
 
 
 def _has_no_bits_set(x: Node) -> bool:
     return (value := uniform_value(x)) is not None and not any(value.tobytes())
-
-
-def _padded(x: Node, shape: Shape, starts: Shape) -> Node:
-    axes = tuple(i for i, size in enumerate(shape) if size != x.shape[i])
-    return apply(Patches(shape, tuple((i, 1) for i in range(len(shape))), tuple(-start for start in starts), axes), x)

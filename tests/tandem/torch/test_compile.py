@@ -14,12 +14,6 @@ from tandem.importers.registry import REGISTERED
 from tests.support import assert_close
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def compiled(function, device, reports=None, **settings):
     options = {"device": device, "report": None if reports is None else reports.append}
     return torch.compile(function, backend="tandem", fullgraph=True, options=options, **settings)

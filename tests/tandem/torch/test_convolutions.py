@@ -15,8 +15,6 @@ from tests.support import assert_close
 @pytest.fixture
 def graphs(monkeypatch):
     """Those that the reference device is given, which here saves activations as a GPU would."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
     found, compile_graph = [], NumpyBackend.compile
     monkeypatch.setattr(
         NumpyBackend, "compile", lambda self, x, *rest: found.append(x) or compile_graph(self, x, *rest)

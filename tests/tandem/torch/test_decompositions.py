@@ -10,12 +10,6 @@ from torch.nn import functional
 import tandem as td
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def compiled(function):
     return torch.compile(function, backend="tandem", fullgraph=True, options={"device": "numpy"})
 

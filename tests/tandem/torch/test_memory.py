@@ -13,12 +13,6 @@ import tandem as td
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor")
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 class Function(nn.Module):
     def __init__(self, function, **buffers):
         super().__init__()

@@ -15,8 +15,6 @@ pytestmark = pytest.mark.parametrize("device", ["cuda_graph"], indirect=True)
 def afresh():
     if not torch.cuda.is_available():
         pytest.skip("PyTorch is built without CUDA")
-    torch.compiler.reset()
-    torch.manual_seed(0)
 
 
 def compiled(function, **settings):

@@ -25,12 +25,6 @@ from tandem.torch.compiled_graph import _Variant
 from tandem.torch.guards import check_traced
 
 
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 def compiled(function, device="numpy", reports=None, **settings):
     options = {"device": device, "report": None if reports is None else reports.append}
     return torch.compile(function, backend="tandem", options=options, **settings)

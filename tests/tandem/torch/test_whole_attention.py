@@ -13,8 +13,6 @@ from tests.support import assert_close, relative_l2
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    torch.compiler.reset()
-    torch.manual_seed(0)
     monkeypatch.setattr(compiling, "keeping_attention_whole", lambda on_gpu: keeping_attention_whole(on_gpu=True))
 
 

@@ -6,15 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
-def compiled(function):
-    return torch.compile(function, backend="tandem", fullgraph=True, options={"device": "numpy"})
+from tests.tandem.torch.test_decompositions import compiled
 
 
 def test_running_statistics_are_copied_once_for_each_type(monkeypatch):
